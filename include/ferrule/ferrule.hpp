@@ -1,0 +1,9 @@
+#pragma once
+
+#include "ferrule/dtype.hpp"
+#include "ferrule/error.hpp"
+#include "ferrule/graph.hpp"
+#include "ferrule/model.hpp"
+#include "ferrule/ops.hpp"
+#include "ferrule/options.hpp"
+#include "ferrule/tensor.hpp"

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ferrule/options.hpp"
+#include "ferrule/tensor.hpp"
+
+namespace ferrule {
+
+namespace detail {
+struct Access;
+struct GraphState;
+}  // namespace detail
+
+/// The size of an axis: a number, a named symbol, or arithmetic on them.
+class FERRULE_API Dim {
+ public:
+  Dim(std::int64_t size);
+  Dim(int size) : Dim(std::int64_t{size}) {}
+  Dim(const std::string& symbol);
+  Dim(const char* symbol) : Dim(std::string(symbol)) {}
+
+  /// The size, where it is a number.
+  std::optional<std::int64_t> size() const;
+  /// The size once symbols have these values; nothing if one is missing.
+  std::optional<std::int64_t> size(const DimBinding& symbols) const;
+  /// The names of the symbols in it.
+  std::vector<std::string> symbols() const;
+  std::string text() const;
+
+  bool operator==(const Dim&) const = default;
+
+ private:
+  Dim() = default;
+  const void* expression_ = nullptr;
+  friend struct detail::Access;
+};
+
+FERRULE_API Dim operator+(Dim a, Dim b);
+FERRULE_API Dim operator-(Dim a, Dim b);
+FERRULE_API Dim operator*(Dim a, Dim b);
+/// Rounds down.
+FERRULE_API Dim operator/(Dim a, Dim b);
+
+/// A tensor in a graph that is being built.
+class FERRULE_API Value {
+ public:
+  DType dtype() const;
+  std::vector<Dim> shape() const;
+
+ private:
+  Value() = default;
+  std::shared_ptr<detail::GraphState> graph_;
+  const void* node_ = nullptr;
+  friend struct detail::Access;
+};
+
+/// Builds a model. Copies refer to the same graph. Mistakes throw `ModelError` at once.
+class FERRULE_API Graph {
+ public:
+  explicit Graph(const std::string& name = "graph");
+
+  Value input(const std::string& name, const std::vector<Dim>& shape, DType dtype = DType::f32);
+  /// Copies the elements.
+  Value constant(const Tensor& value);
+  Value scalar(double value, DType dtype = DType::f32);
+  /// 0, 1, ... as i64.
+  Value arange(Dim length);
+  /// A tensor of fixed shape that lasts from run to run, and starts as zeros.
+  Value state(const std::string& name, const std::vector<Dim>& shape, DType dtype = DType::f32);
+  /// Gives `state` its value for the next run.
+  void update(const Value& state, const Value& value);
+  void output(const std::string& name, const Value& value);
+
+ private:
+  std::shared_ptr<detail::GraphState> state_;
+  friend struct detail::Access;
+};
+
+}  // namespace ferrule
