@@ -32,7 +32,7 @@ class FERRULE_API CompileOptions {
   CompileOptions();
   static CompileOptions baseline() { return {}; }
   static CompileOptions from_env() { return baseline().apply_env(); }
-  static const std::vector<OptionInfo>& table();
+  static std::vector<OptionInfo> table();
 
   /// Overlays the `FERRULE_UPPER_CASE` variables.
   CompileOptions& apply_env();
@@ -66,11 +66,11 @@ class FERRULE_API CompileOptions {
 
  private:
   Device device_;
-  std::string target_ = "host";
-  int threads_ = 0;
-  Precision precision_ = Precision::f32;
-  int opt_level_ = 2;
-  bool verbose_ = false;
+  std::string target_;
+  int threads_{};
+  Precision precision_{};
+  int opt_level_{};
+  bool verbose_{};
   DimBinding dim_binding_;
   std::string cache_dir_;
 };
