@@ -80,8 +80,9 @@ constexpr Type switch_type{"bool", "true or false", switch_from_text,
                            [](const Json& value) { return value.is_boolean(); }};
 constexpr Type sizes_type{
     "sizes", R"(symbols with integer sizes, such as batch=1,sequence=128 in text or {"batch": 1} in JSON and Python)",
-    sizes_from_text,
-    [](const Json& value) { return value.is_object() && std::all_of(value.begin(), value.end(), holds<std::int64_t>); }};
+    sizes_from_text, [](const Json& value) {
+      return value.is_object() && std::all_of(value.begin(), value.end(), holds<std::int64_t>);
+    }};
 
 struct Row {
   std::string_view name;
@@ -125,7 +126,8 @@ std::string default_cache_dir() {
 std::vector<Row> rows() {
   using Options = CompileOptions;
   return {
-      {"device", &string_type, "cpu", "Where the model runs: cpu, cuda or cuda:N. That device is used, or the call fails.",
+      {"device", &string_type, "cpu",
+       "Where the model runs: cpu, cuda or cuda:N. That device is used, or the call fails.",
        [](Options& options, const Json& value) { options.device(value.get<std::string>()); },
        [](const Options& options) -> Json { return device_name(options.device()); }},
       {"target", &string_type, "host",
@@ -138,7 +140,9 @@ std::vector<Row> rows() {
       {"precision", &string_type, "f32",
        "The type of products and activations: f32, f16 or bf16. Inputs and outputs keep their types.",
        [](Options& options, const Json& value) { options.precision(precision_named(value.get<std::string>())); },
-       [](const Options& options) -> Json { return precision_names.at(static_cast<std::size_t>(options.precision())); }},
+       [](const Options& options) -> Json {
+         return precision_names.at(static_cast<std::size_t>(options.precision()));
+       }},
       {"opt_level", &integer_type, "2", "LLVM's optimisation level, 0 to 3.",
        [](Options& options, const Json& value) { options.opt_level(value.get<int>()); },
        [](const Options& options) -> Json { return options.opt_level(); }},

@@ -1,0 +1,207 @@
+#include "ferrule/ops.hpp"
+
+#include <algorithm>
+
+#include "api/operation.hpp"
+#include "ops/ops.hpp"
+
+namespace ferrule {
+
+using detail::Access;
+using detail::expressions_of;
+using detail::Operation;
+
+namespace {
+
+/// Calls a function of the internal vocabulary on `x` and settings that are no tensors.
+template <class Function, class... Settings>
+Value lifted(std::string_view name, Function function, const Value& x, const Settings&... settings) {
+  return Operation(name, x).build([&](ir::Builder& b) { return function(b, Access::node(x), settings...); });
+}
+
+Value unary(Scalar op, const Value& x) {
+  return lifted(info_of(op).name, [op](ir::Builder& b, ir::Value node) { return ir::map(b, op, {node}); }, x);
+}
+
+const Value* first_value(const Operand& x, const Operand& y) {
+  const Value* value = std::get_if<Value>(&x.content);
+  return value ? value : std::get_if<Value>(&y.content);
+}
+
+ir::Value node_of(ir::Builder& b, const Operation& operation, const Operand& operand, DType number_type) {
+  const Value* value = std::get_if<Value>(&operand.content);
+  return value ? operation.node(*value) : detail::exact_scalar(b, std::get<double>(operand.content), number_type);
+}
+
+Value binary(Scalar op, const Operand& x, const Operand& y) {
+  const Value* typed = first_value(x, y);
+  if (!typed) fail("{}: one operand must be a value, but both are numbers", info_of(op).name);
+  const Operation operation(info_of(op).name, *typed);
+  return operation.build([&](ir::Builder& b) {
+    return ir::map(b, op, {node_of(b, operation, x, typed->dtype()), node_of(b, operation, y, typed->dtype())});
+  });
+}
+
+Value reduction(std::string_view name, Scalar op, const Value& x, const Axes& axes, bool keep_axes) {
+  return lifted(name, [&](ir::Builder& b, ir::Value node) { return ir::reduce(b, op, node, axes, keep_axes); }, x);
+}
+
+ir::Value reshape_with_rest(ir::Builder& b, ir::Value x, Exprs shape) {
+  if (std::ranges::count(shape, Expr(-1)) > 1) fail("only one size can be -1");
+  if (const auto rest = std::ranges::find(shape, Expr(-1)); rest != shape.end()) {
+    *rest = 1;
+    const Expr others = sym::product(shape);
+    if (others.range().high <= 0) fail("-1 needs the other sizes to be positive");
+    *rest = sym::floor_div(x->elements(), others);
+  }
+  return ir::reshape(b, x, shape);
+}
+
+ir::Window window_of(const ConvOptions& options, int position_axes) {
+  const auto for_each_axis = [&](std::string_view name, const Ints& given, Int least) {
+    if (given.empty()) return Ints(position_axes, least);
+    if (std::ssize(given) != position_axes || std::ranges::min(given) < least) {
+      fail("{} needs {} entries of at least {}, not {}", name, position_axes, least, given);
+    }
+    return given;
+  };
+  const Ints padding = for_each_axis("padding", options.padding, 0);
+  const Exprs sides(padding.begin(), padding.end());
+  return {for_each_axis("strides", options.strides, 1), for_each_axis("dilations", options.dilations, 1), sides, sides};
+}
+
+}  // namespace
+
+Value operator+(const Operand& x, const Operand& y) { return binary(Scalar::add, x, y); }
+Value operator-(const Operand& x, const Operand& y) { return binary(Scalar::sub, x, y); }
+Value operator*(const Operand& x, const Operand& y) { return binary(Scalar::mul, x, y); }
+Value operator/(const Operand& x, const Operand& y) { return binary(Scalar::div, x, y); }
+Value operator-(const Value& x) { return unary(Scalar::neg, x); }
+Value pow(const Operand& x, const Operand& y) { return binary(Scalar::pow, x, y); }
+Value minimum(const Operand& x, const Operand& y) { return binary(Scalar::min, x, y); }
+Value maximum(const Operand& x, const Operand& y) { return binary(Scalar::max, x, y); }
+Value abs(const Value& x) { return unary(Scalar::abs, x); }
+Value floor(const Value& x) { return unary(Scalar::floor, x); }
+Value sqrt(const Value& x) { return unary(Scalar::sqrt, x); }
+Value exp(const Value& x) { return unary(Scalar::exp, x); }
+Value log(const Value& x) { return unary(Scalar::log, x); }
+Value sin(const Value& x) { return unary(Scalar::sin, x); }
+Value cos(const Value& x) { return unary(Scalar::cos, x); }
+Value tanh(const Value& x) { return unary(Scalar::tanh, x); }
+Value erf(const Value& x) { return unary(Scalar::erf, x); }
+Value cast(const Value& x, DType dtype) { return lifted("cast", ir::cast, x, dtype); }
+
+Value equal(const Operand& x, const Operand& y) { return binary(Scalar::eq, x, y); }
+Value not_equal(const Operand& x, const Operand& y) { return binary(Scalar::ne, x, y); }
+Value less(const Operand& x, const Operand& y) { return binary(Scalar::lt, x, y); }
+Value less_equal(const Operand& x, const Operand& y) { return binary(Scalar::le, x, y); }
+Value operator&(const Operand& x, const Operand& y) { return binary(Scalar::bit_and, x, y); }
+Value operator|(const Operand& x, const Operand& y) { return binary(Scalar::bit_or, x, y); }
+Value operator^(const Operand& x, const Operand& y) { return binary(Scalar::bit_xor, x, y); }
+Value operator~(const Value& x) { return unary(Scalar::bit_not, x); }
+
+Value where(const Value& condition, const Operand& x, const Operand& y) {
+  const Value* typed = first_value(x, y);
+  const DType dtype = typed ? typed->dtype() : DType::f32;
+  const Operation operation("where", condition);
+  return operation.build([&](ir::Builder& b) {
+    const ir::Value chosen = node_of(b, operation, x, dtype);
+    return ir::where(b, operation.node(condition), chosen, node_of(b, operation, y, dtype));
+  });
+}
+
+Value reshape(const Value& x, const std::vector<Dim>& shape) {
+  return lifted("reshape", reshape_with_rest, x, expressions_of(shape));
+}
+
+Value transpose(const Value& x, const Axes& order) { return lifted("transpose", ir::transpose, x, order); }
+
+Value broadcast_to(const Value& x, const std::vector<Dim>& shape) {
+  return lifted("broadcast_to", ir::broadcast_to, x, expressions_of(shape));
+}
+
+Value unsqueeze(const Value& x, std::int64_t axis) { return lifted("unsqueeze", ir::unsqueeze, x, axis); }
+Value squeeze(const Value& x, std::int64_t axis) { return lifted("squeeze", ir::squeeze, x, axis); }
+
+Value slice(const Value& x, std::int64_t axis, std::optional<Dim> start, std::optional<Dim> stop, std::int64_t step) {
+  return Operation("slice", x).build([&](ir::Builder& b) {
+    const ir::Value node = Access::node(x);
+    const Expr extent = node->extent(ir::checked_axis(axis, node->rank()));
+    const Expr first = start ? Access::expression(*start) : Expr(step > 0 ? 0 : -1);
+    const Expr end = stop ? Access::expression(*stop) : (step > 0 ? extent : -extent - 1);
+    return ir::slice_range(b, node, axis, first, end, step);
+  });
+}
+
+Value concat(const std::vector<Value>& pieces, std::int64_t axis) {
+  if (pieces.empty()) fail("concat: there must be at least one piece");
+  const Operation operation("concat", pieces.front());
+  return operation.build([&](ir::Builder& b) {
+    ir::Values nodes;
+    for (const Value& piece : pieces) nodes.push_back(operation.node(piece));
+    return ir::concat(b, nodes, axis);
+  });
+}
+
+Value gather(const Value& data, const Value& indices, std::int64_t axis) {
+  const Operation operation("gather", data);
+  return operation.build(
+      [&](ir::Builder& b) { return ir::take(b, operation.node(data), operation.node(indices), axis); });
+}
+
+Value update_slice(const Value& data, const Value& values, const Value& position, std::int64_t axis) {
+  const Operation operation("update_slice", data);
+  return operation.build([&](ir::Builder& b) {
+    return ir::update_slice(b, operation.node(data), operation.node(values), operation.node(position), axis);
+  });
+}
+
+Value sum(const Value& x, const Axes& axes, bool keep_axes) {
+  return reduction("sum", Scalar::add, x, axes, keep_axes);
+}
+Value mean(const Value& x, const Axes& axes, bool keep_axes) { return lifted("mean", ir::mean, x, axes, keep_axes); }
+Value min(const Value& x, const Axes& axes, bool keep_axes) {
+  return reduction("min", Scalar::min, x, axes, keep_axes);
+}
+Value max(const Value& x, const Axes& axes, bool keep_axes) {
+  return reduction("max", Scalar::max, x, axes, keep_axes);
+}
+
+Value argmax(const Value& x, std::int64_t axis, bool keep_axis) {
+  return Operation("argmax", x).build([&](ir::Builder& b) {
+    return ir::arg_extremum(b, Scalar::max, Access::node(x), axis, keep_axis);
+  });
+}
+
+Value relu(const Value& x) { return lifted("relu", ir::relu, x); }
+Value sigmoid(const Value& x) { return lifted("sigmoid", ir::sigmoid, x); }
+Value silu(const Value& x) { return lifted("silu", ir::silu, x); }
+Value gelu(const Value& x, bool tanh_approximation) { return lifted("gelu", ir::gelu, x, tanh_approximation); }
+Value softmax(const Value& x, std::int64_t axis) { return lifted("softmax", ir::softmax, x, axis); }
+Value layer_norm(const Value& x, double epsilon) { return lifted("layer_norm", ir::layer_norm, x, -1, epsilon); }
+Value rms_norm(const Value& x, double epsilon) { return lifted("rms_norm", ir::rms_norm, x, -1, epsilon); }
+
+Value matmul(const Value& x, const Value& y) {
+  const Operation operation("matmul", x);
+  return operation.build([&](ir::Builder& b) { return ir::matmul(b, operation.node(x), operation.node(y)); });
+}
+
+Value conv(const Value& x, const Value& weights, const ConvOptions& options) {
+  const Operation operation("conv", x);
+  return operation.build([&](ir::Builder& b) {
+    const ir::Value image = operation.node(x);
+    if (image->rank() < 3) fail("the input must be [batch, channels, positions...], not {}", to_string(image->type));
+    return ir::conv(b, image, operation.node(weights), window_of(options, image->rank() - 2), options.groups);
+  });
+}
+
+Value attention(const Value& q, const Value& k, const Value& v, const AttentionOptions& options) {
+  const Operation operation("attention", q);
+  return operation.build([&](ir::Builder& b) {
+    const ir::Value mask = options.mask ? operation.node(*options.mask) : nullptr;
+    return ir::attention(b, operation.node(q), operation.node(k), operation.node(v),
+                         {.scale = options.scale, .mask = mask, .causal = options.causal});
+  });
+}
+
+}  // namespace ferrule

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <utility>
+
+#include "ferrule/error.hpp"
+
+namespace ferrule {
+
+/// Reports the user's mistake. `Kind` says whose: the model's by default.
+template <class Kind = ModelError, class... Args>
+[[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
+  throw Kind(fmt::format(format, std::forward<Args>(args)...));
+}
+
+[[noreturn]] void internal_error(std::string_view what, const char* file = __builtin_FILE(),
+                                 int line = __builtin_LINE());
+
+/// Guards an invariant of the compiler itself.
+inline void ensure(bool holds, std::string_view what, const char* file = __builtin_FILE(),
+                   int line = __builtin_LINE()) {
+  if (!holds) internal_error(what, file, line);
+}
+
+}  // namespace ferrule

@@ -1,0 +1,186 @@
+#include "graph/builder.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+namespace ferrule::ir {
+namespace {
+
+// Constants up to this size are compared by content, and larger ones by address.
+constexpr std::size_t compared_bytes = 256;
+
+std::string_view bytes_of(const Tensor& tensor) { return {static_cast<const char*>(tensor.data()), tensor.bytes()}; }
+
+struct AttributeHash {
+  std::size_t operator()(const Tensor& tensor) const {
+    return tensor.bytes() <= compared_bytes ? (*this)(bytes_of(tensor)) : (*this)(tensor.data());
+  }
+  std::size_t operator()(Expr e) const { return (*this)(e.identity()); }
+  template <class T>
+  std::size_t operator()(const std::vector<T>& list) const {
+    std::size_t seed = list.size();
+    for (const T& item : list) seed = seed * 1000003 + (*this)(item);
+    return seed;
+  }
+  template <class T>
+  std::size_t operator()(const T& value) const {
+    return std::hash<T>{}(value);
+  }
+};
+
+struct AttributeEqual {
+  bool operator()(const Tensor& a, const Tensor& b) const {
+    if (a.dtype() != b.dtype() || a.shape() != b.shape()) return false;
+    return a.bytes() <= compared_bytes ? bytes_of(a) == bytes_of(b) : a.data() == b.data();
+  }
+  bool operator()(double a, double b) const { return std::bit_cast<Int>(a) == std::bit_cast<Int>(b); }
+  template <class A, class B>
+  bool operator()(const A& a, const B& b) const {
+    if constexpr (std::is_same_v<A, B>) return a == b;
+    return false;
+  }
+};
+
+std::size_t hash_of(const Node& node) {
+  const AttributeHash hash;
+  std::size_t seed = hash(node.inputs) * 31 + hash(node.op);
+  for (const auto& [name, value] : node.attributes) seed = seed * 1000003 + std::visit(hash, value);
+  return seed;
+}
+
+bool is_same(const Node& a, const Node& b) {
+  return a.op == b.op && a.inputs == b.inputs &&
+         std::ranges::equal(a.attributes, b.attributes, [](const auto& x, const auto& y) {
+           return x.first == y.first && std::visit(AttributeEqual{}, x.second, y.second);
+         });
+}
+
+std::vector<bool> live_nodes(const Graph& graph) {
+  std::vector<bool> is_live(graph.nodes().size());
+  for (const Value value : joined(graph.results(), graph.inputs)) is_live[value->id] = true;
+  for (const State& state : graph.states) is_live[state.current->id] = true;
+  for (std::size_t id = is_live.size(); id-- > 0;) {
+    if (!is_live[id]) continue;
+    for (const Value input : graph.nodes()[id].inputs) is_live[input->id] = true;
+  }
+  return is_live;
+}
+
+Graph rebuild(const Graph& graph, const Rule& rule, const sym::Substitution& replacement = nullptr) {
+  Builder builder(graph.name);
+  for (const Requirement& requirement : graph.requirements) {
+    builder.set_source(requirement.source);
+    builder.require(replacement ? sym::substitute(requirement.nonnegative, replacement) : requirement.nonnegative,
+                    requirement.message);
+  }
+  const std::vector<bool> is_live = live_nodes(graph);
+  Values renamed(graph.nodes().size());
+  for (const Node& old : graph.nodes()) {
+    if (!is_live[old.id]) continue;
+    Values inputs;
+    for (const Value input : old.inputs) inputs.push_back(renamed[input->id]);
+    builder.set_source(old.source);
+    const Value value = rule ? rule(builder, old, inputs) : nullptr;
+    renamed[old.id] = value ? value : builder.add(*old.op, inputs, old.attributes);
+  }
+  for (const Value input : graph.inputs) builder.declare_input(renamed[input->id]);
+  for (const Output& output : graph.outputs) builder.declare_output(output.name, renamed[output.value->id]);
+  for (const State& state : graph.states) {
+    builder.declare_state(renamed[state.current->id]);
+    builder.set_next(renamed[state.current->id], renamed[state.next->id]);
+  }
+  return builder.graph();
+}
+
+}  // namespace
+
+Builder::Builder(std::string name) : nodes_(std::make_shared<std::deque<Node>>()) {
+  graph_.name = std::move(name);
+  graph_.storage = nodes_;
+}
+
+Value Builder::add(const Op& op, Values inputs, Attributes attributes) {
+  Node node{.op = &op, .inputs = std::move(inputs), .attributes = std::move(attributes)};
+  const std::size_t hash = hash_of(node);
+  for (auto [entry, end] = known_.equal_range(hash); entry != end; ++entry) {
+    if (is_same(*entry->second, node)) return entry->second;
+  }
+  node.type = op.infer(node);
+  if (node.rank() > max_rank) fail("a tensor has {} axes, and the limit is {}", node.rank(), max_rank);
+  for (const Expr extent : node.shape()) {
+    if (extent.range().high < 0) fail("{} has a negative size", to_string(node.type));
+  }
+  if (node.elements().range().low > Int{1} << 48) fail("{} is too large to exist", to_string(node.type));
+  node.source = source_;
+  node.id = static_cast<int>(nodes_->size());
+  return known_.emplace(hash, &nodes_->emplace_back(std::move(node)))->second;
+}
+
+void Builder::declare_input(Value input) {
+  const auto has_name = [&](Value other) { return name_of(other) == name_of(input); };
+  if (std::ranges::any_of(graph_.inputs, has_name) || std::ranges::any_of(graph_.states, has_name, &State::current)) {
+    fail("two inputs or states are named '{}'", name_of(input));
+  }
+  graph_.inputs.push_back(input);
+}
+
+void Builder::declare_output(const std::string& name, Value value) {
+  if (std::ranges::count(graph_.outputs, name, &Output::name) > 0) fail("two outputs are named '{}'", name);
+  graph_.outputs.push_back({name, value});
+}
+
+void Builder::declare_state(Value input) {
+  if (!fixed_sizes(input->shape())) {
+    fail("the state '{}' needs a fixed shape, not {}", name_of(input), to_string(input->type));
+  }
+  declare_input(input);
+  graph_.inputs.pop_back();
+  graph_.states.push_back({input, input});
+}
+
+void Builder::set_next(Value state, Value next) {
+  const auto found = std::ranges::find(graph_.states, state, &State::current);
+  if (found == graph_.states.end()) fail("only a state can be updated");
+  if (next->type != state->type) {
+    fail("cannot update the state '{}', which is {}, with {}", name_of(state), to_string(state->type),
+         to_string(next->type));
+  }
+  found->next = next;
+}
+
+void Builder::require(Expr nonnegative, const std::string& message) {
+  if (nonnegative.range().high < 0) fail("{}", message);
+  if (!sym::known_nonnegative(nonnegative) && required_.insert(nonnegative.identity()).second) {
+    graph_.requirements.push_back({nonnegative, message, source_});
+  }
+}
+
+Expr Builder::unify(Expr a, Expr b, const std::string& message) {
+  if (a == b) return a;
+  const std::string full = fmt::format("{}: {} is not {}", message, a, b);
+  require(a - b, full);
+  require(b - a, full);
+  const auto size = [](Expr e) { return std::pair(sym::complexity(e), e.leaves().size()); };
+  return size(b) < size(a) ? b : a;
+}
+
+Graph without_dead_nodes(const Graph& graph) {
+  const std::vector<bool> is_live = live_nodes(graph);
+  return std::ranges::count(is_live, false) == 0 ? graph : rebuild(graph, nullptr);
+}
+
+Graph rewrite(const Graph& graph, const Rule& rule) { return without_dead_nodes(rebuild(graph, rule)); }
+
+Graph substitute(const Graph& graph, const sym::Substitution& replacement) {
+  const auto rule = [&](Builder& builder, const Node& old, const Values& inputs) {
+    Attributes attributes = old.attributes;
+    for (auto& [name, value] : attributes) {
+      if (auto* list = std::get_if<Exprs>(&value)) *list = sym::substitute(*list, replacement);
+    }
+    return builder.add(*old.op, inputs, std::move(attributes));
+  };
+  return rebuild(graph, rule, replacement);
+}
+
+}  // namespace ferrule::ir

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <functional>
+#include <set>
+#include <unordered_map>
+
+#include "graph/graph.hpp"
+
+namespace ferrule::ir {
+
+/// Appends checked nodes to a graph. Asking twice for the same node gives the same value.
+class Builder {
+ public:
+  explicit Builder(std::string name = "graph");
+
+  /// Throws `ModelError` if the op's shape rule refuses. The functions in `ops/ops.hpp` are the usual way in.
+  Value add(const Op& op, Values inputs, Attributes attributes = {});
+
+  void declare_input(Value input);
+  void declare_output(const std::string& name, Value value);
+  /// The state keeps its value until `set_next` is called.
+  void declare_state(Value input);
+  void set_next(Value state, Value next);
+
+  /// Fails now if `nonnegative` never is, or at bind if it turns out not to be.
+  void require(Expr nonnegative, const std::string& message);
+  /// Requires two sizes to be equal, and gives the simpler one.
+  Expr unify(Expr a, Expr b, const std::string& message);
+
+  /// Names the user's node that the next nodes belong to.
+  void set_source(std::string name) { source_ = std::move(name); }
+  const std::string& source() const { return source_; }
+
+  /// The graph so far, dead nodes included. It shares the nodes with the builder.
+  const Graph& graph() const { return graph_; }
+
+ private:
+  std::shared_ptr<std::deque<Node>> nodes_;
+  std::unordered_multimap<std::size_t, Value> known_;
+  std::set<const void*> required_;
+  std::string source_;
+  Graph graph_;
+};
+
+/// Gives what takes the place of `old`, whose operands have become `inputs`. Null keeps the node.
+using Rule = std::function<Value(Builder& builder, const Node& old, const Values& inputs)>;
+
+/// Rebuilds a graph node by node, in linear time. The result has no dead nodes, unused inputs aside.
+Graph rewrite(const Graph& graph, const Rule& rule);
+Graph without_dead_nodes(const Graph& graph);
+/// Gives symbols other values, everywhere.
+Graph substitute(const Graph& graph, const sym::Substitution& replacement);
+
+}  // namespace ferrule::ir

@@ -1,0 +1,55 @@
+#include "graph/graph.hpp"
+
+namespace ferrule::ir {
+
+Values Graph::results() const {
+  Values values;
+  for (const Output& output : outputs) values.push_back(output.value);
+  for (const State& state : states) values.push_back(state.next);
+  return values;
+}
+
+std::vector<Values> users_of(const Graph& graph) {
+  std::vector<Values> users(graph.nodes().size());
+  for (const Node& node : graph.nodes()) {
+    for (const Value input : node.inputs) users[input->id].push_back(&node);
+  }
+  return users;
+}
+
+std::string to_string(const Type& type) { return fmt::format("{}[{}]", name_of(type.dtype), fmt::join(type.shape, ", ")); }
+
+Exprs coordinates_of(std::span<const Expr> shape, int first) {
+  Exprs coordinates;
+  for (const Expr extent : shape) coordinates.push_back(sym::coordinate(first++, extent));
+  return coordinates;
+}
+
+Expr flatten(std::span<const Expr> position, std::span<const Expr> shape) {
+  Expr offset = 0;
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) offset = offset * shape[axis] + position[axis];
+  return sym::recombine(offset);
+}
+
+Exprs unflatten(Expr offset, std::span<const Expr> shape) {
+  Exprs position(shape.size());
+  for (std::size_t axis = shape.size(); axis-- > 0;) {
+    // What is left once only unit axes remain is below this extent already.
+    const bool is_leading = sym::product(shape.first(axis)) == 1;
+    position[axis] = shape[axis] == 1 ? 0 : is_leading ? offset : sym::mod(offset, shape[axis]);
+    offset = is_leading ? 0 : sym::floor_div(offset, shape[axis]);
+  }
+  return position;
+}
+
+std::optional<Ints> fixed_sizes(std::span<const Expr> shape) {
+  Ints sizes;
+  for (const Expr extent : shape) {
+    const auto size = extent.constant();
+    if (!size) return std::nullopt;
+    sizes.push_back(*size);
+  }
+  return sizes;
+}
+
+}  // namespace ferrule::ir

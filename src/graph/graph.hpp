@@ -1,0 +1,147 @@
+// The immutable graph that both HIR (named ops) and MIR (primitives) are written in.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "base/check.hpp"
+#include "base/scalar.hpp"
+#include "sym/expr.hpp"
+
+namespace ferrule::ir {
+
+class Builder;
+struct Node;
+
+/// A node has one result, so the node stands for it.
+using Value = const Node*;
+using Values = std::vector<Value>;
+using Shape = Exprs;
+
+// Deeper than any tensor that people use, with room for the axes that decompositions add.
+constexpr int max_rank = 32;
+
+struct Type {
+  DType dtype = DType::f32;
+  Shape shape;
+
+  bool operator==(const Type&) const = default;
+};
+
+using Attribute = std::variant<Int, double, std::string, DType, Scalar, Ints, Exprs, Tensor>;
+using Attributes = std::vector<std::pair<std::string, Attribute>>;
+
+/// A kind of node. Each is defined beside its relatives in `src/ops`.
+struct Op {
+  std::string_view name;
+  /// Checks the operands and attributes, and gives the result's type.
+  Type (*infer)(const Node&);
+  /// Builds the same value from simpler ops. Primitives have none.
+  Value (*decompose)(Builder&, const Node&) = nullptr;
+};
+
+struct Node {
+  const Op* op = nullptr;
+  Values inputs;
+  Attributes attributes;
+  Type type;
+  std::string source;  ///< The user's name for the node that this one came from.
+  int id = 0;          ///< Its position in the graph.
+
+  bool is(const Op& other) const { return op == &other; }
+  DType dtype() const { return type.dtype; }
+  const Shape& shape() const { return type.shape; }
+  int rank() const { return static_cast<int>(type.shape.size()); }
+  /// A negative axis counts from the end.
+  Expr extent(Int axis) const { return type.shape.at(axis < 0 ? axis + rank() : axis); }
+  Expr elements() const { return sym::product(type.shape); }
+
+  Value input(std::size_t position) const {
+    if (position >= inputs.size()) fail("{} needs at least {} operands", op->name, position + 1);
+    return inputs[position];
+  }
+
+  template <class T>
+  const T* find(std::string_view name) const {
+    for (const auto& [key, value] : attributes) {
+      if (key == name) return std::get_if<T>(&value);
+    }
+    return nullptr;
+  }
+
+  template <class T>
+  const T& get(std::string_view name) const {
+    const T* value = find<T>(name);
+    if (!value) fail("{} lacks the attribute '{}', or has it with the wrong type", op->name, name);
+    return *value;
+  }
+};
+
+struct Output {
+  std::string name;
+  Value value;
+};
+
+/// A tensor that lasts between runs: an input node, paired with the value that the next run sees.
+struct State {
+  Value current;
+  Value next;
+};
+
+/// A condition on sizes that could not be proved, and is checked when they are known.
+struct Requirement {
+  Expr nonnegative;
+  std::string message;
+  std::string source;
+};
+
+/// Operands come before their users.
+struct Graph {
+  std::string name;
+  std::shared_ptr<const std::deque<Node>> storage;
+  Values inputs;
+  std::vector<Output> outputs;
+  std::vector<State> states;
+  std::vector<Requirement> requirements;
+
+  const std::deque<Node>& nodes() const { return *storage; }
+  /// The outputs, then the next value of each state.
+  Values results() const;
+};
+
+/// The name of an input or a state.
+inline const std::string& name_of(Value input) { return input->get<std::string>("name"); }
+using ferrule::name_of;
+
+/// For each node, its users: once for each operand that it is.
+std::vector<Values> users_of(const Graph& graph);
+
+/// Such as "f32[batch, 384]".
+std::string to_string(const Type& type);
+
+/// One coordinate for each axis, numbered from `first`.
+Exprs coordinates_of(std::span<const Expr> shape, int first = 0);
+/// The row-major offset of a position.
+Expr flatten(std::span<const Expr> position, std::span<const Expr> shape);
+/// The position at a row-major offset.
+Exprs unflatten(Expr offset, std::span<const Expr> shape);
+/// The sizes, if they are all numbers.
+std::optional<Ints> fixed_sizes(std::span<const Expr> shape);
+
+/// `list[begin:end]`
+template <class T>
+std::vector<T> part(const std::vector<T>& list, Int begin, Int end) {
+  return {list.begin() + begin, list.begin() + end};
+}
+
+template <class T>
+std::vector<T> joined(std::vector<T> head, const std::vector<T>& tail) {
+  head.insert(head.end(), tail.begin(), tail.end());
+  return head;
+}
+
+}  // namespace ferrule::ir

@@ -1,0 +1,31 @@
+// The values that a set of inputs gives to a graph's symbols.
+#pragma once
+
+#include "graph/graph.hpp"
+
+namespace ferrule::ir {
+
+struct Port {
+  std::string name;
+  Type type;
+};
+
+std::vector<Port> ports_of(const Values& inputs);
+
+class Sizes {
+ public:
+  Sizes() = default;
+  /// Throws `InputError` unless the tensors fit the ports and meet the requirements.
+  Sizes(std::span<const Port> ports, std::span<const Tensor> tensors, std::span<const Requirement> requirements);
+
+  Int of(const sym::Atom& symbol) const;
+  Int of(Expr e) const;
+  Ints of(const Shape& shape) const;
+
+ private:
+  std::string describe(Expr e) const;
+
+  std::vector<std::pair<const sym::Atom*, Int>> values_;
+};
+
+}  // namespace ferrule::ir

@@ -1,0 +1,77 @@
+// The primitives: all that passes, the interpreter and the back ends need to know. Every other op decomposes to them.
+#pragma once
+
+#include "graph/builder.hpp"
+
+namespace ferrule::ir::op {
+
+/// {name, dtype, shape}
+extern const Op input;
+/// {value}
+extern const Op constant;
+/// {shape, value}: an i64 that is an expression of the coordinates.
+extern const Op index;
+/// {op, dtype for casts}: one scalar operation on operands of equal shape.
+extern const Op map;
+/// {shape, index, guards, fill, inverse if it is one-to-one}: see `View`.
+extern const Op view;
+/// A copy that is stored in row-major order. Nothing fuses across it.
+extern const Op contiguous;
+/// {axis}
+extern const Op concat;
+/// (data, indices...) {shape, extents, index}: a view whose index also has a variable for each tensor of indices.
+/// Those have the result's shape. A negative index counts from its extent, and one out of range fails the run.
+extern const Op gather;
+/// (data, updates, indices...) {shape, extents, index, op to combine with}: the reverse, over the shape of `updates`.
+extern const Op scatter;
+/// {op, depth}: combines the last `depth` axes away.
+extern const Op reduce;
+/// {op}: the running combination along the last axis, each element included.
+extern const Op cumulative;
+/// {batch_axes, depth}: a[batch..., rows..., depth...] times b[batch..., depth..., n] is [batch..., rows..., n].
+extern const Op contract;
+/// q[batch..., queries, d] times k[batch..., keys, d]. It appears only under an `attend`, and is never stored.
+extern const Op scores;
+/// (logits, v) {zero_masked_rows}: softmax(logits) times v[batch..., keys, d], with logits elementwise in `scores`.
+extern const Op attend;
+
+/// Softmax over the last axis. It is no primitive, but stays whole until attention has been recognised.
+extern const Op softmax;
+
+/// For the text form. Null if there is none.
+const Op* named(std::string_view name);
+
+}  // namespace ferrule::ir::op
+
+namespace ferrule::ir {
+
+/// Element `p` of the result is element `index(p)` of the operand if no guard is negative there, and otherwise `fill`.
+struct View {
+  Shape shape;
+  Exprs index;
+  Exprs guards;
+  double fill = 0;
+  /// For a view that only rearranges: where each element of the operand goes, in the operand's coordinates.
+  std::optional<Exprs> inverse;
+};
+
+/// What a view node does. For any other node, the view that changes nothing.
+View view_of(Value value);
+/// The operand of a view node, or any other node itself.
+inline Value viewed(Value value) { return value->is(op::view) ? value->input(0) : value; }
+/// Composes with a view underneath, and disappears if it changes nothing.
+Value view(Builder& b, Value x, View how);
+
+Value contiguous(Builder& b, Value x);
+Value contract(Builder& b, Value lhs, Value rhs, Int batch_axes, Int depth);
+/// `index` is over the coordinates of `shape`, and `sym::variable(i, extents[i])` for each of `indices`.
+Value gather(Builder& b, Value data, const Values& indices, const Exprs& extents, const Shape& shape,
+             const Exprs& index);
+Value scatter(Builder& b, Value data, Value updates, const Values& indices, const Exprs& extents, const Exprs& index,
+              std::optional<Scalar> combine = std::nullopt);
+
+inline bool is_map(Value value, Scalar scalar) { return value->is(op::map) && value->get<Scalar>("op") == scalar; }
+/// The number that every element is known to be.
+std::optional<Number> uniform_value(Value value);
+
+}  // namespace ferrule::ir

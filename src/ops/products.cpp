@@ -1,0 +1,111 @@
+// Matrix products and attention.
+#include <cmath>
+#include <limits>
+
+#include "ops/rules.hpp"
+
+namespace ferrule::ir {
+namespace {
+
+[[noreturn]] void mismatch(const Node& node) {
+  fail("{} cannot multiply {} by {}", node.op->name, to_string(node.input(0)->type), to_string(node.input(1)->type));
+}
+
+// The right side may be stored in half precision while the left is not.
+Type infer_contract(const Node& node) {
+  expect_operands(node, 2);
+  const Value lhs = node.input(0);
+  const Value rhs = node.input(1);
+  const int batch = axis_count(node, "batch_axes", lhs->rank());
+  const int rows_end = lhs->rank() - axis_count(node, "depth", lhs->rank() - batch);
+  const bool types_fit = lhs->dtype() == rhs->dtype() || (lhs->dtype() == DType::f32 && is_half(rhs->dtype()));
+  if (!types_fit || !contains(Domain::numbers, lhs->dtype()) || rhs->rank() == 0 || rows_end == lhs->rank() ||
+      part(rhs->shape(), 0, rhs->rank() - 1) !=
+          joined(part(lhs->shape(), 0, batch), part(lhs->shape(), rows_end, lhs->rank()))) {
+    mismatch(node);
+  }
+  return {lhs->dtype(), joined(part(lhs->shape(), 0, rows_end), {rhs->extent(-1)})};
+}
+
+/// The left operand's last axis meets axis `meeting` of the right one, which is -1 or -2. The other one remains.
+Type infer_batched(const Node& node, int meeting) {
+  expect_operands(node, 2);
+  const Value lhs = node.input(0);
+  const Value rhs = node.input(1);
+  const int rank = lhs->rank();
+  if (rank < 2 || rhs->rank() != rank || part(lhs->shape(), 0, rank - 2) != part(rhs->shape(), 0, rank - 2) ||
+      lhs->extent(-1) != rhs->extent(meeting) || !is_float(lhs->dtype()) || !is_float(rhs->dtype())) {
+    mismatch(node);
+  }
+  return {meeting == -1 ? lhs->dtype() : rhs->dtype(), joined(part(lhs->shape(), 0, rank - 1), {rhs->extent(-3 - meeting)})};
+}
+
+Value with_shape(Builder& b, Value x, const Shape& shape) {
+  return view(b, x, {.shape = shape, .index = coordinates_of(shape)});
+}
+
+Value share_heads(Builder& b, Value x, Value q) {
+  if (q->rank() < 3 || x->rank() != q->rank() || x->extent(-3) == q->extent(-3)) return x;
+  const Expr group = sym::floor_div(q->extent(-3), x->extent(-3));
+  b.unify(group * x->extent(-3), q->extent(-3), "the query heads must be a multiple of the key and value heads");
+  View how{.shape = x->shape()};
+  how.shape[x->rank() - 3] = q->extent(-3);
+  how.index = coordinates_of(how.shape);
+  how.index[x->rank() - 3] = sym::floor_div(how.index[x->rank() - 3], group);
+  return view(b, x, how);
+}
+
+}  // namespace
+
+const Op op::contract{"contract", infer_contract};
+const Op op::scores{"scores", [](const Node& node) { return infer_batched(node, -1); }};
+const Op op::attend{"attend", [](const Node& node) {
+                      node.get<Int>("zero_masked_rows");
+                      return infer_batched(node, -2);
+                    }};
+
+Value contract(Builder& b, Value lhs, Value rhs, Int batch_axes, Int depth) {
+  return b.add(op::contract, {lhs, rhs}, {{"batch_axes", batch_axes}, {"depth", depth}});
+}
+
+Value matmul(Builder& b, Value lhs, Value rhs) {
+  const std::string complaint = fmt::format("cannot multiply {} by {}", to_string(lhs->type), to_string(rhs->type));
+  if (lhs->rank() == 0 || rhs->rank() == 0 || lhs->dtype() != rhs->dtype()) fail("{}", complaint);
+  const Expr depth = b.unify(lhs->extent(-1), rhs->extent(rhs->rank() == 1 ? 0 : -2), complaint);
+  if (rhs->rank() == 1) return squeeze(b, matmul(b, lhs, unsqueeze(b, rhs, -1)), -1);
+  if (lhs->rank() == 1) return squeeze(b, matmul(b, unsqueeze(b, lhs, 0), rhs), -2);
+  const Shape lhs_batch = part(lhs->shape(), 0, lhs->rank() - 2);
+  const Shape rhs_batch = part(rhs->shape(), 0, rhs->rank() - 2);
+  const Shape left{lhs->extent(-2), depth};
+  const Shape right{depth, rhs->extent(-1)};
+  lhs = with_shape(b, lhs, joined(lhs_batch, left));
+  rhs = with_shape(b, rhs, joined(rhs_batch, right));
+  if (rhs_batch.empty()) return contract(b, lhs, rhs, 0, 1);
+  const Shape batch = broadcast_shapes(b, lhs_batch, rhs_batch);
+  return contract(b, broadcast_to(b, lhs, joined(batch, left)), broadcast_to(b, rhs, joined(batch, right)),
+                  std::ssize(batch), 1);
+}
+
+Value attention(Builder& b, Value q, Value k, Value v, const AttentionOptions& options) {
+  constexpr double masked = -std::numeric_limits<double>::infinity();
+  if (q->rank() < 2 || k->rank() < 2 || v->rank() < 2) fail("attention needs operands with at least 2 axes");
+  Value logits = matmul(b, q, move_axis(b, share_heads(b, k, q), -1, -2));
+  logits = options.scale ? mul(b, logits, *options.scale)
+                         : mul(b, logits, div(b, 1, sqrt(b, cast(b, index(b, {}, q->extent(-1)), q->dtype()))));
+  if (options.soft_cap != 0) logits = mul(b, tanh(b, mul(b, logits, 1 / options.soft_cap)), options.soft_cap);
+  if (options.mask) {
+    const Value mask = broadcast_to(b, options.mask, logits->shape());
+    logits = mask->dtype() == DType::boolean ? where(b, mask, logits, masked) : add(b, logits, mask);
+  }
+  if (options.causal) {
+    const Shape& shape = logits->shape();
+    const Value seen = add(b, iota(b, shape, -2), index(b, {}, logits->extent(-1) - logits->extent(-2)));
+    logits = where(b, less_equal(b, iota(b, shape, -1), seen), logits, masked);
+  }
+  // A query that sees no key gives zeros, as in PyTorch.
+  const Value weights = softmax(b, logits, -1);
+  const bool is_masked = options.mask != nullptr || options.causal;
+  return matmul(b, is_masked ? where(b, is_nan(b, weights), 0, weights) : weights, share_heads(b, v, q));
+}
+
+}  // namespace ferrule::ir

@@ -1,0 +1,18 @@
+// Checks that several shape rules share, and the named ops that no pass refers to.
+#pragma once
+
+#include "ops/ops.hpp"
+
+namespace ferrule::ir {
+
+namespace op {
+extern const Op conv;
+extern const Op layer_norm;
+extern const Op rms_norm;
+}  // namespace op
+
+void expect_operands(const Node& node, std::size_t count);
+/// An attribute that counts axes.
+int axis_count(const Node& node, std::string_view attribute, int most);
+
+}  // namespace ferrule::ir

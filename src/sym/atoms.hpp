@@ -1,0 +1,18 @@
+// What the files of this folder share.
+#pragma once
+
+#include "sym/expr.hpp"
+
+namespace ferrule::sym {
+
+/// Interns an atom as it is, with no simplification.
+Expr make_atom(Atom atom);
+/// A total order that depends on structure alone, so that generated code is the same in every process.
+bool precedes(Expr a, Expr b);
+
+Interval range_of(const Atom& atom);
+Interval range_of(std::span<const Term> terms);
+
+inline Int floor_divide(Int a, Int divisor) { return divisor <= 0 ? 0 : a / divisor - (a % divisor < 0 ? 1 : 0); }
+
+}  // namespace ferrule::sym
