@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
 from models import EXPORTERS, MODELS, Model
 
 # The class in `transformers`, the checkpoint, and where its configuration differs from the class's default.
@@ -119,7 +120,13 @@ def export(module: torch.nn.Module, model: Model, exporter: str, path: Path) -> 
         warnings.simplefilter("ignore")
         staged = Path(folder) / path.name
         torch.onnx.export(
-            module, inputs, str(staged), input_names=model.inputs, output_names=[model.output], verbose=False, **settings
+            module,
+            inputs,
+            str(staged),
+            input_names=list(model.inputs),
+            output_names=[model.output],
+            verbose=False,
+            **settings,
         )
         for file in sorted(Path(folder).iterdir(), key=lambda file: file == staged):
             file.replace(path.with_name(file.name))
