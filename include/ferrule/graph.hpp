@@ -68,6 +68,8 @@ class FERRULE_API Graph {
   /// Copies the elements.
   Value constant(const Tensor& value);
   Value scalar(double value, DType dtype = DType::f32);
+  /// The size that `dim` has in a run, as an i64 scalar.
+  Value size(Dim dim);
   /// 0, 1, ... as i64.
   Value arange(Dim length);
   /// A tensor of fixed shape that lasts from run to run, and starts as zeros.

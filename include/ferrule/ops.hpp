@@ -1,3 +1,115 @@
+// The operations that graphs are built from. Operands broadcast as in NumPy, but types never convert by themselves.
+// A negative axis counts from the end. Mistakes throw `ModelError` at once.
 #pragma once
 
+#include <cstdint>
+#include <optional>
+#include <variant>
+#include <vector>
+
 #include "ferrule/graph.hpp"
+
+namespace ferrule {
+
+using Axes = std::vector<std::int64_t>;
+
+/// A value, or a number that takes the type of the value beside it.
+struct Operand {
+  Operand(Value value) : content(std::move(value)) {}
+  Operand(double number) : content(number) {}
+
+  std::variant<Value, double> content;
+};
+
+// Arithmetic.
+FERRULE_API Value operator+(const Operand& x, const Operand& y);
+FERRULE_API Value operator-(const Operand& x, const Operand& y);
+FERRULE_API Value operator*(const Operand& x, const Operand& y);
+/// Integers round towards zero.
+FERRULE_API Value operator/(const Operand& x, const Operand& y);
+FERRULE_API Value operator-(const Value& x);
+FERRULE_API Value pow(const Operand& x, const Operand& y);
+FERRULE_API Value minimum(const Operand& x, const Operand& y);
+FERRULE_API Value maximum(const Operand& x, const Operand& y);
+FERRULE_API Value abs(const Value& x);
+FERRULE_API Value floor(const Value& x);
+FERRULE_API Value sqrt(const Value& x);
+FERRULE_API Value exp(const Value& x);
+FERRULE_API Value log(const Value& x);
+FERRULE_API Value sin(const Value& x);
+FERRULE_API Value cos(const Value& x);
+FERRULE_API Value tanh(const Value& x);
+FERRULE_API Value erf(const Value& x);
+FERRULE_API Value cast(const Value& x, DType dtype);
+
+// Comparisons, and logic on booleans or on the bits of integers.
+FERRULE_API Value equal(const Operand& x, const Operand& y);
+FERRULE_API Value not_equal(const Operand& x, const Operand& y);
+FERRULE_API Value less(const Operand& x, const Operand& y);
+FERRULE_API Value less_equal(const Operand& x, const Operand& y);
+inline Value greater(const Operand& x, const Operand& y) { return less(y, x); }
+inline Value greater_equal(const Operand& x, const Operand& y) { return less_equal(y, x); }
+FERRULE_API Value operator&(const Operand& x, const Operand& y);
+FERRULE_API Value operator|(const Operand& x, const Operand& y);
+FERRULE_API Value operator^(const Operand& x, const Operand& y);
+FERRULE_API Value operator~(const Value& x);
+/// Where both choices are numbers, the result is f32.
+FERRULE_API Value where(const Value& condition, const Operand& x, const Operand& y);
+
+// Movement.
+/// One size may be -1, which takes what is left.
+FERRULE_API Value reshape(const Value& x, const std::vector<Dim>& shape);
+/// Axis `i` of the result is axis `order[i]` of `x`.
+FERRULE_API Value transpose(const Value& x, const Axes& order);
+FERRULE_API Value broadcast_to(const Value& x, const std::vector<Dim>& shape);
+FERRULE_API Value unsqueeze(const Value& x, std::int64_t axis);
+FERRULE_API Value squeeze(const Value& x, std::int64_t axis);
+/// As Python's `x[start:stop:step]` along one axis: negative ends count from the back, and both are clamped.
+FERRULE_API Value slice(const Value& x, std::int64_t axis, std::optional<Dim> start, std::optional<Dim> stop,
+                        std::int64_t step = 1);
+FERRULE_API Value concat(const std::vector<Value>& pieces, std::int64_t axis);
+/// As `numpy.take`. An index out of range fails the run.
+FERRULE_API Value gather(const Value& data, const Value& indices, std::int64_t axis = 0);
+/// `data` with `values` written along `axis` from `position`, an integer tensor with one element. Writing past the end
+/// fails the run. Where the result becomes the next value of the state `data`, it is written in place.
+FERRULE_API Value update_slice(const Value& data, const Value& values, const Value& position, std::int64_t axis);
+
+// Reductions.
+FERRULE_API Value sum(const Value& x, const Axes& axes, bool keep_axes = false);
+FERRULE_API Value mean(const Value& x, const Axes& axes, bool keep_axes = false);
+FERRULE_API Value min(const Value& x, const Axes& axes, bool keep_axes = false);
+FERRULE_API Value max(const Value& x, const Axes& axes, bool keep_axes = false);
+/// The position of the first maximum, as i64.
+FERRULE_API Value argmax(const Value& x, std::int64_t axis, bool keep_axis = false);
+
+// Neural networks.
+FERRULE_API Value relu(const Value& x);
+FERRULE_API Value sigmoid(const Value& x);
+FERRULE_API Value silu(const Value& x);
+FERRULE_API Value gelu(const Value& x, bool tanh_approximation = false);
+FERRULE_API Value softmax(const Value& x, std::int64_t axis = -1);
+/// Both normalise over the last axis. Scale and shift the result yourself; that costs no extra kernel.
+FERRULE_API Value layer_norm(const Value& x, double epsilon = 1e-5);
+FERRULE_API Value rms_norm(const Value& x, double epsilon = 1e-5);
+/// As `numpy.matmul`.
+FERRULE_API Value matmul(const Value& x, const Value& y);
+
+/// Each list is empty, or has an entry for each axis of positions.
+struct ConvOptions {
+  std::vector<std::int64_t> strides;
+  std::vector<std::int64_t> padding;  ///< Zeros on both sides.
+  std::vector<std::int64_t> dilations;
+  std::int64_t groups = 1;
+};
+/// `x` is [batch, channels, positions...], and `weights` are [outputs, channels / groups, kernel...].
+FERRULE_API Value conv(const Value& x, const Value& weights, const ConvOptions& options = {});
+
+struct AttentionOptions {
+  std::optional<Value> mask;    ///< Booleans that keep keys, or floats to add. It broadcasts to the scores.
+  bool causal = false;          ///< The last query sees every key, and each earlier one sees one fewer.
+  std::optional<double> scale;  ///< By default 1 / sqrt(d).
+};
+/// `q` is [..., heads, queries, d]. `k` and `v` are [..., kv_heads, keys, d], where `kv_heads` divides `heads`.
+FERRULE_API Value attention(const Value& q, const Value& k, const Value& v, const AttentionOptions& options = {});
+
+}  // namespace ferrule
