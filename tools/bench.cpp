@@ -1,0 +1,128 @@
+#include <fmt/format.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+
+#include "commands.hpp"
+#include "feeds.hpp"
+#include "print.hpp"
+
+namespace ferrule::cli {
+namespace {
+
+// Fewer runs than this give no useful percentiles, however slow the model.
+constexpr std::size_t fewest_runs = 10;
+
+/// The milliseconds that each run took, in rising order.
+std::vector<double> time_runs(const Model& model, const Feeds& feeds, const BenchFlags& flags) {
+  using Clock = std::chrono::steady_clock;
+  for (int i = 0; i < flags.warmup; ++i) model.run(feeds);
+  const std::size_t least_runs = flags.runs > 0 ? static_cast<std::size_t>(flags.runs) : fewest_runs;
+  const double least_time = flags.runs > 0 ? 0 : flags.seconds * 1e3;
+  std::vector<double> times;
+  for (double total = 0; times.size() < least_runs || total < least_time; total += times.back()) {
+    const Clock::time_point start = Clock::now();
+    model.run(feeds);
+    times.push_back(std::chrono::duration<double, std::milli>(Clock::now() - start).count());
+  }
+  std::ranges::sort(times);
+  return times;
+}
+
+Json latency_of(const std::vector<double>& sorted) {
+  const auto percentile = [&](double share) {
+    return sorted[static_cast<std::size_t>(std::lround(share * static_cast<double>(sorted.size() - 1)))];
+  };
+  return {{"min", sorted.front()},
+          {"p50", percentile(0.5)},
+          {"p90", percentile(0.9)},
+          {"p99", percentile(0.99)},
+          {"max", sorted.back()}};
+}
+
+std::size_t peak_resident_bytes() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return static_cast<std::size_t>(usage.ru_maxrss) * 1024;
+}
+
+Json to_json(const Report& report, const Feeds& feeds, const std::vector<double>& times) {
+  Json shapes = Json::object();
+  for (const auto& [name, tensor] : feeds) shapes[name] = tensor.shape();
+  return {{"target", report.target},
+          {"inputs", shapes},
+          {"compile_seconds", report.compile_seconds},
+          {"kernels", report.kernels.size()},
+          {"distinct_kernels", report.distinct_kernels},
+          {"runs", times.size()},
+          {"latency_ms", latency_of(times)},
+          {"weight_bytes", report.weight_bytes},
+          {"peak_resident_bytes", peak_resident_bytes()}};
+}
+
+Json to_json(const std::vector<KernelProfile>& profile) {
+  Json rows = Json::array();
+  for (const KernelProfile& row : profile) {
+    rows.push_back({{"kind", row.kernel.kind},
+                    {"nodes", row.kernel.nodes},
+                    {"seconds", row.seconds},
+                    {"flops", row.flops},
+                    {"bytes", row.bytes}});
+  }
+  return rows;
+}
+
+void print_summary(const Report& report, const Feeds& feeds, const std::vector<double>& times) {
+  for (const auto& [name, tensor] : feeds) fmt::print("input    {}: {}\n", name, type_text(tensor));
+  fmt::print("compile  {:.2f} s for {}: {} kernels, {} distinct\n", report.compile_seconds, report.target,
+             report.kernels.size(), report.distinct_kernels);
+  fmt::print("latency ");
+  const Json latency = latency_of(times);
+  for (const auto& entry : latency.items()) fmt::print(" {} {:.4g} ", entry.key(), entry.value().get<double>());
+  fmt::print("ms, over {} runs\n", times.size());
+  fmt::print("memory   {:.1f} MB of weights, {:.1f} MB resident at the peak (mapped files included)\n",
+             static_cast<double>(report.weight_bytes) / 1e6, static_cast<double>(peak_resident_bytes()) / 1e6);
+}
+
+std::string nodes_text(const std::vector<std::string>& nodes) {
+  if (nodes.size() < 2) return nodes.empty() ? "" : nodes.front();
+  return fmt::format("{} ... {} ({} nodes)", nodes.front(), nodes.back(), nodes.size());
+}
+
+void print_profile(const std::vector<KernelProfile>& profile) {
+  KernelProfile total{.kernel = {.kind = "total"}};
+  for (const KernelProfile& row : profile) {
+    total.seconds += row.seconds;
+    total.flops += row.flops;
+    total.bytes += row.bytes;
+  }
+  const auto ratio = [](double amount, double seconds) { return seconds > 0 ? amount / seconds : 0; };
+  const auto print_row = [&](const KernelProfile& row) {
+    fmt::print("{:<10} {:>10.1f} {:>6.1f} {:>9.1f} {:>8.1f}  {}\n", row.kernel.kind, row.seconds * 1e6,
+               100 * ratio(row.seconds, total.seconds), ratio(row.flops, row.seconds) / 1e9,
+               ratio(row.bytes, row.seconds) / 1e9, nodes_text(row.kernel.nodes));
+  };
+  fmt::print("\n{:<10} {:>10} {:>6} {:>9} {:>8}  {}\n", "kernel", "us", "%", "GFLOP/s", "GB/s", "nodes");
+  std::ranges::for_each(profile, print_row);
+  print_row(total);
+}
+
+}  // namespace
+
+void bench_command(const Call& call, const InputFlags& inputs, const BenchFlags& flags) {
+  const Model model = compile(call.model, call.options);
+  const Feeds feeds = make_feeds(model.manifest(), inputs, call.options);
+  const std::vector<double> times = time_runs(model, feeds, flags);
+  if (call.json) {
+    Json result = to_json(model.report(), feeds, times);
+    if (flags.profile) result["profile"] = to_json(model.profile(feeds));
+    print_json(result);
+  } else {
+    print_summary(model.report(), feeds, times);
+    if (flags.profile) print_profile(model.profile(feeds));
+  }
+}
+
+}  // namespace ferrule::cli

@@ -1,0 +1,165 @@
+// Parses the command line and turns errors into exit statuses.
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <fstream>
+#include <iostream>
+#include <limits>
+#include <map>
+#include <sstream>
+
+#include "commands.hpp"
+#include "ferrule/error.hpp"
+
+namespace ferrule::cli {
+namespace {
+
+constexpr int failed_job = 1;
+constexpr int wrong_call = 2;
+
+/// The flags that every command takes.
+struct CommonFlags {
+  std::string model;
+  std::string options_file;
+  std::map<std::string, std::string> options;
+  bool json = false;
+};
+
+/// Flags win over the options file, which wins over the environment.
+Call resolve(const CommonFlags& flags) {
+  CompileOptions options = CompileOptions::from_env();
+  if (!flags.options_file.empty()) {
+    std::ifstream file(flags.options_file);
+    if (!file) throw UsageError("cannot read " + flags.options_file);
+    std::ostringstream text;
+    text << file.rdbuf();
+    try {
+      options.apply_json(text.str());
+    } catch (const OptionError& error) {
+      throw OptionError(flags.options_file + ": " + error.what());
+    }
+  }
+  for (const auto& [name, text] : flags.options) options.set(name, text);
+  return {flags.model, options, flags.json};
+}
+
+void add_option_flag(CLI::App& command, const OptionInfo& option, CommonFlags& flags) {
+  std::string flag = "--" + option.name;
+  std::ranges::replace(flag, '_', '-');
+  const auto record = [&flags, name = option.name](const CLI::results_t& given) {
+    flags.options[name] = given.back();
+    return true;
+  };
+  CLI::Option* added = command.add_option(flag, record, option.help)->group("Compile options")->take_last();
+  if (option.is_switch) {
+    added->expected(0);
+  } else {
+    added->type_name(option.type)->default_str(option.default_text);
+  }
+}
+
+CLI::App* add_command(CLI::App& parent, const std::string& name, const std::string& help, CommonFlags& flags) {
+  CLI::App* command = parent.add_subcommand(name, help);
+  command->add_flag("--json", flags.json, "Print the result as JSON.");
+  command->add_option("--options", flags.options_file, "Compile options as a JSON object. Flags override it.")
+      ->check(CLI::ExistingFile);
+  for (const OptionInfo& option : CompileOptions::table()) add_option_flag(*command, option, flags);
+  return command;
+}
+
+CLI::App* add_model_command(CLI::App& parent, const std::string& name, const std::string& help, CommonFlags& flags) {
+  CLI::App* command = add_command(parent, name, help, flags);
+  command->add_option("MODEL", flags.model, "An ONNX file, or graph text from `ferrule inspect`.")->required();
+  return command;
+}
+
+void add_input_flags(CLI::App& command, InputFlags& flags) {
+  command.add_option("-i,--input", flags.files, "An input. The others are random: normal floats, integers of 0 or 1.")
+      ->type_name("NAME=FILE.npy")
+      ->allow_extra_args(false);
+  command.add_option("--dim", flags.dims, "The size of a symbolic dimension in random inputs. The default is 1.")
+      ->type_name("SYMBOL=SIZE")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  command.add_option("--seed", flags.seed, "The seed of the random inputs.")->capture_default_str();
+}
+
+void add_bench_flags(CLI::App& command, BenchFlags& flags) {
+  constexpr int most = std::numeric_limits<int>::max();
+  command.add_option("--warmup", flags.warmup, "Untimed runs.")->check(CLI::Range(0, most, ""))->capture_default_str();
+  CLI::Option* runs = command.add_option("--runs", flags.runs, "Timed runs.")->check(CLI::Range(1, most));
+  command.add_option("--seconds", flags.seconds, "Time runs for this long instead.")
+      ->check(CLI::NonNegativeNumber)
+      ->capture_default_str()
+      ->excludes(runs);
+  command.add_flag("--profile", flags.profile, "Also time each kernel.");
+}
+
+int dispatch(int argc, char** argv) {
+  CommonFlags common;
+  InputFlags inputs;
+  BenchFlags timing;
+  std::string output_dir;
+  std::string level = "hir";
+
+  CLI::App app("Compiles machine-learning models to native code and runs them.", "ferrule");
+  app.set_version_flag("--version", "ferrule " FERRULE_VERSION);
+
+  CLI::App* run = add_model_command(app, "run", "Run a model once and show its outputs.", common);
+  add_input_flags(*run, inputs);
+  run->add_option("-o,--output-dir", output_dir, "Save each output here as NAME.npy.")->type_name("DIR");
+  run->callback([&] { run_command(resolve(common), inputs, output_dir); });
+
+  CLI::App* bench = add_model_command(app, "bench", "Measure a model's latency and memory.", common);
+  add_input_flags(*bench, inputs);
+  add_bench_flags(*bench, timing);
+  bench->callback([&] { bench_command(resolve(common), inputs, timing); });
+
+  CLI::App* inspect = add_model_command(app, "inspect", "Print a model at one stage of compilation.", common);
+  inspect->add_option("--level", level, "Named ops, primitives, kernels and buffers, or generated code.")
+      ->check(CLI::IsMember({"hir", "mir", "lir", "code"}))
+      ->capture_default_str();
+  inspect->callback([&] { inspect_command(resolve(common), level); });
+
+  add_command(app, "options", "List every compile option with its value.", common)->callback([&] {
+    options_command(resolve(common));
+  });
+
+  CLI::App* cache = app.add_subcommand("cache", "Look after the cache of compiled kernels.")->require_subcommand(1);
+  add_command(*cache, "stats", "Count its entries.", common)->callback([&] { cache_stats_command(resolve(common)); });
+  add_command(*cache, "clear", "Remove its entries.", common)->callback([&] { cache_clear_command(resolve(common)); });
+
+  // Requiring one command would hide a misspelt one behind "a subcommand is required".
+  app.require_subcommand(0, 1);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : wrong_call;
+  }
+  if (!app.get_subcommands().empty()) return 0;
+  std::cerr << app.help();
+  return wrong_call;
+}
+
+int fail(const char* message, int status) {
+  std::cerr << "error: " << message << '\n';
+  return status;
+}
+
+}  // namespace
+}  // namespace ferrule::cli
+
+int main(int argc, char** argv) {
+  using namespace ferrule::cli;
+  try {
+    const int status = dispatch(argc, argv);
+    return std::fflush(stdout) == 0 ? status : fail("cannot write to standard output", failed_job);
+  } catch (const UsageError& error) {
+    return fail(error.what(), wrong_call);
+  } catch (const ferrule::OptionError& error) {
+    return fail(error.what(), wrong_call);
+  } catch (const std::bad_alloc&) {
+    return fail("out of memory", failed_job);
+  } catch (const std::exception& error) {
+    return fail(error.what(), failed_job);
+  }
+}

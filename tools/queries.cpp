@@ -1,0 +1,57 @@
+// The commands that run no model.
+#include <fmt/format.h>
+
+#include <map>
+
+#include "commands.hpp"
+#include "print.hpp"
+
+namespace ferrule::cli {
+
+void inspect_command(const Call& call, const std::string& level) {
+  const std::map<std::string, Level> levels{
+      {"hir", Level::hir}, {"mir", Level::mir}, {"lir", Level::lir}, {"code", Level::code}};
+  const std::string text = inspect(call.model, levels.at(level), call.options);
+  if (call.json) {
+    print_json({{"level", level}, {"text", text}});
+  } else {
+    fmt::print("{}", text);
+  }
+}
+
+void options_command(const Call& call) {
+  const Json values = Json::parse(call.options.to_json());
+  Json rows = Json::array();
+  for (const OptionInfo& option : CompileOptions::table()) {
+    const Json& value = values.at(option.name);
+    rows.push_back({{"name", option.name},
+                    {"type", option.type},
+                    {"default", option.default_text},
+                    {"value", value},
+                    {"variable", option.variable},
+                    {"help", option.help}});
+    if (call.json) continue;
+    fmt::print("{} = {}\n    {}\n    type: {}; default: {}; variable: {}\n", option.name, value.dump(), option.help,
+               option.type, option.default_text.empty() ? "none" : option.default_text, option.variable);
+  }
+  if (call.json) print_json(rows);
+}
+
+void cache_stats_command(const Call& call) {
+  const std::string& directory = call.options.cache_dir();
+  const std::size_t entries = cache_stats(call.options).entries;
+  if (call.json) {
+    print_json({{"cache_dir", directory}, {"entries", entries}});
+  } else if (directory.empty()) {
+    fmt::print("the cache is off\n");
+  } else {
+    fmt::print("{} entries in {}\n", entries, directory);
+  }
+}
+
+void cache_clear_command(const Call& call) {
+  clear_cache(call.options);
+  cache_stats_command(call);
+}
+
+}  // namespace ferrule::cli
