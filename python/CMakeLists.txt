@@ -1,0 +1,36 @@
+# Part of the main build, or a project of its own against a library that is already built:
+#   cmake -S python -B build-python -DCMAKE_PREFIX_PATH=<a build folder or an install prefix>
+cmake_minimum_required(VERSION 3.22)
+if(NOT TARGET ferrule::ferrule)
+  project(ferrule_python LANGUAGES CXX)
+  find_package(ferrule REQUIRED)
+endif()
+
+set(Python_ROOT_DIR ${CMAKE_CURRENT_SOURCE_DIR}/../.venv CACHE PATH "Where to look for Python first")
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  native/dlpack.cpp native/graph.cpp native/model.cpp native/module.cpp native/numpy.cpp native/ops.cpp native/strided.cpp)
+target_link_libraries(_native PRIVATE ferrule::ferrule Python::NumPy)
+
+# The build folder holds a whole package. Its sources are links, so that an edit needs no rebuild.
+set(package ${CMAKE_CURRENT_BINARY_DIR}/ferrule)
+set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN/lib)
+file(MAKE_DIRECTORY ${package}/bin)
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/ferrule
+  ferrule/*.py ferrule/*.pyi ferrule/py.typed)
+foreach(source ${sources})
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/ferrule/${source} ${package}/${source} SYMBOLIC)
+endforeach()
+if(TARGET ferrule_cli)
+  file(CREATE_LINK ${PROJECT_BINARY_DIR}/tools/ferrule ${package}/bin/ferrule SYMBOLIC)
+endif()
+
+# In a wheel the install prefix is the package's folder.
+if(SKBUILD)
+  install(TARGETS _native LIBRARY DESTINATION .)
+endif()

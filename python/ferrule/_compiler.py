@@ -1,0 +1,89 @@
+"""The compiler's entry points."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any, Literal, Protocol, runtime_checkable
+
+from numpy.typing import NDArray
+
+from ferrule import _native, _nvrtc
+from ferrule._errors import ModelError, OptionError
+from ferrule._model import Model, as_dict
+from ferrule._native import Graph
+from ferrule._options import CompileOptions, resolve
+from ferrule._records import CacheStats
+
+
+@runtime_checkable
+class _Proto(Protocol):
+    """Stands for `onnx.ModelProto`, so that the package does not need `onnx`."""
+
+    def SerializeToString(self) -> bytes: ...  # noqa: N802
+
+
+Source = str | os.PathLike[str] | bytes | bytearray | memoryview | _Proto | Graph
+
+
+def _native_source(source: Source) -> str | bytes | Graph:
+    if isinstance(source, Graph):
+        return source
+    if isinstance(source, str | os.PathLike):
+        path = os.fsdecode(source)
+        if "\0" in path:
+            raise ModelError("the model's path holds a null character")
+        return path
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    if isinstance(source, _Proto):
+        return source.SerializeToString()
+    raise ModelError(f"a model is a path, bytes, an onnx.ModelProto or a ferrule.Graph, not {type(source).__name__}")
+
+
+def _prepare(options: CompileOptions | None, fields: Mapping[str, object]) -> _native.Options:
+    resolved = resolve(options, fields)
+    if resolved.device != "cpu":
+        _nvrtc.preload()
+    return resolved._native
+
+
+def compile(source: Source, options: CompileOptions | None = None, **fields: object) -> Model:
+    """Compiles a model once, for every size of its symbolic dimensions.
+
+    `source` is the path or the bytes of an ONNX file or of graph text, an `onnx.ModelProto`, or a `Graph`. Keywords
+    such as `device="cuda"` override `options`, which by default are `CompileOptions.from_env()`.
+    """
+    native_options = _prepare(options, fields)
+    return Model(_native.compile(_native_source(source), native_options))
+
+
+def cache_stats(options: CompileOptions | None = None, **fields: object) -> CacheStats:
+    """The hits and misses of every compile in this process, and the entries in `cache_dir`."""
+    return _native.cache_stats(resolve(options, fields)._native)
+
+
+def clear_cache(options: CompileOptions | None = None, **fields: object) -> None:
+    """Removes every entry from `cache_dir`."""
+    _native.clear_cache(resolve(options, fields)._native)
+
+
+def _inspect(
+    source: Source,
+    level: Literal["hir", "mir", "lir", "code"] = "hir",
+    options: CompileOptions | None = None,
+    **fields: object,
+) -> str:
+    """The program as text at one level. Runs nothing and needs no GPU."""
+    levels = _native.Level.__members__
+    if level not in levels:
+        raise OptionError(f"the level must be one of {', '.join(levels)}, not {level!r}")
+    return _native.inspect(_native_source(source), levels[level], _prepare(options, fields))
+
+
+def _interpret(source: Source, feeds: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+    """Runs the slow reference interpreter. States are fed and returned by name, like inputs and outputs."""
+    native_source = _native_source(source)
+    manifest = _native.manifest_of(native_source)
+    names = [info.name for info in (*manifest.outputs, *manifest.states)]
+    return dict(zip(names, _native.interpret(native_source, as_dict(feeds)), strict=True))

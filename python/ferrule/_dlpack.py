@@ -1,0 +1,95 @@
+"""Exchanges arrays with other frameworks through DLPack, keeping the work on CUDA streams in order."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from ferrule._errors import DeviceError, InputError
+
+CUDA_DEVICE_TYPES = (2, 13)  # Device memory and managed memory.
+DEFAULT_STREAM = 1  # CUDA also calls it 0, which DLPack forbids.
+NO_SYNCHRONISATION = -1
+EVENT_DISABLE_TIMING = 2
+
+
+class CudaArray:
+    """An output on the GPU. `torch.from_dlpack` and its like take it without a copy, and their stream waits."""
+
+    def __init__(self, exporter: Any, shape: Sequence[int], dtype: np.dtype[Any], stream: int | None) -> None:
+        self._exporter = exporter
+        self._stream = stream or DEFAULT_STREAM
+        self.shape = tuple(shape)
+        self.dtype = dtype
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        device: tuple[int, int] = self._exporter.__dlpack_device__()
+        return device
+
+    def __dlpack__(self, *, stream: int | None = None, **settings: Any) -> Any:
+        consumer = stream or DEFAULT_STREAM
+        if consumer not in (self._stream, NO_SYNCHRONISATION):
+            _make_wait(consumer, self._stream, self.__dlpack_device__()[1])
+        return self._exporter.__dlpack__(**settings)
+
+    def __repr__(self) -> str:
+        return f"CudaArray(shape={self.shape}, dtype={self.dtype}, device='cuda:{self.__dlpack_device__()[1]}')"
+
+
+def export(name: str, array: Any, stream: int | None) -> tuple[object, int | None]:
+    """A capsule of the input `name`, and the stream that it is ready on.
+
+    That stream is `stream`. Where it is None and the array is on the GPU, it is the array's own.
+    """
+    if not hasattr(array, "__dlpack__"):
+        raise InputError(f"input '{name}' must be a NumPy array or have __dlpack__, but is a {type(array).__name__}")
+    try:
+        device_type, device = array.__dlpack_device__()
+        if device_type not in CUDA_DEVICE_TYPES:
+            return array.__dlpack__(), stream
+        own = _current_stream(array, device)
+        stream = (own if stream is None else stream) or DEFAULT_STREAM
+        return array.__dlpack__(stream=NO_SYNCHRONISATION if stream == own else stream), stream
+    except (BufferError, ValueError) as error:
+        raise InputError(f"input '{name}': {error}") from error
+
+
+def _current_stream(array: object, device: int) -> int | None:
+    """DLPack has no way to ask for it, so each framework is asked in its own way."""
+    if isinstance(array, CudaArray):
+        return array._stream
+    if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
+        return int(torch.cuda.current_stream(device).cuda_stream) or DEFAULT_STREAM
+    if (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):
+        return int(cupy.cuda.get_current_stream(device).ptr) or DEFAULT_STREAM
+    return None
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _call(function: str, *arguments: object) -> None:
+    if status := getattr(_driver(), function)(*arguments):
+        raise DeviceError(f"{function} failed with CUDA error {status}")
+
+
+def _make_wait(consumer: int, producer: int, device: int) -> None:
+    """Later work on `consumer` waits for what is now queued on `producer`. The host does not wait."""
+    context, event = ctypes.c_void_p(), ctypes.c_void_p()
+    with ExitStack() as undo:
+        _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+        undo.callback(_call, "cuDevicePrimaryCtxRelease_v2", device)
+        _call("cuCtxPushCurrent_v2", context)
+        undo.callback(_call, "cuCtxPopCurrent_v2", ctypes.byref(context))
+        _call("cuEventCreate", ctypes.byref(event), EVENT_DISABLE_TIMING)
+        undo.callback(_call, "cuEventDestroy_v2", event)
+        _call("cuEventRecord", event, ctypes.c_void_p(producer))
+        _call("cuStreamWaitEvent", ctypes.c_void_p(consumer), event, 0)

@@ -1,0 +1,101 @@
+"""Compile options. Their names, types and checks all come from the library's one table."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ferrule import _native
+from ferrule._errors import OptionError
+
+
+def _to_json_value(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"a value of type {type(value).__name__}")
+
+
+def _overlay(options: _native.Options, fields: Mapping[str, object]) -> _native.Options:
+    for name, value in fields.items():
+        try:
+            text = json.dumps({name: value}, default=_to_json_value, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise OptionError(f"option '{name}' cannot take {value!r}: {error}") from None
+        options = options.with_json(text)
+    return options
+
+
+class CompileOptions:
+    """How to compile: the defaults, overlaid with `fields`. Each option is an attribute, checked when it is set.
+
+    `ferrule options` lists them all.
+    """
+
+    __slots__ = ("_native",)
+    _native: _native.Options
+
+    def __init__(self, **fields: object) -> None:
+        self._native = _overlay(_native.Options(), fields)
+
+    @classmethod
+    def baseline(cls) -> CompileOptions:
+        """The defaults."""
+        return cls()
+
+    @classmethod
+    def from_env(cls) -> CompileOptions:
+        """The defaults, overlaid with the `FERRULE_UPPER_CASE` variables."""
+        return cls().apply_env()
+
+    def apply_env(self) -> CompileOptions:
+        """Overlays the `FERRULE_UPPER_CASE` variables, and returns this object."""
+        self._native = self._native.with_env()
+        return self
+
+    def replace(self, **fields: object) -> CompileOptions:
+        """A copy with `fields` changed."""
+        return CompileOptions(**(self.to_dict() | fields))
+
+    def to_dict(self) -> dict[str, Any]:
+        fields: dict[str, Any] = json.loads(self._native.to_json())
+        return fields
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in (fields := self.to_dict()):
+            raise AttributeError(f"there is no option '{name}'", name=name, obj=self)
+        return fields[name]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        object.__setattr__(self, "_native", value if name == "_native" else _overlay(self._native, {name: value}))
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self.to_dict()]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CompileOptions) and self.to_dict() == other.to_dict()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.to_dict()
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        self._native = _overlay(_native.Options(), fields)
+
+    def __repr__(self) -> str:
+        return f"CompileOptions({', '.join(f'{name}={value!r}' for name, value in self.to_dict().items())})"
+
+
+def resolve(options: CompileOptions | None, fields: Mapping[str, object]) -> CompileOptions:
+    """Keywords win over `options`. Only where there is no such object does the environment count."""
+    if options is None:
+        options = CompileOptions.from_env()
+    elif not isinstance(options, CompileOptions):
+        raise OptionError(f"options= takes a CompileOptions, not {type(options).__name__}")
+    return options.replace(**fields)

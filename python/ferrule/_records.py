@@ -1,0 +1,65 @@
+"""What Ferrule tells about a model. The native module fills these in, by position."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str, ...]
+    """A size that is known only at run time is a symbol, or arithmetic on symbols."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What a model takes and gives."""
+
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    states: tuple[TensorInfo, ...]
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    """One kernel launch of a run."""
+
+    kind: str
+    nodes: tuple[str, ...]
+    """The source nodes that it computes."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """What the compiler did."""
+
+    target: str
+    kernels: tuple[KernelInfo, ...]
+    """In launch order."""
+    distinct_kernels: int
+    weight_bytes: int
+    copied_states: tuple[str, ...]
+    """States that could not be updated in place."""
+    compile_seconds: float
+
+
+@dataclass(frozen=True)
+class KernelProfile:
+    kernel: KernelInfo
+    seconds: float
+    flops: float
+    """Floating-point operations in matrix products."""
+    bytes: float
+    """The size of the buffers that it reads and writes."""
+
+
+@dataclass(frozen=True)
+class CacheStats:
+    """Kernels found in or added to the cache by this process, and the entries now on disk."""
+
+    hits: int
+    misses: int
+    entries: int

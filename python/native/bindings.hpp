@@ -1,0 +1,28 @@
+// The parts of `ferrule._native`. The classes that users see wrap them, in Python.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <string_view>
+
+namespace ferrule::python {
+
+namespace nb = nanobind;
+
+void bind_graph(nb::module_& module);
+void bind_model(nb::module_& module);
+void bind_ops(nb::module_& module);
+
+/// Names come from model files, so they need not be valid UTF-8.
+inline nb::str to_str(std::string_view text) {
+  return nb::steal<nb::str>(
+      PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace"));
+}
+
+/// Takes the result of a call to Python's C API, which is null after an error.
+inline nb::object checked(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+}  // namespace ferrule::python

@@ -1,0 +1,103 @@
+#include "dlpack.hpp"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <array>
+#include <string>
+
+#include "ferrule/error.hpp"
+#include "numpy.hpp"
+#include "strided.hpp"
+
+namespace ferrule::python {
+namespace {
+
+using Code = nb::dlpack::dtype_code;
+
+struct DlpackType {
+  DType dtype;
+  Code code;
+
+  nb::dlpack::dtype description() const {
+    return {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * size_of(dtype)), 1};
+  }
+};
+
+// DLPack packs the types narrower than a byte, and Ferrule does not, so they are missing here.
+constexpr std::array<DlpackType, 18> dlpack_types{{
+    {DType::boolean, Code::Bool},
+    {DType::i8, Code::Int},
+    {DType::i16, Code::Int},
+    {DType::i32, Code::Int},
+    {DType::i64, Code::Int},
+    {DType::u8, Code::UInt},
+    {DType::u16, Code::UInt},
+    {DType::u32, Code::UInt},
+    {DType::u64, Code::UInt},
+    {DType::f16, Code::Float},
+    {DType::bf16, Code::Bfloat},
+    {DType::f32, Code::Float},
+    {DType::f64, Code::Float},
+    {DType::f8e4m3, Code::Float8_E4M3FN},
+    {DType::f8e4m3fnuz, Code::Float8_E4M3FNUZ},
+    {DType::f8e5m2, Code::Float8_E5M2},
+    {DType::f8e5m2fnuz, Code::Float8_E5M2FNUZ},
+    {DType::f8e8m0, Code::Float8_E8M0FNU},
+}};
+
+using Imported = nb::ndarray<nb::ro>;
+
+DType dtype_of(const Imported& array) {
+  const auto* found = std::ranges::find(dlpack_types, array.dtype(), &DlpackType::description);
+  if (found != dlpack_types.end()) return found->dtype;
+  throw InputError("Ferrule has no type for DLPack's type code " + std::to_string(array.dtype().code) + " with " +
+                   std::to_string(array.dtype().bits) + " bits");
+}
+
+Device device_of(const Imported& array) {
+  switch (array.device_type()) {
+    case nb::device::cpu::value:
+    case nb::device::cuda_host::value: return {};
+    case nb::device::cuda::value:
+    case nb::device::cuda_managed::value: return {Device::Kind::cuda, array.device_id()};
+    default: throw InputError("it is on neither the CPU nor a CUDA device");
+  }
+}
+
+nb::object python_helper(const char* name) { return nb::module_::import_("ferrule._dlpack").attr(name); }
+
+}  // namespace
+
+Tensor from_dlpack(nb::handle name, nb::handle array, Stream& stream) {
+  const nb::object exported = python_helper("export")(name, array, stream);
+  stream = nb::cast<Stream>(exported[1]);
+  const auto imported = std::make_shared<Imported>();
+  if (!nb::try_cast(exported[0], *imported)) throw InputError("its __dlpack__ method gave no DLPack capsule");
+
+  Tensor tensor(dtype_of(*imported), {imported->shape_ptr(), imported->shape_ptr() + imported->ndim()},
+                const_cast<void*>(imported->data()), imported, device_of(*imported));
+  const std::span strides(imported->stride_ptr(), imported->ndim());
+  if (tensor.device().kind == Device::Kind::cpu) return from_numpy(to_numpy(std::move(tensor), strides));
+  if (is_dense(tensor, strides)) return tensor;
+  const nb::gil_scoped_release unlocked;
+  return dense_copy(tensor, strides, {.stream = handle_of(stream)});
+}
+
+nb::object to_cuda_array(Tensor tensor, Stream stream) {
+  const auto* type = std::ranges::find(dlpack_types, tensor.dtype(), &DlpackType::dtype);
+  if (type == dlpack_types.end()) {
+    throw InputError("DLPack cannot carry an output of type " + std::string(name_of(tensor.dtype())) +
+                     "; give the model NumPy inputs instead");
+  }
+  const std::vector<std::size_t> shape(tensor.shape().begin(), tensor.shape().end());
+  auto* held = new Tensor(std::move(tensor));
+  const nb::capsule owner(held, [](void* pointer) noexcept { delete static_cast<Tensor*>(pointer); });
+  nb::ndarray<nb::array_api> exporter(held->data(), shape.size(), shape.data(), owner, nullptr, type->description(),
+                                      nb::device::cuda::value, held->device().index);
+  return python_helper("CudaArray")(exporter.cast(), shape, to_numpy_dtype(type->dtype), stream);
+}
+
+}  // namespace ferrule::python

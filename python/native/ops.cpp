@@ -1,0 +1,87 @@
+// `ferrule.ops`: the builder's functions that have no Python operator.
+#include <numeric>
+
+#include "graph.hpp"
+
+namespace ferrule::python {
+namespace {
+
+using namespace nb::literals;
+
+/// One axis, several, or None for all.
+using AxisChoice = std::optional<std::variant<std::int64_t, Axes>>;
+
+Axes axes_of(const Value& x, const AxisChoice& choice) {
+  if (choice) return choice->index() == 0 ? Axes{std::get<0>(*choice)} : std::get<1>(*choice);
+  Axes all(x.shape().size());
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
+
+void bind_elementwise(nb::module_& module) {
+  const std::pair<const char*, Value (*)(const Value&)> functions[] = {
+      {"floor", floor}, {"sqrt", sqrt}, {"exp", exp},   {"log", log},         {"sin", sin},   {"cos", cos},
+      {"tanh", tanh},   {"erf", erf},   {"relu", relu}, {"sigmoid", sigmoid}, {"silu", silu},
+  };
+  for (const auto& [name, function] : functions) module.def(name, function, "x"_a);
+  module.def("gelu", gelu, "x"_a, "tanh_approximation"_a = false);
+  module.def("minimum", minimum, "x"_a, "y"_a);
+  module.def("maximum", maximum, "x"_a, "y"_a);
+  module.def("where", where, "condition"_a, "x"_a, "y"_a, "Where both choices are numbers, the result is f32.");
+  module.def("cast", [](const Value& x, nb::handle dtype) { return cast(x, to_dtype(dtype)); }, "x"_a, "dtype"_a);
+}
+
+void bind_movement(nb::module_& module) {
+  module.def("reshape", reshape, "x"_a, "shape"_a, "One size may be -1, which takes what is left.");
+  module.def("transpose", transpose, "x"_a, "order"_a, "Axis `i` of the result is axis `order[i]` of `x`.");
+  module.def("broadcast_to", broadcast_to, "x"_a, "shape"_a);
+  module.def("squeeze", squeeze, "x"_a, "axis"_a);
+  module.def("unsqueeze", unsqueeze, "x"_a, "axis"_a);
+  module.def("concat", concat, "pieces"_a, "axis"_a);
+  module.def("gather", gather, "data"_a, "indices"_a, "axis"_a = 0,
+             "As `numpy.take`. An index out of range fails the run.");
+  module.def("update_slice", update_slice, "data"_a, "values"_a, "position"_a, "axis"_a,
+             "`data` with `values` written along `axis` from `position`, an integer tensor with one element.");
+}
+
+void bind_reductions(nb::module_& module) {
+  using Reduction = Value (*)(const Value&, const Axes&, bool);
+  const std::pair<const char*, Reduction> reductions[] = {{"sum", sum}, {"mean", mean}, {"min", min}, {"max", max}};
+  for (const auto& [name, reduce] : reductions) {
+    module.def(
+        name, [reduce](const Value& x, const AxisChoice& axis, bool keep) { return reduce(x, axes_of(x, axis), keep); },
+        "x"_a, "axis"_a = nb::none(), "keepdims"_a = false);
+  }
+  module.def("argmax", argmax, "x"_a, "axis"_a, "keepdims"_a = false, "The position of the first maximum, as i64.");
+}
+
+void bind_layers(nb::module_& module) {
+  module.def("softmax", softmax, "x"_a, "axis"_a = -1);
+  module.def("layer_norm", layer_norm, "x"_a, "epsilon"_a = 1e-5, "Over the last axis, with no scale or shift.");
+  module.def("rms_norm", rms_norm, "x"_a, "epsilon"_a = 1e-5, "Over the last axis, with no scale.");
+  module.def(
+      "conv",
+      [](const Value& x, const Value& weights, const Axes& strides, const Axes& padding, const Axes& dilations,
+         std::int64_t groups) { return conv(x, weights, {strides, padding, dilations, groups}); },
+      "x"_a, "weights"_a, nb::kw_only(), "strides"_a = Axes(), "padding"_a = Axes(), "dilations"_a = Axes(),
+      "groups"_a = 1,
+      "`x` is [batch, channels, positions...], and `weights` are [outputs, channels / groups, kernel...].");
+  module.def(
+      "attention",
+      [](const Value& q, const Value& k, const Value& v, const std::optional<Value>& mask, bool causal,
+         std::optional<double> scale) { return attention(q, k, v, {mask, causal, scale}); },
+      "q"_a, "k"_a, "v"_a, nb::kw_only(), "mask"_a = nb::none(), "causal"_a = false, "scale"_a = nb::none(),
+      "`q` is [..., heads, queries, d]. `k` and `v` are [..., kv_heads, keys, d], where `kv_heads` divides `heads`.\n\n"
+      "`mask` holds booleans that keep keys, or floats to add. With `causal`, the last query sees every key.");
+}
+
+}  // namespace
+
+void bind_ops(nb::module_& module) {
+  bind_elementwise(module);
+  bind_movement(module);
+  bind_reductions(module);
+  bind_layers(module);
+}
+
+}  // namespace ferrule::python
