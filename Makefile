@@ -1,0 +1,77 @@
+# Each target sets up what it needs on Debian 12 or Ubuntu 24.04: system packages, a virtual environment and the build.
+# None needs a GPU.
+
+BUILD ?= build
+JOBS ?= $(shell nproc)
+VENV := .venv
+PYTHON := $(VENV)/bin/python
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+
+BUILD_PACKAGES := ca-certificates ccache clang-19 cmake g++ libcli11-dev libfmt-dev libgtest-dev libprotozero-dev \
+	libxxhash-dev libzstd-dev lld-19 llvm-19-dev ninja-build nlohmann-json3-dev python3-dev python3-venv zlib1g-dev
+LINT_PACKAGES := clang-format-19 clang-tidy-19
+
+CXX_FILES = $(shell find include src tools python tests examples -name '*.[ch]pp' -o -name '*.cuh')
+SYSTEM_NVRTC := $(shell /sbin/ldconfig -p | grep libnvrtc.so)
+
+export PYTHONPATH := $(abspath $(BUILD))/python
+
+# Asks for root only when a package is missing.
+define install_packages
+	@if [ "$$(dpkg-query -W -f '$${db:Status-Status}\n' $(1) 2>&1 | sort -u)" != installed ]; then \
+		$(SUDO) apt-get update && \
+		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $(1); \
+	fi
+endef
+
+.PHONY: build demo test bench lint format configure packages lint-packages
+.NOTPARALLEL:
+.SECONDARY:
+
+build: configure
+	cmake --build $(BUILD) --parallel $(JOBS)
+
+demo: build $(VENV)/demo.installed
+	$(PYTHON) examples/embed_sentences.py
+
+# Without a GPU, CUDA kernels are still compiled, which takes NVRTC. The C++ tests find its wheel by the library path.
+test: build $(VENV)/test.installed $(if $(SYSTEM_NVRTC),,$(VENV)/nvrtc.installed)
+	$(if $(SYSTEM_NVRTC),,LD_LIBRARY_PATH="$$(realpath $(VENV)/lib/python*/site-packages/nvidia/cu13/lib)") \
+		ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(PYTHON) -m pytest --numprocesses $(JOBS)
+
+# For example: make bench ARGS="--models minilm bert --openvino"
+bench: build $(VENV)/bench.installed
+	$(PYTHON) bench/run.py $(ARGS)
+
+lint: build lint-packages $(VENV)/lint.installed
+	@clang-format-19 --dry-run --Werror $(CXX_FILES)
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/mypy
+	@printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $(JOBS) clang-tidy-19 -p $(BUILD) --quiet
+
+format: lint-packages $(VENV)/lint.installed
+	@clang-format-19 -i $(CXX_FILES)
+	$(VENV)/bin/ruff check --select I --fix
+	$(VENV)/bin/ruff format
+
+configure: packages $(VENV)/build.installed
+	cmake -S . -B $(BUILD) -G Ninja --toolchain cmake/clang.cmake --log-level WARNING \
+		-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DPython_EXECUTABLE=$(abspath $(PYTHON))
+
+packages:
+	$(call install_packages,$(BUILD_PACKAGES))
+
+lint-packages:
+	$(call install_packages,$(LINT_PACKAGES))
+
+# pip reads dependency groups from version 25.1.
+$(VENV)/pip.ready: | packages
+	test -x $(PYTHON) || python3 -m venv $(VENV)
+	$(PYTHON) -m pip install --quiet 'pip>=25.1'
+	@touch $@
+
+$(VENV)/%.installed: pyproject.toml $(VENV)/pip.ready
+	$(PYTHON) -m pip install --quiet --group $*
+	@touch $@
