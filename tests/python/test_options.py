@@ -1,0 +1,196 @@
+"""Every option changes something, and every way to set one is checked."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import ferrule
+from ferrule import CompileOptions
+from support import assert_close, fresh_python, mlp, node, normal, onnx_model, reference, tensor
+
+FEEDS = {"x": normal(5, 8)}
+
+COUNT_NEW_THREADS = """
+import os, sys, numpy, ferrule
+before = len(os.listdir("/proc/self/task"))
+model = ferrule.compile(sys.argv[1], threads=int(sys.argv[2]))
+model(numpy.ones((512, 512), numpy.float32))
+print(len(os.listdir("/proc/self/task")) - before)
+"""
+
+COUNT_HITS_AND_MISSES = """
+import json, sys, ferrule
+ferrule.compile(sys.argv[1], **json.loads(sys.argv[2]))
+print(ferrule.cache_stats().hits, ferrule.cache_stats().misses)
+"""
+
+
+def hits_and_misses(path, options="{}"):
+    return tuple(map(int, fresh_python(COUNT_HITS_AND_MISSES, path, options).split()))
+
+
+def test_each_option_has_a_test_here():
+    assert [name for name in CompileOptions().to_dict() if f"test_{name}" not in globals()] == []
+
+
+def test_device():
+    assert "__global__" in ferrule._inspect(mlp(), "code", device="cuda", target="sm_90")
+    assert "__global__" not in ferrule._inspect(mlp(), "code", device="cpu")
+
+
+def test_target():
+    assert "<16 x float>" in ferrule._inspect(mlp(), "code", target="x86-64-v4")
+    assert "<16 x float>" not in ferrule._inspect(mlp(), "code", target="x86-64-v3")
+    model = ferrule.compile(mlp(), target="x86-64-v3")
+    assert "x86-64-v3" in model.report.target
+    assert_close(model.run(FEEDS), reference(mlp(), FEEDS))
+
+
+@pytest.mark.parametrize("target", ["pentium9", "sm_90"])
+def test_target_that_the_cpu_cannot_honour(target):
+    with pytest.raises(ferrule.OptionError, match=target):
+        ferrule.compile(mlp(), target=target)
+
+
+def test_threads(tmp_path):
+    x, y = tensor("x", [512, 512]), tensor("y", [512, 512])
+    onnx.save(onnx_model([node("MatMul", ["x", "x"], "y")], [x], [y]), tmp_path / "square.onnx")
+    one, two = (int(fresh_python(COUNT_NEW_THREADS, tmp_path / "square.onnx", threads)) for threads in (1, 2))
+    assert (one, two) == (0, 1)
+
+
+def test_results_do_not_depend_on_threads():
+    x = normal(3000, 8)
+    assert_close(ferrule.compile(mlp(), threads=1)(x), ferrule.compile(mlp(), threads=2)(x), tolerance=0)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("f16", 1e-2), ("bf16", 8e-2)])
+def test_precision(precision, tolerance, device):
+    exact = ferrule.compile(mlp(), device=device).run(FEEDS)
+    rounded = ferrule.compile(mlp(), device=device, precision=precision).run(FEEDS)
+    assert_close(rounded, exact, tolerance)
+    assert not np.allclose(rounded["hidden"], exact["hidden"], rtol=1e-5, atol=1e-5)
+
+
+def test_opt_level(cache_dir):
+    compiled = set()
+    for level in (0, 3):
+        assert_close(ferrule.compile(mlp(), opt_level=level).run(FEEDS), reference(mlp(), FEEDS))
+        compiled.add(frozenset(file.read_bytes() for file in cache_dir.rglob("*") if file.is_file()))
+        ferrule.clear_cache()
+    assert len(compiled) == 2
+
+
+def test_verbose(capfd):
+    ferrule.compile(mlp())
+    assert capfd.readouterr() == ("", "")
+    ferrule.compile(mlp(), verbose=True)
+    printed = capfd.readouterr()
+    assert printed.out == ""
+    assert "nodes" in printed.err
+
+
+def test_dim_binding(device):
+    model = ferrule.compile(mlp(), device=device, dim_binding={"batch": 5})
+    assert [info.shape for info in model.manifest.outputs] == [(5, 4), (5, 16)]
+    assert_close(model.run(FEEDS), reference(mlp(), FEEDS))
+    with pytest.raises(ferrule.InputError, match="'x'"):
+        model(normal(4, 8))
+    with pytest.raises(ferrule.OptionError, match=r"bach.*batch"):
+        ferrule.compile(mlp(), device=device, dim_binding={"bach": 5})
+
+
+def test_cache_dir(mlp_file, tmp_path):
+    elsewhere = tmp_path / "elsewhere"
+    options = f'{{"cache_dir": "{elsewhere}"}}'
+    hits, misses = hits_and_misses(mlp_file, options)
+    assert (hits, misses > 0) == (0, True)
+    assert hits_and_misses(mlp_file, options) == (misses, 0)
+    assert ferrule.cache_stats(cache_dir=elsewhere).entries > 0
+    assert ferrule.cache_stats().entries == 0
+
+    ferrule.clear_cache(cache_dir=elsewhere)
+    assert ferrule.cache_stats(cache_dir=elsewhere).entries == 0
+    assert hits_and_misses(mlp_file, options) == (0, misses)
+
+
+def test_empty_cache_dir_writes_nothing(mlp_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert hits_and_misses(mlp_file, '{"cache_dir": ""}')[0] == 0
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == [mlp_file]
+
+
+def test_only_options_that_affect_code_are_in_the_cache_key(mlp_file):
+    hits_and_misses(mlp_file)
+    assert hits_and_misses(mlp_file, '{"opt_level": 2, "precision": "f32", "verbose": true}')[1] == 0
+    assert hits_and_misses(mlp_file, '{"opt_level": 1}')[0] == 0
+
+
+def test_damaged_cache_entries_are_compiled_again(mlp_file, cache_dir):
+    cold = hits_and_misses(mlp_file)
+    for file in filter(Path.is_file, cache_dir.rglob("*")):
+        file.write_bytes(file.read_bytes()[:100])
+    assert hits_and_misses(mlp_file) == cold
+
+
+def test_explicit_settings_win_over_the_environment(monkeypatch):
+    def batch(*options, **fields):
+        return ferrule.compile(mlp(), *options, **fields).manifest.inputs[0].shape[0]
+
+    monkeypatch.setenv("FERRULE_DIM_BINDING", "batch=2")
+    assert batch() == 2
+    assert batch(dim_binding={"batch": 3}) == 3
+    assert batch(CompileOptions.baseline()) == "batch"
+    assert batch(CompileOptions.from_env()) == 2
+    assert batch(CompileOptions(dim_binding={"batch": 4}), dim_binding={"batch": 5}) == 5
+
+
+def test_options_object(cache_dir):
+    options = CompileOptions(threads=np.int64(3), cache_dir=cache_dir)
+    options.precision = "f16"
+    assert (options.threads, options.precision, options.device, options.cache_dir) == (3, "f16", "cpu", str(cache_dir))
+    assert options.replace(threads=1).threads == 1
+    assert options.threads == 3
+    assert pickle.loads(pickle.dumps(options)) == options != CompileOptions()
+    with pytest.raises(ferrule.OptionError, match="threads"):
+        options.thread = 2
+    with pytest.raises(AttributeError, match="thread"):
+        _ = options.thread
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("device", "gpu"),
+        ("device", "cuda:-1"),
+        ("target", ""),
+        ("threads", -1),
+        ("threads", "2"),
+        ("threads", 2**70),
+        ("threads", float("nan")),
+        ("precision", "f8"),
+        ("opt_level", 4),
+        ("verbose", 1),
+        ("dim_binding", {"batch": -1}),
+        ("dim_binding", {"batch": 1.5}),
+        ("cache_dir", object()),
+    ],
+    ids=lambda value: "object" if type(value) is object else None,
+)
+def test_bad_value_is_refused_before_any_work(name, value):
+    with pytest.raises(ferrule.OptionError, match=name):
+        ferrule.compile("absent.onnx", **{name: value})
+
+
+def test_unknown_option_gets_the_closest_match():
+    with pytest.raises(ferrule.OptionError, match=r"'precison'.*Did you mean 'precision'.*opt_level"):
+        CompileOptions(precison="f16")
+
+
+def test_bad_variable_is_named(monkeypatch):
+    monkeypatch.setenv("FERRULE_THREADS", "many")
+    with pytest.raises(ferrule.OptionError, match=r"FERRULE_THREADS.*many"):
+        ferrule.compile(mlp())
