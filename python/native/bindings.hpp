@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <string>
 #include <string_view>
 
 namespace ferrule::python {
@@ -23,6 +24,12 @@ inline nb::str to_str(std::string_view text) {
 inline nb::object checked(PyObject* result) {
   if (result == nullptr) throw nb::python_error();
   return nb::steal(result);
+}
+
+/// Python's `str(object)`, with what UTF-8 cannot hold escaped.
+inline std::string text_of(nb::handle object) {
+  const nb::bytes encoded = nb::borrow<nb::bytes>(nb::str(object).attr("encode")("utf-8", "backslashreplace"));
+  return {encoded.c_str(), encoded.size()};
 }
 
 }  // namespace ferrule::python

@@ -144,9 +144,9 @@ Value constant(Graph& graph, nb::handle array, nb::handle dtype) {
 
 DType to_dtype(nb::handle dtype) {
   std::optional<DType> found;
-  if (nb::isinstance<nb::str>(dtype)) found = dtype_named(nb::cast<std::string>(dtype));
+  if (nb::isinstance<nb::str>(dtype)) found = dtype_named(text_of(dtype));
   if (!found) found = from_numpy_dtype(dtype);
-  if (!found) throw ModelError(std::string("Ferrule has no type ") + nb::repr(dtype).c_str());
+  if (!found) throw ModelError("Ferrule has no type " + text_of(nb::repr(dtype)));
   return *found;
 }
 

@@ -35,13 +35,13 @@ Tensor to_tensor(nb::handle name, nb::handle array, Stream& stream) {
   try {
     return is_numpy(array) ? from_numpy(array) : from_dlpack(name, array, stream);
   } catch (const InputError& error) {
-    throw InputError(std::string("input '") + nb::str(name).c_str() + "': " + error.what());
+    throw InputError("input '" + text_of(name) + "': " + error.what());
   }
 }
 
 Feeds to_feeds(const nb::dict& arrays, Stream& stream) {
   Feeds feeds;
-  for (const auto& [name, array] : arrays) feeds[nb::str(name).c_str()] = to_tensor(name, array, stream);
+  for (const auto& [name, array] : arrays) feeds[text_of(name)] = to_tensor(name, array, stream);
   return feeds;
 }
 

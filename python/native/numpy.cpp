@@ -99,7 +99,7 @@ Tensor from_numpy(nb::handle array) {
       is_ready ? nb::borrow(array) : checked(PyArray_FROM_OF(array.ptr(), NPY_ARRAY_IN_ARRAY | NPY_ARRAY_NOTSWAPPED));
   auto* dense = reinterpret_cast<PyArrayObject*>(owner.ptr());
   const std::optional<DType> dtype = dtype_of(PyArray_DESCR(dense));
-  if (!dtype) throw InputError(std::string("Ferrule has no type for NumPy's ") + nb::str(owner.attr("dtype")).c_str());
+  if (!dtype) throw InputError("Ferrule has no type for NumPy's " + text_of(owner.attr("dtype")));
   return {*dtype,
           {PyArray_DIMS(dense), PyArray_DIMS(dense) + PyArray_NDIM(dense)},
           PyArray_DATA(dense),
