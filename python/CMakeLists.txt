@@ -2,6 +2,7 @@
 #   cmake -S python -B build-python -DCMAKE_PREFIX_PATH=<a build folder or an install prefix>
 cmake_minimum_required(VERSION 3.22)
 if(NOT TARGET ferrule::ferrule)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "")
   project(ferrule_python LANGUAGES CXX)
   find_package(ferrule REQUIRED)
 endif()
@@ -17,17 +18,19 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/dlpack.cpp native/graph.cpp native/model.cpp native/module.cpp native/numpy.cpp native/ops.cpp native/strided.cpp)
 target_link_libraries(_native PRIVATE ferrule::ferrule Python::NumPy)
 
-# The build folder holds a whole package. Its sources are links, so that an edit needs no rebuild.
+# The build folder holds a whole package. Its sources are relative links, so that an edit needs no rebuild
+# and the checkout can move.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/ferrule)
 set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN/lib)
 file(MAKE_DIRECTORY ${package}/bin)
 file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/ferrule
   ferrule/*.py ferrule/*.pyi ferrule/py.typed)
+file(RELATIVE_PATH source_folder ${package} ${CMAKE_CURRENT_SOURCE_DIR}/ferrule)
 foreach(source ${sources})
-  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/ferrule/${source} ${package}/${source} SYMBOLIC)
+  file(CREATE_LINK ${source_folder}/${source} ${package}/${source} SYMBOLIC)
 endforeach()
 if(TARGET ferrule_cli)
-  file(CREATE_LINK ${PROJECT_BINARY_DIR}/tools/ferrule ${package}/bin/ferrule SYMBOLIC)
+  file(CREATE_LINK ../../../tools/ferrule ${package}/bin/ferrule SYMBOLIC)
 endif()
 
 # In a wheel the install prefix is the package's folder.
