@@ -132,9 +132,9 @@ def test_small_types_come_in(dtype, device):
 
 
 def test_scalars_come_in():
-    model = ferrule.compile(onnx_model([node("Neg", ["x"], "y")], [tensor("x", [])], [tensor("y", [])]))
+    model = ferrule.compile(onnx_model([node("Mul", ["x", "x"], "y")], [tensor("x", [])], [tensor("y", [])]))
     for x in (np.float32(2), np.array(2, np.float32)):
-        assert_close(model(x), {"y": np.array(-2, np.float32)})
+        assert_close(model(x), {"y": np.array(4, np.float32)})
 
 
 def test_outputs_outlive_later_runs_and_the_model(device):

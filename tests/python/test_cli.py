@@ -44,10 +44,10 @@ def test_run_keeps_types(dtype):
 
 
 def test_output_names_stay_inside_the_folder(tmp_path):
-    nodes = [node("Neg", ["x"], "../y"), node("Abs", ["x"], ".._y")]
+    nodes = [node("Mul", ["x", "x"], "../y"), node("Relu", ["x"], ".._y")]
     onnx.save(onnx_model(nodes, [tensor("x", [])], [tensor("../y", []), tensor(".._y", [])]), "model.onnx")
     np.save("x.npy", np.float32(2))
-    assert saved_outputs("model.onnx", "-i", "x=x.npy") == {"../y": -2, ".._y": 2}
+    assert saved_outputs("model.onnx", "-i", "x=x.npy") == {"../y": 4, ".._y": 2}
     assert len(list((tmp_path / "out").iterdir())) == 2
 
 

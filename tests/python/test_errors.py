@@ -51,7 +51,7 @@ def test_every_truncation_is_refused():
     content = mlp().SerializeToString()
     for length in range(len(content)):
         with pytest.raises(ferrule.ModelError):
-            ferrule._inspect(content[:length], "hir")
+            ferrule.compile(content[:length])
 
 
 @pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_bytes(b"short")])
