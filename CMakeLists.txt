@@ -18,7 +18,7 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 # The hot code is generated, so the compiler itself gains little from -O3 and builds faster without it.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2")
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-deprecated-declarations)
 
 add_subdirectory(src)
 add_subdirectory(tools)

@@ -9,7 +9,7 @@ function(ask_llvm result)
   set(${result} "${answer}" PARENT_SCOPE)
 endfunction()
 ask_llvm(llvm_include --includedir)
-ask_llvm(llvm_libraries --link-static --libfiles orcjit asmparser scalaropts instcombine x86codegen passes)
+ask_llvm(llvm_libraries --link-static --libfiles executionengine runtimedyld asmparser scalaropts instcombine x86codegen)
 separate_arguments(llvm_libraries)
 
 # The layers, in the order of the flow. Each may include only itself and those before it.

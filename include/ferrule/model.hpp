@@ -48,6 +48,9 @@ struct Report {
   std::size_t weight_bytes = 0;
   std::vector<std::string> copied_states;  ///< States that could not be updated in place.
   double compile_seconds = 0;
+  /// Inputs and symbols whose values decide the model's structure. If there are any, each new set of values is compiled
+  /// when a run first brings it, and the other fields are empty.
+  std::vector<std::string> specialized_on;
 };
 
 struct KernelProfile {

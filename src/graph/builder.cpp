@@ -61,6 +61,8 @@ std::vector<bool> live_nodes(const Graph& graph) {
   for (const Value value : joined(graph.results(), graph.inputs)) is_live[value->id] = true;
   for (const State& state : graph.states) is_live[state.current->id] = true;
   for (std::size_t id = is_live.size(); id-- > 0;) {
+    // A step on the host may define a symbol that others use, without being their operand.
+    if (graph.nodes()[id].op->is_external && graph.nodes()[id].uses_symbols) is_live[id] = true;
     if (!is_live[id]) continue;
     for (const Value input : graph.nodes()[id].inputs) is_live[input->id] = true;
   }
@@ -68,7 +70,7 @@ std::vector<bool> live_nodes(const Graph& graph) {
 }
 
 Graph rebuild(const Graph& graph, const Rule& rule, const sym::Substitution& replacement = nullptr) {
-  Builder builder(graph.name);
+  Builder builder(graph.name, graph.runs_once);
   for (const Requirement& requirement : graph.requirements) {
     builder.set_source(requirement.source);
     builder.require(replacement ? sym::substitute(requirement.nonnegative, replacement) : requirement.nonnegative,
@@ -95,12 +97,46 @@ Graph rebuild(const Graph& graph, const Rule& rule, const sym::Substitution& rep
 
 }  // namespace
 
-Builder::Builder(std::string name) : nodes_(std::make_shared<std::deque<Node>>()) {
+Builder::Builder(std::string name, bool runs_once) : nodes_(std::make_shared<std::deque<Node>>()) {
   graph_.name = std::move(name);
+  graph_.runs_once = runs_once;
   graph_.storage = nodes_;
 }
 
+Builder::Builder(const Builder& enclosing, std::function<Value(Builder&, const Type&)> capture)
+    : Builder(enclosing.graph_.name) {
+  capture_ = std::move(capture);
+  fresh_symbols_ = enclosing.fresh_symbols_;
+  source_ = enclosing.source_;
+}
+
+Value Builder::local(Value value) {
+  if (value->id < std::ssize(*nodes_) && &(*nodes_)[value->id] == value) return value;
+  ensure(capture_ != nullptr || !value->uses_inputs, "a value belongs to another graph");
+  const auto is_rebuilt = [](Value node) { return !node->uses_inputs; };
+  // Chains can be longer than the stack is deep.
+  for (Values pending{value}; !pending.empty();) {
+    const Value next = pending.back();
+    const auto missing = std::ranges::find_if(next->inputs, [&](Value input) { return !locals_.contains(input); });
+    if (is_rebuilt(next) && missing != next->inputs.end()) {
+      pending.push_back(*missing);
+      continue;
+    }
+    pending.pop_back();
+    if (locals_.contains(next)) continue;
+    if (!is_rebuilt(next)) captures_.push_back(next);
+    const Value here = is_rebuilt(next) ? add(*next->op, next->inputs, next->attributes) : capture_(*this, next->type);
+    locals_.emplace(next, here);
+  }
+  return locals_.at(value);
+}
+
+Expr Builder::fresh_symbol() {
+  return fresh_symbols_->emplace_back(sym::symbol(fmt::format("size#{}", fresh_symbols_->size())));
+}
+
 Value Builder::add(const Op& op, Values inputs, Attributes attributes) {
+  for (Value& input : inputs) input = local(input);
   Node node{.op = &op, .inputs = std::move(inputs), .attributes = std::move(attributes)};
   const std::size_t hash = hash_of(node);
   for (auto [entry, end] = known_.equal_range(hash); entry != end; ++entry) {
@@ -112,6 +148,8 @@ Value Builder::add(const Op& op, Values inputs, Attributes attributes) {
     if (extent.range().high < 0) fail("{} has a negative size", to_string(node.type));
   }
   if (node.elements().range().low > Int{1} << 48) fail("{} is too large to exist", to_string(node.type));
+  node.uses_inputs = op.is_external || (graph_.runs_once && !node.find<Tensor>("value")) || std::ranges::any_of(node.inputs, &Node::uses_inputs);
+  node.uses_symbols = std::ranges::any_of(node.inputs, &Node::uses_symbols) || !symbols_of(node).empty();
   node.source = source_;
   node.id = static_cast<int>(nodes_->size());
   return known_.emplace(hash, &nodes_->emplace_back(std::move(node)))->second;
@@ -127,6 +165,7 @@ void Builder::declare_input(Value input) {
 
 void Builder::declare_output(const std::string& name, Value value) {
   if (std::ranges::count(graph_.outputs, name, &Output::name) > 0) fail("two outputs are named '{}'", name);
+  value = local(value);
   graph_.outputs.push_back({name, value});
 }
 
@@ -177,6 +216,7 @@ Graph substitute(const Graph& graph, const sym::Substitution& replacement) {
     Attributes attributes = old.attributes;
     for (auto& [name, value] : attributes) {
       if (auto* list = std::get_if<Exprs>(&value)) *list = sym::substitute(*list, replacement);
+      if (auto* inner = std::get_if<Subgraph>(&value)) *inner = std::make_shared<Graph>(substitute(**inner, replacement));
     }
     return builder.add(*old.op, inputs, std::move(attributes));
   };

@@ -11,10 +11,22 @@ namespace ferrule::ir {
 /// Appends checked nodes to a graph. Asking twice for the same node gives the same value.
 class Builder {
  public:
-  explicit Builder(std::string name = "graph");
+  explicit Builder(std::string name = "graph", bool runs_once = false);
+  /// Builds a subgraph. It may use the values of enclosing builders: `capture` makes the inputs that bring them in.
+  Builder(const Builder& enclosing, std::function<Value(Builder&, const Type&)> capture);
 
   /// Throws `ModelError` if the op's shape rule refuses. The functions in `ops/ops.hpp` are the usual way in.
   Value add(const Op& op, Values inputs, Attributes attributes = {});
+
+  /// The same value in this graph. What needs no input is rebuilt here, so that weights stay constants.
+  Value local(Value value);
+  /// The enclosing values that the last inputs stand for, in order.
+  const Values& captures() const { return captures_; }
+
+  /// A size that a step on the host will decide.
+  Expr fresh_symbol();
+  /// Those made so far, by this builder and its relatives.
+  const Exprs& fresh_symbols() const { return *fresh_symbols_; }
 
   void declare_input(Value input);
   void declare_output(const std::string& name, Value value);
@@ -38,6 +50,10 @@ class Builder {
   std::shared_ptr<std::deque<Node>> nodes_;
   std::unordered_multimap<std::size_t, Value> known_;
   std::set<const void*> required_;
+  std::function<Value(Builder&, const Type&)> capture_;
+  std::unordered_map<Value, Value> locals_;
+  Values captures_;
+  std::shared_ptr<Exprs> fresh_symbols_ = std::make_shared<Exprs>();
   std::string source_;
   Graph graph_;
 };

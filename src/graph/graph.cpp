@@ -1,5 +1,7 @@
 #include "graph/graph.hpp"
 
+#include <algorithm>
+
 namespace ferrule::ir {
 
 Values Graph::results() const {
@@ -7,6 +9,23 @@ Values Graph::results() const {
   for (const Output& output : outputs) values.push_back(output.value);
   for (const State& state : states) values.push_back(state.next);
   return values;
+}
+
+std::vector<const sym::Atom*> symbols_of(const Node& node) {
+  std::vector<const sym::Atom*> symbols;
+  const auto note = [&](const Exprs& list) {
+    for (const Expr e : list) {
+      for (const sym::Atom* leaf : e.leaves()) {
+        if (leaf->kind == sym::Atom::Kind::symbol && std::ranges::count(symbols, leaf) == 0) symbols.push_back(leaf);
+      }
+    }
+  };
+  note(node.shape());
+  for (const Value input : node.inputs) note(input->shape());
+  for (const auto& [name, value] : node.attributes) {
+    if (const auto* list = std::get_if<Exprs>(&value)) note(*list);
+  }
+  return symbols;
 }
 
 std::vector<Values> users_of(const Graph& graph) {

@@ -15,6 +15,7 @@
 namespace ferrule::ir {
 
 class Builder;
+struct Graph;
 struct Node;
 
 /// A node has one result, so the node stands for it.
@@ -32,7 +33,8 @@ struct Type {
   bool operator==(const Type&) const = default;
 };
 
-using Attribute = std::variant<Int, double, std::string, DType, Scalar, Ints, Exprs, Tensor>;
+using Subgraph = std::shared_ptr<const Graph>;
+using Attribute = std::variant<Int, double, std::string, DType, Scalar, Ints, Exprs, Tensor, Subgraph>;
 using Attributes = std::vector<std::pair<std::string, Attribute>>;
 
 /// A kind of node. Each is defined beside its relatives in `src/ops`.
@@ -42,6 +44,8 @@ struct Op {
   Type (*infer)(const Node&);
   /// Builds the same value from simpler ops. Primitives have none.
   Value (*decompose)(Builder&, const Node&) = nullptr;
+  /// Whether the value comes from outside compiled code: from the caller, or from a step on the host.
+  bool is_external = false;
 };
 
 struct Node {
@@ -51,6 +55,11 @@ struct Node {
   Type type;
   std::string source;  ///< The user's name for the node that this one came from.
   int id = 0;          ///< Its position in the graph.
+  bool uses_inputs = false;
+  bool uses_symbols = false;
+
+  /// Whether the value is the same in every run.
+  bool is_static() const { return !uses_inputs && !uses_symbols; }
 
   bool is(const Op& other) const { return op == &other; }
   DType dtype() const { return type.dtype; }
@@ -102,6 +111,8 @@ struct Requirement {
 /// Operands come before their users.
 struct Graph {
   std::string name;
+  /// Set in the graph that computes the constants of another. Nothing in it is static but the constants themselves.
+  bool runs_once = false;
   std::shared_ptr<const std::deque<Node>> storage;
   Values inputs;
   std::vector<Output> outputs;
@@ -116,6 +127,9 @@ struct Graph {
 /// The name of an input or a state.
 inline const std::string& name_of(Value input) { return input->get<std::string>("name"); }
 using ferrule::name_of;
+
+/// The symbols in a node's shape, attributes and operands' shapes, each once.
+std::vector<const sym::Atom*> symbols_of(const Node& node);
 
 /// For each node, its users: once for each operand that it is.
 std::vector<Values> users_of(const Graph& graph);

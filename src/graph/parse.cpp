@@ -2,6 +2,7 @@
 #include <cctype>
 #include <charconv>
 #include <map>
+#include <utility>
 
 #include "graph/builder.hpp"
 #include "graph/text.hpp"
@@ -18,19 +19,27 @@ class Parser {
 
   Graph graph() {
     try {
-      expect("ferrule");
-      if (const Int version = number<Int>(); version != text_version) {
-        fail("this is version {} of the text form, and this Ferrule reads version {}", version, text_version);
-      }
-      Builder builder(string());
-      while (peek() != '\0') statement(builder);
-      return builder.graph();
+      return graph_until('\0');
     } catch (const ModelError& error) {
       fail("line {}: {}", 1 + std::ranges::count(text_.substr(0, position_), '\n'), error.what());
     }
   }
 
  private:
+  Graph graph_until(char end) {
+    if (++depth_ > max_nesting) fail("graphs are nested more than {} deep", max_nesting);
+    expect("ferrule");
+    if (const Int version = number<Int>(); version != text_version) {
+      fail("this is version {} of the text form, and this Ferrule reads version {}", version, text_version);
+    }
+    Builder builder(string());
+    auto outer_values = std::exchange(values_, {});
+    while (peek() != end) statement(builder);
+    values_ = std::move(outer_values);
+    --depth_;
+    return builder.graph();
+  }
+
   char peek() {
     position_ = std::min(text_.find_first_not_of(" \t\r\n", position_), text_.size());
     return position_ < text_.size() ? text_[position_] : '\0';
@@ -154,6 +163,11 @@ class Parser {
   Attribute attribute() {
     if (peek() == '"') return string();
     if (peek() == '[') return expressions();
+    if (accept("{")) {
+      const auto inner = std::make_shared<const Graph>(graph_until('}'));
+      expect("}");
+      return inner;
+    }
     if (accept("(")) return list_until(")", [&] { return number<Int>(); });
     if (at_digit() || peek() == '-') return number<Int>();
     if (accept("real(")) {
@@ -228,6 +242,7 @@ class Parser {
   std::string_view text_;
   const std::function<const Op*(std::string_view)>& op_named_;
   std::size_t position_ = 0;
+  int depth_ = 0;
   std::map<std::string_view, Value> values_;
   Exprs domain_;
   Exprs variable_extents_;

@@ -11,6 +11,7 @@ struct AttributeText {
   std::string operator()(Scalar value) const { return std::string(info_of(value).name); }
   std::string operator()(const Ints& list) const { return fmt::format("({})", fmt::join(list, ", ")); }
   std::string operator()(const Exprs& list) const { return fmt::format("[{}]", fmt::join(list, ", ")); }
+  std::string operator()(const Subgraph& graph) const { return fmt::format("{{\n{}}}", print(*graph)); }
   std::string operator()(const Tensor& tensor) const {
     std::string text = fmt::format("{}[{}](", name_of(tensor.dtype()), fmt::join(tensor.shape(), ", "));
     if (tensor.size() > max_printed_elements) return text + "...)";

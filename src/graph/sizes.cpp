@@ -18,10 +18,7 @@ Sizes::Sizes(std::span<const Port> ports, std::span<const Tensor> tensors, std::
       fail<InputError>("input '{}' must be {}, not {}{}", name, to_string(type), name_of(tensors[i].dtype()),
                        tensors[i].shape());
     }
-    for (std::size_t axis = 0; axis < type.shape.size(); ++axis) {
-      const sym::Atom* atom = type.shape[axis].atom();
-      if (atom && atom->is_leaf()) values_.emplace_back(atom, tensors[i].shape()[axis]);
-    }
+    learn(type.shape, tensors[i]);
   }
   for (std::size_t i = 0; i < ports.size(); ++i) {
     const auto& [name, type] = ports[i];
@@ -31,8 +28,25 @@ Sizes::Sizes(std::span<const Port> ports, std::span<const Tensor> tensors, std::
                        tensors[i].shape(), describe(type.shape[axis]));
     }
   }
+  check(requirements);
+}
+
+void Sizes::learn(const Shape& shape, const Tensor& tensor) {
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    const sym::Atom* atom = shape[axis].atom();
+    if (atom && atom->is_leaf() && !knows(shape[axis])) values_.emplace_back(atom, tensor.shape()[axis]);
+  }
+}
+
+bool Sizes::knows(Expr e) const {
+  return std::ranges::all_of(e.leaves(), [&](const sym::Atom* leaf) {
+    return std::ranges::any_of(values_, [&](const auto& entry) { return entry.first == leaf; });
+  });
+}
+
+void Sizes::check(std::span<const Requirement> requirements) const {
   for (const auto& [nonnegative, message, source] : requirements) {
-    if (of(nonnegative) >= 0) continue;
+    if (!knows(nonnegative) || of(nonnegative) >= 0) continue;
     fail<InputError>("{}{}{}{}", source, source.empty() ? "" : ": ", message, describe(nonnegative));
   }
 }

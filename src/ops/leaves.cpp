@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 
+#include "ops/host.hpp"
 #include "ops/rules.hpp"
 
 namespace ferrule::ir {
@@ -10,7 +11,7 @@ const Op op::input{"input", [](const Node& node) -> Type {
                      expect_operands(node, 0);
                      node.get<std::string>("name");
                      return {node.get<DType>("dtype"), node.get<Exprs>("shape")};
-                   }};
+                   }, nullptr, true};
 
 const Op op::constant{"constant", [](const Node& node) -> Type {
                         expect_operands(node, 0);
@@ -27,7 +28,7 @@ const Op op::index{"index", [](const Node& node) -> Type {
 const Op* op::named(std::string_view name) {
   static constexpr std::array all{&input,  &constant, &index,   &map,        &view,       &contiguous,
                                   &concat, &gather,   &scatter, &reduce,     &cumulative, &contract,
-                                  &scores, &attend,   &softmax, &layer_norm, &rms_norm,   &conv};
+                                  &scores, &attend,   &softmax, &layer_norm, &rms_norm,   &conv, &branch, &loop, &result, &host_call};
   const auto* found = std::ranges::find(all, name, &Op::name);
   return found == all.end() ? nullptr : *found;
 }

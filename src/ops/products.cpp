@@ -11,15 +11,13 @@ namespace {
   fail("{} cannot multiply {} by {}", node.op->name, to_string(node.input(0)->type), to_string(node.input(1)->type));
 }
 
-// The right side may be stored in half precision while the left is not.
 Type infer_contract(const Node& node) {
   expect_operands(node, 2);
   const Value lhs = node.input(0);
   const Value rhs = node.input(1);
   const int batch = axis_count(node, "batch_axes", lhs->rank());
   const int rows_end = lhs->rank() - axis_count(node, "depth", lhs->rank() - batch);
-  const bool types_fit = lhs->dtype() == rhs->dtype() || (lhs->dtype() == DType::f32 && is_half(rhs->dtype()));
-  if (!types_fit || !contains(Domain::numbers, lhs->dtype()) || rhs->rank() == 0 || rows_end == lhs->rank() ||
+  if (lhs->dtype() != rhs->dtype() || !contains(Domain::numbers, lhs->dtype()) || rhs->rank() == 0 || rows_end == lhs->rank() ||
       part(rhs->shape(), 0, rhs->rank() - 1) !=
           joined(part(lhs->shape(), 0, batch), part(lhs->shape(), rows_end, lhs->rank()))) {
     mismatch(node);

@@ -7,11 +7,11 @@
 
 namespace ferrule::ir {
 
-void verify(const Graph& graph) {
-  if (graph.results().empty()) fail("the graph has no outputs");
+namespace {
+
+void verify_within(const Graph& graph, std::set<const sym::Atom*> known) {
   std::set<Value> declared(graph.inputs.begin(), graph.inputs.end());
   for (const State& state : graph.states) declared.insert(state.current);
-  std::set<const sym::Atom*> known;
   for (const Value input : declared) {
     if (!input->is(op::input)) fail("a {} is declared as an input", input->op->name);
     for (const Expr extent : input->shape()) known.insert(extent.atom());
@@ -28,12 +28,23 @@ void verify(const Graph& graph) {
   };
   for (const Node& node : graph.nodes()) {
     if (node.is(op::input) && !declared.contains(&node)) fail("the input '{}' is not declared", name_of(&node));
+    if (node.op->is_external) {
+      for (const Expr extent : node.shape()) known.insert(extent.atom());
+    }
     check_symbols(node.shape(), false);
     for (const auto& [name, value] : node.attributes) {
       if (const auto* list = std::get_if<Exprs>(&value)) check_symbols(*list, true);
+      if (const auto* inner = std::get_if<Subgraph>(&value)) verify_within(**inner, known);
     }
   }
   for (const Requirement& requirement : graph.requirements) check_symbols({&requirement.nonnegative, 1}, false);
+}
+
+}  // namespace
+
+void verify(const Graph& graph) {
+  if (graph.results().empty()) fail("the graph has no outputs");
+  verify_within(graph, {});
 }
 
 Graph with_indices_in_range(const Graph& graph) {

@@ -1,0 +1,149 @@
+#include "api/source.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "api/access.hpp"
+#include "graph/text.hpp"
+#include "ops/verify.hpp"
+
+namespace ferrule::detail {
+namespace {
+
+template <class Action>
+auto naming_file(const std::string& prefix, Action action) {
+  try {
+    return action();
+  } catch (const ModelError& error) {
+    fail("{}{}", prefix, error.what());
+  }
+}
+
+void check_binding(const DimBinding& binding, const std::vector<ir::Port>& inputs) {
+  std::set<std::string> symbols;
+  for (const ir::Port& port : inputs) {
+    for (const Expr extent : port.type.shape) {
+      for (const sym::Atom* symbol : extent.leaves()) symbols.insert(symbol->name);
+    }
+  }
+  for (const auto& [name, size] : binding) {
+    if (symbols.contains(name)) continue;
+    fail<OptionError>("option 'dim_binding' names '{}', but the model's symbols are: {}", name,
+                      symbols.empty() ? "none" : fmt::to_string(fmt::join(symbols, ", ")));
+  }
+}
+
+sym::Substitution sizes_from(const DimBinding& binding) {
+  return [&binding](const sym::Atom& leaf) {
+    const bool is_bound = leaf.kind == sym::Atom::Kind::symbol && binding.contains(leaf.name);
+    return is_bound ? std::optional<Expr>(binding.at(leaf.name)) : std::nullopt;
+  };
+}
+
+std::vector<TensorInfo> infos_of(const std::vector<ir::Port>& ports) {
+  std::vector<TensorInfo> infos;
+  for (const auto& [name, type] : ports) infos.push_back({name, type.dtype, Access::dims(type.shape)});
+  return infos;
+}
+
+}  // namespace
+
+LoadedSource::LoadedSource(const Source& source, const CompileOptions& options) {
+  import_options.sizes = options.dim_binding();
+  if (const auto* built = std::get_if<Graph>(&source)) {
+    graph_ = Access::state(*built)->builder.graph();
+  } else {
+    const auto* path = std::get_if<std::filesystem::path>(&source);
+    const Bytes bytes = path ? map_file(*path) : Bytes{std::get<std::span<const std::byte>>(source)};
+    if (path) prefix_ = path->string() + ": ";
+    naming_file(prefix_, [&] {
+      constexpr std::string_view byte_order_mark = "\xef\xbb\xbf";
+      const std::string_view text = bytes.text().substr(bytes.text().starts_with(byte_order_mark) ? byte_order_mark.size() : 0);
+      if (text.starts_with(ir::text_magic)) {
+        graph_ = ir::parse(text, ir::op::named);
+        ir::verify(*graph_);
+        graph_ = ir::with_indices_in_range(*graph_);
+      } else {
+        proto_ = onnx::parse_model(bytes, path ? std::optional(std::filesystem::absolute(*path).parent_path()) : std::nullopt);
+      }
+    });
+  }
+  inputs_ = naming_file(prefix_, [&] { return graph_ ? ir::ports_of(graph_->inputs) : declared_inputs(*proto_); });
+  check_binding(import_options.sizes, inputs_);
+  for (ir::Port& port : inputs_) port.type.shape = sym::substitute(port.type.shape, sizes_from(import_options.sizes));
+}
+
+std::variant<ir::Graph, onnx::Undecided> LoadedSource::import(const onnx::Undecided& decided, std::span<const Tensor> inputs) const {
+  onnx::ImportOptions options = import_options;
+  if (!inputs.empty()) {
+    const ir::Sizes sizes(inputs_, inputs, {});
+    for (const std::string& symbol : decided.symbols) options.sizes[symbol] = sizes.of(sym::symbol(symbol));
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      if (decided.inputs.contains(inputs_[i].name)) options.fixed_inputs[inputs_[i].name] = inputs[i];
+    }
+  }
+  return naming_file(prefix_, [&] {
+    auto imported = graph_ ? without_dead_nodes(substitute(*graph_, sizes_from(options.sizes))) : import_model(*proto_, options);
+    if (const auto* graph = std::get_if<ir::Graph>(&imported)) ir::verify(*graph);
+    return imported;
+  });
+}
+
+ir::Graph LoadedSource::import_for(std::span<const Tensor> inputs, onnx::Undecided& decided) const {
+  while (true) {
+    auto imported = import(decided, inputs);
+    if (auto* graph = std::get_if<ir::Graph>(&imported)) return std::move(*graph);
+    auto& more = std::get<onnx::Undecided>(imported);
+    const std::size_t before = decided.inputs.size() + decided.symbols.size();
+    decided.inputs.merge(more.inputs);
+    decided.symbols.merge(more.symbols);
+    ensure(decided.inputs.size() + decided.symbols.size() > before, "fixing an input decided nothing");
+  }
+}
+
+ir::Graph LoadedSource::import_whole() const {
+  auto imported = import();
+  if (auto* needs = std::get_if<onnx::Undecided>(&imported)) {
+    needs->inputs.merge(needs->symbols);
+    fail("{}the structure of {} depends on the value of {}, so there is no program until a run gives it", prefix_, needs->node,
+         fmt::join(needs->inputs, ", "));
+  }
+  return std::get<ir::Graph>(imported);
+}
+
+Manifest LoadedSource::manifest(const std::variant<ir::Graph, onnx::Undecided>& imported) const {
+  const auto* graph = std::get_if<ir::Graph>(&imported);
+  if (!graph) return {infos_of(inputs_), infos_of(naming_file(prefix_, [&] { return declared_outputs(*proto_); }))};
+  std::vector<ir::Port> outputs;
+  ir::Values states;
+  for (const auto& [name, value] : graph->outputs) outputs.push_back({name, value->type});
+  for (const ir::State& state : graph->states) states.push_back(state.current);
+  return {infos_of(inputs_), infos_of(outputs), infos_of(ir::ports_of(states))};
+}
+
+void LoadedSource::outlive_call() {
+  if (!proto_ || proto_->bytes.owner) return;
+  const std::span lent = proto_->bytes.span;
+  const auto copy = allocate(lent.size());
+  std::memcpy(copy.get(), lent.data(), lent.size());
+  proto_ = onnx::parse_model({{copy.get(), lent.size()}, copy}, std::nullopt);
+}
+
+std::vector<Tensor> in_order(const Feeds& feeds, const std::vector<TensorInfo>& ports) {
+  const auto listed = [&] {
+    std::vector<std::string> names;
+    for (const TensorInfo& port : ports) names.push_back(fmt::format("'{}'", port.name));
+    return ports.empty() ? "no inputs" : fmt::to_string(fmt::join(names, ", "));
+  };
+  for (const auto& [name, tensor] : feeds) {
+    if (std::ranges::count(ports, name, &TensorInfo::name) == 0) fail<InputError>("there is no input '{}'. The model takes {}", name, listed());
+  }
+  std::vector<Tensor> tensors;
+  for (const TensorInfo& port : ports) {
+    if (!feeds.contains(port.name)) fail<InputError>("the input '{}' is missing. The model takes {}", port.name, listed());
+    tensors.push_back(feeds.at(port.name));
+  }
+  return tensors;
+}
+
+}  // namespace ferrule::detail

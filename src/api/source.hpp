@@ -1,0 +1,37 @@
+// From what the user brings to a verified graph.
+#pragma once
+
+#include "ferrule/model.hpp"
+#include "import/onnx/import.hpp"
+
+namespace ferrule::detail {
+
+class LoadedSource {
+ public:
+  LoadedSource(const Source& source, const CompileOptions& options);
+
+  /// The graph, once the inputs and symbols in `decided` have the values that `inputs` give them.
+  std::variant<ir::Graph, onnx::Undecided> import(const onnx::Undecided& decided = {}, std::span<const Tensor> inputs = {}) const;
+  /// Imports until nothing is undecided, and adds what mattered to `decided`.
+  ir::Graph import_for(std::span<const Tensor> inputs, onnx::Undecided& decided) const;
+  /// Throws `ModelError` if the structure depends on inputs.
+  ir::Graph import_whole() const;
+
+  const std::vector<ir::Port>& inputs() const { return inputs_; }
+  Manifest manifest(const std::variant<ir::Graph, onnx::Undecided>& imported) const;
+  /// Copies bytes that the caller only lent.
+  void outlive_call();
+
+  onnx::ImportOptions import_options;
+
+ private:
+  std::string prefix_;  ///< For errors.
+  std::optional<onnx::ModelProto> proto_;
+  std::optional<ir::Graph> graph_;
+  std::vector<ir::Port> inputs_;
+};
+
+/// Puts named tensors in the order of `ports`. Throws `InputError` for one that is missing or unknown.
+std::vector<Tensor> in_order(const Feeds& feeds, const std::vector<TensorInfo>& ports);
+
+}  // namespace ferrule::detail

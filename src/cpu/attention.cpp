@@ -1,0 +1,222 @@
+// Attention, for a block of queries at a time. Its scores never leave the cache.
+//
+// Lanes run along the queries. So keys and values are only ever broadcast, from wherever they lie, and the softmax needs
+// no reduction across lanes. The price is to transpose the block of queries on the way in and its result on the way out.
+#include <algorithm>
+#include <limits>
+
+#include "cpu/schedules.hpp"
+#include "cpu/tile.hpp"
+
+namespace ferrule::cpu {
+namespace {
+
+using lir::Instruction;
+using lir::Kernel;
+
+constexpr int query_vectors = 2;
+constexpr int unroll = 4;
+// The values of this many keys stay in the first-level cache while every tile of the result reads them.
+constexpr int key_block = 64;
+
+/// Transposes a square of vectors, by exchanging ever larger blocks across the diagonal.
+Operands transposed(Function& f, Operands rows) {
+  const int size = static_cast<int>(rows.size());
+  for (int block = 1; block < size; block *= 2) {
+    std::vector<int> upper;
+    std::vector<int> lower;
+    for (int lane = 0; lane < size; ++lane) {
+      upper.push_back((lane & block) != 0 ? size + lane - block : lane);
+      lower.push_back((lane & block) != 0 ? size + lane : lane + block);
+    }
+    for (int row = 0; row < size; ++row) {
+      if ((row & block) != 0) continue;
+      const Operand first = rows[row];
+      rows[row] = f.shuffle(first, rows[row + block], upper);
+      rows[row + block] = f.shuffle(first, rows[row + block], lower);
+    }
+  }
+  return rows;
+}
+
+class AttentionSchedule {
+ public:
+  AttentionSchedule(const Kernel& kernel, const Target& target)
+      : kernel_(kernel),
+        lanes_(target.lanes),
+        block_(query_vectors * lanes_),
+        tile_rows_(target.registers >= 32 ? 8 : 6),
+        value_width_(static_cast<int>(*kernel.extents[2].constant())),
+        key_width_(static_cast<int>(*kernel.extents[4].constant())),
+        plain_(lir::vectorize(kernel, std::nullopt, 1)),
+        by_query_(lir::vectorize(kernel, 1, block_)),
+        by_column_(lir::vectorize(kernel, 2, lanes_)) {}
+
+  Schedule build() {
+    const Exprs task_extents{kernel_.extents[0], by_query_.kernel.extents[1]};
+    const int padded_keys_width = round_up(key_width_);
+    const int padded_value_width = round_up(value_width_);
+    f_.loop(f_.begin, f_.end, 1, [&](const Operand& task) {
+      BodyEmitter sizes(f_, plain_, 1);
+      const Operands position = split_task(f_, sizes, task, task_extents);
+      head_ = position[0];
+      first_query_ = f_.mul(position[1], block_);
+      query_count_ = f_.min(f_.sub(sizes.index(kernel_.extents[1]), first_query_), block_);
+      keys_ = sizes.index(kernel_.extents[3]);
+      queries_ = f_.scratch;
+      results_ = row_of(queries_, padded_keys_width);
+      scores_ = row_of(results_, padded_value_width);
+
+      gather_queries();
+      multiply_by_keys();
+      const Operand peak = compute_logits(position[1]);
+      finish(multiply_by_values(peak));
+    });
+    return {.llvm_ir = f_.text(),
+            .tasks = sym::product(task_extents),
+            .cycles_per_task = (kernel_.extents[3] + 8) * (key_width_ + value_width_ + 16),
+            .scratch_bytes = (kernel_.extents[3] + tile_rows_ + padded_keys_width + padded_value_width) * (block_ * 4)};
+  }
+
+ private:
+  int round_up(int width) const { return (width + lanes_ - 1) / lanes_ * lanes_; }
+  int find(Instruction::Kind kind) const {
+    return static_cast<int>(std::ranges::find(kernel_.body, kind, &Instruction::kind) - kernel_.body.begin());
+  }
+  /// Scratch matrices have one column for each query of the block.
+  Operand row_of(const Operand& matrix, const Operand& row) { return f_.address(matrix, f32, f_.mul(row, block_)); }
+  Operand vector_at(const Operand& row, int column) { return f_.load(f32.times(lanes_), f_.address(row, f32, column * lanes_)); }
+
+  /// The start of a row of q, k or v.
+  Operand stream_row(int stream, const Operand& row) {
+    return BodyEmitter(f_, plain_, 1)
+        .with(kernel_.coordinate(0), head_)
+        .with(kernel_.coordinate(stream == 0 ? 1 : 3), row)
+        .with(kernel_.coordinate(stream == 2 ? 2 : 4), 0)
+        .address(kernel_.streams[stream]);
+  }
+
+  void gather_queries() {
+    f_.loop(0, block_, lanes_, [&](const Operand& first) {
+      Operands starts;
+      for (int i = 0; i < lanes_; ++i) starts.push_back(stream_row(0, f_.add(first_query_, f_.min(f_.add(first, i), f_.sub(query_count_, 1)))));
+      f_.loop(0, key_width_, lanes_, [&](const Operand& column) {
+        const Operand exists = f_.less(f_.add(lane_numbers(i64.times(lanes_)), column), key_width_);
+        Operands square;
+        for (const Operand& start : starts) {
+          const Operand from = f_.address(start, f32, column);
+          square.push_back(key_width_ % lanes_ == 0 ? f_.load(f32.times(lanes_), from) : f_.masked_load(f32.times(lanes_), from, exists));
+        }
+        square = transposed(f_, square);
+        for (int i = 0; i < lanes_; ++i) f_.store(square[i], f_.address(row_of(queries_, f_.add(column, i)), f32, first));
+      });
+    });
+  }
+
+  void multiply_by_keys() {
+    f_.loop(0, keys_, tile_rows_, [&](const Operand& first_key) {
+      Operands starts;
+      for (int i = 0; i < tile_rows_; ++i) starts.push_back(stream_row(1, f_.min(f_.add(first_key, i), f_.sub(keys_, 1))));
+      Tile tile(f_, tile_rows_, query_vectors, lanes_);
+      unrolled_loop(f_, key_width_, key_width_, unroll, [&](const Operand& base, int offset) {
+        tile.accumulate([&](int key) { return f_.load(f32, f_.address(f_.address(starts[key], f32, base), f32, offset)); },
+                        [&](int column) { return vector_at(row_of(row_of(queries_, base), offset), column); });
+      });
+      tile.store(row_of(scores_, first_key));
+    });
+  }
+
+  /// Replaces the scores by the logits, and gives each query's largest.
+  Operand compute_logits(const Operand& query_block) {
+    const BodyEmitter whole = BodyEmitter(f_, by_query_, block_).with(kernel_.coordinate(0), head_).with(by_query_.group, query_block);
+    const Variable peak = f_.variable(real(-std::numeric_limits<double>::infinity(), f32.times(block_)));
+    for_each_group(f_, whole, 0, kernel_.extents[1], block_, query_block, f_.add(query_block, 1), [&](BodyEmitter& group, const Operand&) {
+      f_.loop(0, keys_, 1, [&](const Operand& key) {
+        BodyEmitter emitter = group.with(kernel_.coordinate(3), key);
+        emitter.set(find(Instruction::Kind::score), f_.load(peak.type, row_of(scores_, key)));
+        const Operand logit = emitter.value(kernel_.logit());
+        f_.store(logit, row_of(scores_, key));
+        f_.set(peak, f_.select(f_.compare("fcmp ogt", logit, f_.get(peak)), logit, f_.get(peak)));
+      });
+    });
+    return f_.get(peak);
+  }
+
+  /// Leaves the unnormalised result in scratch memory, and gives the sum of each query's weights.
+  Operand multiply_by_values(const Operand& peak) {
+    const Variable total = f_.variable(real(0, peak.type));
+    f_.loop(0, value_width_, 1, [&](const Operand& row) { f_.store(real(0, peak.type), row_of(results_, row)); });
+    f_.loop(0, keys_, key_block, [&](const Operand& first_key) {
+      const Operand limit = f_.min(f_.add(first_key, key_block), keys_);
+      f_.loop(first_key, limit, 1, [&](const Operand& key) {
+        const Operand weight = exponential(f_, f_.binary("fsub", f_.load(peak.type, row_of(scores_, key)), peak));
+        f_.store(weight, row_of(scores_, key));
+        f_.set(total, f_.binary("fadd", f_.get(total), weight));
+      });
+      const auto multiply = [&](const Operand& first_column, int rows) {
+        Tile tile(f_, rows, query_vectors, lanes_);
+        tile.load(row_of(results_, first_column));
+        f_.loop(first_key, limit, 1, [&](const Operand& key) {
+          const Operand values = f_.address(stream_row(2, key), f32, first_column);
+          tile.accumulate([&](int column) { return f_.load(f32, f_.address(values, f32, column)); },
+                          [&](int column) { return vector_at(row_of(scores_, key), column); });
+        });
+        tile.store(row_of(results_, first_column));
+      };
+      const int whole = value_width_ / tile_rows_ * tile_rows_;
+      f_.loop(0, whole, tile_rows_, [&](const Operand& first_column) { multiply(first_column, tile_rows_); });
+      if (whole < value_width_) multiply(whole, value_width_ - whole);
+    });
+    return f_.get(total);
+  }
+
+  void finish(const Operand& total) {
+    const Operand totals = f_.stack(Int{block_} * 4);
+    const Operand square_rows = f_.stack(Int{lanes_} * lanes_ * 4);
+    // With no keys at all, the result is zero.
+    f_.store(f_.select(f_.compare("fcmp oeq", total, real(0)), real(0), f_.binary("fdiv", real(1), total)), totals);
+    BodyEmitter head = BodyEmitter(f_, by_column_, lanes_).with(kernel_.coordinate(0), head_);
+    f_.loop(0, query_count_, lanes_, [&](const Operand& first) {
+      const Operand scale = f_.load(f32.times(lanes_), f_.address(totals, f32, first));
+      for_each_group(f_, head, by_column_.group, value_width_, lanes_, 0, round_up(value_width_) / lanes_, [&](BodyEmitter& group, const Operand& number) {
+        Operands square;
+        for (int i = 0; i < lanes_; ++i) {
+          const Operand row = row_of(row_of(results_, f_.mul(number, lanes_)), i);
+          const Operand scaled = f_.binary("fmul", f_.load(scale.type, f_.address(row, f32, first)), scale);
+          square.push_back(kernel_.zero_masked_rows ? f_.select(f_.compare("fcmp uno", scale, scale), real(0), scaled) : scaled);
+        }
+        square = transposed(f_, square);
+        for (int i = 0; i < lanes_; ++i) f_.store(square[i], f_.address(square_rows, f32, i * lanes_));
+        f_.loop(0, f_.min(f_.sub(query_count_, first), lanes_), 1, [&](const Operand& row) {
+          BodyEmitter element = group.with(kernel_.coordinate(1), f_.add(f_.add(first_query_, first), row));
+          element.set(find(Instruction::Kind::product), f_.load(scale.type, f_.address(square_rows, f32, f_.mul(row, lanes_))));
+          element.store();
+        });
+      });
+    });
+  }
+
+  const Kernel& kernel_;
+  const int lanes_;
+  const int block_;
+  const int tile_rows_;
+  const int value_width_;
+  const int key_width_;
+  const lir::Vectorized plain_;
+  const lir::Vectorized by_query_;
+  const lir::Vectorized by_column_;
+  Function f_;
+  Operand head_;
+  Operand first_query_;
+  Operand query_count_;
+  Operand keys_;
+  Operand queries_;
+  Operand results_;
+  Operand scores_;
+};
+
+}  // namespace
+
+Schedule schedule_attention(const Kernel& kernel, const Target& target) { return AttentionSchedule(kernel, target).build(); }
+
+}  // namespace ferrule::cpu

@@ -1,0 +1,95 @@
+#include "cpu/backend.hpp"
+
+#include <map>
+
+#include "cpu/executable.hpp"
+#include "cpu/llvm/toolchain.hpp"
+#include "cpu/schedules.hpp"
+#include "runtime/kernel_cache.hpp"
+
+namespace ferrule::cpu {
+namespace {
+
+// Wider heads would not leave a block of queries in the first-level cache.
+constexpr Int max_head_width = 512;
+
+class CpuBackend final : public runtime::Backend {
+ public:
+  explicit CpuBackend(const CompileOptions& options)
+      : options_(options), target_(target_named(options.target())), cache_(options.cache_dir()) {}
+
+  std::string target() const override { return target_.name; }
+
+  // Products always compute in f32. Half precision halves the weights, which is what bounds a few rows' speed.
+  passes::Traits traits() const override {
+    const Precision precision = options_.precision();
+    const DType narrow = precision == Precision::f16 ? DType::f16 : precision == Precision::bf16 ? DType::bf16 : DType::f32;
+    return {.activation_storage = [](DType) { return DType::f32; },
+            .weight_storage = [=](DType product) { return product == DType::f32 ? narrow : product; },
+            .panel_width = [target = target_](Int columns) { return panel_width(columns, target); },
+            .fuses_attention = [](DType product, Int key_width, Int value_width) {
+              return product != DType::f64 && std::min(key_width, value_width) > 0 && std::max(key_width, value_width) <= max_head_width;
+            }};
+  }
+
+  std::string code(const lir::Program& program) override {
+    std::vector<std::string> sources;
+    std::string text;
+    for (const lir::Kernel& kernel : program.kernels) {
+      sources.push_back(schedule(kernel).llvm_ir);
+      text += fmt::format("; kernel {}: {}\n{}\n", sources.size() - 1, name_of(kernel.kind), sources.back());
+    }
+    compile(sources);
+    return text;
+  }
+
+  std::unique_ptr<runtime::Executable> build(lir::Program program, std::vector<Tensor> constants) override {
+    if (!target_.runs_here) fail<OptionError>("this processor cannot run code for the target '{}'", target_.name);
+    std::vector<Schedule> schedules;
+    std::vector<std::string> unloaded;
+    for (const lir::Kernel& kernel : program.kernels) {
+      schedules.push_back(schedule(kernel));
+      if (loaded_.emplace(schedules.back().llvm_ir, nullptr).second) unloaded.push_back(schedules.back().llvm_ir);
+    }
+    const std::vector<std::string> objects = compile(unloaded);
+    for (std::size_t i = 0; i < objects.size(); ++i) {
+      loaded_[unloaded[i]] = reinterpret_cast<runtime::KernelFunction>(library_->load(objects[i], Function::name));
+    }
+    std::vector<LoadedKernel> kernels;
+    for (const auto& [llvm_ir, tasks, cycles, scratch, is_serial] : schedules) {
+      kernels.push_back({loaded_.at(llvm_ir), tasks, cycles, scratch, is_serial});
+    }
+    const int threads = options_.threads() > 0 ? options_.threads() : runtime::allowed_threads();
+    return make_executable(std::move(program), std::move(kernels), library_, std::move(constants), threads);
+  }
+
+  runtime::Transfer transfer() override {
+    return [](const Tensor& tensor, Device, void*) { return tensor; };
+  }
+
+ private:
+  Schedule schedule(const lir::Kernel& kernel) const {
+    switch (kernel.kind) {
+      case lir::Kernel::Kind::contract: return schedule_contract(kernel, target_);
+      case lir::Kernel::Kind::attention: return schedule_attention(kernel, target_);
+      default: return schedule_loops(kernel, target_);
+    }
+  }
+
+  std::vector<std::string> compile(const std::vector<std::string>& sources) const {
+    const std::string recipe = fmt::format("LLVM {} {} {} O{}", llvm_version(), target_.name, target_.features, options_.opt_level());
+    return cache_.compile_all(sources, recipe, [&](const std::string& source) { return compile_to_object(source, target_, options_.opt_level()); });
+  }
+
+  const CompileOptions options_;
+  const Target target_;
+  const runtime::KernelCache cache_;
+  const std::shared_ptr<Library> library_ = std::make_shared<Library>();
+  std::map<std::string, runtime::KernelFunction> loaded_;
+};
+
+}  // namespace
+
+std::unique_ptr<runtime::Backend> make_backend(const CompileOptions& options) { return std::make_unique<CpuBackend>(options); }
+
+}  // namespace ferrule::cpu

@@ -1,0 +1,170 @@
+#include "cpu/executable.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+#include "base/memory.hpp"
+#include "kernel/arena.hpp"
+#include "runtime/workspaces.hpp"
+
+namespace ferrule::cpu {
+namespace {
+
+using lir::Buffer;
+
+constexpr Int cache_line = 64;
+// A thread's share must be worth the cache misses of handing it over.
+constexpr Int min_cycles_per_thread = 6000;
+// Waking the pool for a whole run costs more still.
+constexpr Int min_cycles_for_pool = 60'000;
+// Tasks are claimed in about this many pieces for each thread, which leaves some to be taken over.
+constexpr Int claims_per_thread = 16;
+
+/// Everything that follows from one set of input shapes.
+struct Workspace {
+  std::optional<std::vector<Tensor>> bound_to;  ///< Only their types and shapes.
+  ir::Sizes sizes;
+  std::vector<Ints> output_shapes;
+  Ints arguments;
+  /// Arguments that point at the caller's tensors, each with its buffer.
+  std::vector<std::pair<std::size_t, const Buffer*>> patches;
+  std::vector<runtime::Work> steps;
+  std::vector<runtime::Counter> counters;
+  int threads = 1;
+  std::shared_ptr<std::byte> memory;
+  Int capacity = 0;
+  std::byte* scratch = nullptr;
+  Int scratch_bytes = 0;
+  lir::IndexError error;
+};
+
+Int word(const void* address) { return reinterpret_cast<Int>(address); }
+
+class CpuExecutable final : public runtime::Executable {
+ public:
+  CpuExecutable(lir::Program program, std::vector<LoadedKernel> kernels, std::shared_ptr<const void> code,
+                std::vector<Tensor> constants, int threads)
+      : program_(std::move(program)), kernels_(std::move(kernels)), code_(std::move(code)), constants_(std::move(constants)), threads_(threads) {}
+
+  std::vector<Tensor> run(std::span<const Tensor> inputs, std::span<Tensor> states, const runtime::RunContext& context) const override {
+    const runtime::Workspaces<Workspace>::Loan loan(workspaces_);
+    Workspace& workspace = *loan;
+    if (!workspace.bound_to || !std::ranges::equal(*workspace.bound_to, inputs, runtime::has_same_type)) bind(workspace, inputs);
+
+    std::vector<Tensor> outputs = context.outputs ? *context.outputs : std::vector<Tensor>();
+    outputs.reserve(program_.outputs.size());
+    for (std::size_t i = outputs.size(); i < program_.outputs.size(); ++i) {
+      outputs.emplace_back(program_.outputs[i].type.dtype, workspace.output_shapes[i]);
+    }
+    for (const auto& [argument, buffer] : workspace.patches) {
+      const std::span<const Tensor> tensors = buffer->kind == Buffer::Kind::input    ? inputs
+                                              : buffer->kind == Buffer::Kind::output ? std::span<const Tensor>(outputs)
+                                                                                     : states;
+      workspace.arguments[argument] = word(tensors[buffer->position].data());
+    }
+    if (context.profile) {
+      profile(workspace, *context.profile);
+    } else {
+      runtime::run_steps(workspace.steps, workspace.threads, workspace.scratch, workspace.scratch_bytes);
+    }
+    runtime::raise_index_error(program_, workspace.error);
+    return outputs;
+  }
+
+ private:
+  void profile(Workspace& workspace, std::vector<KernelProfile>& kernels) const {
+    std::vector<double> seconds;
+    for (const runtime::Work& work : workspace.steps) {
+      const auto start = std::chrono::steady_clock::now();
+      runtime::run_steps({&work, 1}, work.ways, workspace.scratch, workspace.scratch_bytes);
+      seconds.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    }
+    for (std::size_t i = 0; i < seconds.size(); ++i) {
+      kernels.push_back(runtime::describe_step(program_, program_.steps[i], workspace.sizes));
+      kernels.back().seconds = seconds[i];
+    }
+  }
+
+  void share_out(Workspace& workspace) const {
+    workspace.steps.clear();
+    workspace.threads = 1;
+    workspace.scratch_bytes = 0;
+    double total_cycles = 0;
+    std::size_t counters = 0;
+    for (const lir::Step& step : program_.steps) {
+      const LoadedKernel& kernel = kernels_[step.kernel];
+      const Ints sizes = workspace.sizes.of(step.sizes);
+      const Exprs& extents = program_.kernels[step.kernel].extents;
+      const bool writes_nothing = std::any_of(extents.begin(), extents.begin() + program_.kernels[step.kernel].outer_axes,
+                                              [&](Expr extent) { return runtime::evaluate_for(extent, sizes) == 0; });
+      const Int tasks = writes_nothing ? 0 : runtime::evaluate_for(kernel.tasks, sizes);
+      const double cycles = static_cast<double>(tasks) * static_cast<double>(runtime::evaluate_for(kernel.cycles_per_task, sizes));
+      const double worth = std::min({cycles / min_cycles_per_thread, static_cast<double>(tasks), static_cast<double>(threads_)});
+      const int ways = kernel.is_serial ? 1 : std::max(static_cast<int>(worth), 1);
+      const Int grain = ways == 1 ? tasks : tasks / (ways * claims_per_thread);
+      workspace.steps.push_back({kernel.function, nullptr, tasks, std::max<Int>(grain, 1), ways, nullptr});
+      workspace.threads = std::max(workspace.threads, ways);
+      const Int scratch = runtime::evaluate_for(kernel.scratch_bytes, sizes);
+      workspace.scratch_bytes = std::max(workspace.scratch_bytes, (scratch + cache_line - 1) / cache_line * cache_line);
+      total_cycles += cycles;
+      counters += ways + 1;
+    }
+    if (workspace.counters.size() < counters) workspace.counters = std::vector<runtime::Counter>(counters);
+    runtime::Counter* next = workspace.counters.data();
+    for (runtime::Work& work : workspace.steps) {
+      if (total_cycles < min_cycles_for_pool) work.ways = workspace.threads = 1;
+      work.counters = std::exchange(next, next + work.ways + 1);
+    }
+  }
+
+  void bind(Workspace& workspace, std::span<const Tensor> inputs) const {
+    workspace.bound_to.reset();
+    workspace.sizes = ir::Sizes(program_.inputs, inputs, program_.requirements);
+    workspace.output_shapes.clear();
+    for (const ir::Port& output : program_.outputs) workspace.output_shapes.push_back(workspace.sizes.of(output.type.shape));
+    share_out(workspace);
+    const lir::ArenaPlan arena = lir::plan_arena(program_, workspace.sizes, cache_line);
+    if (const Int bytes = arena.bytes + workspace.scratch_bytes * workspace.threads; bytes > workspace.capacity) {
+      workspace.capacity = 0;
+      workspace.memory.reset();
+      workspace.memory = allocate(bytes);
+      workspace.capacity = bytes;
+    }
+    workspace.scratch = workspace.memory.get() + arena.bytes;
+
+    Ints& arguments = workspace.arguments;
+    arguments.clear();
+    workspace.patches.clear();
+    std::vector<std::size_t> starts;
+    for (const lir::Step& step : program_.steps) {
+      starts.push_back(arguments.size());
+      for (const int number : step.buffers) {
+        const Buffer& buffer = program_.buffers[number];
+        if (buffer.kind < Buffer::Kind::constant) workspace.patches.emplace_back(arguments.size(), &buffer);
+        arguments.push_back(word(buffer.kind == Buffer::Kind::constant ? constants_[buffer.position].data()
+                                                                       : workspace.memory.get() + arena.offsets[number]));
+      }
+      for (const Expr size : step.sizes) arguments.push_back(workspace.sizes.of(size));
+      arguments.insert(arguments.end(), {word(&workspace.error), step.first_site});
+    }
+    for (std::size_t i = 0; i < starts.size(); ++i) workspace.steps[i].arguments = &arguments[starts[i]];
+    workspace.bound_to = runtime::types_of(inputs);
+  }
+
+  const lir::Program program_;
+  const std::vector<LoadedKernel> kernels_;
+  const std::shared_ptr<const void> code_;
+  const std::vector<Tensor> constants_;
+  const int threads_;
+  mutable runtime::Workspaces<Workspace> workspaces_;
+};
+
+}  // namespace
+
+std::unique_ptr<runtime::Executable> make_executable(lir::Program program, std::vector<LoadedKernel> kernels,
+                                                     std::shared_ptr<const void> code, std::vector<Tensor> constants, int threads) {
+  return std::make_unique<CpuExecutable>(std::move(program), std::move(kernels), std::move(code), std::move(constants), threads);
+}
+
+}  // namespace ferrule::cpu

@@ -1,0 +1,219 @@
+// Elementwise kernels and reductions.
+//
+// Lanes run along the last outer axis or the last inner one, whichever is contiguous. Along an outer axis, each lane
+// has a reduction of its own, as pooling and depthwise convolution want. Along an inner one, the lanes share a
+// reduction and are combined at its end, as softmax and the norms want.
+#include <algorithm>
+
+#include "cpu/schedules.hpp"
+#include "graph/graph.hpp"
+
+namespace ferrule::cpu {
+namespace {
+
+using lir::Instruction;
+using lir::Kernel;
+
+// Small enough to balance the threads, large enough that finding a task's position costs nothing.
+constexpr Int task_elements = 2048;
+// Windows with no more taps than this are unrolled, which lets their guards be hoisted.
+constexpr Int max_unrolled_taps = 9;
+// A longer row's values are computed again, not kept: they would no longer be in the cache.
+constexpr Int max_kept_elements = 1 << 16;
+
+int cost_of(const Kernel& kernel) {
+  int cost = 1;
+  for (const Instruction& step : kernel.body) cost += step.kind == Instruction::Kind::scalar ? info_of(step.op).cost : 1;
+  return cost;
+}
+
+/// A reduction waits for its last addition, so it is given several registers' worth of lanes to work on.
+int lanes_for(const Kernel& kernel, std::optional<int> axis, const Target& target) {
+  if (!axis) return 1;
+  const Expr extent = kernel.extents[*axis];
+  if (extent.range().high < target.lanes) return static_cast<int>(std::bit_floor<std::uint64_t>(std::max<Int>(extent.range().high, 1)));
+  const bool is_light = kernel.kind == Kernel::Kind::row && cost_of(kernel) < 64;
+  for (const int registers : {4, 2}) {
+    if (is_light && extent.divisor() % (registers * target.lanes) == 0) return registers * target.lanes;
+  }
+  return target.lanes;
+}
+
+class LoopSchedule {
+ public:
+  LoopSchedule(const Kernel& kernel, const Target& target)
+      : kernel_(kernel),
+        axis_(lir::vector_axis_of(kernel)),
+        lanes_(lanes_for(kernel, axis_, target)),
+        body_(lir::vectorize(kernel, axis_, lanes_)),
+        phases_(lir::phases_of(kernel)),
+        lanes_are_outer_(axis_ && *axis_ < kernel.outer_axes) {}
+
+  Schedule build() {
+    const Expr inner_size = sym::product(std::span(body_.kernel.extents).subspan(kernel_.outer_axes));
+    Exprs task_extents = ir::part(body_.kernel.extents, 0, kernel_.outer_axes);
+    Int groups_per_task = 1;
+    if (lanes_are_outer_) {
+      groups_per_task = std::max<Int>(task_elements / lanes_ / std::max<Int>(static_cast<Int>(sym::estimate(inner_size)), 1), 1);
+      task_extents.back() = sym::ceil_div(task_extents.back(), groups_per_task);
+    }
+    plan_kept_values();
+
+    f_.loop(f_.begin, f_.end, 1, [&](const Operand& task) {
+      BodyEmitter emitter(f_, body_, lanes_);
+      const Operands position = split_task(f_, emitter, task, task_extents);
+      const auto at_position = [&](int axis, const BodyEmitter& outside, const auto& next) -> void {
+        if (axis == kernel_.outer_axes) return compute(outside);
+        if (axis != axis_) return next(axis + 1, outside.with(kernel_.coordinate(axis), position[axis]), next);
+        const Operand first = f_.mul(position[axis], groups_per_task);
+        const Operand limit = f_.min(f_.add(first, groups_per_task), emitter.index(body_.kernel.extents[axis]));
+        for_each_group(f_, outside, body_.group, kernel_.extents[axis], lanes_, first, limit,
+                       [&](BodyEmitter& group, const Operand&) { compute(group); });
+      };
+      at_position(0, emitter, at_position);
+    });
+    const Expr groups = lanes_are_outer_ ? sym::min(body_.kernel.extents[*axis_], groups_per_task) : 1;
+    return {.llvm_ir = f_.text(),
+            .tasks = sym::product(task_extents),
+            .cycles_per_task = groups * inner_size * cost_of(kernel_) * std::max(lanes_ / 16, 1) + 20,
+            .scratch_bytes = kept_row_bytes_ * Int{std::ssize(kept_)},
+            .is_serial = kernel_.store.combine.has_value()};
+  }
+
+ private:
+  void plan_kept_values() {
+    if (lanes_are_outer_ || !axis_ || kernel_.axes() != kernel_.outer_axes + 1 || kernel_.extents.back().range().low > max_kept_elements) return;
+    for (std::size_t walk = 0; walk < phases_.reused.size(); ++walk) {
+      for (const int id : phases_.reused[walk]) {
+        const Instruction& instruction = kernel_.body[id];
+        if (instruction.kind == Instruction::Kind::scalar && register_type(instruction.dtype) == f32) kept_.emplace_back(id, walk);
+      }
+    }
+    kept_row_bytes_ = body_.kernel.extents.back() * (lanes_ * 4);
+  }
+
+  Operand kept_address(BodyEmitter& emitter, std::size_t slot) {
+    return f_.address(f_.scratch, i8, emitter.index(kept_row_bytes_ * static_cast<Int>(slot) + body_.group * (lanes_ * 4)));
+  }
+
+  void for_each_inner(const BodyEmitter& outside, int axis, const std::function<void(BodyEmitter&)>& visit) {
+    BodyEmitter emitter = outside;
+    if (axis == kernel_.axes()) return visit(emitter);
+    if (axis == axis_) {
+      return for_each_group(f_, emitter, body_.group, kernel_.extents[axis], lanes_, 0, emitter.index(body_.kernel.extents[axis]),
+                            [&](BodyEmitter& group, const Operand&) { visit(group); });
+    }
+    const auto step = [&](const Operand& i) { for_each_inner(emitter.with(kernel_.coordinate(axis), i), axis + 1, visit); };
+    const auto taps = sym::product(std::span(kernel_.extents).subspan(axis)).constant();
+    if (!taps || *taps == 0 || *taps > max_unrolled_taps || cost_of(kernel_) > 64) return f_.loop(0, emitter.index(kernel_.extents[axis]), 1, step);
+    for (Int i = 0; i < *kernel_.extents[axis].constant(); ++i) step(i);
+  }
+
+  /// One walk over the inner axes, which updates an accumulator for each of `combined`.
+  Operands walk(const BodyEmitter& outside, std::size_t number, const std::vector<int>& combined, bool stores) {
+    std::vector<Variable> totals;
+    for (const int id : combined) {
+      const Instruction& instruction = kernel_.body[id];
+      totals.push_back(f_.variable(f_.splat(constant(identity_of(instruction.op, instruction.dtype), instruction.dtype), lanes_)));
+    }
+    for_each_inner(outside, kernel_.outer_axes, [&](BodyEmitter& emitter) {
+      for (std::size_t slot = 0; slot < kept_.size(); ++slot) {
+        const auto [id, computed_in] = kept_[slot];
+        if (computed_in < number) emitter.set(id, f_.load(f32.times(lanes_), kept_address(emitter, slot)));
+      }
+      for (std::size_t slot = 0; slot < kept_.size(); ++slot) {
+        const auto [id, computed_in] = kept_[slot];
+        if (computed_in == number) f_.store(f_.splat(emitter.value(id), lanes_), kept_address(emitter, slot));
+      }
+      for (std::size_t i = 0; i < combined.size(); ++i) {
+        const Instruction& instruction = kernel_.body[combined[i]];
+        const Operand before = f_.get(totals[i]);
+        const Operand after = accumulate(emitter, instruction, before);
+        f_.set(totals[i], emitter.mask() && !lanes_are_outer_ ? f_.select(*emitter.mask(), after, before) : after);
+        emitter.set(combined[i], after);
+      }
+      if (stores) emitter.store();
+    });
+    Operands results;
+    for (const Variable& total : totals) results.push_back(f_.get(total));
+    return results;
+  }
+
+  Operand accumulate(BodyEmitter& emitter, const Instruction& reduction, const Operand& total) {
+    const Instruction& term = kernel_.body[reduction.operands.front()];
+    const auto is_kept = [&](const auto& entry) { return entry.first == reduction.operands.front(); };
+    if (reduction.op == Scalar::add && term.kind == Instruction::Kind::scalar && term.op == Scalar::mul && is_float(term.dtype) &&
+        std::ranges::none_of(kept_, is_kept)) {
+      return f_.fma(emitter.value(term.operands[0]), emitter.value(term.operands[1]), total);
+    }
+    return apply(f_, reduction.op, reduction.dtype, reduction.dtype, {total, emitter.value(reduction.operands.front())});
+  }
+
+  /// Everything for one position along the outer axes.
+  void compute(BodyEmitter emitter) {
+    std::vector<int> scans;
+    for (std::size_t number = 0; number <= phases_.reductions.size(); ++number) {
+      // What a row shares is computed before its walk.
+      for (int id = 0; id < std::ssize(kernel_.body) && kernel_.kind == Kernel::Kind::row; ++id) {
+        if (!phases_.is_inner[id] && phases_.level[id] == static_cast<int>(number)) emitter.value(id);
+        if (number == 0 && kernel_.body[id].kind == Instruction::Kind::scan) scans.push_back(id);
+      }
+      if (number == phases_.reductions.size()) break;
+      const std::vector<int>& reductions = phases_.reductions[number];
+      const Operands totals = walk(emitter, number, reductions, false);
+      for (std::size_t i = 0; i < totals.size(); ++i) {
+        const Instruction& reduction = kernel_.body[reductions[i]];
+        emitter.set(reductions[i], lanes_are_outer_ ? totals[i] : across_lanes(f_, reduction.op, reduction.dtype, totals[i]));
+      }
+    }
+    if (!phases_.stores_inner) return emitter.store();
+    walk(emitter, phases_.reductions.size(), scans, true);
+  }
+
+  const Kernel& kernel_;
+  const std::optional<int> axis_;
+  const int lanes_;
+  const lir::Vectorized body_;
+  const lir::Phases phases_;
+  const bool lanes_are_outer_;
+  /// Values that one walk leaves in scratch memory for later ones, each with that walk's number.
+  std::vector<std::pair<int, std::size_t>> kept_;
+  Expr kept_row_bytes_ = 0;
+  Function f_;
+};
+
+}  // namespace
+
+void for_each_group(Function& f, const BodyEmitter& outside, Expr group, Expr extent, int lanes, const Operand& first,
+                    const Operand& limit, const std::function<void(BodyEmitter&, const Operand&)>& body) {
+  BodyEmitter emitter = outside;
+  const Operand whole = emitter.index(sym::floor_div(extent, lanes));
+  const Expr left_over = sym::mod(extent, lanes);
+  if (sym::floor_div(extent, lanes) != 0) {
+    f.loop(first, left_over == 0 ? limit : f.min(limit, whole), 1, [&](const Operand& number) {
+      BodyEmitter inside = emitter.with(group, number);
+      body(inside, number);
+    });
+  }
+  if (left_over == 0) return;
+  f.when(f.less(whole, limit), [&] {
+    BodyEmitter inside = emitter.with(group, whole).with_lanes(BodyEmitter(emitter).index(left_over));
+    body(inside, whole);
+  });
+}
+
+Operands split_task(Function& f, BodyEmitter& emitter, Operand task, const Exprs& extents) {
+  Operands position(extents.size(), 0);
+  for (std::size_t axis = extents.size(); axis-- > 0;) {
+    if (extents[axis] == 1) continue;
+    const bool is_leading = sym::product(std::span(extents).first(axis)) == 1;
+    const Operand extent = emitter.index(extents[axis]);
+    position[axis] = is_leading ? task : f.binary("urem", task, extent);
+    if (!is_leading) task = f.binary("udiv", task, extent);
+  }
+  return position;
+}
+
+Schedule schedule_loops(const Kernel& kernel, const Target& target) { return LoopSchedule(kernel, target).build(); }
+
+}  // namespace ferrule::cpu

@@ -1,0 +1,32 @@
+// How each kind of kernel loops on a CPU. A kernel is cut into tasks, and no result depends on who runs which.
+#pragma once
+
+#include "cpu/body_emitter.hpp"
+#include "cpu/target.hpp"
+
+namespace ferrule::cpu {
+
+/// The expressions are over the kernel's parameters.
+struct Schedule {
+  std::string llvm_ir;
+  Expr tasks;
+  Expr cycles_per_task;  ///< A rough guess, for deciding how many threads are worth waking.
+  Expr scratch_bytes = 0;
+  bool is_serial = false;
+};
+
+Schedule schedule_loops(const lir::Kernel& kernel, const Target& target);
+Schedule schedule_contract(const lir::Kernel& kernel, const Target& target);
+Schedule schedule_attention(const lir::Kernel& kernel, const Target& target);
+
+/// The width of the panels that `schedule_contract` expects its right operand in.
+Int panel_width(Int columns, const Target& target);
+
+/// Calls `body` for groups `first` to `limit` of an axis of `extent` elements. A last, short group gets masked lanes.
+void for_each_group(Function& f, const BodyEmitter& outside, Expr group, Expr extent, int lanes, const Operand& first,
+                    const Operand& limit, const std::function<void(BodyEmitter&, const Operand& number)>& body);
+
+/// The position of each task along `extents`, in row-major order.
+Operands split_task(Function& f, BodyEmitter& emitter, Operand task, const Exprs& extents);
+
+}  // namespace ferrule::cpu

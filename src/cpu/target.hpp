@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+
+#include "base/number.hpp"
+
+namespace ferrule::cpu {
+
+struct Target {
+  std::string name;
+  std::string features;  ///< As LLVM spells them.
+  int lanes = 0;         ///< Of f32 in a vector register.
+  int registers = 0;
+  bool runs_here = false;
+};
+
+/// "host", or a processor that LLVM knows. Throws `OptionError` unless it has at least AVX2 and FMA.
+Target target_named(const std::string& name);
+
+}  // namespace ferrule::cpu

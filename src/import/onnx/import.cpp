@@ -1,0 +1,217 @@
+#include <algorithm>
+#include <unordered_set>
+
+#include "import/onnx/importer.hpp"
+#include "import/onnx/order.hpp"
+
+namespace ferrule::onnx {
+namespace {
+
+constexpr Int oldest_opset = 7;
+// Functions that call each other twice, and nested unrolled loops, grow exponentially.
+constexpr Int max_converted_nodes = 1'000'000;
+// A model is compiled again for each value of an input that decides structure, so such an input must be small.
+constexpr Int max_deciding_elements = 256;
+constexpr std::size_t max_listed_errors = 20;
+
+/// A node inside a subgraph or a function failed, and has been reported.
+struct AlreadyReported {};
+/// Ends the import at once.
+struct TooLarge : ModelError {
+  using ModelError::ModelError;
+};
+
+ir::Port port_of(const ValueInfoProto& info) {
+  ir::Port port{std::string(info.name), {dtype_of(info.element_type), {}}};
+  for (const auto& [size, symbol] : info.shape.value_or(std::vector<DimensionProto>{})) {
+    const bool is_named = !symbol.empty() && symbol != "?" && symbol != "None" && symbol != "-1";
+    const std::string name = is_named ? std::string(symbol) : fmt::format("{}:{}", info.name, port.type.shape.size());
+    port.type.shape.push_back(size && *size >= 0 ? Expr(*size) : sym::symbol(name));
+  }
+  return port;
+}
+
+const Item& lookup(const Scope& scope, Text name) {
+  if (const auto found = scope.items.find(name); found != scope.items.end()) return found->second;
+  if (!scope.parent) fail("nothing gives the value '{}'", name);
+  return lookup(*scope.parent, name);
+}
+
+}  // namespace
+
+std::vector<ir::Port> declared_inputs(const ModelProto& model) {
+  std::unordered_set<Text> initialized;
+  for (const auto& initializer : model.graph.initializers) initialized.insert(initializer.name);
+  std::vector<ir::Port> ports;
+  for (const ValueInfoProto& info : model.graph.inputs) {
+    if (initialized.contains(info.name)) continue;
+    try {
+      if (info.kind != "tensor") fail("it is of {} type, and only tensors can be fed", info.kind);
+      if (!info.shape) fail("it has no shape. Give it one, with a name for each size that varies");
+      ports.push_back(port_of(info));
+    } catch (const ModelError& error) {
+      fail("input '{}': {}", info.name, error.what());
+    }
+  }
+  return ports;
+}
+
+std::vector<ir::Port> declared_outputs(const ModelProto& model) {
+  std::vector<ir::Port> ports;
+  for (ValueInfoProto info : model.graph.outputs) {
+    if (info.kind != "tensor") fail("output '{}' is of {} type, and only tensors can be returned", info.name, info.kind);
+    info.element_type = std::max<Int>(info.element_type, 1);
+    ports.push_back(port_of(info));
+  }
+  return ports;
+}
+
+Importer::Importer(const ModelProto& model, const ImportOptions& options)
+    : options(options), builder(std::string(model.graph.name)), tensors(model), model_(model) {
+  for (const FunctionProto& function : model.functions) {
+    functions_[{function.domain, function.body.name, function.overload}] = &function;
+  }
+}
+
+void Importer::demand(Values values, std::vector<const sym::Atom*> symbols, const std::string& node) const {
+  Undecided needs{.node = node};
+  const Values& inputs = builder.graph().inputs;
+  for (std::unordered_set<Value> seen; !values.empty();) {
+    const Value value = values.back();
+    values.pop_back();
+    if (!seen.insert(value).second) continue;
+    if (value->op->is_external) {
+      if (std::ranges::count(inputs, value) == 0 || value->elements().range().low > max_deciding_elements) {
+        fail("its structure depends on data that is computed during the run");
+      }
+      needs.inputs.insert(name_of(value));
+    }
+    values.insert(values.end(), value->inputs.begin(), value->inputs.end());
+    symbols = ir::joined(std::move(symbols), symbols_of(*value));
+  }
+  for (const sym::Atom* symbol : symbols) {
+    if (std::ranges::count(builder.fresh_symbols(), Expr::of(symbol)) > 0) {
+      // The host reads that size from a tensor, which may in turn follow from inputs.
+      const auto read = std::ranges::find_if(read_sizes, [&](const auto& entry) {
+        return std::ranges::any_of(entry.second, [&](Expr size) { return size.depends_on(Expr::of(symbol)); });
+      });
+      if (read == read_sizes.end()) fail("its structure depends on a size that is decided during the run");
+      demand({read->first.first}, {}, node);
+    }
+    needs.symbols.insert(symbol->name);
+  }
+  throw needs;
+}
+
+Items Importer::call_function(const Scope& scope, const FunctionProto& function, Call& call, const std::string& name) {
+  auto attributes = call.attributes();
+  for (const auto& entry : attributes) call.ignore(entry.first);
+  for (const AttributeProto& fallback : function.defaults) attributes.emplace(fallback.name, &fallback);
+  Opsets opsets = function.opsets;
+  opsets.insert(model_.opsets.begin(), model_.opsets.end());
+  Items arguments;
+  for (std::size_t i = 0; i < call.input_count(); ++i) arguments.push_back(call.item(i));
+  return convert_graph({scope.builder, nullptr, &opsets, &attributes, name + "/", scope.depth + 1}, function.body, arguments);
+}
+
+void Importer::convert_node(Scope& scope, const NodeProto& node) {
+  if (++converted_nodes_ > max_converted_nodes) {
+    fail<TooLarge>("the model has more than {} nodes once its functions and loops are expanded", max_converted_nodes);
+  }
+  const std::string name = scope.prefix + display_name(node);
+  const std::string op = node.domain.empty() ? std::string(node.op_type) : fmt::format("{}::{}", node.domain, node.op_type);
+  const Int opset = scope.opsets->contains(node.domain) ? scope.opsets->at(node.domain) : 1;
+  scope.builder.set_source(name);
+  Item failed;
+  failed.kind = Item::Kind::failed;
+  Items outputs(node.outputs.size(), failed);
+  try {
+    const auto function = functions_.find({node.domain, node.op_type, node.overload});
+    const auto custom = options.custom_ops.find(op);
+    if (function == functions_.end() && custom == options.custom_ops.end() && !converters().contains(op)) {
+      fail("unknown op. Register it with ferrule.register_op");
+    }
+    if (node.domain.empty() && opset < oldest_opset) {
+      fail("opsets before {} are not supported. Upgrade the model with onnx.version_converter", oldest_opset);
+    }
+    Items inputs;
+    for (const Text input : node.inputs) inputs.push_back(input.empty() ? Item() : lookup(scope, input));
+    if (std::ranges::count(inputs, Item::Kind::failed, &Item::kind) > 0) throw AlreadyReported();
+    Call call(*this, scope, node, std::move(inputs), opset);
+    outputs = call.finish(custom != options.custom_ops.end() ? custom->second(call)
+                          : function != functions_.end()     ? call.set_all(call_function(scope, *function->second, call, name))
+                                                             : converters().at(op)(call));
+  } catch (const TooLarge&) {
+    throw;
+  } catch (const ModelError& error) {
+    std::string line = fmt::format("  {} ({}, opset {}): {}.", name, op, opset, error.what());
+    if (errors_.empty() || errors_.back() != line) errors_.push_back(std::move(line));
+  } catch (const AlreadyReported&) {
+    ensure(!errors_.empty(), "a node failed silently");
+  }
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    if (node.outputs[i].empty()) continue;
+    scope.items[node.outputs[i]] = outputs[i];
+    if (options.observe && scope.depth == 0 && outputs[i].value) options.observe(builder, name, node.outputs[i], outputs[i].value);
+  }
+}
+
+Items Importer::convert_graph(Scope scope, const GraphProto& graph, const Items& arguments) {
+  if (scope.depth > max_nesting) fail<TooLarge>("functions and subgraphs are nested more than {} deep", max_nesting);
+  for (const auto& [name, message, is_sparse] : graph.initializers) {
+    scope.builder.set_source(std::string(name));
+    scope.items[name] = constant(scope.builder, is_sparse ? tensors.read_sparse(message) : tensors.read(message));
+  }
+  std::size_t next = 0;
+  for (const ValueInfoProto& input : graph.inputs) {
+    if (scope.depth == 0 && scope.items.contains(input.name)) continue;
+    scope.items[input.name] = next < arguments.size() ? arguments[next] : Item();
+    ++next;
+  }
+  for (const NodeProto* node : needed_nodes(graph)) convert_node(scope, *node);
+  Items results;
+  for (const ValueInfoProto& output : graph.outputs) results.push_back(lookup(scope, output.name));
+  if (std::ranges::count(results, Item::Kind::failed, &Item::kind) > 0) throw AlreadyReported();
+  return results;
+}
+
+ir::Graph Importer::run() {
+  Items arguments;
+  for (auto [name, type] : declared_inputs(model_)) {
+    type.shape = sym::substitute(type.shape, [&](const sym::Atom& symbol) {
+      return options.sizes.contains(symbol.name) ? std::optional<Expr>(options.sizes.at(symbol.name)) : std::nullopt;
+    });
+    builder.set_source(name);
+    const Value value = input(builder, name, type);
+    arguments.emplace_back(options.fixed_inputs.contains(name) ? constant(builder, options.fixed_inputs.at(name)) : value);
+  }
+  Items results;
+  try {
+    results = convert_graph({.builder = builder, .opsets = &model_.opsets}, model_.graph, arguments);
+  } catch (const AlreadyReported&) {
+    ensure(!errors_.empty(), "a graph failed silently");
+  }
+  if (const std::size_t count = errors_.size(); count > 0) {
+    if (count > max_listed_errors) {
+      errors_.resize(max_listed_errors);
+      errors_.push_back(fmt::format("  and {} more", count - max_listed_errors));
+    }
+    fail("{} node{} cannot be compiled\n{}", count, count == 1 ? "" : "s", fmt::join(errors_, "\n"));
+  }
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    const std::string name(model_.graph.outputs[i].name);
+    if (!results[i].value) fail("output '{}' is a sequence or an empty optional, and only tensors can be returned", name);
+    builder.declare_output(name, results[i].value);
+  }
+  return without_dead_nodes(builder.graph());
+}
+
+std::variant<ir::Graph, Undecided> import_model(const ModelProto& model, const ImportOptions& options) {
+  try {
+    return Importer(model, options).run();
+  } catch (const Undecided& needs) {
+    return needs;
+  }
+}
+
+}  // namespace ferrule::onnx

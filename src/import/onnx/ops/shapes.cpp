@@ -1,0 +1,204 @@
+// Constants, and ops that change only where elements are.
+#include <algorithm>
+#include <numeric>
+
+#include "import/onnx/ops/families.hpp"
+#include "ops/host.hpp"
+
+namespace ferrule::onnx {
+namespace {
+
+Value vector_of(Builder& b, const Exprs& elements) {
+  Values pieces{full(b, {0}, 0, DType::i64)};
+  for (const Expr e : elements) pieces.push_back(index(b, {1}, e));
+  return concat(b, pieces, 0);
+}
+
+Item convert_constant(Call& call) {
+  for (const Text name : {"value", "sparse_value"}) {
+    if (call.has_attribute(name)) return constant(call.b, call.tensor(name));
+  }
+  if (call.has_attribute("value_float")) return scalar(call.b, call.real("value_float"), DType::f32);
+  if (call.has_attribute("value_int")) return index(call.b, {}, call.integer("value_int"));
+  if (call.has_attribute("value_ints")) {
+    const Ints values = call.integers("value_ints");
+    const Tensor tensor(DType::i64, {std::ssize(values)});
+    std::ranges::copy(values, tensor.values<Int>().begin());
+    return constant(call.b, tensor);
+  }
+  if (!call.has_attribute("value_floats")) fail("it has no numeric value");
+  const std::vector<double> values = call.reals("value_floats");
+  const Tensor tensor(DType::f32, {std::ssize(values)});
+  std::ranges::copy(values, tensor.values<float>().begin());
+  return constant(call.b, tensor);
+}
+
+Item constant_of_shape(Call& call) {
+  const Value value = call.has_attribute("value") ? constant(call.b, call.tensor("value")) : scalar(call.b, 0, DType::f32);
+  return broadcast_to(call.b, reshape(call.b, value, {}), call.sizes(call.input(0)));
+}
+
+Item shape(Call& call) {
+  const Value x = call.input(0);
+  const auto place = [&](Int axis) { return std::clamp<Int>(axis < 0 ? axis + x->rank() : axis, 0, x->rank()); };
+  const Int start = place(call.integer("start", 0));
+  return vector_of(call.b, part(x->shape(), start, std::max(start, place(call.integer("end", x->rank())))));
+}
+
+Item range(Call& call) {
+  Builder& b = call.b;
+  const Value start = reshape(b, call.input(0), {});
+  const Value limit = reshape(b, call.input(1), {});
+  const Value step = reshape(b, call.input(2), {});
+  const Value steps = div(b, cast(b, sub(b, limit, start), DType::f64), cast(b, step, DType::f64));
+  const Expr length = call.sizes(cast(b, relu(b, map(b, Scalar::ceil, {steps})), DType::i64)).front();
+  const auto first = call.known_integers(start);
+  const auto stride = call.known_integers(step);
+  if (first && stride) {
+    return cast(b, index(b, {length}, first->front() + stride->front() * sym::coordinate(0, length)), start->dtype());
+  }
+  return add(b, mul(b, cast(b, iota(b, {length}, 0), start->dtype()), step), start);
+}
+
+/// The sizes that a Reshape asks for, where they are known only during the run.
+Shape read_shape(Call& call, Value x, Value sizes, bool allows_zero) {
+  Builder& b = call.b;
+  Shape copied = x->shape();
+  copied.resize(call.fixed(sizes->elements()), 0);
+  if (!allows_zero) sizes = where(b, equal(b, sizes, 0), vector_of(b, copied), sizes);
+  const Value is_free = equal(b, sizes, -1);
+  const Value others = reduce(b, Scalar::mul, where(b, is_free, 1, sizes), {0});
+  return call.sizes(where(b, is_free, div(b, index(b, {}, x->elements()), others), sizes));
+}
+
+Item convert_reshape(Call& call) {
+  const Value x = call.input(0);
+  const bool allows_zero = call.flag("allowzero");
+  auto shape = call.known_integers(call.input(1));
+  if (!shape) return reshape(call.b, x, read_shape(call, x, call.input(1), allows_zero));
+  if (std::ranges::count(*shape, -1) > 1) fail("the shape {} has more than one -1", *shape);
+  // A symbolic size that turns out to be 0 stays 0: exporters that compute it mean that.
+  for (int axis = 0; axis < std::ssize(*shape) && !allows_zero; ++axis) {
+    if ((*shape)[axis] == 0) (*shape)[axis] = x->extent(checked_axis(axis, x->rank()));
+  }
+  if (const auto free = std::ranges::find(*shape, -1); free != shape->end()) {
+    *free = 1;
+    *free = sym::floor_div(x->elements(), sym::product(*shape));
+  }
+  for (const Expr size : *shape) call.b.require(size, fmt::format("{} cannot be a size", size));
+  return reshape(call.b, x, *shape);
+}
+
+Item flatten_at(Call& call) {
+  const Value x = call.input(0);
+  const Int given = call.integer("axis", 1);
+  const Int axis = given == x->rank() ? given : checked_axis(given, x->rank());
+  return reshape(call.b, x, {sym::product(part(x->shape(), 0, axis)), sym::product(part(x->shape(), axis, x->rank()))});
+}
+
+Ints sorted_axes(Ints axes, Int rank) {
+  for (Int& axis : axes) axis = checked_axis(axis, rank);
+  std::ranges::sort(axes);
+  if (std::ranges::adjacent_find(axes) != axes.end()) fail("the axes {} repeat", axes);
+  return axes;
+}
+
+Item convert_squeeze(Call& call) {
+  Value x = call.input(0);
+  Ints axes = sorted_axes(axes_of(call, 13).value_or(Ints{}), x->rank());
+  if (axes.empty()) {
+    for (int axis = 0; axis < x->rank(); ++axis) {
+      if (x->extent(axis).range().low <= 1 && call.fixed(x->extent(axis)) == 1) axes.push_back(axis);
+    }
+  }
+  for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) x = squeeze(call.b, x, *axis);
+  return x;
+}
+
+Item convert_unsqueeze(Call& call) {
+  Shape shape = call.input(0)->shape();
+  const auto axes = axes_of(call, 13);
+  if (!axes) fail("the axes are missing");
+  for (const Int axis : sorted_axes(*axes, std::ssize(shape) + std::ssize(*axes))) shape.insert(shape.begin() + axis, 1);
+  return reshape(call.b, call.input(0), shape);
+}
+
+Item convert_transpose(Call& call) {
+  Ints reversed(call.input(0)->rank());
+  std::iota(reversed.rbegin(), reversed.rend(), 0);
+  return transpose(call.b, call.input(0), call.integers("perm", reversed));
+}
+
+Item expand(Call& call) {
+  const Value x = call.input(0);
+  return broadcast_to(call.b, x, broadcast_shapes(call.b, x->shape(), call.sizes(call.input(1))));
+}
+
+Item convert_slice(Call& call) {
+  const auto ends_of = [&](Text name, std::size_t position) {
+    if (call.opset >= 10) return call.signed_sizes(call.input(position));
+    const Ints list = call.integers(name);
+    return Exprs(list.begin(), list.end());
+  };
+  const Exprs starts = ends_of("starts", 1);
+  const Exprs ends = ends_of("ends", 2);
+  Ints axes(starts.size());
+  std::iota(axes.begin(), axes.end(), 0);
+  axes = call.has(3) ? call.fixed_integers(call.input(3)) : call.opset < 10 ? call.integers("axes", axes) : axes;
+  const Ints steps = call.has(4) ? call.fixed_integers(call.input(4)) : Ints(starts.size(), 1);
+  if (ends.size() != starts.size() || axes.size() != starts.size() || steps.size() != starts.size()) {
+    fail("starts, ends, axes and steps must have one length");
+  }
+  Value x = call.input(0);
+  sorted_axes(axes, x->rank());
+  for (std::size_t i = 0; i < axes.size(); ++i) x = slice_range(call.b, x, axes[i], starts[i], ends[i], steps[i]);
+  return x;
+}
+
+Item split(Call& call) {
+  const Value x = call.input(0);
+  const int axis = checked_axis(call.integer("axis", 0), x->rank());
+  const auto count = static_cast<Int>(call.output_count());
+  if (call.integer("num_outputs", count) != count) fail("num_outputs is not the number of outputs");
+  Exprs lengths;
+  if (call.has(1)) {
+    lengths = call.sizes(call.input(1));
+  } else if (call.has_attribute("split")) {
+    for (const Int length : call.integers("split")) lengths.emplace_back(length);
+  } else {
+    const Expr each = sym::ceil_div(x->extent(axis), count);
+    for (Int i = 0; i < count; ++i) lengths.push_back(sym::clamp(x->extent(axis) - each * i, 0, each));
+  }
+  if (std::ssize(lengths) != count) fail("{} lengths are given for {} outputs", lengths.size(), count);
+  Items pieces;
+  Expr start = 0;
+  for (const Expr length : lengths) {
+    pieces.emplace_back(slice(call.b, x, axis, start, length));
+    start += length;
+  }
+  call.b.unify(start, x->extent(axis), "the lengths must add up to the axis");
+  return call.set_all(pieces);
+}
+
+}  // namespace
+
+OpRows shape_ops() {
+  return {
+      {"Concat", [](Call& call) -> Item { return concat(call.b, call.inputs(), call.integer("axis")); }},
+      {"Constant", convert_constant},
+      {"ConstantOfShape", constant_of_shape},
+      {"Expand", expand},
+      {"Flatten", flatten_at},
+      {"Range", range},
+      {"Reshape", convert_reshape},
+      {"Shape", shape},
+      {"Size", [](Call& call) -> Item { return index(call.b, {}, call.input(0)->elements()); }},
+      {"Slice", convert_slice},
+      {"Split", split},
+      {"Squeeze", convert_squeeze},
+      {"Transpose", convert_transpose},
+      {"Unsqueeze", convert_unsqueeze},
+  };
+}
+
+}  // namespace ferrule::onnx

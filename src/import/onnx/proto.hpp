@@ -1,0 +1,112 @@
+// The parts of ONNX's messages that matter, read in place: names and weights point into the file.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "base/memory.hpp"
+#include "base/number.hpp"
+
+namespace ferrule::onnx {
+
+using Text = std::string_view;
+
+/// Subgraphs, and calls of local functions, may nest this deep.
+constexpr int max_nesting = 32;
+
+struct GraphProto;
+
+struct AttributeProto {
+  Text name;
+  Text reference;  ///< In a function: the caller's attribute to use.
+  std::optional<Int> integer;
+  std::optional<double> real;
+  std::optional<Text> text;
+  std::optional<Text> tensor;  ///< Still encoded, as is the next.
+  std::optional<Text> sparse_tensor;
+  std::shared_ptr<GraphProto> graph;
+  Ints integers;
+  std::vector<double> reals;
+  std::vector<Text> texts;
+};
+
+struct NodeProto {
+  Text name;
+  Text op_type;
+  Text domain;
+  Text overload;
+  std::vector<Text> inputs;
+  std::vector<Text> outputs;
+  std::vector<AttributeProto> attributes;
+};
+
+struct DimensionProto {
+  std::optional<Int> size;
+  Text symbol;
+};
+
+struct ValueInfoProto {
+  Text name;
+  Text kind;  ///< "tensor", "sequence", "map", "optional" or "sparse tensor".
+  Int element_type = 0;
+  std::optional<std::vector<DimensionProto>> shape;
+};
+
+struct InitializerProto {
+  Text name;
+  Text message;
+  bool is_sparse = false;
+};
+
+struct GraphProto {
+  Text name;
+  std::vector<NodeProto> nodes;
+  std::vector<InitializerProto> initializers;
+  std::vector<ValueInfoProto> inputs;
+  std::vector<ValueInfoProto> outputs;
+};
+
+/// Domain to version. The default domain is "".
+using Opsets = std::map<Text, Int>;
+
+struct FunctionProto {
+  Text domain;
+  Text overload;
+  GraphProto body;
+  std::vector<AttributeProto> defaults;
+  Opsets opsets;
+};
+
+struct ModelProto {
+  Bytes bytes;
+  /// Where external data is looked for. A model given as bytes has none.
+  std::optional<std::filesystem::path> directory;
+  GraphProto graph;
+  Opsets opsets;
+  std::vector<FunctionProto> functions;
+};
+
+/// Throws `ModelError`, saying what the bytes are instead where that can be told.
+ModelProto parse_model(Bytes bytes, std::optional<std::filesystem::path> directory);
+
+/// Throws `ModelError` for strings, complex numbers and unknown codes.
+DType dtype_of(Int element_type);
+
+/// Decodes tensors. Raw and external data are shared with their file, and may be misaligned.
+class TensorReader {
+ public:
+  explicit TensorReader(const ModelProto& model) : model_(model) {}
+  Tensor read(Text message);
+  Tensor read_sparse(Text message);
+
+ private:
+  Bytes external_data(Text name, const std::map<Text, Text>& entries);
+
+  const ModelProto& model_;
+  std::map<Text, Bytes> files_;
+};
+
+}  // namespace ferrule::onnx

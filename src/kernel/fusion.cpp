@@ -1,0 +1,234 @@
+#include "kernel/fusion.hpp"
+
+#include <algorithm>
+
+#include "ops/primitives.hpp"
+
+namespace ferrule::lir {
+namespace {
+
+using namespace ir;
+
+// Compile time grows faster than a kernel's length, and by this size the memory traffic is paid for.
+constexpr int max_group_size = 192;
+// What may be computed again wherever it is read: arithmetic on positions, on single numbers, and on operands that
+// are this many times smaller, such as the parts of an attention mask.
+constexpr double small_share = 16;
+constexpr int max_repeated_cost = 8;
+constexpr int max_repeated_scalar_cost = 40;
+// Keeps the coordinates of attention's logits apart from those of its result.
+constexpr int first_logit_axis = 2 * max_rank;
+
+struct Use {
+  int group;
+  Exprs position;
+  double times;  ///< About how often it is read.
+  /// If every element is read exactly once: the group's position for each.
+  std::optional<Exprs> destination;
+};
+
+/// What can be told about a node from its operands alone.
+struct Facts {
+  int repeat_cost = 1000;
+  bool follows_reduction = false;
+  bool follows_scores = false;
+};
+
+std::vector<Facts> facts_of(const Graph& graph) {
+  std::vector<Facts> all;
+  for (const Node& node : graph.nodes()) {
+    Facts facts{.follows_reduction = node.is(op::reduce), .follows_scores = node.is(op::scores)};
+    if (node.is(op::index) || uniform_value(&node)) facts.repeat_cost = 0;
+    if (node.is(op::map) || (node.is(op::view) && node.get<Exprs>("guards").empty())) {
+      int cost = node.is(op::map) ? info_of(node.get<Scalar>("op")).cost : 0;
+      for (const Value input : node.inputs) {
+        const Facts& before = all[input->id];
+        const bool is_small = node.is(op::view) ? sym::estimate(input->elements()) * small_share <= sym::estimate(node.elements())
+                                                : input->is(op::input) && input->elements() == 1;
+        cost += is_small ? std::min(before.repeat_cost, 1) : before.repeat_cost;
+        facts.follows_reduction |= before.follows_reduction && (node.is(op::map) || node.find<Exprs>("inverse"));
+        facts.follows_scores |= before.follows_scores;
+      }
+      facts.repeat_cost = std::min(cost, 1000);
+    }
+    all.push_back(facts);
+  }
+  return all;
+}
+
+Exprs non_unit(const Exprs& list, Expr unit) {
+  Exprs kept = list;
+  std::erase(kept, unit);
+  return kept;
+}
+
+Exprs extents_of(const Exprs& coordinates) {
+  Exprs extents;
+  for (const Expr coordinate : coordinates) extents.push_back(coordinate.atom()->extent());
+  return extents;
+}
+
+class Fuser {
+ public:
+  explicit Fuser(const Graph& graph) : facts_(facts_of(graph)), uses_(facts_.size()) {
+    fusion_.is_stored.resize(facts_.size());
+    const Values results = graph.results();
+    fusion_.is_written_directly.resize(results.size());
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      const Value result = results[i];
+      const bool is_kept_state = i >= graph.outputs.size() && graph.states[i - graph.outputs.size()].current == result;
+      if (is_kept_state || (!result->is(op::input) && !result->is_static() && !fusion_.is_stored[result->id])) {
+        fusion_.is_stored[result->id] = fusion_.is_written_directly[i] = true;
+      } else {
+        read(result, open({.value = result, .part = static_cast<int>(i)}));
+      }
+    }
+    for (auto node = graph.nodes().rbegin(); node != graph.nodes().rend(); ++node) visit(*node);
+    std::ranges::reverse(fusion_.groups);
+  }
+
+  Fusion result() { return std::move(fusion_); }
+
+ private:
+  Use open(Group group) {
+    const Exprs position = coordinates_of(group.value->shape());
+    const double times = sym::estimate(group.value->elements());
+    fusion_.groups.push_back(std::move(group));
+    return {static_cast<int>(fusion_.groups.size()) - 1, position, times, position};
+  }
+
+  void read(Value value, const Use& use) {
+    // Ever more readers change nothing: two decide it, unless the value is cheap enough for all of them.
+    std::vector<Use>& uses = uses_[value->id];
+    const auto is_same = [&](const Use& other) { return other.group == use.group && other.position == use.position; };
+    const auto found = std::find_if(uses.rbegin(), uses.rbegin() + std::min<Int>(std::ssize(uses), 8), is_same);
+    if (found == uses.rbegin() + std::min<Int>(std::ssize(uses), 8)) return uses.push_back(use);
+    if (!use.destination) found->destination.reset();
+  }
+
+  /// For what is read at positions that are guarded, computed from data, or streamed.
+  void read_from_memory(Value value) { fusion_.is_stored[viewed(value)->id] = true; }
+
+  bool join_reduction(const Node& node, const Use& use) {
+    Group& group = fusion_.groups[use.group];
+    const Exprs reduced = non_unit(part(node.input(0)->shape(), node.rank(), node.input(0)->rank()), 1);
+    const auto is_unused = [&](Expr along) {
+      return std::ranges::none_of(use.position, [&](Expr e) { return e.depends_on(along); });
+    };
+    const Exprs axes = non_unit(coordinates_of(group.value->shape()), 0);
+    Exprs inner;
+    std::ranges::copy_if(axes, std::back_inserter(inner), is_unused);
+    inner = group.inner.value_or(inner.empty() ? coordinates_of(reduced, group.value->rank()) : inner);
+    Exprs outer = axes;
+    std::erase_if(outer, [&](Expr along) { return std::ranges::count(inner, along) > 0; });
+    if (extents_of(inner) != reduced || !std::ranges::all_of(inner, is_unused) ||
+        sym::estimate(sym::product(extents_of(outer))) > sym::estimate(node.elements())) {
+      return false;
+    }
+    group.inner = inner;
+    return true;
+  }
+
+  bool absorbs(const Node& node, const Use& use) {
+    Group& group = fusion_.groups[use.group];
+    if (group.size >= max_group_size) return false;
+    if (node.is(op::map) || node.is(op::gather)) {
+      // What follows a reduction is read along the whole row, but computed once for it.
+      return use.times <= sym::estimate(node.elements()) || (facts_[node.id].follows_reduction && !group.is_closed);
+    }
+    if (group.is_closed) return false;
+    if (node.is(op::reduce)) return join_reduction(node, use);
+    if ((!node.is(op::contract) && !node.is(op::attend)) || group.inner || !use.destination) return false;
+    group.heavy = &node;
+    group.destination = *use.destination;
+    return group.is_closed = true;
+  }
+
+  void read_operands(const Node& node, const Use& use) {
+    Group& group = fusion_.groups[use.group];
+    if (node.is(op::view)) {
+      const View how = view_of(&node);
+      if (!how.guards.empty()) {
+        fusion_.is_stored[node.input(0)->id] = true;
+        return;
+      }
+      Use through{use.group, sym::substitute(how.index, sym::at(use.position)), use.times};
+      if (use.destination && how.inverse) through.destination = sym::substitute(*use.destination, sym::at(*how.inverse));
+      return read(node.input(0), through);
+    }
+    ++group.size;
+    if (node.is(op::reduce)) {
+      return read(node.input(0), {use.group, reduced_position(node, use.position, group.inner.value_or(Exprs{})),
+                                  sym::estimate(node.input(0)->elements())});
+    }
+    for (std::size_t i = 0; i < node.inputs.size(); ++i) {
+      const Value input = node.input(i);
+      if (node.is(op::attend) && i == 0) {
+        read(input, {use.group, coordinates_of(input->shape(), first_logit_axis), sym::estimate(input->elements())});
+      } else if (node.is(op::contract) || node.is(op::scores) || node.is(op::attend) || (node.is(op::gather) && i == 0)) {
+        read_from_memory(input);
+      } else {
+        read(input, use);
+      }
+    }
+  }
+
+  void store(const Node& node) {
+    fusion_.is_stored[node.id] = true;
+    if (node.is(op::input) || node.is_static()) return;
+    if (node.is(op::concat)) {
+      for (int i = static_cast<int>(node.inputs.size()); i-- > 0;) read(node.input(i), open({&node, node.input(i), i}));
+      return;
+    }
+    if (node.is(op::scatter)) {
+      const Use use = open({.owner = &node, .value = node.input(1), .part = 1, .is_closed = node.find<Scalar>("op") != nullptr});
+      for (const Value input : std::span(node.inputs).subspan(1)) read(input, use);
+      return read(node.input(0), open({&node, node.input(0), 0}));
+    }
+    const Use use = open({&node, &node});
+    if (node.is(op::cumulative)) {
+      fusion_.groups.back().inner = non_unit({use.position.back()}, 0);
+      fusion_.groups.back().is_closed = true;
+    } else if (node.is(op::reduce) || node.is(op::contract) || node.is(op::attend)) {
+      ensure(absorbs(node, use), "a kernel cannot hold its own root");
+    }
+    read_operands(node, use);
+  }
+
+  void visit(const Node& node) {
+    const std::vector<Use> uses = std::move(uses_[node.id]);
+    const Facts& facts = facts_[node.id];
+    const bool is_repeatable = facts.repeat_cost <= (node.elements() == 1 ? max_repeated_scalar_cost : max_repeated_cost);
+    const bool must_store = fusion_.is_stored[node.id];
+    if (node.is(op::view)) {
+      // Readers look through a view even if it is stored.
+      for (const Use& use : uses) read_operands(node, use);
+      if (must_store) store(node);
+    } else if (must_store) {
+      store(node);
+    } else if (facts.follows_scores || is_repeatable || uses.empty()) {
+      for (const Use& use : uses) read_operands(node, use);
+    } else if (uses.size() == 1 && !node.is_static() && absorbs(node, uses.front())) {
+      read_operands(node, uses.front());
+    } else {
+      store(node);
+    }
+  }
+
+  std::vector<Facts> facts_;
+  std::vector<std::vector<Use>> uses_;
+  Fusion fusion_;
+};
+
+}  // namespace
+
+Exprs reduced_position(const Node& reduction, Exprs position, const Exprs& inner) {
+  auto next = inner.begin();
+  const Shape& shape = reduction.input(0)->shape();
+  while (position.size() < shape.size()) position.push_back(shape[position.size()] == 1 ? 0 : *next++);
+  return position;
+}
+
+Fusion fuse(const Graph& graph) { return Fuser(graph).result(); }
+
+}  // namespace ferrule::lir

@@ -1,0 +1,41 @@
+// Decides which values are stored, and so which kernels there are.
+//
+// A kernel computes one stored value, and pulls into its body every operand that is not stored. Walking the graph from
+// its results back, each node learns who reads it and at which positions. It stays unstored if that is one kernel at one
+// position, and it would not be computed more often than it has elements.
+#pragma once
+
+#include "graph/graph.hpp"
+
+namespace ferrule::lir {
+
+/// One kernel to be.
+struct Group {
+  ir::Value owner = nullptr;  ///< Whose buffer it writes. Null for a copy of a result.
+  ir::Value value = nullptr;  ///< What it computes: the owner, a piece of a concat, or a scatter's data or updates.
+  int part = 0;               ///< Which operand of the owner that is, or which result.
+
+  /// What the reductions run over: axes of `value`, or else new ones numbered after those.
+  std::optional<Exprs> inner;
+  /// The product whose epilogue the rest is, and where each of its elements ends up in `value`.
+  ir::Value heavy = nullptr;
+  Exprs destination;
+
+  bool is_closed = false;  ///< To reductions and products.
+  int size = 0;
+};
+
+struct Fusion {
+  std::vector<bool> is_stored;
+  /// In the order that they run.
+  std::vector<Group> groups;
+  /// For each result, whether its node is computed straight into the result's buffer.
+  std::vector<bool> is_written_directly;
+};
+
+Fusion fuse(const ir::Graph& graph);
+
+/// A reduction's operand's position: the reduction's own, followed by the group's inner coordinates.
+Exprs reduced_position(const ir::Node& reduction, Exprs position, const Exprs& inner);
+
+}  // namespace ferrule::lir

@@ -1,0 +1,76 @@
+#include "kernel/in_place.hpp"
+
+#include <algorithm>
+#include <set>
+
+namespace ferrule::lir {
+namespace {
+
+std::optional<int> copied_buffer(const Launch& launch, const std::vector<Buffer>& buffers) {
+  const Kernel& kernel = launch.kernel;
+  if (kernel.body.size() != 1 || kernel.body[0].kind != Instruction::Kind::load) return std::nullopt;
+  const Access& read = kernel.body[0].access;
+  const Buffer& source = buffers[launch.buffers[read.buffer]];
+  const Buffer& target = buffers[launch.written()];
+  const bool is_copy = read.offset == kernel.store.access.offset && read.guards.empty() && source.dtype == target.dtype &&
+                       source.elements == target.elements && sym::product(kernel.extents) == target.elements;
+  return is_copy ? std::optional(launch.buffers[read.buffer]) : std::nullopt;
+}
+
+/// Whether each element of `buffer` is read only by the iteration that stores to the same offset.
+bool reads_only_what_it_writes(const Launch& launch, int buffer) {
+  const Kernel& kernel = launch.kernel;
+  const auto is_buffer = [&](const Access& access) { return launch.buffers[access.buffer] == buffer; };
+  return kernel.kind != Kernel::Kind::row && !kernel.has(Instruction::Kind::check) &&
+         std::ranges::none_of(kernel.streams, is_buffer) && std::ranges::all_of(accesses_of(kernel), [&](const Access& access) {
+           return !is_buffer(access) || access.offset == kernel.store.access.offset;
+         });
+}
+
+}  // namespace
+
+void remove_copies(std::vector<Launch>& launches, const std::vector<Buffer>& buffers) {
+  std::vector<std::set<std::size_t>> touched_by(buffers.size());
+  std::vector<bool> is_written(buffers.size());
+  for (std::size_t i = 0; i < launches.size(); ++i) {
+    for (const int buffer : launches[i].buffers) touched_by[buffer].insert(i);
+    is_written[launches[i].written()] = true;
+  }
+  const auto rename = [&](int from, int to) {
+    for (const std::size_t i : touched_by[from]) std::ranges::replace(launches[i].buffers, from, to);
+    touched_by[to].merge(touched_by[from]);
+  };
+
+  std::vector<Launch> kept;
+  std::vector<bool> is_removed(launches.size());
+  for (std::size_t i = 0; i < launches.size(); ++i) {
+    const auto source = copied_buffer(launches[i], buffers);
+    if (!source) continue;
+    const int target = launches[i].written();
+    const Buffer::Kind from = buffers[*source].kind;
+    const Buffer::Kind to = buffers[target].kind;
+    // A state may be overwritten early only if it is overwritten in the end. That last write does not read it.
+    auto last_read = touched_by[*source].rbegin();
+    const bool is_replaced_state = from == Buffer::Kind::state && is_written[*source];
+    if (is_replaced_state && *last_read != i && launches[*last_read].written() == *source) ++last_read;
+
+    if (*source == target) {
+      is_removed[i] = true;
+    } else if (to == Buffer::Kind::temporary && (from == to || is_replaced_state) && *last_read == i) {
+      is_removed[i] = true;
+      rename(target, *source);
+    } else if (to == Buffer::Kind::state && from == Buffer::Kind::temporary) {
+      const std::size_t producer = *touched_by[*source].begin();
+      is_removed[i] = std::ranges::all_of(touched_by[target], [&](std::size_t other) {
+        return other < producer || other == i || (other == producer && reads_only_what_it_writes(launches[other], target));
+      });
+      if (is_removed[i]) rename(*source, target);
+    }
+  }
+  for (std::size_t i = 0; i < launches.size(); ++i) {
+    if (!is_removed[i]) kept.push_back(std::move(launches[i]));
+  }
+  launches = std::move(kept);
+}
+
+}  // namespace ferrule::lir

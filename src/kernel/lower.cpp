@@ -1,0 +1,163 @@
+#include "kernel/lower.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "kernel/in_place.hpp"
+#include "passes/layouts.hpp"
+
+namespace ferrule::lir {
+namespace {
+
+using namespace ir;
+
+// Half precision ends near 65504.
+constexpr double largest_narrow = 6e4;
+
+/// Marks what a masking constant, such as f32's lowest value, may have flowed into. It must stay in f32.
+std::vector<bool> may_be_huge(const Graph& graph) {
+  std::vector<bool> is_huge;
+  for (const Node& node : graph.nodes()) {
+    const auto number = uniform_value(&node);
+    const bool passes_it_on = node.is(op::map) || node.is(op::view) || node.is(op::gather) || node.is(op::concat);
+    is_huge.push_back((number && std::abs(number->real) > largest_narrow) ||
+                      (passes_it_on && std::ranges::any_of(node.inputs, [&](Value input) { return is_huge[input->id]; })));
+  }
+  return is_huge;
+}
+
+class Lowerer {
+ public:
+  Lowerer(const Graph& graph, const passes::Traits& traits)
+      : graph_(graph), traits_(traits), layouts_(passes::choose_layouts(graph, traits)), fusion_(fuse(graph)), places_(layouts_.size()) {}
+
+  Lowered run() {
+    Program& program = lowered_.program;
+    program.inputs = ports_of(graph_.inputs);
+    program.requirements = graph_.requirements;
+    for (const auto& [name, value] : graph_.outputs) program.outputs.push_back({name, value->type});
+    const std::vector<Place> results = place_boundary();
+    narrow_products();
+
+    std::vector<Launch> launches;
+    const std::function<Place(Value)> place = [this](Value value) { return place_of(value); };
+    for (const Group& group : fusion_.groups) {
+      if (group.value->elements() == 0) continue;
+      launches.push_back(build_kernel(group, group.owner ? place_of(group.owner) : results[group.part], fusion_.is_stored, place));
+    }
+    // States are overwritten last, once nothing needs their old values.
+    for (std::size_t i = 0; i < graph_.states.size(); ++i) {
+      const auto& [current, next] = graph_.states[i];
+      if (current != next) launches.push_back(state_copy(results[graph_.outputs.size() + i], current));
+    }
+    remove_copies(launches, program.buffers);
+    note_copied_states(launches);
+    for (Launch& launch : launches) add_step(std::move(launch));
+    return std::move(lowered_);
+  }
+
+ private:
+  Place add_buffer(Buffer::Kind kind, std::size_t position, Value value, DType dtype, int innermost) {
+    lowered_.program.buffers.push_back({kind, static_cast<int>(position), dtype, value->elements()});
+    return {static_cast<int>(lowered_.program.buffers.size()) - 1, dtype, innermost};
+  }
+
+  /// Gives the place of each result.
+  std::vector<Place> place_boundary() {
+    const auto row_major = [&](Buffer::Kind kind, std::size_t position, Value value) {
+      return add_buffer(kind, position, value, value->dtype(), std::max(value->rank() - 1, 0));
+    };
+    for (std::size_t i = 0; i < graph_.inputs.size(); ++i) {
+      places_[graph_.inputs[i]->id] = row_major(Buffer::Kind::input, i, graph_.inputs[i]);
+    }
+    for (std::size_t i = 0; i < graph_.states.size(); ++i) {
+      places_[graph_.states[i].current->id] = row_major(Buffer::Kind::state, i, graph_.states[i].current);
+    }
+    std::vector<Place> places;
+    for (const Value result : graph_.results()) {
+      const std::size_t i = places.size();
+      places.push_back(row_major(i < graph_.outputs.size() ? Buffer::Kind::output : Buffer::Kind::temporary, i, result));
+      if (fusion_.is_written_directly[i] && !result->is(op::input)) places_[result->id] = places.back();
+    }
+    return places;
+  }
+
+  /// Besides the operands of products, their results are what is worth storing in half precision.
+  void narrow_products() {
+    const std::vector<bool> is_huge = may_be_huge(graph_);
+    for (const Group& group : fusion_.groups) {
+      if (!group.heavy || !group.owner || group.owner->dtype() != DType::f32 || is_huge[group.owner->id]) continue;
+      auto& storage = layouts_[group.owner->id].storage;
+      storage = storage.value_or(traits_.activation_storage(DType::f32));
+    }
+  }
+
+  Place place_of(Value value) {
+    std::optional<Place>& place = places_[value->id];
+    if (place) return *place;
+    const auto& [innermost, storage] = layouts_[value->id];
+    const DType dtype = storage.value_or(value->dtype());
+    const auto kind = value->is_static() ? Buffer::Kind::constant : Buffer::Kind::temporary;
+    place = add_buffer(kind, lowered_.constants.size(), value, dtype, innermost);
+    if (value->is_static()) lowered_.constants.push_back({value, dtype});
+    return *place;
+  }
+
+  Launch state_copy(const Place& next, Value current) {
+    const Expr each = sym::coordinate(0, current->elements());
+    return {.kernel = {.extents = {current->elements()},
+                       .outer_axes = 1,
+                       .buffers = {next.dtype, next.dtype},
+                       .body = {{.kind = Instruction::Kind::load, .dtype = next.dtype, .access = {0, each}}},
+                       .store = {.access = {1, each}}},
+            .buffers = {next.buffer, place_of(current).buffer},
+            .sources = {name_of(current)}};
+  }
+
+  void note_copied_states(const std::vector<Launch>& launches) {
+    for (const State& state : graph_.states) {
+      const int buffer = place_of(state.current).buffer;
+      const auto is_copy = [&](const Launch& launch) {
+        return launch.written() == buffer && launch.sources == std::vector{name_of(state.current)};
+      };
+      if (std::ranges::any_of(launches, is_copy)) lowered_.program.copied_states.push_back(name_of(state.current));
+    }
+  }
+
+  /// Symbols are renamed by position, so that layers of equal shape share one kernel.
+  void add_step(Launch launch) {
+    Program& program = lowered_.program;
+    Step step{.buffers = launch.buffers, .first_site = static_cast<int>(program.sites.size()), .sources = launch.sources};
+    program.sites.insert(program.sites.end(), launch.sites.begin(), launch.sites.end());
+    merge_axes(launch.kernel);
+    const sym::Substitution rename = [&](const sym::Atom& leaf) -> std::optional<Expr> {
+      if (leaf.kind != sym::Atom::Kind::symbol) return std::nullopt;
+      const auto number = std::ranges::find(step.sizes, Expr::of(&leaf)) - step.sizes.begin();
+      if (number == std::ssize(step.sizes)) step.sizes.push_back(Expr::of(&leaf));
+      return parameter(static_cast<int>(number));
+    };
+    const Exprs extents = sym::substitute(launch.kernel.extents, rename);
+    Kernel kernel = substituted(std::move(launch.kernel), rename);
+    kernel.extents = extents;
+    kernel.symbols = static_cast<int>(step.sizes.size());
+    const auto [entry, is_new] = kernel_numbers_.emplace(to_string(kernel), program.kernels.size());
+    if (is_new) program.kernels.push_back(std::move(kernel));
+    step.kernel = entry->second;
+    program.steps.push_back(std::move(step));
+  }
+
+  const Graph& graph_;
+  const passes::Traits& traits_;
+  std::vector<passes::Layout> layouts_;
+  Fusion fusion_;
+  std::vector<std::optional<Place>> places_;
+  std::map<std::string, int> kernel_numbers_;
+  Lowered lowered_;
+};
+
+}  // namespace
+
+Lowered lower(const Graph& graph, const passes::Traits& traits) { return Lowerer(graph, traits).run(); }
+
+}  // namespace ferrule::lir

@@ -1,0 +1,93 @@
+#include "kernel/phases.hpp"
+
+#include <algorithm>
+
+#include "graph/graph.hpp"
+
+namespace ferrule::lir {
+
+using Kind = Instruction::Kind;
+
+Phases phases_of(const Kernel& kernel) {
+  const Exprs inner = ir::part(ir::coordinates_of(kernel.extents), kernel.outer_axes, kernel.axes());
+  Phases phases{.is_inner = varies_with(kernel, inner)};
+  const int count = static_cast<int>(kernel.body.size());
+  for (int id = 0; id < count; ++id) {
+    int level = 0;
+    for (const int operand : kernel.body[id].dependencies()) level = std::max(level, phases.level[operand]);
+    if (kernel.body[id].kind == Kind::reduce) {
+      phases.reductions.resize(std::max<std::size_t>(phases.reductions.size(), level + 1));
+      phases.reductions[level++].push_back(id);
+    }
+    phases.level.push_back(level);
+  }
+  const std::vector<int> stored = kernel.store.dependencies();
+  phases.stores_inner = std::ranges::any_of(inner, [&](Expr along) { return kernel.store.access.offset.depends_on(along); }) ||
+                        std::ranges::any_of(stored, [&](int id) { return phases.is_inner[id]; });
+
+  // Each value is computed in the first walk that needs it.
+  const int last = static_cast<int>(phases.reductions.size());
+  std::vector<int> first_walk(count, last);
+  std::vector<int> last_walk(count, 0);
+  for (const int id : stored) last_walk[id] = last;
+  for (int id = count; id-- > 0;) {
+    const int walk = kernel.body[id].kind == Kind::reduce ? phases.level[id] - 1 : first_walk[id];
+    for (const int operand : kernel.body[id].dependencies()) {
+      first_walk[operand] = std::min(first_walk[operand], walk);
+      last_walk[operand] = std::max(last_walk[operand], walk);
+    }
+  }
+  phases.reused.resize(last + 1);
+  for (int id = 0; id < count; ++id) {
+    if (phases.is_inner[id] && last_walk[id] > first_walk[id]) phases.reused[first_walk[id]].push_back(id);
+  }
+  return phases;
+}
+
+std::optional<int> vector_axis_of(const Kernel& kernel) {
+  if (kernel.store.combine) return std::nullopt;
+  const auto merit = [&](int axis) {
+    double total = 0;
+    for (const Access& access : accesses_of(kernel)) {
+      const auto stride = sym::stride_along(access.offset, kernel.coordinate(axis));
+      // An access outside the inner loop happens far less often.
+      const bool is_inner = std::ranges::any_of(access.offset.leaves(), [&](const sym::Atom* leaf) {
+        return leaf->kind == sym::Atom::Kind::coordinate && leaf->number >= kernel.outer_axes;
+      });
+      total += (stride == 1 ? 1 : stride == 0 ? 0 : -1) * (is_inner ? 1 : 0.25);
+    }
+    // Short rows leave lanes empty.
+    return sym::estimate(kernel.extents[axis]) < 8 ? total - 2.5 : total;
+  };
+  std::optional<int> best;
+  if (kernel.outer_axes > 0) best = kernel.outer_axes - 1;
+  const int last = kernel.axes() - 1;
+  if (last >= kernel.outer_axes && !kernel.has(Kind::scan) && (!best || merit(last) >= merit(*best))) best = last;
+  return best;
+}
+
+bool Vectorized::varies_in(Expr e) const {
+  return std::ranges::any_of(e.leaves(), [&](const sym::Atom* leaf) {
+    return leaf == lane.atom() || (leaf->kind == sym::Atom::Kind::variable && varies[leaf->number]);
+  });
+}
+
+std::optional<Expr> Vectorized::stride_of(Expr e) const {
+  const auto stride = sym::stride_along(e, lane);
+  return stride && !varies_in(*stride) && !varies_in(e - *stride * lane) ? stride : std::nullopt;
+}
+
+Vectorized vectorize(const Kernel& kernel, std::optional<int> axis, Int width) {
+  if (!axis) return {kernel, 0, 0, std::vector<bool>(kernel.body.size())};
+  const Expr along = kernel.coordinate(*axis);
+  const Expr groups = sym::ceil_div(kernel.extents[*axis], width);
+  Vectorized result{.group = sym::coordinate(*axis, groups), .lane = sym::coordinate(kernel.axes(), width)};
+  result.kernel = substituted(kernel, sym::replacing(along, result.group * width + result.lane));
+  result.kernel.extents[*axis] = groups;
+  // Coordinates of extent 1 have vanished, so the question is put with one that stands for the axis.
+  const Exprs moving{along, sym::coordinate(*axis, 2)};
+  result.varies = width > 1 ? varies_with(kernel, moving) : std::vector<bool>(kernel.body.size());
+  return result;
+}
+
+}  // namespace ferrule::lir

@@ -1,0 +1,38 @@
+// Analyses that the schedules of every back end share.
+#pragma once
+
+#include "kernel/kernel.hpp"
+
+namespace ferrule::lir {
+
+/// A row kernel walks its inner axes once for each level of reductions that depend on each other, and once more if it
+/// stores along them.
+struct Phases {
+  std::vector<bool> is_inner;  ///< Whether each instruction changes along the inner axes.
+  std::vector<int> level;      ///< How many walks must finish before it can be computed.
+  std::vector<std::vector<int>> reductions;  ///< For each walk but the storing one.
+  bool stores_inner = false;
+  /// For each walk, what it computes that a later one needs again.
+  std::vector<std::vector<int>> reused;
+};
+Phases phases_of(const Kernel& kernel);
+
+/// The axis to put in vector lanes: the last outer or the last inner one, whichever is contiguous in more accesses.
+/// Nothing if the kernel must go element by element.
+std::optional<int> vector_axis_of(const Kernel& kernel);
+
+/// A kernel whose `axis` counts groups of `width` elements. `lane` is the position in a group.
+struct Vectorized {
+  Kernel kernel;
+  Expr group;
+  Expr lane;
+  std::vector<bool> varies;  ///< From lane to lane.
+
+  bool varies_in(Expr e) const;
+  /// The distance from one lane to the next, if that is the same for all lanes.
+  std::optional<Expr> stride_of(Expr e) const;
+  Expr first_lane(Expr e) const { return sym::substitute(e, sym::replacing(lane, 0)); }
+};
+Vectorized vectorize(const Kernel& kernel, std::optional<int> axis, Int width);
+
+}  // namespace ferrule::lir

@@ -1,0 +1,56 @@
+// Ops that the host runs between stretches of compiled code: control flow, sorting, and results whose size depends on
+// data. Such a size is a fresh symbol in the result's shape.
+#pragma once
+
+#include <functional>
+
+#include "ops/ops.hpp"
+
+namespace ferrule::ir {
+
+namespace op {
+/// (condition, captures of then..., captures of else...) {then, else}
+extern const Op branch;
+/// (trips, condition, carried..., captures...) {body, carried}. The body takes (iteration, carried..., captures...) and
+/// gives (condition, carried..., collected...).
+extern const Op loop;
+/// (branch or loop) {position, dtype, shape}: one of its results.
+extern const Op result;
+/// {function, dtype, shape}: see `host_functions.hpp`.
+extern const Op host_call;
+}  // namespace op
+
+/// Thrown by `branch` when the two sides' results differ in rank.
+struct RankMismatch : ModelError {
+  using ModelError::ModelError;
+};
+
+/// The callbacks build in the builder that they are given, and may use any value from outside it.
+using Region = std::function<Values(Builder&)>;
+Values branch(Builder& b, Value condition, const Region& then_region, const Region& else_region);
+
+struct LoopStep {
+  Value keep_going = nullptr;  ///< Null means always.
+  Values carried;
+  Values collected;
+};
+/// May be called more than once, until the shapes of the carried values settle.
+using LoopBody = std::function<LoopStep(Builder&, Value iteration, const Values& carried)>;
+/// Gives the last carried values, then each collected value stacked along a new first axis. Either limit may be null.
+Values loop(Builder& b, Value trips, Value condition, const Values& initial, const LoopBody& body);
+
+/// The elements of an integer tensor of fixed size, as symbols. A negative element fails the run.
+Exprs read_sizes(Builder& b, Value x);
+/// The same for elements of either sign.
+Exprs read_integers(Builder& b, Value x);
+/// The row-major offsets of the true elements, as i64[n].
+Value true_offsets(Builder& b, Value mask);
+/// The stable order along the last axis, as i64. NaN counts as the largest value.
+Value argsort(Builder& b, Value x, bool descending);
+/// The discrete Fourier transform along axis -2 of [..., n, 2], unscaled in both directions.
+Value fourier(Builder& b, Value x, bool inverse);
+/// Greedy non-maximum suppression. Boxes are f32[batch, n, 4] as two opposite corners, and scores f32[batch, classes, n].
+/// The limit is i64[] for each class, and the thresholds are f32[]. Gives i64[kept, 3]: batch, class and box.
+Value suppress_boxes(Builder& b, Value boxes, Value scores, Value limit, Value overlap_threshold, Value score_threshold);
+
+}  // namespace ferrule::ir

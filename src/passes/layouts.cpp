@@ -1,0 +1,121 @@
+#include "passes/layouts.hpp"
+
+#include <algorithm>
+
+namespace ferrule::passes {
+namespace {
+
+using namespace ir;
+
+/// The axis of a view or a gather along which it walks its operand's innermost axis most finely.
+std::optional<int> follow_index(const Node& node, int operand_innermost) {
+  if (node.input(0)->rank() == 0) return std::nullopt;
+  const Expr offset = offset_in(node.input(0)->shape(), operand_innermost, node.get<Exprs>("index"));
+  const Exprs position = coordinates_of(node.shape());
+  std::optional<int> best;
+  double least = 0;
+  for (int axis = 0; axis < node.rank(); ++axis) {
+    if (!offset.depends_on(position[axis])) continue;
+    // Steps are measured from the start, and averaged over a few so that repeated elements count.
+    constexpr Int steps = 4;
+    Exprs moved(node.rank(), 0);
+    const Expr start = sym::substitute(offset, sym::at(moved));
+    moved[axis] = steps;
+    const double step = std::abs(sym::estimate(sym::substitute(offset, sym::at(moved)) - start));
+    if (best && step > least) continue;
+    best = axis;
+    least = step;
+  }
+  return best;
+}
+
+/// Whether a view repeats its operand along some whole axis.
+bool is_broadcast(Value value) {
+  const View how = view_of(value);
+  return std::ranges::any_of(coordinates_of(how.shape), [&](Expr along) {
+    return along != 0 && std::ranges::none_of(how.index, [&](Expr e) { return e.depends_on(along); });
+  });
+}
+
+std::optional<int> follow_operands(const Node& node, const std::vector<Layout>& layouts) {
+  if (node.is(op::view) || node.is(op::gather)) return follow_index(node, layouts[node.input(0)->id].innermost);
+  if (!node.is(op::map) && !node.is(op::concat) && !node.is(op::reduce)) return std::nullopt;
+  for (const Value input : node.inputs) {
+    const int innermost = layouts[input->id].innermost;
+    if (!input->uses_inputs || is_broadcast(input)) continue;
+    if (innermost < node.rank() && !is_row_major(node.shape(), innermost)) return innermost;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Exprs in_memory_order(Exprs list, int innermost) {
+  if (!list.empty()) std::rotate(list.begin() + innermost, list.begin() + innermost + 1, list.end());
+  return list;
+}
+
+Expr offset_in(const Shape& shape, int innermost, const Exprs& position) {
+  return flatten(in_memory_order(position, innermost), in_memory_order(shape, innermost));
+}
+
+bool is_row_major(const Shape& shape, int innermost) {
+  return shape.empty() || shape[innermost] == 1 || sym::product(std::span(shape).subspan(innermost + 1)) == 1;
+}
+
+std::vector<Streamed> streamed_operands(const Node& node, const Traits& traits) {
+  const auto rows_of = [&](std::size_t position) {
+    return Streamed{position, node.input(position)->rank() - 1, traits.activation_storage(node.dtype())};
+  };
+  if (node.is_static()) return {};
+  if (node.is(op::scores)) return {rows_of(0), rows_of(1)};
+  if (node.is(op::attend)) return {rows_of(1)};
+  if (!node.is(op::contract)) return {};
+  const Value rhs = node.input(1);
+  const bool is_weight = viewed(rhs)->is_static();
+  return {rows_of(0), {1, rhs->rank() - (traits.panel_width ? 1 : 2),
+                       (is_weight ? traits.weight_storage : traits.activation_storage)(node.dtype())}};
+}
+
+std::optional<int> layout_for_streaming(Value operand, int axis) {
+  const Value source = viewed(operand);
+  const View how = view_of(operand);
+  const Expr along = sym::coordinate(axis, operand->extent(axis));
+  if (source->rank() == 0 || (!how.guards.empty() && (how.fill != 0 || !operand->extent(axis).constant())) ||
+      std::ranges::any_of(how.guards, [&](Expr guard) { return guard.depends_on(along); })) {
+    return std::nullopt;
+  }
+  for (int innermost = source->rank() - 1; innermost >= 0; --innermost) {
+    if (along == 0 || sym::stride_along(offset_in(source->shape(), innermost, how.index), along) == 1) return innermost;
+  }
+  return std::nullopt;
+}
+
+std::vector<bool> fixed_in_memory(const Graph& graph) {
+  std::vector<bool> is_fixed;
+  for (const Node& node : graph.nodes()) {
+    is_fixed.push_back(node.is(op::input) || node.is(op::contiguous) || node.is_static());
+  }
+  for (const Value result : graph.results()) is_fixed[result->id] = true;
+  return is_fixed;
+}
+
+std::vector<Layout> choose_layouts(const Graph& graph, const Traits& traits) {
+  std::vector<Layout> layouts(graph.nodes().size());
+  std::vector<std::optional<int>> demanded(layouts.size());
+  for (const Node& node : graph.nodes()) {
+    for (const auto& [position, axis, storage] : streamed_operands(node, traits)) {
+      const int id = viewed(node.input(position))->id;
+      layouts[id].storage = storage;
+      demanded[id] = layout_for_streaming(node.input(position), axis);
+    }
+  }
+  const std::vector<bool> is_fixed = fixed_in_memory(graph);
+  for (const Node& node : graph.nodes()) {
+    const auto chosen = is_fixed[node.id] ? std::nullopt : demanded[node.id] ? demanded[node.id] : follow_operands(node, layouts);
+    layouts[node.id].innermost = chosen.value_or(std::max(node.rank() - 1, 0));
+  }
+  return layouts;
+}
+
+}  // namespace ferrule::passes

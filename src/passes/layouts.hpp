@@ -1,0 +1,38 @@
+// How values lie in memory. A layout names the axis that is innermost; the others keep their order.
+#pragma once
+
+#include "ops/primitives.hpp"
+#include "passes/traits.hpp"
+
+namespace ferrule::passes {
+
+/// A list with the entry for the innermost axis moved to its end.
+Exprs in_memory_order(Exprs list, int innermost);
+Expr offset_in(const ir::Shape& shape, int innermost, const Exprs& position);
+/// Whether that layout is no different from row-major.
+bool is_row_major(const ir::Shape& shape, int innermost);
+
+/// An operand that a heavy op streams, and the axis along which it must be contiguous.
+struct Streamed {
+  std::size_t position;
+  int axis;
+  DType storage;
+};
+std::vector<Streamed> streamed_operands(const ir::Node& node, const Traits& traits);
+
+/// The layout of `viewed(operand)` in which `axis` of the operand is contiguous and unguarded, if there is one.
+std::optional<int> layout_for_streaming(ir::Value operand, int axis);
+
+/// Inputs, results and constants, whose layout and type are not the compiler's to choose.
+std::vector<bool> fixed_in_memory(const ir::Graph& graph);
+
+struct Layout {
+  int innermost = 0;
+  std::optional<DType> storage;  ///< Set where a heavy op demands one.
+};
+
+/// Heavy ops get the layouts that they stream. Every other value follows its operands, which is how a network of
+/// convolutions comes to be channels-last throughout.
+std::vector<Layout> choose_layouts(const ir::Graph& graph, const Traits& traits);
+
+}  // namespace ferrule::passes

@@ -1,0 +1,20 @@
+// The graph-to-graph passes, in the order that the pipeline runs them. Each has a file of its own.
+#pragma once
+
+#include "ops/ops.hpp"
+#include "passes/traits.hpp"
+
+namespace ferrule::passes {
+
+using ir::Graph;
+
+/// Folds small constants and index arithmetic, applies exact identities, and computes before broadcasting.
+Graph simplify(const Graph& graph);
+/// Finds product, elementwise ops, softmax, product, whatever views lie between them.
+Graph recognize_attention(const Graph& graph, const Traits& traits);
+/// Makes one product of those that share their left operand and whose results are only viewed, as Q, K and V are.
+Graph merge_siblings(const Graph& graph);
+/// Packs, pads or copies the operands of heavy ops until the back end can stream them.
+Graph arrange_operands(const Graph& graph, const Traits& traits);
+
+}  // namespace ferrule::passes

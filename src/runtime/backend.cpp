@@ -1,0 +1,41 @@
+#include "runtime/backend.hpp"
+
+#include <utility>
+
+namespace ferrule::runtime {
+
+KernelInfo describe_step(const lir::Program& program, const lir::Step& step) {
+  return {std::string(name_of(program.kernels[step.kernel].kind)), step.sources};
+}
+
+KernelProfile describe_step(const lir::Program& program, const lir::Step& step, const ir::Sizes& sizes) {
+  const lir::Kernel& kernel = program.kernels[step.kernel];
+  const Exprs& extents = kernel.extents;
+  KernelProfile profile{.kernel = describe_step(program, step)};
+  const Expr multiplications = kernel.kind == lir::Kernel::Kind::contract ? sym::product(extents)
+                               : kernel.kind == lir::Kernel::Kind::attention
+                                   ? extents[0] * extents[1] * extents[3] * (extents[2] + extents[4])
+                                   : 0;
+  profile.flops = 2 * static_cast<double>(evaluate_for(multiplications, sizes.of(step.sizes)));
+  for (const int buffer : step.buffers) profile.bytes += static_cast<double>(sizes.of(program.buffers[buffer].bytes()));
+  return profile;
+}
+
+std::vector<Tensor> types_of(std::span<const Tensor> tensors) {
+  std::vector<Tensor> types;
+  for (const Tensor& tensor : tensors) types.emplace_back(tensor.dtype(), tensor.shape(), nullptr);
+  return types;
+}
+
+Int evaluate_for(Expr e, std::span<const Int> parameters) {
+  return sym::evaluate(e, [&](const sym::Atom& symbol) { return parameters[lir::parameter_number(symbol)]; });
+}
+
+void raise_index_error(const lir::Program& program, lir::IndexError& error) {
+  if (error.site_plus_one == 0) return;
+  const auto [site_plus_one, index, extent] = std::exchange(error, {});
+  const std::string& source = program.sites.at(site_plus_one - 1);
+  fail<InputError>("{}{}index {} is out of range for an axis of size {}", source, source.empty() ? "" : ": ", index, extent);
+}
+
+}  // namespace ferrule::runtime

@@ -1,0 +1,40 @@
+// What a device plugs into the compiler.
+#pragma once
+
+#include "ferrule/options.hpp"
+#include "kernel/program.hpp"
+#include "passes/traits.hpp"
+#include "runtime/executable.hpp"
+
+namespace ferrule::runtime {
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  /// The processor that code is generated for.
+  virtual std::string target() const = 0;
+  virtual passes::Traits traits() const = 0;
+  /// Compiles the kernels without loading them, and gives their source.
+  virtual std::string code(const lir::Program& program) = 0;
+  /// `constants` are on the device already.
+  virtual std::unique_ptr<Executable> build(lir::Program program, std::vector<Tensor> constants) = 0;
+  /// It stays valid after the back end is gone.
+  virtual Transfer transfer() = 0;
+};
+
+/// Fills in everything about a launch but its time.
+KernelProfile describe_step(const lir::Program& program, const lir::Step& step, const ir::Sizes& sizes);
+KernelInfo describe_step(const lir::Program& program, const lir::Step& step);
+
+inline bool has_same_type(const Tensor& a, const Tensor& b) { return a.dtype() == b.dtype() && a.shape() == b.shape(); }
+/// The tensors without their elements.
+std::vector<Tensor> types_of(std::span<const Tensor> tensors);
+
+/// The value of an expression over a kernel's parameters.
+Int evaluate_for(Expr e, std::span<const Int> parameters);
+
+/// Throws `InputError` if a kernel has recorded one, and clears it.
+void raise_index_error(const lir::Program& program, lir::IndexError& error);
+
+}  // namespace ferrule::runtime

@@ -1,0 +1,121 @@
+#include "runtime/host_functions.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+
+#include "base/check.hpp"
+#include "base/number.hpp"
+
+namespace ferrule::runtime {
+namespace {
+
+using Operands = std::span<const Tensor>;
+
+Tensor tensor_of(const Ints& values, const Ints& shape) {
+  Tensor tensor(DType::i64, shape);
+  std::ranges::copy(values, tensor.values<Int>().begin());
+  return tensor;
+}
+
+Tensor read_sizes(Operands operands) {
+  Ints shape{0};
+  for (Int i = 0; i < operands[0].size(); ++i) {
+    shape.push_back(element(operands[0], i).integer);
+    if (shape.back() < 0 || shape.back() > Int{1} << 48) fail<InputError>("{} cannot be a size", shape.back());
+  }
+  return {DType::u8, shape, nullptr};
+}
+
+Tensor true_offsets(Operands operands) {
+  Ints offsets;
+  const std::span mask = operands[0].values<std::uint8_t>();
+  for (Int i = 0; i < std::ssize(mask); ++i) {
+    if (mask[i] != 0) offsets.push_back(i);
+  }
+  return tensor_of(offsets, {std::ssize(offsets)});
+}
+
+/// An integer that orders as the number does.
+Int sort_key(Number value, DType dtype) {
+  if (dtype == DType::u64) return value.integer ^ INT64_MIN;
+  if (!is_float(dtype)) return value.integer;
+  if (std::isnan(value.real)) return INT64_MAX;
+  const auto magnitude = std::bit_cast<Int>(std::abs(value.real));
+  return value.real < 0 ? -magnitude : magnitude;
+}
+
+template <bool descending>
+Tensor argsort(Operands operands) {
+  const Tensor& x = operands[0];
+  Tensor order(DType::i64, x.shape());
+  const Int width = x.shape().back();
+  std::vector<std::pair<Int, Int>> row(width);
+  for (Int start = 0, size = x.size(); start < size; start += width) {
+    for (Int i = 0; i < width; ++i) {
+      const Int key = sort_key(element(x, start + i), x.dtype());
+      row[i] = {descending ? ~key : key, i};
+    }
+    std::ranges::sort(row);
+    std::ranges::transform(row, order.values<Int>().begin() + start, [](const auto& entry) { return entry.second; });
+  }
+  return order;
+}
+
+float overlap(const float* a, const float* b) {
+  float shared = 1;
+  for (const int axis : {0, 1}) {
+    const auto [a_low, a_high] = std::minmax(a[axis], a[axis + 2]);
+    const auto [b_low, b_high] = std::minmax(b[axis], b[axis + 2]);
+    shared *= std::max(std::min(a_high, b_high) - std::max(a_low, b_low), 0.0F);
+  }
+  const auto area = [](const float* box) { return std::abs((box[2] - box[0]) * (box[3] - box[1])); };
+  return shared > 0 ? shared / (area(a) + area(b) - shared) : 0;
+}
+
+Tensor suppress_boxes(Operands operands) {
+  const Ints& shape = operands[1].shape();
+  const Int count = shape[2];
+  const Int limit = element(operands[2], 0).integer;
+  const double most_overlap = element(operands[3], 0).real;
+  const double least_score = element(operands[4], 0).real;
+  Ints selected;
+  for (Int row = 0; row < shape[0] * shape[1]; ++row) {
+    const float* boxes = operands[0].values<float>().data() + row / shape[1] * count * 4;
+    const float* scores = operands[1].values<float>().data() + row * count;
+    Ints candidates;
+    for (Int box = 0; box < count; ++box) {
+      if (scores[box] > least_score) candidates.push_back(box);
+    }
+    std::ranges::stable_sort(candidates, [&](Int a, Int b) { return scores[a] > scores[b]; });
+    Ints kept;
+    for (const Int box : candidates) {
+      if (std::ssize(kept) >= limit) break;
+      const auto covers = [&](Int other) { return overlap(boxes + box * 4, boxes + other * 4) > most_overlap; };
+      if (std::ranges::any_of(kept, covers)) continue;
+      kept.push_back(box);
+      selected.insert(selected.end(), {row / shape[1], row % shape[1], box});
+    }
+  }
+  return tensor_of(selected, {std::ssize(selected) / 3, 3});
+}
+
+}  // namespace
+
+HostFunction host_function(const std::string& name, std::size_t operands) {
+  static const std::map<std::pair<std::string, std::size_t>, HostFunction> functions{
+      {{"read_sizes", 1}, read_sizes},
+      {{"true_offsets", 1}, true_offsets},
+      {{"argsort", 1}, argsort<false>},
+      {{"argsort_descending", 1}, argsort<true>},
+      {{"fourier", 1}, [](Operands x) { return fourier_transform(x[0], false); }},
+      {{"inverse_fourier", 1}, [](Operands x) { return fourier_transform(x[0], true); }},
+      {{"suppress_boxes", 5}, suppress_boxes},
+  };
+  const auto found = functions.find({name, operands});
+  if (found == functions.end()) fail("no host function '{}' takes {} operands", name, operands);
+  return found->second;
+}
+
+}  // namespace ferrule::runtime

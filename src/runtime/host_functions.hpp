@@ -1,0 +1,19 @@
+// The few algorithms that are no composition of primitives. `ops/host.hpp` says what each one computes.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "ferrule/tensor.hpp"
+
+namespace ferrule::runtime {
+
+using HostFunction = Tensor (*)(std::span<const Tensor> operands);
+
+/// Throws `ModelError` unless a function has this name and takes that many operands.
+HostFunction host_function(const std::string& name, std::size_t operands);
+
+/// `fourier` and `inverse_fourier`: O(n log n) for every length.
+Tensor fourier_transform(const Tensor& signal, bool inverse);
+
+}  // namespace ferrule::runtime

@@ -1,0 +1,123 @@
+#include "runtime/kernel_cache.hpp"
+
+#define XXH_INLINE_ALL
+#include <unistd.h>
+#include <xxhash.h>
+
+#include <algorithm>
+#include <atomic>
+#include <fstream>
+#include <future>
+#include <mutex>
+#include <sstream>
+
+#include "base/check.hpp"
+#include "runtime/thread_pool.hpp"
+
+namespace ferrule::runtime {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::uintmax_t max_cache_bytes = std::uintmax_t{1} << 30;
+constexpr std::size_t hash_digits = 32;
+// The number is the format's version. An entry is the hash of its binary, then the binary.
+constexpr std::string_view extension = ".kernel1";
+
+std::atomic<std::size_t> hits;
+std::atomic<std::size_t> misses;
+
+std::optional<std::string> read_intact(const fs::path& path) {
+  std::ostringstream stream;
+  stream << std::ifstream(path, std::ios::binary).rdbuf();
+  std::string entry = std::move(stream).str();
+  if (entry.size() < hash_digits || !entry.starts_with(content_hash(std::string_view(entry).substr(hash_digits)))) return {};
+  return entry.erase(0, hash_digits);
+}
+
+}  // namespace
+
+std::string content_hash(std::string_view text) {
+  const XXH128_hash_t hash = XXH3_128bits(text.data(), text.size());
+  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+}
+
+KernelCache::KernelCache(const std::string& directory) : directory_(directory) {}
+
+// Other processes may read at any moment, so an entry appears whole or not at all. A cache that cannot be written
+// only costs time.
+void KernelCache::write(const fs::path& path, const std::string& binary) const {
+  std::error_code ignored;
+  fs::create_directories(directory_, ignored);
+  const fs::path draft = fmt::format("{}.{}", path.string(), gettid());
+  std::ofstream(draft, std::ios::binary) << content_hash(binary) << binary;
+  fs::rename(draft, path, ignored);
+}
+
+std::vector<std::string> KernelCache::compile_all(const std::vector<std::string>& sources, const std::string& recipe,
+                                                  const std::function<std::string(const std::string&)>& compile) const {
+  std::vector<std::string> binaries(sources.size());
+  std::vector<std::pair<std::size_t, fs::path>> missing;
+  for (std::size_t i = 0; i < sources.size(); ++i) {
+    const fs::path path = directory_ / (content_hash(recipe + '\n' + sources[i]) + std::string(extension));
+    if (auto found = directory_.empty() ? std::nullopt : read_intact(path)) {
+      binaries[i] = std::move(*found);
+      std::error_code ignored;
+      fs::last_write_time(path, fs::file_time_type::clock::now(), ignored);
+    } else {
+      missing.emplace_back(i, path);
+    }
+  }
+  hits += sources.size() - missing.size();
+  misses += missing.size();
+
+  std::atomic<std::size_t> next = 0;
+  const auto work = [&] {
+    for (std::size_t job = next++; job < missing.size(); job = next++) {
+      const auto& [i, path] = missing[job];
+      binaries[i] = compile(sources[i]);
+      if (!directory_.empty()) write(path, binaries[i]);
+    }
+  };
+  std::vector<std::future<void>> helpers;
+  const std::size_t threads = std::min<std::size_t>(allowed_threads(), missing.size());
+  for (std::size_t i = 1; i < threads; ++i) helpers.push_back(std::async(std::launch::async, work));
+  work();
+  for (auto& helper : helpers) helper.get();
+  // Listing a large cache is slow, so it is done when a process first adds to it, and then now and again.
+  if (static std::atomic<std::size_t> additions; !missing.empty() && additions++ % 256 == 0) trim();
+  return binaries;
+}
+
+std::vector<fs::directory_entry> KernelCache::entries() const {
+  std::vector<fs::directory_entry> found;
+  std::error_code ignored;
+  for (const auto& entry : fs::directory_iterator(directory_, ignored)) {
+    if (entry.path().extension() == extension) found.push_back(entry);
+  }
+  return found;
+}
+
+void KernelCache::trim() const {
+  std::error_code error;
+  std::vector<std::pair<fs::file_time_type, fs::directory_entry>> newest_first;
+  for (const auto& entry : entries()) newest_first.emplace_back(entry.last_write_time(error), entry);
+  std::ranges::sort(newest_first, std::greater{});
+  std::uintmax_t total = 0;
+  for (const auto& [time, entry] : newest_first) {
+    if (const std::uintmax_t size = entry.file_size(error); !error) total += size;
+    if (total > max_cache_bytes) fs::remove(entry, error);
+  }
+}
+
+CacheStats KernelCache::stats() const { return {hits, misses, entries().size()}; }
+
+void KernelCache::clear() const {
+  for (const auto& entry : entries()) {
+    std::error_code error;
+    fs::remove(entry, error);
+    if (error) fail<OptionError>("cannot remove {}: {}", entry.path().string(), error.message());
+  }
+}
+
+}  // namespace ferrule::runtime

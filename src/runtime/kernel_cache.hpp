@@ -1,0 +1,36 @@
+// Compiled kernels on disk, found by a hash of their source and of everything else that shapes them.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "ferrule/model.hpp"
+
+namespace ferrule::runtime {
+
+/// 32 hexadecimal digits.
+std::string content_hash(std::string_view text);
+
+class KernelCache {
+ public:
+  /// With an empty directory, nothing is kept.
+  explicit KernelCache(const std::string& directory);
+
+  /// The binary for each source. Those not found are compiled in parallel. `recipe` names the compiler and its settings.
+  std::vector<std::string> compile_all(const std::vector<std::string>& sources, const std::string& recipe,
+                                       const std::function<std::string(const std::string&)>& compile) const;
+
+  CacheStats stats() const;
+  void clear() const;
+
+ private:
+  std::vector<std::filesystem::directory_entry> entries() const;
+  void write(const std::filesystem::path& path, const std::string& binary) const;
+  void trim() const;
+
+  std::filesystem::path directory_;
+};
+
+}  // namespace ferrule::runtime
