@@ -45,6 +45,8 @@ add_library(ferrule_objects OBJECT ${sources})
 target_include_directories(ferrule_objects PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR}
                            PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 target_include_directories(ferrule_objects SYSTEM PRIVATE ${llvm_include})
+target_precompile_headers(ferrule_objects PRIVATE <algorithm> <deque> <filesystem> <functional> <map> <memory> <optional>
+                          <set> <span> <unordered_map> <variant> <vector> <fmt/format.h> <fmt/ranges.h>)
 target_compile_options(ferrule_objects PRIVATE -ffunction-sections -fdata-sections)
 target_link_libraries(ferrule_objects PUBLIC fmt::fmt nlohmann_json::nlohmann_json ${llvm_libraries} z zstd
                       Threads::Threads ${CMAKE_DL_LIBS})

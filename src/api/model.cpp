@@ -54,7 +54,8 @@ class CompiledModel {
       const Device device = inputs[i].device();
       if (device.kind == Device::Kind::cpu) continue;
       if (device != options_.device()) {
-        fail<InputError>("input '{}' is on cuda:{}, and the model was compiled for another device", manifest.inputs[i].name, device.index);
+        fail<InputError>("input '{}' is on cuda:{}, and the model was compiled for another device",
+                         manifest.inputs[i].name, device.index);
       }
       context.outputs_on = device;
     }
@@ -95,7 +96,8 @@ class CompiledModel {
       for (std::size_t i = 0; i < inputs.size(); ++i) {
         if (!decided_.inputs.contains(manifest.inputs[i].name)) continue;
         const Tensor values = transfer_(inputs[i], {}, stream);
-        text += fmt::format("{}{}", values.shape(), std::string_view(static_cast<const char*>(values.data()), values.bytes()));
+        text += fmt::format("{}{}", values.shape(),
+                            std::string_view(static_cast<const char*>(values.data()), values.bytes()));
       }
       return std::pair(decided_.inputs.size() + decided_.symbols.size(), text);
     };
@@ -104,7 +106,8 @@ class CompiledModel {
     for (Tensor& input : readable) input = transfer_(input, {}, stream);
     const ir::Graph graph = source_->import_for(readable, decided_);
     if (variants_.size() == max_variants) variants_.erase(variants_.begin());
-    auto variant = std::make_shared<Variant>(Variant{compiler::Compiler(options_).compile(graph), source_->manifest(graph).states});
+    auto variant = std::make_shared<Variant>(
+        Variant{compiler::Compiler(options_).compile(graph), source_->manifest(graph).states});
     return variants_[key()] = std::move(variant);
   }
 

@@ -15,7 +15,8 @@ class Interpreted final : public runtime::Executable {
  public:
   explicit Interpreted(ir::Graph graph) : graph_(std::move(graph)) {}
 
-  std::vector<Tensor> run(std::span<const Tensor> inputs, std::span<Tensor> states, const runtime::RunContext&) const override {
+  std::vector<Tensor> run(std::span<const Tensor> inputs, std::span<Tensor> states,
+                          const runtime::RunContext&) const override {
     std::vector<Tensor> fed(inputs.begin(), inputs.end());
     fed.insert(fed.end(), states.begin(), states.end());
     std::vector<Tensor> results = ir::interpret(graph_, fed);
@@ -57,9 +58,10 @@ std::vector<Tensor> interpret(const Source& source, const Feeds& feeds) {
   std::vector<Tensor> states(fed.begin() + std::ssize(inputs), fed.end());
   onnx::Undecided decided;
   const auto executable = compiler::compile_in_stages(
-      loaded.import_for(inputs, decided), {.compile = [](const ir::Graph& graph) { return std::make_unique<Interpreted>(graph); },
-                                           .note_host_op = [](const ir::Node&) {},
-                                           .transfer = [](const Tensor& tensor, Device, void*) { return tensor; }});
+      loaded.import_for(inputs, decided),
+      {.compile = [](const ir::Graph& graph) { return std::make_unique<Interpreted>(graph); },
+       .note_host_op = [](const ir::Node&) {},
+       .transfer = [](const Tensor& tensor, Device, void*) { return tensor; }});
   std::vector<Tensor> results = executable->run(inputs, states, {});
   results.insert(results.end(), states.begin(), states.end());
   // A result may be one of the source's constants.

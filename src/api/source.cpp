@@ -58,13 +58,15 @@ LoadedSource::LoadedSource(const Source& source, const CompileOptions& options) 
     if (path) prefix_ = path->string() + ": ";
     naming_file(prefix_, [&] {
       constexpr std::string_view byte_order_mark = "\xef\xbb\xbf";
-      const std::string_view text = bytes.text().substr(bytes.text().starts_with(byte_order_mark) ? byte_order_mark.size() : 0);
+      const std::string_view text =
+          bytes.text().substr(bytes.text().starts_with(byte_order_mark) ? byte_order_mark.size() : 0);
       if (text.starts_with(ir::text_magic)) {
         graph_ = ir::parse(text, ir::op::named);
         ir::verify(*graph_);
         graph_ = ir::with_indices_in_range(*graph_);
       } else {
-        proto_ = onnx::parse_model(bytes, path ? std::optional(std::filesystem::absolute(*path).parent_path()) : std::nullopt);
+        proto_ = onnx::parse_model(bytes,
+                                   path ? std::optional(std::filesystem::absolute(*path).parent_path()) : std::nullopt);
       }
     });
   }
@@ -73,7 +75,8 @@ LoadedSource::LoadedSource(const Source& source, const CompileOptions& options) 
   for (ir::Port& port : inputs_) port.type.shape = sym::substitute(port.type.shape, sizes_from(import_options.sizes));
 }
 
-std::variant<ir::Graph, onnx::Undecided> LoadedSource::import(const onnx::Undecided& decided, std::span<const Tensor> inputs) const {
+std::variant<ir::Graph, onnx::Undecided> LoadedSource::import(const onnx::Undecided& decided,
+                                                              std::span<const Tensor> inputs) const {
   onnx::ImportOptions options = import_options;
   if (!inputs.empty()) {
     const ir::Sizes sizes(inputs_, inputs, {});
@@ -83,7 +86,8 @@ std::variant<ir::Graph, onnx::Undecided> LoadedSource::import(const onnx::Undeci
     }
   }
   return naming_file(prefix_, [&] {
-    auto imported = graph_ ? without_dead_nodes(substitute(*graph_, sizes_from(options.sizes))) : import_model(*proto_, options);
+    auto imported =
+        graph_ ? without_dead_nodes(substitute(*graph_, sizes_from(options.sizes))) : import_model(*proto_, options);
     if (const auto* graph = std::get_if<ir::Graph>(&imported)) ir::verify(*graph);
     return imported;
   });
@@ -105,8 +109,8 @@ ir::Graph LoadedSource::import_whole() const {
   auto imported = import();
   if (auto* needs = std::get_if<onnx::Undecided>(&imported)) {
     needs->inputs.merge(needs->symbols);
-    fail("{}the structure of {} depends on the value of {}, so there is no program until a run gives it", prefix_, needs->node,
-         fmt::join(needs->inputs, ", "));
+    fail("{}the structure of {} depends on the value of {}, so there is no program until a run gives it", prefix_,
+         needs->node, fmt::join(needs->inputs, ", "));
   }
   return std::get<ir::Graph>(imported);
 }
@@ -136,11 +140,13 @@ std::vector<Tensor> in_order(const Feeds& feeds, const std::vector<TensorInfo>& 
     return ports.empty() ? "no inputs" : fmt::to_string(fmt::join(names, ", "));
   };
   for (const auto& [name, tensor] : feeds) {
-    if (std::ranges::count(ports, name, &TensorInfo::name) == 0) fail<InputError>("there is no input '{}'. The model takes {}", name, listed());
+    if (std::ranges::count(ports, name, &TensorInfo::name) == 0)
+      fail<InputError>("there is no input '{}'. The model takes {}", name, listed());
   }
   std::vector<Tensor> tensors;
   for (const TensorInfo& port : ports) {
-    if (!feeds.contains(port.name)) fail<InputError>("the input '{}' is missing. The model takes {}", port.name, listed());
+    if (!feeds.contains(port.name))
+      fail<InputError>("the input '{}' is missing. The model takes {}", port.name, listed());
     tensors.push_back(feeds.at(port.name));
   }
   return tensors;

@@ -11,7 +11,8 @@ class LoadedSource {
   LoadedSource(const Source& source, const CompileOptions& options);
 
   /// The graph, once the inputs and symbols in `decided` have the values that `inputs` give them.
-  std::variant<ir::Graph, onnx::Undecided> import(const onnx::Undecided& decided = {}, std::span<const Tensor> inputs = {}) const;
+  std::variant<ir::Graph, onnx::Undecided> import(const onnx::Undecided& decided = {},
+                                                  std::span<const Tensor> inputs = {}) const;
   /// Imports until nothing is undecided, and adds what mattered to `decided`.
   ir::Graph import_for(std::span<const Tensor> inputs, onnx::Undecided& decided) const;
   /// Throws `ModelError` if the structure depends on inputs.

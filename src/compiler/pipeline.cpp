@@ -117,7 +117,8 @@ std::vector<Tensor> Compiler::prepare(const std::vector<lir::Constant>& constant
     bytes += (size + constant_alignment - 1) / constant_alignment * constant_alignment;
   }
   const auto slice = [](const Tensor& block, ir::Value value, std::size_t offset) {
-    return Tensor(value->dtype(), *ir::fixed_sizes(value->shape()), static_cast<std::byte*>(block.data()) + offset, block.owner(), block.device());
+    return Tensor(value->dtype(), *ir::fixed_sizes(value->shape()), static_cast<std::byte*>(block.data()) + offset,
+                  block.owner(), block.device());
   };
 
   if (!offsets.empty()) {

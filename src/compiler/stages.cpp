@@ -173,7 +173,8 @@ class Staged final : public runtime::Executable {
   Staged(const Graph& graph, const StageTools& tools)
       : sequence_(plan(graph, tools)), transfer_(tools.transfer), device_(tools.device) {}
 
-  Tensors run(std::span<const Tensor> inputs, std::span<Tensor> states, const runtime::RunContext& context) const override {
+  Tensors run(std::span<const Tensor> inputs, std::span<Tensor> states,
+              const runtime::RunContext& context) const override {
     Tensors fed(inputs.begin(), inputs.end());
     fed.insert(fed.end(), states.begin(), states.end());
     Tensors results = run_sequence(sequence_, fed, Sizes(sequence_.ports, fed, {}), context);
@@ -193,7 +194,9 @@ class Staged final : public runtime::Executable {
   using Context = runtime::RunContext;
 
   Tensor on_host(const Tensor& tensor, const Context& context) const { return transfer_(tensor, {}, context.stream); }
-  Int integer(const Tensor& tensor, const Context& context) const { return element(on_host(tensor, context), 0).integer; }
+  Int integer(const Tensor& tensor, const Context& context) const {
+    return element(on_host(tensor, context), 0).integer;
+  }
 
   Tensor stacked(const Tensors& pieces, const Ints& shape, const Context& context) const {
     Tensor result(pieces.front().dtype(), shape);
@@ -239,7 +242,8 @@ class Staged final : public runtime::Executable {
     if (stage.op == &op::loop) return run_loop(stage, std::move(operands), sizes, context);
     if (stage.op == &op::branch) {
       const Int split = 1 + std::ssize(stage.regions[0].inputs);
-      if (integer(operands[0], context) != 0) return run_sequence(stage.regions[0], part(operands, 1, split), sizes, context);
+      if (integer(operands[0], context) != 0)
+        return run_sequence(stage.regions[0], part(operands, 1, split), sizes, context);
       return run_sequence(stage.regions[1], part(operands, split, std::ssize(operands)), sizes, context);
     }
     for (Tensor& operand : operands) operand = on_host(operand, context);

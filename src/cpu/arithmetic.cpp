@@ -16,7 +16,8 @@ Operand library_call(Function& f, std::string_view name, const Operands& operand
   for (int lane = 0; lane < lanes; ++lane) {
     Operands arguments;
     for (const Operand& operand : operands) arguments.push_back(f.convert("fpext", f.extract(operand, lane), "double"));
-    result = f.insert(result, f.convert("fptrunc", f.call(std::string(name), {"double"}, arguments), type.element), lane);
+    result =
+        f.insert(result, f.convert("fptrunc", f.call(std::string(name), {"double"}, arguments), type.element), lane);
   }
   return result;
 }
@@ -25,15 +26,21 @@ Operand cast(Function& f, const Operand& x, DType from, DType to) {
   const Type target = register_type(to);
   if (to == DType::boolean) return f.compare(is_float(from) ? "fcmp une" : "icmp ne", x, constant({}, from));
   if (is_float(to)) {
-    const char* op = is_float(from) ? (to == DType::f64 ? "fpext" : "fptrunc") : is_signed_integer(from) ? "sitofp" : "uitofp";
+    const char* op = is_float(from)            ? (to == DType::f64 ? "fpext" : "fptrunc")
+                     : is_signed_integer(from) ? "sitofp"
+                                               : "uitofp";
     return from_memory(f, to_memory(f, f.convert(op, x, target.element), to), to);
   }
   if (is_float(from)) {
     // Through a wider integer, so that a value out of range wraps, as it does in NumPy.
-    const Operand wide = f.convert(to == DType::u64 ? "fptoui" : "fptosi", x, bits_of(to) < 32 || to == DType::i32 ? "i32" : "i64");
+    const Operand wide =
+        f.convert(to == DType::u64 ? "fptoui" : "fptosi", x, bits_of(to) < 32 || to == DType::i32 ? "i32" : "i64");
     return f.convert("trunc", f.unary("freeze", wide), target.element);
   }
-  return f.convert(bits_of(to) < bits_of(from) ? "trunc" : is_signed_integer(from) ? "sext" : "zext", x, target.element);
+  return f.convert(bits_of(to) < bits_of(from) ? "trunc"
+                   : is_signed_integer(from)   ? "sext"
+                                               : "zext",
+                   x, target.element);
 }
 
 Operand apply_to_floats(Function& f, Scalar op, DType dtype, const Operand& a, const Operand& b) {
@@ -73,7 +80,8 @@ Operand divide(Function& f, Scalar op, bool is_signed, const Operand& a, const O
   const auto number = [&](Int value) { return integer(value, b.type); };
   Operand is_special = f.compare("icmp eq", b, number(0));
   if (is_signed) is_special = f.binary("or", is_special, f.compare("icmp eq", b, number(-1)));
-  const Operand result = f.binary(fmt::format("{}{}", is_signed ? "s" : "u", info_of(op).name), a, f.select(is_special, number(1), b));
+  const Operand result =
+      f.binary(fmt::format("{}{}", is_signed ? "s" : "u", info_of(op).name), a, f.select(is_special, number(1), b));
   return op == Scalar::rem ? result : f.select(is_special, f.binary("mul", a, b), result);
 }
 
@@ -141,7 +149,8 @@ Operand constant(Number number, DType dtype) {
 Operand apply(Function& f, Scalar op, DType from, DType to, const Operands& operands) {
   const Operand& a = operands.front();
   if (op == Scalar::cast) return cast(f, a, from, to);
-  if (op == Scalar::bitcast) return from_memory(f, f.convert("bitcast", to_memory(f, a, from), memory_type(to).element), to);
+  if (op == Scalar::bitcast)
+    return from_memory(f, f.convert("bitcast", to_memory(f, a, from), memory_type(to).element), to);
   if (op == Scalar::select) return f.select(a, operands[1], operands[2]);
   return (is_float(from) ? apply_to_floats : apply_to_integers)(f, op, from, a, operands.back());
 }

@@ -1,7 +1,8 @@
 // Attention, for a block of queries at a time. Its scores never leave the cache.
 //
-// Lanes run along the queries. So keys and values are only ever broadcast, from wherever they lie, and the softmax needs
-// no reduction across lanes. The price is to transpose the block of queries on the way in and its result on the way out.
+// Lanes run along the queries. So keys and values are only ever broadcast, from wherever they lie, and the softmax
+// needs no reduction across lanes. The price is to transpose the block of queries on the way in and its result on the
+// way out.
 #include <algorithm>
 #include <limits>
 
@@ -85,7 +86,9 @@ class AttentionSchedule {
   }
   /// Scratch matrices have one column for each query of the block.
   Operand row_of(const Operand& matrix, const Operand& row) { return f_.address(matrix, f32, f_.mul(row, block_)); }
-  Operand vector_at(const Operand& row, int column) { return f_.load(f32.times(lanes_), f_.address(row, f32, column * lanes_)); }
+  Operand vector_at(const Operand& row, int column) {
+    return f_.load(f32.times(lanes_), f_.address(row, f32, column * lanes_));
+  }
 
   /// The start of a row of q, k or v.
   Operand stream_row(int stream, const Operand& row) {
@@ -99,16 +102,19 @@ class AttentionSchedule {
   void gather_queries() {
     f_.loop(0, block_, lanes_, [&](const Operand& first) {
       Operands starts;
-      for (int i = 0; i < lanes_; ++i) starts.push_back(stream_row(0, f_.add(first_query_, f_.min(f_.add(first, i), f_.sub(query_count_, 1)))));
+      for (int i = 0; i < lanes_; ++i)
+        starts.push_back(stream_row(0, f_.add(first_query_, f_.min(f_.add(first, i), f_.sub(query_count_, 1)))));
       f_.loop(0, key_width_, lanes_, [&](const Operand& column) {
         const Operand exists = f_.less(f_.add(lane_numbers(i64.times(lanes_)), column), key_width_);
         Operands square;
         for (const Operand& start : starts) {
           const Operand from = f_.address(start, f32, column);
-          square.push_back(key_width_ % lanes_ == 0 ? f_.load(f32.times(lanes_), from) : f_.masked_load(f32.times(lanes_), from, exists));
+          square.push_back(key_width_ % lanes_ == 0 ? f_.load(f32.times(lanes_), from)
+                                                    : f_.masked_load(f32.times(lanes_), from, exists));
         }
         square = transposed(f_, square);
-        for (int i = 0; i < lanes_; ++i) f_.store(square[i], f_.address(row_of(queries_, f_.add(column, i)), f32, first));
+        for (int i = 0; i < lanes_; ++i)
+          f_.store(square[i], f_.address(row_of(queries_, f_.add(column, i)), f32, first));
       });
     });
   }
@@ -116,11 +122,13 @@ class AttentionSchedule {
   void multiply_by_keys() {
     f_.loop(0, keys_, tile_rows_, [&](const Operand& first_key) {
       Operands starts;
-      for (int i = 0; i < tile_rows_; ++i) starts.push_back(stream_row(1, f_.min(f_.add(first_key, i), f_.sub(keys_, 1))));
+      for (int i = 0; i < tile_rows_; ++i)
+        starts.push_back(stream_row(1, f_.min(f_.add(first_key, i), f_.sub(keys_, 1))));
       Tile tile(f_, tile_rows_, query_vectors, lanes_);
       unrolled_loop(f_, key_width_, key_width_, unroll, [&](const Operand& base, int offset) {
-        tile.accumulate([&](int key) { return f_.load(f32, f_.address(f_.address(starts[key], f32, base), f32, offset)); },
-                        [&](int column) { return vector_at(row_of(row_of(queries_, base), offset), column); });
+        tile.accumulate(
+            [&](int key) { return f_.load(f32, f_.address(f_.address(starts[key], f32, base), f32, offset)); },
+            [&](int column) { return vector_at(row_of(row_of(queries_, base), offset), column); });
       });
       tile.store(row_of(scores_, first_key));
     });
@@ -128,17 +136,19 @@ class AttentionSchedule {
 
   /// Replaces the scores by the logits, and gives each query's largest.
   Operand compute_logits(const Operand& query_block) {
-    const BodyEmitter whole = BodyEmitter(f_, by_query_, block_).with(kernel_.coordinate(0), head_).with(by_query_.group, query_block);
+    const BodyEmitter whole =
+        BodyEmitter(f_, by_query_, block_).with(kernel_.coordinate(0), head_).with(by_query_.group, query_block);
     const Variable peak = f_.variable(real(-std::numeric_limits<double>::infinity(), f32.times(block_)));
-    for_each_group(f_, whole, 0, kernel_.extents[1], block_, query_block, f_.add(query_block, 1), [&](BodyEmitter& group, const Operand&) {
-      f_.loop(0, keys_, 1, [&](const Operand& key) {
-        BodyEmitter emitter = group.with(kernel_.coordinate(3), key);
-        emitter.set(find(Instruction::Kind::score), f_.load(peak.type, row_of(scores_, key)));
-        const Operand logit = emitter.value(kernel_.logit());
-        f_.store(logit, row_of(scores_, key));
-        f_.set(peak, f_.select(f_.compare("fcmp ogt", logit, f_.get(peak)), logit, f_.get(peak)));
-      });
-    });
+    for_each_group(f_, whole, 0, kernel_.extents[1], block_, query_block, f_.add(query_block, 1),
+                   [&](BodyEmitter& group, const Operand&) {
+                     f_.loop(0, keys_, 1, [&](const Operand& key) {
+                       BodyEmitter emitter = group.with(kernel_.coordinate(3), key);
+                       emitter.set(find(Instruction::Kind::score), f_.load(peak.type, row_of(scores_, key)));
+                       const Operand logit = emitter.value(kernel_.logit());
+                       f_.store(logit, row_of(scores_, key));
+                       f_.set(peak, f_.select(f_.compare("fcmp ogt", logit, f_.get(peak)), logit, f_.get(peak)));
+                     });
+                   });
     return f_.get(peak);
   }
 
@@ -178,21 +188,25 @@ class AttentionSchedule {
     BodyEmitter head = BodyEmitter(f_, by_column_, lanes_).with(kernel_.coordinate(0), head_);
     f_.loop(0, query_count_, lanes_, [&](const Operand& first) {
       const Operand scale = f_.load(f32.times(lanes_), f_.address(totals, f32, first));
-      for_each_group(f_, head, by_column_.group, value_width_, lanes_, 0, round_up(value_width_) / lanes_, [&](BodyEmitter& group, const Operand& number) {
-        Operands square;
-        for (int i = 0; i < lanes_; ++i) {
-          const Operand row = row_of(row_of(results_, f_.mul(number, lanes_)), i);
-          const Operand scaled = f_.binary("fmul", f_.load(scale.type, f_.address(row, f32, first)), scale);
-          square.push_back(kernel_.zero_masked_rows ? f_.select(f_.compare("fcmp uno", scale, scale), real(0), scaled) : scaled);
-        }
-        square = transposed(f_, square);
-        for (int i = 0; i < lanes_; ++i) f_.store(square[i], f_.address(square_rows, f32, i * lanes_));
-        f_.loop(0, f_.min(f_.sub(query_count_, first), lanes_), 1, [&](const Operand& row) {
-          BodyEmitter element = group.with(kernel_.coordinate(1), f_.add(f_.add(first_query_, first), row));
-          element.set(find(Instruction::Kind::product), f_.load(scale.type, f_.address(square_rows, f32, f_.mul(row, lanes_))));
-          element.store();
-        });
-      });
+      for_each_group(
+          f_, head, by_column_.group, value_width_, lanes_, 0, round_up(value_width_) / lanes_,
+          [&](BodyEmitter& group, const Operand& number) {
+            Operands square;
+            for (int i = 0; i < lanes_; ++i) {
+              const Operand row = row_of(row_of(results_, f_.mul(number, lanes_)), i);
+              const Operand scaled = f_.binary("fmul", f_.load(scale.type, f_.address(row, f32, first)), scale);
+              square.push_back(
+                  kernel_.zero_masked_rows ? f_.select(f_.compare("fcmp uno", scale, scale), real(0), scaled) : scaled);
+            }
+            square = transposed(f_, square);
+            for (int i = 0; i < lanes_; ++i) f_.store(square[i], f_.address(square_rows, f32, i * lanes_));
+            f_.loop(0, f_.min(f_.sub(query_count_, first), lanes_), 1, [&](const Operand& row) {
+              BodyEmitter element = group.with(kernel_.coordinate(1), f_.add(f_.add(first_query_, first), row));
+              element.set(find(Instruction::Kind::product),
+                          f_.load(scale.type, f_.address(square_rows, f32, f_.mul(row, lanes_))));
+              element.store();
+            });
+          });
     });
   }
 
@@ -217,6 +231,8 @@ class AttentionSchedule {
 
 }  // namespace
 
-Schedule schedule_attention(const Kernel& kernel, const Target& target) { return AttentionSchedule(kernel, target).build(); }
+Schedule schedule_attention(const Kernel& kernel, const Target& target) {
+  return AttentionSchedule(kernel, target).build();
+}
 
 }  // namespace ferrule::cpu

@@ -23,13 +23,17 @@ class CpuBackend final : public runtime::Backend {
   // Products always compute in f32. Half precision halves the weights, which is what bounds a few rows' speed.
   passes::Traits traits() const override {
     const Precision precision = options_.precision();
-    const DType narrow = precision == Precision::f16 ? DType::f16 : precision == Precision::bf16 ? DType::bf16 : DType::f32;
+    const DType narrow = precision == Precision::f16    ? DType::f16
+                         : precision == Precision::bf16 ? DType::bf16
+                                                        : DType::f32;
     return {.activation_storage = [](DType) { return DType::f32; },
             .weight_storage = [=](DType product) { return product == DType::f32 ? narrow : product; },
             .panel_width = [target = target_](Int columns) { return panel_width(columns, target); },
-            .fuses_attention = [](DType product, Int key_width, Int value_width) {
-              return product != DType::f64 && std::min(key_width, value_width) > 0 && std::max(key_width, value_width) <= max_head_width;
-            }};
+            .fuses_attention =
+                [](DType product, Int key_width, Int value_width) {
+                  return product != DType::f64 && std::min(key_width, value_width) > 0 &&
+                         std::max(key_width, value_width) <= max_head_width;
+                }};
   }
 
   std::string code(const lir::Program& program) override {
@@ -77,8 +81,11 @@ class CpuBackend final : public runtime::Backend {
   }
 
   std::vector<std::string> compile(const std::vector<std::string>& sources) const {
-    const std::string recipe = fmt::format("LLVM {} {} {} O{}", llvm_version(), target_.name, target_.features, options_.opt_level());
-    return cache_.compile_all(sources, recipe, [&](const std::string& source) { return compile_to_object(source, target_, options_.opt_level()); });
+    const std::string recipe =
+        fmt::format("LLVM {} {} {} O{}", llvm_version(), target_.name, target_.features, options_.opt_level());
+    return cache_.compile_all(sources, recipe, [&](const std::string& source) {
+      return compile_to_object(source, target_, options_.opt_level());
+    });
   }
 
   const CompileOptions options_;
@@ -90,6 +97,8 @@ class CpuBackend final : public runtime::Backend {
 
 }  // namespace
 
-std::unique_ptr<runtime::Backend> make_backend(const CompileOptions& options) { return std::make_unique<CpuBackend>(options); }
+std::unique_ptr<runtime::Backend> make_backend(const CompileOptions& options) {
+  return std::make_unique<CpuBackend>(options);
+}
 
 }  // namespace ferrule::cpu

@@ -30,7 +30,8 @@ Operand BodyEmitter::divide(const sym::Atom& division) {
     // Vectors of 64-bit integers have no multiplication to divide with.
     const bool is_narrow = top.range().high <= INT32_MAX && bottom.range().high <= INT32_MAX;
     const auto narrowed = [&](const Operand& x) { return f_.convert("trunc", x, is_narrow ? "i32" : "i64"); };
-    result = f_.convert("zext", f_.binary(division.kind == AtomKind::mod ? "urem" : "udiv", narrowed(a), narrowed(d)), "i64");
+    result = f_.convert("zext", f_.binary(division.kind == AtomKind::mod ? "urem" : "udiv", narrowed(a), narrowed(d)),
+                        "i64");
   } else {
     const Operand rounded_down = f_.binary("sdiv", f_.select(f_.less(a, 0), f_.sub(f_.add(a, 1), d), a), d);
     result = division.kind == AtomKind::mod ? f_.sub(a, f_.mul(rounded_down, d)) : rounded_down;
@@ -61,7 +62,8 @@ Operand BodyEmitter::index(Expr e) {
   std::optional<Operand> varying;
   for (const sym::Term& term : e.terms()) {
     Operand product = term.coefficient;
-    for (auto factor = term.factors.rbegin(); factor != term.factors.rend(); ++factor) product = f_.mul(atom(**factor), product);
+    for (auto factor = term.factors.rbegin(); factor != term.factors.rend(); ++factor)
+      product = f_.mul(atom(**factor), product);
     if (product.type.lanes == 1) {
       uniform = f_.add(product, uniform);
     } else {
@@ -107,11 +109,13 @@ Operand BodyEmitter::load(const lir::Instruction& instruction) {
     const Operand from = address(access);
     loaded = f_.load(type, exists ? f_.select(*exists, from, f_.zeros(type.bytes())) : from);
   } else {
-    loaded = f_.masked_load(type, stride == 1 ? address(access) : scattered_addresses(access), both(mask_, exists).value_or(integer(1, i1)));
+    loaded = f_.masked_load(type, stride == 1 ? address(access) : scattered_addresses(access),
+                            both(mask_, exists).value_or(integer(1, i1)));
   }
   const Operand result = from_memory(f_, loaded, stored);
   const bool fills_with_zero = std::bit_cast<Int>(instruction.number.real) == 0 && instruction.number.integer == 0;
-  return !exists || fills_with_zero ? result : f_.select(*exists, result, constant(instruction.number, instruction.dtype));
+  return !exists || fills_with_zero ? result
+                                    : f_.select(*exists, result, constant(instruction.number, instruction.dtype));
 }
 
 Operand BodyEmitter::check(const lir::Instruction& instruction) {
@@ -126,7 +130,8 @@ Operand BodyEmitter::check(const lir::Instruction& instruction) {
     // The first failure is the cause of any later ones.
     f_.when(f_.compare("icmp eq", f_.load(i64, error), 0), [&] {
       f_.store(f_.add(f_.argument(first_extra + 1, i64), instruction.site + 1), error);
-      f_.store(across_lanes(f_, Scalar::max, DType::i64, f_.select(is_bad, given, INT64_MIN)), f_.address(error, i64, 1));
+      f_.store(across_lanes(f_, Scalar::max, DType::i64, f_.select(is_bad, given, INT64_MIN)),
+               f_.address(error, i64, 1));
       f_.store(extent, f_.address(error, i64, 2));
     });
   });
@@ -144,7 +149,8 @@ Operand BodyEmitter::value(int id) {
     case Kind::scalar: {
       Operands operands;
       for (const int operand : instruction.operands) operands.push_back(value(operand));
-      return values_[id] = apply(f_, instruction.op, body_.kernel.body[instruction.operands.back()].dtype, instruction.dtype, operands);
+      return values_[id] = apply(f_, instruction.op, body_.kernel.body[instruction.operands.back()].dtype,
+                                 instruction.dtype, operands);
     }
     default: internal_error("the schedule has not provided a value");
   }
@@ -161,7 +167,8 @@ void BodyEmitter::store() {
   if (is_single) {
     const auto write = [&] {
       Operand single = f_.extract(result, 0);
-      if (combine) single = apply(f_, *combine, dtype, dtype, {from_memory(f_, f_.load(memory_type(dtype), to), dtype), single});
+      if (combine)
+        single = apply(f_, *combine, dtype, dtype, {from_memory(f_, f_.load(memory_type(dtype), to), dtype), single});
       f_.store(to_memory(f_, single, dtype), to);
     };
     return is_wanted ? f_.when(*is_wanted, write) : write();

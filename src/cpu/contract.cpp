@@ -28,8 +28,9 @@ struct TileShape {
 
 /// The sums fill the registers, but for one row of the panel and one broadcast scalar.
 TileShape tile_for(Int columns, const Target& target) {
-  const std::vector<TileShape> shapes = target.registers >= 32 ? std::vector<TileShape>{{8, 3}, {6, 4}, {12, 2}, {12, 1}}
-                                                               : std::vector<TileShape>{{6, 2}, {4, 3}, {8, 1}};
+  const std::vector<TileShape> shapes = target.registers >= 32
+                                            ? std::vector<TileShape>{{8, 3}, {6, 4}, {12, 2}, {12, 1}}
+                                            : std::vector<TileShape>{{6, 2}, {4, 3}, {8, 1}};
   const auto cost = [&](TileShape shape) {
     const Int width = Int{shape.vectors} * target.lanes;
     const Int padded = (columns + width - 1) / width * width;
@@ -69,7 +70,8 @@ class ContractSchedule {
       };
       const Operand first = first_row_of(position[1]);
       const Operand limit = f_.min(first_row_of(f_.add(position[1], 1)), emitter.index(rows));
-      multiply_block(emitter.with(kernel_.coordinate(0), position[0]).with(panels_.group, position[2]), position, first, limit);
+      multiply_block(emitter.with(kernel_.coordinate(0), position[0]).with(panels_.group, position[2]), position, first,
+                     limit);
     });
     return {.llvm_ir = f_.text(),
             .tasks = sym::product(task_extents),
@@ -123,7 +125,9 @@ class ContractSchedule {
     const Expr extent = kernel_.extents[axis];
     const Operand count = emitter.index(extent);
     if (axis + 1 < kernel_.axes()) {
-      return f_.loop(0, count, 1, [&](const Operand& tap) { over_depth(tile, emitter.with(kernel_.coordinate(axis), tap), rows, axis + 1); });
+      return f_.loop(0, count, 1, [&](const Operand& tap) {
+        over_depth(tile, emitter.with(kernel_.coordinate(axis), tap), rows, axis + 1);
+      });
     }
     BodyEmitter start = at_depth_zero(emitter, axis);
     const lir::Access& lhs = panels_.kernel.streams[0];
@@ -131,17 +135,19 @@ class ContractSchedule {
     for (const Operand& row : rows) {
       BodyEmitter at_row = start.with(kernel_.coordinate(1), row);
       const auto exists = at_row.passes(lhs.guards);
-      starts.push_back(exists ? f_.select(*exists, at_row.address(lhs), f_.zeros(extent.constant().value() * 4)) : at_row.address(lhs));
+      starts.push_back(exists ? f_.select(*exists, at_row.address(lhs), f_.zeros(extent.constant().value() * 4))
+                              : at_row.address(lhs));
     }
     const Operand panel = start.address(panels_.kernel.streams[1]);
     const Type stored = memory_type(weights_);
     const auto step = [&](const Operand& base, int offset) {
       const Operand panel_row = f_.address(panel, stored, f_.mul(base, width_));
-      tile.accumulate([&](int row) { return f_.load(f32, f_.address(f_.address(starts[row], f32, base), f32, offset)); },
-                      [&](int column) {
-                        const Operand from = f_.address(panel_row, stored, offset * width_ + column * lanes_);
-                        return from_memory(f_, f_.load(stored.times(lanes_), from), weights_);
-                      });
+      tile.accumulate(
+          [&](int row) { return f_.load(f32, f_.address(f_.address(starts[row], f32, base), f32, offset)); },
+          [&](int column) {
+            const Operand from = f_.address(panel_row, stored, offset * width_ + column * lanes_);
+            return from_memory(f_, f_.load(stored.times(lanes_), from), weights_);
+          });
     };
     unrolled_loop(f_, count, extent.constant(), depth_unroll, step, [&] {
       const Operand next = f_.get(prefetched_);
@@ -151,20 +157,24 @@ class ContractSchedule {
   }
 
   void finish_rows(const Operands& position, const Operand& first_row, const Operand& count) {
-    const int product = static_cast<int>(std::ranges::find(kernel_.body, lir::Instruction::Kind::product, &lir::Instruction::kind) - kernel_.body.begin());
+    const int product =
+        static_cast<int>(std::ranges::find(kernel_.body, lir::Instruction::Kind::product, &lir::Instruction::kind) -
+                         kernel_.body.begin());
     BodyEmitter emitter = BodyEmitter(f_, epilogue_, epilogue_lanes_).with(kernel_.coordinate(0), position[0]);
     const int groups = width_ / epilogue_lanes_;
     const Operand first = f_.mul(position[2], groups);
     Operand limit = f_.add(first, groups);
     if (kernel_.extents[2].divisor() % width_ != 0) limit = f_.min(limit, emitter.index(epilogue_.kernel.extents[2]));
-    for_each_group(f_, emitter, epilogue_.group, kernel_.extents[2], epilogue_lanes_, first, limit, [&](BodyEmitter& group, const Operand& number) {
-      const Operand column = f_.address(sums_, f32, f_.mul(f_.sub(number, first), epilogue_lanes_));
-      f_.loop(0, count, 1, [&](const Operand& row) {
-        BodyEmitter element = group.with(kernel_.coordinate(1), f_.add(first_row, row));
-        element.set(product, f_.load(f32.times(epilogue_lanes_), f_.address(column, f32, f_.mul(row, width_))));
-        element.store();
-      });
-    });
+    for_each_group(f_, emitter, epilogue_.group, kernel_.extents[2], epilogue_lanes_, first, limit,
+                   [&](BodyEmitter& group, const Operand& number) {
+                     const Operand column = f_.address(sums_, f32, f_.mul(f_.sub(number, first), epilogue_lanes_));
+                     f_.loop(0, count, 1, [&](const Operand& row) {
+                       BodyEmitter element = group.with(kernel_.coordinate(1), f_.add(first_row, row));
+                       element.set(product,
+                                   f_.load(f32.times(epilogue_lanes_), f_.address(column, f32, f_.mul(row, width_))));
+                       element.store();
+                     });
+                   });
   }
 
   const Kernel& kernel_;
@@ -186,6 +196,8 @@ class ContractSchedule {
 
 Int panel_width(Int columns, const Target& target) { return Int{tile_for(columns, target).vectors} * target.lanes; }
 
-Schedule schedule_contract(const Kernel& kernel, const Target& target) { return ContractSchedule(kernel, target).build(); }
+Schedule schedule_contract(const Kernel& kernel, const Target& target) {
+  return ContractSchedule(kernel, target).build();
+}
 
 }  // namespace ferrule::cpu

@@ -45,12 +45,18 @@ class CpuExecutable final : public runtime::Executable {
  public:
   CpuExecutable(lir::Program program, std::vector<LoadedKernel> kernels, std::shared_ptr<const void> code,
                 std::vector<Tensor> constants, int threads)
-      : program_(std::move(program)), kernels_(std::move(kernels)), code_(std::move(code)), constants_(std::move(constants)), threads_(threads) {}
+      : program_(std::move(program)),
+        kernels_(std::move(kernels)),
+        code_(std::move(code)),
+        constants_(std::move(constants)),
+        threads_(threads) {}
 
-  std::vector<Tensor> run(std::span<const Tensor> inputs, std::span<Tensor> states, const runtime::RunContext& context) const override {
+  std::vector<Tensor> run(std::span<const Tensor> inputs, std::span<Tensor> states,
+                          const runtime::RunContext& context) const override {
     const runtime::Workspaces<Workspace>::Loan loan(workspaces_);
     Workspace& workspace = *loan;
-    if (!workspace.bound_to || !std::ranges::equal(*workspace.bound_to, inputs, runtime::has_same_type)) bind(workspace, inputs);
+    if (!workspace.bound_to || !std::ranges::equal(*workspace.bound_to, inputs, runtime::has_same_type))
+      bind(workspace, inputs);
 
     std::vector<Tensor> outputs = context.outputs ? *context.outputs : std::vector<Tensor>();
     outputs.reserve(program_.outputs.size());
@@ -96,11 +102,14 @@ class CpuExecutable final : public runtime::Executable {
       const LoadedKernel& kernel = kernels_[step.kernel];
       const Ints sizes = workspace.sizes.of(step.sizes);
       const Exprs& extents = program_.kernels[step.kernel].extents;
-      const bool writes_nothing = std::any_of(extents.begin(), extents.begin() + program_.kernels[step.kernel].outer_axes,
-                                              [&](Expr extent) { return runtime::evaluate_for(extent, sizes) == 0; });
+      const bool writes_nothing =
+          std::any_of(extents.begin(), extents.begin() + program_.kernels[step.kernel].outer_axes,
+                      [&](Expr extent) { return runtime::evaluate_for(extent, sizes) == 0; });
       const Int tasks = writes_nothing ? 0 : runtime::evaluate_for(kernel.tasks, sizes);
-      const double cycles = static_cast<double>(tasks) * static_cast<double>(runtime::evaluate_for(kernel.cycles_per_task, sizes));
-      const double worth = std::min({cycles / min_cycles_per_thread, static_cast<double>(tasks), static_cast<double>(threads_)});
+      const double cycles =
+          static_cast<double>(tasks) * static_cast<double>(runtime::evaluate_for(kernel.cycles_per_task, sizes));
+      const double worth =
+          std::min({cycles / min_cycles_per_thread, static_cast<double>(tasks), static_cast<double>(threads_)});
       const int ways = kernel.is_serial ? 1 : std::max(static_cast<int>(worth), 1);
       const Int grain = ways == 1 ? tasks : tasks / (ways * claims_per_thread);
       workspace.steps.push_back({kernel.function, nullptr, tasks, std::max<Int>(grain, 1), ways, nullptr});
@@ -122,7 +131,8 @@ class CpuExecutable final : public runtime::Executable {
     workspace.bound_to.reset();
     workspace.sizes = ir::Sizes(program_.inputs, inputs, program_.requirements);
     workspace.output_shapes.clear();
-    for (const ir::Port& output : program_.outputs) workspace.output_shapes.push_back(workspace.sizes.of(output.type.shape));
+    for (const ir::Port& output : program_.outputs)
+      workspace.output_shapes.push_back(workspace.sizes.of(output.type.shape));
     share_out(workspace);
     const lir::ArenaPlan arena = lir::plan_arena(program_, workspace.sizes, cache_line);
     if (const Int bytes = arena.bytes + workspace.scratch_bytes * workspace.threads; bytes > workspace.capacity) {
@@ -142,8 +152,9 @@ class CpuExecutable final : public runtime::Executable {
       for (const int number : step.buffers) {
         const Buffer& buffer = program_.buffers[number];
         if (buffer.kind < Buffer::Kind::constant) workspace.patches.emplace_back(arguments.size(), &buffer);
-        arguments.push_back(word(buffer.kind == Buffer::Kind::constant ? constants_[buffer.position].data()
-                                                                       : workspace.memory.get() + arena.offsets[number]));
+        arguments.push_back(word(buffer.kind == Buffer::Kind::constant
+                                     ? constants_[buffer.position].data()
+                                     : workspace.memory.get() + arena.offsets[number]));
       }
       for (const Expr size : step.sizes) arguments.push_back(workspace.sizes.of(size));
       arguments.insert(arguments.end(), {word(&workspace.error), step.first_site});
@@ -163,8 +174,10 @@ class CpuExecutable final : public runtime::Executable {
 }  // namespace
 
 std::unique_ptr<runtime::Executable> make_executable(lir::Program program, std::vector<LoadedKernel> kernels,
-                                                     std::shared_ptr<const void> code, std::vector<Tensor> constants, int threads) {
-  return std::make_unique<CpuExecutable>(std::move(program), std::move(kernels), std::move(code), std::move(constants), threads);
+                                                     std::shared_ptr<const void> code, std::vector<Tensor> constants,
+                                                     int threads) {
+  return std::make_unique<CpuExecutable>(std::move(program), std::move(kernels), std::move(code), std::move(constants),
+                                         threads);
 }
 
 }  // namespace ferrule::cpu

@@ -15,14 +15,21 @@ Operand repeated(const std::string& literal, Type type) {
 /// How a type appears in the name of an overloaded intrinsic.
 std::string suffix_of(Type type) {
   const std::string_view e = type.element;
-  const std::string_view element = e == "float" ? "f32" : e == "double" ? "f64" : e == "half" ? "f16" : e == "ptr" ? "p0" : e;
+  const std::string_view element = e == "float"    ? "f32"
+                                   : e == "double" ? "f64"
+                                   : e == "half"   ? "f16"
+                                   : e == "ptr"    ? "p0"
+                                                   : e;
   return type.lanes == 1 ? std::string(element) : fmt::format("v{}{}", type.lanes, element);
 }
 
 }  // namespace
 
 int Type::bytes() const {
-  const int bits = element == "float" ? 32 : element == "half" ? 16 : element[0] == 'i' ? std::stoi(std::string(element.substr(1))) : 64;
+  const int bits = element == "float"  ? 32
+                   : element == "half" ? 16
+                   : element[0] == 'i' ? std::stoi(std::string(element.substr(1)))
+                                       : 64;
   return (bits + 7) / 8 * lanes;
 }
 
@@ -45,7 +52,8 @@ Operand lane_numbers(Type type, Int step) {
 
 Operand Function::emit(Type type, const std::string& instruction) {
   Operand result{type, fmt::format("%v{}", next_name_++)};
-  body_ += type.element == "void" ? fmt::format("  {}\n", instruction) : fmt::format("  {} = {}\n", result.name, instruction);
+  body_ += type.element == "void" ? fmt::format("  {}\n", instruction)
+                                  : fmt::format("  {} = {}\n", result.name, instruction);
   return result;
 }
 
@@ -94,7 +102,9 @@ Operand Function::convert(std::string_view op, const Operand& a, std::string_vie
   return emit(a.type.of(element), fmt::format("{} {} to {}", op, a.typed(), a.type.of(element).text()));
 }
 
-Operand Function::unary(std::string_view op, const Operand& a) { return emit(a.type, fmt::format("{} {}", op, a.typed())); }
+Operand Function::unary(std::string_view op, const Operand& a) {
+  return emit(a.type, fmt::format("{} {}", op, a.typed()));
+}
 
 Operand Function::intrinsic(std::string_view intrinsic_name, Operands operands) {
   int lanes = 1;
@@ -123,7 +133,9 @@ Operand Function::splat(const Operand& a, int lanes) {
 }
 
 Operand Function::extract(const Operand& vector, int lane) {
-  return vector.type.lanes == 1 ? vector : emit(vector.type.times(1), fmt::format("extractelement {}, i32 {}", vector.typed(), lane));
+  return vector.type.lanes == 1
+             ? vector
+             : emit(vector.type.times(1), fmt::format("extractelement {}, i32 {}", vector.typed(), lane));
 }
 
 Operand Function::insert(const Operand& vector, const Operand& value, int lane) {
@@ -134,32 +146,41 @@ Operand Function::insert(const Operand& vector, const Operand& value, int lane) 
 Operand Function::shuffle(const Operand& a, const Operand& b, const std::vector<int>& lanes) {
   if (lanes.size() == 1) return lanes[0] < a.type.lanes ? extract(a, lanes[0]) : extract(b, lanes[0] - a.type.lanes);
   return emit(a.type.times(static_cast<int>(lanes.size())),
-              fmt::format("shufflevector {}, {}, <{} x i32> <i32 {}>", a.typed(), b.typed(), lanes.size(), fmt::join(lanes, ", i32 ")));
+              fmt::format("shufflevector {}, {}, <{} x i32> <i32 {}>", a.typed(), b.typed(), lanes.size(),
+                          fmt::join(lanes, ", i32 ")));
 }
 
 Operand Function::address(const Operand& base, Type type, const Operand& offset) {
   if (offset.name == "0") return base;
-  return emit(pointer.times(offset.type.lanes), fmt::format("getelementptr {}, {}, {}", type.element, base.typed(), offset.typed()));
+  return emit(pointer.times(offset.type.lanes),
+              fmt::format("getelementptr {}, {}, {}", type.element, base.typed(), offset.typed()));
 }
 
 // Weights are read straight from their file, at any alignment.
-Operand Function::load(Type type, const Operand& from) { return emit(type, fmt::format("load {}, {}, align 1", type.text(), from.typed())); }
+Operand Function::load(Type type, const Operand& from) {
+  return emit(type, fmt::format("load {}, {}, align 1", type.text(), from.typed()));
+}
 
 void Function::store(const Operand& value, const Operand& to) {
   emit({"void"}, fmt::format("store {}, {}, align 1", value.typed(), to.typed()));
 }
 
 Operand Function::masked_load(Type type, const Operand& from, const Operand& mask) {
-  const std::string callee = fmt::format("llvm.masked.{}.{}.{}", from.type.lanes == 1 ? "load" : "gather", suffix_of(type), suffix_of(from.type));
-  return call(callee, type, {from, integer(type.times(1).bytes(), i32), splat(mask, type.lanes), {type, "zeroinitializer"}});
+  const std::string callee = fmt::format("llvm.masked.{}.{}.{}", from.type.lanes == 1 ? "load" : "gather",
+                                         suffix_of(type), suffix_of(from.type));
+  return call(callee, type,
+              {from, integer(type.times(1).bytes(), i32), splat(mask, type.lanes), {type, "zeroinitializer"}});
 }
 
 void Function::masked_store(const Operand& value, const Operand& to, const Operand& mask) {
-  const std::string callee = fmt::format("llvm.masked.{}.{}.{}", to.type.lanes == 1 ? "store" : "scatter", suffix_of(value.type), suffix_of(to.type));
+  const std::string callee = fmt::format("llvm.masked.{}.{}.{}", to.type.lanes == 1 ? "store" : "scatter",
+                                         suffix_of(value.type), suffix_of(to.type));
   call(callee, {"void"}, {value, to, integer(value.type.times(1).bytes(), i32), splat(mask, value.type.lanes)});
 }
 
-void Function::prefetch(const Operand& at) { call("llvm.prefetch.p0", {"void"}, {at, integer(0, i32), integer(2, i32), integer(1, i32)}); }
+void Function::prefetch(const Operand& at) {
+  call("llvm.prefetch.p0", {"void"}, {at, integer(0, i32), integer(2, i32), integer(1, i32)});
+}
 
 Variable Function::variable(const Operand& initial) {
   Variable result{initial.type, emit_on_entry(pointer, "alloca " + initial.type.text())};
@@ -168,7 +189,8 @@ Variable Function::variable(const Operand& initial) {
 }
 
 // The test is at the bottom, so that each iteration takes one branch.
-void Function::loop(const Operand& first, const Operand& limit, const Operand& step, const std::function<void(Operand)>& body) {
+void Function::loop(const Operand& first, const Operand& limit, const Operand& step,
+                    const std::function<void(Operand)>& body) {
   const std::string top = new_label();
   const std::string exit = new_label();
   const Variable counter = variable(first);
@@ -182,7 +204,8 @@ void Function::loop(const Operand& first, const Operand& limit, const Operand& s
   body_ += fmt::format("  br {}, label %{}, label %{}\n{}:\n", repeats.typed(), top, exit, exit);
 }
 
-void Function::when(const Operand& condition, const std::function<void()>& then, const std::function<void()>& otherwise) {
+void Function::when(const Operand& condition, const std::function<void()>& then,
+                    const std::function<void()>& otherwise) {
   const std::string yes = new_label();
   const std::string no = new_label();
   const std::string done = new_label();
@@ -194,9 +217,12 @@ void Function::when(const Operand& condition, const std::function<void()>& then,
 }
 
 std::string Function::text() const {
-  const std::string zeros = zero_bytes_ == 0 ? "" : fmt::format("@zeros = internal constant [{} x i8] zeroinitializer, align 64\n", zero_bytes_);
+  const std::string zeros =
+      zero_bytes_ == 0 ? ""
+                       : fmt::format("@zeros = internal constant [{} x i8] zeroinitializer, align 64\n", zero_bytes_);
   return fmt::format(
-      "{}{}define void @{}(ptr noalias %arguments, i64 %begin, i64 %end, ptr noalias %scratch) nounwind \"no-builtins\" "
+      "{}{}define void @{}(ptr noalias %arguments, i64 %begin, i64 %end, ptr noalias %scratch) nounwind "
+      "\"no-builtins\" "
       "\"min-legal-vector-width\"=\"512\" \"prefer-vector-width\"=\"512\" {{\n{}{}  ret void\n}}\n",
       zeros, fmt::join(declarations_, ""), name, entry_, body_);
 }

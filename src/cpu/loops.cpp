@@ -23,7 +23,8 @@ constexpr Int max_kept_elements = 1 << 16;
 
 int cost_of(const Kernel& kernel) {
   int cost = 1;
-  for (const Instruction& step : kernel.body) cost += step.kind == Instruction::Kind::scalar ? info_of(step.op).cost : 1;
+  for (const Instruction& step : kernel.body)
+    cost += step.kind == Instruction::Kind::scalar ? info_of(step.op).cost : 1;
   return cost;
 }
 
@@ -31,7 +32,8 @@ int cost_of(const Kernel& kernel) {
 int lanes_for(const Kernel& kernel, std::optional<int> axis, const Target& target) {
   if (!axis) return 1;
   const Expr extent = kernel.extents[*axis];
-  if (extent.range().high < target.lanes) return static_cast<int>(std::bit_floor<std::uint64_t>(std::max<Int>(extent.range().high, 1)));
+  if (extent.range().high < target.lanes)
+    return static_cast<int>(std::bit_floor<std::uint64_t>(std::max<Int>(extent.range().high, 1)));
   const bool is_light = kernel.kind == Kernel::Kind::row && cost_of(kernel) < 64;
   for (const int registers : {4, 2}) {
     if (is_light && extent.divisor() % (registers * target.lanes) == 0) return registers * target.lanes;
@@ -54,7 +56,8 @@ class LoopSchedule {
     Exprs task_extents = ir::part(body_.kernel.extents, 0, kernel_.outer_axes);
     Int groups_per_task = 1;
     if (lanes_are_outer_) {
-      groups_per_task = std::max<Int>(task_elements / lanes_ / std::max<Int>(static_cast<Int>(sym::estimate(inner_size)), 1), 1);
+      groups_per_task =
+          std::max<Int>(task_elements / lanes_ / std::max<Int>(static_cast<Int>(sym::estimate(inner_size)), 1), 1);
       task_extents.back() = sym::ceil_div(task_extents.back(), groups_per_task);
     }
     plan_kept_values();
@@ -82,30 +85,38 @@ class LoopSchedule {
 
  private:
   void plan_kept_values() {
-    if (lanes_are_outer_ || !axis_ || kernel_.axes() != kernel_.outer_axes + 1 || kernel_.extents.back().range().low > max_kept_elements) return;
+    if (lanes_are_outer_ || !axis_ || kernel_.axes() != kernel_.outer_axes + 1 ||
+        kernel_.extents.back().range().low > max_kept_elements)
+      return;
     for (std::size_t walk = 0; walk < phases_.reused.size(); ++walk) {
       for (const int id : phases_.reused[walk]) {
         const Instruction& instruction = kernel_.body[id];
-        if (instruction.kind == Instruction::Kind::scalar && register_type(instruction.dtype) == f32) kept_.emplace_back(id, walk);
+        if (instruction.kind == Instruction::Kind::scalar && register_type(instruction.dtype) == f32)
+          kept_.emplace_back(id, walk);
       }
     }
     kept_row_bytes_ = body_.kernel.extents.back() * (lanes_ * 4);
   }
 
   Operand kept_address(BodyEmitter& emitter, std::size_t slot) {
-    return f_.address(f_.scratch, i8, emitter.index(kept_row_bytes_ * static_cast<Int>(slot) + body_.group * (lanes_ * 4)));
+    return f_.address(f_.scratch, i8,
+                      emitter.index(kept_row_bytes_ * static_cast<Int>(slot) + body_.group * (lanes_ * 4)));
   }
 
   void for_each_inner(const BodyEmitter& outside, int axis, const std::function<void(BodyEmitter&)>& visit) {
     BodyEmitter emitter = outside;
     if (axis == kernel_.axes()) return visit(emitter);
     if (axis == axis_) {
-      return for_each_group(f_, emitter, body_.group, kernel_.extents[axis], lanes_, 0, emitter.index(body_.kernel.extents[axis]),
+      return for_each_group(f_, emitter, body_.group, kernel_.extents[axis], lanes_, 0,
+                            emitter.index(body_.kernel.extents[axis]),
                             [&](BodyEmitter& group, const Operand&) { visit(group); });
     }
-    const auto step = [&](const Operand& i) { for_each_inner(emitter.with(kernel_.coordinate(axis), i), axis + 1, visit); };
+    const auto step = [&](const Operand& i) {
+      for_each_inner(emitter.with(kernel_.coordinate(axis), i), axis + 1, visit);
+    };
     const auto taps = sym::product(std::span(kernel_.extents).subspan(axis)).constant();
-    if (!taps || *taps == 0 || *taps > max_unrolled_taps || cost_of(kernel_) > 64) return f_.loop(0, emitter.index(kernel_.extents[axis]), 1, step);
+    if (!taps || *taps == 0 || *taps > max_unrolled_taps || cost_of(kernel_) > 64)
+      return f_.loop(0, emitter.index(kernel_.extents[axis]), 1, step);
     for (Int i = 0; i < *kernel_.extents[axis].constant(); ++i) step(i);
   }
 
@@ -114,7 +125,8 @@ class LoopSchedule {
     std::vector<Variable> totals;
     for (const int id : combined) {
       const Instruction& instruction = kernel_.body[id];
-      totals.push_back(f_.variable(f_.splat(constant(identity_of(instruction.op, instruction.dtype), instruction.dtype), lanes_)));
+      totals.push_back(
+          f_.variable(f_.splat(constant(identity_of(instruction.op, instruction.dtype), instruction.dtype), lanes_)));
     }
     for_each_inner(outside, kernel_.outer_axes, [&](BodyEmitter& emitter) {
       for (std::size_t slot = 0; slot < kept_.size(); ++slot) {
@@ -142,11 +154,12 @@ class LoopSchedule {
   Operand accumulate(BodyEmitter& emitter, const Instruction& reduction, const Operand& total) {
     const Instruction& term = kernel_.body[reduction.operands.front()];
     const auto is_kept = [&](const auto& entry) { return entry.first == reduction.operands.front(); };
-    if (reduction.op == Scalar::add && term.kind == Instruction::Kind::scalar && term.op == Scalar::mul && is_float(term.dtype) &&
-        std::ranges::none_of(kept_, is_kept)) {
+    if (reduction.op == Scalar::add && term.kind == Instruction::Kind::scalar && term.op == Scalar::mul &&
+        is_float(term.dtype) && std::ranges::none_of(kept_, is_kept)) {
       return f_.fma(emitter.value(term.operands[0]), emitter.value(term.operands[1]), total);
     }
-    return apply(f_, reduction.op, reduction.dtype, reduction.dtype, {total, emitter.value(reduction.operands.front())});
+    return apply(f_, reduction.op, reduction.dtype, reduction.dtype,
+                 {total, emitter.value(reduction.operands.front())});
   }
 
   /// Everything for one position along the outer axes.
@@ -163,7 +176,8 @@ class LoopSchedule {
       const Operands totals = walk(emitter, number, reductions, false);
       for (std::size_t i = 0; i < totals.size(); ++i) {
         const Instruction& reduction = kernel_.body[reductions[i]];
-        emitter.set(reductions[i], lanes_are_outer_ ? totals[i] : across_lanes(f_, reduction.op, reduction.dtype, totals[i]));
+        emitter.set(reductions[i],
+                    lanes_are_outer_ ? totals[i] : across_lanes(f_, reduction.op, reduction.dtype, totals[i]));
       }
     }
     if (!phases_.stores_inner) return emitter.store();

@@ -19,7 +19,8 @@ class Tile {
     for (int column = 0; column < vectors_; ++column) columns.push_back(vector_of_column(column));
     for (int row = 0; row < rows_; ++row) {
       const Operand scalar = f_.splat(scalar_of_row(row), columns[0].type.lanes);
-      for (int column = 0; column < vectors_; ++column) f_.set(at(row, column), f_.fma(scalar, columns[column], f_.get(at(row, column))));
+      for (int column = 0; column < vectors_; ++column)
+        f_.set(at(row, column), f_.fma(scalar, columns[column], f_.get(at(row, column))));
     }
   }
 
@@ -33,7 +34,9 @@ class Tile {
 
  private:
   const Variable& at(int row, int column) const { return sums_[row * vectors_ + column]; }
-  Operand place(const Operand& base, std::size_t i) { return f_.address(base, f32, static_cast<Int>(i) * sums_[i].type.lanes); }
+  Operand place(const Operand& base, std::size_t i) {
+    return f_.address(base, f32, static_cast<Int>(i) * sums_[i].type.lanes);
+  }
 
   Function& f_;
   int rows_;
@@ -45,7 +48,8 @@ class Tile {
 inline void unrolled_loop(Function& f, const Operand& count, std::optional<Int> known_count, int unroll,
                           const std::function<void(const Operand& base, int offset)>& step,
                           const std::function<void()>& each_round = {}) {
-  const Operand whole = known_count ? Operand(*known_count / unroll * unroll) : f.sub(count, f.binary("urem", count, unroll));
+  const Operand whole =
+      known_count ? Operand(*known_count / unroll * unroll) : f.sub(count, f.binary("urem", count, unroll));
   if (whole.name != "0") {
     f.loop(0, whole, unroll, [&](const Operand& base) {
       if (each_round) each_round();

@@ -11,7 +11,8 @@ using Coefficients = std::vector<double>;
 
 Operand polynomial(Function& f, const Operand& x, const Coefficients& coefficients, double scale = 1) {
   Operand sum = real(coefficients.back() * scale);
-  for (auto next = coefficients.rbegin() + 1; next != coefficients.rend(); ++next) sum = f.fma(sum, x, real(*next * scale));
+  for (auto next = coefficients.rbegin() + 1; next != coefficients.rend(); ++next)
+    sum = f.fma(sum, x, real(*next * scale));
   return sum;
 }
 
@@ -22,7 +23,8 @@ Operand clamp(Function& f, const Operand& x, double low, double high) {
 }
 
 /// x P(x^2) / Q(x^2), for a function that is 1 from `limit` on.
-Operand odd_saturating(Function& f, const Operand& x, double limit, const Coefficients& above, const Coefficients& below) {
+Operand odd_saturating(Function& f, const Operand& x, double limit, const Coefficients& above,
+                       const Coefficients& below) {
   const Operand t = clamp(f, x, -limit, limit);
   const Operand square = f.binary("fmul", t, t);
   const Operand numerator = f.binary("fmul", t, polynomial(f, square, above));
@@ -71,7 +73,8 @@ Operand hyperbolic_tangent(Function& f, const Operand& x) {
 }
 
 Operand error_function(Function& f, const Operand& x) {
-  return odd_saturating(f, x, 4.25, {1.12837911, 0.190407142, 0.052748818, 0.00376564753, 0.000284883659, 2.05008519e-06},
+  return odd_saturating(f, x, 4.25,
+                        {1.12837911, 0.190407142, 0.052748818, 0.00376564753, 0.000284883659, 2.05008519e-06},
                         {1, 0.502076685, 0.114109397, 0.0149692772, 0.00116254343, 3.80917409e-05});
 }
 

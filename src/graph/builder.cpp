@@ -148,7 +148,8 @@ Value Builder::add(const Op& op, Values inputs, Attributes attributes) {
     if (extent.range().high < 0) fail("{} has a negative size", to_string(node.type));
   }
   if (node.elements().range().low > Int{1} << 48) fail("{} is too large to exist", to_string(node.type));
-  node.uses_inputs = op.is_external || (graph_.runs_once && !node.find<Tensor>("value")) || std::ranges::any_of(node.inputs, &Node::uses_inputs);
+  node.uses_inputs = op.is_external || (graph_.runs_once && !node.find<Tensor>("value")) ||
+                     std::ranges::any_of(node.inputs, &Node::uses_inputs);
   node.uses_symbols = std::ranges::any_of(node.inputs, &Node::uses_symbols) || !symbols_of(node).empty();
   node.source = source_;
   node.id = static_cast<int>(nodes_->size());
@@ -216,7 +217,8 @@ Graph substitute(const Graph& graph, const sym::Substitution& replacement) {
     Attributes attributes = old.attributes;
     for (auto& [name, value] : attributes) {
       if (auto* list = std::get_if<Exprs>(&value)) *list = sym::substitute(*list, replacement);
-      if (auto* inner = std::get_if<Subgraph>(&value)) *inner = std::make_shared<Graph>(substitute(**inner, replacement));
+      if (auto* inner = std::get_if<Subgraph>(&value))
+        *inner = std::make_shared<Graph>(substitute(**inner, replacement));
     }
     return builder.add(*old.op, inputs, std::move(attributes));
   };

@@ -36,7 +36,9 @@ std::vector<Values> users_of(const Graph& graph) {
   return users;
 }
 
-std::string to_string(const Type& type) { return fmt::format("{}[{}]", name_of(type.dtype), fmt::join(type.shape, ", ")); }
+std::string to_string(const Type& type) {
+  return fmt::format("{}[{}]", name_of(type.dtype), fmt::join(type.shape, ", "));
+}
 
 Exprs coordinates_of(std::span<const Expr> shape, int first) {
   Exprs coordinates;

@@ -118,8 +118,11 @@ class Parser {
     if (accept("?")) return position_in(variable_extents_, sym::variable);
     const std::string name(word());
     if (!accept("(")) return sym::symbol(name);
-    static const std::map<std::string, Expr (*)(Expr, Expr)> functions{
-        {"div", sym::floor_div}, {"mod", sym::mod}, {"min", sym::min}, {"max", sym::max}, {"broadcast", sym::broadcast}};
+    static const std::map<std::string, Expr (*)(Expr, Expr)> functions{{"div", sym::floor_div},
+                                                                       {"mod", sym::mod},
+                                                                       {"min", sym::min},
+                                                                       {"max", sym::max},
+                                                                       {"broadcast", sym::broadcast}};
     if (!functions.contains(name)) fail("unknown function '{}'", name);
     if (depth == max_nesting) fail("an expression is nested more than {} deep", max_nesting);
     Expr result = expression(depth + 1);
@@ -148,9 +151,8 @@ class Parser {
     const auto sizes = fixed_sizes(expressions());
     expect("(");
     if (accept("...")) fail("a constant of more than {} elements was left out of this text", max_printed_elements);
-    const auto values = list_until(")", [&] {
-      return is_float(dtype) ? Number{.real = number<double>()} : Number{.integer = number<Int>()};
-    });
+    const auto values = list_until(
+        ")", [&] { return is_float(dtype) ? Number{.real = number<double>()} : Number{.integer = number<Int>()}; });
     if (!sizes || std::ranges::any_of(*sizes, [](Int size) { return size < 0; }) ||
         sym::product(Exprs(sizes->begin(), sizes->end())) != Int{std::ssize(values)}) {
       fail("a constant's elements do not fill its shape");

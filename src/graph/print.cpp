@@ -30,7 +30,8 @@ std::string line_of(const Node& node) {
   std::vector<std::string> operands;
   for (const Value input : node.inputs) operands.push_back(fmt::format("%{}", input->id));
   std::vector<std::string> attributes;
-  for (const auto& [name, value] : node.attributes) attributes.push_back(name + "=" + std::visit(AttributeText{}, value));
+  for (const auto& [name, value] : node.attributes)
+    attributes.push_back(name + "=" + std::visit(AttributeText{}, value));
   return fmt::format("%{} = {}({}) {{{}}} : {}{}\n", node.id, node.op->name, fmt::join(operands, ", "),
                      fmt::join(attributes, ", "), to_string(node.type),
                      node.source.empty() ? "" : " from " + sym::quoted(node.source));

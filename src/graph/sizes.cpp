@@ -11,7 +11,8 @@ std::vector<Port> ports_of(const Values& inputs) {
 }
 
 Sizes::Sizes(std::span<const Port> ports, std::span<const Tensor> tensors, std::span<const Requirement> requirements) {
-  if (tensors.size() != ports.size()) fail<InputError>("the model takes {} inputs, not {}", ports.size(), tensors.size());
+  if (tensors.size() != ports.size())
+    fail<InputError>("the model takes {} inputs, not {}", ports.size(), tensors.size());
   for (std::size_t i = 0; i < ports.size(); ++i) {
     const auto& [name, type] = ports[i];
     if (tensors[i].dtype() != type.dtype || tensors[i].shape().size() != type.shape.size()) {

@@ -8,8 +8,8 @@
 //   state %2 %7
 //   require 512 - length "message" "node name"
 //
-// In an attribute, `#n` is a coordinate along axis n of the node's `shape` (in `inverse`, of its operand's), and `?n` is
-// a variable below entry n of its `extents`.
+// In an attribute, `#n` is a coordinate along axis n of the node's `shape` (in `inverse`, of its operand's), and `?n`
+// is a variable below entry n of its `extents`.
 #pragma once
 
 #include <functional>

@@ -64,7 +64,8 @@ ArenaPlan plan_arena(const Program& program, const ir::Sizes& sizes, Int alignme
       if (kind != Buffer::Kind::temporary || taken[buffer] > 0) continue;
       const Int count = sizes.of(elements);
       if (count > Int{1} << 56) fail<InputError>("these inputs need a tensor of {} elements", count);
-      taken[buffer] = (std::max<Int>(count * static_cast<Int>(size_of(dtype)), 1) + alignment - 1) / alignment * alignment;
+      taken[buffer] =
+          (std::max<Int>(count * static_cast<Int>(size_of(dtype)), 1) + alignment - 1) / alignment * alignment;
       plan.offsets[buffer] = holes.take(taken[buffer]);
     }
     for (const int buffer : step.buffers) {

@@ -52,7 +52,8 @@ class BodyBuilder {
     kernel().kind = group_.inner ? Kernel::Kind::row : Kernel::Kind::loop;
     kernel().outer_axes = static_cast<int>(order.size());
     Exprs renamed(group_.value->rank() + inner.size(), 0);
-    for (const Expr along : joined(order, inner)) renamed[along.atom()->number] = add_axis({along.atom()->extent()}).front();
+    for (const Expr along : joined(order, inner))
+      renamed[along.atom()->number] = add_axis({along.atom()->extent()}).front();
     inner_ = sym::substitute(inner, sym::at(renamed));
     return part(renamed, 0, group_.value->rank());
   }
@@ -68,7 +69,8 @@ class BodyBuilder {
     const Exprs rows = joined(batch, add_axis(part(heavy.shape(), batch_axes, rank - 1)));
     const Exprs column = add_axis({heavy.extent(-1)});
     Exprs depth;
-    for (int axis = rank - 1; axis < heavy.input(0)->rank(); ++axis) depth.push_back(add_axis({heavy.input(0)->extent(axis)}).front());
+    for (int axis = rank - 1; axis < heavy.input(0)->rank(); ++axis)
+      depth.push_back(add_axis({heavy.input(0)->extent(axis)}).front());
     const Exprs right = joined(joined(batch, depth), column);
     Instruction product{Kind::product, heavy.dtype()};
     if (is_contract) {
@@ -84,7 +86,8 @@ class BodyBuilder {
   }
 
   void note_source(const Node& node) {
-    if (!node.source.empty() && std::ranges::count(launch_.sources, node.source) == 0) launch_.sources.push_back(node.source);
+    if (!node.source.empty() && std::ranges::count(launch_.sources, node.source) == 0)
+      launch_.sources.push_back(node.source);
   }
 
   int slot_of(const Place& place) {
@@ -98,7 +101,8 @@ class BodyBuilder {
   int emit(const Instruction& instruction) {
     const auto is_same = [&](const Instruction& other) {
       return other.kind == instruction.kind && other.dtype == instruction.dtype && other.op == instruction.op &&
-             other.operands == instruction.operands && other.access == instruction.access && other.site == instruction.site &&
+             other.operands == instruction.operands && other.access == instruction.access &&
+             other.site == instruction.site &&
              std::bit_cast<Int>(other.number.real) == std::bit_cast<Int>(instruction.number.real) &&
              other.number.integer == instruction.number.integer;
     };
@@ -123,7 +127,9 @@ class BodyBuilder {
   }
 
   int load(Value value, const Exprs& position) {
-    return emit({.kind = Kind::load, .dtype = value->dtype(), .access = access(value, position),
+    return emit({.kind = Kind::load,
+                 .dtype = value->dtype(),
+                 .access = access(value, position),
                  .number = number_of(view_of(value).fill, value->dtype())});
   }
 
@@ -134,7 +140,8 @@ class BodyBuilder {
       const int given = pull(node.input(first_operand + variables.size()), position);
       const int site = static_cast<int>(launch_.sites.size());
       launch_.sites.push_back(node.source);
-      const int check = emit({.kind = Kind::check, .dtype = DType::i64, .operands = {given}, .access = {.offset = extent}, .site = site});
+      const int check = emit(
+          {.kind = Kind::check, .dtype = DType::i64, .operands = {given}, .access = {.offset = extent}, .site = site});
       variables.push_back(sym::variable(check, extent));
     }
     return sym::substitute(node.get<Exprs>("index"), [&](const sym::Atom& leaf) {
@@ -145,12 +152,15 @@ class BodyBuilder {
   /// A run that fails must not have overwritten element 0 of a state.
   std::optional<int> all_in_range(const Node& scatter, const Exprs& position) {
     const auto flag = [&](Scalar op, int a, int b) { return emit({Kind::scalar, DType::boolean, op, {a, b}}); };
-    const auto number = [&](Expr e) { return emit({.kind = Kind::index, .dtype = DType::i64, .access = {.offset = e}}); };
+    const auto number = [&](Expr e) {
+      return emit({.kind = Kind::index, .dtype = DType::i64, .access = {.offset = e}});
+    };
     std::optional<int> all;
     std::size_t operand = 2;
     for (const Expr extent : scatter.get<Exprs>("extents")) {
       const int given = pull(scatter.input(operand++), position);
-      const int fits = flag(Scalar::bit_and, flag(Scalar::le, number(-extent), given), flag(Scalar::lt, given, number(extent)));
+      const int fits =
+          flag(Scalar::bit_and, flag(Scalar::le, number(-extent), given), flag(Scalar::lt, given, number(extent)));
       all = all ? flag(Scalar::bit_and, *all, fits) : fits;
     }
     return all;
@@ -161,7 +171,8 @@ class BodyBuilder {
     if (value == group_.heavy) return product_;
     if (node.is(op::view)) {
       const View how = view_of(value);
-      return how.guards.empty() ? pull(node.input(0), sym::substitute(how.index, sym::at(position))) : load(value, position);
+      return how.guards.empty() ? pull(node.input(0), sym::substitute(how.index, sym::at(position)))
+                                : load(value, position);
     }
     Instruction instruction{Kind::scalar, node.dtype()};
     if (const auto* scalar = node.find<Scalar>("op")) instruction.op = *scalar;
@@ -193,7 +204,8 @@ class BodyBuilder {
   }
 
   int pull(Value value, const Exprs& position) {
-    if (const auto number = uniform_value(value)) return emit({.kind = Kind::constant, .dtype = value->dtype(), .number = *number});
+    if (const auto number = uniform_value(value))
+      return emit({.kind = Kind::constant, .dtype = value->dtype(), .number = *number});
     if (is_stored_[value->id] && !value->is(op::view)) return load(value, position);
     std::vector<const void*> key{value};
     for (const Expr e : position) key.push_back(e.identity());
@@ -226,7 +238,8 @@ Kernel with_axes_joined(const Kernel& kernel, int axis) {
   extents[axis] = pair[0] * pair[1];
   extents.erase(extents.begin() + axis + 1);
   const Exprs fresh = coordinates_of(extents);
-  const Exprs position = joined(joined(part(fresh, 0, axis), unflatten(fresh[axis], pair)), part(fresh, axis + 1, std::ssize(fresh)));
+  const Exprs position =
+      joined(joined(part(fresh, 0, axis), unflatten(fresh[axis], pair)), part(fresh, axis + 1, std::ssize(fresh)));
   Kernel result = substituted(kernel, sym::at(position));
   result.extents = extents;
   if (axis < kernel.outer_axes) --result.outer_axes;
@@ -248,7 +261,8 @@ void merge_axes(Kernel& kernel) {
     Kernel joined = with_axes_joined(kernel, axis);
     // A stream's guards must not change along its last axis.
     const Expr last = joined.coordinate(joined.axes() - 1);
-    const bool keeps_streams = kernel.streams.empty() ||
+    const bool keeps_streams =
+        kernel.streams.empty() ||
         (sym::stride_along(joined.streams[0].offset, last) == (last == 0 ? 0 : 1) &&
          std::ranges::none_of(joined.streams[0].guards, [&](Expr guard) { return guard.depends_on(last); }));
     if (keeps_streams && complexity_of(joined) <= complexity_of(kernel)) kernel = std::move(joined);

@@ -43,8 +43,9 @@ std::vector<Facts> facts_of(const Graph& graph) {
       int cost = node.is(op::map) ? info_of(node.get<Scalar>("op")).cost : 0;
       for (const Value input : node.inputs) {
         const Facts& before = all[input->id];
-        const bool is_small = node.is(op::view) ? sym::estimate(input->elements()) * small_share <= sym::estimate(node.elements())
-                                                : input->is(op::input) && input->elements() == 1;
+        const bool is_small = node.is(op::view)
+                                  ? sym::estimate(input->elements()) * small_share <= sym::estimate(node.elements())
+                                  : input->is(op::input) && input->elements() == 1;
         cost += is_small ? std::min(before.repeat_cost, 1) : before.repeat_cost;
         facts.follows_reduction |= before.follows_reduction && (node.is(op::map) || node.find<Exprs>("inverse"));
         facts.follows_scores |= before.follows_scores;
@@ -153,7 +154,8 @@ class Fuser {
         return;
       }
       Use through{use.group, sym::substitute(how.index, sym::at(use.position)), use.times};
-      if (use.destination && how.inverse) through.destination = sym::substitute(*use.destination, sym::at(*how.inverse));
+      if (use.destination && how.inverse)
+        through.destination = sym::substitute(*use.destination, sym::at(*how.inverse));
       return read(node.input(0), through);
     }
     ++group.size;
@@ -165,7 +167,8 @@ class Fuser {
       const Value input = node.input(i);
       if (node.is(op::attend) && i == 0) {
         read(input, {use.group, coordinates_of(input->shape(), first_logit_axis), sym::estimate(input->elements())});
-      } else if (node.is(op::contract) || node.is(op::scores) || node.is(op::attend) || (node.is(op::gather) && i == 0)) {
+      } else if (node.is(op::contract) || node.is(op::scores) || node.is(op::attend) ||
+                 (node.is(op::gather) && i == 0)) {
         read_from_memory(input);
       } else {
         read(input, use);
@@ -181,7 +184,8 @@ class Fuser {
       return;
     }
     if (node.is(op::scatter)) {
-      const Use use = open({.owner = &node, .value = node.input(1), .part = 1, .is_closed = node.find<Scalar>("op") != nullptr});
+      const Use use =
+          open({.owner = &node, .value = node.input(1), .part = 1, .is_closed = node.find<Scalar>("op") != nullptr});
       for (const Value input : std::span(node.inputs).subspan(1)) read(input, use);
       return read(node.input(0), open({&node, node.input(0), 0}));
     }
@@ -198,7 +202,8 @@ class Fuser {
   void visit(const Node& node) {
     const std::vector<Use> uses = std::move(uses_[node.id]);
     const Facts& facts = facts_[node.id];
-    const bool is_repeatable = facts.repeat_cost <= (node.elements() == 1 ? max_repeated_scalar_cost : max_repeated_cost);
+    const bool is_repeatable =
+        facts.repeat_cost <= (node.elements() == 1 ? max_repeated_scalar_cost : max_repeated_cost);
     const bool must_store = fusion_.is_stored[node.id];
     if (node.is(op::view)) {
       // Readers look through a view even if it is stored.

@@ -1,8 +1,8 @@
 // Decides which values are stored, and so which kernels there are.
 //
 // A kernel computes one stored value, and pulls into its body every operand that is not stored. Walking the graph from
-// its results back, each node learns who reads it and at which positions. It stays unstored if that is one kernel at one
-// position, and it would not be computed more often than it has elements.
+// its results back, each node learns who reads it and at which positions. It stays unstored if that is one kernel at
+// one position, and it would not be computed more often than it has elements.
 #pragma once
 
 #include "graph/graph.hpp"

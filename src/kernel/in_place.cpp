@@ -12,8 +12,9 @@ std::optional<int> copied_buffer(const Launch& launch, const std::vector<Buffer>
   const Access& read = kernel.body[0].access;
   const Buffer& source = buffers[launch.buffers[read.buffer]];
   const Buffer& target = buffers[launch.written()];
-  const bool is_copy = read.offset == kernel.store.access.offset && read.guards.empty() && source.dtype == target.dtype &&
-                       source.elements == target.elements && sym::product(kernel.extents) == target.elements;
+  const bool is_copy = read.offset == kernel.store.access.offset && read.guards.empty() &&
+                       source.dtype == target.dtype && source.elements == target.elements &&
+                       sym::product(kernel.extents) == target.elements;
   return is_copy ? std::optional(launch.buffers[read.buffer]) : std::nullopt;
 }
 
@@ -22,7 +23,8 @@ bool reads_only_what_it_writes(const Launch& launch, int buffer) {
   const Kernel& kernel = launch.kernel;
   const auto is_buffer = [&](const Access& access) { return launch.buffers[access.buffer] == buffer; };
   return kernel.kind != Kernel::Kind::row && !kernel.has(Instruction::Kind::check) &&
-         std::ranges::none_of(kernel.streams, is_buffer) && std::ranges::all_of(accesses_of(kernel), [&](const Access& access) {
+         std::ranges::none_of(kernel.streams, is_buffer) &&
+         std::ranges::all_of(accesses_of(kernel), [&](const Access& access) {
            return !is_buffer(access) || access.offset == kernel.store.access.offset;
          });
 }
@@ -62,7 +64,8 @@ void remove_copies(std::vector<Launch>& launches, const std::vector<Buffer>& buf
     } else if (to == Buffer::Kind::state && from == Buffer::Kind::temporary) {
       const std::size_t producer = *touched_by[*source].begin();
       is_removed[i] = std::ranges::all_of(touched_by[target], [&](std::size_t other) {
-        return other < producer || other == i || (other == producer && reads_only_what_it_writes(launches[other], target));
+        return other < producer || other == i ||
+               (other == producer && reads_only_what_it_writes(launches[other], target));
       });
       if (is_removed[i]) rename(*source, target);
     }

@@ -33,14 +33,16 @@ std::string text_of(const Access& access) {
 std::string text_of(const Instruction& instruction) {
   const std::string number = is_float(instruction.dtype) ? fmt::to_string(instruction.number.real)
                                                          : fmt::to_string(instruction.number.integer);
-  const std::string operands = instruction.operands.empty() ? "" : fmt::format(" %{}", fmt::join(instruction.operands, " %"));
+  const std::string operands =
+      instruction.operands.empty() ? "" : fmt::format(" %{}", fmt::join(instruction.operands, " %"));
   const std::string_view op = info_of(instruction.op).name;
   switch (instruction.kind) {
     case Kind::constant: return number;
     case Kind::index: return fmt::format("index {}", instruction.access.offset);
     case Kind::load: return text_of(instruction.access) + (instruction.access.guards.empty() ? "" : " else " + number);
     case Kind::scalar: return fmt::format("{}{}", op, operands);
-    case Kind::check: return fmt::format("check{} below {} site {}", operands, instruction.access.offset, instruction.site);
+    case Kind::check:
+      return fmt::format("check{} below {} site {}", operands, instruction.access.offset, instruction.site);
     case Kind::reduce: return fmt::format("reduce {}{}", op, operands);
     case Kind::scan: return fmt::format("scan {}{}", op, operands);
     case Kind::product: return "product" + operands;
@@ -57,7 +59,9 @@ std::vector<int> Store::dependencies() const { return with_variables({value, con
 
 bool Kernel::has(Instruction::Kind wanted) const { return std::ranges::count(body, wanted, &Instruction::kind) > 0; }
 
-int Kernel::logit() const { return std::ranges::find(body, Instruction::Kind::product, &Instruction::kind)->operands.at(0); }
+int Kernel::logit() const {
+  return std::ranges::find(body, Instruction::Kind::product, &Instruction::kind)->operands.at(0);
+}
 
 std::string_view name_of(Kernel::Kind kind) {
   return std::array{"loop", "row", "contract", "attention"}.at(static_cast<std::size_t>(kind));
@@ -110,9 +114,10 @@ std::string to_string(const Kernel& kernel) {
   const std::span extents = kernel.extents;
   std::vector<std::string_view> types;
   for (const DType dtype : kernel.buffers) types.push_back(name_of(dtype));
-  std::string text = fmt::format("{} [{} | {}] ({}){}\n", name_of(kernel.kind), fmt::join(extents.first(kernel.outer_axes), ", "),
-                                 fmt::join(extents.subspan(kernel.outer_axes), ", "), fmt::join(types, ", "),
-                                 kernel.zero_masked_rows ? " zero_masked_rows" : "");
+  std::string text =
+      fmt::format("{} [{} | {}] ({}){}\n", name_of(kernel.kind), fmt::join(extents.first(kernel.outer_axes), ", "),
+                  fmt::join(extents.subspan(kernel.outer_axes), ", "), fmt::join(types, ", "),
+                  kernel.zero_masked_rows ? " zero_masked_rows" : "");
   for (const Access& stream : kernel.streams) text += fmt::format("  stream {}\n", text_of(stream));
   for (std::size_t id = 0; id < kernel.body.size(); ++id) {
     text += fmt::format("  %{}: {} = {}\n", id, name_of(kernel.body[id].dtype), text_of(kernel.body[id]));

@@ -21,8 +21,9 @@ std::vector<bool> may_be_huge(const Graph& graph) {
   for (const Node& node : graph.nodes()) {
     const auto number = uniform_value(&node);
     const bool passes_it_on = node.is(op::map) || node.is(op::view) || node.is(op::gather) || node.is(op::concat);
-    is_huge.push_back((number && std::abs(number->real) > largest_narrow) ||
-                      (passes_it_on && std::ranges::any_of(node.inputs, [&](Value input) { return is_huge[input->id]; })));
+    is_huge.push_back(
+        (number && std::abs(number->real) > largest_narrow) ||
+        (passes_it_on && std::ranges::any_of(node.inputs, [&](Value input) { return is_huge[input->id]; })));
   }
   return is_huge;
 }
@@ -30,7 +31,11 @@ std::vector<bool> may_be_huge(const Graph& graph) {
 class Lowerer {
  public:
   Lowerer(const Graph& graph, const passes::Traits& traits)
-      : graph_(graph), traits_(traits), layouts_(passes::choose_layouts(graph, traits)), fusion_(fuse(graph)), places_(layouts_.size()) {}
+      : graph_(graph),
+        traits_(traits),
+        layouts_(passes::choose_layouts(graph, traits)),
+        fusion_(fuse(graph)),
+        places_(layouts_.size()) {}
 
   Lowered run() {
     Program& program = lowered_.program;
@@ -44,7 +49,8 @@ class Lowerer {
     const std::function<Place(Value)> place = [this](Value value) { return place_of(value); };
     for (const Group& group : fusion_.groups) {
       if (group.value->elements() == 0) continue;
-      launches.push_back(build_kernel(group, group.owner ? place_of(group.owner) : results[group.part], fusion_.is_stored, place));
+      launches.push_back(
+          build_kernel(group, group.owner ? place_of(group.owner) : results[group.part], fusion_.is_stored, place));
     }
     // States are overwritten last, once nothing needs their old values.
     for (std::size_t i = 0; i < graph_.states.size(); ++i) {
@@ -77,7 +83,8 @@ class Lowerer {
     std::vector<Place> places;
     for (const Value result : graph_.results()) {
       const std::size_t i = places.size();
-      places.push_back(row_major(i < graph_.outputs.size() ? Buffer::Kind::output : Buffer::Kind::temporary, i, result));
+      places.push_back(
+          row_major(i < graph_.outputs.size() ? Buffer::Kind::output : Buffer::Kind::temporary, i, result));
       if (fusion_.is_written_directly[i] && !result->is(op::input)) places_[result->id] = places.back();
     }
     return places;
@@ -128,7 +135,8 @@ class Lowerer {
   /// Symbols are renamed by position, so that layers of equal shape share one kernel.
   void add_step(Launch launch) {
     Program& program = lowered_.program;
-    Step step{.buffers = launch.buffers, .first_site = static_cast<int>(program.sites.size()), .sources = launch.sources};
+    Step step{
+        .buffers = launch.buffers, .first_site = static_cast<int>(program.sites.size()), .sources = launch.sources};
     program.sites.insert(program.sites.end(), launch.sites.begin(), launch.sites.end());
     merge_axes(launch.kernel);
     const sym::Substitution rename = [&](const sym::Atom& leaf) -> std::optional<Expr> {

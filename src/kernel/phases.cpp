@@ -22,8 +22,9 @@ Phases phases_of(const Kernel& kernel) {
     phases.level.push_back(level);
   }
   const std::vector<int> stored = kernel.store.dependencies();
-  phases.stores_inner = std::ranges::any_of(inner, [&](Expr along) { return kernel.store.access.offset.depends_on(along); }) ||
-                        std::ranges::any_of(stored, [&](int id) { return phases.is_inner[id]; });
+  phases.stores_inner =
+      std::ranges::any_of(inner, [&](Expr along) { return kernel.store.access.offset.depends_on(along); }) ||
+      std::ranges::any_of(stored, [&](int id) { return phases.is_inner[id]; });
 
   // Each value is computed in the first walk that needs it.
   const int last = static_cast<int>(phases.reductions.size());

@@ -8,8 +8,8 @@ namespace ferrule::lir {
 /// A row kernel walks its inner axes once for each level of reductions that depend on each other, and once more if it
 /// stores along them.
 struct Phases {
-  std::vector<bool> is_inner;  ///< Whether each instruction changes along the inner axes.
-  std::vector<int> level;      ///< How many walks must finish before it can be computed.
+  std::vector<bool> is_inner;                ///< Whether each instruction changes along the inner axes.
+  std::vector<int> level;                    ///< How many walks must finish before it can be computed.
   std::vector<std::vector<int>> reductions;  ///< For each walk but the storing one.
   bool stores_inner = false;
   /// For each walk, what it computes that a later one needs again.

@@ -6,12 +6,14 @@ namespace ferrule::lir {
 
 std::string to_string(const Program& program) {
   std::string text;
-  for (std::size_t i = 0; i < program.kernels.size(); ++i) text += fmt::format("kernel {}: {}", i, to_string(program.kernels[i]));
+  for (std::size_t i = 0; i < program.kernels.size(); ++i)
+    text += fmt::format("kernel {}: {}", i, to_string(program.kernels[i]));
   for (std::size_t i = 0; i < program.buffers.size(); ++i) {
     const auto& [kind, position, dtype, elements] = program.buffers[i];
     constexpr std::array kinds{"input", "output", "state", "constant", "temporary"};
-    text += fmt::format("buffer {}: {}[{}] {}{}\n", i, name_of(dtype), elements, kinds.at(static_cast<std::size_t>(kind)),
-                        kind == Buffer::Kind::temporary ? "" : fmt::format(" {}", position));
+    text +=
+        fmt::format("buffer {}: {}[{}] {}{}\n", i, name_of(dtype), elements, kinds.at(static_cast<std::size_t>(kind)),
+                    kind == Buffer::Kind::temporary ? "" : fmt::format(" {}", position));
   }
   for (const Step& step : program.steps) {
     std::vector<std::string> sources;

@@ -66,8 +66,7 @@ Value decompose_conv(Builder& b, const Node& node) {
     each_output.index = coordinates_of(each_output.shape);
     each_output.index.back() = sym::floor_div(each_output.index.back(), group_outputs);
     const Value taps = contiguous(b, move_axis(b, squeeze(b, weights, 1), 0, -1));
-    const Value terms = mul(b, move_axis(b, view(b, patches, each_output), -1, spatial + 1),
-                            move_axis(b, taps, -1, 0));
+    const Value terms = mul(b, move_axis(b, view(b, patches, each_output), -1, spatial + 1), move_axis(b, taps, -1, 0));
     const Value sums = b.add(op::reduce, {terms}, {{"op", Scalar::add}, {"depth", spatial}});
     return move_axis(b, sums, -1, 1);
   }
@@ -85,7 +84,8 @@ const Op op::conv{"conv", infer_conv, decompose_conv};
 
 Value windows(Builder& b, Value x, const Shape& kernel, const Window& window, double fill) {
   require_room(b, x, kernel, window);
-  View how{.shape = joined(joined(part(x->shape(), 0, 2), window_positions(x->type, kernel, window)), kernel), .fill = fill};
+  View how{.shape = joined(joined(part(x->shape(), 0, 2), window_positions(x->type, kernel, window)), kernel),
+           .fill = fill};
   const Exprs position = coordinates_of(how.shape);
   how.index = part(position, 0, 2);
   for (std::size_t i = 0; i < kernel.size(); ++i) {
@@ -105,7 +105,7 @@ Value conv(Builder& b, Value x, Value weights, const Window& window, Int groups)
     Shape shape = x->shape();
     shape[1] = weights->extent(1) * groups;
     b.unify(x->extent(1), shape[1], complaint);
-    x = view(b, x, {.shape = shape, .index = coordinates_of(shape)});
+    x = with_shape(b, x, shape);
     require_room(b, x, kernel_of(weights), window);
   }
   return b.add(op::conv, {x, weights},

@@ -40,7 +40,8 @@ Value widen(Builder& b, Value x) {
   const Value code = bitcast(b, x, DType::u8);
   if (is_integer(from)) {
     const int unused = 8 - bits_of(from);
-    const Value high = bitcast(b, map(b, Scalar::shift_left, {code, unused}), is_signed_integer(from) ? DType::i8 : DType::u8);
+    const Value high =
+        bitcast(b, map(b, Scalar::shift_left, {code, unused}), is_signed_integer(from) ? DType::i8 : DType::u8);
     return map(b, Scalar::shift_right, {high, unused});
   }
   const Tensor table(DType::f32, {256});

@@ -27,13 +27,15 @@ Type infer_branch(const Node& node) {
   expect_operands(node, 1 + taken.inputs.size() + skipped.inputs.size());
   expect_alike(node.input(0)->type, flag_type);
   expect_arguments(node, 1, joined(taken.inputs, skipped.inputs));
-  if (taken.outputs.size() != skipped.outputs.size()) fail("the two sides of a branch give different numbers of results");
+  if (taken.outputs.size() != skipped.outputs.size())
+    fail("the two sides of a branch give different numbers of results");
   return flag_type;
 }
 
 Type infer_loop(const Node& node) {
   const Graph& body = *node.get<Subgraph>("body");
-  const int carried = axis_count(node, "carried", static_cast<int>(std::min(body.inputs.size(), body.outputs.size())) - 1);
+  const int carried =
+      axis_count(node, "carried", static_cast<int>(std::min(body.inputs.size(), body.outputs.size())) - 1);
   expect_operands(node, body.inputs.size() + 1);
   expect_alike(node.input(0)->type, count_type);
   expect_alike(node.input(1)->type, flag_type);
@@ -53,7 +55,9 @@ Type infer_result(const Node& node) {
   return declared_type(node);
 }
 
-Value parameter(Builder& b, const Type& type) { return input(b, fmt::format("argument{}", b.graph().inputs.size()), type); }
+Value parameter(Builder& b, const Type& type) {
+  return input(b, fmt::format("argument{}", b.graph().inputs.size()), type);
+}
 
 Subgraph finish(Builder& b, const Values& results) {
   for (std::size_t i = 0; i < results.size(); ++i) b.declare_output(fmt::format("result{}", i), results[i]);
@@ -61,7 +65,8 @@ Subgraph finish(Builder& b, const Values& results) {
 }
 
 Value result(Builder& b, Value of, std::size_t position, const Type& type) {
-  return b.add(op::result, {of}, {{"position", static_cast<Int>(position)}, {"dtype", type.dtype}, {"shape", type.shape}});
+  return b.add(op::result, {of},
+               {{"position", static_cast<Int>(position)}, {"dtype", type.dtype}, {"shape", type.shape}});
 }
 
 /// A type as it looks from outside a region, whose own symbols are those from `first_inner` on.
@@ -125,7 +130,8 @@ Values loop(Builder& b, Value trips, Value condition, const Values& initial, con
     Values carried;
     for (const Type& type : types) carried.push_back(parameter(inner, type));
     const LoopStep step = body(inner, iteration, carried);
-    if (step.carried.size() != types.size()) fail("the body carries {} values, not {}", step.carried.size(), types.size());
+    if (step.carried.size() != types.size())
+      fail("the body carries {} values, not {}", step.carried.size(), types.size());
 
     // An axis that the body changes gets a symbol of its own, and the body is built again.
     bool is_settled = true;
@@ -149,7 +155,8 @@ Values loop(Builder& b, Value trips, Value condition, const Values& initial, con
     const auto count = trips && !condition && !step.keep_going ? known_count(limits[0]) : std::nullopt;
     const Expr iterations = count ? sym::max(*count, 0) : b.fresh_symbol();
     Values results;
-    for (const Type& type : types) results.push_back(result(b, node, results.size(), seen_from_outside(b, type, first_inner)));
+    for (const Type& type : types)
+      results.push_back(result(b, node, results.size(), seen_from_outside(b, type, first_inner)));
     for (const Value collected : step.collected) {
       const Type each = seen_from_outside(b, collected->type, first_inner);
       results.push_back(result(b, node, results.size(), {each.dtype, joined({iterations}, each.shape)}));
@@ -195,8 +202,10 @@ Value fourier(Builder& b, Value x, bool inverse) {
   return call_host(b, inverse ? "inverse_fourier" : "fourier", {x}, x->type);
 }
 
-Value suppress_boxes(Builder& b, Value boxes, Value scores, Value limit, Value overlap_threshold, Value score_threshold) {
-  const std::string complaint = fmt::format("the boxes {} and scores {} do not fit", to_string(boxes->type), to_string(scores->type));
+Value suppress_boxes(Builder& b, Value boxes, Value scores, Value limit, Value overlap_threshold,
+                     Value score_threshold) {
+  const std::string complaint =
+      fmt::format("the boxes {} and scores {} do not fit", to_string(boxes->type), to_string(scores->type));
   if (boxes->rank() != 3 || scores->rank() != 3) fail("{}", complaint);
   b.unify(boxes->extent(0), scores->extent(0), complaint);
   b.unify(boxes->extent(1), scores->extent(2), complaint);

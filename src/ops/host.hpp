@@ -49,8 +49,9 @@ Value true_offsets(Builder& b, Value mask);
 Value argsort(Builder& b, Value x, bool descending);
 /// The discrete Fourier transform along axis -2 of [..., n, 2], unscaled in both directions.
 Value fourier(Builder& b, Value x, bool inverse);
-/// Greedy non-maximum suppression. Boxes are f32[batch, n, 4] as two opposite corners, and scores f32[batch, classes, n].
-/// The limit is i64[] for each class, and the thresholds are f32[]. Gives i64[kept, 3]: batch, class and box.
-Value suppress_boxes(Builder& b, Value boxes, Value scores, Value limit, Value overlap_threshold, Value score_threshold);
+/// Greedy non-maximum suppression. Boxes are f32[batch, n, 4] as two opposite corners, and scores f32[batch, classes,
+/// n]. The limit is i64[] for each class, and the thresholds are f32[]. Gives i64[kept, 3]: batch, class and box.
+Value suppress_boxes(Builder& b, Value boxes, Value scores, Value limit, Value overlap_threshold,
+                     Value score_threshold);
 
 }  // namespace ferrule::ir

@@ -28,7 +28,8 @@ void check_indices(const Node& node, std::size_t first) {
   }
   for (const Value indices : std::span(node.inputs).subspan(first)) {
     if (indices->type != Type{DType::i64, node.get<Exprs>("shape")}) {
-      fail("the indices of {} must be i64{}, not {}", node.op->name, node.get<Exprs>("shape"), to_string(indices->type));
+      fail("the indices of {} must be i64{}, not {}", node.op->name, node.get<Exprs>("shape"),
+           to_string(indices->type));
     }
   }
 }
@@ -45,7 +46,8 @@ Type infer_scatter(const Node& node) {
     fail("cannot write {} into {}", to_string(node.input(1)->type), to_string(node.input(0)->type));
   }
   const auto* combine = node.find<Scalar>("op");
-  if (combine && (info_of(*combine).arity != 2 || is_comparison(*combine) || !contains(info_of(*combine).domain, dtype))) {
+  if (combine &&
+      (info_of(*combine).arity != 2 || is_comparison(*combine) || !contains(info_of(*combine).domain, dtype))) {
     fail("cannot combine {} by {}", name_of(dtype), info_of(*combine).name);
   }
   return node.input(0)->type;
@@ -78,7 +80,8 @@ Value concat(Builder& b, const Values& pieces, Int axis) {
   Shape shape = pieces.front()->shape();
   for (const Value piece : pieces) {
     const auto complaint = [&] {
-      return fmt::format("cannot join {} and {} along axis {}", to_string(pieces[0]->type), to_string(piece->type), axis);
+      return fmt::format("cannot join {} and {} along axis {}", to_string(pieces[0]->type), to_string(piece->type),
+                         axis);
     };
     if (piece->rank() != std::ssize(shape) || piece->dtype() != pieces[0]->dtype()) fail("{}", complaint());
     for (int i = 0; i < piece->rank(); ++i) {
@@ -88,7 +91,7 @@ Value concat(Builder& b, const Values& pieces, Int axis) {
   Values kept;
   for (const Value piece : pieces) {
     shape[along] = piece->extent(along);
-    if (shape[along] != 0) kept.push_back(view(b, piece, {.shape = shape, .index = coordinates_of(shape)}));
+    if (shape[along] != 0) kept.push_back(with_shape(b, piece, shape));
   }
   if (kept.size() <= 1) return kept.empty() ? pieces.front() : kept.front();
   return b.add(op::concat, kept, {{"axis", Int{along}}});

@@ -7,11 +7,13 @@
 
 namespace ferrule::ir {
 
-const Op op::input{"input", [](const Node& node) -> Type {
+const Op op::input{"input",
+                   [](const Node& node) -> Type {
                      expect_operands(node, 0);
                      node.get<std::string>("name");
                      return {node.get<DType>("dtype"), node.get<Exprs>("shape")};
-                   }, nullptr, true};
+                   },
+                   nullptr, true};
 
 const Op op::constant{"constant", [](const Node& node) -> Type {
                         expect_operands(node, 0);
@@ -28,7 +30,8 @@ const Op op::index{"index", [](const Node& node) -> Type {
 const Op* op::named(std::string_view name) {
   static constexpr std::array all{&input,  &constant, &index,   &map,        &view,       &contiguous,
                                   &concat, &gather,   &scatter, &reduce,     &cumulative, &contract,
-                                  &scores, &attend,   &softmax, &layer_norm, &rms_norm,   &conv, &branch, &loop, &result, &host_call};
+                                  &scores, &attend,   &softmax, &layer_norm, &rms_norm,   &conv,
+                                  &branch, &loop,     &result,  &host_call};
   const auto* found = std::ranges::find(all, name, &Op::name);
   return found == all.end() ? nullptr : *found;
 }
@@ -39,7 +42,8 @@ void expect_operands(const Node& node, std::size_t count) {
 
 int axis_count(const Node& node, std::string_view attribute, int most) {
   const Int count = node.get<Int>(attribute);
-  if (count < 0 || count > most) fail("'{}' of {} is {}, and must be from 0 to {}", attribute, node.op->name, count, most);
+  if (count < 0 || count > most)
+    fail("'{}' of {} is {}, and must be from 0 to {}", attribute, node.op->name, count, most);
   return static_cast<int>(count);
 }
 
@@ -68,7 +72,9 @@ Value state(Builder& b, const std::string& name, const Type& type) {
 
 Value constant(Builder& b, const Tensor& value) { return b.add(op::constant, {}, {{"value", value}}); }
 
-Value scalar(Builder& b, double value, DType dtype) { return constant(b, scalar_tensor(dtype, number_of(value, dtype))); }
+Value scalar(Builder& b, double value, DType dtype) {
+  return constant(b, scalar_tensor(dtype, number_of(value, dtype)));
+}
 
 Value full(Builder& b, const Shape& shape, double value, DType dtype) {
   return broadcast_to(b, scalar(b, value, dtype), shape);

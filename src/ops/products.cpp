@@ -17,7 +17,8 @@ Type infer_contract(const Node& node) {
   const Value rhs = node.input(1);
   const int batch = axis_count(node, "batch_axes", lhs->rank());
   const int rows_end = lhs->rank() - axis_count(node, "depth", lhs->rank() - batch);
-  if (lhs->dtype() != rhs->dtype() || !contains(Domain::numbers, lhs->dtype()) || rhs->rank() == 0 || rows_end == lhs->rank() ||
+  if (lhs->dtype() != rhs->dtype() || !contains(Domain::numbers, lhs->dtype()) || rhs->rank() == 0 ||
+      rows_end == lhs->rank() ||
       part(rhs->shape(), 0, rhs->rank() - 1) !=
           joined(part(lhs->shape(), 0, batch), part(lhs->shape(), rows_end, lhs->rank()))) {
     mismatch(node);
@@ -35,11 +36,8 @@ Type infer_batched(const Node& node, int meeting) {
       lhs->extent(-1) != rhs->extent(meeting) || !is_float(lhs->dtype()) || !is_float(rhs->dtype())) {
     mismatch(node);
   }
-  return {meeting == -1 ? lhs->dtype() : rhs->dtype(), joined(part(lhs->shape(), 0, rank - 1), {rhs->extent(-3 - meeting)})};
-}
-
-Value with_shape(Builder& b, Value x, const Shape& shape) {
-  return view(b, x, {.shape = shape, .index = coordinates_of(shape)});
+  return {meeting == -1 ? lhs->dtype() : rhs->dtype(),
+          joined(part(lhs->shape(), 0, rank - 1), {rhs->extent(-3 - meeting)})};
 }
 
 Value share_heads(Builder& b, Value x, Value q) {

@@ -77,8 +77,8 @@ Value reduce(Builder& b, Scalar combine, Value x, const Ints& axes, bool keep_ax
     (is_reduced[axis] ? reduced : kept).push_back(axis);
     if (is_reduced[axis]) with_ones[axis] = 1;
   }
-  const Value result =
-      b.add(op::reduce, {transpose(b, x, joined(kept, reduced))}, {{"op", combine}, {"depth", Int{std::ssize(reduced)}}});
+  const Value result = b.add(op::reduce, {transpose(b, x, joined(kept, reduced))},
+                             {{"op", combine}, {"depth", Int{std::ssize(reduced)}}});
   return keep_axes ? reshape(b, result, with_ones) : result;
 }
 

@@ -11,6 +11,11 @@ extern const Op layer_norm;
 extern const Op rms_norm;
 }  // namespace op
 
+/// The same value under another spelling of its sizes, which the caller has required to be equal.
+inline Value with_shape(Builder& b, Value x, const Shape& shape) {
+  return view(b, x, {.shape = shape, .index = coordinates_of(shape), .inverse = coordinates_of(x->shape())});
+}
+
 void expect_operands(const Node& node, std::size_t count);
 /// An attribute that counts axes.
 int axis_count(const Node& node, std::string_view attribute, int most);

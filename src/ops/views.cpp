@@ -20,7 +20,8 @@ Type infer_view(const Node& node) {
 }
 
 bool can_compose(const View& outer, const View& inner) {
-  return outer.guards.empty() || inner.guards.empty() || std::bit_cast<Int>(outer.fill) == std::bit_cast<Int>(inner.fill);
+  return outer.guards.empty() || inner.guards.empty() ||
+         std::bit_cast<Int>(outer.fill) == std::bit_cast<Int>(inner.fill);
 }
 
 View compose(const View& outer, const View& inner) {

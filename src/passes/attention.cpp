@@ -31,7 +31,12 @@ struct Reading {
 class Matcher {
  public:
   Matcher(Builder& b, const Traits& traits, const std::unordered_map<Value, std::size_t>& uses, Value product)
-      : b_(b), traits_(traits), uses_(uses), product_(product), shape_(product->input(0)->shape()), position_(coordinates_of(shape_)) {}
+      : b_(b),
+        traits_(traits),
+        uses_(uses),
+        product_(product),
+        shape_(product->input(0)->shape()),
+        position_(coordinates_of(shape_)) {}
 
   Value match() {
     Reading weights{product_->input(0), position_};
@@ -110,7 +115,8 @@ class Matcher {
                                  part(coordinates_of(shape), std::ssize(shape) - 2, std::ssize(shape)));
       return view(b_, without_factor(matrix, factors), {.shape = shape, .index = index});
     };
-    const Value scores = b_.add(op::scores, {operand(product->input(0)), operand(move_axis(b_, product->input(1), -1, -2))});
+    const Value scores =
+        b_.add(op::scores, {operand(product->input(0)), operand(move_axis(b_, product->input(1), -1, -2))});
     if (factors.empty()) return scores;
     return mul(b_, scores, factors.size() == 1 ? factors[0] : mul(b_, factors[0], factors[1]));
   }
@@ -126,7 +132,8 @@ class Matcher {
       const Value found = with_scores({value->input(i), reading.index}, depth + 1);
       if (!found) continue;
       Values inputs;
-      for (const Value input : value->inputs) inputs.push_back(inputs.size() == i ? found : as_read({input, reading.index}));
+      for (const Value input : value->inputs)
+        inputs.push_back(inputs.size() == i ? found : as_read({input, reading.index}));
       return b_.add(op::map, inputs, value->attributes);
     }
     return nullptr;
@@ -149,7 +156,8 @@ Graph recognize_attention(const Graph& graph, const Traits& traits) {
   std::unordered_map<Value, std::size_t> uses;
   return rewrite(graph, [&](Builder& b, const Node& old, const Values& inputs) {
     Value value = b.add(*old.op, inputs, old.attributes);
-    if (const Value fused = is_batched_product(value) ? Matcher(b, traits, uses, value).match() : nullptr) value = fused;
+    if (const Value fused = is_batched_product(value) ? Matcher(b, traits, uses, value).match() : nullptr)
+      value = fused;
     uses[value] += users[old.id].size();
     return value;
   });

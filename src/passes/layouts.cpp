@@ -73,8 +73,9 @@ std::vector<Streamed> streamed_operands(const Node& node, const Traits& traits) 
   if (!node.is(op::contract)) return {};
   const Value rhs = node.input(1);
   const bool is_weight = viewed(rhs)->is_static();
-  return {rows_of(0), {1, rhs->rank() - (traits.panel_width ? 1 : 2),
-                       (is_weight ? traits.weight_storage : traits.activation_storage)(node.dtype())}};
+  return {rows_of(0),
+          {1, rhs->rank() - (traits.panel_width ? 1 : 2),
+           (is_weight ? traits.weight_storage : traits.activation_storage)(node.dtype())}};
 }
 
 std::optional<int> layout_for_streaming(Value operand, int axis) {
@@ -112,7 +113,9 @@ std::vector<Layout> choose_layouts(const Graph& graph, const Traits& traits) {
   }
   const std::vector<bool> is_fixed = fixed_in_memory(graph);
   for (const Node& node : graph.nodes()) {
-    const auto chosen = is_fixed[node.id] ? std::nullopt : demanded[node.id] ? demanded[node.id] : follow_operands(node, layouts);
+    const auto chosen = is_fixed[node.id]   ? std::nullopt
+                        : demanded[node.id] ? demanded[node.id]
+                                            : follow_operands(node, layouts);
     layouts[node.id].innermost = chosen.value_or(std::max(node.rank() - 1, 0));
   }
   return layouts;

@@ -59,7 +59,8 @@ Value packed_in_panels(Builder& b, Value rhs, Int batch_axes, Int width) {
     if (std::ranges::none_of(joined(how.index, how.guards), moves)) distinct[axis] = 1;
   }
   const Expr panels = sym::ceil_div(distinct[last], width);
-  const Value padded = pad_axis(b, view(b, rhs, {.shape = distinct, .index = coordinates_of(distinct)}), last, panels * width);
+  const Value padded =
+      pad_axis(b, view(b, rhs, {.shape = distinct, .index = coordinates_of(distinct)}), last, panels * width);
   const Value split = reshape(b, padded, joined(part(distinct, 0, last), {panels, width}));
   const Value stored = b.add(op::contiguous, {move_axis(b, split, last, batch_axes)});
   Exprs index = joined(part(coordinates_of(distinct), 0, last), {sym::mod(position[last], width)});
@@ -141,7 +142,8 @@ class Arranger {
     // Padding the source is cheaper than padding a view of overlapping windows.
     for (int whole = 0; whole < source->rank() && operand->is(op::view); ++whole) {
       const auto moves = [&](Expr e) { return e.depends_on(along); };
-      if (how.index[whole] != along || source->extent(whole) != extent || std::ranges::count_if(how.index, moves) > 1) continue;
+      if (how.index[whole] != along || source->extent(whole) != extent || std::ranges::count_if(how.index, moves) > 1)
+        continue;
       how.shape[axis] = padded;
       how.index[whole] = sym::coordinate(axis, padded);
       how.inverse.reset();
@@ -160,7 +162,8 @@ class Arranger {
 
 Graph arrange_operands(const Graph& graph, const Traits& traits) {
   Arranger arranger(graph, traits);
-  return rewrite(graph, [&](Builder& b, const Node& old, const Values& inputs) { return arranger.visit(b, old, inputs); });
+  return rewrite(graph,
+                 [&](Builder& b, const Node& old, const Values& inputs) { return arranger.visit(b, old, inputs); });
 }
 
 }  // namespace ferrule::passes

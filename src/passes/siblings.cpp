@@ -19,7 +19,8 @@ bool varies_only_by_column(Value value) {
   const View how = view_of(value);
   const Exprs position = coordinates_of(how.shape);
   return how.guards.empty() && viewed(value)->is_static() && std::ranges::all_of(how.index, [&](Expr e) {
-           return std::ranges::all_of(e.leaves(), [&](const sym::Atom* leaf) { return leaf == position.back().atom(); });
+           return std::ranges::all_of(e.leaves(),
+                                      [&](const sym::Atom* leaf) { return leaf == position.back().atom(); });
          });
 }
 
@@ -33,7 +34,8 @@ std::optional<Sibling> as_sibling(const Node& node, const std::vector<Values>& u
   }
   // Any other user would rather be the product's epilogue.
   const Values& readers = users[sibling.result->id];
-  const bool is_only_viewed = !readers.empty() && std::ranges::all_of(readers, [](Value user) { return user->is(op::view); });
+  const bool is_only_viewed =
+      !readers.empty() && std::ranges::all_of(readers, [](Value user) { return user->is(op::view); });
   return is_only_viewed ? std::optional(sibling) : std::nullopt;
 }
 
@@ -45,7 +47,8 @@ Value merged_product(Builder& b, Value lhs, const std::vector<Sibling>& family) 
     const Shape columns{product->extent(-1)};
     const Exprs last_row = joined(Exprs(product->rank() - 1, 0), coordinates_of(columns));
     // Adding -0 changes nothing.
-    biases.push_back(bias ? view(b, bias, {.shape = columns, .index = last_row}) : full(b, columns, -0.0, lhs->dtype()));
+    biases.push_back(bias ? view(b, bias, {.shape = columns, .index = last_row})
+                          : full(b, columns, -0.0, lhs->dtype()));
   }
   const Value all = contract(b, lhs, concat(b, weights, -1), 0, family.front().product->get<Int>("depth"));
   return std::ranges::any_of(family, &Sibling::bias) ? add(b, all, concat(b, biases, 0)) : all;
@@ -57,7 +60,8 @@ Graph merge_siblings(const Graph& graph) {
   const std::vector<Values> users = users_of(graph);
   std::map<std::pair<int, Int>, std::vector<Sibling>> families;
   for (const Node& node : graph.nodes()) {
-    if (const auto sibling = as_sibling(node, users)) families[{node.input(0)->id, node.get<Int>("depth")}].push_back(*sibling);
+    if (const auto sibling = as_sibling(node, users))
+      families[{node.input(0)->id, node.get<Int>("depth")}].push_back(*sibling);
   }
   std::erase_if(families, [](const auto& entry) { return entry.second.size() < 2; });
   if (families.empty()) return graph;

@@ -81,7 +81,9 @@ Value apply_identity(Builder& b, const Node& node) {
   if (!node.is(op::map)) return nullptr;
   const Value x = node.inputs.front();
   const Value y = node.inputs.back();
-  const auto other_than = [&](double neutral) { return is_number(y, neutral) ? x : is_number(x, neutral) ? y : nullptr; };
+  const auto other_than = [&](double neutral) {
+    return is_number(y, neutral) ? x : is_number(x, neutral) ? y : nullptr;
+  };
   switch (node.get<Scalar>("op")) {
     case Scalar::add: return is_float(node.dtype()) ? nullptr : other_than(0);
     case Scalar::mul: return other_than(1);
@@ -124,7 +126,8 @@ Value compute_before_broadcast(Builder& b, const Node& node) {
   }
   if (small == node.shape()) return nullptr;
   Values inputs;
-  for (const Value input : node.inputs) inputs.push_back(view(b, input, {.shape = small, .index = coordinates_of(small)}));
+  for (const Value input : node.inputs)
+    inputs.push_back(view(b, input, {.shape = small, .index = coordinates_of(small)}));
   const Value computed = simplified(b, b.add(*node.op, inputs, node.attributes));
   return view(b, computed, {.shape = node.shape(), .index = coordinates_of(small)});
 }

@@ -35,7 +35,8 @@ void raise_index_error(const lir::Program& program, lir::IndexError& error) {
   if (error.site_plus_one == 0) return;
   const auto [site_plus_one, index, extent] = std::exchange(error, {});
   const std::string& source = program.sites.at(site_plus_one - 1);
-  fail<InputError>("{}{}index {} is out of range for an axis of size {}", source, source.empty() ? "" : ": ", index, extent);
+  fail<InputError>("{}{}index {} is out of range for an axis of size {}", source, source.empty() ? "" : ": ", index,
+                   extent);
 }
 
 }  // namespace ferrule::runtime

@@ -80,7 +80,8 @@ Tensor fourier_transform(const Tensor& signal, bool inverse) {
   const Transform transform(n);
   Signal row(n);
   for (Int start = 0, size = signal.size(); start < size; start += 2 * n) {
-    for (Int k = 0; k < n; ++k) row[k] = {element(signal, start + 2 * k).real, sign * element(signal, start + 2 * k + 1).real};
+    for (Int k = 0; k < n; ++k)
+      row[k] = {element(signal, start + 2 * k).real, sign * element(signal, start + 2 * k + 1).real};
     transform.apply(row);
     for (Int k = 0; k < n; ++k) {
       store_element(signal.dtype(), spectrum.data(), start + 2 * k, {.real = row[k].real()});

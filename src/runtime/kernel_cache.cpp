@@ -31,7 +31,8 @@ std::optional<std::string> read_intact(const fs::path& path) {
   std::ostringstream stream;
   stream << std::ifstream(path, std::ios::binary).rdbuf();
   std::string entry = std::move(stream).str();
-  if (entry.size() < hash_digits || !entry.starts_with(content_hash(std::string_view(entry).substr(hash_digits)))) return {};
+  if (entry.size() < hash_digits || !entry.starts_with(content_hash(std::string_view(entry).substr(hash_digits))))
+    return {};
   return entry.erase(0, hash_digits);
 }
 

@@ -18,7 +18,8 @@ class KernelCache {
   /// With an empty directory, nothing is kept.
   explicit KernelCache(const std::string& directory);
 
-  /// The binary for each source. Those not found are compiled in parallel. `recipe` names the compiler and its settings.
+  /// The binary for each source. Those not found are compiled in parallel. `recipe` names the compiler and its
+  /// settings.
   std::vector<std::string> compile_all(const std::vector<std::string>& sources, const std::string& recipe,
                                        const std::function<std::string(const std::string&)>& compile) const;
 

@@ -134,7 +134,8 @@ void run_steps(std::span<const Work> steps, int threads, std::byte* scratch, std
   }
   hire(threads - 1);
   for (const Work& work : steps) {
-    for (int way = 0; way < work.ways; ++way) work.counters[way].value.store(work.tasks * way / work.ways, std::memory_order_relaxed);
+    for (int way = 0; way < work.ways; ++way)
+      work.counters[way].value.store(work.tasks * way / work.ways, std::memory_order_relaxed);
     work.counters[work.ways].value.store(0, std::memory_order_relaxed);
   }
   const Job job{steps, threads, scratch, scratch_bytes};

@@ -73,7 +73,9 @@ bool prove(Expr e, int depth) {
     Expr bound = term.coefficient;
     for (const Atom* factor : term.factors) {
       const bool is_position = factor->kind <= Kind::variable || factor->kind == Kind::mod;
-      bound *= !is_position || !is_monotonic ? Expr::of(factor) : term.coefficient > 0 ? 0 : factor->operands.back() - 1;
+      bound *= !is_position || !is_monotonic ? Expr::of(factor)
+               : term.coefficient > 0        ? 0
+                                             : factor->operands.back() - 1;
     }
     relaxed += bound;
   }

@@ -69,9 +69,7 @@ void complete_sum(Sum& sum) {
   }
 }
 
-const Sum* intern_constant(Int value) {
-  return intern(value == 0 ? Sum{} : Sum{.terms = {{value, {}}}}, complete_sum);
-}
+const Sum* intern_constant(Int value) { return intern(value == 0 ? Sum{} : Sum{.terms = {{value, {}}}}, complete_sum); }
 
 bool atom_precedes(const Atom* a, const Atom* b) {
   if (a == b) return false;

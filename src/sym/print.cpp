@@ -16,7 +16,9 @@ bool is_identifier(const std::string& name) {
 }
 
 std::string atom_text(const Atom& atom) {
-  const auto call = [&](const char* function) { return fmt::format("{}({})", function, fmt::join(atom.operands, ", ")); };
+  const auto call = [&](const char* function) {
+    return fmt::format("{}({})", function, fmt::join(atom.operands, ", "));
+  };
   switch (atom.kind) {
     case Kind::coordinate: return fmt::format("#{}", atom.number);
     case Kind::variable: return fmt::format("?{}", atom.number);

@@ -13,7 +13,8 @@ using Kind = Atom::Kind;
 const Atom* atom_of_kind(Expr e, Kind kind) { return e.atom() && e.atom()->kind == kind ? e.atom() : nullptr; }
 
 std::optional<Term> divide_exactly(Term term, const Term& divisor) {
-  if (divisor.coefficient == -1 ? term.coefficient == INT64_MIN : term.coefficient % divisor.coefficient != 0) return {};
+  if (divisor.coefficient == -1 ? term.coefficient == INT64_MIN : term.coefficient % divisor.coefficient != 0)
+    return {};
   term.coefficient /= divisor.coefficient;
   for (const Atom* factor : divisor.factors) {
     const auto found = std::ranges::find(term.factors, factor);

@@ -86,7 +86,8 @@ Target target_named(const std::string& name) {
     llvm::X86::getFeaturesForCPU(name, names);
     for (const llvm::StringRef feature : names) features[feature.str()] = true;
   } else {
-    fail<OptionError>("option 'target' is '{}', which is no x86-64 processor. Try host, x86-64-v3, x86-64-v4 or znver4", name);
+    fail<OptionError>("option 'target' is '{}', which is no x86-64 processor. Try host, x86-64-v3, x86-64-v4 or znver4",
+                      name);
   }
   const auto has = [&](const char* feature) { return features.contains(feature) && features.at(feature); };
   if (!has("avx2") || !has("fma") || !has("f16c")) fail<OptionError>("the target '{}' lacks AVX2, FMA or F16C", name);
@@ -101,7 +102,8 @@ Target target_named(const std::string& name) {
   for (const auto& [feature, is_on] : features) {
     target.features += (is_on ? ",+" : ",-") + feature;
     // Virtual machines hide system features that no kernel uses.
-    const bool is_vector = feature.starts_with("avx") || feature.starts_with("amx") || feature == "gfni" || feature == "sse4a";
+    const bool is_vector =
+        feature.starts_with("avx") || feature.starts_with("amx") || feature == "gfni" || feature == "sse4a";
     if (is_on && is_vector && !here.lookup(feature)) target.runs_here = false;
   }
   return target;
@@ -111,14 +113,15 @@ std::string compile_to_object(const std::string& llvm_ir, const Target& target, 
   llvm::LLVMContext context;
   llvm::SMDiagnostic diagnostic;
   const auto module = llvm::parseAssemblyString(llvm_ir, diagnostic, context);
-  if (!module) internal_error(fmt::format("{} in {}", diagnostic.getMessage().str(), diagnostic.getLineContents().str()));
+  if (!module)
+    internal_error(fmt::format("{} in {}", diagnostic.getMessage().str(), diagnostic.getLineContents().str()));
   std::string faults;
   llvm::raw_string_ostream fault_stream(faults);
   ensure(!llvm::verifyModule(*module, &fault_stream), faults);
 
   const auto level = static_cast<llvm::CodeGenOptLevel>(opt_level);
-  const std::unique_ptr<llvm::TargetMachine> machine(
-      x86().createTargetMachine(triple, target.name, target.features, {}, llvm::Reloc::PIC_, llvm::CodeModel::Small, level));
+  const std::unique_ptr<llvm::TargetMachine> machine(x86().createTargetMachine(
+      triple, target.name, target.features, {}, llvm::Reloc::PIC_, llvm::CodeModel::Small, level));
   module->setTargetTriple(triple);
   module->setDataLayout(machine->createDataLayout());
 
@@ -126,7 +129,8 @@ std::string compile_to_object(const std::string& llvm_ir, const Target& target, 
   llvm::raw_svector_ostream stream(object);
   llvm::legacy::PassManager passes;
   add_cleanup(passes, opt_level);
-  ensure(!machine->addPassesToEmitFile(passes, stream, nullptr, llvm::CodeGenFileType::ObjectFile), "LLVM cannot emit objects");
+  ensure(!machine->addPassesToEmitFile(passes, stream, nullptr, llvm::CodeGenFileType::ObjectFile),
+         "LLVM cannot emit objects");
   passes.run(*module);
   return std::string(object);
 }

@@ -156,7 +156,8 @@ Item Call::set_all(const Items& outputs) {
 }
 
 Items Call::call_graph(Builder& builder, const GraphProto& body, const Items& arguments) const {
-  if (arguments.size() != body.inputs.size()) fail("its subgraph takes {} inputs, not {}", body.inputs.size(), arguments.size());
+  if (arguments.size() != body.inputs.size())
+    fail("its subgraph takes {} inputs, not {}", body.inputs.size(), arguments.size());
   const std::string source = builder.source();
   Items results = importer_.convert_graph(
       {builder, &scope_, scope_.opsets, scope_.caller_attributes, scope_.prefix, scope_.depth + 1}, body, arguments);

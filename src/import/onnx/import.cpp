@@ -59,7 +59,8 @@ std::vector<ir::Port> declared_inputs(const ModelProto& model) {
 std::vector<ir::Port> declared_outputs(const ModelProto& model) {
   std::vector<ir::Port> ports;
   for (ValueInfoProto info : model.graph.outputs) {
-    if (info.kind != "tensor") fail("output '{}' is of {} type, and only tensors can be returned", info.name, info.kind);
+    if (info.kind != "tensor")
+      fail("output '{}' is of {} type, and only tensors can be returned", info.name, info.kind);
     info.element_type = std::max<Int>(info.element_type, 1);
     ports.push_back(port_of(info));
   }
@@ -111,7 +112,8 @@ Items Importer::call_function(const Scope& scope, const FunctionProto& function,
   opsets.insert(model_.opsets.begin(), model_.opsets.end());
   Items arguments;
   for (std::size_t i = 0; i < call.input_count(); ++i) arguments.push_back(call.item(i));
-  return convert_graph({scope.builder, nullptr, &opsets, &attributes, name + "/", scope.depth + 1}, function.body, arguments);
+  return convert_graph({scope.builder, nullptr, &opsets, &attributes, name + "/", scope.depth + 1}, function.body,
+                       arguments);
 }
 
 void Importer::convert_node(Scope& scope, const NodeProto& node) {
@@ -119,7 +121,8 @@ void Importer::convert_node(Scope& scope, const NodeProto& node) {
     fail<TooLarge>("the model has more than {} nodes once its functions and loops are expanded", max_converted_nodes);
   }
   const std::string name = scope.prefix + display_name(node);
-  const std::string op = node.domain.empty() ? std::string(node.op_type) : fmt::format("{}::{}", node.domain, node.op_type);
+  const std::string op =
+      node.domain.empty() ? std::string(node.op_type) : fmt::format("{}::{}", node.domain, node.op_type);
   const Int opset = scope.opsets->contains(node.domain) ? scope.opsets->at(node.domain) : 1;
   scope.builder.set_source(name);
   Item failed;
@@ -138,9 +141,10 @@ void Importer::convert_node(Scope& scope, const NodeProto& node) {
     for (const Text input : node.inputs) inputs.push_back(input.empty() ? Item() : lookup(scope, input));
     if (std::ranges::count(inputs, Item::Kind::failed, &Item::kind) > 0) throw AlreadyReported();
     Call call(*this, scope, node, std::move(inputs), opset);
-    outputs = call.finish(custom != options.custom_ops.end() ? custom->second(call)
-                          : function != functions_.end()     ? call.set_all(call_function(scope, *function->second, call, name))
-                                                             : converters().at(op)(call));
+    outputs =
+        call.finish(custom != options.custom_ops.end() ? custom->second(call)
+                    : function != functions_.end() ? call.set_all(call_function(scope, *function->second, call, name))
+                                                   : converters().at(op)(call));
   } catch (const TooLarge&) {
     throw;
   } catch (const ModelError& error) {
@@ -152,7 +156,8 @@ void Importer::convert_node(Scope& scope, const NodeProto& node) {
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     if (node.outputs[i].empty()) continue;
     scope.items[node.outputs[i]] = outputs[i];
-    if (options.observe && scope.depth == 0 && outputs[i].value) options.observe(builder, name, node.outputs[i], outputs[i].value);
+    if (options.observe && scope.depth == 0 && outputs[i].value)
+      options.observe(builder, name, node.outputs[i], outputs[i].value);
   }
 }
 
@@ -183,7 +188,8 @@ ir::Graph Importer::run() {
     });
     builder.set_source(name);
     const Value value = input(builder, name, type);
-    arguments.emplace_back(options.fixed_inputs.contains(name) ? constant(builder, options.fixed_inputs.at(name)) : value);
+    arguments.emplace_back(options.fixed_inputs.contains(name) ? constant(builder, options.fixed_inputs.at(name))
+                                                               : value);
   }
   Items results;
   try {
@@ -200,7 +206,8 @@ ir::Graph Importer::run() {
   }
   for (std::size_t i = 0; i < results.size(); ++i) {
     const std::string name(model_.graph.outputs[i].name);
-    if (!results[i].value) fail("output '{}' is a sequence or an empty optional, and only tensors can be returned", name);
+    if (!results[i].value)
+      fail("output '{}' is a sequence or an empty optional, and only tensors can be returned", name);
     builder.declare_output(name, results[i].value);
   }
   return without_dead_nodes(builder.graph());

@@ -29,9 +29,12 @@ Expr truncating_div(Expr a, Expr divisor) {
 Expr is_nonzero(Expr e) { return sym::min(sym::max(e, -e), 1); }
 
 bool is_tame(Expr e) {
-  return sym::complexity(e) < 64 && e.terms().size() < 16 && std::ranges::all_of(e.terms(), [](const sym::Term& term) {
-           return term.coefficient > -(Int{1} << 30) && term.coefficient < Int{1} << 30 && term.factors.size() < 8;
-         });
+  return sym::complexity(e) < 64 && e.terms().size() < 16 &&
+         std::ranges::all_of(
+             e.terms(),
+             [](const sym::Term& term) {
+               return term.coefficient > -(Int{1} << 30) && term.coefficient < Int{1} << 30 && term.factors.size() < 8;
+             });
 }
 
 std::optional<Expr> apply_to_integers(Scalar op, bool is_flag, Expr a, Expr b) {
@@ -64,7 +67,8 @@ std::optional<Ratio> apply_to_reals(Scalar op, Ratio a, Ratio b) {
   if (op == Scalar::floor) return Ratio{sym::floor_div(a.numerator, a.denominator)};
   if (op == Scalar::ceil) return Ratio{sym::ceil_div(a.numerator, a.denominator)};
   const Int denominator = a.denominator * b.denominator;
-  if (!std::has_single_bit(static_cast<std::uint64_t>(denominator)) || denominator > max_denominator) return std::nullopt;
+  if (!std::has_single_bit(static_cast<std::uint64_t>(denominator)) || denominator > max_denominator)
+    return std::nullopt;
   const Expr left = a.numerator * b.denominator;
   const Expr right = b.numerator * a.denominator;
   if (op == Scalar::mul) return Ratio{a.numerator * b.numerator, denominator};
@@ -80,7 +84,9 @@ std::optional<Ratio> apply_to_reals(Scalar op, Ratio a, Ratio b) {
 std::optional<Ratio> apply(Scalar op, DType from, DType to, const Ratios& operands) {
   const Ratio& a = operands.front();
   const Ratio& b = operands.back();
-  const auto holds_sizes = [](DType dtype) { return dtype == DType::boolean || (bits_of(dtype) >= 32 && !is_unsigned_integer(dtype)); };
+  const auto holds_sizes = [](DType dtype) {
+    return dtype == DType::boolean || (bits_of(dtype) >= 32 && !is_unsigned_integer(dtype));
+  };
   if (!holds_sizes(from) || !holds_sizes(to)) return std::nullopt;
   if (op == Scalar::select && a.numerator.constant()) return a.numerator == 0 ? b : operands[1];
   if (op == Scalar::cast && to == DType::i64 && a.denominator == 1) return a;
@@ -213,7 +219,9 @@ std::optional<Ratios> Knowledge::derive(const Node& node) {
 
 const std::optional<Ratios>& Knowledge::ratios(Value value) {
   const auto is_done = [&](Value node) { return ratios_.contains(node); };
-  const auto enters = [&](Value node) { return !is_done(node) && node->uses_symbols && !node->uses_inputs && is_small(node); };
+  const auto enters = [&](Value node) {
+    return !is_done(node) && node->uses_symbols && !node->uses_inputs && is_small(node);
+  };
   visit_operands_first(value, is_done, enters, [&](Value node) { ratios_[node] = derive(*node); });
   return ratios_.at(value);
 }

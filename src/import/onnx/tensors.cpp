@@ -84,9 +84,9 @@ DType dtype_of(Int element_type) {
   using enum DType;
   constexpr std::optional<DType> none;
   // In the order of TensorProto.DataType.
-  constexpr std::array<std::optional<DType>, 27> types{none, f32,  u8,   i8,     u16,    i16,        i32,    i64,        none,
-                                                       boolean, f16, f64, u32,   u64,    none,       none,   bf16,       f8e4m3,
-                                                       f8e4m3fnuz, f8e5m2, f8e5m2fnuz, u4, i4, f4e2m1, f8e8m0, u2, i2};
+  constexpr std::array<std::optional<DType>, 27> types{
+      none, f32,  u8,   i8,     u16,        i16,    i32,        i64, none, boolean, f16,    f64, u32, u64,
+      none, none, bf16, f8e4m3, f8e4m3fnuz, f8e5m2, f8e5m2fnuz, u4,  i4,   f4e2m1,  f8e8m0, u2,  i2};
   if (element_type == 8) fail("strings are not supported");
   if (element_type == 14 || element_type == 15) fail("complex numbers are not supported");
   const auto dtype = element_type >= 0 && element_type < std::ssize(types) ? types[element_type] : none;
@@ -102,7 +102,8 @@ Bytes TensorReader::external_data(Text name, const std::map<Text, Text>& entries
     fail("tensor '{}' keeps its data in '{}', which is not inside the model's folder", name, location);
   }
   if (!model_.directory) {
-    fail("tensor '{}' keeps its data in the file '{}'. Compile the model from its path, so that it is found", name, location);
+    fail("tensor '{}' keeps its data in the file '{}'. Compile the model from its path, so that it is found", name,
+         location);
   }
   if (!files_.contains(location)) files_[location] = map_file(*model_.directory / relative);
   const Bytes& file = files_[location];
@@ -160,7 +161,8 @@ Tensor TensorReader::read_sparse(Text message) {
     const Int count = checked_count("sparse", shape);
     // An index is either a row-major offset or a whole position.
     const Ints extents = indices.shape().size() == 1 ? Ints{count} : shape;
-    if (indices.size() != values.size() * std::ssize(extents)) fail("a sparse tensor's indices do not match its values");
+    if (indices.size() != values.size() * std::ssize(extents))
+      fail("a sparse tensor's indices do not match its values");
     Tensor dense(values.dtype(), shape);
     std::memset(dense.data(), 0, dense.bytes());
     for (Int i = 0, next = 0; i < values.size(); ++i) {

@@ -40,7 +40,8 @@ void append_reals(Reader& reader, std::vector<double>& list) {
   }
   const Text packed = text_field(reader);
   const auto count = static_cast<Int>(packed.size() / sizeof(Real));
-  for (Int i = 0; i < count; ++i) list.push_back(load_element(is_single ? DType::f32 : DType::f64, packed.data(), i).real);
+  for (Int i = 0; i < count; ++i)
+    list.push_back(load_element(is_single ? DType::f32 : DType::f64, packed.data(), i).real);
 }
 
 /// Calls `visit(tag, reader)` for each field. It returns false for a field that it leaves unread.

@@ -48,7 +48,9 @@ Item convert_cast(Call& call) {
   return cast(call.b, call.input(0), dtype_of(call.integer("to")));
 }
 
-Item convert_gelu(Call& call) { return gelu(call.b, call.input(0), call.choice("approximate", {"none", "tanh"}) == "tanh"); }
+Item convert_gelu(Call& call) {
+  return gelu(call.b, call.input(0), call.choice("approximate", {"none", "tanh"}) == "tanh");
+}
 
 }  // namespace
 

@@ -30,7 +30,8 @@ Item gather_nd(Call& call) {
 
 OpRows indexing_ops() {
   return {
-      {"Gather", [](Call& call) -> Item { return take(call.b, call.input(0), call.input(1), call.integer("axis", 0)); }},
+      {"Gather",
+       [](Call& call) -> Item { return take(call.b, call.input(0), call.input(1), call.integer("axis", 0)); }},
       {"GatherElements",
        [](Call& call) -> Item { return take_along(call.b, call.input(0), call.input(1), call.integer("axis", 0)); }},
       {"GatherND", gather_nd},

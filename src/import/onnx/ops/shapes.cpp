@@ -34,7 +34,8 @@ Item convert_constant(Call& call) {
 }
 
 Item constant_of_shape(Call& call) {
-  const Value value = call.has_attribute("value") ? constant(call.b, call.tensor("value")) : scalar(call.b, 0, DType::f32);
+  const Value value =
+      call.has_attribute("value") ? constant(call.b, call.tensor("value")) : scalar(call.b, 0, DType::f32);
   return broadcast_to(call.b, reshape(call.b, value, {}), call.sizes(call.input(0)));
 }
 
@@ -119,7 +120,8 @@ Item convert_unsqueeze(Call& call) {
   Shape shape = call.input(0)->shape();
   const auto axes = axes_of(call, 13);
   if (!axes) fail("the axes are missing");
-  for (const Int axis : sorted_axes(*axes, std::ssize(shape) + std::ssize(*axes))) shape.insert(shape.begin() + axis, 1);
+  for (const Int axis : sorted_axes(*axes, std::ssize(shape) + std::ssize(*axes)))
+    shape.insert(shape.begin() + axis, 1);
   return reshape(call.b, call.input(0), shape);
 }
 

@@ -26,7 +26,8 @@ Window window_of(Call& call, Value x, const Shape& kernel) {
     Expr after = mode == "NOTSET" ? pads[rank + i] : 0;
     if (mode.starts_with("SAME")) {
       const Expr size = x->shape()[2 + i];
-      const Expr covered = (sym::ceil_div(size, window.strides[i]) - 1) * window.strides[i] + (kernel[i] - 1) * window.dilations[i] + 1;
+      const Expr covered =
+          (sym::ceil_div(size, window.strides[i]) - 1) * window.strides[i] + (kernel[i] - 1) * window.dilations[i] + 1;
       const Expr total = sym::max(covered - size, 0);
       before = sym::floor_div(total + (mode == "SAME_LOWER" ? 1 : 0), 2);
       after = total - before;
@@ -53,7 +54,8 @@ Item max_pool(Call& call) {
   if (call.flag("ceil_mode")) fail("ceil_mode is not supported");
   call.ignore("storage_order");
   const double lowest = to_double(lowest_of(x->dtype()), x->dtype());
-  return reduce(call.b, Scalar::max, windows(call.b, x, kernel, window_of(call, x, kernel), lowest), last_axes(std::ssize(kernel)));
+  return reduce(call.b, Scalar::max, windows(call.b, x, kernel, window_of(call, x, kernel), lowest),
+                last_axes(std::ssize(kernel)));
 }
 
 Item global_average_pool(Call& call) { return mean(call.b, call.input(0), last_axes(call.input(0)->rank() - 2), true); }
