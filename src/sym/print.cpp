@@ -22,7 +22,7 @@ std::string atom_text(const Atom& atom) {
   switch (atom.kind) {
     case Kind::coordinate: return fmt::format("#{}", atom.number);
     case Kind::variable: return fmt::format("?{}", atom.number);
-    case Kind::symbol: return is_identifier(atom.name) ? atom.name : quoted(atom.name);
+    case Kind::symbol: return is_identifier(atom.name) ? atom.name : sym::quoted(atom.name);
     case Kind::floor_div: return call("div");
     case Kind::mod: return call("mod");
     case Kind::min: return call("min");
