@@ -56,6 +56,16 @@ class FERRULE_API CompileOptions {
   Precision precision() const { return precision_; }
   CompileOptions& opt_level(int level);
   int opt_level() const { return opt_level_; }
+  /// 0 compiles fastest, 1 is balanced, 2 times a shortlist of tilings, and 3 searches widely.
+  CompileOptions& effort(int level);
+  int effort() const { return effort_; }
+  /// 0 trusts estimates, 1 to 3 time more and more tilings, and 4 also checks their results. -1 follows `effort`.
+  CompileOptions& autotune_level(int level);
+  int autotune_level() const { return autotune_level_; }
+  CompileOptions& exhaustive_tiling_search(bool on);
+  bool exhaustive_tiling_search() const { return exhaustive_tiling_search_; }
+  CompileOptions& disable_device_graph(bool on);
+  bool disable_device_graph() const { return disable_device_graph_; }
   CompileOptions& verbose(bool on);
   bool verbose() const { return verbose_; }
   CompileOptions& dim_binding(DimBinding sizes);
@@ -70,7 +80,11 @@ class FERRULE_API CompileOptions {
   int threads_{};
   Precision precision_{};
   int opt_level_{};
-  bool verbose_{};
+  int effort_{};
+ int autotune_level_{};
+ bool exhaustive_tiling_search_{};
+ bool disable_device_graph_{};
+ bool verbose_{};
   DimBinding dim_binding_;
   std::string cache_dir_;
 };

@@ -18,7 +18,7 @@ namespace {
 constexpr std::size_t constant_alignment = 256;
 
 CompileOptions for_host(const CompileOptions& options) {
-  return CompileOptions().threads(options.threads()).cache_dir(options.cache_dir());
+  return CompileOptions().threads(options.threads()).opt_level(options.opt_level()).cache_dir(options.cache_dir());
 }
 
 }  // namespace

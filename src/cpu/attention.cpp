@@ -81,9 +81,7 @@ class AttentionSchedule {
 
  private:
   int round_up(int width) const { return (width + lanes_ - 1) / lanes_ * lanes_; }
-  int find(Instruction::Kind kind) const {
-    return static_cast<int>(std::ranges::find(kernel_.body, kind, &Instruction::kind) - kernel_.body.begin());
-  }
+  
   /// Scratch matrices have one column for each query of the block.
   Operand row_of(const Operand& matrix, const Operand& row) { return f_.address(matrix, f32, f_.mul(row, block_)); }
   Operand vector_at(const Operand& row, int column) {
@@ -143,7 +141,7 @@ class AttentionSchedule {
                    [&](BodyEmitter& group, const Operand&) {
                      f_.loop(0, keys_, 1, [&](const Operand& key) {
                        BodyEmitter emitter = group.with(kernel_.coordinate(3), key);
-                       emitter.set(find(Instruction::Kind::score), f_.load(peak.type, row_of(scores_, key)));
+                       emitter.set(kernel_.find(Instruction::Kind::score), f_.load(peak.type, row_of(scores_, key)));
                        const Operand logit = emitter.value(kernel_.logit());
                        f_.store(logit, row_of(scores_, key));
                        f_.set(peak, f_.select(f_.compare("fcmp ogt", logit, f_.get(peak)), logit, f_.get(peak)));
@@ -202,7 +200,7 @@ class AttentionSchedule {
             for (int i = 0; i < lanes_; ++i) f_.store(square[i], f_.address(square_rows, f32, i * lanes_));
             f_.loop(0, f_.min(f_.sub(query_count_, first), lanes_), 1, [&](const Operand& row) {
               BodyEmitter element = group.with(kernel_.coordinate(1), f_.add(f_.add(first_query_, first), row));
-              element.set(find(Instruction::Kind::product),
+              element.set(kernel_.find(Instruction::Kind::product),
                           f_.load(scale.type, f_.address(square_rows, f32, f_.mul(row, lanes_))));
               element.store();
             });

@@ -22,11 +22,8 @@ class CpuBackend final : public runtime::Backend {
 
   // Products always compute in f32. Half precision halves the weights, which is what bounds a few rows' speed.
   passes::Traits traits() const override {
-    const Precision precision = options_.precision();
-    const DType narrow = precision == Precision::f16    ? DType::f16
-                         : precision == Precision::bf16 ? DType::bf16
-                                                        : DType::f32;
-    return {.activation_storage = [](DType) { return DType::f32; },
+    const DType narrow = runtime::storage_for(options_.precision());
+return {.activation_storage = [](DType) { return DType::f32; },
             .weight_storage = [=](DType product) { return product == DType::f32 ? narrow : product; },
             .panel_width = [target = target_](Int columns) { return panel_width(columns, target); },
             .fuses_attention =
@@ -98,6 +95,12 @@ class CpuBackend final : public runtime::Backend {
 }  // namespace
 
 std::unique_ptr<runtime::Backend> make_backend(const CompileOptions& options) {
+  for (const auto& [name, is_set] : {std::pair("effort", options.effort() != CompileOptions().effort()),
+                                     {"autotune_level", options.autotune_level() > 0},
+                                     {"exhaustive_tiling_search", options.exhaustive_tiling_search()},
+                                     {"disable_device_graph", options.disable_device_graph()}}) {
+    if (is_set) fail<OptionError>("option '{}' applies only to device=cuda", name);
+  }
   return std::make_unique<CpuBackend>(options);
 }
 

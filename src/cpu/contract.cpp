@@ -157,10 +157,8 @@ class ContractSchedule {
   }
 
   void finish_rows(const Operands& position, const Operand& first_row, const Operand& count) {
-    const int product =
-        static_cast<int>(std::ranges::find(kernel_.body, lir::Instruction::Kind::product, &lir::Instruction::kind) -
-                         kernel_.body.begin());
-    BodyEmitter emitter = BodyEmitter(f_, epilogue_, epilogue_lanes_).with(kernel_.coordinate(0), position[0]);
+    const int product = kernel_.find(lir::Instruction::Kind::product);
+BodyEmitter emitter = BodyEmitter(f_, epilogue_, epilogue_lanes_).with(kernel_.coordinate(0), position[0]);
     const int groups = width_ / epilogue_lanes_;
     const Operand first = f_.mul(position[2], groups);
     Operand limit = f_.add(first, groups);

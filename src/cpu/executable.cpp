@@ -101,12 +101,8 @@ class CpuExecutable final : public runtime::Executable {
     for (const lir::Step& step : program_.steps) {
       const LoadedKernel& kernel = kernels_[step.kernel];
       const Ints sizes = workspace.sizes.of(step.sizes);
-      const Exprs& extents = program_.kernels[step.kernel].extents;
-      const bool writes_nothing =
-          std::any_of(extents.begin(), extents.begin() + program_.kernels[step.kernel].outer_axes,
-                      [&](Expr extent) { return runtime::evaluate_for(extent, sizes) == 0; });
-      const Int tasks = writes_nothing ? 0 : runtime::evaluate_for(kernel.tasks, sizes);
-      const double cycles =
+      const Int tasks = runtime::writes_nothing(program_.kernels[step.kernel], sizes) ? 0 : runtime::evaluate_for(kernel.tasks, sizes);
+const double cycles =
           static_cast<double>(tasks) * static_cast<double>(runtime::evaluate_for(kernel.cycles_per_task, sizes));
       const double worth =
           std::min({cycles / min_cycles_per_thread, static_cast<double>(tasks), static_cast<double>(threads_)});

@@ -57,10 +57,8 @@ std::vector<int> Instruction::dependencies() const { return with_variables(opera
 
 std::vector<int> Store::dependencies() const { return with_variables({value, condition.value_or(value)}, access); }
 
-bool Kernel::has(Instruction::Kind wanted) const { return std::ranges::count(body, wanted, &Instruction::kind) > 0; }
-
-int Kernel::logit() const {
-  return std::ranges::find(body, Instruction::Kind::product, &Instruction::kind)->operands.at(0);
+int Kernel::find(Instruction::Kind wanted) const {
+  return static_cast<int>(std::ranges::find(body, wanted, &Instruction::kind) - body.begin());
 }
 
 std::string_view name_of(Kernel::Kind kind) {
@@ -112,8 +110,11 @@ std::vector<bool> varies_with(const Kernel& kernel, std::span<const Expr> coordi
 
 std::string to_string(const Kernel& kernel) {
   const std::span extents = kernel.extents;
-  std::vector<std::string_view> types;
-  for (const DType dtype : kernel.buffers) types.push_back(name_of(dtype));
+  std::vector<std::string> types;
+  for (std::size_t i = 0; i < kernel.buffers.size(); ++i) {
+    const Int bytes = kernel.constant_bytes[i];
+    types.push_back(fmt::format("{}{}", name_of(kernel.buffers[i]), bytes > 0 ? fmt::format(" const {}", bytes) : ""));
+  }
   std::string text =
       fmt::format("{} [{} | {}] ({}){}\n", name_of(kernel.kind), fmt::join(extents.first(kernel.outer_axes), ", "),
                   fmt::join(extents.subspan(kernel.outer_axes), ", "), fmt::join(types, ", "),

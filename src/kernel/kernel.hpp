@@ -66,6 +66,7 @@ struct Kernel {
   Exprs extents;
   int outer_axes = 0;  ///< The first so many are independent of each other.
   std::vector<DType> buffers;
+  std::vector<Int> constant_bytes;  ///< For each buffer: its size if it never changes, and otherwise 0.
   std::vector<Access> streams;
   std::vector<Instruction> body;
   Store store;
@@ -74,9 +75,11 @@ struct Kernel {
 
   int axes() const { return static_cast<int>(extents.size()); }
   Expr coordinate(int axis) const { return sym::coordinate(axis, extents[axis]); }
-  bool has(Instruction::Kind wanted) const;
+  /// The first instruction of a kind, or the size of the body.
+ int find(Instruction::Kind wanted) const;
+ bool has(Instruction::Kind wanted) const { return find(wanted) < std::ssize(body); }
   /// The logit in attention.
-  int logit() const;
+  int logit() const { return body.at(find(Instruction::Kind::product)).operands.at(0); }
 };
 
 std::string_view name_of(Kernel::Kind kind);

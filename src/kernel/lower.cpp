@@ -44,6 +44,7 @@ class Lowerer {
     for (const auto& [name, value] : graph_.outputs) program.outputs.push_back({name, value->type});
     const std::vector<Place> results = place_boundary();
     narrow_products();
+ postpone_state_updates();
 
     std::vector<Launch> launches;
     const std::function<Place(Value)> place = [this](Value value) { return place_of(value); };
@@ -100,6 +101,16 @@ class Lowerer {
     }
   }
 
+  /// An update that nothing reads can wait until the old value has had all its readers, and then be made in place.
+  void postpone_state_updates() {
+    if (graph_.states.empty()) return;
+    const std::vector<Values> users = users_of(graph_);
+    std::ranges::stable_partition(fusion_.groups, [&](const Group& group) {
+      return !group.owner || !users[group.owner->id].empty() || std::ranges::count(graph_.results(), group.owner) > 1 ||
+             std::ranges::count(graph_.states, group.owner, &State::next) == 0;
+    });
+  }
+
   Place place_of(Value value) {
     std::optional<Place>& place = places_[value->id];
     if (place) return *place;
@@ -149,6 +160,10 @@ class Lowerer {
     Kernel kernel = substituted(std::move(launch.kernel), rename);
     kernel.extents = extents;
     kernel.symbols = static_cast<int>(step.sizes.size());
+    for (const int number : step.buffers) {
+      const Buffer& buffer = program.buffers[number];
+      kernel.constant_bytes.push_back(buffer.kind == Buffer::Kind::constant ? *buffer.bytes().constant() : 0);
+    }
     const auto [entry, is_new] = kernel_numbers_.emplace(to_string(kernel), program.kernels.size());
     if (is_new) program.kernels.push_back(std::move(kernel));
     step.kernel = entry->second;

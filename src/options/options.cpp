@@ -146,7 +146,19 @@ std::vector<Row> rows() {
       {"opt_level", &integer_type, "2", "LLVM's optimisation level, 0 to 3.",
        [](Options& options, const Json& value) { options.opt_level(value.get<int>()); },
        [](const Options& options) -> Json { return options.opt_level(); }},
-      {"verbose", &switch_type, "false", "Print each pass with its time and node count to standard error.",
+      {"effort", &integer_type, "1", "On a GPU: 0 compiles one tiling for each product, 1 chooses among a few by estimate, 2 times a shortlist, and 3 searches widely.",
+       [](Options& options, const Json& value) { options.effort(value.get<int>()); },
+       [](const Options& options) -> Json { return options.effort(); }},
+{"autotune_level", &integer_type, "-1", "On a GPU: 0 trusts estimates, 1 to 3 time more and more tilings, and 4 also checks their results. -1 follows effort.",
+       [](Options& options, const Json& value) { options.autotune_level(value.get<int>()); },
+       [](const Options& options) -> Json { return options.autotune_level(); }},
+{"exhaustive_tiling_search", &switch_type, "false", "On a GPU: time every legal tiling. Results are kept in the cache.",
+       [](Options& options, const Json& value) { options.exhaustive_tiling_search(value.get<bool>()); },
+       [](const Options& options) -> Json { return options.exhaustive_tiling_search(); }},
+{"disable_device_graph", &switch_type, "false", "On a GPU: launch kernels one by one, not as one CUDA graph.",
+       [](Options& options, const Json& value) { options.disable_device_graph(value.get<bool>()); },
+       [](const Options& options) -> Json { return options.disable_device_graph(); }},
+{"verbose", &switch_type, "false", "Print each pass with its time and node count to standard error.",
        [](Options& options, const Json& value) { options.verbose(value.get<bool>()); },
        [](const Options& options) -> Json { return options.verbose(); }},
       {"dim_binding", &sizes_type, "", "Fix symbolic dimensions at compile time, as in batch=1,sequence=128.",
@@ -294,6 +306,28 @@ CompileOptions& CompileOptions::precision(Precision value) {
 CompileOptions& CompileOptions::opt_level(int level) {
   if (level < 0 || level > 3) refuse("opt_level", "0, 1, 2 or 3", level);
   opt_level_ = level;
+  return *this;
+}
+
+CompileOptions& CompileOptions::effort(int level) {
+  if (level < 0 || level > 3) refuse("effort", "a level from 0 to 3", level);
+  effort_ = level;
+  return *this;
+}
+
+CompileOptions& CompileOptions::autotune_level(int level) {
+  if (level < -1 || level > 4) refuse("autotune_level", "a level from 0 to 4, or -1 to follow effort", level);
+  autotune_level_ = level;
+  return *this;
+}
+
+CompileOptions& CompileOptions::exhaustive_tiling_search(bool on) {
+  exhaustive_tiling_search_ = on;
+  return *this;
+}
+
+CompileOptions& CompileOptions::disable_device_graph(bool on) {
+  disable_device_graph_ = on;
   return *this;
 }
 

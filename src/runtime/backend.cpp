@@ -1,5 +1,6 @@
 #include "runtime/backend.hpp"
 
+#include <algorithm>
 #include <utility>
 
 namespace ferrule::runtime {
@@ -29,6 +30,11 @@ std::vector<Tensor> types_of(std::span<const Tensor> tensors) {
 
 Int evaluate_for(Expr e, std::span<const Int> parameters) {
   return sym::evaluate(e, [&](const sym::Atom& symbol) { return parameters[lir::parameter_number(symbol)]; });
+}
+
+bool writes_nothing(const lir::Kernel& kernel, std::span<const Int> parameters) {
+  const auto is_empty = [&](Expr extent) { return evaluate_for(extent, parameters) == 0; };
+  return std::ranges::any_of(std::span(kernel.extents).first(kernel.outer_axes), is_empty);
 }
 
 void raise_index_error(const lir::Program& program, lir::IndexError& error) {

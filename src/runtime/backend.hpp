@@ -34,6 +34,12 @@ std::vector<Tensor> types_of(std::span<const Tensor> tensors);
 /// The value of an expression over a kernel's parameters.
 Int evaluate_for(Expr e, std::span<const Int> parameters);
 
+bool writes_nothing(const lir::Kernel& kernel, std::span<const Int> parameters);
+
+inline DType storage_for(Precision precision) {
+  return precision == Precision::f16 ? DType::f16 : precision == Precision::bf16 ? DType::bf16 : DType::f32;
+}
+
 /// Throws `InputError` if a kernel has recorded one, and clears it.
 void raise_index_error(const lir::Program& program, lir::IndexError& error);
 

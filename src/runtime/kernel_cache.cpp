@@ -45,39 +45,48 @@ std::string content_hash(std::string_view text) {
 
 KernelCache::KernelCache(const std::string& directory) : directory_(directory) {}
 
+fs::path KernelCache::path_of(const std::string& key) const { return directory_ / (content_hash(key) + std::string(extension)); }
+
+std::optional<std::string> KernelCache::find(const std::string& key) const {
+  if (directory_.empty()) return std::nullopt;
+  const fs::path path = path_of(key);
+  std::error_code ignored;
+  fs::last_write_time(path, fs::file_time_type::clock::now(), ignored);
+  return read_intact(path);
+}
+
 // Other processes may read at any moment, so an entry appears whole or not at all. A cache that cannot be written
 // only costs time.
-void KernelCache::write(const fs::path& path, const std::string& binary) const {
+void KernelCache::keep(const std::string& key, const std::string& value) const {
+ if (directory_.empty()) return;
+ const fs::path path = path_of(key);
   std::error_code ignored;
   fs::create_directories(directory_, ignored);
   const fs::path draft = fmt::format("{}.{}", path.string(), gettid());
-  std::ofstream(draft, std::ios::binary) << content_hash(binary) << binary;
+  std::ofstream(draft, std::ios::binary) << content_hash(value) << value;
   fs::rename(draft, path, ignored);
 }
 
 std::vector<std::string> KernelCache::compile_all(const std::vector<std::string>& sources, const std::string& recipe,
                                                   const std::function<std::string(const std::string&)>& compile) const {
   std::vector<std::string> binaries(sources.size());
-  std::vector<std::pair<std::size_t, fs::path>> missing;
+  std::vector<std::size_t> missing;
   for (std::size_t i = 0; i < sources.size(); ++i) {
-    const fs::path path = directory_ / (content_hash(recipe + '\n' + sources[i]) + std::string(extension));
-    if (auto found = directory_.empty() ? std::nullopt : read_intact(path)) {
+    if (auto found = find(recipe + sources[i])) {
       binaries[i] = std::move(*found);
-      std::error_code ignored;
-      fs::last_write_time(path, fs::file_time_type::clock::now(), ignored);
     } else {
-      missing.emplace_back(i, path);
+      missing.push_back(i);
     }
   }
-  hits += sources.size() - missing.size();
+hits += sources.size() - missing.size();
   misses += missing.size();
 
   std::atomic<std::size_t> next = 0;
   const auto work = [&] {
     for (std::size_t job = next++; job < missing.size(); job = next++) {
-      const auto& [i, path] = missing[job];
+      const std::size_t i = missing[job];
       binaries[i] = compile(sources[i]);
-      if (!directory_.empty()) write(path, binaries[i]);
+      keep(recipe + sources[i], binaries[i]);
     }
   };
   std::vector<std::future<void>> helpers;

@@ -23,12 +23,16 @@ class KernelCache {
   std::vector<std::string> compile_all(const std::vector<std::string>& sources, const std::string& recipe,
                                        const std::function<std::string(const std::string&)>& compile) const;
 
+  /// For anything else that is dear to find out, such as the results of tuning.
+  std::optional<std::string> find(const std::string& key) const;
+  void keep(const std::string& key, const std::string& value) const;
+
   CacheStats stats() const;
   void clear() const;
 
  private:
   std::vector<std::filesystem::directory_entry> entries() const;
-  void write(const std::filesystem::path& path, const std::string& binary) const;
+  std::filesystem::path path_of(const std::string& key) const;
   void trim() const;
 
   std::filesystem::path directory_;

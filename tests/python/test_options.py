@@ -42,8 +42,8 @@ def test_device():
 
 
 def test_target():
-    assert "<16 x float>" in ferrule._inspect(mlp(), "code", target="x86-64-v4")
-    assert "<16 x float>" not in ferrule._inspect(mlp(), "code", target="x86-64-v3")
+    assert "llvm.fma.v16f32" in ferrule._inspect(mlp(), "code", target="x86-64-v4")
+    assert "llvm.fma.v16f32" not in ferrule._inspect(mlp(), "code", target="x86-64-v3")
     model = ferrule.compile(mlp(), target="x86-64-v3")
     assert "x86-64-v3" in model.report.target
     assert_close(model.run(FEEDS), reference(mlp(), FEEDS))

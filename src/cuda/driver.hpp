@@ -1,0 +1,109 @@
+// The part of the CUDA driver API that Ferrule calls. Its handles are opaque pointers here, so no CUDA header is needed.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "cuda/shared_library.hpp"
+
+namespace ferrule::cuda {
+
+using Handle = void*;
+
+struct LaunchAttribute {
+  enum Id : std::uint32_t { cluster_dimension = 4, programmatic_serialization = 6 };
+  Id id;
+  alignas(8) std::array<std::uint32_t, 16> value;
+};
+
+struct LaunchShape {
+  std::array<std::uint32_t, 3> grid{1, 1, 1};
+  std::array<std::uint32_t, 3> block{1, 1, 1};
+  std::uint32_t shared_bytes = 0;
+};
+
+struct LaunchConfig {
+  LaunchShape shape;
+  Handle stream;
+  const LaunchAttribute* attributes;
+  std::uint32_t attribute_count;
+};
+
+struct KernelNode {
+  Handle function;
+  LaunchShape shape;
+  void** parameters;
+  void** extra = nullptr;
+  Handle kernel = nullptr;
+  Handle context = nullptr;
+};
+
+struct PoolProperties {
+  int allocation_type = 1;  ///< Pinned to a device.
+  int handle_types = 0;
+  int location_type = 1;  ///< A device.
+  int device = 0;
+  std::array<std::uint64_t, 9> reserved{};
+};
+
+/// Throws `DeviceError` unless `status` is success.
+void check(int status, const char* function);
+
+/// Calling one checks its status.
+template <class... Args>
+struct Checked : Imported<int(Args...)> {
+  using Imported<int(Args...)>::Imported;
+  void operator()(Args... args) const { check(unchecked(args...), this->name); }
+  int unchecked(Args... args) const { return Imported<int(Args...)>::operator()(args...); }
+};
+
+struct Driver {
+  void* library;
+  Checked<unsigned> initialize{library, "cuInit"};
+  Checked<int, const char**> error_text{library, "cuGetErrorString"};
+  Checked<int*> device_count{library, "cuDeviceGetCount"};
+  Checked<int*, int, int> device_attribute{library, "cuDeviceGetAttribute"};
+  Checked<char*, int, int> device_name{library, "cuDeviceGetName"};
+  Checked<Handle*, int> retain_context{library, "cuDevicePrimaryCtxRetain"};
+  Checked<Handle> push_context{library, "cuCtxPushCurrent_v2"};
+  Checked<Handle*> pop_context{library, "cuCtxPopCurrent_v2"};
+  Checked<> synchronize_device{library, "cuCtxSynchronize"};
+
+  Checked<Handle*, const void*> load_module{library, "cuModuleLoadData"};
+  Checked<Handle> unload_module{library, "cuModuleUnload"};
+  Checked<Handle*, Handle, const char*> find_function{library, "cuModuleGetFunction"};
+  Checked<Handle, int, int> set_function_attribute{library, "cuFuncSetAttribute"};
+  Checked<const LaunchConfig*, Handle, void**, void**> launch{library, "cuLaunchKernelEx"};
+
+  Checked<void**, std::size_t> allocate{library, "cuMemAlloc_v2"};
+  Checked<void*> free{library, "cuMemFree_v2"};
+  Checked<void**, std::size_t> allocate_pinned{library, "cuMemAllocHost_v2"};
+  Checked<void*> free_pinned{library, "cuMemFreeHost"};
+  Checked<Handle*, const PoolProperties*> create_pool{library, "cuMemPoolCreate"};
+  Checked<Handle, int, void*> set_pool_attribute{library, "cuMemPoolSetAttribute"};
+  Checked<void**, std::size_t, Handle, Handle> allocate_on_stream{library, "cuMemAllocFromPoolAsync"};
+  Checked<void*, Handle> free_on_stream{library, "cuMemFreeAsync"};
+  Checked<void*, const void*, std::size_t, Handle> copy{library, "cuMemcpyAsync"};
+
+  Checked<Handle*, unsigned> create_stream{library, "cuStreamCreate"};
+  Checked<Handle> destroy_stream{library, "cuStreamDestroy_v2"};
+  Checked<Handle> synchronize{library, "cuStreamSynchronize"};
+  Checked<Handle*, unsigned> create_event{library, "cuEventCreate"};
+  Checked<Handle> destroy_event{library, "cuEventDestroy_v2"};
+  Checked<Handle, Handle> record_event{library, "cuEventRecord"};
+  Checked<float*, Handle, Handle> milliseconds_between{library, "cuEventElapsedTime"};
+
+  Checked<Handle, int> begin_capture{library, "cuStreamBeginCapture_v2"};
+  Checked<Handle, int*, std::uint64_t*, Handle*, const Handle**, const void**, std::size_t*> capture_state{library, "cuStreamGetCaptureInfo_v3"};
+  Checked<Handle, Handle*> end_capture{library, "cuStreamEndCapture"};
+  Checked<Handle*, Handle, unsigned long long> instantiate{library, "cuGraphInstantiateWithFlags"};
+  Checked<Handle, Handle, const KernelNode*> update_node{library, "cuGraphExecKernelNodeSetParams_v2"};
+  Checked<Handle, Handle> launch_graph{library, "cuGraphLaunch"};
+  Checked<Handle> destroy_graph{library, "cuGraphDestroy"};
+  Checked<Handle> destroy_instance{library, "cuGraphExecDestroy"};
+};
+
+/// Throws `DeviceError` if there is no driver.
+const Driver& driver();
+
+}  // namespace ferrule::cuda

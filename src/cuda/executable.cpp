@@ -1,0 +1,267 @@
+#include "cuda/executable.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <list>
+
+#include "kernel/arena.hpp"
+#include "runtime/workspaces.hpp"
+
+namespace ferrule::cuda {
+namespace {
+
+using lir::Buffer;
+
+constexpr Int arena_alignment = 256;
+// Kernels read 16 bytes at a time.
+constexpr std::uintptr_t input_alignment = 16;
+// Each set of input shapes has a graph. The least recently used ones go.
+constexpr std::size_t max_bindings = 64;
+// A graph costs more to launch than this many kernels do.
+constexpr std::size_t max_direct_launches = 2;
+// Larger tensors are not worth holding pinned memory for: the driver stages them as fast.
+constexpr std::size_t max_staged_bytes = std::size_t{16} << 20;
+
+/// Everything that follows from one set of input shapes.
+struct Binding {
+  std::vector<Tensor> input_types;
+  ir::Sizes sizes;
+  std::vector<Ints> output_shapes;
+  std::vector<Launch> launches;
+  std::vector<const lir::Step*> steps;  ///< For each launch. Steps with nothing to do have none.
+  /// Arguments that point at the caller's tensors.
+  struct Patch {
+    std::size_t launch;
+    std::size_t argument;
+    const Buffer* buffer;
+  };
+  std::vector<Patch> patches;
+  std::optional<LaunchGraph> graph;
+  bool is_tuned = false;
+};
+
+struct Workspace {
+  std::list<Binding> bindings;  ///< The most recent first.
+  Resource arena;
+  Int arena_bytes = 0;
+  Resource staging;
+  std::size_t staging_bytes = 0;
+  Resource error;
+  std::optional<Handle> busy_on;  ///< The stream of a run that may not have finished.
+};
+
+Int word(const void* address) { return reinterpret_cast<Int>(address); }
+
+class CudaExecutable final : public runtime::Executable {
+ public:
+  CudaExecutable(const Gpu& gpu, LoadedProgram loaded, Tuner tuner)
+      : gpu_(gpu), loaded_(std::move(loaded)), program_(loaded_.program), tuner_(std::move(tuner)) {}
+
+  // Modules and weights must not go while kernels still use them.
+  ~CudaExecutable() override { gpu_.finish_all(); }
+
+  std::vector<Tensor> run(std::span<const Tensor> given, std::span<Tensor> states, const runtime::RunContext& context) const override {
+    const Gpu::Use use(gpu_);
+    const runtime::Workspaces<Workspace>::Loan loan(workspaces_);
+    Workspace& workspace = *loan;
+    const Handle stream = context.stream;
+    if (workspace.busy_on.value_or(stream) != stream) driver().synchronize_device();
+    workspace.busy_on = stream;
+    Binding& binding = binding_for(workspace, given);
+
+    std::vector<Tensor> outputs;
+    for (std::size_t i = 0; i < program_.outputs.size(); ++i) {
+      outputs.push_back(gpu_.tensor(program_.outputs[i].type.dtype, binding.output_shapes[i], stream));
+    }
+    const bool returns_to_host = context.outputs_on.kind == Device::Kind::cpu;
+    std::byte* staging = staging_for(workspace, given, returns_to_host ? std::span(outputs) : std::span<Tensor>());
+    const std::vector<Tensor> inputs = on_device(given, staging, stream);
+    point_at(binding, inputs, outputs, states);
+    if (tuner_.is_on() && !binding.is_tuned) tune(binding, stream);
+
+    if (context.profile) {
+      profile(binding, stream, *context.profile);
+    } else if (loaded_.uses_graphs && binding.launches.size() > max_direct_launches) {
+      if (!binding.graph) binding.graph.emplace(gpu_, binding.launches);
+      binding.graph->replay(stream);
+    } else {
+      for (const Launch& launch : binding.launches) enqueue(gpu_, launch, stream);
+    }
+
+    // The run is left in flight unless the host has something to read back, or has lent memory to it.
+    const bool has_host_input = std::ranges::count(given, Device(), &Tensor::device) > 0 && staging;
+    if (returns_to_host) {
+      to_host(outputs, staging, stream);
+    } else if (has_host_input || !program_.sites.empty()) {
+      driver().synchronize(stream);
+    } else {
+      return outputs;
+    }
+    workspace.busy_on.reset();
+    runtime::raise_index_error(program_, *static_cast<lir::IndexError*>(workspace.error.get()));
+    return outputs;
+  }
+
+ private:
+  static bool is_staged(const Tensor& tensor) { return tensor.bytes() <= max_staged_bytes; }
+
+  /// Null if nothing passes between the host and the GPU.
+  std::byte* staging_for(Workspace& workspace, std::span<const Tensor> inputs, std::span<const Tensor> returned) const {
+    std::size_t bytes = 0;
+    for (const Tensor& input : inputs) bytes += input.device() == Device() ? std::min(input.bytes(), max_staged_bytes) : 0;
+    for (const Tensor& output : returned) bytes += is_staged(output) ? output.bytes() : 0;
+    if (bytes > workspace.staging_bytes) {
+      workspace.staging = gpu_.allocate_pinned(std::bit_ceil(bytes));
+      workspace.staging_bytes = std::bit_ceil(bytes);
+    }
+    return bytes > 0 ? static_cast<std::byte*>(workspace.staging.get()) : nullptr;
+  }
+
+  std::vector<Tensor> on_device(std::span<const Tensor> given, std::byte*& staging, Handle stream) const {
+    std::vector<Tensor> inputs(given.begin(), given.end());
+    for (Tensor& input : inputs) {
+      const bool is_on_host = input.device() == Device();
+      if (input.bytes() == 0 || (!is_on_host && reinterpret_cast<std::uintptr_t>(input.data()) % input_alignment == 0)) continue;
+      const void* from = input.data();
+      if (is_on_host && is_staged(input)) {
+        from = std::memcpy(staging, from, input.bytes());
+        staging += input.bytes();
+      }
+      input = gpu_.tensor(input.dtype(), input.shape(), stream);
+      driver().copy(input.data(), from, input.bytes(), stream);
+    }
+    return inputs;
+  }
+
+  static void to_host(std::vector<Tensor>& outputs, std::byte* staging, Handle stream) {
+    std::vector<Tensor> copies;
+    std::byte* next = staging;
+    for (const Tensor& output : outputs) {
+      const Tensor& copy = copies.emplace_back(output.dtype(), output.shape());
+      if (output.bytes() > 0) driver().copy(is_staged(output) ? next : copy.data(), output.data(), output.bytes(), stream);
+      if (is_staged(output)) next += output.bytes();
+    }
+    driver().synchronize(stream);
+    for (const Tensor& copy : copies) {
+      if (!is_staged(copy) || copy.bytes() == 0) continue;
+      std::memcpy(copy.data(), staging, copy.bytes());
+      staging += copy.bytes();
+    }
+    outputs = std::move(copies);
+  }
+
+  static void point_at(Binding& binding, std::span<const Tensor> inputs, std::span<const Tensor> outputs, std::span<const Tensor> states) {
+    std::vector<std::size_t> changed;
+    for (const auto& [launch, argument, buffer] : binding.patches) {
+      const std::span tensors = buffer->kind == Buffer::Kind::input ? inputs : buffer->kind == Buffer::Kind::output ? outputs : states;
+      const Int address = word(tensors[buffer->position].data());
+      if (std::exchange(binding.launches[launch].arguments[argument], address) == address) continue;
+      if (changed.empty() || changed.back() != launch) changed.push_back(launch);
+    }
+    for (const std::size_t launch : changed) {
+      if (binding.graph) binding.graph->update(launch, binding.launches[launch]);
+    }
+  }
+
+  /// Whether running a step again changes nothing.
+  bool is_repeatable(const lir::Step& step) const {
+    const lir::Kernel& kernel = program_.kernels[step.kernel];
+    const int written = step.buffers[kernel.store.access.buffer];
+    return program_.buffers[written].kind != Buffer::Kind::state && std::ranges::count(step.buffers, written) == 1 && !kernel.store.combine;
+  }
+
+  /// Runs the steps, so that each is timed on real data, but leaves the states alone.
+  void tune(Binding& binding, Handle stream) const {
+    for (std::size_t i = 0; i < binding.launches.size(); ++i) {
+      tuner_.show_progress(i, binding.launches.size());
+      const lir::Step& step = *binding.steps[i];
+      const lir::Kernel& kernel = program_.kernels[step.kernel];
+      const Buffer& written = program_.buffers[step.buffers[kernel.store.access.buffer]];
+      if (written.kind == Buffer::Kind::state) break;
+      Launch& launch = binding.launches[i];
+      const LoadedKernel& loaded = loaded_.kernels[step.kernel];
+      const Ints sizes = binding.sizes.of(step.sizes);
+      const std::vector<Choice> choices = rank_choices(kernel, loaded.schedules, sizes, loaded_.target, gpu_.cores);
+      if (choices.size() > 1 && is_repeatable(step)) {
+        const Tensor output(written.dtype, {binding.sizes.of(written.elements)}, reinterpret_cast<void*>(launch.arguments[kernel.store.access.buffer]),
+                            nullptr, {Device::Kind::cuda, gpu_.index});
+        configure(launch, loaded, tuner_.choose(gpu_, kernel, loaded, choices, sizes, launch, output, stream), sizes);
+      }
+      enqueue(gpu_, launch, stream);
+    }
+    tuner_.show_progress(1, 1);
+    binding.is_tuned = true;
+  }
+
+  void profile(const Binding& binding, Handle stream, std::vector<KernelProfile>& kernels) const {
+    for (std::size_t i = 0; i < binding.launches.size(); ++i) {
+      kernels.push_back(runtime::describe_step(program_, *binding.steps[i], binding.sizes));
+      kernels.back().seconds = seconds_for(gpu_, binding.launches[i], stream);
+    }
+  }
+
+  void add_launch(Binding& binding, const lir::Step& step, const lir::ArenaPlan& arena, const Workspace& workspace) const {
+    const lir::Kernel& kernel = program_.kernels[step.kernel];
+    const LoadedKernel& loaded = loaded_.kernels[step.kernel];
+    const Ints sizes = binding.sizes.of(step.sizes);
+    if (runtime::writes_nothing(kernel, sizes)) return;
+    for (const Expr extent : kernel.extents) {
+      if (kernel.streams.empty() || runtime::evaluate_for(extent, sizes) <= INT32_MAX / 2) continue;
+      fail<InputError>("{}: on a GPU, a product may have at most 2^30 rows, columns or terms", step.sources.front());
+    }
+    Launch launch;
+    configure(launch, loaded, rank_choices(kernel, loaded.schedules, sizes, loaded_.target, gpu_.cores).front(), sizes);
+    for (const int number : step.buffers) {
+      const Buffer& buffer = program_.buffers[number];
+      if (buffer.kind < Buffer::Kind::constant) binding.patches.push_back({binding.launches.size(), launch.arguments.size(), &buffer});
+      launch.arguments.push_back(buffer.kind == Buffer::Kind::constant ? word(loaded_.constants[buffer.position].data())
+                                                                       : word(workspace.arena.get()) + arena.offsets[number]);
+    }
+    launch.arguments.insert(launch.arguments.end(), sizes.begin(), sizes.end());
+    launch.arguments.insert(launch.arguments.end(), {word(workspace.error.get()), step.first_site});
+    binding.launches.push_back(std::move(launch));
+    binding.steps.push_back(&step);
+  }
+
+  Binding& binding_for(Workspace& workspace, std::span<const Tensor> inputs) const {
+    std::list<Binding>& bindings = workspace.bindings;
+    const auto fits = [&](const Binding& binding) { return std::ranges::equal(binding.input_types, inputs, runtime::has_same_type); };
+    if (const auto found = std::ranges::find_if(bindings, fits); found != bindings.end()) {
+      bindings.splice(bindings.begin(), bindings, found);
+      return bindings.front();
+    }
+    Binding binding{runtime::types_of(inputs), ir::Sizes(program_.inputs, inputs, program_.requirements)};
+    for (const ir::Port& output : program_.outputs) binding.output_shapes.push_back(binding.sizes.of(output.type.shape));
+    const lir::ArenaPlan arena = lir::plan_arena(program_, binding.sizes, arena_alignment);
+    if (arena.bytes > workspace.arena_bytes) {
+      // Every graph holds addresses in the old arena.
+      driver().synchronize_device();
+      bindings.clear();
+      workspace.arena_bytes = 0;
+      workspace.arena.reset();
+      workspace.arena = gpu_.allocate(arena.bytes);
+      workspace.arena_bytes = arena.bytes;
+    }
+    if (!workspace.error) {
+      workspace.error = gpu_.allocate_pinned(sizeof(lir::IndexError));
+      new (workspace.error.get()) lir::IndexError;
+    }
+    for (const lir::Step& step : program_.steps) add_launch(binding, step, arena, workspace);
+    if (bindings.size() == max_bindings) bindings.pop_back();
+    return bindings.emplace_front(std::move(binding));
+  }
+
+  const Gpu& gpu_;
+  const LoadedProgram loaded_;
+  const lir::Program& program_;
+  const Tuner tuner_;
+  mutable runtime::Workspaces<Workspace> workspaces_;
+};
+
+}  // namespace
+
+std::unique_ptr<runtime::Executable> make_executable(const Gpu& gpu, LoadedProgram loaded, Tuner tuner) {
+  return std::make_unique<CudaExecutable>(gpu, std::move(loaded), std::move(tuner));
+}
+
+}  // namespace ferrule::cuda

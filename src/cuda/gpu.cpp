@@ -1,0 +1,185 @@
+#include "cuda/gpu.hpp"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+namespace ferrule::cuda {
+namespace {
+
+// The driver's own numbers.
+constexpr int out_of_memory = 2;
+constexpr int no_device = 100;
+constexpr int core_count_attribute = 16;
+constexpr int major_attribute = 75;
+constexpr int minor_attribute = 76;
+constexpr int release_threshold_attribute = 4;
+constexpr unsigned non_blocking_stream = 1;
+constexpr int relaxed_capture = 2;
+
+// Freed outputs up to this size stay with the pool, so that a run does not wait for the system's allocator.
+constexpr std::uint64_t kept_pool_bytes = std::uint64_t{4} << 30;
+
+void* open_driver() {
+  void* library = dlopen("libcuda.so.1", RTLD_NOW);
+  if (!library) fail<DeviceError>("device=cuda needs an NVIDIA GPU and its driver, but no CUDA driver is installed ({})", dlerror());
+  return library;
+}
+
+}  // namespace
+
+const Driver& driver() {
+  static const Driver loaded{open_driver()};
+  return loaded;
+}
+
+void check(int status, const char* function) {
+  if (status == 0) return;
+  if (status == no_device) fail<DeviceError>("device=cuda needs an NVIDIA GPU, but the CUDA driver finds none");
+  if (status == out_of_memory) fail<DeviceError>("the GPU is out of memory (in {})", function);
+  const char* text = "unknown error";
+  driver().error_text.unchecked(status, &text);
+  fail<DeviceError>("CUDA failed in {}: {} ({})", function, text ? text : "unknown error", status);
+}
+
+const Gpu& Gpu::at(int index) {
+  static std::mutex mutex;
+  static auto* const gpus = new std::map<int, Gpu>;
+  const std::scoped_lock lock(mutex);
+  if (!gpus->contains(index)) gpus->emplace(index, Gpu(index));
+  return gpus->at(index);
+}
+
+Gpu::Gpu(int number) : index(number) {
+  driver().initialize(0);
+  int count = 0;
+  driver().device_count(&count);
+  if (index >= count) fail<DeviceError>("there is no device cuda:{}: the CUDA driver finds {}", index, count);
+  const auto attribute = [&](int which) {
+    int value = 0;
+    driver().device_attribute(&value, which, index);
+    return value;
+  };
+  std::array<char, 256> text{};
+  driver().device_name(text.data(), text.size(), index);
+  name = text.data();
+  capability = attribute(major_attribute) * 10 + attribute(minor_attribute);
+  cores = attribute(core_count_attribute);
+  driver().retain_context(&context_, index);
+  const Use use(*this);
+  const PoolProperties properties{.device = index};
+  driver().create_pool(&pool_, &properties);
+  std::uint64_t threshold = kept_pool_bytes;
+  driver().set_pool_attribute(pool_, release_threshold_attribute, &threshold);
+}
+
+// Releasing reports nothing: the driver may have shut down before the last tensor dies.
+Resource Gpu::own(Handle handle, const Checked<Handle>& release) const {
+  return {handle, [context = context_, &release](Handle owned) {
+            if (driver().push_context.unchecked(context) != 0) return;
+            release.unchecked(owned);
+            driver().pop_context.unchecked(&owned);
+          }};
+}
+
+void Gpu::finish_all() const noexcept {
+  if (driver().push_context.unchecked(context_) != 0) return;
+  driver().synchronize_device.unchecked();
+  Handle ignored = nullptr;
+  driver().pop_context.unchecked(&ignored);
+}
+
+Resource Gpu::allocate(std::size_t bytes) const {
+  void* memory = nullptr;
+  const int status = driver().allocate.unchecked(&memory, std::max<std::size_t>(bytes, 1));
+  if (status == out_of_memory) fail<DeviceError>("the GPU is out of memory: cannot allocate {} bytes", bytes);
+  check(status, driver().allocate.name);
+  return own(memory, driver().free);
+}
+
+Resource Gpu::allocate_pinned(std::size_t bytes) const {
+  void* memory = nullptr;
+  driver().allocate_pinned(&memory, std::max<std::size_t>(bytes, 1));
+  return own(memory, driver().free_pinned);
+}
+
+Tensor Gpu::tensor(DType dtype, const Ints& shape, Handle stream) const {
+  const std::size_t bytes = Tensor(dtype, shape, nullptr).bytes();
+  void* memory = nullptr;
+  // Atomic updates touch whole words.
+  driver().allocate_on_stream(&memory, bytes / 8 * 8 + 8, pool_, stream);
+  const Resource owner(memory, [context = context_, stream](void* owned) {
+    if (driver().push_context.unchecked(context) != 0) return;
+    driver().free_on_stream.unchecked(owned, stream);
+    driver().pop_context.unchecked(&owned);
+  });
+  return {dtype, shape, memory, owner, {Device::Kind::cuda, index}};
+}
+
+Tensor Gpu::transfer(const Tensor& source, Device to, Handle stream) const {
+  if (source.device() == to) return source;
+  const Use use(*this);
+  // Weights and states serve every stream, so their memory belongs to none.
+  const Resource memory = to.kind == Device::Kind::cuda ? allocate(source.bytes()) : nullptr;
+  Tensor copy = memory ? Tensor(source.dtype(), source.shape(), memory.get(), memory, to) : Tensor(source.dtype(), source.shape());
+  if (source.bytes() > 0) driver().copy(copy.data(), source.data(), source.bytes(), stream);
+  driver().synchronize(stream);
+  return copy;
+}
+
+void enqueue(const Gpu& gpu, const Launch& launch, Handle stream) {
+  const std::array attributes{LaunchAttribute{LaunchAttribute::programmatic_serialization, {1}},
+                              LaunchAttribute{LaunchAttribute::cluster_dimension, {static_cast<std::uint32_t>(launch.cluster), 1, 1}}};
+  const LaunchConfig config{launch.shape, stream, attributes.data(), launch.cluster > 1 ? 2U : gpu.capability >= 90 ? 1U : 0U};
+  void* problem = const_cast<Int*>(launch.arguments.data());
+  driver().launch(&config, launch.function, &problem, nullptr);
+}
+
+LaunchGraph::LaunchGraph(const Gpu& gpu, std::span<const Launch> launches) {
+  Handle handle = nullptr;
+  driver().create_stream(&handle, non_blocking_stream);
+  const Resource stream = gpu.own(handle, driver().destroy_stream);
+  driver().begin_capture(stream.get(), relaxed_capture);
+  for (const Launch& launch : launches) {
+    enqueue(gpu, launch, stream.get());
+    int status = 0;
+    const Handle* last = nullptr;
+    const void* edges = nullptr;
+    std::size_t count = 0;
+    driver().capture_state(stream.get(), &status, nullptr, nullptr, &last, &edges, &count);
+    ensure(count == 1, "a captured launch is not one node");
+    nodes_.push_back(*last);
+  }
+  driver().end_capture(stream.get(), &handle);
+  graph_ = gpu.own(handle, driver().destroy_graph);
+  driver().instantiate(&handle, graph_.get(), 0);
+  instance_ = gpu.own(handle, driver().destroy_instance);
+}
+
+void LaunchGraph::update(std::size_t position, const Launch& launch) const {
+  void* problem = const_cast<Int*>(launch.arguments.data());
+  const KernelNode node{launch.function, launch.shape, &problem};
+  driver().update_node(instance_.get(), nodes_[position], &node);
+}
+
+double seconds_for(const Gpu& gpu, const Launch& launch, Handle stream) {
+  constexpr int repeats = 16;
+  const LaunchGraph graph(gpu, std::vector(repeats, launch));
+  std::array<Resource, 2> events;
+  for (Resource& event : events) {
+    Handle handle = nullptr;
+    driver().create_event(&handle, 0);
+    event = gpu.own(handle, driver().destroy_event);
+  }
+  // The first replay warms up, and keeps the GPU busy while the second is submitted.
+  for (const Resource& event : events) {
+    graph.replay(stream);
+    driver().record_event(event.get(), stream);
+  }
+  driver().synchronize(stream);
+  float milliseconds = 0;
+  driver().milliseconds_between(&milliseconds, events[0].get(), events[1].get());
+  return milliseconds * 1e-3 / repeats;
+}
+
+}  // namespace ferrule::cuda

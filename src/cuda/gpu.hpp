@@ -1,0 +1,84 @@
+// A GPU, and the things on it that must be given back.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "base/number.hpp"
+#include "cuda/driver.hpp"
+
+namespace ferrule::cuda {
+
+/// Memory, a module, a stream or a graph. The last copy releases it.
+using Resource = std::shared_ptr<void>;
+
+class Gpu {
+ public:
+  /// Throws `DeviceError` if there is no such GPU. Each lives as long as the process.
+  static const Gpu& at(int index);
+
+  /// Makes the GPU's primary context, which PyTorch and others share, current for a while. All below needs that.
+  class Use {
+   public:
+    explicit Use(const Gpu& gpu) { driver().push_context(gpu.context_); }
+    ~Use() { driver().pop_context.unchecked(&ignored_); }
+    Use(const Use&) = delete;
+    Use& operator=(const Use&) = delete;
+
+   private:
+    Handle ignored_ = nullptr;
+  };
+
+  Resource own(Handle handle, const Checked<Handle>& release) const;
+  Resource allocate(std::size_t bytes) const;
+  /// Host memory that kernels can write and the copy engines can read.
+  Resource allocate_pinned(std::size_t bytes) const;
+  /// Allocated and freed in the order of `stream`, which must outlive it.
+  Tensor tensor(DType dtype, const Ints& shape, Handle stream) const;
+  /// A copy that has finished, unless the tensor is there already. It makes the context current itself.
+  Tensor transfer(const Tensor& source, Device to, Handle stream) const;
+
+  /// Waits for all work on the GPU, and reports nothing. It makes the context current itself.
+ void finish_all() const noexcept;
+
+ int index = 0;
+  std::string name;
+  int capability = 0;
+  int cores = 0;
+
+ private:
+  explicit Gpu(int number);
+
+  Handle context_ = nullptr;
+  Handle pool_ = nullptr;
+};
+
+/// One kernel launch. Its arguments are the words of the kernel's `Problem`.
+struct Launch {
+  Handle function = nullptr;
+  LaunchShape shape;
+  int cluster = 1;
+  Ints arguments;
+};
+
+/// On Hopper, each kernel may start before the one before it has ended.
+void enqueue(const Gpu& gpu, const Launch& launch, Handle stream);
+
+/// Launches that are replayed as one.
+class LaunchGraph {
+ public:
+  LaunchGraph(const Gpu& gpu, std::span<const Launch> launches);
+  /// For a launch whose arguments have changed.
+  void update(std::size_t position, const Launch& launch) const;
+  void replay(Handle stream) const { driver().launch_graph(instance_.get(), stream); }
+
+ private:
+  Resource graph_;
+  Resource instance_;
+  std::vector<Handle> nodes_;
+};
+
+/// The time of one launch among many like it, which leaves out the cost of starting.
+double seconds_for(const Gpu& gpu, const Launch& launch, Handle stream);
+
+}  // namespace ferrule::cuda

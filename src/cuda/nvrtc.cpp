@@ -1,0 +1,90 @@
+#include "cuda/nvrtc.hpp"
+
+#include <array>
+
+#include "cuda/shared_library.hpp"
+#include "runtime/kernel_cache.hpp"
+
+namespace ferrule::cuda {
+namespace {
+
+struct Skeleton {
+  const char* name;
+  const char* text;
+};
+constexpr Skeleton skeletons[] = {
+#include "skeletons.inc"
+};
+
+void* open_nvrtc() {
+  for (const char* name : {"libnvrtc.so.13", "libnvrtc.so.12", "/usr/local/cuda/lib64/libnvrtc.so"}) {
+    if (void* library = dlopen(name, RTLD_NOW)) return library;
+  }
+  fail<DeviceError>("cannot find NVRTC (libnvrtc.so.13 or .12), which compiles CUDA kernels. Install the CUDA toolkit, or `pip install nvidia-cuda-nvrtc`");
+}
+
+struct Nvrtc {
+  void* library = open_nvrtc();
+  Imported<int(int*, int*)> version{library, "nvrtcVersion"};
+  Imported<int(void**, const char*, const char*, int, const char* const*, const char* const*)> create{library, "nvrtcCreateProgram"};
+  Imported<int(void**)> destroy{library, "nvrtcDestroyProgram"};
+  Imported<int(void*, int, const char* const*)> compile{library, "nvrtcCompileProgram"};
+  Imported<int(void*, std::size_t*)> log_size{library, "nvrtcGetProgramLogSize"};
+  Imported<int(void*, char*)> log{library, "nvrtcGetProgramLog"};
+  Imported<int(void*, std::size_t*)> cubin_size{library, "nvrtcGetCUBINSize"};
+  Imported<int(void*, char*)> cubin{library, "nvrtcGetCUBIN"};
+};
+
+const Nvrtc& nvrtc() {
+  static const Nvrtc loaded;
+  return loaded;
+}
+
+// Contraction stays off: a value that is computed twice must come out the same, or x - max(x) need not be 0.
+std::vector<std::string> options_for(const Target& target, bool approximates) {
+  return {fmt::format("--gpu-architecture=sm_{}{}", target.capability, target.has_warpgroups() ? "a" : ""),
+          "--std=c++17",
+"--device-as-default-execution-space",
+          "--fmad=false",
+          "--disable-warnings",
+          fmt::format("--prec-div={}", !approximates),
+          fmt::format("--prec-sqrt={}", !approximates)};
+}
+
+}  // namespace
+
+std::string compile_recipe(const Target& target, bool approximates) {
+  int major = 0;
+  int minor = 0;
+  nvrtc().version(&major, &minor);
+  std::string all;
+  for (const Skeleton& skeleton : skeletons) all += skeleton.text;
+  return fmt::format("NVRTC {}.{} {} {}", major, minor, options_for(target, approximates), runtime::content_hash(all));
+}
+
+std::string compile_to_cubin(const std::string& source, const Target& target, bool approximates) {
+  std::vector<const char*> names;
+  std::vector<const char*> texts;
+  for (const auto& [name, text] : skeletons) {
+    names.push_back(name);
+    texts.push_back(text);
+  }
+  const std::vector<std::string> options = options_for(target, approximates);
+  std::vector<const char*> flags;
+  for (const std::string& option : options) flags.push_back(option.c_str());
+
+  void* program = nullptr;
+  ensure(nvrtc().create(&program, source.c_str(), "kernel.cu", static_cast<int>(names.size()), texts.data(), names.data()) == 0, "NVRTC refused a program");
+  const int status = nvrtc().compile(program, static_cast<int>(flags.size()), flags.data());
+  std::size_t size = 0;
+  (status == 0 ? nvrtc().cubin_size : nvrtc().log_size)(program, &size);
+  std::string output(size, '\0');
+  (status == 0 ? nvrtc().cubin : nvrtc().log)(program, output.data());
+  nvrtc().destroy(&program);
+  constexpr int invalid_option = 5;
+  if (status == invalid_option) fail<DeviceError>("this NVRTC cannot compile for sm_{}: {}", target.capability, output.c_str());
+  if (status != 0) internal_error(fmt::format("NVRTC failed:\n{}\n{}", output.c_str(), source));
+  return output;
+}
+
+}  // namespace ferrule::cuda

@@ -1,0 +1,83 @@
+// Prints a kernel's body as CUDA C++, for the skeletons to call. No name from a model ever appears in it.
+#pragma once
+
+#include <fmt/format.h>
+
+#include <map>
+
+#include "kernel/phases.hpp"
+
+namespace ferrule::cuda {
+
+/// As the prelude spells them.
+std::string memory_type(DType dtype);
+std::string register_type(DType dtype);
+std::string literal(Number number, DType dtype);
+std::string operation(Scalar op, DType from, DType to, const std::vector<std::string>& operands);
+
+class Code {
+ public:
+  template <class... Args>
+  void line(fmt::format_string<Args...> format, Args&&... args) {
+    add(fmt::format(format, std::forward<Args>(args)...));
+  }
+  /// Indents by the braces that open at the end of a line, and close at its start.
+  void add(const std::string& line);
+  std::string fresh_name() { return fmt::format("v{}", names_++); }
+  const std::string& text() const { return text_; }
+
+ private:
+  std::string text_;
+  int depth_ = 0;
+  int names_ = 0;
+};
+
+/// Prints what one thread does for one group of lanes, on demand. A value that differs between lanes is an array.
+/// It remembers what it has printed, so each scope works on a copy.
+class BodyPrinter {
+ public:
+  BodyPrinter(Code& code, const lir::Vectorized& body, int lanes) : code_(code), body_(body), lanes_(lanes) {}
+
+  /// A copy in which a coordinate is this variable. `is_narrow` says that it is an `int` whatever its extent.
+  BodyPrinter with(Expr coordinate, const std::string& name, bool is_narrow = false) const;
+  std::string index(Expr e);
+  /// The same, in two sums, so that the one without `leaf` can be hoisted out of its loop.
+  std::string index_split_by(Expr e, Expr leaf);
+  /// An expression for lane `lane`.
+  std::string value(int instruction);
+  void set(int instruction, const std::string& text) { values_[instruction] = text; }
+  /// Runs a statement for each `lane`.
+  void each_lane(const std::string& statement);
+
+  /// Declares the values to store as a `Result`, and gives its name.
+  std::string result();
+  void store(const std::string& result);
+
+ private:
+  struct Index {
+    std::string text;
+    bool is_narrow;
+  };
+  Index sum(Expr e);
+  Index atom(const sym::Atom& atom);
+  std::string all_pass(const Exprs& guards);
+  bool is_packed(const lir::Access& access) const;
+  std::string load(int id);
+  std::string define(int id, const std::string& expression);
+
+  Code& code_;
+  const lir::Vectorized& body_;
+  int lanes_;
+  std::map<const sym::Atom*, Index> coordinates_;
+  std::map<int, std::string> values_;
+};
+
+/// The most lanes that divide the axis, and keep the narrowest buffer's accesses within 16 bytes.
+int lanes_for(const lir::Kernel& kernel, std::optional<int> axis);
+
+/// Opens `struct Problem` with the kernel's arguments as its members, and its `Result` type.
+void open_problem(Code& code, const lir::Kernel& kernel, int lanes);
+/// Closes it, and defines the kernel, which is named `kernel`.
+void close_problem(Code& code, const lir::Kernel& kernel, int threads, int blocks_per_core, const std::string& statement);
+
+}  // namespace ferrule::cuda

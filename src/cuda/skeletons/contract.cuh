@@ -1,0 +1,253 @@
+// Matrix products and convolutions.
+//
+// A block computes one tile of the result. Both operands are contiguous along the depth, and pass through a ring of
+// stages in shared memory, 128 bytes of depth at a time. The problem gives the address of each 16-byte piece, so a
+// convolution's windows and padding cost no copy. Where tiles are too few to fill the GPU, the blocks of a cluster
+// split the depth, and add their parts through each other's shared memory. The finished tile goes through shared memory
+// to the epilogue, which so reads and writes whole rows.
+//
+// A problem `P` has: Element; tile_rows, tile_columns, stages, lanes, has_constant_rhs; rows(), columns(), depth();
+// lhs(), lhs_exists(), rhs(); compute() and store(); and on Hopper, multiply_async().
+#pragma once
+
+#include "tiles.cuh"
+
+constexpr int row_bytes = 128;
+
+// The pieces of a row are permuted, so that a column of pieces touches every bank. Hopper's instructions expect this.
+DEVICE u32 swizzled(int row, int piece) { return row * row_bytes + (piece ^ row % 8) * 16; }
+
+template <class P>
+struct TensorCores {
+  static constexpr int count = P::tile_columns / 2;
+  // Each warp has 16 rows.
+  f32 sums[count] = {};
+
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+  // Where the ring is long enough, one stage is still being read while the next begins.
+  static constexpr int stages_in_use = P::stages > 3 ? 2 : 1;
+
+  static DEVICE u64 descriptor(u32 tile) { return (tile & 0x3ffff) >> 4 | u64(1) << 16 | u64(8 * row_bytes >> 4) << 32 | u64(1) << 62; }
+  static DEVICE void publish_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+  DEVICE void start(u32 lhs, u32 rhs) {
+    const u64 a = descriptor(lhs + threadIdx.x / 128 * 64 * row_bytes);
+    const u64 b = descriptor(rhs);
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    UNROLLED for (int step = 0; step < 4; ++step) P::multiply_async(sums, a + 2 * step, b + 2 * step);
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  }
+
+  template <int Pending>
+  DEVICE void await() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+    if constexpr (Pending == 0) {
+      UNROLLED for (int i = 0; i < count; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+    }
+  }
+#else
+  static constexpr int stages_in_use = 1;
+  static DEVICE void publish_copies() {}
+  template <int Pending>
+  DEVICE void await() {}
+
+  DEVICE void start(u32 lhs, u32 rhs) {
+    const int lane = threadIdx.x % 32;
+    UNROLLED for (int step = 0; step < 4; ++step) {
+      u32 a[4], b[4];
+      load_matrices(a, lhs + swizzled(threadIdx.x / 32 * 16 + lane % 16, 2 * step + lane / 16));
+      UNROLLED for (int pair = 0; pair < P::tile_columns / 16; ++pair) {
+        load_matrices(b, rhs + swizzled(pair * 16 + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
+        multiply_16x8(typename P::Element(), sums + 8 * pair, a, b[0], b[1]);
+        multiply_16x8(typename P::Element(), sums + 8 * pair + 4, a, b[2], b[3]);
+      }
+    }
+  }
+#endif
+
+  DEVICE void write(f32* tile, int stride) const {
+    f32* first = tile + (threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4) * stride + threadIdx.x % 4 * 2;
+    UNROLLED for (int i = 0; i < count; i += 2) {
+      *reinterpret_cast<float2*>(first + i / 2 % 2 * 8 * stride + i / 4 * 8) = {sums[i], sums[i + 1]};
+    }
+  }
+};
+
+// f32 means f32, so it does not go through the tensor cores. A thread has 8 rows, and every 16th column.
+template <class P>
+struct PlainCores {
+  static constexpr int stages_in_use = 1;
+  static constexpr int columns = P::tile_columns / 16;
+  f32 sums[8][columns] = {};
+
+  static DEVICE void publish_copies() {}
+  template <int Pending>
+  DEVICE void await() {}
+
+  static DEVICE float4 piece_at(u32 address) { return *static_cast<const float4*>(__cvta_shared_to_generic(address)); }
+
+  DEVICE void start(u32 lhs, u32 rhs) {
+    _Pragma("unroll 2") for (int piece = 0; piece < 8; ++piece) {
+      float4 b[columns];
+      UNROLLED for (int j = 0; j < columns; ++j) b[j] = piece_at(rhs + swizzled(threadIdx.x % 16, piece) + j * 16 * row_bytes);
+      UNROLLED for (int i = 0; i < 8; ++i) {
+        const float4 a = piece_at(lhs + swizzled(threadIdx.x / 16 * 8 + i, piece));
+        UNROLLED for (int j = 0; j < columns; ++j) {
+          sums[i][j] = fmaf(a.w, b[j].w, fmaf(a.z, b[j].z, fmaf(a.y, b[j].y, fmaf(a.x, b[j].x, sums[i][j]))));
+        }
+      }
+    }
+  }
+
+  DEVICE void write(f32* tile, int stride) const {
+    UNROLLED for (int i = 0; i < 8; ++i) {
+      UNROLLED for (int j = 0; j < columns; ++j) tile[(threadIdx.x / 16 * 8 + i) * stride + threadIdx.x % 16 + 16 * j] = sums[i][j];
+    }
+  }
+};
+
+struct Cluster {
+  int size = 1;
+  int rank = 0;
+
+#if __CUDA_ARCH__ >= 900
+  DEVICE Cluster() {
+    asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
+    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  }
+  DEVICE void synchronize() const { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
+  DEVICE const f32* in_block(const f32* local, int other) const {
+    u64 remote;
+    asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(local), "r"(other));
+    return reinterpret_cast<const f32*>(remote);
+  }
+#else
+  DEVICE void synchronize() const {}
+  DEVICE const f32* in_block(const f32* local, int) const { return local; }
+#endif
+};
+
+// Each block of a cluster finishes an equal share of the tile's rows.
+template <class P>
+DEVICE void finish_tile(const P& p, const Cluster& cluster, const f32* tile, int stride, int batch, int first_row, int first_column) {
+  constexpr int groups = P::tile_columns / P::lanes;
+  constexpr int threads = P::tile_rows * 2;
+  // Every load of a round is in flight before its first store.
+  constexpr int round = 4;
+  const int share = P::tile_rows / cluster.size * groups;
+  const int end = min(share * (cluster.rank + 1), (p.rows() - first_row) * groups);
+  const int column = threadIdx.x % groups * P::lanes;
+  if (first_column + column >= p.columns()) return;
+  const int group = (first_column + column) / P::lanes;
+  _Pragma("unroll 1") for (int first = share * cluster.rank + threadIdx.x; first < end; first += round * threads) {
+    Pack<f32, P::lanes> sums[round];
+    typename P::Result results[round];
+    int rows[round];
+    UNROLLED for (int i = 0; i < round; ++i) {
+      rows[i] = (first + i * threads < end ? first + i * threads : first) / groups;
+      sums[i] = load_pack<P::lanes>(tile + rows[i] * stride + column);
+    }
+    for (int step = 1; step < cluster.size; ++step) {
+      const f32* other = cluster.in_block(tile, (cluster.rank + step) & (cluster.size - 1));
+      UNROLLED for (int i = 0; i < round; ++i) {
+        const auto part = load_pack<P::lanes>(other + rows[i] * stride + column, first + i * threads < end);
+        UNROLLED for (int lane = 0; lane < P::lanes; ++lane) sums[i].at[lane] += part.at[lane];
+      }
+    }
+    UNROLLED for (int i = 0; i < round; ++i) results[i] = p.compute(batch, first_row + rows[i], group, sums[i].at);
+    UNROLLED for (int i = 0; i < round; ++i) {
+      if (first + i * threads < end) p.store(batch, first_row + rows[i], group, sums[i].at, results[i]);
+    }
+  }
+}
+
+template <class Cores, class P>
+DEVICE void contract(const P& p) {
+  constexpr int piece_elements = 16 / sizeof(typename P::Element);
+  constexpr int stage_depth = 8 * piece_elements;
+  constexpr int stage_bytes = (P::tile_rows + P::tile_columns) * row_bytes;
+  constexpr int rows_per_pass = P::tile_rows / 4;
+  constexpr int ahead = P::stages - Cores::stages_in_use;
+  // Tiles go down this many rows before they move right, so that those in flight share their operands in the cache.
+  constexpr int band = 8;
+  extern __shared__ __align__(1024) u8 shared[];
+  const u32 ring = shared_address(shared);
+
+  const Cluster cluster;
+  const u32 row_tiles = (p.rows() + P::tile_rows - 1) / P::tile_rows;
+  const u32 column_tiles = (p.columns() + P::tile_columns - 1) / P::tile_columns;
+  const u32 number = blockIdx.x >> (__ffs(cluster.size) - 1);
+  const int batch = P::is_batched ? number / (row_tiles * column_tiles) : 0;
+  const u32 in_batch = number - batch * row_tiles * column_tiles;
+  const u32 band_start = in_batch / (band * column_tiles) * band;
+  const u32 band_height = min(u32(band), row_tiles - band_start);
+  const u32 in_band = in_batch % (band * column_tiles);
+  const int first_row = (band_start + in_band % band_height) * P::tile_rows;
+  const int first_column = in_band / band_height * P::tile_columns;
+  const int all_steps = (p.depth() + stage_depth - 1) / stage_depth;
+  const int first_step = all_steps * cluster.rank >> (__ffs(cluster.size) - 1);
+  const int steps = (all_steps * (cluster.rank + 1) >> (__ffs(cluster.size) - 1)) - first_step;
+
+  const int my_row = threadIdx.x / 8;
+  const u32 my_place = ring + swizzled(my_row, threadIdx.x % 8);
+  const auto depth_at = [&](int step) { return (first_step + step) * stage_depth + int(threadIdx.x % 8) * piece_elements; };
+  const auto copy_lhs = [&](int step, int stage) {
+    const int k = min(depth_at(step), p.depth() - piece_elements);
+    UNROLLED for (int i = 0; i < P::tile_rows; i += rows_per_pass) {
+      const int row = min(first_row + my_row + i, p.rows() - 1);
+      const bool exists = k == depth_at(step) && first_row + my_row + i < p.rows() && p.lhs_exists(batch, row, k);
+      copy_async(my_place + stage * stage_bytes + i * row_bytes, p.lhs(batch, row, k), exists);
+    }
+  };
+  const auto copy_rhs = [&](int step, int stage) {
+    const int k = min(depth_at(step), p.depth() - piece_elements);
+    UNROLLED for (int i = 0; i < P::tile_columns; i += rows_per_pass) {
+      const int column = min(first_column + my_row + i, p.columns() - 1);
+      copy_async(my_place + stage * stage_bytes + (P::tile_rows + i) * row_bytes, p.rhs(batch, column, k), k == depth_at(step));
+    }
+  };
+
+  // Weights do not depend on the previous kernel, so they are on their way before it ends.
+  if constexpr (!P::has_constant_rhs) wait_for_previous_kernel();
+  _Pragma("unroll 1") for (int step = 0; step < min(ahead, steps); ++step) copy_rhs(step, step);
+  if constexpr (P::has_constant_rhs) {
+    if (first_row == 0) {
+      for (int line = ahead * P::tile_columns + threadIdx.x; line < steps * P::tile_columns; line += blockDim.x) {
+        const int column = min(first_column + line % P::tile_columns, p.columns() - 1);
+        prefetch(p.rhs(batch, column, (first_step + line / P::tile_columns) * stage_depth));
+      }
+    }
+    wait_for_previous_kernel();
+  }
+  _Pragma("unroll 1") for (int step = 0; step < ahead; ++step) {
+    if (step < steps) copy_lhs(step, step);
+    commit_copies();
+  }
+
+  Cores cores;
+  _Pragma("unroll 1") for (int step = 0, read = 0, write = ahead; step < steps; ++step) {
+    await_copies<ahead - 1>();
+    Cores::publish_copies();
+    __syncthreads();
+    cores.start(ring + read * stage_bytes, ring + read * stage_bytes + P::tile_rows * row_bytes);
+    if (step + ahead < steps) {
+      copy_lhs(step + ahead, write);
+      copy_rhs(step + ahead, write);
+    }
+    commit_copies();
+    cores.template await<Cores::stages_in_use - 1>();
+    read = read + 1 == P::stages ? 0 : read + 1;
+    write = write + 1 == P::stages ? 0 : write + 1;
+  }
+  cores.template await<0>();
+  __syncthreads();
+
+  // The padding keeps the rows of a fragment in different banks.
+  constexpr int stride = P::tile_columns + 8;
+  f32* tile = reinterpret_cast<f32*>(shared);
+  cores.write(tile, stride);
+  cluster.size > 1 ? cluster.synchronize() : __syncthreads();
+  finish_tile(p, cluster, tile, stride, batch, first_row, first_column);
+  // A block's shared memory must outlast its readers.
+  if (cluster.size > 1) cluster.synchronize();
+}

@@ -1,0 +1,211 @@
+// What every kernel uses. It stands in for CUDA's headers, which would take longer to compile than the kernel.
+#pragma once
+
+using i8 = signed char;
+using i16 = short;
+using i32 = int;
+using i64 = long long;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using f32 = float;
+using f64 = double;
+
+#define DEVICE __device__ __forceinline__
+#define UNROLLED _Pragma("unroll")
+
+// Types that exist only in memory. In registers they are f32 or bool.
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
+struct flag {
+  u8 bits;
+};
+
+template <class T>
+DEVICE T widen(T x) {
+  return x;
+}
+DEVICE bool widen(flag x) { return x.bits != 0; }
+DEVICE f32 widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
+DEVICE f32 widen(f16 x) {
+  f32 y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
+  return y;
+}
+
+template <class T, class From>
+DEVICE void assign(T& to, From x) {
+  to = x;
+}
+DEVICE void assign(flag& to, bool x) { to.bits = x; }
+DEVICE void assign(f16& to, f32 x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to.bits) : "f"(x)); }
+DEVICE void assign(bf16& to, f32 x) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to.bits) : "f"(x)); }
+
+template <class T, class From>
+DEVICE T narrow(From x) {
+  T y;
+  assign(y, x);
+  return y;
+}
+
+template <class To, class From>
+DEVICE To bit_cast(From x) {
+  To y;
+  memcpy(&y, &x, sizeof y);
+  return y;
+}
+
+// Moves in accesses of up to 16 bytes.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+  T at[N];
+};
+
+template <int Bytes>
+struct Word {
+  using Type = uint4;
+};
+template <>
+struct Word<8> {
+  using Type = uint2;
+};
+template <>
+struct Word<4> {
+  using Type = u32;
+};
+template <>
+struct Word<2> {
+  using Type = u16;
+};
+template <>
+struct Word<1> {
+  using Type = u8;
+};
+
+template <int N, class T>
+DEVICE Pack<T, N> load_pack(const T* from, bool exists = true) {
+  using W = typename Word<sizeof(T) * N>::Type;
+  Pack<W, sizeof(T) * N / sizeof(W)> words{};
+  UNROLLED for (int i = 0; i < sizeof words / sizeof(W); ++i) {
+    if (exists) words.at[i] = reinterpret_cast<const W*>(from)[i];
+  }
+  return bit_cast<Pack<T, N>>(words);
+}
+
+template <class T, int N>
+DEVICE void store_pack(T* to, const Pack<T, N>& values) {
+  using W = typename Word<sizeof(T) * N>::Type;
+  const auto words = bit_cast<Pack<W, sizeof(T) * N / sizeof(W)>>(values);
+  UNROLLED for (int i = 0; i < sizeof words / sizeof(W); ++i) reinterpret_cast<W*>(to)[i] = words.at[i];
+}
+
+// Index arithmetic. Dividing in 64 bits is slow, and rarely needed.
+DEVICE i64 quotient(i64 a, i64 d) { return d <= 0 ? 0 : (a | d) >> 32 == 0 ? i64(u32(a) / u32(d)) : a / d - (a % d < 0); }
+DEVICE i64 modulo(i64 a, i64 d) { return d <= 0 ? 0 : a - quotient(a, d) * d; }
+DEVICE i64 first_not_one(i64 a, i64 b) { return a == 1 ? b : a; }
+
+// The scalar ops that C++ spells otherwise, or leaves undefined.
+template <class T>
+DEVICE T minimum(T a, T b) {
+  return b != b || b < a ? b : a;
+}
+template <class T>
+DEVICE T maximum(T a, T b) {
+  return b != b || b > a ? b : a;
+}
+DEVICE f32 minimum(f32 a, f32 b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+DEVICE f32 maximum(f32 a, f32 b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+template <class T>
+DEVICE T integer_div(T a, T b) {
+  return b == 0 ? T(0) : T(-1) < 0 && b == T(-1) ? T(0 - u64(a)) : T(a / b);
+}
+template <class T>
+DEVICE T integer_rem(T a, T b) {
+  return b == 0 || (T(-1) < 0 && b == T(-1)) ? T(0) : T(a % b);
+}
+template <class T>
+DEVICE T shift_left(T a, T b) {
+  return u64(b) < sizeof(T) * 8 ? T(u64(a) << b) : T(0);
+}
+template <class T>
+DEVICE T shift_right(T a, T b) {
+  return u64(b) < sizeof(T) * 8 ? T(a >> b) : T(a < 1 && a != 0 ? -1 : 0);
+}
+
+struct IndexError {
+  i64 site_plus_one, index, extent;
+};
+
+DEVICE i64 checked(i64 given, i64 extent, IndexError* error, i64 site) {
+  const i64 position = given < 0 ? given + extent : given;
+  if (u64(position) < u64(extent)) return position;
+  // The first failure is the cause of any later ones.
+  if (static_cast<volatile IndexError*>(error)->site_plus_one == 0) *error = {site + 1, given, extent};
+  return 0;
+}
+
+// Replaces an element by `combine` of it, however many threads do so at once.
+template <class T, class Combine>
+DEVICE void update_atomically(T* element, Combine combine) {
+  using W = typename Word<sizeof(T)>::Type;
+  if constexpr (sizeof(T) == 8) {
+    u64* word = reinterpret_cast<u64*>(element);
+    for (u64 seen = *word, old = ~seen; seen != old;) {
+      old = seen;
+      seen = atomicCAS(word, old, bit_cast<u64>(narrow<T>(combine(widen(bit_cast<T>(old))))));
+    }
+  } else {
+    u32* word = reinterpret_cast<u32*>(u64(element) & ~u64(3));
+    const int shift = (u64(element) & 3) * 8;
+    for (u32 seen = *word, old = ~seen; seen != old;) {
+      old = seen;
+      const W fresh = bit_cast<W>(narrow<T>(combine(widen(bit_cast<T>(W(old >> shift))))));
+      seen = atomicCAS(word, old, (old & ~(u32(W(~0)) << shift)) | u32(fresh) << shift);
+    }
+  }
+}
+
+// Combines a value over the `Threads` that share a row: part of a warp, or a whole block.
+template <int Threads, class T, class Combine>
+DEVICE T across_row(T value, Combine combine) {
+  UNROLLED for (int distance = (Threads < 32 ? Threads : 32) / 2; distance > 0; distance /= 2) {
+    value = combine(value, T(__shfl_xor_sync(~0u, value, distance)));
+  }
+  if constexpr (Threads > 32) {
+    // Each call has a `Combine` of its own, and so an array of its own.
+    __shared__ T partial[Threads / 32];
+    if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = partial[0];
+    UNROLLED for (int warp = 1; warp < Threads / 32; ++warp) value = combine(value, partial[warp]);
+  }
+  return value;
+}
+
+// From Hopper on, a kernel starts while the one before it still runs, and may read constants until it calls this.
+// It then lets the next one start, so no more than two are ever resident.
+DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Biases and gains have left the cache since the last run, and would be missed at the end of a chain of dependent steps.
+DEVICE void prefetch_small(const void* constant, int bytes) {
+  if (blockIdx.x != 0) return;
+  for (int at = threadIdx.x * 128; at < bytes; at += blockDim.x * 128) prefetch(static_cast<const u8*>(constant) + at);
+}
