@@ -9,6 +9,7 @@
 #include "cuda/backend.hpp"
 #include "graph/text.hpp"
 #include "ops/decompose.hpp"
+#include "ops/winograd.hpp"
 #include "passes/passes.hpp"
 
 namespace ferrule::compiler {
@@ -36,10 +37,13 @@ ir::Graph Compiler::optimize(ir::Graph graph, const passes::Traits& traits) {
     graph = pass(graph);
     log(name, fmt::format("{} to {} nodes", before, graph.nodes().size()));
   };
-  run("decompose", [](const ir::Graph& g) { return ir::decompose(g, &ir::op::softmax); });
+  // Graph text may hold a `winograd` that this back end, or its sizes, cannot take.
+  if (std::ranges::count(graph.nodes(), &ir::op::winograd, &ir::Node::op) > 0) graph = ir::decompose(graph);
+  if (traits.has_winograd) run("use Winograd", passes::use_winograd);
+  run("decompose", [](const ir::Graph& g) { return ir::decompose(g, {&ir::op::winograd, &ir::op::softmax}); });
   run("simplify", passes::simplify);
   run("recognize attention", [&](const ir::Graph& g) { return passes::recognize_attention(g, traits); });
-  run("decompose softmax", [](const ir::Graph& g) { return ir::decompose(g); });
+  run("decompose softmax", [](const ir::Graph& g) { return ir::decompose(g, {&ir::op::winograd}); });
   run("merge siblings", passes::merge_siblings);
   run("simplify", passes::simplify);
   run("arrange operands", [&](const ir::Graph& g) { return passes::arrange_operands(g, traits); });

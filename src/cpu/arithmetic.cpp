@@ -45,7 +45,11 @@ Operand cast(Function& f, const Operand& x, DType from, DType to) {
 
 Operand apply_to_floats(Function& f, Scalar op, DType dtype, const Operand& a, const Operand& b) {
   const auto extreme = [&](const char* comparison) {
-    return f.select(f.compare("fcmp uno", b, b), b, f.select(f.compare(comparison, b, a), b, a));
+    // One instruction keeps a NaN in `a`. One in `b` sets every bit, which is cheaper than a blend.
+    const Operand chosen = f.select(f.compare(comparison, b, a), b, a);
+    const std::string_view bits = dtype == DType::f64 ? "i64" : "i32";
+    const Operand poison = f.convert("sext", f.compare("fcmp uno", b, b), bits);
+    return f.convert("bitcast", f.binary("or", f.convert("bitcast", chosen, bits), poison), chosen.type.element);
   };
   const bool is_single = dtype != DType::f64;
   switch (op) {

@@ -30,7 +30,9 @@ return {.activation_storage = [](DType) { return DType::f32; },
                 [](DType product, Int key_width, Int value_width) {
                   return product != DType::f64 && std::min(key_width, value_width) > 0 &&
                          std::max(key_width, value_width) <= max_head_width;
-                }};
+            },
+            // Its transforms magnify the rounding of weights, which half precision cannot afford.
+            .has_winograd = narrow == DType::f32};
   }
 
   std::string code(const lir::Program& program) override {
@@ -57,8 +59,8 @@ return {.activation_storage = [](DType) { return DType::f32; },
       loaded_[unloaded[i]] = reinterpret_cast<runtime::KernelFunction>(library_->load(objects[i], Function::name));
     }
     std::vector<LoadedKernel> kernels;
-    for (const auto& [llvm_ir, tasks, cycles, scratch, is_serial] : schedules) {
-      kernels.push_back({loaded_.at(llvm_ir), tasks, cycles, scratch, is_serial});
+    for (const auto& [llvm_ir, tasks, cycles, scratch, sharing, is_serial] : schedules) {
+      kernels.push_back({loaded_.at(llvm_ir), tasks, cycles, scratch, sharing, is_serial});
     }
     const int threads = options_.threads() > 0 ? options_.threads() : runtime::allowed_threads();
     return make_executable(std::move(program), std::move(kernels), library_, std::move(constants), threads);
@@ -73,7 +75,8 @@ return {.activation_storage = [](DType) { return DType::f32; },
     switch (kernel.kind) {
       case lir::Kernel::Kind::contract: return schedule_contract(kernel, target_);
       case lir::Kernel::Kind::attention: return schedule_attention(kernel, target_);
-      default: return schedule_loops(kernel, target_);
+      case lir::Kernel::Kind::winograd: return schedule_winograd(kernel, target_);
+ default: return schedule_loops(kernel, target_);
     }
   }
 

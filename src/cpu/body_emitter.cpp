@@ -13,6 +13,21 @@ BodyEmitter BodyEmitter::with(Expr coordinate, const Operand& value) const {
   return copy;
 }
 
+BodyEmitter BodyEmitter::with(const Exprs& coordinates, const Operands& values) const {
+  BodyEmitter copy = *this;
+  for (std::size_t i = 0; i < coordinates.size(); ++i) {
+    if (coordinates[i].atom()) copy.atoms_[coordinates[i].atom()] = values[i];
+  }
+  return copy;
+}
+
+BodyEmitter BodyEmitter::for_body(const lir::Vectorized& other) const {
+  BodyEmitter copy(f_, other, lanes_);
+  copy.mask_ = mask_;
+  copy.atoms_ = atoms_;
+  return copy;
+}
+
 BodyEmitter BodyEmitter::with_lanes(const Operand& count) const {
   BodyEmitter copy = *this;
   copy.mask_ = f_.less(lane_numbers(i32.times(lanes_)), f_.convert("trunc", f_.min(count, lanes_), "i32"));
@@ -88,6 +103,11 @@ Operand BodyEmitter::address(const lir::Access& access) {
   return f_.address(f_.argument(access.buffer, pointer), type, index(body_.first_lane(access.offset)));
 }
 
+Operand BodyEmitter::address_or_zeros(const lir::Access& access, Expr length) {
+  const auto exists = passes(access.guards);
+  return exists ? f_.select(*exists, address(access), f_.zeros(length.constant().value() * 4)) : address(access);
+}
+
 Operand BodyEmitter::scattered_addresses(const lir::Access& access) {
   const Type type = memory_type(body_.kernel.buffers[access.buffer]);
   const auto stride = body_.stride_of(access.offset);
@@ -104,14 +124,15 @@ Operand BodyEmitter::load(const lir::Instruction& instruction) {
   const auto stride = body_.stride_of(access.offset);
   const bool is_guard_uniform = !exists || exists->type.lanes == 1;
   const Type type = memory_type(stored).times(stride == 0 && is_guard_uniform ? 1 : lanes_);
-  Operand loaded;
-  if (is_guard_uniform && (stride == 0 || (stride == 1 && !mask_))) {
-    const Operand from = address(access);
-    loaded = f_.load(type, exists ? f_.select(*exists, from, f_.zeros(type.bytes())) : from);
-  } else {
-    loaded = f_.masked_load(type, stride == 1 ? address(access) : scattered_addresses(access),
-                            both(mask_, exists).value_or(integer(1, i1)));
+  const bool is_plain = is_guard_uniform && (stride == 0 || (stride == 1 && !mask_));
+  if (is_plain && !exists) return from_memory(f_, f_.load(type, address(access)), stored);
+  if (is_plain && memory_type(stored) == register_type(stored)) {
+    // Choosing an address is cheaper than choosing a vector.
+    const Operand fill = f_.global(f_.splat(constant(instruction.number, stored), type.lanes));
+    return f_.load(type, f_.select(*exists, address(access), fill));
   }
+  const Operand loaded = is_plain ? f_.load(type, f_.select(*exists, address(access), f_.zeros(type.bytes())))
+                                  : f_.masked_load(type, stride == 1 ? address(access) : scattered_addresses(access), both(mask_, exists).value_or(integer(1, i1)));
   const Operand result = from_memory(f_, loaded, stored);
   const bool fills_with_zero = std::bit_cast<Int>(instruction.number.real) == 0 && instruction.number.integer == 0;
   return !exists || fills_with_zero ? result
@@ -154,6 +175,15 @@ Operand BodyEmitter::value(int id) {
     }
     default: internal_error("the schedule has not provided a value");
   }
+}
+
+Operand BodyEmitter::accumulate(int id, const Operand& total) {
+  const lir::Instruction& reduction = body_.kernel.body[id];
+  const int operand = reduction.operands.front();
+  const lir::Instruction& term = body_.kernel.body[operand];
+  const bool is_fresh_product = term.kind == Kind::scalar && term.op == Scalar::mul && is_float(term.dtype) && !values_.contains(operand);
+  if (reduction.op == Scalar::add && is_fresh_product) return f_.fma(value(term.operands[0]), value(term.operands[1]), total);
+  return apply(f_, reduction.op, reduction.dtype, reduction.dtype, {total, value(operand)});
 }
 
 void BodyEmitter::store() {

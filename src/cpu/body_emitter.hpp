@@ -16,6 +16,9 @@ class BodyEmitter {
 
   /// A copy in which a coordinate has this value.
   BodyEmitter with(Expr coordinate, const Operand& value) const;
+  BodyEmitter with(const Exprs& coordinates, const Operands& values) const;
+  /// A copy for another body over the same coordinates.
+  BodyEmitter for_body(const lir::Vectorized& other) const;
   /// A copy in which only the first `count` lanes exist.
   BodyEmitter with_lanes(const Operand& count) const;
   const std::optional<Operand>& mask() const { return mask_; }
@@ -23,14 +26,18 @@ class BodyEmitter {
   Operand index(Expr e);
   Operand value(int instruction);
   void set(int instruction, const Operand& value) { values_[instruction] = value; }
-  void store();
+  /// `total` with one more term of a reduction or a scan.
+ Operand accumulate(int reduction, const Operand& total);
+ void store();
 
   /// Of the first lane's element.
   Operand address(const lir::Access& access);
-  /// Nothing if there are no guards.
-  std::optional<Operand> passes(const Exprs& guards);
+  /// For a stream of `length` elements of f32, which are all guarded alike.
+  Operand address_or_zeros(const lir::Access& access, Expr length);
 
  private:
+  /// Nothing if there are no guards.
+  std::optional<Operand> passes(const Exprs& guards);
   Operand atom(const sym::Atom& atom);
   Operand divide(const sym::Atom& division);
   Operand load(const lir::Instruction& instruction);

@@ -107,7 +107,8 @@ const double cycles =
       const double worth =
           std::min({cycles / min_cycles_per_thread, static_cast<double>(tasks), static_cast<double>(threads_)});
       const int ways = kernel.is_serial ? 1 : std::max(static_cast<int>(worth), 1);
-      const Int grain = ways == 1 ? tasks : tasks / (ways * claims_per_thread);
+      const Int shared = std::min(runtime::evaluate_for(kernel.tasks_that_share, sizes), (tasks + ways - 1) / ways);
+      const Int grain = ways == 1 ? tasks : std::max(tasks / (ways * claims_per_thread), shared);
       workspace.steps.push_back({kernel.function, nullptr, tasks, std::max<Int>(grain, 1), ways, nullptr});
       workspace.threads = std::max(workspace.threads, ways);
       const Int scratch = runtime::evaluate_for(kernel.scratch_bytes, sizes);

@@ -11,7 +11,8 @@ struct LoadedKernel {
   Expr tasks;
   Expr cycles_per_task;
   Expr scratch_bytes;
-  bool is_serial = false;
+  Expr tasks_that_share;
+ bool is_serial = false;
 };
 
 /// `code` keeps the kernels mapped.

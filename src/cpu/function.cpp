@@ -77,6 +77,12 @@ Operand Function::zeros(Int bytes) {
   return {pointer, "@zeros"};
 }
 
+Operand Function::global(const Operand& value) {
+  const std::string symbol = fmt::format("@\"{}\"", value.typed());
+  declarations_.insert(fmt::format("{} = internal constant {}\n", symbol, value.typed()));
+  return {pointer, symbol};
+}
+
 Operand Function::stack(Int bytes) { return emit_on_entry(pointer, fmt::format("alloca [{} x i8], align 64", bytes)); }
 
 Operand Function::binary(std::string_view op, const Operand& a, const Operand& b) {

@@ -68,7 +68,9 @@ class Function {
   Operand argument(int position, Type type);
   /// At least `bytes` of zeros, for reads that fall outside a tensor.
   Operand zeros(Int bytes);
-  Operand stack(Int bytes);
+  /// The address of a constant.
+ Operand global(const Operand& value);
+ Operand stack(Int bytes);
 
   Operand binary(std::string_view op, const Operand& a, const Operand& b);
   /// `op` is such as "icmp slt" or "fcmp olt".

@@ -65,15 +65,13 @@ class LoopSchedule {
     f_.loop(f_.begin, f_.end, 1, [&](const Operand& task) {
       BodyEmitter emitter(f_, body_, lanes_);
       const Operands position = split_task(f_, emitter, task, task_extents);
-      const auto at_position = [&](int axis, const BodyEmitter& outside, const auto& next) -> void {
-        if (axis == kernel_.outer_axes) return compute(outside);
-        if (axis != axis_) return next(axis + 1, outside.with(kernel_.coordinate(axis), position[axis]), next);
-        const Operand first = f_.mul(position[axis], groups_per_task);
-        const Operand limit = f_.min(f_.add(first, groups_per_task), emitter.index(body_.kernel.extents[axis]));
-        for_each_group(f_, outside, body_.group, kernel_.extents[axis], lanes_, first, limit,
-                       [&](BodyEmitter& group, const Operand&) { compute(group); });
-      };
-      at_position(0, emitter, at_position);
+      const int fixed_axes = kernel_.outer_axes - (lanes_are_outer_ ? 1 : 0);
+      const BodyEmitter outside = emitter.with(ir::coordinates_of(std::span(kernel_.extents).first(fixed_axes)), position);
+      if (!lanes_are_outer_) return compute(outside);
+      const Operand first = f_.mul(position.back(), groups_per_task);
+      const Operand limit = f_.min(f_.add(first, groups_per_task), emitter.index(body_.kernel.extents[*axis_]));
+      for_each_group(f_, outside, body_.group, kernel_.extents[*axis_], lanes_, first, limit,
+                     [&](BodyEmitter& group, const Operand&) { compute(group); });
     });
     const Expr groups = lanes_are_outer_ ? sym::min(body_.kernel.extents[*axis_], groups_per_task) : 1;
     return {.llvm_ir = f_.text(),
@@ -138,9 +136,8 @@ class LoopSchedule {
         if (computed_in == number) f_.store(f_.splat(emitter.value(id), lanes_), kept_address(emitter, slot));
       }
       for (std::size_t i = 0; i < combined.size(); ++i) {
-        const Instruction& instruction = kernel_.body[combined[i]];
         const Operand before = f_.get(totals[i]);
-        const Operand after = accumulate(emitter, instruction, before);
+        const Operand after = emitter.accumulate(combined[i], before);
         f_.set(totals[i], emitter.mask() && !lanes_are_outer_ ? f_.select(*emitter.mask(), after, before) : after);
         emitter.set(combined[i], after);
       }
@@ -149,17 +146,6 @@ class LoopSchedule {
     Operands results;
     for (const Variable& total : totals) results.push_back(f_.get(total));
     return results;
-  }
-
-  Operand accumulate(BodyEmitter& emitter, const Instruction& reduction, const Operand& total) {
-    const Instruction& term = kernel_.body[reduction.operands.front()];
-    const auto is_kept = [&](const auto& entry) { return entry.first == reduction.operands.front(); };
-    if (reduction.op == Scalar::add && term.kind == Instruction::Kind::scalar && term.op == Scalar::mul &&
-        is_float(term.dtype) && std::ranges::none_of(kept_, is_kept)) {
-      return f_.fma(emitter.value(term.operands[0]), emitter.value(term.operands[1]), total);
-    }
-    return apply(f_, reduction.op, reduction.dtype, reduction.dtype,
-                 {total, emitter.value(reduction.operands.front())});
   }
 
   /// Everything for one position along the outer axes.
@@ -228,6 +214,14 @@ Operands split_task(Function& f, BodyEmitter& emitter, Operand task, const Exprs
   return position;
 }
 
-Schedule schedule_loops(const Kernel& kernel, const Target& target) { return LoopSchedule(kernel, target).build(); }
+Schedule schedule_loops(const Kernel& kernel, const Target& target) {
+  if (auto window = schedule_window(kernel, target)) return std::move(*window);
+  // A few channels cannot fill the lanes, so the pixels do.
+  const int last = kernel.outer_axes - 1;
+  if (last > 0 && kernel.extents[last].range().high <= 4 && sym::estimate(kernel.extents[last - 1]) >= target.lanes && !kernel.store.combine) {
+    return LoopSchedule(with_axes_swapped(kernel, last - 1), target).build();
+  }
+  return LoopSchedule(kernel, target).build();
+}
 
 }  // namespace ferrule::cpu

@@ -12,10 +12,15 @@ struct Schedule {
   Expr tasks;
   Expr cycles_per_task;  ///< A rough guess, for deciding how many threads are worth waking.
   Expr scratch_bytes = 0;
-  bool is_serial = false;
+  /// A run of this many tasks shares some work, and is best left to one thread.
+ Expr tasks_that_share = 1;
+ bool is_serial = false;
 };
 
 Schedule schedule_loops(const lir::Kernel& kernel, const Target& target);
+/// Nothing unless the kernel is of that form.
+std::optional<Schedule> schedule_window(const lir::Kernel& kernel, const Target& target);
+Schedule schedule_winograd(const lir::Kernel& kernel, const Target& target);
 Schedule schedule_contract(const lir::Kernel& kernel, const Target& target);
 Schedule schedule_attention(const lir::Kernel& kernel, const Target& target);
 
@@ -25,6 +30,10 @@ Int panel_width(Int columns, const Target& target);
 /// Calls `body` for groups `first` to `limit` of an axis of `extent` elements. A last, short group gets masked lanes.
 void for_each_group(Function& f, const BodyEmitter& outside, Expr group, Expr extent, int lanes, const Operand& first,
                     const Operand& limit, const std::function<void(BodyEmitter&, const Operand& number)>& body);
+
+/// The same for the groups in one panel of columns. `body` also gets the group's first column within the panel.
+void for_each_group_in_panel(Function& f, BodyEmitter outside, Expr group, Expr columns, int lanes, const Operand& panel, int width,
+                             const std::function<void(BodyEmitter&, const Operand& column)>& body);
 
 /// The position of each task along `extents`, in row-major order.
 Operands split_task(Function& f, BodyEmitter& emitter, Operand task, const Exprs& extents);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "ops/winograd.hpp"
 #include "passes/layouts.hpp"
 
 namespace ferrule::lir {
@@ -58,8 +59,20 @@ class BodyBuilder {
     return part(renamed, 0, group_.value->rank());
   }
 
+  Exprs lay_out_winograd(const Node& heavy) {
+    kernel().kind = Kernel::Kind::winograd;
+    kernel().outer_axes = heavy.rank();
+    kernel().extents = joined(heavy.shape(), part(heavy.input(0)->shape(), 1, 6));
+    const Exprs at = coordinates_of(kernel().extents);
+    kernel().streams = {access(heavy.input(0), joined({at[0]}, part(at, 4, 9))), access(heavy.input(1), joined(part(at, 6, 9), {at[3]}))};
+    note_source(heavy);
+    product_ = emit({Kind::product, heavy.dtype()});
+    return group_.destination;
+  }
+
   Exprs lay_out_product() {
     const Node& heavy = *group_.heavy;
+    if (heavy.is(op::winograd)) return lay_out_winograd(heavy);
     const bool is_contract = heavy.is(op::contract);
     const int rank = heavy.rank();
     const Int batch_axes = is_contract ? heavy.get<Int>("batch_axes") : rank - 2;
@@ -254,7 +267,7 @@ Launch build_kernel(const Group& group, const Place& target, const std::vector<b
 }
 
 void merge_axes(Kernel& kernel) {
-  if (kernel.kind == Kernel::Kind::attention) return;
+  if (kernel.kind >= Kernel::Kind::attention) return;
   const int first = kernel.kind == Kernel::Kind::contract ? kernel.outer_axes : 0;
   for (int axis = kernel.axes() - 2; axis >= first; --axis) {
     if (axis + 1 == kernel.outer_axes) continue;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/primitives.hpp"
+#include "passes/layouts.hpp"
 
 namespace ferrule::lir {
 namespace {
@@ -56,6 +56,8 @@ std::vector<Facts> facts_of(const Graph& graph) {
   }
   return all;
 }
+
+bool is_heavy(const Node& node) { return passes::is_product(node) || node.is(op::attend); }
 
 Exprs non_unit(const Exprs& list, Expr unit) {
   Exprs kept = list;
@@ -139,7 +141,7 @@ class Fuser {
     }
     if (group.is_closed) return false;
     if (node.is(op::reduce)) return join_reduction(node, use);
-    if ((!node.is(op::contract) && !node.is(op::attend)) || group.inner || !use.destination) return false;
+    if (!is_heavy(node) || group.inner || !use.destination) return false;
     group.heavy = &node;
     group.destination = *use.destination;
     return group.is_closed = true;
@@ -167,7 +169,7 @@ class Fuser {
       const Value input = node.input(i);
       if (node.is(op::attend) && i == 0) {
         read(input, {use.group, coordinates_of(input->shape(), first_logit_axis), sym::estimate(input->elements())});
-      } else if (node.is(op::contract) || node.is(op::scores) || node.is(op::attend) ||
+      } else if (is_heavy(node) || node.is(op::scores) ||
                  (node.is(op::gather) && i == 0)) {
         read_from_memory(input);
       } else {
@@ -193,7 +195,7 @@ class Fuser {
     if (node.is(op::cumulative)) {
       fusion_.groups.back().inner = non_unit({use.position.back()}, 0);
       fusion_.groups.back().is_closed = true;
-    } else if (node.is(op::reduce) || node.is(op::contract) || node.is(op::attend)) {
+    } else if (node.is(op::reduce) || is_heavy(node)) {
       ensure(absorbs(node, use), "a kernel cannot hold its own root");
     }
     read_operands(node, use);

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "base/check.hpp"
+#include "graph/graph.hpp"
 
 namespace ferrule::lir {
 namespace {
@@ -62,7 +62,7 @@ int Kernel::find(Instruction::Kind wanted) const {
 }
 
 std::string_view name_of(Kernel::Kind kind) {
-  return std::array{"loop", "row", "contract", "attention"}.at(static_cast<std::size_t>(kind));
+  return std::array{"loop", "row", "contract", "attention", "winograd"}.at(static_cast<std::size_t>(kind));
 }
 
 Expr parameter(int number) { return sym::symbol(fmt::format("s{}", number)); }
@@ -81,6 +81,16 @@ void for_each_expression(Kernel& kernel, const std::function<void(Expr&)>& visit
 Kernel substituted(Kernel kernel, const sym::Substitution& replacement) {
   for_each_expression(kernel, [&](Expr& e) { e = sym::substitute(e, replacement); });
   return kernel;
+}
+
+Kernel with_axes_swapped(const Kernel& kernel, int axis) {
+  Exprs extents = kernel.extents;
+  std::swap(extents[axis], extents[axis + 1]);
+  Exprs position = ir::coordinates_of(extents);
+  std::swap(position[axis], position[axis + 1]);
+  Kernel swapped = substituted(kernel, sym::at(position));
+  swapped.extents = extents;
+  return swapped;
 }
 
 std::vector<Access> accesses_of(const Kernel& kernel) {

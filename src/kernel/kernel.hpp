@@ -61,6 +61,7 @@ struct Kernel {
     row,        ///< Reductions or a scan over the inner axes.
     contract,   ///< Axes are [batch, rows, columns | depth...], and `streams` are the left and right operands.
     attention,  ///< Axes are [batch, queries, value width | keys, key width], and `streams` are q, k and v.
+    winograd,   ///< Axes are [batch, height, width, outputs | tile rows, tile columns, side, side, channels].
   };
   Kind kind = Kind::loop;
   Exprs extents;
@@ -92,6 +93,8 @@ int parameter_number(const sym::Atom& symbol);
 /// Every expression but the extents.
 void for_each_expression(Kernel& kernel, const std::function<void(Expr&)>& visit);
 Kernel substituted(Kernel kernel, const sym::Substitution& replacement);
+/// The same kernel, with `axis` and the next exchanged.
+Kernel with_axes_swapped(const Kernel& kernel, int axis);
 /// The store's access and those of the loads.
 std::vector<Access> accesses_of(const Kernel& kernel);
 /// For each instruction, whether its value changes with any of these coordinates. A reduction's does not change with

@@ -4,7 +4,7 @@
 
 namespace ferrule::ir {
 
-/// Replaces every named op by its decomposition, except those of the kind `kept`.
-Graph decompose(const Graph& graph, const Op* kept = nullptr);
+/// Replaces every named op by its decomposition, except those of the kinds in `kept`.
+Graph decompose(const Graph& graph, const std::vector<const Op*>& kept = {});
 
 }  // namespace ferrule::ir

@@ -4,6 +4,7 @@
 
 #include "ops/host.hpp"
 #include "ops/rules.hpp"
+#include "ops/winograd.hpp"
 
 namespace ferrule::ir {
 
@@ -31,7 +32,7 @@ const Op* op::named(std::string_view name) {
   static constexpr std::array all{&input,  &constant, &index,   &map,        &view,       &contiguous,
                                   &concat, &gather,   &scatter, &reduce,     &cumulative, &contract,
                                   &scores, &attend,   &softmax, &layer_norm, &rms_norm,   &conv,
-                                  &branch, &loop,     &result,  &host_call};
+                                  &branch, &loop,     &result,  &host_call, &winograd};
   const auto* found = std::ranges::find(all, name, &Op::name);
   return found == all.end() ? nullptr : *found;
 }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ops/winograd.hpp"
+
 namespace ferrule::passes {
 namespace {
 
@@ -63,6 +65,8 @@ bool is_row_major(const Shape& shape, int innermost) {
   return shape.empty() || shape[innermost] == 1 || sym::product(std::span(shape).subspan(innermost + 1)) == 1;
 }
 
+bool is_product(const Node& node) { return node.is(op::contract) || node.is(op::winograd); }
+
 std::vector<Streamed> streamed_operands(const Node& node, const Traits& traits) {
   const auto rows_of = [&](std::size_t position) {
     return Streamed{position, node.input(position)->rank() - 1, traits.activation_storage(node.dtype())};
@@ -70,7 +74,7 @@ std::vector<Streamed> streamed_operands(const Node& node, const Traits& traits) 
   if (node.is_static()) return {};
   if (node.is(op::scores)) return {rows_of(0), rows_of(1)};
   if (node.is(op::attend)) return {rows_of(1)};
-  if (!node.is(op::contract)) return {};
+  if (!is_product(node)) return {};
   const Value rhs = node.input(1);
   const bool is_weight = viewed(rhs)->is_static();
   return {rows_of(0),

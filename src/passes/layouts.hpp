@@ -12,6 +12,9 @@ Expr offset_in(const ir::Shape& shape, int innermost, const Exprs& position);
 /// Whether that layout is no different from row-major.
 bool is_row_major(const ir::Shape& shape, int innermost);
 
+/// A contraction or a Winograd convolution: a left operand times a right one that may be packed.
+bool is_product(const ir::Node& node);
+
 /// An operand that a heavy op streams, and the axis along which it must be contiguous.
 struct Streamed {
   std::size_t position;

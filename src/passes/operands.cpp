@@ -99,11 +99,11 @@ class Arranger {
     }
     for (const auto& [position, axis, storage] : streamed_operands(old, traits_)) {
       Value& operand = inputs[position];
-      if (old.is(op::contract) && position == 1 && traits_.panel_width) {
+      if (is_product(old) && position == 1 && traits_.panel_width) {
         const Int width = traits_.panel_width(static_cast<Int>(sym::estimate(old.extent(-1))));
-        operand = packed_in_panels(b, operand, old.get<Int>("batch_axes"), width);
+        operand = packed_in_panels(b, operand, old.is(op::contract) ? old.get<Int>("batch_axes") : 0, width);
       } else {
-        if (!old.is(op::contract) && !view_of(operand).guards.empty()) operand = contiguous(b, operand);
+        if (!is_product(old) && !view_of(operand).guards.empty()) operand = contiguous(b, operand);
         operand = streamable(b, operand, axis, storage);
       }
     }

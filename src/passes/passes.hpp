@@ -8,6 +8,8 @@ namespace ferrule::passes {
 
 using ir::Graph;
 
+/// Trades the multiplications of 3 x 3 convolutions for additions, where that is estimated to be faster.
+Graph use_winograd(const Graph& graph);
 /// Folds small constants and index arithmetic, applies exact identities, and computes before broadcasting.
 Graph simplify(const Graph& graph);
 /// Finds product, elementwise ops, softmax, product, whatever views lie between them.

@@ -17,8 +17,7 @@ struct Traits {
   /// Operands are read in aligned pieces of this many bytes.
   Int operand_alignment = 1;
   std::function<bool(DType product, Int key_width, Int value_width)> fuses_attention;
-  /// Whether 3 x 3 convolutions should trade multiplications for additions.
-  bool prefers_winograd = false;
+  bool has_winograd = false;
 };
 
 }  // namespace ferrule::passes

@@ -1,0 +1,47 @@
+// The product of some rows with one packed panel of the right operand, which products and convolutions share.
+#pragma once
+
+#include "cpu/arithmetic.hpp"
+#include "cpu/target.hpp"
+#include "cpu/tile.hpp"
+#include "sym/expr.hpp"
+
+namespace ferrule::cpu {
+
+struct TileShape {
+  int rows;
+  int vectors;
+};
+
+/// The sums fill the registers, but for one row of the panel and one broadcast scalar.
+TileShape tile_for(Int columns, const Target& target);
+
+class PanelProduct {
+ public:
+  PanelProduct(Function& f, const Target& target, Expr columns, DType weights);
+
+  const TileShape shape;
+  const int width;
+
+  /// Weights come from memory. From now on, each multiplication fetches its share of `bytes` at `next`, so that they
+  /// have all arrived once `rows` rows have been multiplied over `depth`.
+  void prefetch_during(const Operand& next, const Operand& bytes, const Operand& rows, const Operand& depth);
+
+  /// Adds the products of rows that start at `starts` with `count` rows of a panel.
+  void accumulate(Tile& tile, const Operands& starts, const Operand& panel, const Operand& count, Expr extent);
+
+  /// Covers rows `first` to `limit` with tiles. `fill` gets a tile and its rows, of which spare ones repeat the last,
+  /// and `finish` gets the first of them and how many are real. `all_rows` says which tile heights are worth having.
+  void for_each_tile(const Operand& first, const Operand& limit, Expr all_rows,
+                     const std::function<void(Tile&, const Operands& rows)>& fill,
+                     const std::function<void(const Operand& row, const Operand& count)>& finish);
+
+ private:
+  Function& f_;
+  const int lanes_;
+  const DType weights_;
+  std::optional<Variable> prefetched_;
+  Operand prefetch_step_;
+};
+
+}  // namespace ferrule::cpu

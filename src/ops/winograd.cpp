@@ -1,0 +1,95 @@
+// Winograd's minimal filtering. A tile of m x m results of a 3 x 3 convolution needs (m + 2)^2 multiplications, not
+// 9 m^2, if the input tile d and the kernel g are first taken as polynomials and evaluated at a few points:
+//
+//   y = A [(G g G^T) * (B d B^T)] A^T,  with * elementwise and summed over the input channels.
+//
+// The points are 0, 1, -1 and infinity for m = 2, and also 2 and -2 for m = 4.
+#include "ops/winograd.hpp"
+
+#include <algorithm>
+
+#include "ops/rules.hpp"
+
+namespace ferrule::ir {
+namespace {
+
+using Matrix = std::vector<std::vector<double>>;
+
+Matrix input_matrix(Int tile) {
+  if (tile == 2) return {{1, 0, -1, 0}, {0, 1, 1, 0}, {0, -1, 1, 0}, {0, 1, 0, -1}};
+  return {{4, 0, -5, 0, 1, 0}, {0, -4, -4, 1, 1, 0}, {0, 4, -4, -1, 1, 0}, {0, -2, -1, 2, 1, 0}, {0, 2, -1, -2, 1, 0}, {0, 4, 0, -5, 0, 1}};
+}
+
+Matrix kernel_matrix(Int tile) {
+  if (tile == 2) return {{1, 0, 0}, {0.5, 0.5, 0.5}, {0.5, -0.5, 0.5}, {0, 0, 1}};
+  return {{1.0 / 4, 0, 0}, {-1.0 / 6, -1.0 / 6, -1.0 / 6}, {-1.0 / 6, 1.0 / 6, -1.0 / 6}, {1.0 / 24, 1.0 / 12, 1.0 / 6}, {1.0 / 24, -1.0 / 12, 1.0 / 6}, {0, 0, 1}};
+}
+
+Matrix output_matrix(Int tile) {
+  if (tile == 2) return {{1, 1, 1, 0}, {0, 1, -1, -1}};
+  return {{1, 1, 1, 1, 1, 0}, {0, 1, -1, 2, -2, 0}, {0, 1, 1, 4, 4, 0}, {0, 1, -1, 8, -8, 1}};
+}
+
+/// M x M^T over `axis` and the next.
+Value sandwiched(Builder& b, const Matrix& matrix, Value x, int axis) {
+  const Int rows = std::ssize(matrix);
+  const Int columns = std::ssize(matrix.front());
+  const Tensor factors(DType::f32, {rows, rows, columns, columns});
+  for (Int i = 0; float& factor : factors.values<float>()) {
+    const Int point = i / (columns * columns);
+    factor = static_cast<float>(matrix[point / rows][i / columns % columns] * matrix[point % rows][i % columns]);
+    ++i;
+  }
+  Shape shape = joined(x->shape(), {columns, columns});
+  shape[axis] = shape[axis + 1] = rows;
+  const Exprs position = coordinates_of(shape);
+  Exprs read = part(position, 0, x->rank());
+  std::copy(position.end() - 2, position.end(), read.begin() + axis);
+  const Value weights = view(b, constant(b, factors), {.shape = shape, .index = {position[axis], position[axis + 1], read[axis], read[axis + 1]}});
+  return reduce(b, Scalar::add, mul(b, view(b, x, {.shape = shape, .index = read}), weights), {-2, -1});
+}
+
+Type infer_winograd(const Node& node) {
+  expect_operands(node, 2);
+  const Value tiles = node.input(0);
+  const Value kernels = node.input(1);
+  const auto& size = node.get<Exprs>("size");
+  const auto fits = [&](Int side) {
+    return kernels->rank() == 4 && size.size() == 2 && part(kernels->shape(), 0, 2) == Shape{side, side} && tiles->rank() == 6 &&
+           part(tiles->shape(), 1, 6) == Shape{sym::ceil_div(size[0], side - 2), sym::ceil_div(size[1], side - 2), side, side, kernels->extent(2)};
+  };
+  if ((!fits(4) && !fits(6)) || tiles->dtype() != DType::f32 || kernels->dtype() != DType::f32) {
+    fail("winograd cannot combine {} and {}", to_string(tiles->type), to_string(kernels->type));
+  }
+  return {DType::f32, {tiles->extent(0), size[0], size[1], kernels->extent(3)}};
+}
+
+Value decompose_winograd(Builder& b, const Node& node) {
+  const Int tile = *node.input(1)->extent(0).constant() - 2;
+  const Value points = transpose(b, sandwiched(b, input_matrix(tile), node.input(0), 3), {3, 4, 0, 1, 2, 5});
+  const Value results = sandwiched(b, output_matrix(tile), contract(b, points, node.input(1), 2, 1), 0);
+  const Exprs at = coordinates_of(node.shape());
+  return view(b, results,
+              {.shape = node.shape(),
+               .index = {sym::mod(at[1], tile), sym::mod(at[2], tile), at[0], sym::floor_div(at[1], tile), sym::floor_div(at[2], tile), at[3]}});
+}
+
+}  // namespace
+
+const Op op::winograd{"winograd", infer_winograd, decompose_winograd};
+
+Value winograd_conv(Builder& b, const Node& conv, Value x, Value weights, Int tile) {
+  const Exprs size = part(conv.shape(), 2, 4);
+  const auto& before = conv.get<Exprs>("before");
+  View tiles{.shape = {x->extent(0), sym::ceil_div(size[0], tile), sym::ceil_div(size[1], tile), tile + 2, tile + 2, x->extent(1)}};
+  const Exprs at = coordinates_of(tiles.shape);
+  tiles.index = {at[0], at[5]};
+  for (const int i : {0, 1}) {
+    tiles.index.push_back(at[1 + i] * tile + at[3 + i] - before[i]);
+    tiles.guards.insert(tiles.guards.end(), {tiles.index.back(), x->extent(2 + i) - 1 - tiles.index.back()});
+  }
+  const Value kernels = sandwiched(b, kernel_matrix(tile), contiguous(b, transpose(b, weights, {2, 3, 1, 0})), 0);
+  return move_axis(b, b.add(op::winograd, {view(b, x, tiles), kernels}, {{"size", size}}), -1, 1);
+}
+
+}  // namespace ferrule::ir

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "graph/builder.hpp"
+
+namespace ferrule::ir {
+
+namespace op {
+/// (tiles[batch, tile rows, tile columns, side, side, channels], transformed kernels[side, side, channels, outputs])
+/// {size}: a 3 x 3 convolution, as [batch, size..., outputs]. A back end that asks for it keeps it whole.
+extern const Op winograd;
+}  // namespace op
+
+/// The value of a plain 3 x 3 `conv` node with these operands, in tiles of 2 or 4 results a side.
+Value winograd_conv(Builder& b, const Node& conv, Value x, Value weights, Int tile);
+
+}  // namespace ferrule::ir
