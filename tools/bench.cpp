@@ -58,6 +58,7 @@ Json to_json(const Report& report, const Feeds& feeds, const std::vector<double>
           {"distinct_kernels", report.distinct_kernels},
           {"runs", times.size()},
           {"latency_ms", latency_of(times)},
+          {"specialized_on", report.specialized_on},
           {"weight_bytes", report.weight_bytes},
           {"peak_resident_bytes", peak_resident_bytes()}};
 }
@@ -76,8 +77,12 @@ Json to_json(const std::vector<KernelProfile>& profile) {
 
 void print_summary(const Report& report, const Feeds& feeds, const std::vector<double>& times) {
   for (const auto& [name, tensor] : feeds) fmt::print("input    {}: {}\n", name, type_text(tensor));
-  fmt::print("compile  {:.2f} s for {}: {} kernels, {} distinct\n", report.compile_seconds, report.target,
-             report.kernels.size(), report.distinct_kernels);
+  if (report.specialized_on.empty()) {
+    fmt::print("compile  {:.2f} s for {}: {} kernels, {} distinct\n", report.compile_seconds, report.target,
+               report.kernels.size(), report.distinct_kernels);
+  } else {
+    fmt::print("compile  for {}, once for each value of {}\n", report.target, fmt::join(report.specialized_on, ", "));
+  }
   fmt::print("latency ");
   const Json latency = latency_of(times);
   for (const auto& entry : latency.items()) fmt::print(" {} {:.4g} ", entry.key(), entry.value().get<double>());

@@ -41,6 +41,8 @@ struct BenchFlags {
 /// Saves the outputs in `output_dir`, unless it is empty.
 void run_command(const Call& call, const InputFlags& inputs, const std::filesystem::path& output_dir);
 void bench_command(const Call& call, const InputFlags& inputs, const BenchFlags& flags);
+/// Throws after printing, if compiled code and the reference disagree.
+void verify_command(const Call& call, const InputFlags& inputs);
 void inspect_command(const Call& call, const std::string& level);
 void options_command(const Call& call);
 void cache_stats_command(const Call& call);

@@ -114,6 +114,11 @@ int dispatch(int argc, char** argv) {
   add_bench_flags(*bench, timing);
   bench->callback([&] { bench_command(resolve(common), inputs, timing); });
 
+  CLI::App* verify =
+      add_model_command(app, "verify", "Compare with the reference, and name the first node that differs.", common);
+  add_input_flags(*verify, inputs);
+  verify->callback([&] { verify_command(resolve(common), inputs); });
+
   CLI::App* inspect = add_model_command(app, "inspect", "Print a model at one stage of compilation.", common);
   inspect->add_option("--level", level, "Named ops, primitives, kernels and buffers, or generated code.")
       ->check(CLI::IsMember({"hir", "mir", "lir", "code"}))

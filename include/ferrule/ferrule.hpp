@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ferrule/custom_op.hpp"
 #include "ferrule/dtype.hpp"
 #include "ferrule/error.hpp"
 #include "ferrule/graph.hpp"
@@ -7,3 +8,4 @@
 #include "ferrule/ops.hpp"
 #include "ferrule/options.hpp"
 #include "ferrule/tensor.hpp"
+#include "ferrule/verify.hpp"

@@ -70,6 +70,9 @@ class FERRULE_API CompileOptions {
   bool verbose() const { return verbose_; }
   CompileOptions& dim_binding(DimBinding sizes);
   const DimBinding& dim_binding() const { return dim_binding_; }
+  /// Loops of at most this known length become straight-line code.
+  CompileOptions& scan_unroll_max_length(std::uint32_t length);
+  std::uint32_t scan_unroll_max_length() const { return scan_unroll_max_length_; }
   /// Empty turns the cache on disk off.
   CompileOptions& cache_dir(std::string path);
   const std::string& cache_dir() const { return cache_dir_; }
@@ -86,6 +89,7 @@ class FERRULE_API CompileOptions {
  bool disable_device_graph_{};
  bool verbose_{};
   DimBinding dim_binding_;
+  std::uint32_t scan_unroll_max_length_{};
   std::string cache_dir_;
 };
 

@@ -13,7 +13,7 @@ from ferrule._errors import ModelError, OptionError
 from ferrule._model import Model, as_dict
 from ferrule._native import Graph
 from ferrule._options import CompileOptions, resolve
-from ferrule._records import CacheStats
+from ferrule._records import CacheStats, Verification
 
 
 @runtime_checkable
@@ -56,6 +56,16 @@ def compile(source: Source, options: CompileOptions | None = None, **fields: obj
     """
     native_options = _prepare(options, fields)
     return Model(_native.compile(_native_source(source), native_options))
+
+
+def verify(
+    source: Source, feeds: Mapping[str, Any], options: CompileOptions | None = None, **fields: object
+) -> Verification:
+    """Compares compiled code with the reference interpreter, which is slow: keep the inputs small.
+
+    If an output differs or holds NaN, the result names the first node that differs, gives NaN or overflows.
+    """
+    return _native.verify(_native_source(source), as_dict(feeds), _prepare(options, fields))
 
 
 def cache_stats(options: CompileOptions | None = None, **fields: object) -> CacheStats:

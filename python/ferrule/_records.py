@@ -1,7 +1,7 @@
 """What Ferrule tells about a model. The native module fills these in, by position."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -44,6 +44,25 @@ class Report:
     copied_states: tuple[str, ...]
     """States that could not be updated in place."""
     compile_seconds: float
+    specialized_on: tuple[str, ...]
+    """Inputs and symbols whose values decide the model's structure. If there are any, each new set of values is
+    compiled when a run first brings it, and the other fields are empty."""
+
+
+@dataclass(frozen=True)
+class Verification:
+    """How compiled code compares with the reference interpreter. It is true if they agree."""
+
+    verdict: Literal["agrees", "differs", "nan", "overflow"]
+    node: str
+    """The first node at fault. Empty if they agree."""
+    error: float
+    """The relative L2 difference at that node, or else the largest among the outputs."""
+    tolerance: float
+    message: str
+
+    def __bool__(self) -> bool:
+        return self.verdict == "agrees"
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ namespace ferrule::python {
 
 namespace nb = nanobind;
 
+void bind_custom_ops(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_model(nb::module_& module);
 void bind_ops(nb::module_& module);

@@ -11,6 +11,7 @@
 #include "bindings.hpp"
 #include "dlpack.hpp"
 #include "ferrule/error.hpp"
+#include "ferrule/verify.hpp"
 #include "numpy.hpp"
 
 namespace ferrule::python {
@@ -131,7 +132,8 @@ nb::object kernel_record(const KernelInfo& kernel) {
 nb::object report_record(const Model& model) {
   const Report& report = model.report();
   return record("Report", report.target, tuple_of(report.kernels, kernel_record), report.distinct_kernels,
-                report.weight_bytes, tuple_of(report.copied_states, to_str), report.compile_seconds);
+                report.weight_bytes, tuple_of(report.copied_states, to_str), report.compile_seconds,
+                tuple_of(report.specialized_on, to_str));
 }
 
 nb::tuple profile_records(const Model& model, const nb::dict& arrays) {
@@ -150,6 +152,15 @@ nb::tuple interpret_arrays(nb::handle model, const nb::dict& arrays) {
   // Its results may share memory with the inputs or the model.
   return tuple_of(without_gil([&] { return interpret(source, feeds); }),
                   [](const Tensor& tensor) { return to_numpy(tensor).attr("copy")(); });
+}
+
+nb::object verification_record(nb::handle model, const nb::dict& arrays, const CompileOptions& options) {
+  Stream stream;
+  const Source source = to_source(model);
+  const Feeds feeds = to_feeds(arrays, stream);
+  const Verification result = without_gil([&] { return verify(source, feeds, options); });
+  return record("Verification", to_str(name_of(result.verdict)), to_str(result.node), result.error, result.tolerance,
+                to_str(result.message));
 }
 
 }  // namespace
@@ -180,6 +191,7 @@ void bind_model(nb::module_& module) {
   });
   module.def("manifest_of", [](nb::handle model) { return manifest_record(manifest_of(to_source(model), {})); });
   module.def("interpret", interpret_arrays);
+  module.def("verify", verification_record);
   module.def("cache_stats", [](const CompileOptions& options) {
     const CacheStats stats = cache_stats(options);
     return record("CacheStats", stats.hits, stats.misses, stats.entries);

@@ -54,4 +54,5 @@ NB_MODULE(_native, module) {
   nanobind::module_ ops = module.def_submodule("ops");
   bind_ops(ops);
   bind_model(module);
+  bind_custom_ops(module);
 }

@@ -1,33 +1,14 @@
 // What can be had from a model without compiling it to run.
 #include <algorithm>
 
+#include "api/reference.hpp"
 #include "api/source.hpp"
 #include "compiler/pipeline.hpp"
-#include "compiler/stages.hpp"
 #include "graph/text.hpp"
-#include "interpreter/interpreter.hpp"
 #include "runtime/kernel_cache.hpp"
 
 namespace ferrule {
 namespace {
-
-class Interpreted final : public runtime::Executable {
- public:
-  explicit Interpreted(ir::Graph graph) : graph_(std::move(graph)) {}
-
-  std::vector<Tensor> run(std::span<const Tensor> inputs, std::span<Tensor> states,
-                          const runtime::RunContext&) const override {
-    std::vector<Tensor> fed(inputs.begin(), inputs.end());
-    fed.insert(fed.end(), states.begin(), states.end());
-    std::vector<Tensor> results = ir::interpret(graph_, fed);
-    std::ranges::move(std::span(results).last(states.size()), states.begin());
-    results.resize(results.size() - states.size());
-    return results;
-  }
-
- private:
-  ir::Graph graph_;
-};
 
 Tensor owned_copy(const Tensor& tensor) {
   Tensor copy(tensor.dtype(), tensor.shape());
@@ -57,11 +38,7 @@ std::vector<Tensor> interpret(const Source& source, const Feeds& feeds) {
   const std::span inputs = std::span(fed).first(manifest.inputs.size());
   std::vector<Tensor> states(fed.begin() + std::ssize(inputs), fed.end());
   onnx::Undecided decided;
-  const auto executable = compiler::compile_in_stages(
-      loaded.import_for(inputs, decided),
-      {.compile = [](const ir::Graph& graph) { return std::make_unique<Interpreted>(graph); },
-       .note_host_op = [](const ir::Node&) {},
-       .transfer = [](const Tensor& tensor, Device, void*) { return tensor; }});
+  const auto executable = detail::reference_for(loaded.import_for(inputs, decided));
   std::vector<Tensor> results = executable->run(inputs, states, {});
   results.insert(results.end(), states.begin(), states.end());
   // A result may be one of the source's constants.

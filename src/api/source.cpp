@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "api/access.hpp"
+#include "api/custom_ops.hpp"
 #include "graph/text.hpp"
 #include "ops/verify.hpp"
 
@@ -50,6 +51,8 @@ std::vector<TensorInfo> infos_of(const std::vector<ir::Port>& ports) {
 
 LoadedSource::LoadedSource(const Source& source, const CompileOptions& options) {
   import_options.sizes = options.dim_binding();
+  import_options.unroll_limit = options.scan_unroll_max_length();
+  import_options.custom_ops = registered_ops();
   if (const auto* built = std::get_if<Graph>(&source)) {
     graph_ = Access::state(*built)->builder.graph();
   } else {

@@ -107,6 +107,8 @@ struct AttentionOptions {
 };
 /// q is [..., heads, queries, d]. k and v are [..., kv_heads, keys, d], and each of their heads serves several of q's.
 Value attention(Builder& b, Value q, Value k, Value v, const AttentionOptions& options = {});
+/// What `attention` takes the softmax of.
+Value attention_logits(Builder& b, Value q, Value k, const AttentionOptions& options);
 
 /// A window that slides over the axes after the first two. Every list has an entry for each of those axes.
 struct Window {

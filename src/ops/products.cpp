@@ -82,9 +82,8 @@ Value matmul(Builder& b, Value lhs, Value rhs) {
                   std::ssize(batch), 1);
 }
 
-Value attention(Builder& b, Value q, Value k, Value v, const AttentionOptions& options) {
+Value attention_logits(Builder& b, Value q, Value k, const AttentionOptions& options) {
   constexpr double masked = -std::numeric_limits<double>::infinity();
-  if (q->rank() < 2 || k->rank() < 2 || v->rank() < 2) fail("attention needs operands with at least 2 axes");
   Value logits = matmul(b, q, move_axis(b, share_heads(b, k, q), -1, -2));
   logits = options.scale ? mul(b, logits, *options.scale)
                          : mul(b, logits, div(b, 1, sqrt(b, cast(b, index(b, {}, q->extent(-1)), q->dtype()))));
@@ -98,8 +97,13 @@ Value attention(Builder& b, Value q, Value k, Value v, const AttentionOptions& o
     const Value seen = add(b, iota(b, shape, -2), index(b, {}, logits->extent(-1) - logits->extent(-2)));
     logits = where(b, less_equal(b, iota(b, shape, -1), seen), logits, masked);
   }
+  return logits;
+}
+
+Value attention(Builder& b, Value q, Value k, Value v, const AttentionOptions& options) {
+  if (q->rank() < 2 || k->rank() < 2 || v->rank() < 2) fail("attention needs operands with at least 2 axes");
   // A query that sees no key gives zeros, as in PyTorch.
-  const Value weights = softmax(b, logits, -1);
+  const Value weights = softmax(b, attention_logits(b, q, k, options), -1);
   const bool is_masked = options.mask != nullptr || options.causal;
   return matmul(b, is_masked ? where(b, is_nan(b, weights), 0, weights) : weights, share_heads(b, v, q));
 }

@@ -76,6 +76,7 @@ struct Type {
 constexpr Type string_type{"string", "a string", [](std::string_view text) { return Json(text); },
                            [](const Json& value) { return value.is_string(); }};
 constexpr Type integer_type{"integer", "a 32-bit integer", integer_from_text, holds<int>};
+constexpr Type count_type{"count", "an integer from 0 to 4294967295", integer_from_text, holds<std::uint32_t>};
 constexpr Type switch_type{"bool", "true or false", switch_from_text,
                            [](const Json& value) { return value.is_boolean(); }};
 constexpr Type sizes_type{
@@ -164,6 +165,10 @@ std::vector<Row> rows() {
       {"dim_binding", &sizes_type, "", "Fix symbolic dimensions at compile time, as in batch=1,sequence=128.",
        [](Options& options, const Json& value) { options.dim_binding(value.get<DimBinding>()); },
        [](const Options& options) -> Json { return options.dim_binding(); }},
+      {"scan_unroll_max_length", &count_type, "64",
+       "Loops, scans and recurrent layers of at most this known length are unrolled. 0 never unrolls.",
+       [](Options& options, const Json& value) { options.scan_unroll_max_length(value.get<std::uint32_t>()); },
+       [](const Options& options) -> Json { return options.scan_unroll_max_length(); }},
       {"cache_dir", &string_type, default_cache_dir(),
        "Where compiled kernels are kept between processes. Empty turns the cache on disk off.",
        [](Options& options, const Json& value) { options.cache_dir(value.get<std::string>()); },
@@ -342,6 +347,11 @@ CompileOptions& CompileOptions::dim_binding(DimBinding sizes) {
     if (size < 0) refuse("dim_binding", fmt::format("a size of 0 or more for '{}'", symbol), size);
   }
   dim_binding_ = std::move(sizes);
+  return *this;
+}
+
+CompileOptions& CompileOptions::scan_unroll_max_length(std::uint32_t length) {
+  scan_unroll_max_length_ = length;
   return *this;
 }
 

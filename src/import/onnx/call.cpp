@@ -156,15 +156,22 @@ Item Call::set_all(const Items& outputs) {
 }
 
 Items Call::call_graph(Builder& builder, const GraphProto& body, const Items& arguments) const {
+  return call_loop_body(builder, body, arguments, nullptr);
+}
+
+Items Call::call_loop_body(Builder& builder, const GraphProto& body, const Items& arguments, Value iteration) const {
   if (arguments.size() != body.inputs.size())
     fail("its subgraph takes {} inputs, not {}", body.inputs.size(), arguments.size());
   const std::string source = builder.source();
-  Items results = importer_.convert_graph(
-      {builder, &scope_, scope_.opsets, scope_.caller_attributes, scope_.prefix, scope_.depth + 1}, body, arguments);
+  Scope inner{builder, &scope_, scope_.opsets, scope_.caller_attributes, scope_.prefix, scope_.depth + 1, iterations()};
+  if (iteration) inner.iterations.push_back(iteration);
+  Items results = importer_.convert_graph(std::move(inner), body, arguments);
   builder.set_source(source);
   return results;
 }
 
+const Values& Call::iterations() const { return scope_.iterations; }
+Int Call::next_random_stream() const { return importer_.random_streams++; }
 Int Call::unroll_limit() const { return importer_.options.unroll_limit; }
 Builder& Call::top_builder() const { return importer_.builder; }
 

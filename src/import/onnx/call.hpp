@@ -40,8 +40,6 @@ class Call {
   const Int opset;  ///< Of the node's domain.
 
   Text op_type() const { return node_.op_type; }
-  /// For telling nodes apart, as random streams must.
-  const NodeProto& node() const { return node_; }
 
   // Inputs. One that is left out, or named "", is absent.
   std::size_t input_count() const { return inputs_.size(); }
@@ -95,6 +93,12 @@ class Call {
 
   /// Converts a subgraph into `builder`, which is `b` or a region's.
   Items call_graph(Builder& builder, const GraphProto& body, const Items& arguments) const;
+  /// The same for the body of a loop that the host runs.
+  Items call_loop_body(Builder& builder, const GraphProto& body, const Items& arguments, Value iteration) const;
+  /// The iteration of each such loop around this node, outermost first.
+  const Values& iterations() const;
+  /// A different number on every call, so that no two nodes draw the same random numbers.
+  Int next_random_stream() const;
   /// Loops with at most this many known iterations are unrolled.
   Int unroll_limit() const;
   /// The outermost graph's builder, which alone can declare state.

@@ -112,8 +112,8 @@ Items Importer::call_function(const Scope& scope, const FunctionProto& function,
   opsets.insert(model_.opsets.begin(), model_.opsets.end());
   Items arguments;
   for (std::size_t i = 0; i < call.input_count(); ++i) arguments.push_back(call.item(i));
-  return convert_graph({scope.builder, nullptr, &opsets, &attributes, name + "/", scope.depth + 1}, function.body,
-                       arguments);
+  return convert_graph({scope.builder, nullptr, &opsets, &attributes, name + "/", scope.depth + 1, scope.iterations},
+                       function.body, arguments);
 }
 
 void Importer::convert_node(Scope& scope, const NodeProto& node) {
@@ -156,8 +156,6 @@ void Importer::convert_node(Scope& scope, const NodeProto& node) {
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     if (node.outputs[i].empty()) continue;
     scope.items[node.outputs[i]] = outputs[i];
-    if (options.observe && scope.depth == 0 && outputs[i].value)
-      options.observe(builder, name, node.outputs[i], outputs[i].value);
   }
 }
 

@@ -19,8 +19,6 @@ struct ImportOptions {
   Int unroll_limit = 64;
   /// Named as `OpRow`s are. They take the place of built-in ones.
   CustomOps custom_ops;
-  /// If set, told of each tensor that a node of the outermost graph gives: its node, its name and its value.
-  std::function<void(Builder&, Text node, Text name, Value)> observe;
 };
 
 /// The graph's structure depends on the values of these inputs and symbols. Import again once they are known.

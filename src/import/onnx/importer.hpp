@@ -17,6 +17,7 @@ struct Scope {
   const std::map<Text, const AttributeProto*>* caller_attributes = nullptr;
   std::string prefix;
   int depth = 0;
+  Values iterations;  ///< Of the enclosing loops that the host runs.
   std::unordered_map<Text, Item> items;
 };
 
@@ -36,6 +37,7 @@ class Importer {
   Knowledge knowledge;
   /// What the host has read already, so that one tensor always gives the same symbols.
   std::map<std::pair<Value, bool>, Exprs> read_sizes;
+  Int random_streams = 0;
 
  private:
   void convert_node(Scope& scope, const NodeProto& node);

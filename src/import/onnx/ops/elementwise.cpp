@@ -21,14 +21,9 @@ Item folded(Call& call) {
   return result;
 }
 
-template <Value (*function)(Builder&, Value)>
-Item unary(Call& call) {
-  return function(call.b, call.input(0));
-}
-
 Item power(Call& call) {
   const Value base = call.input(0);
-  const DType real = is_float(base->dtype()) ? base->dtype() : DType::f64;
+  const DType real = is_float(base->dtype()) ? widened(call.b, base)->dtype() : DType::f64;
   const Value result = map(call.b, Scalar::pow, {cast(call.b, base, real), cast(call.b, call.input(1), real)});
   return cast(call.b, result, base->dtype());
 }
@@ -43,44 +38,102 @@ Item clip(Call& call) {
   return call.has(2) ? minimum(call.b, x, call.input(2)) : x;
 }
 
-Item convert_cast(Call& call) {
-  call.ignore("saturate");
-  return cast(call.b, call.input(0), dtype_of(call.integer("to")));
+Item average(Call& call) {
+  return div(call.b, folded<Scalar::add>(call).value, static_cast<double>(call.input_count()));
 }
 
-Item convert_gelu(Call& call) {
-  return gelu(call.b, call.input(0), call.choice("approximate", {"none", "tanh"}) == "tanh");
+Item modulo(Call& call) {
+  Builder& b = call.b;
+  const Value divisor = call.input(1);
+  const Value rest = map(b, Scalar::rem, {call.input(0), divisor});
+  if (call.flag("fmod") || is_unsigned_integer(rest->dtype())) return rest;
+  const Value is_negative = less(b, divisor, 0);
+  const Value floored = where(b, equal(b, less(b, rest, 0), is_negative), rest, add(b, rest, divisor));
+  return where(b, equal(b, rest, 0), where(b, is_negative, scalar(b, -0.0, rest->dtype()), 0), floored);
+}
+
+Item bit_shift(Call& call) {
+  if (!call.has_attribute("direction")) fail("the attribute 'direction' is missing");
+  const bool is_left = call.choice("direction", {"LEFT", "RIGHT"}) == "LEFT";
+  return map(call.b, is_left ? Scalar::shift_left : Scalar::shift_right, {call.input(0), call.input(1)});
+}
+
+Item sign(Call& call) {
+  Builder& b = call.b;
+  const Value x = call.input(0);
+  return where(b, less(b, 0, x), 1, is_unsigned_integer(x->dtype()) ? x : where(b, less(b, x, 0), -1, x));
+}
+
+Value comparable(Call& call) {
+  const Value x = call.input(0);
+  return is_storage_only(x->dtype()) ? cast(call.b, x, DType::f32) : x;
+}
+
+Item is_infinite(Call& call) {
+  Builder& b = call.b;
+  const Value x = comparable(call);
+  if (!is_float(x->dtype())) fail("expected floats, not {}", to_string(x->type));
+  Value found = full(b, x->shape(), 0, DType::boolean);
+  if (call.flag("detect_positive", true)) found = equal(b, x, infinity);
+  return call.flag("detect_negative", true) ? either(b, found, equal(b, x, -infinity)) : found;
 }
 
 }  // namespace
 
 OpRows elementwise_ops() {
   return {
+      {"Abs", direct<Scalar::abs>},
+      {"Acos", direct<Scalar::acos>},
+      {"Acosh", direct<Scalar::acosh>},
       {"Add", direct<Scalar::add>},
       {"And", direct<Scalar::bit_and>},
-      {"Cast", convert_cast},
+      {"Asin", direct<Scalar::asin>},
+      {"Asinh", direct<Scalar::asinh>},
+      {"Atan", direct<Scalar::atan>},
+      {"Atanh", direct<Scalar::atanh>},
+      {"BitShift", bit_shift},
+      {"BitwiseAnd", direct<Scalar::bit_and>},
+      {"BitwiseNot", direct<Scalar::bit_not>},
+      {"BitwiseOr", direct<Scalar::bit_or>},
+      {"BitwiseXor", direct<Scalar::bit_xor>},
+      {"Ceil", direct<Scalar::ceil>},
       {"Clip", clip},
+      {"Cos", direct<Scalar::cos>},
+      {"Cosh", direct<Scalar::cosh>},
       {"Div", direct<Scalar::div>},
       {"Equal", direct<Scalar::eq>},
       {"Erf", direct<Scalar::erf>},
       {"Exp", direct<Scalar::exp>},
-      {"Gelu", convert_gelu},
+      {"Floor", direct<Scalar::floor>},
       {"Greater", swapped<Scalar::lt>},
       {"GreaterOrEqual", swapped<Scalar::le>},
       {"Identity", [](Call& call) { return call.item(0); }},
-      {"IsNaN", unary<is_nan>},
+      {"IsInf", is_infinite},
+      {"IsNaN", [](Call& call) -> Item { return is_nan(call.b, comparable(call)); }},
       {"Less", direct<Scalar::lt>},
       {"LessOrEqual", direct<Scalar::le>},
+      {"Log", direct<Scalar::log>},
       {"Max", folded<Scalar::max>},
+      {"Mean", average},
       {"Min", folded<Scalar::min>},
+      {"Mod", modulo},
       {"Mul", direct<Scalar::mul>},
+      {"Neg", direct<Scalar::neg>},
+      {"Not", direct<Scalar::bit_not>},
+      {"Or", direct<Scalar::bit_or>},
       {"Pow", power},
-      {"Relu", unary<relu>},
-      {"Sigmoid", unary<sigmoid>},
+      {"Reciprocal", [](Call& call) -> Item { return div(call.b, 1, call.input(0)); }},
+      {"Round", direct<Scalar::round>},
+      {"Sign", sign},
+      {"Sin", direct<Scalar::sin>},
+      {"Sinh", direct<Scalar::sinh>},
       {"Sqrt", direct<Scalar::sqrt>},
       {"Sub", direct<Scalar::sub>},
+      {"Sum", folded<Scalar::add>},
+      {"Tan", direct<Scalar::tan>},
       {"Tanh", direct<Scalar::tanh>},
       {"Where", direct<Scalar::select>},
+      {"Xor", direct<Scalar::bit_xor>},
   };
 }
 

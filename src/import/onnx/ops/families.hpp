@@ -1,24 +1,33 @@
 // Each file in this folder converts one family of ops, and lists them at its end.
 #pragma once
 
-#include "import/onnx/call.hpp"
+#include "import/onnx/ops/vocabulary.hpp"
 
 namespace ferrule::onnx {
 
-// Converters are written in the graph's vocabulary.
-using namespace ir;
-
+OpRows activation_ops();
+OpRows attention_ops();
+OpRows cast_ops();
+OpRows control_ops();
+OpRows einsum_ops();
 OpRows elementwise_ops();
-OpRows shape_ops();
 OpRows indexing_ops();
-OpRows reduction_ops();
-OpRows product_ops();
+OpRows loss_ops();
+OpRows microsoft_attention_ops();
+OpRows movement_ops();
 OpRows normalization_ops();
+OpRows packing_ops();
+OpRows product_ops();
+OpRows quantization_ops();
+OpRows random_ops();
+OpRows recurrent_ops();
+OpRows reduction_ops();
+OpRows resize_ops();
+OpRows sampling_ops();
+OpRows selection_ops();
+OpRows sequence_ops();
+OpRows shape_ops();
+OpRows signal_ops();
 OpRows window_ops();
-
-/// The `axes` attribute before opset `input_since`, and input 1 from then on.
-std::optional<Ints> axes_of(Call& call, Int input_since);
-/// A vector with one entry for each channel, shaped to broadcast along axis 1 of `x`.
-Value per_channel(Builder& b, Value vector, Value x);
 
 }  // namespace ferrule::onnx

@@ -1,13 +1,17 @@
+// Reading and writing at positions that come from data.
 #include "import/onnx/ops/families.hpp"
 
 namespace ferrule::onnx {
 namespace {
 
-Item gather_nd(Call& call) {
+/// The elements of `data` that the tuples along the last axis of `indices` select.
+struct Selection {
+  Shape shape;
+  Places places;
+};
+
+Selection select_by_tuples(Call& call, Value data, Value indices, Int batch) {
   Builder& b = call.b;
-  const Value data = call.input(0);
-  const Value indices = call.input(1);
-  const Int batch = call.integer("batch_dims", 0);
   const Int depth = call.fixed(indices->extent(checked_axis(-1, indices->rank())));
   if (batch < 0 || batch >= indices->rank() || batch + depth > data->rank()) {
     fail("cannot index {} by {} with {} batch axes", to_string(data->type), to_string(indices->type), batch);
@@ -15,15 +19,88 @@ Item gather_nd(Call& call) {
   const Int leading = indices->rank() - 1;
   const Shape shape = joined(part(indices->shape(), 0, leading), part(data->shape(), batch + depth, data->rank()));
   const Exprs position = coordinates_of(shape);
-  const Exprs extents = part(data->shape(), batch, batch + depth);
-  Exprs index = part(position, 0, batch);
+  Places places = places_of(part(position, 0, batch));
   for (int axis = 0; axis < batch; ++axis) b.unify(data->extent(axis), shape[axis], "the batch axes must agree");
-  Values components;
   for (int i = 0; i < depth; ++i) {
-    components.push_back(view(b, indices, {.shape = shape, .index = joined(part(position, 0, leading), {i})}));
-    index.push_back(sym::variable(i, extents[i]));
+    places.emplace_back(view(b, indices, {.shape = shape, .index = joined(part(position, 0, leading), {i})}));
   }
-  return gather(b, data, components, extents, shape, joined(index, part(position, leading, std::ssize(shape))));
+  return {shape, joined(places, places_of(part(position, leading, std::ssize(shape))))};
+}
+
+Item gather_nd(Call& call) {
+  const auto [shape, places] = select_by_tuples(call, call.input(0), call.input(1), call.integer("batch_dims", 0));
+  return gather_at(call.b, call.input(0), shape, places);
+}
+
+std::optional<Scalar> combination(Call& call) {
+  const Text name = call.choice("reduction", {"none", "add", "mul", "max", "min"});
+  if (call.input(0)->dtype() == DType::boolean && name != "none") {
+    return name == "add" || name == "max" ? Scalar::max : Scalar::min;
+  }
+  return scalar_named(name);
+}
+
+Value updates_of_shape(Call& call, const Shape& shape) {
+  const Value updates = input_of_rank(call, 2, static_cast<int>(shape.size()));
+  for (int axis = 0; axis < updates->rank(); ++axis) {
+    call.b.unify(updates->extent(axis), shape[axis], "the updates must have the shape that the indices select");
+  }
+  return view(call.b, updates, {.shape = shape, .index = coordinates_of(shape)});
+}
+
+Item scatter_nd(Call& call) {
+  const auto [shape, places] = select_by_tuples(call, call.input(0), call.input(1), 0);
+  return scatter_at(call.b, call.input(0), updates_of_shape(call, shape), places, combination(call));
+}
+
+Item scatter_elements(Call& call) {
+  const Value data = call.input(0);
+  const Value indices = input_of_rank(call, 1, data->rank());
+  const int axis = checked_axis(call.integer("axis", 0), data->rank());
+  for (int other = 0; other < data->rank(); ++other) {
+    if (other != axis) call.b.require(data->extent(other) - indices->extent(other), "the indices outgrow the data");
+  }
+  Places places = places_of(coordinates_of(indices->shape()));
+  places[axis] = indices;
+  return scatter_at(call.b, data, updates_of_shape(call, indices->shape()), places, combination(call));
+}
+
+Item tensor_scatter(Call& call) {
+  Builder& b = call.b;
+  const Value cache = call.input(0);
+  const int axis = checked_axis(call.integer("axis", -2), cache->rank());
+  if (axis == 0) fail("the axis cannot be the batch axis");
+  const Expr length = input_of_rank(call, 1, cache->rank())->extent(axis);
+  const Value update = broadcast_to(b, call.input(1), with_extent(cache->shape(), axis, length));
+  Value at = iota(b, update->shape(), axis);
+  if (call.has(2)) at = add(b, at, along(b, call.input(2), 0, cache->rank()));
+  if (call.choice("mode", {"linear", "circular"}) == "circular") {
+    at = map(b, Scalar::rem, {at, number(b, cache->extent(axis))});
+  }
+  Places places = places_of(coordinates_of(update->shape()));
+  places[axis] = at;
+  return scatter_at(b, cache, update, places);
+}
+
+Item one_hot(Call& call) {
+  Builder& b = call.b;
+  const Expr depth = call.sizes(cast(b, scalar_input(call, 1), DType::i64)).front();
+  const Value values = reshape(b, call.input(2), {2});
+  const Int axis = call.integer("axis", -1);
+  Value indices = unsqueeze(b, cast(b, call.input(0), DType::i64), axis);
+  if (call.opset >= 11) indices = where(b, less(b, indices, 0), add(b, indices, number(b, depth)), indices);
+  const Value is_hot = equal(b, indices, along(b, arange(b, depth), axis, indices->rank()));
+  return where(b, is_hot, pick(b, values, 0, Expr(1)), pick(b, values, 0, Expr(0)));
+}
+
+Item reverse_sequence(Call& call) {
+  Builder& b = call.b;
+  const Value x = call.input(0);
+  const Ints axes = distinct_axes({call.integer("batch_axis", 1), call.integer("time_axis", 0)}, x->rank());
+  const Value lengths = along(b, call.input(1), axes[0], x->rank());
+  const Value time = iota(b, x->shape(), axes[1]);
+  const Value source = where(b, less(b, time, lengths), sub(b, sub(b, lengths, 1), time), time);
+  return take_along(b, x, source, axes[1]);
 }
 
 }  // namespace
@@ -35,6 +112,12 @@ OpRows indexing_ops() {
       {"GatherElements",
        [](Call& call) -> Item { return take_along(call.b, call.input(0), call.input(1), call.integer("axis", 0)); }},
       {"GatherND", gather_nd},
+      {"OneHot", one_hot},
+      {"ReverseSequence", reverse_sequence},
+      {"Scatter", scatter_elements},
+      {"ScatterElements", scatter_elements},
+      {"ScatterND", scatter_nd},
+      {"TensorScatter", tensor_scatter},
   };
 }
 

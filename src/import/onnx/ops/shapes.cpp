@@ -3,16 +3,9 @@
 #include <numeric>
 
 #include "import/onnx/ops/families.hpp"
-#include "ops/host.hpp"
 
 namespace ferrule::onnx {
 namespace {
-
-Value vector_of(Builder& b, const Exprs& elements) {
-  Values pieces{full(b, {0}, 0, DType::i64)};
-  for (const Expr e : elements) pieces.push_back(index(b, {1}, e));
-  return concat(b, pieces, 0);
-}
 
 Item convert_constant(Call& call) {
   for (const Text name : {"value", "sparse_value"}) {
@@ -48,9 +41,12 @@ Item shape(Call& call) {
 
 Item range(Call& call) {
   Builder& b = call.b;
-  const Value start = reshape(b, call.input(0), {});
-  const Value limit = reshape(b, call.input(1), {});
-  const Value step = reshape(b, call.input(2), {});
+  const DType stash = type_attribute(call, "stash_type", DType::f32);
+  const DType dtype = call.input(0)->dtype();
+  const auto operand = [&](std::size_t i) { return cast(b, scalar_input(call, i), is_half(dtype) ? stash : dtype); };
+  const Value start = operand(0);
+  const Value limit = operand(1);
+  const Value step = operand(2);
   const Value steps = div(b, cast(b, sub(b, limit, start), DType::f64), cast(b, step, DType::f64));
   const Expr length = call.sizes(cast(b, relu(b, map(b, Scalar::ceil, {steps})), DType::i64)).front();
   const auto first = call.known_integers(start);
@@ -58,7 +54,7 @@ Item range(Call& call) {
   if (first && stride) {
     return cast(b, index(b, {length}, first->front() + stride->front() * sym::coordinate(0, length)), start->dtype());
   }
-  return add(b, mul(b, cast(b, iota(b, {length}, 0), start->dtype()), step), start);
+  return cast(b, add(b, mul(b, arange(b, length, start->dtype()), step), start), dtype);
 }
 
 /// The sizes that a Reshape asks for, where they are known only during the run.
@@ -98,9 +94,8 @@ Item flatten_at(Call& call) {
 }
 
 Ints sorted_axes(Ints axes, Int rank) {
-  for (Int& axis : axes) axis = checked_axis(axis, rank);
+  axes = distinct_axes(axes, rank);
   std::ranges::sort(axes);
-  if (std::ranges::adjacent_find(axes) != axes.end()) fail("the axes {} repeat", axes);
   return axes;
 }
 
@@ -144,15 +139,14 @@ Item convert_slice(Call& call) {
   };
   const Exprs starts = ends_of("starts", 1);
   const Exprs ends = ends_of("ends", 2);
-  Ints axes(starts.size());
-  std::iota(axes.begin(), axes.end(), 0);
+  Ints axes = axis_range(0, std::ssize(starts));
   axes = call.has(3) ? call.fixed_integers(call.input(3)) : call.opset < 10 ? call.integers("axes", axes) : axes;
   const Ints steps = call.has(4) ? call.fixed_integers(call.input(4)) : Ints(starts.size(), 1);
   if (ends.size() != starts.size() || axes.size() != starts.size() || steps.size() != starts.size()) {
     fail("starts, ends, axes and steps must have one length");
   }
   Value x = call.input(0);
-  sorted_axes(axes, x->rank());
+  distinct_axes(axes, x->rank());
   for (std::size_t i = 0; i < axes.size(); ++i) x = slice_range(call.b, x, axes[i], starts[i], ends[i], steps[i]);
   return x;
 }

@@ -1,72 +1,302 @@
 // Convolution and pooling.
-#include <numeric>
+#include <algorithm>
 
 #include "import/onnx/ops/families.hpp"
 
 namespace ferrule::onnx {
 namespace {
 
-Ints last_axes(Int count) {
-  Ints axes(std::max<Int>(count, 0));
-  std::iota(axes.begin(), axes.end(), -count);
-  return axes;
+// Far past any real stride or pad, and small enough that products of a few do not overflow.
+constexpr Int max_step = Int{1} << 24;
+
+/// A list with `count` entries, none below `least`, which is also their default.
+Ints steps_attribute(Call& call, Text name, std::size_t count, Int least) {
+  const Ints list = call.integers(name, Ints(count, std::max<Int>(least, 0)));
+  if (list.size() != count) fail("the attribute '{}' has {} entries, and needs {}", name, list.size(), count);
+  for (const Int entry : list) {
+    if (entry < least || entry > max_step) fail("the attribute '{}' is {}, which is out of range", name, list);
+  }
+  return list;
 }
 
-Window window_of(Call& call, Value x, const Shape& kernel) {
-  const std::size_t rank = kernel.size();
-  Window window{call.integers("strides", Ints(rank, 1)), call.integers("dilations", Ints(rank, 1))};
-  const Ints pads = call.integers("pads", Ints(2 * rank, 0));
-  if (x->shape().size() != rank + 2 || window.strides.size() != rank || window.dilations.size() != rank ||
-      pads.size() != 2 * rank) {
-    fail("the kernel {}, strides, dilations and pads do not fit {}", kernel, to_string(x->type));
+Window explicit_window(Call& call, std::size_t rank) {
+  const Ints pads = steps_attribute(call, "pads", 2 * rank, -max_step);
+  const auto middle = pads.begin() + static_cast<Int>(rank);
+  return {steps_attribute(call, "strides", rank, 1), steps_attribute(call, "dilations", rank, 1),
+          Exprs(pads.begin(), middle), Exprs(middle, pads.end())};
+}
+
+Text padding_mode(Call& call) { return call.choice("auto_pad", {"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"}); }
+
+Expr span_of(const Shape& kernel, const Window& window, std::size_t i) {
+  return (kernel[i] - 1) * window.dilations[i] + 1;
+}
+
+Shape kernel_of_weights(Call& call, Value weights) {
+  const Shape kernel = axes_from(weights, checked_axis(2, weights->rank()));
+  if (!call.has_attribute("kernel_shape")) return kernel;
+  const Ints declared = steps_attribute(call, "kernel_shape", kernel.size(), 1);
+  for (std::size_t i = 0; i < kernel.size(); ++i)
+    call.b.unify(kernel[i], declared[i], "kernel_shape must fit the weights");
+  return kernel;
+}
+
+Value with_bias(Call& call, Value y) { return call.has(2) ? add(call.b, y, per_channel(call.b, call.input(2), y)) : y; }
+
+/// Along each axis, output `q * stride + p` sees only the taps `t * stride + p`. So the phases `p` become more output
+/// channels of an ordinary convolution, and a view interleaves them. No inserted zero is ever multiplied.
+Item transposed_convolution(Call& call) {
+  Builder& b = call.b;
+  const Value x = call.input(0);
+  const Value weights = input_of_rank(call, 1, x->rank());
+  const Shape kernel = kernel_of_weights(call, weights);
+  const int rank = static_cast<int>(kernel.size());
+  const Window given = explicit_window(call, rank);
+  const Text mode = padding_mode(call);
+  const Ints extra = steps_attribute(call, "output_padding", rank, 0);
+  const Ints wanted = call.integers("output_shape", Ints{});
+  if (!wanted.empty() && std::ssize(wanted) != rank && std::ssize(wanted) != rank + 2) {
+    fail("output_shape {} does not fit {}", wanted, to_string(x->type));
   }
-  const Text mode = call.choice("auto_pad", {"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"});
-  for (std::size_t i = 0; i < rank; ++i) {
-    Expr before = mode == "NOTSET" ? pads[i] : 0;
-    Expr after = mode == "NOTSET" ? pads[rank + i] : 0;
-    if (mode.starts_with("SAME")) {
-      const Expr size = x->shape()[2 + i];
-      const Expr covered =
-          (sym::ceil_div(size, window.strides[i]) - 1) * window.strides[i] + (kernel[i] - 1) * window.dilations[i] + 1;
-      const Expr total = sym::max(covered - size, 0);
-      before = sym::floor_div(total + (mode == "SAME_LOWER" ? 1 : 0), 2);
-      after = total - before;
+  const Int groups = count_attribute(call, "group", 1);
+  const Expr inputs = sym::floor_div(weights->extent(0), groups);
+  const Expr outputs = weights->extent(1);
+  b.unify(inputs * groups, weights->extent(0), "the groups must divide the channels");
+  const Shape phases(given.strides.begin(), given.strides.end());
+
+  Shape lengths;
+  Shape taps;
+  Exprs skipped;  // Positions of the first phases that the padding crops.
+  Window window{.strides = Ints(rank, 1)};
+  for (int i = 0; i < rank; ++i) {
+    const Int stride = given.strides[i];
+    const Expr size = x->extent(2 + i);
+    const Expr whole = (size - 1) * stride + span_of(kernel, given, i) + extra[i];
+    Expr cropped = mode == "NOTSET" ? given.before[i] : 0;
+    lengths.push_back(mode == "NOTSET" ? whole - cropped - given.after[i] : whole);
+    if (!wanted.empty() || mode.starts_with("SAME")) {
+      lengths[i] = wanted.empty() ? size * stride : wanted.end()[i - rank];
+      cropped = sym::floor_div(sym::max(whole - lengths[i], 0) + (mode == "SAME_UPPER" ? 0 : 1), 2);
     }
-    window.before.push_back(before);
-    window.after.push_back(after);
+    b.require(lengths[i], "the padding crops more than the result has");
+    taps.push_back(stride == 1 ? kernel[i] : sym::ceil_div(span_of(kernel, given, i), stride));
+    skipped.push_back(sym::mod(cropped, stride));
+    window.dilations.push_back(stride == 1 ? given.dilations[i] : 1);
+    const Expr reach = span_of(taps, window, i) - 1;
+    window.before.push_back(reach - sym::floor_div(cropped, stride));
+    window.after.push_back(sym::ceil_div(skipped[i] + lengths[i], stride) + reach - size - window.before[i]);
+  }
+
+  View by_phase{.shape = joined(joined(joined({groups}, phases), {outputs, inputs}), taps)};
+  const Exprs at = coordinates_of(by_phase.shape);
+  by_phase.index = {at[0] * inputs + at[rank + 2], at[rank + 1]};
+  for (int i = 0; i < rank; ++i) {
+    const Int spacing = given.dilations[i] / window.dilations[i];
+    const Expr tap = (taps[i] - 1 - at[rank + 3 + i]) * phases[i] + at[1 + i];
+    by_phase.index.push_back(sym::floor_div(tap, spacing));
+    by_phase.guards.insert(by_phase.guards.end(), {-sym::mod(tap, spacing), kernel[i] - 1 - by_phase.index.back()});
+  }
+  const Shape channels = joined(joined({groups}, phases), {outputs});
+  const Value filters = reshape(b, view(b, weights, by_phase), joined({sym::product(channels), inputs}, taps));
+  const Value y = conv(b, x, filters, window, groups);
+
+  View interleaved{.shape = joined({x->extent(0), outputs * groups}, lengths)};
+  interleaved.index = coordinates_of(interleaved.shape);
+  Exprs channel{sym::floor_div(interleaved.index[1], outputs)};
+  for (int i = 0; i < rank; ++i) {
+    const Expr position = interleaved.index[2 + i] + skipped[i];
+    channel.push_back(sym::mod(position, phases[i]));
+    interleaved.index[2 + i] = sym::floor_div(position, phases[i]);
+  }
+  channel.push_back(sym::mod(interleaved.index[1], outputs));
+  interleaved.index[1] = flatten(channel, channels);
+  return with_bias(call, view(b, y, interleaved));
+}
+
+Item causal_convolution(Call& call) {
+  Builder& b = call.b;
+  const Value x = input_of_rank(call, 0, 3);
+  const Value weights = input_of_rank(call, 1, 3);
+  const Int dilation = count_attribute(call, "dilation", 1);
+  const Expr history = (weights->extent(2) - 1) * dilation;
+  const Value all = call.has(3) ? concat(b, {call.input(3), x}, 2) : pad_axis(b, x, 2, history, 0);
+  b.unify(all->extent(2), history + x->extent(2), "the state must be as long as the kernel reaches back");
+  call.set(1, slice(b, all, 2, x->extent(2), history));
+  const Window window{{1}, {dilation}, {0}, {0}};
+  const Value y =
+      with_bias(call, conv(b, widened(b, all), widened(b, weights), window, call.fixed(weights->extent(0))));
+  return cast(b, call.choice("activation", {"none", "silu", "swish"}) == "none" ? y : silu(b, y), x->dtype());
+}
+
+struct Pool {
+  Shape kernel;
+  Window declared;
+  Window window;  ///< With the padding that `ceil_mode` adds.
+
+  Value over(Builder& b, Value x, double fill) const { return windows(b, x, kernel, window, fill); }
+  Ints axes() const { return axis_range(-std::ssize(kernel), 0); }
+};
+
+Shape kernel_attribute(Call& call) {
+  const Ints sizes = steps_attribute(call, "kernel_shape", call.integers("kernel_shape").size(), 1);
+  return {sizes.begin(), sizes.end()};
+}
+
+Pool pool_of(Call& call) {
+  const Value x = call.input(0);
+  Pool pool{.kernel = kernel_attribute(call)};
+  pool.window = pool.declared = window_of(call, x, pool.kernel);
+  if (!call.flag("ceil_mode") || padding_mode(call) != "NOTSET") return pool;
+  for (std::size_t i = 0; i < pool.kernel.size(); ++i) {
+    const Int stride = pool.window.strides[i];
+    const Expr span = span_of(pool.kernel, pool.window, i);
+    const Expr start_of_padding = x->shape()[2 + i] + pool.window.before[i];
+    // A window that would start in the end padding is dropped.
+    const Expr last = sym::min(sym::ceil_div(start_of_padding + pool.window.after[i] - span, stride),
+                               sym::floor_div(start_of_padding - 1, stride));
+    pool.window.after[i] = last * stride + span - start_of_padding;
+  }
+  return pool;
+}
+
+Item max_pool(Call& call) {
+  Builder& b = call.b;
+  const Value x = call.input(0);
+  const Pool pool = pool_of(call);
+  const bool is_column_major = call.flag("storage_order");
+  const Value patches = pool.over(b, x, to_double(lowest_of(x->dtype()), x->dtype()));
+  const Value y = reduce(b, Scalar::max, patches, pool.axes());
+  if (!call.wants(1)) return y;
+
+  constexpr double nowhere = 0x1p62;
+  Shape shape = x->shape();
+  Exprs position = coordinates_of(shape);
+  const Value offsets = pool.over(b, index(b, shape, flatten(position, shape)), nowhere);
+  const Value largest = reshape(b, y, joined(y->shape(), Shape(pool.kernel.size(), 1)));
+  const Value is_best = either(b, equal(b, patches, largest), is_nan(b, patches));
+  const Value first = reduce(b, Scalar::min, where(b, is_best, offsets, nowhere), pool.axes());
+  std::reverse(shape.begin() + 2, shape.end());
+  std::reverse(position.begin() + 2, position.end());
+  call.set(1,
+           is_column_major ? take(b, flattened(b, index(b, x->shape(), flatten(position, shape))), first, 0) : first);
+  return y;
+}
+
+Item average_pool(Call& call) {
+  Builder& b = call.b;
+  const Value x = widened(b, call.input(0));
+  const Pool pool = pool_of(call);
+  const bool counts_padding = call.flag("count_include_pad");
+  const Value sums = reduce(b, Scalar::add, pool.over(b, x, 0), pool.axes());
+  Expr count = 1;
+  const Exprs position = coordinates_of(sums->shape());
+  for (std::size_t i = 0; i < pool.kernel.size(); ++i) {
+    const Expr low = counts_padding ? -pool.declared.before[i] : 0;
+    const Expr end = x->shape()[2 + i] + (counts_padding ? pool.declared.after[i] : 0);
+    const Expr start = position[2 + i] * pool.window.strides[i] - pool.window.before[i];
+    const auto taps_before = [&](Expr limit) {
+      return sym::clamp(sym::ceil_div(limit - start, pool.window.dilations[i]), 0, pool.kernel[i]);
+    };
+    count *= taps_before(end) - taps_before(low);
+  }
+  return cast(b, div(b, sums, cast(b, index(b, sums->shape(), count), x->dtype())), call.input(0)->dtype());
+}
+
+Value lp_norm(Call& call, Value x, const Ints& axes, bool keep_axes) {
+  Builder& b = call.b;
+  const auto order = static_cast<double>(count_attribute(call, "p", 2));
+  const Value sum = reduce(b, Scalar::add, map(b, Scalar::pow, {abs(b, widened(b, x)), order}), axes, keep_axes);
+  return cast(b, map(b, Scalar::pow, {sum, 1 / order}), x->dtype());
+}
+
+Item lp_pool(Call& call) {
+  const Pool pool = pool_of(call);
+  return lp_norm(call, pool.over(call.b, call.input(0), 0), pool.axes(), false);
+}
+
+Ints spatial_axes(Call& call) { return axis_range(2, call.input(0)->rank()); }
+
+Item max_unpool(Call& call) {
+  Builder& b = call.b;
+  const Value x = call.input(0);
+  const Shape kernel = kernel_attribute(call);
+  input_of_rank(call, 0, static_cast<int>(kernel.size()) + 2);
+  const Window window = explicit_window(call, kernel.size());
+  Shape shape = x->shape();
+  for (std::size_t i = 0; i < kernel.size(); ++i) {
+    shape[2 + i] = (shape[2 + i] - 1) * window.strides[i] + kernel[i] - window.before[i] - window.after[i];
+    b.require(shape[2 + i], "the padding crops more than the result has");
+  }
+  if (call.has(2)) shape = call.sizes(call.input(2));
+  const Value zeros = full(b, {sym::product(shape)}, 0, x->dtype());
+  return reshape(b, scatter_at(b, zeros, x, {call.input(1)}), shape);
+}
+
+/// Each pixel sums the columns that cover it, which needs no scatter.
+Item col2im(Call& call) {
+  Builder& b = call.b;
+  const Value x = input_of_rank(call, 0, 3);
+  const Shape image = call.sizes(call.input(1));
+  const Shape kernel = call.sizes(call.input(2));
+  if (kernel.size() != image.size()) fail("the blocks {} do not fit the image {}", kernel, image);
+  const std::size_t rank = image.size();
+  const Window window = explicit_window(call, rank);
+  const Expr channels = sym::floor_div(x->extent(1), sym::product(kernel));
+  b.unify(channels * sym::product(kernel), x->extent(1), "the block size must divide axis 1");
+  View how{.shape = joined(joined({x->extent(0), channels}, image), kernel)};
+  const Exprs at = coordinates_of(how.shape);
+  const Exprs tap = part(at, std::ssize(image) + 2, std::ssize(at));
+  Shape blocks;
+  Exprs block;
+  for (std::size_t i = 0; i < rank; ++i) {
+    const Int stride = window.strides[i];
+    blocks.push_back(
+        sym::floor_div(image[i] + window.before[i] + window.after[i] - span_of(kernel, window, i), stride) + 1);
+    b.require(blocks[i], "the image is smaller than a block");
+    const Expr start = at[2 + i] + window.before[i] - tap[i] * window.dilations[i];
+    block.push_back(sym::floor_div(start, stride));
+    how.guards.insert(how.guards.end(), {start, -sym::mod(start, stride), blocks[i] - 1 - block[i]});
+  }
+  b.unify(sym::product(blocks), x->extent(2), "the number of blocks must fit the image");
+  how.index = {at[0], at[1] * sym::product(kernel) + flatten(tap, kernel), flatten(block, blocks)};
+  return reduce(b, Scalar::add, view(b, x, how), axis_range(-std::ssize(kernel), 0));
+}
+
+}  // namespace
+
+Window window_of(Call& call, Value x, const Shape& kernel) {
+  if (x->shape().size() != kernel.size() + 2) fail("the kernel {} does not fit {}", kernel, to_string(x->type));
+  Window window = explicit_window(call, kernel.size());
+  const Text mode = padding_mode(call);
+  for (std::size_t i = 0; i < kernel.size() && mode != "NOTSET"; ++i) {
+    const Expr size = x->shape()[2 + i];
+    const Expr covered = (sym::ceil_div(size, window.strides[i]) - 1) * window.strides[i] + span_of(kernel, window, i);
+    const Expr total = mode == "VALID" ? 0 : sym::max(covered - size, 0);
+    window.before[i] = sym::floor_div(total + (mode == "SAME_LOWER" ? 1 : 0), 2);
+    window.after[i] = total - window.before[i];
   }
   return window;
 }
 
-Item convolution(Call& call) {
-  const Value x = call.input(0);
-  const Value weights = call.input(1);
-  call.ignore("kernel_shape");
-  const Shape kernel = part(weights->shape(), checked_axis(2, weights->rank()), weights->rank());
-  const Value y = conv(call.b, x, weights, window_of(call, x, kernel), call.integer("group", 1));
-  return call.has(2) ? add(call.b, y, per_channel(call.b, call.input(2), y)) : y;
+Value convolve(Call& call, Value x, Value weights) {
+  const Window window = window_of(call, x, kernel_of_weights(call, weights));
+  return conv(call.b, x, weights, window, count_attribute(call, "group", 1));
 }
-
-Item max_pool(Call& call) {
-  const Value x = call.input(0);
-  const Ints sizes = call.integers("kernel_shape");
-  const Shape kernel(sizes.begin(), sizes.end());
-  if (call.flag("ceil_mode")) fail("ceil_mode is not supported");
-  call.ignore("storage_order");
-  const double lowest = to_double(lowest_of(x->dtype()), x->dtype());
-  return reduce(call.b, Scalar::max, windows(call.b, x, kernel, window_of(call, x, kernel), lowest),
-                last_axes(std::ssize(kernel)));
-}
-
-Item global_average_pool(Call& call) { return mean(call.b, call.input(0), last_axes(call.input(0)->rank() - 2), true); }
-
-}  // namespace
 
 OpRows window_ops() {
   return {
-      {"Conv", convolution},
-      {"GlobalAveragePool", global_average_pool},
+      {"AveragePool", average_pool},
+      {"CausalConvWithState", causal_convolution},
+      {"Col2Im", col2im},
+      {"Conv", [](Call& call) -> Item { return with_bias(call, convolve(call, call.input(0), call.input(1))); }},
+      {"ConvTranspose", transposed_convolution},
+      {"GlobalAveragePool", [](Call& call) -> Item { return mean(call.b, call.input(0), spatial_axes(call), true); }},
+      {"GlobalLpPool", [](Call& call) -> Item { return lp_norm(call, call.input(0), spatial_axes(call), true); }},
+      {"GlobalMaxPool",
+       [](Call& call) -> Item { return reduce(call.b, Scalar::max, call.input(0), spatial_axes(call), true); }},
+      {"LpPool", lp_pool},
       {"MaxPool", max_pool},
+      {"MaxUnpool", max_unpool},
   };
 }
 

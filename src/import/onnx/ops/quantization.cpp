@@ -1,0 +1,233 @@
+// Quantized ops. Integer products accumulate in i32, so they are exact on every processor.
+#include <array>
+
+#include "import/onnx/ops/families.hpp"
+
+namespace ferrule::onnx {
+namespace {
+
+/// A scale or a zero point, for the whole of `x`, for each position along `axis`, or for each block along it.
+Value spread(Builder& b, Value parameter, Value x, Int axis, Int block = 0) {
+  if (!parameter) return nullptr;
+  if (parameter->elements() == 1) return reshape(b, parameter, {});
+  if (block <= 0) return parameter->rank() == 1 ? along(b, parameter, axis, x->rank()) : parameter;
+  const int blocked = checked_axis(axis, x->rank());
+  parameter = broadcast_to(b, parameter, with_extent(x->shape(), blocked, sym::ceil_div(x->extent(blocked), block)));
+  View how{.shape = x->shape(), .index = coordinates_of(x->shape())};
+  how.index[blocked] = sym::floor_div(how.index[blocked], block);
+  return view(b, parameter, how);
+}
+
+Value centered(Builder& b, Value x, Value zero_point, DType dtype) {
+  return zero_point ? sub(b, cast(b, x, dtype), cast(b, zero_point, dtype)) : cast(b, x, dtype);
+}
+
+/// From a value that is already divided by the scale.
+Value quantized(Builder& b, Value steps, Value zero_point, DType to, bool saturates = true) {
+  steps = widened(b, steps);
+  if (!is_float(to)) steps = round(b, steps);
+  if (zero_point) {
+    // Adding a zero would lose the sign of -0, which small floats keep.
+    const Value offset = cast(b, zero_point, steps->dtype());
+    steps = is_float(to) ? where(b, equal(b, offset, 0), steps, add(b, steps, offset)) : add(b, steps, offset);
+  }
+  return saturates || !is_float(to) ? saturating_cast(b, steps, to) : cast(b, steps, to);
+}
+
+Value linear_parameter(Call& call, std::size_t i) {
+  return spread(call.b, call.optional(i), call.input(0), call.integer("axis", 1), call.integer("block_size", 0));
+}
+
+Item quantize(Call& call) {
+  Builder& b = call.b;
+  const DType scale_type = call.input(1)->dtype();
+  const DType precision =
+      type_attribute(call, "precision", contains(Domain::floats, scale_type) ? scale_type : DType::f32);
+  const DType to = type_attribute(call, "output_dtype", call.has(2) ? call.input(2)->dtype() : DType::u8);
+  const Value steps = div(b, cast(b, call.input(0), precision), cast(b, linear_parameter(call, 1), precision));
+  return quantized(b, steps, linear_parameter(call, 2), to, call.flag("saturate", true));
+}
+
+Item dequantize(Call& call) {
+  Builder& b = call.b;
+  const DType to = type_attribute(call, "output_dtype", call.input(1)->dtype());
+  const Value steps = centered(b, call.input(0), linear_parameter(call, 2), DType::f32);
+  return cast(b, mul(b, steps, cast(b, linear_parameter(call, 1), DType::f32)), to);
+}
+
+struct Quantized {
+  Value codes;
+  Value scale;
+  Value zero_point;
+};
+
+Quantized quantized_to_fit(Builder& b, Value x) {
+  const Ints all = axis_range(0, x->rank());
+  const Value low = minimum(b, reduce(b, Scalar::min, x, all), 0);
+  const Value high = maximum(b, reduce(b, Scalar::max, x, all), 0);
+  const Value scale = div(b, where(b, equal(b, low, high), 1, sub(b, high, low)), 255);
+  const Value zero_point = quantized(b, neg(b, div(b, low, scale)), nullptr, DType::u8);
+  return {quantized(b, div(b, x, scale), zero_point, DType::u8), scale, zero_point};
+}
+
+Item dynamic_quantize(Call& call) {
+  const auto [codes, scale, zero_point] = quantized_to_fit(call.b, call.input(0));
+  return call.set_all({codes, scale, zero_point});
+}
+
+DType accumulator_for(Value x, Value y) {
+  return is_float(x->dtype()) || is_float(y->dtype()) ? DType::f32 : DType::i32;
+}
+
+/// A vector of parameters runs over the rows of the left operand, and over the columns of the right one.
+Value integer_product(Builder& b, const Quantized& lhs, const Quantized& rhs) {
+  const DType dtype = accumulator_for(lhs.codes, rhs.codes);
+  return matmul(b, centered(b, lhs.codes, spread(b, lhs.zero_point, lhs.codes, -2), dtype),
+                centered(b, rhs.codes, spread(b, rhs.zero_point, rhs.codes, -1), dtype));
+}
+
+Value joint_scale(Builder& b, const Quantized& lhs, const Quantized& rhs) {
+  return mul(b, widened(b, spread(b, lhs.scale, lhs.codes, -2)), widened(b, spread(b, rhs.scale, rhs.codes, -1)));
+}
+
+Value real_product(Builder& b, const Quantized& lhs, const Quantized& rhs, Value bias) {
+  const Value y = mul(b, cast(b, integer_product(b, lhs, rhs), DType::f32), joint_scale(b, lhs, rhs));
+  return plus(b, cast(b, y, rhs.scale->dtype()), bias);
+}
+
+Quantized operand_at(Call& call, std::size_t first) {
+  return {call.input(first), call.input(first + 1), call.optional(first + 2)};
+}
+
+/// Inputs 6 and 7 are the scale and the zero point of the result.
+Value requantized(Call& call, Value sums, Value scale) {
+  Builder& b = call.b;
+  const Value factor = div(b, scale, widened(b, spread(b, call.input(6), sums, -2)));
+  const Value steps = mul(b, cast(b, sums, DType::f32), factor);
+  return quantized(b, steps, spread(b, call.input(7), sums, -2), call.input(7)->dtype());
+}
+
+Item matmul_integer(Call& call) {
+  return integer_product(call.b, {call.input(0), nullptr, call.optional(2)},
+                         {call.input(1), nullptr, call.optional(3)});
+}
+
+Item linear_matmul(Call& call) {
+  const Quantized lhs = operand_at(call, 0);
+  const Quantized rhs = operand_at(call, 3);
+  return requantized(call, integer_product(call.b, lhs, rhs), joint_scale(call.b, lhs, rhs));
+}
+
+Item matmul_integer_to_float(Call& call) {
+  return real_product(call.b, {call.input(0), call.input(2), call.optional(4)},
+                      {call.input(1), call.input(3), call.optional(5)}, call.optional(6));
+}
+
+Item dynamic_quantize_matmul(Call& call) {
+  return real_product(call.b, quantized_to_fit(call.b, call.input(0)), operand_at(call, 1), call.optional(4));
+}
+
+/// Centering comes first, so that padding stands for the real number 0.
+Value integer_convolution(Call& call, const Quantized& x, const Quantized& weights) {
+  Builder& b = call.b;
+  return convolve(call, centered(b, x.codes, spread(b, x.zero_point, x.codes, 1), DType::i32),
+                  centered(b, weights.codes, spread(b, weights.zero_point, weights.codes, 0), DType::i32));
+}
+
+Item conv_integer(Call& call) {
+  return integer_convolution(call, {call.input(0), nullptr, call.optional(2)},
+                             {call.input(1), nullptr, call.optional(3)});
+}
+
+Item linear_convolution(Call& call) {
+  Builder& b = call.b;
+  Value sums = integer_convolution(call, operand_at(call, 0), operand_at(call, 3));
+  if (call.has(8)) sums = add(b, sums, per_channel(b, call.input(8), sums));
+  return requantized(call, sums, mul(b, scalar_input(call, 1), spread(b, call.input(4), sums, 1)));
+}
+
+/// The first `count` fields of each row of bytes, from the low bits up or from the high bits down.
+Value bit_fields(Builder& b, Value bytes, Int bits, Expr count, bool is_high_first = false) {
+  const Int per_byte = 8 / bits;
+  const Value shifts = mul(b, arange(b, per_byte, DType::u8), static_cast<double>(bits));
+  const Value shifted =
+      map(b, Scalar::shift_right, {unsqueeze(b, bytes, -1), is_high_first ? flip(b, shifts, 0) : shifts});
+  const Value fields = map(b, Scalar::bit_and, {shifted, (1 << bits) - 1});
+  return slice(b, reshape(b, fields, with_extent(bytes->shape(), -1, bytes->extent(-1) * per_byte)), -1, 0, count);
+}
+
+/// The weights are decoded once, with the model's other constants.
+Item matmul_bits(Call& call) {
+  Builder& b = call.b;
+  const Int depth = count_attribute(call, "K");
+  const Int columns = count_attribute(call, "N");
+  const Int block = count_attribute(call, "block_size");
+  const Int bits = call.integer("bits", 4);
+  if (bits != 2 && bits != 4 && bits != 8) fail("the attribute 'bits' is {}, and must be 2, 4 or 8", bits);
+  call.ignore("accuracy_level");  // It only permits less precision.
+  const Int blocks = (depth + block - 1) / block;
+  const auto by_column = [&](std::size_t i) {
+    return reshape(b, call.input(i), {columns, sym::floor_div(call.input(i)->elements(), columns)});
+  };
+  const Value codes = bit_fields(b, by_column(1), bits, depth);
+  const auto per_weight = [&](Value table) {
+    table = cast(b, reshape(b, table, {columns, blocks}), DType::f32);
+    return call.has(4) ? take(b, table, slice(b, call.input(4), 0, 0, depth), 1) : spread(b, table, codes, 1, block);
+  };
+  Value zero_point = scalar(b, 1 << (bits - 1), DType::f32);
+  if (call.has(3)) {
+    zero_point =
+        per_weight(is_float(call.input(3)->dtype()) ? call.input(3) : bit_fields(b, by_column(3), bits, blocks));
+  }
+  const Value x = call.input(0);
+  const Value weights =
+      cast(b, mul(b, centered(b, codes, zero_point, DType::f32), per_weight(call.input(2))), x->dtype());
+  return plus(b, matmul(b, x, transpose(b, weights, {1, 0})), call.optional(5));
+}
+
+/// The two 4-bit code books of bitsandbytes: FP4 and NF4.
+Value code_book(Builder& b, bool is_normal) {
+  constexpr std::array<float, 8> magnitudes{0, 0.0625F / 12, 8.0F / 12, 1, 4.0F / 12, 0.5, 2.0F / 12, 0.25};
+  constexpr std::array<float, 16> quantiles{
+      -1,         -0.6961928F, -0.52507305F, -0.39491749F, -0.28444138F, -0.18477343F, -0.091050036F, 0,
+      0.0795803F, 0.1609302F,  0.2461123F,   0.33791524F,  0.44070983F,  0.562617F,    0.72295684F,   1};
+  const Tensor book(DType::f32, {16});
+  for (int code = 0; code < 16; ++code) {
+    book.values<float>()[code] = is_normal ? quantiles[code] : code < 8 ? magnitudes[code] : -magnitudes[code - 8];
+  }
+  return constant(b, book);
+}
+
+Item matmul_code_book(Call& call) {
+  Builder& b = call.b;
+  const Shape shape{count_attribute(call, "N"), count_attribute(call, "K")};
+  call.ignore("training_mode");  // It concerns only gradients.
+  const Value codes = bit_fields(b, flattened(b, call.input(1)), 4, sym::product(shape), true);
+  const Value scales =
+      spread(b, widened(b, flattened(b, call.input(2))), codes, 0, count_attribute(call, "block_size"));
+  const Value decoded = mul(b, take(b, code_book(b, call.integer("quant_type") == 1), codes, 0), scales);
+  const Value weights = reshape(b, cast(b, decoded, call.input(0)->dtype()), shape);
+  return matmul(b, call.input(0), call.flag("transB", true) ? transpose(b, weights, {1, 0}) : weights);
+}
+
+}  // namespace
+
+OpRows quantization_ops() {
+  return {
+      {"ConvInteger", conv_integer},
+      {"DequantizeLinear", dequantize},
+      {"DynamicQuantizeLinear", dynamic_quantize},
+      {"MatMulInteger", matmul_integer},
+      {"QLinearConv", linear_convolution},
+      {"QLinearMatMul", linear_matmul},
+      {"QuantizeLinear", quantize},
+      {"com.microsoft::DequantizeLinear", dequantize},
+      {"com.microsoft::DynamicQuantizeMatMul", dynamic_quantize_matmul},
+      {"com.microsoft::MatMulBnb4", matmul_code_book},
+      {"com.microsoft::MatMulIntegerToFloat", matmul_integer_to_float},
+      {"com.microsoft::MatMulNBits", matmul_bits},
+      {"com.microsoft::QuantizeLinear", quantize},
+  };
+}
+
+}  // namespace ferrule::onnx

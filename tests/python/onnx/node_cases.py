@@ -1,0 +1,103 @@
+"""Runs the node cases of `onnx.backend.test` through compiled code, and prints how many pass."""
+
+import argparse
+import collections
+import functools
+import json
+import re
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+from onnx.backend.test.loader import load_model_tests
+
+import ferrule
+from workers import run_isolated
+
+# These expect the numbers of NumPy's generator. test_random.py checks their distributions instead.
+NUMPY_STREAM = re.compile(r"test_(bernoulli.*|training_dropout(_default)?(_mask)?)")
+
+
+@functools.cache
+def listed_refusals():
+    """Each line of the file has a pattern of case names, and what the error must say."""
+    lines = (Path(__file__).parent / "refusals.txt").read_text().splitlines()
+    return [line.split(maxsplit=1) for line in lines if line and not line.startswith("#")]
+
+
+def load_cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return load_model_tests(kind="node")
+
+
+def as_array(value):
+    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+
+
+def data_sets(case):
+    """Older releases of onnx keep their cases in files."""
+    if case.data_sets is not None:
+        return case.data_sets
+    return [
+        [[onnx.load_tensor(file) for file in sorted(folder.glob(f"{role}_*.pb"))] for role in ("input", "output")]
+        for folder in Path(case.model_dir).glob("test_data_set*")
+    ]
+
+
+def compare(actual, expected, case):
+    """The tolerances are those of ONNX's own runner."""
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), f"got {actual.dtype}{actual.shape}"
+    if expected.dtype.kind in "biu":
+        np.testing.assert_array_equal(actual, expected)
+        return
+    rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
+    if expected.dtype.kind != "f" or expected.dtype.itemsize == 1:
+        actual, expected = actual.astype(np.float32), expected.astype(np.float32)
+    np.testing.assert_allclose(actual, expected, rtol=rtol, atol=case.atol)
+
+
+def check(case, device):
+    try:
+        model = ferrule.compile(case.model or Path(case.model_dir) / "model.onnx", device=device, threads=1)
+        for inputs, outputs in data_sets(case):
+            results = model(*map(as_array, inputs))
+            if NUMPY_STREAM.fullmatch(case.name):
+                return "random", ""
+            for actual, expected in zip(results.values(), outputs, strict=True):
+                compare(actual, as_array(expected), case)
+    except ferrule.ModelError as error:
+        is_listed = any(re.fullmatch(names, case.name) and reason in str(error) for names, reason in listed_refusals())
+        return ("refused" if is_listed else "unlisted"), str(error)
+    except (ferrule.Error, AssertionError) as error:
+        return "wrong", str(error)
+    return "passed", ""
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--only", default="", help="a pattern of case names")
+    parser.add_argument("--show", type=int, default=30, help="how many failures to print")
+    parser.add_argument("--json", type=Path, help="a file for every case's status")
+    arguments = parser.parse_args()
+    cases = [case for case in load_cases() if re.search(arguments.only, case.name)]
+    runs = run_isolated(functools.partial(check, device=arguments.device), cases, arguments.jobs)
+    results = {case.name: result for case, result in runs}
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results))
+    counts = collections.Counter(status for status, _ in results.values())
+    failures = sorted(name for name, (status, _) in results.items() if status in ("wrong", "crashed", "unlisted"))
+    for name in failures[: arguments.show]:
+        print(f"{results[name][0]} {name}: {' '.join(results[name][1].split())[:240]}")
+    share = counts["passed"] / max(len(cases), 1)
+    print(f"onnx {onnx.__version__} on {arguments.device}: {share:.1%} of {len(cases)} pass; {dict(counts)}")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

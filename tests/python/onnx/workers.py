@@ -1,0 +1,42 @@
+"""Runs checks in forked processes, so that a crash or a hang is reported as the result of one item."""
+
+import multiprocessing
+import signal
+from multiprocessing.connection import wait
+
+SECONDS_FOR_ONE_ITEM = 300
+
+
+def _serve(check, items, pipe):
+    while (position := pipe.recv()) is not None:
+        signal.alarm(SECONDS_FOR_ONE_ITEM)
+        pipe.send(check(items[position]))
+
+
+def run_isolated(check, items, jobs):
+    """Yields each item with its (status, detail), in no fixed order."""
+    context = multiprocessing.get_context("fork")
+    waiting = list(reversed(range(len(items))))
+    idle, busy = [], {}
+    while waiting or busy:
+        while waiting and len(busy) < jobs:
+            if not idle:
+                pipe, far_end = context.Pipe()
+                idle.append((pipe, context.Process(target=_serve, args=(check, items, far_end), daemon=True)))
+                idle[0][1].start()
+                far_end.close()
+            pipe, process = idle.pop()
+            pipe.send(waiting[-1])
+            busy[pipe] = (process, waiting.pop())
+        for pipe in wait(list(busy)):
+            process, position = busy.pop(pipe)
+            try:
+                result = pipe.recv()
+                idle.append((pipe, process))
+            except EOFError:
+                process.join()
+                result = ("crashed", f"exit status {process.exitcode}")
+            yield items[position], result
+    for pipe, process in idle:
+        pipe.send(None)
+        process.join()
