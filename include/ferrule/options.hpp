@@ -84,10 +84,10 @@ class FERRULE_API CompileOptions {
   Precision precision_{};
   int opt_level_{};
   int effort_{};
- int autotune_level_{};
- bool exhaustive_tiling_search_{};
- bool disable_device_graph_{};
- bool verbose_{};
+  int autotune_level_{};
+  bool exhaustive_tiling_search_{};
+  bool disable_device_graph_{};
+  bool verbose_{};
   DimBinding dim_binding_;
   std::uint32_t scan_unroll_max_length_{};
   std::string cache_dir_;

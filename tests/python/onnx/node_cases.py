@@ -15,7 +15,7 @@ from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 import ferrule
-from workers import run_isolated
+from workers import print_failures, run_isolated
 
 # These expect the numbers of NumPy's generator. test_random.py checks their distributions instead.
 NUMPY_STREAM = re.compile(r"test_(bernoulli.*|training_dropout(_default)?(_mask)?)")
@@ -82,7 +82,6 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--only", default="", help="a pattern of case names")
-    parser.add_argument("--show", type=int, default=30, help="how many failures to print")
     parser.add_argument("--json", type=Path, help="a file for every case's status")
     arguments = parser.parse_args()
     cases = [case for case in load_cases() if re.search(arguments.only, case.name)]
@@ -91,9 +90,8 @@ def main():
     if arguments.json:
         arguments.json.write_text(json.dumps(results))
     counts = collections.Counter(status for status, _ in results.values())
-    failures = sorted(name for name, (status, _) in results.items() if status in ("wrong", "crashed", "unlisted"))
-    for name in failures[: arguments.show]:
-        print(f"{results[name][0]} {name}: {' '.join(results[name][1].split())[:240]}")
+    failures = {name: result for name, result in results.items() if result[0] in ("wrong", "crashed", "unlisted")}
+    print_failures(failures)
     share = counts["passed"] / max(len(cases), 1)
     print(f"onnx {onnx.__version__} on {arguments.device}: {share:.1%} of {len(cases)} pass; {dict(counts)}")
     return 1 if failures else 0

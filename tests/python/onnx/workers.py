@@ -5,6 +5,7 @@ import signal
 from multiprocessing.connection import wait
 
 SECONDS_FOR_ONE_ITEM = 300
+MOST_PRINTED = 80
 
 
 def _serve(check, items, pipe):
@@ -40,3 +41,8 @@ def run_isolated(check, items, jobs):
     for pipe, process in idle:
         pipe.send(None)
         process.join()
+
+
+def print_failures(failures):
+    for name, (status, detail) in sorted(failures.items())[:MOST_PRINTED]:
+        print(f"{status} {name}: {' '.join(detail.split())[:240]}")
