@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,9 @@ from onnx import helper, numpy_helper
 import ferrule
 
 PROGRAM = Path(ferrule.__file__).parent / "bin" / "ferrule"
+CUDA = {"device": "cuda", "target": "sm_90"}
+# Code for either is generated without a GPU.
+TARGETS = {"cpu": {}, "cuda": CUDA | {"precision": "f16"}}
 
 
 @functools.cache
@@ -81,6 +85,13 @@ def assert_close(actual, expected, tolerance=1e-5):
     assert list(actual) == list(expected)
     for name, array in expected.items():
         np.testing.assert_allclose(actual[name], array, rtol=tolerance, atol=tolerance, err_msg=name, strict=True)
+
+
+def kernel_kinds(source, **options):
+    """The kind of each launch, in order."""
+    text = ferrule._inspect(source, "lir", **options)
+    kinds = dict(re.findall(r"^kernel (\d+): (\w+)", text, re.MULTILINE))
+    return [kinds[number] for number in re.findall(r"^run kernel (\d+)", text, re.MULTILINE)]
 
 
 def cli(*arguments, status=0):

@@ -1,6 +1,7 @@
 """Every option changes something, and every way to set one is checked."""
 
 import pickle
+import re
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 
 import ferrule
 from ferrule import CompileOptions
-from support import assert_close, fresh_python, mlp, node, normal, onnx_model, reference, tensor
+from support import CUDA, assert_close, fresh_python, has_gpu, mlp, node, normal, onnx_model, reference, tensor
 
 FEEDS = {"x": normal(5, 8)}
 
@@ -42,8 +43,8 @@ def test_device():
 
 
 def test_target():
-    assert "llvm.fma.v16f32" in ferrule._inspect(mlp(), "code", target="x86-64-v4")
-    assert "llvm.fma.v16f32" not in ferrule._inspect(mlp(), "code", target="x86-64-v3")
+    assert "llvm.fma.v16f32" in ferrule._inspect(one_product(), "code", target="x86-64-v4")
+    assert "llvm.fma.v16f32" not in ferrule._inspect(one_product(), "code", target="x86-64-v3")
     model = ferrule.compile(mlp(), target="x86-64-v3")
     assert "x86-64-v3" in model.report.target
     assert_close(model.run(FEEDS), reference(mlp(), FEEDS))
@@ -82,6 +83,69 @@ def test_opt_level(cache_dir):
         compiled.add(frozenset(file.read_bytes() for file in cache_dir.rglob("*") if file.is_file()))
         ferrule.clear_cache()
     assert len(compiled) == 2
+
+
+def tilings(**options):
+    """How many ways to run the model's kernels are compiled for a GPU."""
+    return ferrule._inspect(one_product(), "code", **CUDA, precision="f16", **options).count("// kernel ")
+
+
+def one_product():
+    graph = ferrule.Graph()
+    x = graph.input("x", ["rows", 256])
+    graph.output("y", x @ graph.constant(normal(256, 256)) - x)
+    return graph
+
+
+def timed_tilings(capfd, **options):
+    if not has_gpu():
+        pytest.skip("no CUDA device")
+    ferrule.compile(one_product(), device="cuda", precision="f16", verbose=True, **options)(normal(256, 256))
+    return len(re.findall(r"x\d+/\d+=", capfd.readouterr().err))
+
+
+def test_effort():
+    assert tilings(effort=0) < tilings(effort=1)
+
+
+def test_autotune_level():
+    assert tilings(effort=0, autotune_level=0) < tilings(effort=0, autotune_level=1)
+
+
+def test_exhaustive_tiling_search():
+    assert tilings() < tilings(exhaustive_tiling_search=True)
+
+
+def test_tuning_persists_until_a_deeper_request(capfd):
+    assert timed_tilings(capfd) == 0
+    shortlist = timed_tilings(capfd, effort=2)
+    assert shortlist > 1
+    assert timed_tilings(capfd, effort=2) == 0
+    assert timed_tilings(capfd, exhaustive_tiling_search=True) > shortlist
+
+
+def test_disable_device_graph():
+    if not has_gpu():
+        pytest.skip("no CUDA device")
+    import torch
+
+    def launches_a_graph(**options):
+        model = ferrule.compile(mlp(), device="cuda", **options)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            assert_close(model.run(FEEDS), reference(mlp(), FEEDS))
+        return any("GraphLaunch" in event.name for event in profile.events())
+
+    assert launches_a_graph()
+    assert not launches_a_graph(disable_device_graph=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("effort", 2), ("autotune_level", 1), ("exhaustive_tiling_search", True), ("disable_device_graph", True)],
+)
+def test_the_cpu_refuses_what_it_cannot_honour(name, value):
+    with pytest.raises(ferrule.OptionError, match=rf"{name}.*cuda"):
+        ferrule.compile(mlp(), **{name: value})
 
 
 def test_verbose(capfd):
