@@ -48,7 +48,10 @@ class BodyBuilder {
   /// Outer axes run in the target's memory order.
   Exprs lay_out_loops(const Place& target) {
     const Exprs inner = group_.inner.value_or(Exprs{});
-    Exprs order = passes::in_memory_order(coordinates_of(group_.value->shape()), target.innermost);
+    // A scatter's updates need not have the axes of its target.
+    const bool has_own_axes = group_.owner && group_.owner->rank() != group_.value->rank();
+    Exprs order = coordinates_of(group_.value->shape());
+    if (!has_own_axes) order = passes::in_memory_order(order, target.innermost);
     std::erase_if(order, [&](Expr along) { return along == 0 || std::ranges::count(inner, along) > 0; });
     kernel().kind = group_.inner ? Kernel::Kind::row : Kernel::Kind::loop;
     kernel().outer_axes = static_cast<int>(order.size());
