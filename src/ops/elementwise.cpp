@@ -71,9 +71,17 @@ Value small_float_code(Builder& b, Value x, DType to) {
   return where(b, is_nan(b, x), format.nan_code >= 0 ? format.nan_code : format.sign_bit(), code);
 }
 
+// As in `ml_dtypes`, an integer out of range wraps, and a float out of range gives 0.
+Value small_integer_code(Builder& b, Value x, DType to) {
+  if (is_float(x->dtype())) {
+    const Value is_above = less(b, to_double(lowest_of(to), to) - 1, x);
+    x = where(b, map(b, Scalar::bit_and, {is_above, less(b, x, to_double(highest_of(to), to) + 1)}), x, 0);
+  }
+  return map(b, Scalar::bit_and, {cast(b, x, DType::i32), (1 << bits_of(to)) - 1});
+}
+
 Value narrow(Builder& b, Value x, DType to) {
-  const Value code = is_float(to) ? small_float_code(b, cast(b, x, DType::f32), to)
-                                  : map(b, Scalar::bit_and, {cast(b, x, DType::i32), (1 << bits_of(to)) - 1});
+  const Value code = is_float(to) ? small_float_code(b, cast(b, x, DType::f32), to) : small_integer_code(b, x, to);
   return bitcast(b, cast(b, code, DType::u8), to);
 }
 
@@ -112,11 +120,10 @@ Value sigmoid(Builder& b, Value x) { return div(b, 1, add(b, exp(b, neg(b, x)), 
 Value silu(Builder& b, Value x) { return mul(b, x, sigmoid(b, x)); }
 
 Value gelu(Builder& b, Value x, bool tanh_approximation) {
-  const Value step =
-      tanh_approximation
-          ? tanh(b, mul(b, mul(b, x, std::sqrt(2 / std::numbers::pi)), add(b, mul(b, mul(b, x, x), 0.044715), 1)))
-          : map(b, Scalar::erf, {mul(b, x, std::sqrt(0.5))});
-  return mul(b, mul(b, x, 0.5), add(b, step, 1));
+  if (!tanh_approximation) return mul(b, mul(b, x, 0.5), add(b, map(b, Scalar::erf, {mul(b, x, std::sqrt(0.5))}), 1));
+  // (1 + tanh(u)) / 2 is the sigmoid of 2u, which does not cancel for negative u.
+  const Value doubled = mul(b, mul(b, x, std::sqrt(8 / std::numbers::pi)), add(b, mul(b, mul(b, x, x), 0.044715), 1));
+  return mul(b, x, sigmoid(b, doubled));
 }
 
 }  // namespace ferrule::ir

@@ -108,7 +108,13 @@ Value softmax(Builder& b, Value x, Int axis) {
 Value log_softmax(Builder& b, Value x, Int axis) {
   const Value wide = widened(b, x);
   const Value shifted = sub(b, wide, reduce(b, Scalar::max, wide, {axis}, true));
-  return cast(b, sub(b, shifted, log(b, reduce(b, Scalar::add, exp(b, shifted), {axis}, true))), x->dtype());
+  // The largest element adds exactly 1 to the sum, and would round the others away. So they are summed without it, and
+  // what adding it loses is put back after the logarithm.
+  const Value is_peak = equal(b, shifted, 0);
+  const Value ties = sub(b, reduce(b, Scalar::add, cast(b, is_peak, wide->dtype()), {axis}, true), 1);
+  const Value rest = add(b, reduce(b, Scalar::add, where(b, is_peak, 0, exp(b, shifted)), {axis}, true), ties);
+  const Value sum = add(b, rest, 1);
+  return cast(b, sub(b, shifted, add(b, log(b, sum), div(b, sub(b, rest, sub(b, sum, 1)), sum))), x->dtype());
 }
 
 Value layer_norm(Builder& b, Value x, Int first_axis, double epsilon) {
