@@ -22,7 +22,31 @@ double tolerance_for(const ir::Graph& graph, Precision precision) {
   return precision == Precision::f16 || uses(DType::f16) ? 1e-2 : 1e-4;
 }
 
-Verification compare(const Tensor& actual, const Tensor& expected, double tolerance, Precision precision) {
+bool has_infinity(const Tensor& tensor) {
+  for (Int i = 0, size = is_float(tensor.dtype()) ? tensor.size() : 0; i < size; ++i) {
+    if (std::isinf(element(tensor, i).real)) return true;
+  }
+  return false;
+}
+
+/// Marks the nodes that an infinity may reach which was given on purpose, as those of masks are.
+std::vector<bool> given_infinities(const ir::Graph& graph, const Tensors& inputs) {
+  std::vector<bool> is_marked(graph.nodes().size());
+  for (std::size_t i = 0; i < inputs.size(); ++i) is_marked[graph.inputs[i]->id] = has_infinity(inputs[i]);
+  for (const ir::Node& node : graph.nodes()) {
+    const auto* value = node.find<Tensor>("value");
+    const auto* fill = node.find<double>("fill");
+    const bool passes_it_on = !node.is(ir::op::softmax) && !node.is(ir::op::reduce);
+    if ((value && has_infinity(*value)) || (fill && std::isinf(*fill)) ||
+        (passes_it_on && std::ranges::any_of(node.inputs, [&](ir::Value input) { return is_marked[input->id]; }))) {
+      is_marked[node.id] = true;
+    }
+  }
+  return is_marked;
+}
+
+Verification compare(const Tensor& actual, const Tensor& expected, double tolerance, Precision precision,
+                     bool may_be_infinite) {
   if (actual.shape() != expected.shape()) return {.verdict = Verdict::differs, .error = INFINITY};
   const DType dtype = expected.dtype();
   const bool is_in_half = is_half(dtype) || (is_float(dtype) && precision != Precision::f32);
@@ -35,7 +59,7 @@ Verification compare(const Tensor& actual, const Tensor& expected, double tolera
     const double wanted = to_double(element(expected, i), dtype);
     has_nan |= std::isnan(got);
     // In a model that is itself in half precision, the reference overflows too.
-    overflows |= is_in_half && std::isinf(got) && (std::isfinite(wanted) || (is_half(dtype) && got > 0));
+    overflows |= is_in_half && std::isinf(got) && (std::isfinite(wanted) || (is_half(dtype) && !may_be_infinite));
     if (std::isfinite(wanted)) magnitude += wanted * wanted;
     if (got != wanted && !(std::isnan(got) && std::isnan(wanted))) difference += (got - wanted) * (got - wanted);
   }
@@ -67,8 +91,10 @@ Verification check_outputs(const ir::Graph& graph, const Tensors& inputs, const 
   const Tensors actual = compiler.compile(graph)->run(inputs, states, {});
 
   Verification all{.tolerance = tolerance_for(graph, options.precision())};
+  const std::vector<bool> may_be_infinite = given_infinities(graph, inputs);
   for (std::size_t i = 0; i < expected.size(); ++i) {
-    const Verification one = compare(actual[i], expected[i], all.tolerance, options.precision());
+    const Verification one = compare(actual[i], expected[i], all.tolerance, options.precision(),
+                                     may_be_infinite[graph.outputs[i].value->id]);
     if (one.verdict != Verdict::agrees) return {one.verdict, graph.outputs[i].value->source, one.error, all.tolerance};
     all.error = std::max(all.error, one.error);
   }

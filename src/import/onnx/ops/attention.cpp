@@ -97,6 +97,25 @@ Value repeat_heads(Builder& b, Value x, Expr heads) {
   return reshape(b, broadcast_to(b, spread, with_extent(spread->shape(), 2, times)), with_extent(x->shape(), 1, heads));
 }
 
+/// Attention whose scores and probabilities each pass through a subgraph.
+Item flexible_attention(Call& call) {
+  Builder& b = call.b;
+  const Value q = input_of_rank(call, 0, 4);
+  const DType real = type_attribute(call, "softmax_precision", widened(b, q)->dtype());
+  const auto modified = [&](Text name, Value x) {
+    if (!call.has_attribute(name)) return x;
+    const Items results = call.call_graph(b, call.graph(name), {x});
+    if (results.size() != 1 || !results[0].value) fail("'{}' must give one tensor", name);
+    return broadcast_to(b, results[0].value, x->shape());
+  };
+  AttentionOptions options;
+  if (call.has_attribute("scale")) options.scale = call.real("scale");
+  const Value scores = attention_logits(b, cast(b, q, real), cast(b, input_of_rank(call, 1, 4), real), options);
+  const Value weights = modified("prob_mod", softmax(b, modified("score_mod", scores), -1));
+  const Value v = repeat_heads(b, cast(b, input_of_rank(call, 2, 4), real), q->extent(1));
+  return cast(b, matmul(b, weights, v), q->dtype());
+}
+
 /// The recurrent form: the state [batch, heads, key width, value width] decays, and takes one outer product a step.
 Item linear_attention(Call& call) {
   Builder& outer = call.b;
@@ -179,6 +198,7 @@ OpRows attention_ops() {
       {"Attention", convert_attention},
       {"LinearAttention", linear_attention},
       {"RotaryEmbedding", rotary_embedding},
+      {"ai.onnx.preview::FlexAttention", flexible_attention},
   };
 }
 

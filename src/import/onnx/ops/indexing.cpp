@@ -32,12 +32,25 @@ Item gather_nd(Call& call) {
   return gather_at(call.b, call.input(0), shape, places);
 }
 
-std::optional<Scalar> combination(Call& call) {
-  const Text name = call.choice("reduction", {"none", "add", "mul", "max", "min"});
-  if (call.input(0)->dtype() == DType::boolean && name != "none") {
-    return name == "add" || name == "max" ? Scalar::max : Scalar::min;
-  }
-  return scalar_named(name);
+/// The data counts as one term. Integers round down.
+Value scattered_mean(Builder& b, Value data, Value updates, const Places& places) {
+  const DType wide = is_float(data->dtype())       ? widened(b, data)->dtype()
+                     : data->dtype() == DType::u64 ? DType::u64
+                                                   : DType::i64;
+  Value sum = scatter_at(b, cast(b, data, wide), cast(b, updates, wide), places, Scalar::add);
+  const Value count =
+      scatter_at(b, full(b, data->shape(), 1, wide), full(b, updates->shape(), 1, wide), places, Scalar::add);
+  if (wide == DType::i64) sum = where(b, less(b, sum, 0), sub(b, sum, sub(b, count, 1)), sum);
+  return cast(b, div(b, sum, count), data->dtype());
+}
+
+Value scattered(Call& call, Value updates, const Places& places) {
+  const Value data = call.input(0);
+  const Text name = call.choice("reduction", {"none", "add", "mul", "max", "min", "mean"});
+  if (name == "mean") return scattered_mean(call.b, data, updates, places);
+  std::optional<Scalar> combine = scalar_named(name);
+  if (combine && data->dtype() == DType::boolean) combine = name == "add" || name == "max" ? Scalar::max : Scalar::min;
+  return scatter_at(call.b, data, updates, places, combine);
 }
 
 Value updates_of_shape(Call& call, const Shape& shape) {
@@ -50,7 +63,7 @@ Value updates_of_shape(Call& call, const Shape& shape) {
 
 Item scatter_nd(Call& call) {
   const auto [shape, places] = select_by_tuples(call, call.input(0), call.input(1), 0);
-  return scatter_at(call.b, call.input(0), updates_of_shape(call, shape), places, combination(call));
+  return scattered(call, updates_of_shape(call, shape), places);
 }
 
 Item scatter_elements(Call& call) {
@@ -62,7 +75,7 @@ Item scatter_elements(Call& call) {
   }
   Places places = places_of(coordinates_of(indices->shape()));
   places[axis] = indices;
-  return scatter_at(call.b, data, updates_of_shape(call, indices->shape()), places, combination(call));
+  return scattered(call, updates_of_shape(call, indices->shape()), places);
 }
 
 Item tensor_scatter(Call& call) {

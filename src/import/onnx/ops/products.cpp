@@ -12,8 +12,8 @@ Value scaled(Builder& b, Value x, double factor) {
 Item gemm(Call& call) {
   Builder& b = call.b;
   const auto operand = [&](std::size_t i, Text flag) {
-    if (call.input(i)->rank() != 2) fail("input {} must be a matrix, not {}", i, to_string(call.input(i)->type));
-    return call.flag(flag) ? transpose(b, call.input(i), {1, 0}) : call.input(i);
+    const Value x = i == 0 && call.opset >= 29 ? call.input(i) : input_of_rank(call, i, 2);
+    return call.flag(flag) && x->rank() > 1 ? move_axis(b, x, -1, -2) : x;
   };
   const Value product = scaled(b, matmul(b, operand(0, "transA"), operand(1, "transB")), call.real("alpha", 1));
   const double beta = call.real("beta", 1);

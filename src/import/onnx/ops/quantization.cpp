@@ -65,7 +65,7 @@ Quantized quantized_to_fit(Builder& b, Value x) {
   const Ints all = axis_range(0, x->rank());
   const Value low = minimum(b, reduce(b, Scalar::min, x, all), 0);
   const Value high = maximum(b, reduce(b, Scalar::max, x, all), 0);
-  const Value scale = div(b, where(b, equal(b, low, high), 1, sub(b, high, low)), 255);
+  const Value scale = where(b, equal(b, low, high), 1, div(b, sub(b, high, low), 255));
   const Value zero_point = quantized(b, neg(b, div(b, low, scale)), nullptr, DType::u8);
   return {quantized(b, div(b, x, scale), zero_point, DType::u8), scale, zero_point};
 }

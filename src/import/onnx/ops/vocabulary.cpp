@@ -112,6 +112,8 @@ Value per_channel(Builder& b, Value vector, Value x) {
 Value pick(Builder& b, Value x, Int axis, Expr position) { return squeeze(b, slice(b, x, axis, position, 1), axis); }
 
 Value pick(Builder& b, Value x, Int axis, Value position) {
+  // The body of a loop over an empty axis never runs, but is built for its shapes.
+  if (x->extent(checked_axis(axis, x->rank())) == 0) x = pad_axis(b, x, axis, 0, 1);
   const auto known = uniform_value(position);
   return known ? pick(b, x, axis, Expr(known->integer)) : take(b, x, position, axis);
 }
