@@ -258,3 +258,11 @@ def test_bad_variable_is_named(monkeypatch):
     monkeypatch.setenv("FERRULE_THREADS", "many")
     with pytest.raises(ferrule.OptionError, match=r"FERRULE_THREADS.*many"):
         ferrule.compile(mlp())
+
+
+def test_scan_unroll_max_length():
+    layer = node("RNN", ["x", "w", "w"], "y")
+    model = onnx_model([layer], [tensor("x", [3, 1, 4])], [tensor("y", [3, 1, 1, 4])], {"w": normal(1, 4, 4)})
+    for limit, is_looped in ((3, False), (2, True)):
+        kernels = ferrule.compile(model, scan_unroll_max_length=limit).report.kernels
+        assert any(kernel.kind == "host" for kernel in kernels) == is_looped

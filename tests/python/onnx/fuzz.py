@@ -27,8 +27,7 @@ def random_model(seed):
                 g.values.append(value)
                 made.append(value)
     # Most values that other nodes read stay inside, so that they can fuse.
-    read = {name for node in g.nodes for name in node.input}
-    return g.finish([value for value in made if value.name not in read or value is made[-1] or g.chance(0.1)])
+    return g.finish([value for value in made if value.name not in g.read or value is made[-1] or g.chance(0.1)])
 
 
 def check(seed, device):

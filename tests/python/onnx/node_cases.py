@@ -11,14 +11,44 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
+from onnx.reference import ReferenceEvaluator
 
 import ferrule
 from workers import print_failures, run_isolated
 
 # These expect the numbers of NumPy's generator. test_random.py checks their distributions instead.
 NUMPY_STREAM = re.compile(r"test_(bernoulli.*|training_dropout(_default)?(_mask)?)")
+
+
+def in_onnx_runtime(model, inputs):
+    onnxruntime.set_default_logger_severity(3)
+    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    return session.run(None, {info.name: x for info, x in zip(model.graph.input, inputs, strict=True)})
+
+
+def in_double_precision(model, inputs):
+    """`onnx.reference` computes in the types that it is fed."""
+    wide = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in inputs]
+    results = ReferenceEvaluator(model).run(
+        None, {info.name: x for info, x in zip(model.graph.input, wide, strict=True)}
+    )
+    return [y.astype(inputs[0].dtype) for y in results]
+
+
+# Where a case's stored result does not follow from its model, another reference judges, at the same tolerance.
+DISPUTED = {
+    # It counts the overhang of `ceil_mode` as padding, which ONNX Runtime and PyTorch do not.
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": in_onnx_runtime,
+    # Adding 1 rounds the stored result away, in `onnx.reference` too. The cases that are not expanded pass.
+    "test_logsoftmax_small_log_probability_float(32|64)_.*_expanded(_ver18)?": in_onnx_runtime,
+    # The stored result has rounding errors that are larger than the tolerance.
+    "test_dft_inverse(_opset19)?": in_double_precision,
+    # It rounds to f16 after every node, and fused code does not.
+    "test_attention_4d_causal_fp16_expanded": in_onnx_runtime,
+}
 
 
 @functools.cache
@@ -61,20 +91,23 @@ def compare(actual, expected, case):
 
 
 def check(case, device):
+    source = case.model or onnx.load(Path(case.model_dir) / "model.onnx")
+    judge = next((judge for names, judge in DISPUTED.items() if re.fullmatch(names, case.name)), None)
     try:
-        model = ferrule.compile(case.model or Path(case.model_dir) / "model.onnx", device=device, threads=1)
-        for inputs, outputs in data_sets(case):
-            results = model(*map(as_array, inputs))
+        model = ferrule.compile(source, device=device, threads=1)
+        for given, outputs in data_sets(case):
+            inputs = list(map(as_array, given))
+            results = model(*inputs)
             if NUMPY_STREAM.fullmatch(case.name):
                 return "random", ""
-            for actual, expected in zip(results.values(), outputs, strict=True):
+            for actual, expected in zip(results.values(), judge(source, inputs) if judge else outputs, strict=True):
                 compare(actual, as_array(expected), case)
     except ferrule.ModelError as error:
         is_listed = any(re.fullmatch(names, case.name) and reason in str(error) for names, reason in listed_refusals())
         return ("refused" if is_listed else "unlisted"), str(error)
     except (ferrule.Error, AssertionError) as error:
         return "wrong", str(error)
-    return "passed", ""
+    return ("disputed" if judge else "passed"), ""
 
 
 def main():

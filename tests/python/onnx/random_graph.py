@@ -93,6 +93,7 @@ class RandomGraph(random.Random):
         self.runs = self.choice((1, 3, 3))
         self.allows_empty = self.chance(0.25)
         self.nodes, self.inputs, self.constants, self.values = [], [], [], []
+        self.read = set()
 
     def chance(self, probability):
         return self.random() < probability
@@ -149,6 +150,7 @@ class RandomGraph(random.Random):
             is_exact = not rounds and is_coarse and all(x.is_exact for x in read)
             values.append(Value(name, arrays, is_exact or arrays[0].dtype.kind != "f"))
         self.nodes.append(node)
+        self.read.update(x.name for x in read)
         return values
 
     def add(self, op, *operands, **attributes):
@@ -156,8 +158,7 @@ class RandomGraph(random.Random):
 
     def finish(self, outputs):
         """The model, and each run's feeds and expected results."""
-        read = {name for node in self.nodes for name in node.input}
-        inputs = [value for value in self.inputs if value.name in read]
+        inputs = [value for value in self.inputs if value.name in self.read]
         model = model_of(self.nodes, inputs, self.constants, [value.name for value in outputs])
         return model, [
             tuple({value.name: value.arrays[run] for value in values} for values in (inputs, outputs))
