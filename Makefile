@@ -40,7 +40,7 @@ test: build $(VENV)/test.installed $(if $(SYSTEM_NVRTC),,$(VENV)/nvrtc.installed
 		ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(PYTHON) -m pytest --numprocesses $(JOBS)
 
-# For example: make bench ARGS="--models minilm bert --openvino"
+# For example: make bench ARGS="minilm bert:1x512 --threads 4"
 bench: build $(VENV)/bench.installed
 	$(PYTHON) bench/run.py $(ARGS)
 

@@ -23,9 +23,18 @@ TRANSFORMERS: dict[str, tuple[str, str, dict[str, int]]] = {
     "gpt2": ("GPT2Model", "openai-community/gpt2", {}),
     "vit": ("ViTForImageClassification", "google/vit-base-patch16-224", {"num_labels": 1000}),
     "whisper": ("WhisperModel", "openai/whisper-tiny", {}),
+    "distilbert": ("DistilBertModel", "distilbert/distilbert-base-uncased", {}),
+    "mpnet": ("MPNetModel", "sentence-transformers/all-mpnet-base-v2", {}),
+    "dinov2": ("Dinov2Model", "facebook/dinov2-small", {"hidden_size": 384, "num_attention_heads": 6}),
 }
 TIMM_CHECKPOINTS = {"resnet18": "resnet18.a1_in1k", "resnet50": "resnet50.a1_in1k"}
-TORCHVISION_NAMES = {"mobilenetv2": "mobilenet_v2", "convnext": "convnext_tiny"}
+TORCHVISION_NAMES = {
+    "mobilenetv2": "mobilenet_v2",
+    "convnext": "convnext_tiny",
+    "efficientnet": "efficientnet_b0",
+    "regnet": "regnet_y_1_6gf",
+    "densenet": "densenet121",
+}
 
 # Trained residual branches are small beside the trunk. At full scale a random network amplifies rounding errors.
 RESIDUAL_SCALE = 0.2

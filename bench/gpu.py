@@ -40,10 +40,16 @@ def median_milliseconds(launch: Callable[[], object], seconds: float) -> float:
     return statistics.median(time_calls(call, seconds, WARMUP_CALLS))
 
 
-def time_pytorch(module: torch.nn.Module, feeds: Feeds, precision: str, seconds: float) -> float:
+def time_pytorch(
+    module: torch.nn.Module,
+    feeds: Feeds,
+    precision: str,
+    seconds: float,
+    prepare: Callable[[torch.nn.Module], torch.nn.Module] = lambda module: module,
+) -> float:
     """PyTorch at its best: channels last, tuned convolutions, inputs already in its type, and no mask to apply."""
     dtype = TORCH_TYPES[precision]
-    module = copy.deepcopy(module).to("cuda", dtype, memory_format=torch.channels_last)
+    module = prepare(copy.deepcopy(module).to("cuda", dtype, memory_format=torch.channels_last))
     inputs = [
         None if name == "attention_mask" else torch_input(tensor, dtype) for name, tensor in on_gpu(feeds).items()
     ]

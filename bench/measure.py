@@ -19,10 +19,12 @@ Engine = Callable[[Feeds], NDArray[Any]]
 TOLERANCES = {"f32": 1e-4, "f16": 1e-2, "bf16": 8e-2}
 
 
-def onnx_runtime(model: Model, path: Path, threads: int = 0) -> Engine:
+def onnx_runtime(model: Model, path: Path, threads: int = 0, sizes: dict[str, int] | None = None) -> Engine:
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads
     settings.log_severity_level = 3
+    for symbol, size in (sizes or {}).items():
+        settings.add_free_dimension_override_by_name(symbol, size)
     session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
     return lambda feeds: session.run([model.output], feeds)[0]
 
@@ -36,13 +38,13 @@ def relative_l2(actual: NDArray[Any], expected: NDArray[Any]) -> float:
     return error if np.isfinite(error) else float("inf")
 
 
-def time_calls(call: Callable[[], object], seconds: float, warmup: int = 1) -> list[float]:
-    """The milliseconds of each call, for about `seconds` and at least three calls."""
+def time_calls(call: Callable[[], object], seconds: float, warmup: int = 1, least: int = 3) -> list[float]:
+    """The milliseconds of each call, for about `seconds` and at least `least` calls."""
     for _ in range(warmup):
         call()
     times: list[float] = []
     deadline = time.perf_counter() + seconds
-    while (start := time.perf_counter()) < deadline or len(times) < 3:
+    while (start := time.perf_counter()) < deadline or len(times) < least:
         call()
         times.append(1e3 * (time.perf_counter() - start))
     return times

@@ -62,6 +62,13 @@ MODELS = {
         Model("whisper", ("input_features",), "last_hidden_state", (80, 3000)),
         Model("mobilenetv2", ("pixel_values",), "logits", _IMAGE),
         Model("convnext", ("pixel_values",), "logits", _IMAGE),
+        # No kernel was tuned for these.
+        Model("distilbert", ("input_ids", "attention_mask"), "last_hidden_state"),
+        Model("mpnet", ("input_ids", "attention_mask"), "last_hidden_state"),
+        Model("dinov2", ("pixel_values",), "last_hidden_state", _IMAGE),
+        Model("efficientnet", ("pixel_values",), "logits", _IMAGE),
+        Model("regnet", ("pixel_values",), "logits", _IMAGE),
+        Model("densenet", ("pixel_values",), "logits", _IMAGE),
     )
 }
 
@@ -83,6 +90,28 @@ def onnx_file(model: Model, origin: str, *, random_weights: bool = False) -> Pat
         command = [sys.executable, str(Path(__file__).with_name("export.py")), model.name, origin, str(path)]
         subprocess.run([*command, *(["--random-weights"] if random_weights else [])], check=True)
     return path
+
+
+def quantized_file(model: Model, path: Path) -> Path:
+    """ONNX Runtime's own quantization: dynamic for text, and QDQ for images.
+
+    Weights get 7 bits, since without VNNI both peers would otherwise saturate and give other results.
+    """
+    from onnxruntime import quantization
+
+    class Samples(quantization.CalibrationDataReader):  # type: ignore[misc]
+        remaining = iter([model.feeds(2, seed=seed) for seed in range(2)])
+
+        def get_next(self) -> Feeds | None:
+            return next(self.remaining, None)
+
+    target = path.with_name(f"{path.stem}-int8.onnx")
+    settings = {"per_channel": True, "reduce_range": True, "weight_type": quantization.QuantType.QInt8}
+    if not target.exists() and model.is_text:
+        quantization.quantize_dynamic(path, target, op_types_to_quantize=["MatMul"], **settings)
+    elif not target.exists():
+        quantization.quantize_static(path, target, Samples(), activation_type=quantization.QuantType.QUInt8, **settings)
+    return target
 
 
 def onnx_files(

@@ -1,85 +1,132 @@
-"""Times Ferrule beside ONNX Runtime, and optionally OpenVINO, on the CPU in f32. Checks the outputs first."""
+"""Times Ferrule beside ONNX Runtime and OpenVINO on the CPU, taking turns. Checks the outputs first.
+
+Ferrule keeps its sizes symbolic. The peers get them fixed, and ONNX Runtime counts with whichever of the two is faster.
+"""
 
 from __future__ import annotations
 
 import argparse
 import functools
+import json
 import statistics
 import sys
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import ferrule
 from measure import TOLERANCES, Engine, Table, onnx_runtime, relative_l2, time_calls
-from models import Feeds, Model, add_selection_arguments, selected_files
+from models import EXPORTERS, MODELS, Feeds, Model, onnx_file, quantized_file
 
 # An engine's threads spin for a while after its last run, and would slow the next engine's first runs.
 SETTLING_SECONDS = 0.1
 
+_MAIN = "minilm:1x16 minilm minilm:32x128 bert bert:1x512 gpt2 vit whisper resnet18 resnet50 mobilenetv2 convnext"
+SUITES = {
+    "main": _MAIN.split(),
+    "untuned": ["distilbert", "mpnet", "dinov2", "efficientnet", "regnet", "densenet"],
+    "quantized": ["minilm", "bert", "resnet50"],
+}
 
-def open_vino(model: Model, path: Path, threads: int, feeds: Feeds) -> Engine:
+
+@dataclass(frozen=True)
+class Case:
+    label: str
+    model: Model
+    batch: int
+    length: int
+
+    @staticmethod
+    def named(text: str) -> Case:
+        name, _, sizes = text.partition(":")
+        batch, _, length = sizes.partition("x")
+        return Case(text, MODELS[name], int(batch or 1), int(length or 128))
+
+
+def open_vino(model: Model, path: Path, threads: int, feeds: Feeds, precision: str) -> Engine:
     # Importing the package would also start its model converter, which reports usage over the network.
     sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
     import openvino
 
     core = openvino.Core()
     network = core.read_model(path)
-    network.reshape({name: list(array.shape) for name, array in feeds.items()})  # It is fastest with fixed sizes.
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    network.reshape({name: list(array.shape) for name, array in feeds.items()})
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "LATENCY"}
     request = core.compile_model(network, "CPU", settings).create_infer_request()
-    return lambda feeds: request.infer(feeds)[model.output]
+    return lambda feeds: request.infer(feeds, share_inputs=True, share_outputs=True)[model.output]
 
 
-def take_turns(engines: list[Engine], feeds: Feeds, rounds: int, seconds: float) -> list[list[float]]:
-    """Each engine's times. Turns spread the machine's changes of speed over all of them."""
-    times: list[list[float]] = [[] for _ in engines]
+def take_turns(engines: dict[str, Engine], feeds: Feeds, rounds: int, seconds: float) -> dict[str, float]:
+    """Each engine's median time. Turns spread the machine's changes of speed over all of them."""
+    times: dict[str, list[float]] = {name: [] for name in engines}
     for _ in range(rounds):
-        for engine, samples in zip(engines, times, strict=True):
+        for name, engine in engines.items():
             time.sleep(SETTLING_SECONDS)
-            samples += time_calls(functools.partial(engine, feeds), seconds / rounds)
+            times[name] += time_calls(functools.partial(engine, feeds), seconds / rounds, least=1)
+    return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def compare(case: Case, arguments: argparse.Namespace, table: Table) -> dict[str, float]:
+    """Adds a row to the table, and gives each engine's milliseconds."""
+    model, threads, precision = case.model, arguments.threads, arguments.precision
+    feeds = model.feeds(case.batch, case.length)
+    path = onnx_file(model, arguments.origin, random_weights=arguments.random_weights)
+    expected = onnx_runtime(model, path)(feeds)
+    if precision == "int8":
+        path, precision = quantized_file(model, path), "f32"
+    compiled = ferrule.compile(path, device="cpu", precision=precision, threads=threads, cache_dir="")
+    engines: dict[str, Engine] = {"Ferrule": lambda feeds: compiled.run(feeds)[model.output]}
+    if precision == "f32":
+        engines["ONNX Runtime"] = onnx_runtime(model, path, threads)
+        engines["fixed"] = onnx_runtime(model, path, threads, {"batch": case.batch, "sequence": case.length})
+    if not arguments.no_openvino:
+        engines["OpenVINO"] = open_vino(model, path, threads, feeds, precision)
+    error, *peer_errors = (relative_l2(engine(feeds), expected) for engine in engines.values())
+
+    times = take_turns(engines, feeds, arguments.rounds, arguments.seconds)
+    if "fixed" in times:
+        times["ONNX Runtime"] = min(times["ONNX Runtime"], times.pop("fixed"))
+    cells = (f"{times[name]:.2f}" if name in times else "" for name in ("Ferrule", "ONNX Runtime", "OpenVINO"))
+    errors = (f"{error:.1e}", f"{peer_errors[-1]:.1e}")
+    table.row(case.label, *errors, f"{compiled.report.compile_seconds:.2f}", *cells, f"{speed_up(times):.2f}x")
+    if error > (TOLERANCES["f32"] if arguments.precision == "f32" else 2 * peer_errors[-1]):
+        raise ValueError("the outputs are too far from ONNX Runtime's in f32")
     return times
 
 
-def compare(model: Model, path: Path, arguments: argparse.Namespace, table: Table) -> bool:
-    """Adds a row to the table, and says whether the outputs match."""
-    feeds = model.feeds(arguments.batch, arguments.length)
-    compiled = ferrule.compile(path, device="cpu", precision="f32", threads=arguments.threads)
-    engines = [lambda feeds: compiled.run(feeds)[model.output], onnx_runtime(model, path, arguments.threads)]
-    if arguments.openvino:
-        engines.append(open_vino(model, path, arguments.threads, feeds))
-    error = relative_l2(engines[0](feeds), engines[1](feeds))
-
-    times = take_turns(engines, feeds, arguments.rounds, arguments.seconds)
-    medians = [statistics.median(samples) for samples in times]
-    cells = (f"{median:.2f} ({min(samples):.2f})" for median, samples in zip(medians, times, strict=True))
-    table.row(path.stem, f"{error:.1e}", len(compiled.report.kernels), *cells, f"{medians[1] / medians[0]:.2f}x")
-    return error <= TOLERANCES["f32"]
+def speed_up(times: dict[str, float]) -> float:
+    return min(time for name, time in times.items() if name != "Ferrule") / times["Ferrule"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    add_selection_arguments(parser, origins=["dynamo"])
-    parser.add_argument("--batch", type=int, default=1, help="samples in a run")
-    parser.add_argument("--length", type=int, default=128, help="tokens, for text models")
+    parser.add_argument("cases", nargs="*", default=["main"], help=f"MODEL[:BATCHxTOKENS], or {', '.join(SUITES)}")
+    parser.add_argument("--precision", choices=("f32", "bf16", "int8"), default="f32", help="for every engine")
     parser.add_argument("--threads", type=int, default=2, help="for every engine")
-    parser.add_argument("--seconds", type=float, default=3, help="for each engine and model")
+    parser.add_argument("--origin", choices=(*EXPORTERS, "hub"), default="dynamo", help="of the ONNX files")
+    parser.add_argument("--random-weights", action="store_true", help="download nothing")
+    parser.add_argument("--seconds", type=float, default=2, help="for each engine and case")
     parser.add_argument("--rounds", type=int, default=5, help="turns that each engine gets")
-    parser.add_argument("--openvino", action="store_true", help="also time OpenVINO")
+    parser.add_argument("--no-openvino", action="store_true", help="where it is not installed")
+    parser.add_argument("--json", type=Path, help="a file for the times, which chart.py draws")
     arguments = parser.parse_args()
-    files = list(selected_files(arguments))
+    cases = [Case.named(text) for name in arguments.cases for text in SUITES.get(name, [name])]
+    for case in cases:
+        onnx_file(case.model, arguments.origin, random_weights=arguments.random_weights)
 
-    print(f"Median (best) ms: f32, {arguments.threads} threads, batch {arguments.batch}, {arguments.length} tokens\n")
-    names = ["Ferrule", "ONNX Runtime", *(["OpenVINO"] if arguments.openvino else [])]
-    table = Table("model", "rel. L2", "kernels", *(name.rjust(17) for name in names), "speed-up over ORT")
-    failed = []
-    for model, path in files:
+    print(f"Median ms, {arguments.precision}, {arguments.threads} threads. Errors are relative L2 against f32.\n")
+    table = Table("case", "error", "peer's", "compile s", "Ferrule", "ONNX Runtime", "OpenVINO", "speed-up")
+    results, failed = {}, []
+    for case in cases:
         try:
-            if not compare(model, path, arguments, table):
-                failed.append(f"{path.stem}: the outputs differ from ONNX Runtime's")
-        except ferrule.Error as error:
-            failed.append(f"{path.stem}: {error}")
+            results[case.label] = compare(case, arguments, table)
+        except (ferrule.Error, ValueError) as error:
+            failed.append(f"{case.label}: {error}")
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results, indent=1))
     if failed:
         sys.exit("\n".join(failed))
+    print(f"\nGeometric mean over the faster peer: {statistics.geometric_mean(map(speed_up, results.values())):.2f}x")
 
 
 if __name__ == "__main__":

@@ -47,6 +47,10 @@ def export(name: str, array: Any, stream: int | None) -> tuple[object, int | Non
 
     That stream is `stream`. Where it is None and the array is on the GPU, it is the array's own.
     """
+    torch = sys.modules.get("torch")
+    if torch and stream is None and type(array) is torch.Tensor and array.is_cuda and not array.is_neg():
+        # PyTorch's protocol methods take ten times as long, which is a tenth of a small model's run.
+        return torch.to_dlpack(array), torch._C._cuda_getCurrentRawStream(array.get_device()) or DEFAULT_STREAM
     if not hasattr(array, "__dlpack__"):
         raise InputError(f"input '{name}' must be a NumPy array or have __dlpack__, but is a {type(array).__name__}")
     try:

@@ -42,8 +42,10 @@ ir::Graph Compiler::optimize(ir::Graph graph, const passes::Traits& traits) {
   if (traits.has_winograd) run("use Winograd", passes::use_winograd);
   run("decompose", [](const ir::Graph& g) { return ir::decompose(g, {&ir::op::winograd, &ir::op::softmax}); });
   run("simplify", passes::simplify);
+  run("multiply codes", [&](const ir::Graph& g) { return passes::multiply_codes(g, traits); });
   run("recognize attention", [&](const ir::Graph& g) { return passes::recognize_attention(g, traits); });
   run("decompose softmax", [](const ir::Graph& g) { return ir::decompose(g, {&ir::op::winograd}); });
+  run("split reductions", passes::split_long_reductions);
   run("merge siblings", passes::merge_siblings);
   run("simplify", passes::simplify);
   run("arrange operands", [&](const ir::Graph& g) { return passes::arrange_operands(g, traits); });

@@ -7,6 +7,12 @@
 namespace ferrule::cpu {
 namespace {
 
+std::vector<int> lane_range(int first, int count) {
+  std::vector<int> lanes(count);
+  std::iota(lanes.begin(), lanes.end(), first);
+  return lanes;
+}
+
 /// Calls the C library once for each lane, in double precision.
 Operand library_call(Function& f, std::string_view name, const Operands& operands) {
   int lanes = 1;
@@ -145,6 +151,18 @@ Operand to_memory(Function& f, const Operand& value, DType dtype) {
   return f.convert("trunc", f.select(f.compare("fcmp uno", value, value), integer(0x7fc0, i32), rounded), "i16");
 }
 
+Operand narrowed(Function& f, const Operand& value, DType storage) {
+  const int lanes = value.type.lanes;
+  if (storage != DType::bf16 || !f.target.has_bf16_dot || lanes < 16) return to_memory(f, value, storage);
+  if (lanes == 16)
+    return f.reinterpret(f.call("llvm.x86.avx512bf16.cvtneps2bf16.512", {"bfloat", 16}, {value}), {"i16", 16});
+  const auto half = [&](int first) {
+    return narrowed(f, f.shuffle(value, value, lane_range(first, lanes / 2)), storage);
+  };
+  const Operand low = half(0);
+  return f.shuffle(low, half(lanes / 2), lane_range(0, lanes));
+}
+
 Operand constant(Number number, DType dtype) {
   if (is_storage_only(dtype)) return integer(*scalar_tensor(dtype, number).values<std::uint8_t>().data(), i8);
   return is_float(dtype) ? real(number.real, register_type(dtype)) : integer(number.integer, register_type(dtype));
@@ -162,11 +180,8 @@ Operand apply(Function& f, Scalar op, DType from, DType to, const Operands& oper
 Operand across_lanes(Function& f, Scalar op, DType dtype, Operand vector) {
   while (vector.type.lanes > 1) {
     const int half = vector.type.lanes / 2;
-    std::vector<int> low(half);
-    std::vector<int> high(half);
-    std::iota(low.begin(), low.end(), 0);
-    std::iota(high.begin(), high.end(), half);
-    vector = apply(f, op, dtype, dtype, {f.shuffle(vector, vector, low), f.shuffle(vector, vector, high)});
+    const Operand low = f.shuffle(vector, vector, lane_range(0, half));
+    vector = apply(f, op, dtype, dtype, {low, f.shuffle(vector, vector, lane_range(half, half))});
   }
   return vector;
 }

@@ -11,6 +11,8 @@ Type memory_type(DType dtype);
 Type register_type(DType dtype);
 Operand from_memory(Function& f, const Operand& stored, DType dtype);
 Operand to_memory(Function& f, const Operand& value, DType dtype);
+/// For an f32 result that the compiler chose to store in a narrower type, where subnormal numbers may become 0.
+Operand narrowed(Function& f, const Operand& value, DType storage);
 Operand constant(Number number, DType dtype);
 
 Operand apply(Function& f, Scalar op, DType from, DType to, const Operands& operands);

@@ -3,9 +3,13 @@
 // Lanes run along the queries. So keys and values are only ever broadcast, from wherever they lie, and the softmax
 // needs no reduction across lanes. The price is to transpose the block of queries on the way in and its result on the
 // way out.
+//
+// In bf16, a word holds two neighbours along the depth. The second product runs along the keys, so each head's values
+// are first transposed in scratch memory, where they stay for the next task, as do its keys.
 #include <algorithm>
 #include <limits>
 
+#include "cpu/matrix_unit.hpp"
 #include "cpu/schedules.hpp"
 #include "cpu/tile.hpp"
 
@@ -48,16 +52,24 @@ class AttentionSchedule {
         block_(query_vectors * lanes_),
         tile_rows_(target.registers >= 32 ? 8 : 6),
         value_width_(static_cast<int>(*kernel.extents[2].constant())),
-        key_width_(static_cast<int>(*kernel.extents[4].constant())),
+        element_(kernel.buffers[kernel.streams[0].buffer]),
+        key_words_(static_cast<int>(*kernel.extents[4].constant()) / elements_per_word(element_)),
         plain_(lir::vectorize(kernel, std::nullopt, 1)),
         by_query_(lir::vectorize(kernel, 1, block_)),
-        by_column_(lir::vectorize(kernel, 2, lanes_)) {}
+        by_column_(lir::vectorize(kernel, 2, lanes_)),
+        f_(target) {}
 
   Schedule build() {
     const Exprs task_extents{kernel_.extents[0], by_query_.kernel.extents[1]};
-    const int padded_keys_width = round_up(key_width_);
-    const int padded_value_width = round_up(value_width_);
-    f_.loop(f_.begin, f_.end, 1, [&](const Operand& task) {
+    const bool is_narrow = element_ != DType::f32;
+    const Expr padded_keys = sym::round_up(kernel_.extents[3], block_);
+    const int result_rows = (value_width_ + block_ - 1) / block_ * block_;
+    const Expr value_stride = MatrixUnit::row_stride(sym::floor_div(padded_keys, 2));
+    const Expr square_bytes = (padded_keys + tile_rows_ + round_up(key_words_) + result_rows) * (block_ * 4);
+    const Expr key_bytes = padded_keys * (round_up(key_words_) * 4);
+    const Variable packed_head = f_.variable(-1);
+
+    const auto run_task = [&](const Operand& task) {
       BodyEmitter sizes(f_, plain_, 1);
       const Operands position = split_task(f_, sizes, task, task_extents);
       head_ = position[0];
@@ -65,23 +77,57 @@ class AttentionSchedule {
       query_count_ = f_.min(f_.sub(sizes.index(kernel_.extents[1]), first_query_), block_);
       keys_ = sizes.index(kernel_.extents[3]);
       queries_ = f_.scratch;
-      results_ = row_of(queries_, padded_keys_width);
-      scores_ = row_of(results_, padded_value_width);
-
+      results_ = row_of(queries_, round_up(key_words_));
+      scores_ = row_of(results_, result_rows);
       gather_queries();
-      multiply_by_keys();
-      const Operand peak = compute_logits(position[1]);
-      finish(multiply_by_values(peak));
-    });
+      if (!is_narrow) {
+        multiply_rows([&](const Operand& key) { return stream_row(1, key); }, keys_, queries_, key_words_, key_words_,
+                      scores_);
+        return finish(multiply_by_values(compute_logits(position[1])));
+      }
+
+      const Operand pairs = sizes.index(sym::floor_div(padded_keys, 2));
+      const Packed keys{f_.address(f_.scratch, i8, sizes.index(square_bytes)), round_up(key_words_) * 4, keys_,
+                        round_up(key_words_)};
+      const Packed values{f_.address(keys.start, i8, sizes.index(key_bytes)), sizes.index(value_stride), value_width_,
+                          pairs};
+      f_.when(f_.compare("icmp ne", f_.get(packed_head), head_), [&] {
+        pack_keys(keys);
+        pack_values(values);
+      });
+      f_.set(packed_head, head_);
+      multiply_packed(keys, queries_, scores_);
+      const Operand total = pair_weights(compute_logits(position[1]), pairs);
+      multiply_packed(values, scores_, results_);
+      finish(total);
+    };
+    const auto run_tasks = [&] { f_.loop(f_.begin, f_.end, 1, run_task); };
+    MatrixUnit::multiplies(element_, f_.target) ? MatrixUnit::use(f_, run_tasks) : run_tasks();
     return {.llvm_ir = f_.text(),
             .tasks = sym::product(task_extents),
-            .cycles_per_task = (kernel_.extents[3] + 8) * (key_width_ + value_width_ + 16),
-            .scratch_bytes = (kernel_.extents[3] + tile_rows_ + padded_keys_width + padded_value_width) * (block_ * 4)};
+            .cycles_per_task = (kernel_.extents[3] + 8) * (key_words_ + value_width_ + 16),
+            .scratch_bytes = square_bytes + (is_narrow ? key_bytes + value_stride * result_rows : 0),
+            .tasks_that_share = is_narrow ? task_extents[1] : 1};
   }
 
  private:
+  /// Rows in scratch memory, padded with zeros to whole vectors.
+  struct Packed {
+    Operand start;
+    Operand stride;  ///< In bytes.
+    Operand rows;
+    Operand words;
+  };
+
   int round_up(int width) const { return (width + lanes_ - 1) / lanes_ * lanes_; }
-  
+
+  /// A vector from a row of `width` elements, with zeros past its end.
+  Operand load_within(Type type, const Operand& row, const Operand& column, int width) {
+    const Operand from = f_.address(row, type, column);
+    if (width % lanes_ == 0) return f_.load(type.times(lanes_), from);
+    return f_.masked_load(type.times(lanes_), from, f_.less(f_.add(lane_numbers(i64.times(lanes_)), column), width));
+  }
+
   /// Scratch matrices have one column for each query of the block.
   Operand row_of(const Operand& matrix, const Operand& row) { return f_.address(matrix, f32, f_.mul(row, block_)); }
   Operand vector_at(const Operand& row, int column) {
@@ -102,14 +148,9 @@ class AttentionSchedule {
       Operands starts;
       for (int i = 0; i < lanes_; ++i)
         starts.push_back(stream_row(0, f_.add(first_query_, f_.min(f_.add(first, i), f_.sub(query_count_, 1)))));
-      f_.loop(0, key_width_, lanes_, [&](const Operand& column) {
-        const Operand exists = f_.less(f_.add(lane_numbers(i64.times(lanes_)), column), key_width_);
+      f_.loop(0, key_words_, lanes_, [&](const Operand& column) {
         Operands square;
-        for (const Operand& start : starts) {
-          const Operand from = f_.address(start, f32, column);
-          square.push_back(key_width_ % lanes_ == 0 ? f_.load(f32.times(lanes_), from)
-                                                    : f_.masked_load(f32.times(lanes_), from, exists));
-        }
+        for (const Operand& start : starts) square.push_back(load_within(f32, start, column, key_words_));
         square = transposed(f_, square);
         for (int i = 0; i < lanes_; ++i)
           f_.store(square[i], f_.address(row_of(queries_, f_.add(column, i)), f32, first));
@@ -117,19 +158,95 @@ class AttentionSchedule {
     });
   }
 
-  void multiply_by_keys() {
-    f_.loop(0, keys_, tile_rows_, [&](const Operand& first_key) {
+  /// `count` rows times a matrix in scratch memory.
+  void multiply_rows(const std::function<Operand(const Operand&)>& row_at, const Operand& count, const Operand& matrix,
+                     const Operand& words, std::optional<Int> known_words, const Operand& sums) {
+    const Type word = word_type(element_);
+    f_.loop(0, count, tile_rows_, [&](const Operand& first) {
       Operands starts;
-      for (int i = 0; i < tile_rows_; ++i)
-        starts.push_back(stream_row(1, f_.min(f_.add(first_key, i), f_.sub(keys_, 1))));
-      Tile tile(f_, tile_rows_, query_vectors, lanes_);
-      unrolled_loop(f_, key_width_, key_width_, unroll, [&](const Operand& base, int offset) {
+      for (int i = 0; i < tile_rows_; ++i) starts.push_back(row_at(f_.min(f_.add(first, i), f_.sub(count, 1))));
+      Tile tile(f_, element_, tile_rows_, query_vectors);
+      unrolled_loop(f_, words, known_words, unroll, [&](const Operand& base, int offset) {
         tile.accumulate(
-            [&](int key) { return f_.load(f32, f_.address(f_.address(starts[key], f32, base), f32, offset)); },
-            [&](int column) { return vector_at(row_of(row_of(queries_, base), offset), column); });
+            [&](int row) { return f_.load(word, f_.address(f_.address(starts[row], word, base), word, offset)); },
+            [&](int column) {
+              return f_.reinterpret(vector_at(row_of(row_of(matrix, base), offset), column), word.times(lanes_));
+            });
       });
-      tile.store(row_of(scores_, first_key));
+      tile.store(row_of(sums, first));
     });
+  }
+
+  Operand packed_row(const Packed& packed, const Operand& row) {
+    return f_.address(packed.start, i8, f_.mul(row, packed.stride));
+  }
+
+  void multiply_packed(const Packed& packed, const Operand& matrix, const Operand& sums) {
+    if (!MatrixUnit::multiplies(element_, f_.target)) {
+      return multiply_rows([&](const Operand& row) { return packed_row(packed, row); }, packed.rows, matrix,
+                           packed.words, std::nullopt, sums);
+    }
+    f_.loop(0, packed.rows, MatrixUnit::side, [&](const Operand& first) {
+      MatrixUnit::multiply(f_, {element_, packed_row(packed, first), packed.stride, f_.sub(packed.rows, first), matrix,
+                                packed.words, row_of(sums, first)});
+    });
+  }
+
+  void pack_keys(const Packed& keys) {
+    f_.loop(0, keys_, 1, [&](const Operand& key) {
+      const Operand from = stream_row(1, key);
+      for (int word = 0; word < key_words_; word += lanes_) {
+        f_.store(load_within(i32, from, word, key_words_), f_.address(packed_row(keys, key), i32, word));
+      }
+    });
+  }
+
+  Operand word_of(const Operand& low, const Operand& high) {
+    return f_.binary("or", f_.convert("zext", low, "i32"),
+                     f_.binary("shl", f_.convert("zext", high, "i32"), integer(16, i32)));
+  }
+
+  void pack_values(const Packed& values) {
+    const Operand starts = f_.stack(Int{lanes_} * 2 * 8);
+    f_.loop(0, values.words, lanes_, [&](const Operand& first_pair) {
+      f_.loop(0, lanes_ * 2, 1, [&](const Operand& i) {
+        const Operand key = f_.add(f_.mul(first_pair, 2), i);
+        f_.store(f_.select(f_.less(key, keys_), stream_row(2, key), f_.zeros(Int{value_width_} * 2)),
+                 f_.address(starts, pointer, i));
+      });
+      f_.loop(0, value_width_, lanes_, [&](const Operand& column) {
+        const auto row = [&](int i) {
+          return load_within({"i16"}, f_.load(pointer, f_.address(starts, pointer, i)), column, value_width_);
+        };
+        Operands square;
+        for (int i = 0; i < lanes_; ++i) {
+          const Operand even = row(2 * i);
+          square.push_back(word_of(even, row(2 * i + 1)));
+        }
+        square = transposed(f_, square);
+        for (int i = 0; i < lanes_; ++i)
+          f_.store(square[i], f_.address(packed_row(values, f_.add(column, i)), i32, first_pair));
+      });
+    });
+  }
+
+  /// Replaces the logits by words of two keys' weights in bf16, and gives the sum of each query's weights.
+  Operand pair_weights(const Operand& peak, const Operand& pairs) {
+    const Variable total = f_.variable(real(0, peak.type));
+    f_.loop(0, pairs, 1, [&](const Operand& pair) {
+      Operands bits;
+      for (const int i : {0, 1}) {
+        const Operand key = f_.add(f_.mul(pair, 2), i);
+        const Operand logit = f_.load(peak.type, row_of(scores_, f_.min(key, f_.sub(keys_, 1))));
+        const Operand weight = f_.select(f_.less(key, keys_), exponential(f_, f_.binary("fsub", logit, peak)), real(0));
+        f_.set(total, f_.binary("fadd", f_.get(total), weight));
+        // Ties round up. A NaN may be lost here, but is in the total.
+        bits.push_back(f_.add(f_.convert("bitcast", weight, "i32"), integer(0x8000, i32)));
+      }
+      const Operand low = f_.binary("lshr", bits[0], integer(16, i32));
+      f_.store(f_.binary("or", low, f_.binary("and", bits[1], integer(0xffff0000, i32))), row_of(scores_, pair));
+    });
+    return f_.get(total);
   }
 
   /// Replaces the scores by the logits, and gives each query's largest.
@@ -162,7 +279,7 @@ class AttentionSchedule {
         f_.set(total, f_.binary("fadd", f_.get(total), weight));
       });
       const auto multiply = [&](const Operand& first_column, int rows) {
-        Tile tile(f_, rows, query_vectors, lanes_);
+        Tile tile(f_, element_, rows, query_vectors);
         tile.load(row_of(results_, first_column));
         f_.loop(first_key, limit, 1, [&](const Operand& key) {
           const Operand values = f_.address(stream_row(2, key), f32, first_column);
@@ -213,7 +330,8 @@ class AttentionSchedule {
   const int block_;
   const int tile_rows_;
   const int value_width_;
-  const int key_width_;
+  const DType element_;
+  const int key_words_;
   const lir::Vectorized plain_;
   const lir::Vectorized by_query_;
   const lir::Vectorized by_column_;

@@ -20,19 +20,30 @@ class CpuBackend final : public runtime::Backend {
 
   std::string target() const override { return target_.name; }
 
-  // Products always compute in f32. Half precision halves the weights, which is what bounds a few rows' speed.
+  // Products compute in f32 unless the processor multiplies bf16. Half precision then still halves the weights, which
+  // is what bounds a few rows' speed.
   passes::Traits traits() const override {
     const DType narrow = runtime::storage_for(options_.precision());
-return {.activation_storage = [](DType) { return DType::f32; },
-            .weight_storage = [=](DType product) { return product == DType::f32 ? narrow : product; },
-            .panel_width = [target = target_](Int columns) { return panel_width(columns, target); },
-            .fuses_attention =
-                [](DType product, Int key_width, Int value_width) {
-                  return product != DType::f64 && std::min(key_width, value_width) > 0 &&
-                         std::max(key_width, value_width) <= max_head_width;
+    const auto weights = [=](DType product) { return product == DType::f32 ? narrow : product; };
+    const auto activations = [=, has_dot = target_.has_bf16_dot](DType product) {
+      return has_dot && weights(product) == DType::bf16 ? DType::bf16 : DType::f32;
+    };
+    return {
+        .activation_storage = activations,
+        .weight_storage = weights,
+        .panel_for = [target = target_](DType lhs, Int columns) { return panel_for(lhs, columns, target); },
+        // Without VNNI, the only instruction for bytes saturates, and that for 16 bits does not.
+        .integer_operands = target_.has_byte_dot ? std::pair(DType::u8, DType::i8) : std::pair(DType::i16, DType::i16),
+        .operand_alignment = 4,
+        .fuses_attention =
+            [=](DType product, Int key_width, Int value_width) {
+              const bool fills_words =
+                  activations(product) == DType::f32 || (key_width % 2 == 0 && value_width % 2 == 0);
+              return product != DType::f64 && fills_words && std::min(key_width, value_width) > 0 &&
+                     std::max(key_width, value_width) <= max_head_width;
             },
-            // Its transforms magnify the rounding of weights, which half precision cannot afford.
-            .has_winograd = narrow == DType::f32};
+        // Its transforms magnify the rounding of weights, which half precision cannot afford.
+        .has_winograd = narrow == DType::f32};
   }
 
   std::string code(const lir::Program& program) override {
@@ -76,7 +87,7 @@ return {.activation_storage = [](DType) { return DType::f32; },
       case lir::Kernel::Kind::contract: return schedule_contract(kernel, target_);
       case lir::Kernel::Kind::attention: return schedule_attention(kernel, target_);
       case lir::Kernel::Kind::winograd: return schedule_winograd(kernel, target_);
- default: return schedule_loops(kernel, target_);
+      default: return schedule_loops(kernel, target_);
     }
   }
 

@@ -132,7 +132,8 @@ Operand BodyEmitter::load(const lir::Instruction& instruction) {
     return f_.load(type, f_.select(*exists, address(access), fill));
   }
   const Operand loaded = is_plain ? f_.load(type, f_.select(*exists, address(access), f_.zeros(type.bytes())))
-                                  : f_.masked_load(type, stride == 1 ? address(access) : scattered_addresses(access), both(mask_, exists).value_or(integer(1, i1)));
+                                  : f_.masked_load(type, stride == 1 ? address(access) : scattered_addresses(access),
+                                                   both(mask_, exists).value_or(integer(1, i1)));
   const Operand result = from_memory(f_, loaded, stored);
   const bool fills_with_zero = std::bit_cast<Int>(instruction.number.real) == 0 && instruction.number.integer == 0;
   return !exists || fills_with_zero ? result
@@ -181,8 +182,10 @@ Operand BodyEmitter::accumulate(int id, const Operand& total) {
   const lir::Instruction& reduction = body_.kernel.body[id];
   const int operand = reduction.operands.front();
   const lir::Instruction& term = body_.kernel.body[operand];
-  const bool is_fresh_product = term.kind == Kind::scalar && term.op == Scalar::mul && is_float(term.dtype) && !values_.contains(operand);
-  if (reduction.op == Scalar::add && is_fresh_product) return f_.fma(value(term.operands[0]), value(term.operands[1]), total);
+  const bool is_fresh_product =
+      term.kind == Kind::scalar && term.op == Scalar::mul && is_float(term.dtype) && !values_.contains(operand);
+  if (reduction.op == Scalar::add && is_fresh_product)
+    return f_.fma(value(term.operands[0]), value(term.operands[1]), total);
   return apply(f_, reduction.op, reduction.dtype, reduction.dtype, {total, value(operand)});
 }
 
@@ -203,7 +206,8 @@ void BodyEmitter::store() {
     };
     return is_wanted ? f_.when(*is_wanted, write) : write();
   }
-  const Operand lanes = f_.splat(to_memory(f_, result, dtype), lanes_);
+  const bool is_narrowed = body_.kernel.body[stored_value].dtype == DType::f32;
+  const Operand lanes = f_.splat((is_narrowed ? narrowed : to_memory)(f_, result, dtype), lanes_);
   const auto active = both(mask_, is_wanted);
   if (stride == 1 && !active) return f_.store(lanes, to);
   f_.masked_store(lanes, to, active.value_or(integer(1, i1)));

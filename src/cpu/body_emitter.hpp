@@ -27,12 +27,12 @@ class BodyEmitter {
   Operand value(int instruction);
   void set(int instruction, const Operand& value) { values_[instruction] = value; }
   /// `total` with one more term of a reduction or a scan.
- Operand accumulate(int reduction, const Operand& total);
- void store();
+  Operand accumulate(int reduction, const Operand& total);
+  void store();
 
   /// Of the first lane's element.
   Operand address(const lir::Access& access);
-  /// For a stream of `length` elements of f32, which are all guarded alike.
+  /// For a stream of `length` elements of up to 4 bytes, which are all guarded alike.
   Operand address_or_zeros(const lir::Access& access, Expr length);
 
  private:

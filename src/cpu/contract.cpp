@@ -4,52 +4,71 @@
 // the second-level cache, by one panel, which is read front to back while the next is prefetched. Where all the panels
 // fit in that cache, it is the rows that come from afar: a task then takes a few of them across every panel.
 //
-// The left operand is never packed: each row of a tile has a pointer, and a convolution's padding points at zeros. A
-// finished tile goes through the stack to the epilogue.
+// For vector registers the left operand is never packed: each row of a tile has a pointer, and a convolution's padding
+// points at zeros. The matrix unit takes evenly spaced rows, so a block is first copied to scratch memory, where it
+// stays for the next task. A finished tile goes through the stack to the epilogue.
 #include <algorithm>
 
+#include "cpu/matrix_unit.hpp"
 #include "cpu/panel.hpp"
 #include "cpu/schedules.hpp"
+#include "graph/graph.hpp"
 
 namespace ferrule::cpu {
 namespace {
 
 using lir::Kernel;
 
-// This much of either operand stays in the second-level cache of any recent core, beside the other.
-constexpr Int cached_bytes = 192 << 10;
-// With fewer rows in a block, fetching a panel for it would take longer than using it.
-constexpr Int min_block_rows = 192;
-constexpr Int max_block_rows = 384;
-// Few enough that their operands and results stay in the first-level cache.
-constexpr Int sweeping_rows = 24;
+struct Blocking {
+  /// This much of either operand stays in the second-level cache, beside the other.
+  Int cached_bytes;
+  /// With fewer rows in a block, fetching a panel for it would take longer than using it.
+  Int min_rows;
+  Int max_rows;
+  /// Few enough that their operands and results stay in the first-level cache.
+  Int sweeping_rows;
+};
+constexpr Blocking for_vectors{192 << 10, 192, 384, 24};
+// Every processor with a matrix unit has 2 MB of that cache.
+constexpr Blocking for_matrix_unit{640 << 10, 128, 256, MatrixUnit::side};
 
 class ContractSchedule {
  public:
   ContractSchedule(const Kernel& kernel, const Target& target)
       : kernel_(kernel),
+        lhs_(kernel.buffers[kernel.streams[0].buffer]),
         weights_(kernel.buffers[kernel.streams[1].buffer]),
-        product_(f_, target, kernel.extents[2], weights_),
+        uses_unit_(MatrixUnit::multiplies(lhs_, target)),
+        f_(target),
+        product_(f_, kernel.extents[2], lhs_, weights_),
         epilogue_lanes_(product_.shape.vectors % 2 == 0 ? 2 * target.lanes : target.lanes),
         panels_(lir::vectorize(kernel, 2, product_.width)),
         epilogue_(lir::vectorize(kernel, 2, epilogue_lanes_)),
-        depth_(sym::product(std::span(kernel.extents).subspan(3))),
-        panel_bytes_(depth_ * (product_.width * static_cast<Int>(size_of(weights_)))) {}
+        words_(sym::round_up(words_from(3), uses_unit_ ? MatrixUnit::step : 1)),
+        panel_bytes_(words_ * (product_.width * elements_per_word(lhs_) * static_cast<Int>(size_of(weights_)))) {}
 
   Schedule build() {
     const Expr rows = kernel_.extents[1];
     const Expr panels = panels_.kernel.extents[2];
     const int tile_rows = product_.shape.rows;
-    const bool sweeps_panels = (panel_bytes_ * panels).range().high <= cached_bytes;
-    const auto row_bytes = static_cast<Int>(sym::estimate(kernel_.extents.back())) * 4;
-    const Int most_rows =
-        sweeps_panels ? sweeping_rows : std::clamp(cached_bytes / std::max<Int>(row_bytes, 1), min_block_rows, max_block_rows);
+    const Blocking& blocking = uses_unit_ ? for_matrix_unit : for_vectors;
+    const bool sweeps_panels = (panel_bytes_ * panels).range().high <= blocking.cached_bytes;
+    const auto row_bytes = static_cast<Int>(sym::estimate(uses_unit_ ? words_ : words_from(kernel_.axes() - 1))) * 4;
+    const Int most_rows = sweeps_panels ? blocking.sweeping_rows
+                                        : std::clamp(blocking.cached_bytes / std::max<Int>(row_bytes, 1),
+                                                     blocking.min_rows, blocking.max_rows);
+    const Int most_tiles = (most_rows + tile_rows - 1) / tile_rows;
     const Expr tiles = sym::ceil_div(rows, tile_rows);
-    const Expr blocks = sym::ceil_div(tiles, (most_rows + tile_rows - 1) / tile_rows);
-    const Exprs task_extents{kernel_.extents[0], blocks, sweeps_panels ? 1 : panels};
+    const Expr tasks_across = sweeps_panels ? 1 : panels;
+    // Blocks shrink where the threads would otherwise have too few tasks to share evenly.
+    const Expr wanted = sym::floor_div((thread_count(kernel_) - 1) * 4, sym::max(kernel_.extents[0] * tasks_across, 1));
+    const Expr blocks =
+        sym::max(sym::ceil_div(tiles, most_tiles), sym::min(wanted, sym::ceil_div(tiles, uses_unit_ ? 1 : 2)));
+    const Exprs task_extents{kernel_.extents[0], blocks, tasks_across};
     sums_ = f_.stack(Int{tile_rows} * product_.width * 4);
 
-    f_.loop(f_.begin, f_.end, 1, [&](const Operand& task) {
+    const Variable packed_block = f_.variable(-1);
+    const auto run_task = [&](const Operand& task) {
       BodyEmitter emitter(f_, panels_, product_.width);
       const Operands position = split_task(f_, emitter, task, task_extents);
       const auto first_row_of = [&](const Operand& block) {
@@ -57,29 +76,105 @@ class ContractSchedule {
       };
       const Operand first = first_row_of(position[1]);
       const Operand limit = f_.min(first_row_of(f_.add(position[1], 1)), emitter.index(rows));
-      const auto multiply = [&](const Operand& panel) { multiply_block(position[0], first, limit, panel, !sweeps_panels); };
+      if (uses_unit_) {
+        const Operand block = f_.binary("udiv", task, emitter.index(tasks_across));
+        f_.when(f_.compare("icmp ne", f_.get(packed_block), block), [&] { pack_rows(position[0], first, limit); });
+        f_.set(packed_block, block);
+      }
+      const auto multiply = [&](const Operand& panel) {
+        multiply_block(position[0], first, limit, panel, !sweeps_panels);
+      };
       sweeps_panels ? f_.loop(0, emitter.index(panels), 1, multiply) : multiply(position[2]);
-    });
+    };
+    const auto run_tasks = [&] { f_.loop(f_.begin, f_.end, 1, run_task); };
+    uses_unit_ ? MatrixUnit::use(f_, run_tasks) : run_tasks();
+
+    const Expr cycles_per_row = (sym::floor_div(words_, uses_unit_ ? 4 : 1) + 8) * product_.shape.vectors;
     return {.llvm_ir = f_.text(),
             .tasks = sym::product(task_extents),
-            .cycles_per_task = (sym::min(rows, most_rows) + 4) * (depth_ + 8) * product_.shape.vectors * (sweeps_panels ? panels : 1)};
+            .cycles_per_task =
+                (sym::ceil_div(rows, sym::max(blocks, 1)) + 4) * cycles_per_row * (sweeps_panels ? panels : 1),
+            .scratch_bytes = uses_unit_ ? MatrixUnit::row_stride(words_) * (most_tiles * tile_rows) : 0,
+            .tasks_that_share = uses_unit_ ? tasks_across : 1};
   }
 
  private:
-  void multiply_block(const Operand& batch, const Operand& first, const Operand& limit, const Operand& panel, bool prefetches) {
-    BodyEmitter emitter = BodyEmitter(f_, panels_, product_.width).with(kernel_.coordinate(0), batch).with(panels_.group, panel);
+  Expr words_from(int axis) const {
+    return sym::floor_div(sym::product(std::span(kernel_.extents).subspan(axis)), elements_per_word(lhs_));
+  }
+
+  void pack_rows(const Operand& batch, const Operand& first, const Operand& limit) {
+    const Type line = i32.times(MatrixUnit::step);
+    const int last = kernel_.axes() - 1;
+    const Exprs taps = ir::part(kernel_.extents, 3, last);
+    BodyEmitter emitter =
+        at_depth_zero(BodyEmitter(f_, panels_, product_.width).with(kernel_.coordinate(0), batch), last);
+    const Operand run = emitter.index(words_from(last));
+    const Operand whole = emitter.index(sym::floor_div(words_from(last), line.lanes) * line.lanes);
+    const Operand stride = emitter.index(MatrixUnit::row_stride(words_));
+    f_.loop(first, limit, 1, [&](const Operand& row) {
+      BodyEmitter at_row = emitter.with(kernel_.coordinate(1), row);
+      const Operand packed = f_.address(f_.scratch, i8, f_.mul(f_.sub(row, first), stride));
+      f_.store(integer(0, line), f_.address(packed, i32, at_row.index(sym::max(words_ - line.lanes, 0))));
+      f_.loop(0, at_row.index(sym::product(taps)), 1, [&](const Operand& tap) {
+        BodyEmitter sizes = at_row;
+        const Operands position = split_task(f_, sizes, tap, taps);
+        const Operand from = sizes.with(ir::coordinates_of(taps, 3), position)
+                                 .address_or_zeros(panels_.kernel.streams[0], kernel_.extents[last]);
+        const Operand to = f_.address(packed, i32, f_.mul(tap, run));
+        f_.loop(0, whole, line.lanes, [&](const Operand& word) {
+          f_.store(f_.load(line, f_.address(from, i32, word)), f_.address(to, i32, word));
+        });
+        if (sym::mod(words_from(last), line.lanes) == 0) return;
+        const Operand exists = f_.less(lane_numbers(line), f_.convert("trunc", f_.sub(run, whole), "i32"));
+        f_.masked_store(f_.masked_load(line, f_.address(from, i32, whole), exists), f_.address(to, i32, whole), exists);
+      });
+    });
+  }
+
+  void multiply_block(const Operand& batch, const Operand& first, const Operand& limit, const Operand& panel,
+                      bool prefetches) {
+    BodyEmitter emitter =
+        BodyEmitter(f_, panels_, product_.width).with(kernel_.coordinate(0), batch).with(panels_.group, panel);
+    const Operand weights = at_depth_zero(emitter, 3).address(panels_.kernel.streams[1]);
+    const auto finish = [&](const Operand& row, const Operand& count) { finish_rows(batch, panel, row, count); };
+    if (uses_unit_) return multiply_packed_rows(emitter, first, limit, weights, prefetches, finish);
     if (prefetches) {
       const Operand bytes = emitter.index(panel_bytes_);
-      const Operand next = f_.address(at_depth_zero(emitter, 3).address(panels_.kernel.streams[1]), i8, bytes);
-      product_.prefetch_during(next, bytes, f_.sub(limit, first), emitter.index(depth_));
+      product_.prefetch_during(f_.address(weights, i8, bytes), bytes, f_.sub(limit, first), emitter.index(words_));
     }
     const auto fill = [&](Tile& tile, const Operands& rows) {
       for (const Operand& row : rows) prefetch_epilogue(emitter.with(kernel_.coordinate(1), row));
       over_depth(tile, emitter, rows, 3);
       tile.store(sums_);
     };
-    product_.for_each_tile(first, limit, kernel_.extents[1], fill,
-                           [&](const Operand& row, const Operand& count) { finish_rows(batch, panel, row, count); });
+    product_.for_each_tile(first, limit, kernel_.extents[1], fill, finish);
+  }
+
+  void multiply_packed_rows(BodyEmitter& emitter, const Operand& first, const Operand& limit, const Operand& weights,
+                            bool prefetches, const std::function<void(const Operand&, const Operand&)>& finish) {
+    constexpr int side = MatrixUnit::side;
+    constexpr int step_bytes = MatrixUnit::step * side * 4;
+    const Operand stride = emitter.index(MatrixUnit::row_stride(words_));
+    const Operand words = emitter.index(words_);
+    // Each step of each tile fetches an equal share of the next panel.
+    const Operand tiles = f_.max(f_.binary("udiv", f_.add(f_.sub(limit, first), side - 1), side), 1);
+    const Operand share = f_.mul(f_.binary("udiv", f_.add(tiles, step_bytes / 64 - 1), tiles), 64);
+    const Variable next = f_.variable(f_.address(weights, i8, emitter.index(panel_bytes_)));
+    const auto prefetch = [&] {
+      if (!prefetches) return;
+      const Operand from = f_.get(next);
+      f_.loop(0, share, 64, [&](const Operand& line) { f_.prefetch(f_.address(from, i8, line)); });
+      f_.set(next, f_.address(from, i8, share));
+    };
+    f_.loop(first, limit, side, [&](const Operand& row) {
+      const Operand count = f_.min(f_.sub(limit, row), side);
+      f_.loop(0, count, 1,
+              [&](const Operand& i) { prefetch_epilogue(emitter.with(kernel_.coordinate(1), f_.add(row, i))); });
+      const Operand rows = f_.address(f_.scratch, i8, f_.mul(f_.sub(row, first), stride));
+      MatrixUnit::multiply(f_, {lhs_, rows, stride, count, weights, words, sums_, prefetch});
+      finish(row, count);
+    });
   }
 
   /// A tile's rows are far apart in the result and in a residual, so the hardware does not foresee them.
@@ -99,43 +194,52 @@ class ContractSchedule {
 
   void over_depth(Tile& tile, BodyEmitter emitter, const Operands& rows, int axis) {
     const Expr extent = kernel_.extents[axis];
-    const Operand count = emitter.index(extent);
     if (axis + 1 < kernel_.axes()) {
-      return f_.loop(0, count, 1, [&](const Operand& tap) { over_depth(tile, emitter.with(kernel_.coordinate(axis), tap), rows, axis + 1); });
+      return f_.loop(0, emitter.index(extent), 1, [&](const Operand& tap) {
+        over_depth(tile, emitter.with(kernel_.coordinate(axis), tap), rows, axis + 1);
+      });
     }
     BodyEmitter start = at_depth_zero(emitter, axis);
     Operands starts;
-    for (const Operand& row : rows) starts.push_back(start.with(kernel_.coordinate(1), row).address_or_zeros(panels_.kernel.streams[0], extent));
-    product_.accumulate(tile, starts, start.address(panels_.kernel.streams[1]), count, extent);
+    for (const Operand& row : rows)
+      starts.push_back(start.with(kernel_.coordinate(1), row).address_or_zeros(panels_.kernel.streams[0], extent));
+    product_.accumulate(tile, starts, start.address(panels_.kernel.streams[1]), start.index(words_from(axis)),
+                        words_from(axis));
   }
 
   void finish_rows(const Operand& batch, const Operand& panel, const Operand& first_row, const Operand& count) {
     const BodyEmitter emitter = BodyEmitter(f_, epilogue_, epilogue_lanes_).with(kernel_.coordinate(0), batch);
-    for_each_group_in_panel(f_, emitter, epilogue_.group, kernel_.extents[2], epilogue_lanes_, panel, product_.width, [&](BodyEmitter& group, const Operand& column) {
-      f_.loop(0, count, 1, [&](const Operand& row) {
-        BodyEmitter element = group.with(kernel_.coordinate(1), f_.add(first_row, row));
-        const Operand sums = f_.address(sums_, f32, f_.add(f_.mul(row, product_.width), column));
-        element.set(kernel_.find(lir::Instruction::Kind::product), f_.load(f32.times(epilogue_lanes_), sums));
-        element.store();
-      });
-    });
+    for_each_group_in_panel(f_, emitter, epilogue_.group, kernel_.extents[2], epilogue_lanes_, panel, product_.width,
+                            [&](BodyEmitter& group, const Operand& column) {
+                              f_.loop(0, count, 1, [&](const Operand& row) {
+                                BodyEmitter element = group.with(kernel_.coordinate(1), f_.add(first_row, row));
+                                const Operand sums =
+                                    f_.address(sums_, f32, f_.add(f_.mul(row, product_.width), column));
+                                element.set(kernel_.find(lir::Instruction::Kind::product),
+                                            f_.load(sum_type(lhs_).times(epilogue_lanes_), sums));
+                                element.store();
+                              });
+                            });
   }
 
   const Kernel& kernel_;
+  const DType lhs_;
   const DType weights_;
+  const bool uses_unit_;
   Function f_;
   PanelProduct product_;
   const int epilogue_lanes_;
   const lir::Vectorized panels_;
   const lir::Vectorized epilogue_;
-  const Expr depth_;
+  const Expr words_;
   const Expr panel_bytes_;
   Operand sums_;
 };
 
 }  // namespace
 
-void for_each_group_in_panel(Function& f, BodyEmitter outside, Expr group, Expr columns, int lanes, const Operand& panel, int width,
+void for_each_group_in_panel(Function& f, BodyEmitter outside, Expr group, Expr columns, int lanes,
+                             const Operand& panel, int width,
                              const std::function<void(BodyEmitter&, const Operand&)>& body) {
   const Operand first = f.mul(panel, width / lanes);
   Operand limit = f.add(first, width / lanes);
@@ -144,6 +248,8 @@ void for_each_group_in_panel(Function& f, BodyEmitter outside, Expr group, Expr 
                  [&](BodyEmitter& inside, const Operand& number) { body(inside, f.mul(f.sub(number, first), lanes)); });
 }
 
-Schedule schedule_contract(const Kernel& kernel, const Target& target) { return ContractSchedule(kernel, target).build(); }
+Schedule schedule_contract(const Kernel& kernel, const Target& target) {
+  return ContractSchedule(kernel, target).build();
+}
 
 }  // namespace ferrule::cpu

@@ -1,6 +1,7 @@
 #include "cpu/executable.hpp"
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <utility>
 
@@ -20,12 +21,15 @@ constexpr Int min_cycles_per_thread = 6000;
 constexpr Int min_cycles_for_pool = 60'000;
 // Tasks are claimed in about this many pieces for each thread, which leaves some to be taken over.
 constexpr Int claims_per_thread = 16;
+// The allocator keeps smaller blocks by itself.
+constexpr std::size_t min_recycled_bytes = 128 << 10;
 
 /// Everything that follows from one set of input shapes.
 struct Workspace {
   std::optional<std::vector<Tensor>> bound_to;  ///< Only their types and shapes.
   ir::Sizes sizes;
   std::vector<Ints> output_shapes;
+  std::vector<std::array<Tensor, 2>> recent_outputs;
   Ints arguments;
   /// Arguments that point at the caller's tensors, each with its buffer.
   std::vector<std::pair<std::size_t, const Buffer*>> patches;
@@ -61,7 +65,7 @@ class CpuExecutable final : public runtime::Executable {
     std::vector<Tensor> outputs = context.outputs ? *context.outputs : std::vector<Tensor>();
     outputs.reserve(program_.outputs.size());
     for (std::size_t i = outputs.size(); i < program_.outputs.size(); ++i) {
-      outputs.emplace_back(program_.outputs[i].type.dtype, workspace.output_shapes[i]);
+      outputs.push_back(fresh_output(workspace, i));
     }
     for (const auto& [argument, buffer] : workspace.patches) {
       const std::span<const Tensor> tensors = buffer->kind == Buffer::Kind::input    ? inputs
@@ -79,6 +83,20 @@ class CpuExecutable final : public runtime::Executable {
   }
 
  private:
+  /// The system would clear the pages of a large output in each run, which takes longer than most kernels. So the
+  /// memory of the last two is used again once the caller has let go of it.
+  Tensor fresh_output(Workspace& workspace, std::size_t position) const {
+    std::array<Tensor, 2>& recent = workspace.recent_outputs[position];
+    for (const Tensor& earlier : recent) {
+      if (earlier.owner().use_count() != 1) continue;
+      std::atomic_thread_fence(std::memory_order_acquire);
+      return earlier;
+    }
+    Tensor output(program_.outputs[position].type.dtype, workspace.output_shapes[position]);
+    if (output.bytes() >= min_recycled_bytes) recent = {output, recent[0]};
+    return output;
+  }
+
   void profile(Workspace& workspace, std::vector<KernelProfile>& kernels) const {
     std::vector<double> seconds;
     for (const runtime::Work& work : workspace.steps) {
@@ -92,6 +110,10 @@ class CpuExecutable final : public runtime::Executable {
     }
   }
 
+  Ints parameters_of(const lir::Step& step, const Workspace& workspace) const {
+    return ir::joined(workspace.sizes.of(step.sizes), {word(&workspace.error), step.first_site, threads_});
+  }
+
   void share_out(Workspace& workspace) const {
     workspace.steps.clear();
     workspace.threads = 1;
@@ -100,9 +122,11 @@ class CpuExecutable final : public runtime::Executable {
     std::size_t counters = 0;
     for (const lir::Step& step : program_.steps) {
       const LoadedKernel& kernel = kernels_[step.kernel];
-      const Ints sizes = workspace.sizes.of(step.sizes);
-      const Int tasks = runtime::writes_nothing(program_.kernels[step.kernel], sizes) ? 0 : runtime::evaluate_for(kernel.tasks, sizes);
-const double cycles =
+      const Ints sizes = parameters_of(step, workspace);
+      const Int tasks = runtime::writes_nothing(program_.kernels[step.kernel], sizes)
+                            ? 0
+                            : runtime::evaluate_for(kernel.tasks, sizes);
+      const double cycles =
           static_cast<double>(tasks) * static_cast<double>(runtime::evaluate_for(kernel.cycles_per_task, sizes));
       const double worth =
           std::min({cycles / min_cycles_per_thread, static_cast<double>(tasks), static_cast<double>(threads_)});
@@ -128,6 +152,7 @@ const double cycles =
     workspace.bound_to.reset();
     workspace.sizes = ir::Sizes(program_.inputs, inputs, program_.requirements);
     workspace.output_shapes.clear();
+    workspace.recent_outputs.assign(program_.outputs.size(), {});
     for (const ir::Port& output : program_.outputs)
       workspace.output_shapes.push_back(workspace.sizes.of(output.type.shape));
     share_out(workspace);
@@ -153,8 +178,7 @@ const double cycles =
                                      ? constants_[buffer.position].data()
                                      : workspace.memory.get() + arena.offsets[number]));
       }
-      for (const Expr size : step.sizes) arguments.push_back(workspace.sizes.of(size));
-      arguments.insert(arguments.end(), {word(&workspace.error), step.first_site});
+      std::ranges::copy(parameters_of(step, workspace), std::back_inserter(arguments));
     }
     for (std::size_t i = 0; i < starts.size(); ++i) workspace.steps[i].arguments = &arguments[starts[i]];
     workspace.bound_to = runtime::types_of(inputs);

@@ -108,6 +108,10 @@ Operand Function::convert(std::string_view op, const Operand& a, std::string_vie
   return emit(a.type.of(element), fmt::format("{} {} to {}", op, a.typed(), a.type.of(element).text()));
 }
 
+Operand Function::reinterpret(const Operand& a, Type type) {
+  return a.type == type ? a : emit(type, fmt::format("bitcast {} to {}", a.typed(), type.text()));
+}
+
 Operand Function::unary(std::string_view op, const Operand& a) {
   return emit(a.type, fmt::format("{} {}", op, a.typed()));
 }

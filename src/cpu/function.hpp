@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/number.hpp"
+#include "cpu/target.hpp"
 
 namespace ferrule::cpu {
 
@@ -60,6 +61,9 @@ struct Variable {
 class Function {
  public:
   static constexpr const char* name = "kernel";
+  explicit Function(const Target& processor) : target(processor) {}
+
+  const Target& target;
   const Operand begin{i64, "%begin"};
   const Operand end{i64, "%end"};
   const Operand scratch{pointer, "%scratch"};
@@ -69,14 +73,15 @@ class Function {
   /// At least `bytes` of zeros, for reads that fall outside a tensor.
   Operand zeros(Int bytes);
   /// The address of a constant.
- Operand global(const Operand& value);
- Operand stack(Int bytes);
+  Operand global(const Operand& value);
+  Operand stack(Int bytes);
 
   Operand binary(std::string_view op, const Operand& a, const Operand& b);
   /// `op` is such as "icmp slt" or "fcmp olt".
   Operand compare(std::string_view op, const Operand& a, const Operand& b);
   Operand select(const Operand& condition, const Operand& a, const Operand& b);
   Operand convert(std::string_view op, const Operand& a, std::string_view element);
+  Operand reinterpret(const Operand& a, Type type);
   Operand unary(std::string_view op, const Operand& a);
   /// An intrinsic, such as "fma", whose operands and result all have one type.
   Operand intrinsic(std::string_view intrinsic_name, Operands operands);

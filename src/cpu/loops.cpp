@@ -49,7 +49,8 @@ class LoopSchedule {
         lanes_(lanes_for(kernel, axis_, target)),
         body_(lir::vectorize(kernel, axis_, lanes_)),
         phases_(lir::phases_of(kernel)),
-        lanes_are_outer_(axis_ && *axis_ < kernel.outer_axes) {}
+        lanes_are_outer_(axis_ && *axis_ < kernel.outer_axes),
+        f_(target) {}
 
   Schedule build() {
     const Expr inner_size = sym::product(std::span(body_.kernel.extents).subspan(kernel_.outer_axes));
@@ -66,7 +67,8 @@ class LoopSchedule {
       BodyEmitter emitter(f_, body_, lanes_);
       const Operands position = split_task(f_, emitter, task, task_extents);
       const int fixed_axes = kernel_.outer_axes - (lanes_are_outer_ ? 1 : 0);
-      const BodyEmitter outside = emitter.with(ir::coordinates_of(std::span(kernel_.extents).first(fixed_axes)), position);
+      const BodyEmitter outside =
+          emitter.with(ir::coordinates_of(std::span(kernel_.extents).first(fixed_axes)), position);
       if (!lanes_are_outer_) return compute(outside);
       const Operand first = f_.mul(position.back(), groups_per_task);
       const Operand limit = f_.min(f_.add(first, groups_per_task), emitter.index(body_.kernel.extents[*axis_]));
@@ -218,7 +220,8 @@ Schedule schedule_loops(const Kernel& kernel, const Target& target) {
   if (auto window = schedule_window(kernel, target)) return std::move(*window);
   // A few channels cannot fill the lanes, so the pixels do.
   const int last = kernel.outer_axes - 1;
-  if (last > 0 && kernel.extents[last].range().high <= 4 && sym::estimate(kernel.extents[last - 1]) >= target.lanes && !kernel.store.combine) {
+  if (last > 0 && kernel.extents[last].range().high <= 4 && sym::estimate(kernel.extents[last - 1]) >= target.lanes &&
+      !kernel.store.combine) {
     return LoopSchedule(with_axes_swapped(kernel, last - 1), target).build();
   }
   return LoopSchedule(kernel, target).build();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/matrix_unit.hpp"
 #include "cpu/schedules.hpp"
 
 namespace ferrule::cpu {
@@ -9,11 +10,14 @@ namespace {
 
 constexpr int depth_unroll = 4;
 
-}  // namespace
-
-TileShape tile_for(Int columns, const Target& target) {
-  const std::vector<TileShape> shapes = target.registers >= 32 ? std::vector<TileShape>{{8, 3}, {6, 4}, {12, 2}, {12, 1}}
-                                                               : std::vector<TileShape>{{6, 2}, {4, 3}, {8, 1}};
+/// The sums fill the registers, but for one row of the panel and one broadcast word.
+TileShape tile_for(DType lhs, Int columns, const Target& target) {
+  if (MatrixUnit::multiplies(lhs, target)) return {MatrixUnit::side, MatrixUnit::side / target.lanes};
+  // Without a fused instruction, each product needs a register on its way to the sum.
+  if (lhs == DType::i16 && target.registers < 32) return {6, 2};
+  const std::vector<TileShape> shapes = target.registers >= 32
+                                            ? std::vector<TileShape>{{8, 3}, {6, 4}, {12, 2}, {12, 1}}
+                                            : std::vector<TileShape>{{6, 2}, {4, 3}, {8, 1}};
   const auto cost = [&](TileShape shape) {
     const Int width = Int{shape.vectors} * target.lanes;
     const Int padded = (columns + width - 1) / width * width;
@@ -23,31 +27,44 @@ TileShape tile_for(Int columns, const Target& target) {
   return *std::ranges::min_element(shapes, {}, cost);
 }
 
-Int panel_width(Int columns, const Target& target) { return Int{tile_for(columns, target).vectors} * target.lanes; }
+}  // namespace
 
-PanelProduct::PanelProduct(Function& f, const Target& target, Expr columns, DType weights)
-    : shape(tile_for(static_cast<Int>(sym::estimate(columns)), target)),
-      width(shape.vectors * target.lanes),
+passes::Panel panel_for(DType lhs, Int columns, const Target& target) {
+  return {.width = Int{tile_for(lhs, columns, target).vectors} * target.lanes,
+          .group = elements_per_word(lhs),
+          .steps = MatrixUnit::multiplies(lhs, target) ? MatrixUnit::step : 1};
+}
+
+PanelProduct::PanelProduct(Function& f, Expr columns, DType lhs, DType weights)
+    : shape(tile_for(lhs, static_cast<Int>(sym::estimate(columns)), f.target)),
+      width(shape.vectors * f.target.lanes),
       f_(f),
-      lanes_(target.lanes),
+      lanes_(f.target.lanes),
+      lhs_(lhs),
       weights_(weights) {}
 
-void PanelProduct::prefetch_during(const Operand& next, const Operand& bytes, const Operand& rows, const Operand& depth) {
+void PanelProduct::prefetch_during(const Operand& next, const Operand& bytes, const Operand& rows,
+                                   const Operand& words) {
   const Operand tiles = f_.binary("udiv", f_.add(rows, shape.rows - 1), shape.rows);
-  const Operand rounds = f_.max(f_.mul(tiles, f_.binary("udiv", depth, depth_unroll)), 1);
+  const Operand rounds = f_.max(f_.mul(tiles, f_.binary("udiv", words, depth_unroll)), 1);
   prefetch_step_ = f_.binary("udiv", f_.add(bytes, f_.sub(rounds, 1)), rounds);
   prefetched_ = f_.variable(next);
 }
 
-void PanelProduct::accumulate(Tile& tile, const Operands& starts, const Operand& panel, const Operand& count, Expr extent) {
-  const Type stored = memory_type(weights_);
+void PanelProduct::accumulate(Tile& tile, const Operands& starts, const Operand& panel, const Operand& count,
+                              Expr extent) {
+  const Type word = word_type(lhs_);
+  // Beside f32, weights may be narrower, and are widened as they are read.
+  const Type stored = lhs_ == DType::f32 ? memory_type(weights_) : word;
   const auto step = [&](const Operand& base, int offset) {
     const Operand panel_row = f_.address(panel, stored, f_.mul(base, width));
-    tile.accumulate([&](int row) { return f_.load(f32, f_.address(f_.address(starts[row], f32, base), f32, offset)); },
-                    [&](int column) {
-                      const Operand from = f_.address(panel_row, stored, offset * width + column * lanes_);
-                      return from_memory(f_, f_.load(stored.times(lanes_), from), weights_);
-                    });
+    tile.accumulate(
+        [&](int row) { return f_.load(word, f_.address(f_.address(starts[row], word, base), word, offset)); },
+        [&](int column) {
+          const Operand from = f_.address(panel_row, stored, offset * width + column * lanes_);
+          const Operand loaded = f_.load(stored.times(lanes_), from);
+          return lhs_ == DType::f32 ? from_memory(f_, loaded, weights_) : loaded;
+        });
   };
   unrolled_loop(f_, count, extent.constant(), depth_unroll, step, [&] {
     if (!prefetched_) return;
@@ -71,14 +88,16 @@ void PanelProduct::for_each_tile(const Operand& first, const Operand& limit, Exp
   f_.loop(first, limit, shape.rows, [&](const Operand& row) {
     const Operand left = f_.sub(limit, row);
     const auto multiply = [&](int height, bool is_full) {
-      Tile tile(f_, height, shape.vectors, lanes_);
+      Tile tile(f_, lhs_, height, shape.vectors);
       Operands rows;
       for (int i = 0; i < height; ++i) rows.push_back(f_.add(row, i == 0 || is_full ? i : f_.min(i, f_.sub(left, 1))));
       fill(tile, rows);
     };
     const auto from_height = [&](std::size_t i, const auto& next) -> void {
       if (i + 1 == heights.size()) return multiply(heights[i], left_over == 0);
-      f_.when(f_.less(heights[i + 1], left), [&] { multiply(heights[i], left_over.has_value()); }, [&] { next(i + 1, next); });
+      f_.when(
+          f_.less(heights[i + 1], left), [&] { multiply(heights[i], left_over.has_value()); },
+          [&] { next(i + 1, next); });
     };
     from_height(0, from_height);
     finish(row, f_.min(left, shape.rows));

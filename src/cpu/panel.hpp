@@ -13,21 +13,18 @@ struct TileShape {
   int vectors;
 };
 
-/// The sums fill the registers, but for one row of the panel and one broadcast scalar.
-TileShape tile_for(Int columns, const Target& target);
-
 class PanelProduct {
  public:
-  PanelProduct(Function& f, const Target& target, Expr columns, DType weights);
+  PanelProduct(Function& f, Expr columns, DType lhs, DType weights);
 
   const TileShape shape;
   const int width;
 
   /// Weights come from memory. From now on, each multiplication fetches its share of `bytes` at `next`, so that they
-  /// have all arrived once `rows` rows have been multiplied over `depth`.
-  void prefetch_during(const Operand& next, const Operand& bytes, const Operand& rows, const Operand& depth);
+  /// have all arrived once `rows` rows have been multiplied over `words`.
+  void prefetch_during(const Operand& next, const Operand& bytes, const Operand& rows, const Operand& words);
 
-  /// Adds the products of rows that start at `starts` with `count` rows of a panel.
+  /// Adds the products of rows that start at `starts` with a panel, over `count` words, which is `extent`.
   void accumulate(Tile& tile, const Operands& starts, const Operand& panel, const Operand& count, Expr extent);
 
   /// Covers rows `first` to `limit` with tiles. `fill` gets a tile and its rows, of which spare ones repeat the last,
@@ -39,6 +36,7 @@ class PanelProduct {
  private:
   Function& f_;
   const int lanes_;
+  const DType lhs_;
   const DType weights_;
   std::optional<Variable> prefetched_;
   Operand prefetch_step_;

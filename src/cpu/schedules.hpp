@@ -3,6 +3,7 @@
 
 #include "cpu/body_emitter.hpp"
 #include "cpu/target.hpp"
+#include "passes/traits.hpp"
 
 namespace ferrule::cpu {
 
@@ -13,8 +14,8 @@ struct Schedule {
   Expr cycles_per_task;  ///< A rough guess, for deciding how many threads are worth waking.
   Expr scratch_bytes = 0;
   /// A run of this many tasks shares some work, and is best left to one thread.
- Expr tasks_that_share = 1;
- bool is_serial = false;
+  Expr tasks_that_share = 1;
+  bool is_serial = false;
 };
 
 Schedule schedule_loops(const lir::Kernel& kernel, const Target& target);
@@ -24,15 +25,19 @@ Schedule schedule_winograd(const lir::Kernel& kernel, const Target& target);
 Schedule schedule_contract(const lir::Kernel& kernel, const Target& target);
 Schedule schedule_attention(const lir::Kernel& kernel, const Target& target);
 
-/// The width of the panels that `schedule_contract` expects its right operand in.
-Int panel_width(Int columns, const Target& target);
+/// The panels that `schedule_contract` expects its right operand in.
+passes::Panel panel_for(DType lhs, Int columns, const Target& target);
+
+/// A last parameter that every kernel gets, after the words for errors: how many threads share it.
+inline Expr thread_count(const lir::Kernel& kernel) { return lir::parameter(kernel.symbols + 2); }
 
 /// Calls `body` for groups `first` to `limit` of an axis of `extent` elements. A last, short group gets masked lanes.
 void for_each_group(Function& f, const BodyEmitter& outside, Expr group, Expr extent, int lanes, const Operand& first,
                     const Operand& limit, const std::function<void(BodyEmitter&, const Operand& number)>& body);
 
 /// The same for the groups in one panel of columns. `body` also gets the group's first column within the panel.
-void for_each_group_in_panel(Function& f, BodyEmitter outside, Expr group, Expr columns, int lanes, const Operand& panel, int width,
+void for_each_group_in_panel(Function& f, BodyEmitter outside, Expr group, Expr columns, int lanes,
+                             const Operand& panel, int width,
                              const std::function<void(BodyEmitter&, const Operand& column)>& body);
 
 /// The position of each task along `extents`, in row-major order.

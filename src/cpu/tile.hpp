@@ -4,41 +4,33 @@
 
 namespace ferrule::cpu {
 
+/// Products go along their depth a word of 32 bits at a time: one f32, two bf16 or i16, or four bytes.
+inline int elements_per_word(DType lhs) { return 4 / static_cast<int>(size_of(lhs)); }
+inline Type word_type(DType lhs) { return lhs == DType::f32 ? f32 : i32; }
+inline Type sum_type(DType lhs) { return is_float(lhs) ? f32 : i32; }
+
 /// A block of sums that stays in registers: the inner loop of every product.
 class Tile {
  public:
   using Source = std::function<Operand(int position)>;
 
-  Tile(Function& f, int rows, int vectors, int lanes) : f_(f), rows_(rows), vectors_(vectors) {
-    for (int i = 0; i < rows * vectors; ++i) sums_.push_back(f.variable(real(0, f32.times(lanes))));
-  }
+  Tile(Function& f, DType lhs, int rows, int vectors);
 
-  /// Adds the outer product of a scalar for each row and a vector for each column.
-  void accumulate(const Source& scalar_of_row, const Source& vector_of_column) {
-    Operands columns;
-    for (int column = 0; column < vectors_; ++column) columns.push_back(vector_of_column(column));
-    for (int row = 0; row < rows_; ++row) {
-      const Operand scalar = f_.splat(scalar_of_row(row), columns[0].type.lanes);
-      for (int column = 0; column < vectors_; ++column)
-        f_.set(at(row, column), f_.fma(scalar, columns[column], f_.get(at(row, column))));
-    }
-  }
+  /// Adds the outer product of a word for each row and a vector of words for each column.
+  void accumulate(const Source& word_of_row, const Source& vector_of_column);
 
   /// To or from dense, row-major memory.
-  void load(const Operand& from) {
-    for (std::size_t i = 0; i < sums_.size(); ++i) f_.set(sums_[i], f_.load(sums_[i].type, place(from, i)));
-  }
-  void store(const Operand& to) {
-    for (std::size_t i = 0; i < sums_.size(); ++i) f_.store(f_.get(sums_[i]), place(to, i));
-  }
+  void load(const Operand& from);
+  void store(const Operand& to);
 
  private:
-  const Variable& at(int row, int column) const { return sums_[row * vectors_ + column]; }
+  Operand multiply_add(const Operand& left, const Operand& right, const Operand& sum);
   Operand place(const Operand& base, std::size_t i) {
-    return f_.address(base, f32, static_cast<Int>(i) * sums_[i].type.lanes);
+    return f_.address(base, f32, static_cast<Int>(i) * f_.target.lanes);
   }
 
   Function& f_;
+  DType lhs_;
   int rows_;
   int vectors_;
   std::vector<Variable> sums_;

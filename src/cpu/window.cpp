@@ -30,12 +30,15 @@ std::optional<Schedule> schedule_window(const Kernel& kernel, const Target& targ
   const int channel_axis = kernel.outer_axes - 1;
   const int pixel_axis = channel_axis - 1;
   const int tap_axis = kernel.axes() - 1;
-  if (kernel.kind != Kernel::Kind::row || pixel_axis < 0 || tap_axis == channel_axis || kernel.body.size() > max_body_size) return {};
+  if (kernel.kind != Kernel::Kind::row || pixel_axis < 0 || tap_axis == channel_axis ||
+      kernel.body.size() > max_body_size)
+    return {};
   const lir::Phases phases = lir::phases_of(kernel);
   const Int taps = kernel.extents[tap_axis].constant().value_or(0);
   const Expr row = kernel.extents[pixel_axis];
-  if (lir::vector_axis_of(kernel) != channel_axis || phases.stores_inner || phases.reductions.size() != 1 || phases.reductions[0].size() != 1 ||
-      taps < 2 || taps > max_row_taps || row.constant().value_or(0) < 2 || kernel.has(lir::Instruction::Kind::check)) {
+  if (lir::vector_axis_of(kernel) != channel_axis || phases.stores_inner || phases.reductions.size() != 1 ||
+      phases.reductions[0].size() != 1 || taps < 2 || taps > max_row_taps || row.constant().value_or(0) < 2 ||
+      kernel.has(lir::Instruction::Kind::check)) {
     return std::nullopt;
   }
   const int reduction = phases.reductions[0][0];
@@ -54,7 +57,7 @@ std::optional<Schedule> schedule_window(const Kernel& kernel, const Target& targ
     }
   }
 
-  Function f;
+  Function f(target);
   Exprs task_extents = ir::part(kernel.extents, 0, channel_axis);
   task_extents.back() = sym::ceil_div(row, pixels);
   const Exprs tap_rows = ir::part(kernel.extents, kernel.outer_axes, tap_axis);
@@ -63,11 +66,13 @@ std::optional<Schedule> schedule_window(const Kernel& kernel, const Target& targ
     const Operands position = split_task(f, sizes, task, task_extents);
     // The last run of a row overlaps the one before it.
     const Operand first = f.min(f.mul(position.back(), pixels), *row.constant() - pixels);
-    const BodyEmitter at_run = sizes.with(ir::part(ir::coordinates_of(kernel.extents), 0, pixel_axis), position).with(first_pixel, first);
+    const BodyEmitter at_run =
+        sizes.with(ir::part(ir::coordinates_of(kernel.extents), 0, pixel_axis), position).with(first_pixel, first);
     const auto compute = [&](BodyEmitter& group, const Operand&) {
       const lir::Instruction& combine = kernel.body[reduction];
       std::vector<Variable> totals;
-      for (Int i = 0; i < pixels; ++i) totals.push_back(f.variable(f.splat(constant(identity_of(combine.op, combine.dtype), combine.dtype), lanes)));
+      for (Int i = 0; i < pixels; ++i)
+        totals.push_back(f.variable(f.splat(constant(identity_of(combine.op, combine.dtype), combine.dtype), lanes)));
       f.loop(0, group.index(sym::product(tap_rows)), 1, [&](const Operand& number) {
         BodyEmitter inside = group;
         const Operands tap_row = split_task(f, inside, number, tap_rows);
@@ -85,7 +90,8 @@ std::optional<Schedule> schedule_window(const Kernel& kernel, const Target& targ
       }
       for (BodyEmitter& pixel : finished) pixel.store();
     };
-    for_each_group(f, at_run, body.group, kernel.extents[channel_axis], lanes, 0, sizes.index(body.kernel.extents[channel_axis]), compute);
+    for_each_group(f, at_run, body.group, kernel.extents[channel_axis], lanes, 0,
+                   sizes.index(body.kernel.extents[channel_axis]), compute);
   });
   return Schedule{.llvm_ir = f.text(),
                   .tasks = sym::product(task_extents),

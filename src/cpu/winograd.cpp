@@ -1,8 +1,8 @@
 // 3 x 3 convolution by Winograd's minimal filtering: `ops/winograd.cpp` has the mathematics.
 //
 // A task is a block of tiles and one panel of output channels. The block's transformed input is kept in scratch memory
-// for as long as the next task has the same block. Each point of the transformed tile is then one small product over the
-// input channels, and the transform back feeds the epilogue.
+// for as long as the next task has the same block. Each point of the transformed tile is then one small product over
+// the input channels, and the transform back feeds the epilogue.
 #include "cpu/panel.hpp"
 #include "cpu/schedules.hpp"
 
@@ -24,7 +24,8 @@ class WinogradSchedule {
         side_(static_cast<int>(*kernel.extents[point_row].constant())),
         channels_(*kernel.extents[channels].constant()),
         weights_(kernel.buffers[kernel.streams[1].buffer]),
-        product_(f_, target, kernel.extents[outputs], weights_),
+        f_(target),
+        product_(f_, kernel.extents[outputs], DType::f32, weights_),
         panels_(lir::vectorize(kernel, outputs, product_.width)),
         epilogue_(lir::vectorize(kernel, outputs, lanes_)),
         tile_extents_{kernel.extents[image], kernel.extents[tile_row], kernel.extents[tile_column]} {}
@@ -96,7 +97,8 @@ class WinogradSchedule {
   }
 
   /// Transforms the columns of a square, then its rows.
-  void both_ways(Operands (WinogradSchedule::*transform)(const Operands&), const std::function<Operand(int point)>& read,
+  void both_ways(Operands (WinogradSchedule::*transform)(const Operands&),
+                 const std::function<Operand(int point)>& read,
                  const std::function<void(int row, int column, const Operand&)>& write) {
     std::vector<Operands> rows;
     for (int column = 0; column < side_; ++column) {
@@ -122,16 +124,23 @@ class WinogradSchedule {
                                       .with(kernel_.coordinate(channels), 0);
       f_.loop(0, side_, 1, [&](const Operand& row) {
         for (int column = 0; column < side_; ++column) {
-          BodyEmitter point = emitter.with(kernel_.coordinate(point_row), row).with(kernel_.coordinate(point_column), column);
-          f_.store(point.address_or_zeros(kernel_.streams[0], channels_), f_.address(starts, pointer, f_.add(f_.mul(row, side_), column)));
+          BodyEmitter point =
+              emitter.with(kernel_.coordinate(point_row), row).with(kernel_.coordinate(point_column), column);
+          f_.store(point.address_or_zeros(kernel_.streams[0], channels_),
+                   f_.address(starts, pointer, f_.add(f_.mul(row, side_), column)));
         }
       });
       f_.loop(0, channels_, lanes_, [&](const Operand& channel) {
         const Operand target = f_.address(input_at(0, tile), f32, channel);
         both_ways(
             &WinogradSchedule::forward,
-            [&](int point) { return f_.load(f32.times(lanes_), f_.address(f_.load(pointer, f_.address(starts, pointer, point)), f32, channel)); },
-            [&](int row, int column, const Operand& value) { f_.store(value, f_.address(target, f32, (row * side_ + column) * input_plane())); });
+            [&](int point) {
+              return f_.load(f32.times(lanes_),
+                             f_.address(f_.load(pointer, f_.address(starts, pointer, point)), f32, channel));
+            },
+            [&](int row, int column, const Operand& value) {
+              f_.store(value, f_.address(target, f32, (row * side_ + column) * input_plane()));
+            });
       });
     });
   }
@@ -170,18 +179,23 @@ class WinogradSchedule {
       const auto finish = [&](BodyEmitter& group, const Operand& channel) {
         const Operand sums = f_.address(output_at(0, tile), f32, channel);
         both_ways(
-            &WinogradSchedule::backward, [&](int point) { return f_.load(f32.times(lanes_), f_.address(sums, f32, point * output_plane())); },
-            [&](int row, int column, const Operand& value) { f_.store(value, f_.address(results, f32, (row * size + column) * lanes_)); });
+            &WinogradSchedule::backward,
+            [&](int point) { return f_.load(f32.times(lanes_), f_.address(sums, f32, point * output_plane())); },
+            [&](int row, int column, const Operand& value) {
+              f_.store(value, f_.address(results, f32, (row * size + column) * lanes_));
+            });
         f_.loop(0, rows, 1, [&](const Operand& row) {
           f_.loop(0, columns, 1, [&](const Operand& column) {
-            BodyEmitter pixel = group.with(kernel_.coordinate(height), f_.add(top, row)).with(kernel_.coordinate(width), f_.add(left, column));
+            BodyEmitter pixel = group.with(kernel_.coordinate(height), f_.add(top, row))
+                                    .with(kernel_.coordinate(width), f_.add(left, column));
             const Operand result = f_.address(results, f32, f_.mul(f_.add(f_.mul(row, size), column), lanes_));
             pixel.set(kernel_.find(lir::Instruction::Kind::product), f_.load(f32.times(lanes_), result));
             pixel.store();
           });
         });
       };
-      for_each_group_in_panel(f_, sizes.with(kernel_.coordinate(image), place[0]), epilogue_.group, kernel_.extents[outputs], lanes_, panel, product_.width, finish);
+      for_each_group_in_panel(f_, sizes.with(kernel_.coordinate(image), place[0]), epilogue_.group,
+                              kernel_.extents[outputs], lanes_, panel, product_.width, finish);
     });
   }
 
@@ -201,6 +215,8 @@ class WinogradSchedule {
 
 }  // namespace
 
-Schedule schedule_winograd(const Kernel& kernel, const Target& target) { return WinogradSchedule(kernel, target).build(); }
+Schedule schedule_winograd(const Kernel& kernel, const Target& target) {
+  return WinogradSchedule(kernel, target).build();
+}
 
 }  // namespace ferrule::cpu

@@ -21,31 +21,39 @@ Target target_of(const CompileOptions& options) {
   if (name == "host") {
     const Gpu& gpu = Gpu::at(options.device().index);
     if (gpu.capability < oldest_capability) {
-      fail<DeviceError>("the {} is sm_{}, and Ferrule needs sm_{} or newer", gpu.name, gpu.capability, oldest_capability);
+      fail<DeviceError>("the {} is sm_{}, and Ferrule needs sm_{} or newer", gpu.name, gpu.capability,
+                        oldest_capability);
     }
     return {gpu.capability};
   }
   const char* end = name.data() + name.size();
-  if (!name.starts_with("sm_") || std::from_chars(name.data() + 3, end, target.capability).ptr != end || target.capability < oldest_capability) {
-    fail<OptionError>("option 'target' is '{}', and for a GPU must be host, or sm_{} or newer", name, oldest_capability);
+  if (!name.starts_with("sm_") || std::from_chars(name.data() + 3, end, target.capability).ptr != end ||
+      target.capability < oldest_capability) {
+    fail<OptionError>("option 'target' is '{}', and for a GPU must be host, or sm_{} or newer", name,
+                      oldest_capability);
   }
   return target;
 }
 
 class CudaBackend final : public runtime::Backend {
  public:
-  explicit CudaBackend(const CompileOptions& options) : options_(options), target_(target_of(options)), cache_(options.cache_dir()), tuner_(options) {}
+  explicit CudaBackend(const CompileOptions& options)
+      : options_(options), target_(target_of(options)), cache_(options.cache_dir()), tuner_(options) {}
 
   std::string target() const override { return fmt::format("sm_{}", target_.capability); }
 
   passes::Traits traits() const override {
-    const auto storage = [narrow = runtime::storage_for(options_.precision())](DType product) { return product == DType::f32 ? narrow : product; };
+    const auto storage = [narrow = runtime::storage_for(options_.precision())](DType product) {
+      return product == DType::f32 ? narrow : product;
+    };
     return {.activation_storage = storage,
             .weight_storage = storage,
+            .integer_operands = std::pair(DType::u8, DType::i8),
+            .multiplies_f8 = target_.has_warpgroups(),
             .operand_alignment = 16,
             .fuses_attention = [=](DType product, Int key_width, Int value_width) {
-              return is_half(storage(product)) && key_width % 8 == 0 && value_width % 8 == 0 && std::min(key_width, value_width) > 0 &&
-                     std::max(key_width, value_width) <= max_head_width;
+              return is_half(storage(product)) && key_width % 8 == 0 && value_width % 8 == 0 &&
+                     std::min(key_width, value_width) > 0 && std::max(key_width, value_width) <= max_head_width;
             }};
   }
 
@@ -67,7 +75,9 @@ class CudaBackend final : public runtime::Backend {
     if (gpu.capability != target_.capability) {
       fail<OptionError>("the {} is sm_{}, and cannot run code for {}", gpu.name, gpu.capability, target());
     }
-    LoadedProgram loaded{.program = std::move(program), .target = target_, .constants = std::move(constants),
+    LoadedProgram loaded{.program = std::move(program),
+                         .target = target_,
+                         .constants = std::move(constants),
                          .uses_graphs = !options_.disable_device_graph()};
     std::vector<std::string> sources;
     for (const lir::Kernel& kernel : loaded.program.kernels) {
@@ -76,7 +86,7 @@ class CudaBackend final : public runtime::Backend {
     }
     const std::vector<std::string> cubins = compile(sources);
     const Gpu::Use use(gpu);
-    for (auto cubin = cubins.begin(); LoadedKernel& kernel : loaded.kernels) {
+    for (auto cubin = cubins.begin(); LoadedKernel & kernel : loaded.kernels) {
       for (const Schedule& schedule : kernel.schedules) {
         kernel.hash = runtime::content_hash(kernel.hash + *cubin);
         Handle handle = nullptr;
@@ -93,13 +103,19 @@ class CudaBackend final : public runtime::Backend {
   }
 
   runtime::Transfer transfer() override {
-    return [index = options_.device().index](const Tensor& tensor, Device to, void* stream) { return Gpu::at(index).transfer(tensor, to, stream); };
+    return [index = options_.device().index](const Tensor& tensor, Device to, void* stream) {
+      return Gpu::at(index).transfer(tensor, to, stream);
+    };
   }
 
  private:
   std::vector<Schedule> schedules_of(const lir::Kernel& kernel) const {
     switch (kernel.kind) {
-      case lir::Kernel::Kind::contract: return schedule_contract(kernel, target_, tuner_.searches_widely() ? Breadth::all : options_.effort() == 0 && !tuner_.is_on() ? Breadth::one : Breadth::few);
+      case lir::Kernel::Kind::contract:
+        return schedule_contract(kernel, target_,
+                                 tuner_.searches_widely()                    ? Breadth::all
+                                 : options_.effort() == 0 && !tuner_.is_on() ? Breadth::one
+                                                                             : Breadth::few);
       case lir::Kernel::Kind::attention: return {schedule_attention(kernel)};
       default: return {schedule_loops(kernel)};
     }
@@ -107,8 +123,9 @@ class CudaBackend final : public runtime::Backend {
 
   std::vector<std::string> compile(const std::vector<std::string>& sources) const {
     const bool approximates = options_.precision() != Precision::f32;
-    return cache_.compile_all(sources, compile_recipe(target_, approximates),
-                              [&](const std::string& source) { return compile_to_cubin(source, target_, approximates); });
+    return cache_.compile_all(sources, compile_recipe(target_, approximates), [&](const std::string& source) {
+      return compile_to_cubin(source, target_, approximates);
+    });
   }
 
   const CompileOptions options_;
@@ -119,6 +136,8 @@ class CudaBackend final : public runtime::Backend {
 
 }  // namespace
 
-std::unique_ptr<runtime::Backend> make_backend(const CompileOptions& options) { return std::make_unique<CudaBackend>(options); }
+std::unique_ptr<runtime::Backend> make_backend(const CompileOptions& options) {
+  return std::make_unique<CudaBackend>(options);
+}
 
 }  // namespace ferrule::cuda

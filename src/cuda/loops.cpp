@@ -20,6 +20,9 @@ constexpr int block_threads = 256;
 constexpr Int max_held_groups = 4;
 constexpr Int max_row_threads = 1024;
 constexpr Int max_unrolled_taps = 64;
+// Of the square that a block transposes. Two of them in f32 fit in the shared memory that every kernel may have.
+constexpr int square_side = 64;
+constexpr std::size_t max_square_bytes_per_element = 8;
 
 class LoopSchedule {
  public:
@@ -38,9 +41,12 @@ class LoopSchedule {
     code_.add("DEVICE void run() const {");
     code_.add("wait_for_previous_kernel();");
     // A long reduction is shared even if that means strided reads: one thread would take forever.
-    const bool shares_rows = kernel_.kind == Kernel::Kind::row && !kernel_.has(Instruction::Kind::scan) && !kernel_.store.combine &&
-                             ((axis_ && *axis_ >= kernel_.outer_axes) || sym::product(inner_).range().high > max_unrolled_taps / 2);
-    Schedule schedule = shares_rows ? share_rows() : transposed_axis() ? cross_tiles() : one_thread_each();
+    const bool shares_rows =
+        kernel_.kind == Kernel::Kind::row && !kernel_.has(Instruction::Kind::scan) && !kernel_.store.combine &&
+        ((axis_ && *axis_ >= kernel_.outer_axes) || sym::product(inner_).range().high > max_unrolled_taps / 2);
+    Schedule schedule = shares_rows                 ? share_rows()
+                        : !crossing_loads().empty() ? through_shared_memory()
+                                                    : one_thread_each();
     code_.add("}");
     close_problem(code_, kernel_, schedule.threads, 1, "problem.run();");
     schedule.source = code_.text();
@@ -65,14 +71,17 @@ class LoopSchedule {
     const Instruction& reduction = kernel_.body[id];
     const std::string name = code_.fresh_name();
     code_.line("{} {}[{}];", register_type(reduction.dtype), name, lanes_);
-    BodyPrinter(code_, body_, lanes_).each_lane(fmt::format("{}[lane] = {};", name, literal(identity_of(reduction.op, reduction.dtype), reduction.dtype)));
+    BodyPrinter(code_, body_, lanes_)
+        .each_lane(
+            fmt::format("{}[lane] = {};", name, literal(identity_of(reduction.op, reduction.dtype), reduction.dtype)));
     return name;
   }
 
   void accumulate(BodyPrinter& printer, int id, const std::string& total, const std::string& condition) {
     const Instruction& reduction = kernel_.body[id];
     const std::string term = printer.value(reduction.operands.front());
-    printer.each_lane(fmt::format("{}{}[lane] = {};", condition, total, operation(reduction.op, reduction.dtype, reduction.dtype, {total + "[lane]", term})));
+    printer.each_lane(fmt::format("{}{}[lane] = {};", condition, total,
+                                  operation(reduction.op, reduction.dtype, reduction.dtype, {total + "[lane]", term})));
   }
 
   void print_shared_values(BodyPrinter& printer, std::size_t level) {
@@ -84,7 +93,8 @@ class LoopSchedule {
   void walk_alone(BodyPrinter outside, const std::function<void(BodyPrinter&)>& visit) {
     const Expr count = sym::product(inner_);
     const std::string name = code_.fresh_name();
-    code_.line("{} for (i64 {} = 0; {} < {}; ++{}) {{", count.range().high <= max_unrolled_taps ? "UNROLLED" : "_Pragma(\"unroll 4\")", name, name,
+    code_.line("{} for (i64 {} = 0; {} < {}; ++{}) {{",
+               count.range().high <= max_unrolled_taps ? "UNROLLED" : "_Pragma(\"unroll 4\")", name, name,
                outside.index(count), name);
     BodyPrinter inside = at_offset(outside, name, inner_, kernel_.outer_axes);
     visit(inside);
@@ -121,12 +131,14 @@ class LoopSchedule {
     // Narrow accesses reach the memory's speed only with several in flight.
     const int each = kernel_.kind == Kernel::Kind::loop && lanes_ < 4 && count.range().high > block_threads ? 4 : 1;
     const int threads = kernel_.kind == Kernel::Kind::loop ? block_threads : block_threads / 2;
-    code_.line("const i64 first = blockIdx.x * i64({}) + threadIdx.x, count = {};", threads * each, printer.index(count));
+    code_.line("const i64 first = blockIdx.x * i64({}) + threadIdx.x, count = {};", threads * each,
+               printer.index(count));
     code_.add("if (first >= count) return;");
     if (each == 1) compute_alone(at_offset(printer, "first", outer_, 0));
     std::vector<std::pair<BodyPrinter, std::string>> results;
     for (int i = 0; i < each && each > 1; ++i) {
-      BodyPrinter item = at_offset(printer, fmt::format("(first + {0} < count ? first + {0} : first)", i * threads), outer_, 0);
+      BodyPrinter item =
+          at_offset(printer, fmt::format("(first + {0} < count ? first + {0} : first)", i * threads), outer_, 0);
       const std::string result = item.result();
       results.emplace_back(item, result);
     }
@@ -137,44 +149,86 @@ class LoopSchedule {
     return {.blocks = sym::ceil_div(count, threads * each), .threads = threads};
   }
 
-  /// An axis along which a load is contiguous that is not along the lanes.
-  std::optional<int> transposed_axis() const {
-    if (kernel_.kind != Kernel::Kind::loop || !axis_ || sym::estimate(outer_.back()) < 4) return std::nullopt;
-    for (const lir::Access& access : accesses_of(kernel_)) {
-      if (!access.offset.depends_on(kernel_.coordinate(*axis_))) continue;
-      for (int axis = 0; axis < *axis_; ++axis) {
-        if (sym::stride_along(access.offset, kernel_.coordinate(axis)) == 1 && sym::estimate(outer_[axis]) >= 16) return axis;
-      }
+  /// The axis along which a load is contiguous, if that is not the one in the lanes.
+  std::optional<int> crossing_axis(const Instruction& load) const {
+    if (load.kind != Instruction::Kind::load || !load.dependencies().empty() ||
+        !load.access.offset.depends_on(kernel_.coordinate(*axis_))) {
+      return std::nullopt;
+    }
+    for (int axis = 0; axis < *axis_; ++axis) {
+      if (sym::stride_along(load.access.offset, kernel_.coordinate(axis)) == 1 && sym::estimate(outer_[axis]) >= 16)
+        return axis;
     }
     return std::nullopt;
   }
 
-  // A block covers 32 positions along the loads by 8 groups along the stores, and a warp 8 by 4. Both directions then
-  // use every byte of the sectors that they touch, with no need for shared memory.
-  Schedule cross_tiles() {
-    const int across = *transposed_axis();
-    Exprs tiles = outer_;
-    tiles[across] = sym::ceil_div(tiles[across], 32);
-    tiles.back() = sym::ceil_div(tiles.back(), 8);
-    std::optional<BodyPrinter> printer(BodyPrinter(code_, body_, lanes_));
-    BodyPrinter tile = at_offset(*printer, "blockIdx.x", tiles, 0);
-    for (int axis = 0; axis < std::ssize(outer_); ++axis) {
-      const char* within = axis == across ? " * i64(32) + threadIdx.x / 32 % 4 * 8 + threadIdx.x % 8"
-                           : axis == axis_ ? " * i64(8) + threadIdx.x / 128 * 4 + threadIdx.x / 8 % 4"
-                                           : "";
-      code_.line("const i64 c{} = {}{};", axis, tile.index(sym::coordinate(axis, tiles[axis])), within);
-      code_.line("if (c{} >= {}) return;", axis, tile.index(outer_[axis]));
-      printer.emplace(printer->with(sym::coordinate(axis, outer_[axis]), fmt::format("c{}", axis)));
+  std::vector<int> crossing_loads() const {
+    if (kernel_.kind != Kernel::Kind::loop || !axis_ || sym::estimate(kernel_.extents[*axis_]) < 16) return {};
+    std::vector<int> loads;
+    std::size_t bytes = 0;
+    for (int id = 0; id < std::ssize(kernel_.body); ++id) {
+      const auto axis = crossing_axis(kernel_.body[id]);
+      if (!axis || (!loads.empty() && axis != crossing_axis(kernel_.body[loads.front()]))) continue;
+      bytes += std::max<std::size_t>(size_of(kernel_.body[id].dtype), 4);
+      if (bytes <= max_square_bytes_per_element) loads.push_back(id);
     }
-    compute_alone(*printer);
-    return {.blocks = sym::product(tiles), .threads = block_threads};
+    return loads;
+  }
+
+  /// Opens a loop over the block's square, in which a thread has lanes from `near` along `along`, at `far` along
+  /// `other`.
+  BodyPrinter walk_square(const lir::Vectorized& body, int lanes, int along, int other) {
+    const int groups = square_side / lanes;
+    code_.line("UNROLLED for (int first = 0; first < {}; first += {}) {{", square_side * groups, block_threads);
+    code_.line("const int near = (first + threadIdx.x) % {0} * {1}, far = (first + threadIdx.x) / {0};", groups, lanes);
+    std::optional<BodyPrinter> printer(BodyPrinter(code_, body, lanes));
+    code_.add("bool exists = true;");
+    for (int axis = 0; axis < std::ssize(outer_); ++axis) {
+      const std::string wanted = axis == along   ? fmt::format("t{} * {} + near / {}", axis, groups, lanes)
+                                 : axis == other ? fmt::format("t{} * {} + far", axis, square_side)
+                                                 : fmt::format("t{}", axis);
+      code_.line("const i64 c{} = min({}, i64({}) - 1);", axis, wanted, printer->index(body.kernel.extents[axis]));
+      code_.line("exists &= c{} == {};", axis, wanted);
+      printer.emplace(printer->with(sym::coordinate(axis, body.kernel.extents[axis]), fmt::format("c{}", axis)));
+    }
+    return *printer;
+  }
+
+  // A block reads a square along one axis and writes it along the other, so that both move whole cache lines.
+  Schedule through_shared_memory() {
+    const std::vector<int> loads = crossing_loads();
+    const int across = *crossing_axis(kernel_.body[loads.front()]);
+    Exprs squares = kernel_.extents;
+    for (const int axis : {across, *axis_}) squares[axis] = sym::ceil_div(squares[axis], square_side);
+    BodyPrinter square = at_offset(BodyPrinter(code_, body_, lanes_), "blockIdx.x", squares, 0);
+    for (int axis = 0; axis < std::ssize(squares); ++axis) {
+      code_.line("const i64 t{} = {};", axis, square.index(sym::coordinate(axis, squares[axis])));
+    }
+    for (const int id : loads) {
+      code_.line("__shared__ {} square{}[{}][{}];", register_type(kernel_.body[id].dtype), id, square_side,
+                 square_side + 1);
+    }
+    const int turned_lanes = lanes_for(kernel_, across);
+    const lir::Vectorized turned = lir::vectorize(kernel_, across, turned_lanes);
+    BodyPrinter reader = walk_square(turned, turned_lanes, across, *axis_);
+    for (const int id : loads) reader.each_lane(fmt::format("square{}[far][near + lane] = {};", id, reader.value(id)));
+    code_.add("}");
+    code_.add("__syncthreads();");
+    BodyPrinter writer = walk_square(body_, lanes_, *axis_, across);
+    code_.add("if (!exists) continue;");
+    for (const int id : loads) writer.set(id, fmt::format("square{}[near{}][far]", id, lanes_ == 1 ? "" : " + lane"));
+    writer.store(writer.result());
+    code_.add("}");
+    return {.blocks = sym::product(squares), .threads = block_threads};
   }
 
   /// Calls `visit` for each group of the row that this thread has, with a condition for whether it exists.
-  void walk_shared(BodyPrinter& row, std::vector<BodyPrinter>& held, Int threads, const std::function<void(BodyPrinter&, const std::string&)>& visit) {
+  void walk_shared(BodyPrinter& row, std::vector<BodyPrinter>& held, Int threads,
+                   const std::function<void(BodyPrinter&, const std::string&)>& visit) {
     const Expr count = sym::product(inner_);
     for (Int i = 0; i < std::ssize(held); ++i) {
-      visit(held[i], (i + 1) * threads <= *count.constant() ? "" : fmt::format("if (member + {} < {}) ", i * threads, count));
+      visit(held[i],
+            (i + 1) * threads <= *count.constant() ? "" : fmt::format("if (member + {} < {}) ", i * threads, count));
     }
     if (!held.empty()) return;
     code_.line("_Pragma(\"unroll 4\") for (i64 at = member; at < {}; at += {}) {{", row.index(count), threads);
@@ -187,8 +241,10 @@ class LoopSchedule {
     const bool lanes_are_inner = axis_ && *axis_ >= kernel_.outer_axes;
     const auto groups = sym::product(inner_).constant();
     const bool is_held = groups && *groups > 0 && *groups <= max_row_threads * max_held_groups;
-    const auto threads_for = [](Int count) { return static_cast<Int>(std::bit_ceil(static_cast<std::uint64_t>(count))); };
-    const Int threads = !groups ? block_threads / 2
+    const auto threads_for = [](Int count) {
+      return static_cast<Int>(std::bit_ceil(static_cast<std::uint64_t>(count)));
+    };
+    const Int threads = !groups    ? block_threads / 2
                         : !is_held ? max_row_threads
                                    : std::max(threads_for((*groups + max_held_groups - 1) / max_held_groups),
                                               std::min<Int>(threads_for(*groups), lanes_are_inner ? 32 : 8));
@@ -198,12 +254,14 @@ class LoopSchedule {
     // Spare threads repeat the last row, since they must take part in the shuffles.
     BodyPrinter sizes(code_, body_, lanes_);
     code_.line("const int member = threadIdx.x % {};", threads);
-    code_.line("const i64 row = blockIdx.x * i64({}) + threadIdx.x / {}, rows = {};", rows_per_block, threads, sizes.index(rows));
+    code_.line("const i64 row = blockIdx.x * i64({}) + threadIdx.x / {}, rows = {};", rows_per_block, threads,
+               sizes.index(rows));
     BodyPrinter row = at_offset(sizes, "min(row, rows - 1)", outer_, 0);
     print_shared_values(row, 0);
     std::vector<BodyPrinter> held;
     for (Int first = 0; is_held && first < *groups; first += threads) {
-      held.push_back(at_offset(row, fmt::format("min(member + {}, {})", first, *groups - 1), inner_, kernel_.outer_axes));
+      held.push_back(
+          at_offset(row, fmt::format("min(member + {}, {})", first, *groups - 1), inner_, kernel_.outer_axes));
     }
     for (std::size_t level = 0; level < phases_.reductions.size(); ++level) {
       std::map<int, std::string> totals;
@@ -213,12 +271,17 @@ class LoopSchedule {
       });
       for (const auto& [id, total] : totals) {
         const Instruction& reduction = kernel_.body[id];
-        const auto combined = [&](const std::string& a, const std::string& b) { return operation(reduction.op, reduction.dtype, reduction.dtype, {a, b}); };
-        if (lanes_are_inner) row.each_lane(fmt::format("if (lane > 0) {}[0] = {};", total, combined(total + "[0]", total + "[lane]")));
-        if (!lanes_are_inner && threads > 32) code_.line("UNROLLED for (int lane = 0; lane < {}; ++lane, __syncthreads())", lanes_);
+        const auto combined = [&](const std::string& a, const std::string& b) {
+          return operation(reduction.op, reduction.dtype, reduction.dtype, {a, b});
+        };
+        if (lanes_are_inner)
+          row.each_lane(fmt::format("if (lane > 0) {}[0] = {};", total, combined(total + "[0]", total + "[lane]")));
+        if (!lanes_are_inner && threads > 32)
+          code_.line("UNROLLED for (int lane = 0; lane < {}; ++lane, __syncthreads())", lanes_);
         if (!lanes_are_inner && threads <= 32) code_.line("UNROLLED for (int lane = 0; lane < {}; ++lane)", lanes_);
         const std::string mine = total + (lanes_are_inner ? "[0]" : "[lane]");
-        code_.line("{0} = across_row<{1}>({0}, [](auto a, auto b) {{ return {2}; }});", mine, threads, combined("a", "b"));
+        code_.line("{0} = across_row<{1}>({0}, [](auto a, auto b) {{ return {2}; }});", mine, threads,
+                   combined("a", "b"));
         row.set(id, lanes_ == 1 ? total + "[0]" : mine);
       }
       print_shared_values(row, level + 1);

@@ -20,13 +20,16 @@ void* open_nvrtc() {
   for (const char* name : {"libnvrtc.so.13", "libnvrtc.so.12", "/usr/local/cuda/lib64/libnvrtc.so"}) {
     if (void* library = dlopen(name, RTLD_NOW)) return library;
   }
-  fail<DeviceError>("cannot find NVRTC (libnvrtc.so.13 or .12), which compiles CUDA kernels. Install the CUDA toolkit, or `pip install nvidia-cuda-nvrtc`");
+  fail<DeviceError>(
+      "cannot find NVRTC (libnvrtc.so.13 or .12), which compiles CUDA kernels. Install the CUDA toolkit, or `pip "
+      "install nvidia-cuda-nvrtc`");
 }
 
 struct Nvrtc {
   void* library = open_nvrtc();
   Imported<int(int*, int*)> version{library, "nvrtcVersion"};
-  Imported<int(void**, const char*, const char*, int, const char* const*, const char* const*)> create{library, "nvrtcCreateProgram"};
+  Imported<int(void**, const char*, const char*, int, const char* const*, const char* const*)> create{
+      library, "nvrtcCreateProgram"};
   Imported<int(void**)> destroy{library, "nvrtcDestroyProgram"};
   Imported<int(void*, int, const char* const*)> compile{library, "nvrtcCompileProgram"};
   Imported<int(void*, std::size_t*)> log_size{library, "nvrtcGetProgramLogSize"};
@@ -44,9 +47,10 @@ const Nvrtc& nvrtc() {
 std::vector<std::string> options_for(const Target& target, bool approximates) {
   return {fmt::format("--gpu-architecture=sm_{}{}", target.capability, target.has_warpgroups() ? "a" : ""),
           "--std=c++17",
-"--device-as-default-execution-space",
+          "--device-as-default-execution-space",
           "--fmad=false",
           "--disable-warnings",
+          fmt::format("--define-macro=APPROXIMATES={}", int{approximates}),
           fmt::format("--prec-div={}", !approximates),
           fmt::format("--prec-sqrt={}", !approximates)};
 }
@@ -74,7 +78,9 @@ std::string compile_to_cubin(const std::string& source, const Target& target, bo
   for (const std::string& option : options) flags.push_back(option.c_str());
 
   void* program = nullptr;
-  ensure(nvrtc().create(&program, source.c_str(), "kernel.cu", static_cast<int>(names.size()), texts.data(), names.data()) == 0, "NVRTC refused a program");
+  ensure(nvrtc().create(&program, source.c_str(), "kernel.cu", static_cast<int>(names.size()), texts.data(),
+                        names.data()) == 0,
+         "NVRTC refused a program");
   const int status = nvrtc().compile(program, static_cast<int>(flags.size()), flags.data());
   std::size_t size = 0;
   (status == 0 ? nvrtc().cubin_size : nvrtc().log_size)(program, &size);
@@ -82,7 +88,8 @@ std::string compile_to_cubin(const std::string& source, const Target& target, bo
   (status == 0 ? nvrtc().cubin : nvrtc().log)(program, output.data());
   nvrtc().destroy(&program);
   constexpr int invalid_option = 5;
-  if (status == invalid_option) fail<DeviceError>("this NVRTC cannot compile for sm_{}: {}", target.capability, output.c_str());
+  if (status == invalid_option)
+    fail<DeviceError>("this NVRTC cannot compile for sm_{}: {}", target.capability, output.c_str());
   if (status != 0) internal_error(fmt::format("NVRTC failed:\n{}\n{}", output.c_str(), source));
   return output;
 }

@@ -20,31 +20,45 @@ constexpr int attention_threads = 128;
 // The largest cluster that every GPU with clusters allows.
 constexpr int max_split = 8;
 
+// Narrow tiles pay only while there are too few wide ones to fill the GPU.
+constexpr Int few_rows = 1024;
+// The largest tile has a core to itself, so nothing hides its start and its end. Only a long depth pays for them.
+constexpr Int long_depth = 2048;
+
 DType element_of(const Kernel& kernel) { return kernel.buffers[kernel.streams[0].buffer]; }
 Expr depth_of(const Kernel& kernel) { return sym::product(std::span(kernel.extents).subspan(3)); }
 
 int shared_bytes_of(const Tiling& tiling) {
-  return std::max(tiling.stages * (tiling.rows + tiling.columns) * stage_row_bytes, tiling.rows * (tiling.columns + 8) * 4);
+  return std::max(tiling.stages * (tiling.rows + tiling.columns) * stage_row_bytes,
+                  tiling.rows * (tiling.columns + 8) * 4);
 }
 
-int blocks_per_core(const Tiling& tiling, const Target& target) {
+int blocks_per_core(const Kernel& kernel, const Tiling& tiling, const Target& target) {
   // The driver takes 1 KB for each block, and the sums take half a register for each column.
-  const int by_registers = 65536 / (tiling.rows * 2) / (tiling.columns / 2 + 56);
+  const int sums = element_of(kernel) == DType::f8e4m3 ? std::min(tiling.columns, 128) : tiling.columns / 2;
+  const int by_registers = 65536 / (tiling.rows * 2) / (sums + 56);
   return std::clamp((target.shared_bytes() + 1024) / (shared_bytes_of(tiling) + 1024), 1, by_registers);
 }
 
 /// Hopper's instruction names every one of its sums, so its text depends on the tile.
 void print_warpgroup_multiply(Code& code, DType element, int columns) {
   const int count = columns / 2;
+  const bool is_integer = element == DType::u8;
   std::vector<std::string> registers;
   std::vector<std::string> operands;
   for (int i = 0; i < count; ++i) {
     registers.push_back(fmt::format("%{}", i));
-    operands.push_back(fmt::format("\"+f\"(sums[{}])", i));
+    operands.push_back(fmt::format("\"+{}\"(sums[{}])", is_integer ? 'r' : 'f', i));
   }
-  code.line("static DEVICE void multiply_async(f32 (&sums)[{}], u64 a, u64 b) {{", count);
-  code.line(R"(asm volatile("wgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1} {{{2}}}, %{3}, %{4}, 1, 1, 1, 0, 0;")", columns,
-            name_of(element), fmt::join(registers, ", "), count, count + 1);
+  const std::string types = is_half(element) ? fmt::format("k16.f32.{0}.{0}", name_of(element))
+                            : is_integer     ? "k32.s32.u8.s8"
+                                             : "k32.f32.e4m3.e4m3";
+  code.line("static DEVICE void multiply_async(Sum (&sums)[{}], u64 a, u64 b) {{", count);
+  code.line(R"(asm volatile("wgmma.mma_async.sync.aligned.m64n{}{} {{{}}}, %{}, %{}, 1{};")", columns, types,
+            fmt::join(registers, ", "), count, count + 1,
+            is_half(element) ? ", 1, 1, 0, 0"
+            : is_integer     ? ""
+                             : ", 1, 1");
   code.line(R"(  : {} : "l"(a), "l"(b));)", fmt::join(operands, ", "));
   code.add("}");
 }
@@ -53,7 +67,8 @@ void print_operands(Code& code, const Kernel& kernel) {
   // The skeleton walks the depth as one axis, a 16-byte piece at a time.
   const Int piece = 16 / static_cast<Int>(size_of(element_of(kernel)));
   const Expr k = sym::coordinate(3, sym::floor_div(depth_of(kernel), piece));
-  const Exprs position = ir::joined(ir::coordinates_of(std::span(kernel.extents).first(3)), ir::unflatten(k * piece, std::span(kernel.extents).subspan(3)));
+  const Exprs position = ir::joined(ir::coordinates_of(std::span(kernel.extents).first(3)),
+                                    ir::unflatten(k * piece, std::span(kernel.extents).subspan(3)));
   const lir::Vectorized flat = lir::vectorize(substituted(kernel, sym::at(position)), std::nullopt, 1);
   BodyPrinter printer = BodyPrinter(code, flat, 1)
                             .with(kernel.coordinate(0), "batch", true)
@@ -68,8 +83,10 @@ void print_operands(Code& code, const Kernel& kernel) {
   code.line("DEVICE int columns() const {{ return {}; }}", printer.index(kernel.extents[2]));
   code.line("DEVICE int depth() const {{ return {}; }}", printer.index(depth_of(kernel)));
   code.line("DEVICE bool lhs_exists(int batch, int row, int k) const {{ return {}; }}", fmt::join(tests, " & "));
-  code.line("DEVICE const Element* lhs(int batch, int row, int k) const {{ return b{} + {}; }}", lhs.buffer, printer.index_split_by(lhs.offset, k));
-  code.line("DEVICE const Element* rhs(int batch, int column, int k) const {{ return b{} + {}; }}", rhs.buffer, printer.index_split_by(rhs.offset, k));
+  code.line("DEVICE const Element* lhs(int batch, int row, int k) const {{ return b{} + {}; }}", lhs.buffer,
+            printer.index_split_by(lhs.offset, k));
+  code.line("DEVICE const void* rhs(int batch, int column, int k) const {{ return b{} + {}; }}", rhs.buffer,
+            printer.index_split_by(rhs.offset, k));
 }
 
 Schedule schedule_tiles(const Kernel& kernel, const Target& target, const Tiling& tiling) {
@@ -79,27 +96,39 @@ Schedule schedule_tiles(const Kernel& kernel, const Target& target, const Tiling
   code.add("#include \"contract.cuh\"");
   open_problem(code, kernel, lanes);
   code.line("using Element = {};", memory_type(element));
-  code.line("static constexpr int tile_rows = {}, tile_columns = {}, stages = {};", tiling.rows, tiling.columns, tiling.stages);
-  code.line("static constexpr bool is_batched = {}, has_constant_rhs = {};", kernel.extents[0] != 1, kernel.constant_bytes[kernel.streams[1].buffer] > 0);
+  code.line("using Sum = {};", element == DType::u8 ? "i32" : "f32");
+  code.line("static constexpr bool is_f8 = {};", element == DType::f8e4m3);
+  code.line("static constexpr int tile_rows = {}, tile_columns = {}, stages = {};", tiling.rows, tiling.columns,
+            tiling.stages);
+  code.line("static constexpr bool is_batched = {}, has_constant_rhs = {};", kernel.extents[0] != 1,
+            kernel.constant_bytes[kernel.streams[1].buffer] > 0);
   print_operands(code, kernel);
   print_epilogue(code, kernel, lanes);
   if (element != DType::f32 && target.has_warpgroups()) print_warpgroup_multiply(code, element, tiling.columns);
   const int threads = tiling.rows * 2;
-  close_problem(code, kernel, threads, blocks_per_core(tiling, target),
+  close_problem(code, kernel, threads, blocks_per_core(kernel, tiling, target),
                 fmt::format("contract<{}<Problem>>(problem);", element == DType::f32 ? "PlainCores" : "TensorCores"));
-  return {code.text(), kernel.extents[0] * sym::ceil_div(kernel.extents[1], tiling.rows) * sym::ceil_div(kernel.extents[2], tiling.columns),
+  return {code.text(),
+          kernel.extents[0] * sym::ceil_div(kernel.extents[1], tiling.rows) *
+              sym::ceil_div(kernel.extents[2], tiling.columns),
           threads, shared_bytes_of(tiling), tiling};
 }
 
-/// In microseconds, fitted to an H100.
-double estimated_time(const Kernel& kernel, const Tiling& tiling, const Target& target, Int tiles, Int steps, int split, int cores) {
+/// In microseconds, fitted to the products of transformers and of ResNet-50 on an H100. Where many blocks share a core,
+/// its traffic with the cache decides, and where few do, their latency.
+double estimated_time(const Kernel& kernel, const Tiling& tiling, const Target& target, Int tiles, Int steps, int split,
+                      int cores) {
   const double area = tiling.rows * tiling.columns;
-  const double step_time = element_of(kernel) == DType::f32 ? area * 1.9e-4 : std::max((tiling.rows + tiling.columns) * 1.7e-3, area * 1.9e-5);
-  const double finish_time = area * 6e-5 / split;
-  const double rounds = std::ceil(static_cast<double>(tiles * split) / cores);
-  const double waves = std::ceil(rounds / blocks_per_core(tiling, target));
-  const double latency = 1.5 + (split > 1 ? 0.8 + 0.05 * split : 0);
-  return rounds * (std::ceil(static_cast<double>(steps) / split) * step_time + finish_time) + waves * latency;
+  const double own_steps = std::ceil(static_cast<double>(steps) / split);
+  // Large clusters cannot use every core.
+  const double load = static_cast<double>(tiles * split) / (cores * (split > 2 ? 0.91 : 1));
+  const double rounds = 0.7 * std::ceil(load) + 0.3 * std::max(load, 1.0);
+  const double step_time = element_of(kernel) == DType::f32 ? area * 1.9e-4 : (tiling.rows + tiling.columns) * 1.9e-3;
+  const double busy = rounds * (own_steps * step_time + area * 1.5e-4 + (split > 1 ? area * 8.7e-5 + 0.9 : 0));
+  const double step_latency = 0.075 + 0.14 / (tiling.stages - 1) + area * 7.1e-6;
+  const double waiting = std::ceil(load / blocks_per_core(kernel, tiling, target)) *
+                         (1.7 + (split > 1 ? 0.57 + 0.16 * split : 0) + own_steps * step_latency);
+  return std::cbrt(std::pow(busy, 3) + std::pow(waiting, 3));
 }
 
 }  // namespace
@@ -111,10 +140,11 @@ void print_epilogue(Code& code, const Kernel& kernel, int lanes) {
                             .with(kernel.coordinate(1), "row", true)
                             .with(body.group, "group", true);
   printer.set(kernel.find(Instruction::Kind::product), lanes == 1 ? "sums[0]" : "sums[lane]");
-  code.add("DEVICE Result compute(int batch, int row, int group, const f32* sums) const {");
+  const std::string sum = register_type(kernel.body[kernel.find(Instruction::Kind::product)].dtype);
+  code.line("DEVICE Result compute(int batch, int row, int group, const {}* sums) const {{", sum);
   code.line("return {};", BodyPrinter(printer).result());
   code.add("}");
-  code.add("DEVICE void store(int batch, int row, int group, const f32* sums, const Result& result) const {");
+  code.line("DEVICE void store(int batch, int row, int group, const {}* sums, const Result& result) const {{", sum);
   printer.store("result");
   code.add("}");
 }
@@ -125,12 +155,18 @@ std::vector<Schedule> schedule_contract(const Kernel& kernel, const Target& targ
   std::vector<Tiling> tilings{{64, 64, is_f32 ? 3 : 6}};
   const bool has_many_rows = kernel.extents[1].range().high > 64;
   const bool has_many_columns = kernel.extents[2].range().high > 64;
-  if (has_many_rows && breadth > Breadth::one) tilings.push_back({128, has_many_columns ? 128 : 64, 3});
+  if (has_many_rows && breadth > Breadth::one)
+    tilings.push_back({128, has_many_columns ? 128 : 64, element_of(kernel) == DType::f8e4m3 ? 6 : 3});
+  if (breadth > Breadth::one && !is_f32) {
+    if (kernel.extents[1].range().low <= few_rows) tilings.push_back({64, 32, 8});
+    const bool is_large = kernel.extents[2].range().high >= 256 &&
+                          (breadth == Breadth::all || depth_of(kernel).range().high >= long_depth);
+    if (has_many_rows && is_large) tilings.push_back({128, 256, 4});
+  }
   if (breadth == Breadth::all && !is_f32) {
-    tilings.insert(tilings.end(), {{64, 32, 8}, {64, 64, 3}});
+    tilings.push_back({64, 64, 3});
     if (has_many_columns) tilings.insert(tilings.end(), {{64, 128, 4}, {128, 64, 3}});
     if (has_many_rows) tilings.push_back({128, 64, 4});
-    if (has_many_rows && kernel.extents[2].range().high >= 256) tilings.push_back({128, 256, 4});
   }
   std::vector<Schedule> schedules;
   for (const Tiling& tiling : tilings) {
@@ -139,15 +175,20 @@ std::vector<Schedule> schedule_contract(const Kernel& kernel, const Target& targ
   return schedules;
 }
 
-std::vector<Choice> rank_choices(const Kernel& kernel, std::span<const Schedule> schedules, std::span<const Int> sizes, const Target& target, int cores) {
+std::vector<Choice> rank_choices(const Kernel& kernel, std::span<const Schedule> schedules, std::span<const Int> sizes,
+                                 const Target& target, int cores) {
   if (kernel.kind != Kernel::Kind::contract) return {{}};
-  const Int depth_bytes = runtime::evaluate_for(depth_of(kernel), sizes) * static_cast<Int>(size_of(element_of(kernel)));
+  const Int depth_bytes =
+      runtime::evaluate_for(depth_of(kernel), sizes) * static_cast<Int>(size_of(element_of(kernel)));
   const Int steps = (depth_bytes + stage_row_bytes - 1) / stage_row_bytes;
   std::vector<std::pair<double, Choice>> ranked;
   for (int i = 0; i < std::ssize(schedules); ++i) {
     const Int tiles = runtime::evaluate_for(schedules[i].blocks, sizes);
-    for (int split = 1; split == 1 || (target.has_clusters() && split <= std::min<Int>(max_split, steps) && tiles * split <= 4 * cores); split *= 2) {
-      ranked.emplace_back(estimated_time(kernel, schedules[i].tiling, target, tiles, steps, split, cores), Choice{i, split});
+    for (int split = 1; split == 1 || (target.has_clusters() && split <= std::min<Int>(max_split, steps) &&
+                                       tiles * split <= 4 * cores);
+         split *= 2) {
+      ranked.emplace_back(estimated_time(kernel, schedules[i].tiling, target, tiles, steps, split, cores),
+                          Choice{i, split});
     }
   }
   std::ranges::stable_sort(ranked, {}, [](const auto& entry) { return entry.first; });
@@ -175,8 +216,8 @@ Schedule schedule_attention(const Kernel& kernel) {
   code.line("DEVICE int queries() const {{ return {}; }}", printer.index(kernel.extents[1]));
   code.line("DEVICE int keys() const {{ return {}; }}", printer.index(kernel.extents[3]));
   for (int i = 0; i < 3; ++i) {
-    code.line("DEVICE const Element* {}(int head, int {}) const {{ return b{} + {}; }}", "qkv"[i], i == 0 ? "query" : "key",
-              kernel.streams[i].buffer, printer.index(kernel.streams[i].offset));
+    code.line("DEVICE const Element* {}(int head, int {}) const {{ return b{} + {}; }}", "qkv"[i],
+              i == 0 ? "query" : "key", kernel.streams[i].buffer, printer.index(kernel.streams[i].offset));
   }
   code.add("DEVICE f32 logit(int head, int query, int key, f32 score) const {");
   printer.set(kernel.find(Instruction::Kind::score), "score");

@@ -67,7 +67,8 @@ class BodyBuilder {
     kernel().outer_axes = heavy.rank();
     kernel().extents = joined(heavy.shape(), part(heavy.input(0)->shape(), 1, 6));
     const Exprs at = coordinates_of(kernel().extents);
-    kernel().streams = {access(heavy.input(0), joined({at[0]}, part(at, 4, 9))), access(heavy.input(1), joined(part(at, 6, 9), {at[3]}))};
+    kernel().streams = {access(heavy.input(0), joined({at[0]}, part(at, 4, 9))),
+                        access(heavy.input(1), joined(part(at, 6, 9), {at[3]}))};
     note_source(heavy);
     product_ = emit({Kind::product, heavy.dtype()});
     return group_.destination;
@@ -242,6 +243,8 @@ class BodyBuilder {
 };
 
 int complexity_of(Kernel kernel) {
+  // A product's right operand is read front to back, however its offset is spelled.
+  if (kernel.kind == Kernel::Kind::contract) kernel.streams.pop_back();
   int total = 0;
   for_each_expression(kernel, [&](Expr& e) { total += sym::complexity(e); });
   return total;

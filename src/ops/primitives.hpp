@@ -29,6 +29,7 @@ extern const Op reduce;
 /// {op}: the running combination along the last axis, each element included.
 extern const Op cumulative;
 /// {batch_axes, depth}: a[batch..., rows..., depth...] times b[batch..., depth..., n] is [batch..., rows..., n].
+/// With {dtype}, narrow operands are summed in that type: integers in i32, or 8-bit floats in f32.
 extern const Op contract;
 /// q[batch..., queries, d] times k[batch..., keys, d]. It appears only under an `attend`, and is never stored.
 extern const Op scores;
@@ -63,7 +64,7 @@ inline Value viewed(Value value) { return value->is(op::view) ? value->input(0) 
 Value view(Builder& b, Value x, View how);
 
 Value contiguous(Builder& b, Value x);
-Value contract(Builder& b, Value lhs, Value rhs, Int batch_axes, Int depth);
+Value contract(Builder& b, Value lhs, Value rhs, Int batch_axes, Int depth, std::optional<DType> sums = std::nullopt);
 /// `index` is over the coordinates of `shape`, and `sym::variable(i, extents[i])` for each of `indices`.
 Value gather(Builder& b, Value data, const Values& indices, const Exprs& extents, const Shape& shape,
              const Exprs& index);

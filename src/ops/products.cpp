@@ -17,13 +17,19 @@ Type infer_contract(const Node& node) {
   const Value rhs = node.input(1);
   const int batch = axis_count(node, "batch_axes", lhs->rank());
   const int rows_end = lhs->rank() - axis_count(node, "depth", lhs->rank() - batch);
-  if (lhs->dtype() != rhs->dtype() || !contains(Domain::numbers, lhs->dtype()) || rhs->rank() == 0 ||
-      rows_end == lhs->rank() ||
+  const auto* sums = node.find<DType>("dtype");
+  const auto fits = [&](Value operand) {
+    const DType dtype = operand->dtype();
+    if (!sums) return dtype == lhs->dtype() && contains(Domain::numbers, dtype);
+    return *sums == DType::i32 ? is_integer(dtype) && size_of(dtype) <= 2
+                               : *sums == DType::f32 && dtype == DType::f8e4m3;
+  };
+  if (!fits(lhs) || !fits(rhs) || rhs->rank() == 0 || rows_end == lhs->rank() ||
       part(rhs->shape(), 0, rhs->rank() - 1) !=
           joined(part(lhs->shape(), 0, batch), part(lhs->shape(), rows_end, lhs->rank()))) {
     mismatch(node);
   }
-  return {lhs->dtype(), joined(part(lhs->shape(), 0, rows_end), {rhs->extent(-1)})};
+  return {sums ? *sums : lhs->dtype(), joined(part(lhs->shape(), 0, rows_end), {rhs->extent(-1)})};
 }
 
 /// The left operand's last axis meets axis `meeting` of the right one, which is -1 or -2. The other one remains.
@@ -60,8 +66,10 @@ const Op op::attend{"attend", [](const Node& node) {
                       return infer_batched(node, -2);
                     }};
 
-Value contract(Builder& b, Value lhs, Value rhs, Int batch_axes, Int depth) {
-  return b.add(op::contract, {lhs, rhs}, {{"batch_axes", batch_axes}, {"depth", depth}});
+Value contract(Builder& b, Value lhs, Value rhs, Int batch_axes, Int depth, std::optional<DType> sums) {
+  Attributes attributes{{"batch_axes", batch_axes}, {"depth", depth}};
+  if (sums) attributes.emplace_back("dtype", *sums);
+  return b.add(op::contract, {lhs, rhs}, std::move(attributes));
 }
 
 Value matmul(Builder& b, Value lhs, Value rhs) {

@@ -13,7 +13,8 @@ using namespace ir;
 constexpr int max_chain = 16;
 
 bool is_batched_product(Value value) {
-  return value->is(op::contract) && value->get<Int>("depth") == 1 && value->get<Int>("batch_axes") == value->rank() - 2;
+  return value->is(op::contract) && !value->find<DType>("dtype") && value->get<Int>("depth") == 1 &&
+         value->get<Int>("batch_axes") == value->rank() - 2;
 }
 
 bool only_rearranges(Value value) { return value->is(op::view) && value->find<Exprs>("inverse"); }

@@ -67,6 +67,27 @@ bool is_row_major(const Shape& shape, int innermost) {
 
 bool is_product(const Node& node) { return node.is(op::contract) || node.is(op::winograd); }
 
+std::optional<Padding> as_padding(const Shape& operand, View how) {
+  Exprs last;
+  for (const Expr extent : how.shape) last.push_back(extent - 1);
+  const Exprs first(last.size(), 0);
+  Exprs before(operand.size(), 0);
+  Exprs after(operand.size(), 0);
+  for (std::size_t axis = 0; axis < operand.size(); ++axis) {
+    const Expr read = how.index[axis];
+    const Expr room = operand[axis] - 1 - read;
+    if (std::erase(how.guards, read) > 0) before[axis] = sym::max(-sym::substitute(read, sym::at(first)), 0);
+    if (std::erase(how.guards, room) > 0) after[axis] = sym::max(-sym::substitute(room, sym::at(last)), 0);
+    if (before[axis] == 0 && after[axis] == 0) continue;
+    for (const Expr along : coordinates_of(how.shape)) {
+      const auto stride = sym::stride_along(read, along);
+      if (!stride || !sym::known_nonnegative(*stride)) return std::nullopt;
+    }
+    how.index[axis] += before[axis];
+  }
+  return how.guards.empty() ? std::optional(Padding{before, after, how}) : std::nullopt;
+}
+
 std::vector<Streamed> streamed_operands(const Node& node, const Traits& traits) {
   const auto rows_of = [&](std::size_t position) {
     return Streamed{position, node.input(position)->rank() - 1, traits.activation_storage(node.dtype())};
@@ -76,10 +97,10 @@ std::vector<Streamed> streamed_operands(const Node& node, const Traits& traits) 
   if (node.is(op::attend)) return {rows_of(1)};
   if (!is_product(node)) return {};
   const Value rhs = node.input(1);
+  const int axis = rhs->rank() - (traits.panel_for ? 1 : 2);
+  if (multiplies_codes(node)) return {{0, node.input(0)->rank() - 1, node.input(0)->dtype()}, {1, axis, rhs->dtype()}};
   const bool is_weight = viewed(rhs)->is_static();
-  return {rows_of(0),
-          {1, rhs->rank() - (traits.panel_width ? 1 : 2),
-           (is_weight ? traits.weight_storage : traits.activation_storage)(node.dtype())}};
+  return {rows_of(0), {1, axis, (is_weight ? traits.weight_storage : traits.activation_storage)(node.dtype())}};
 }
 
 std::optional<int> layout_for_streaming(Value operand, int axis) {

@@ -15,6 +15,18 @@ bool is_row_major(const ir::Shape& shape, int innermost);
 /// A contraction or a Winograd convolution: a left operand times a right one that may be packed.
 bool is_product(const ir::Node& node);
 
+/// A contraction whose sums are wider than its operands.
+inline bool multiplies_codes(const ir::Node& node) { return node.is(ir::op::contract) && node.find<DType>("dtype"); }
+
+/// A guarded view, as a view with no guards over a padded operand.
+struct Padding {
+  Exprs before;
+  Exprs after;
+  ir::View how;
+};
+/// Nothing if the guards are not just the edges of the operand.
+std::optional<Padding> as_padding(const ir::Shape& operand, ir::View how);
+
 /// An operand that a heavy op streams, and the axis along which it must be contiguous.
 struct Streamed {
   std::size_t position;

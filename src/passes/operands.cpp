@@ -23,33 +23,9 @@ Value copied(Builder& b, Value x, int axis) {
   return move_axis(b, b.add(op::contiguous, {move_axis(b, x, axis, -1)}), -1, axis);
 }
 
-/// The same windows over a padded copy of their operand, with no guards. Null if the guards are not just its edges.
-Value without_guards(Builder& b, Value operand, int innermost) {
-  const Value source = viewed(operand);
-  View how = view_of(operand);
-  Exprs last;
-  for (const Expr extent : how.shape) last.push_back(extent - 1);
-  const Exprs first(last.size(), 0);
-  Exprs before(source->rank(), 0);
-  Exprs after(source->rank(), 0);
-  for (int axis = 0; axis < source->rank(); ++axis) {
-    const Expr read = how.index[axis];
-    const Expr room = source->extent(axis) - 1 - read;
-    if (std::erase(how.guards, read) > 0) before[axis] = sym::max(-sym::substitute(read, sym::at(first)), 0);
-    if (std::erase(how.guards, room) > 0) after[axis] = sym::max(-sym::substitute(room, sym::at(last)), 0);
-    if (before[axis] == 0 && after[axis] == 0) continue;
-    for (const Expr along : coordinates_of(how.shape)) {
-      const auto stride = sym::stride_along(read, along);
-      if (!stride || !sym::known_nonnegative(*stride)) return nullptr;
-    }
-    how.index[axis] += before[axis];
-  }
-  return how.guards.empty() ? view(b, copied(b, pad(b, source, before, after), innermost), how) : nullptr;
-}
-
-// [batch..., depth..., n] is stored as [batch..., n / width, depth..., width]
-Value packed_in_panels(Builder& b, Value rhs, Int batch_axes, Int width) {
+Value packed_in_panels(Builder& b, Value rhs, Int batch_axes, const Panel& panel) {
   const int last = rhs->rank() - 1;
+  rhs = pad_axis(b, rhs, last - 1, sym::round_up(rhs->extent(last - 1), panel.group));
   // Axes along which the matrix repeats are stored once.
   Shape distinct = rhs->shape();
   const View how = view_of(rhs);
@@ -58,14 +34,29 @@ Value packed_in_panels(Builder& b, Value rhs, Int batch_axes, Int width) {
     const auto moves = [&](Expr e) { return e.depends_on(position[axis]); };
     if (std::ranges::none_of(joined(how.index, how.guards), moves)) distinct[axis] = 1;
   }
-  const Expr panels = sym::ceil_div(distinct[last], width);
-  const Value padded =
-      pad_axis(b, view(b, rhs, {.shape = distinct, .index = coordinates_of(distinct)}), last, panels * width);
-  const Value split = reshape(b, padded, joined(part(distinct, 0, last), {panels, width}));
-  const Value stored = b.add(op::contiguous, {move_axis(b, split, last, batch_axes)});
-  Exprs index = joined(part(coordinates_of(distinct), 0, last), {sym::mod(position[last], width)});
-  index.insert(index.begin() + batch_axes, sym::floor_div(position[last], width));
-  return b.add(op::view, {stored}, {{"shape", rhs->shape()}, {"index", index}, {"guards", Exprs{}}});
+  const Shape batch = part(distinct, 0, batch_axes);
+  const Shape depth = part(distinct, batch_axes, last);
+  const Expr panels = sym::ceil_div(distinct[last], panel.width);
+  Value x = view(b, rhs, {.shape = distinct, .index = coordinates_of(distinct)});
+  x = pad_axis(b, x, last, panels * panel.width);
+  // Splitting the last axis of the depth spares the packing kernel its divisions, unless the whole needs padding.
+  Shape groups = depth;
+  groups.back() = sym::floor_div(groups.back(), panel.group);
+  if (sym::product(groups).divisor() % panel.steps != 0) {
+    groups = {sym::round_up(sym::product(groups), panel.steps)};
+    x = reshape(b, x, joined(batch, {sym::product(depth), x->extent(-1)}));
+    x = pad_axis(b, x, static_cast<int>(batch_axes), groups[0] * panel.group);
+  }
+  x = reshape(b, x, joined(joined(batch, groups), {panel.group, panels, panel.width}));
+  x = move_axis(b, move_axis(b, x, -2, batch_axes), -2, -1);
+  const Value stored =
+      reshape(b, b.add(op::contiguous, {x}), joined(batch, {panels, sym::product(groups), panel.width, panel.group}));
+  const Expr term = flatten(part(position, batch_axes, last), depth);
+  const Exprs within =
+      joined(coordinates_of(batch), {sym::floor_div(position[last], panel.width), sym::floor_div(term, panel.group),
+                                     sym::mod(position[last], panel.width), sym::mod(term, panel.group)});
+  const Exprs index = sym::substitute(view_of(stored).index, sym::at(within));
+  return b.add(op::view, {viewed(stored)}, {{"shape", rhs->shape()}, {"index", index}, {"guards", Exprs{}}});
 }
 
 Value as_reduction(Builder& b, const Node& product, Value lhs, Value rhs) {
@@ -78,7 +69,8 @@ Value as_reduction(Builder& b, const Node& product, Value lhs, Value rhs) {
   const Value left = view(b, lhs, {.shape = shape, .index = joined(part(position, 0, rank - 1), summed)});
   const Value right =
       view(b, rhs, {.shape = shape, .index = joined(joined(part(position, 0, batch), summed), {position[rank - 1]})});
-  return b.add(op::reduce, {mul(b, left, right)}, {{"op", Scalar::add}, {"depth", depth}});
+  return b.add(op::reduce, {mul(b, cast(b, left, product.dtype()), cast(b, right, product.dtype()))},
+               {{"op", Scalar::add}, {"depth", depth}});
 }
 
 class Arranger {
@@ -92,16 +84,21 @@ class Arranger {
   }
 
  private:
+  bool is_native(const Node& product) const {
+    const std::pair operands(product.input(0)->dtype(), product.input(1)->dtype());
+    if (!multiplies_codes(product)) return is_float(product.dtype()) && product.dtype() != DType::f64;
+    return is_float(product.dtype()) ? traits_.multiplies_f8 : operands == traits_.integer_operands;
+  }
+
   Value arranged(Builder& b, const Node& old, Values inputs) {
     if (old.is_static()) return b.add(*old.op, inputs, old.attributes);
-    if (old.is(op::contract) && (!is_float(old.dtype()) || old.dtype() == DType::f64)) {
-      return as_reduction(b, old, inputs[0], inputs[1]);
-    }
-    for (const auto& [position, axis, storage] : streamed_operands(old, traits_)) {
+    if (old.is(op::contract) && !is_native(old)) return as_reduction(b, old, inputs[0], inputs[1]);
+    const std::vector<Streamed> streams = streamed_operands(old, traits_);
+    for (const auto& [position, axis, storage] : streams) {
       Value& operand = inputs[position];
-      if (is_product(old) && position == 1 && traits_.panel_width) {
-        const Int width = traits_.panel_width(static_cast<Int>(sym::estimate(old.extent(-1))));
-        operand = packed_in_panels(b, operand, old.is(op::contract) ? old.get<Int>("batch_axes") : 0, width);
+      if (is_product(old) && position == 1 && traits_.panel_for) {
+        const Panel panel = traits_.panel_for(streams[0].storage, static_cast<Int>(sym::estimate(old.extent(-1))));
+        operand = packed_in_panels(b, operand, old.is(op::contract) ? old.get<Int>("batch_axes") : 0, panel);
       } else {
         if (!is_product(old) && !view_of(operand).guards.empty()) operand = contiguous(b, operand);
         operand = streamable(b, operand, axis, storage);
@@ -132,22 +129,26 @@ class Arranger {
     const Value source = viewed(operand);
     View how = view_of(operand);
     const Expr along = sym::coordinate(axis, extent);
-    if (piece == 1 && !how.guards.empty() && extent.range().high < few_channels) {
-      if (const Value unguarded = without_guards(b, operand, *innermost)) return unguarded;
-    }
     const Expr row_start = offset_in(source->shape(), *innermost, how.index) - along;
-    if (padded == extent && row_start.divisor() % piece == 0) {
+    const bool is_aligned = padded == extent && row_start.divisor() % piece == 0;
+    const bool joins_taps = traits_.panel_for && !how.guards.empty() && extent.range().high < few_channels;
+    const auto padding = joins_taps ? as_padding(source->shape(), how) : std::nullopt;
+    if (is_aligned && !padding) {
       return claim(source, *innermost, storage) ? operand : view(b, copied(b, source, *innermost), how);
     }
     // Padding the source is cheaper than padding a view of overlapping windows.
+    const Exprs none(source->rank(), 0);
+    auto [before, after, windows] = padding.value_or(Padding{none, none, how});
+    if (is_aligned && piece == 1) return view(b, copied(b, pad(b, source, before, after), *innermost), windows);
     for (int whole = 0; whole < source->rank() && operand->is(op::view); ++whole) {
       const auto moves = [&](Expr e) { return e.depends_on(along); };
       if (how.index[whole] != along || source->extent(whole) != extent || std::ranges::count_if(how.index, moves) > 1)
         continue;
-      how.shape[axis] = padded;
-      how.index[whole] = sym::coordinate(axis, padded);
-      how.inverse.reset();
-      return view(b, copied(b, pad_axis(b, source, whole, padded), whole), how);
+      windows.shape[axis] = padded;
+      windows.index[whole] = sym::coordinate(axis, padded);
+      windows.inverse.reset();
+      after[whole] = padded - extent;
+      return view(b, copied(b, pad(b, source, before, after), whole), windows);
     }
     return plain_copy();
   }

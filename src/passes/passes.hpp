@@ -12,6 +12,14 @@ using ir::Graph;
 Graph use_winograd(const Graph& graph);
 /// Folds small constants and index arithmetic, applies exact identities, and computes before broadcasting.
 Graph simplify(const Graph& graph);
+/// Multiplies the codes of quantized operands, and decodes the result instead.
+Graph multiply_codes(const Graph& graph, const Traits& traits);
+/// Whether a value is decoded from bytes, in the way that `multiply_codes` looks for.
+bool is_quantized(ir::Value value);
+
+/// Reduces in two steps where a few results would each take a long time.
+Graph split_long_reductions(const Graph& graph);
+
 /// Finds product, elementwise ops, softmax, product, whatever views lie between them.
 Graph recognize_attention(const Graph& graph, const Traits& traits);
 /// Makes one product of those that share their left operand and whose results are only viewed, as Q, K and V are.

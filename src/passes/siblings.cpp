@@ -2,6 +2,8 @@
 #include <algorithm>
 #include <map>
 
+#include "ops/ops.hpp"
+#include "passes/layouts.hpp"
 #include "passes/passes.hpp"
 
 namespace ferrule::passes {
@@ -26,6 +28,7 @@ bool varies_only_by_column(Value value) {
 
 std::optional<Sibling> as_sibling(const Node& node, const std::vector<Values>& users) {
   if (!node.is(op::contract) || node.get<Int>("batch_axes") != 0 || !node.input(1)->is_static()) return std::nullopt;
+  if (multiplies_codes(node)) return std::nullopt;
   Sibling sibling{&node, &node};
   if (users[node.id].size() == 1 && is_map(users[node.id].front(), Scalar::add)) {
     sibling.result = users[node.id].front();

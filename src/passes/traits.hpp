@@ -2,18 +2,29 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "base/number.hpp"
 
 namespace ferrule::passes {
 
+/// A right operand is packed as [panels of columns, depth / group, width, group].
+struct Panel {
+  Int width;
+  Int group = 1;  ///< The elements along the depth that one lane multiplies at once.
+  Int steps = 1;  ///< The number of groups is padded to a multiple of this.
+};
+
 struct Traits {
   /// The types that an f32 product wants its operands stored in. Those of half-precision products are listed too.
   std::function<DType(DType product)> activation_storage;
   std::function<DType(DType product)> weight_storage;
-  /// The right operand of a product with `columns` columns is packed in panels this wide. Without this function it is
-  /// read as the left one is, along its depth.
-  std::function<Int(Int columns)> panel_width;
+  /// How to pack the right operand for a left one that is stored in this type. Without this function it is read as the
+  /// left one is, along its depth.
+  std::function<Panel(DType lhs, Int columns)> panel_for;
+  /// The types of the fastest exact product of integers: unsigned codes on the left, and signed ones on the right.
+  std::optional<std::pair<DType, DType>> integer_operands;
+  bool multiplies_f8 = false;
   /// Operands are read in aligned pieces of this many bytes.
   Int operand_alignment = 1;
   std::function<bool(DType product, Int key_width, Int value_width)> fuses_attention;

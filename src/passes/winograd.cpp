@@ -21,8 +21,10 @@ constexpr double multiplications_per_weight = 15;
 Int best_tile(const Node& conv) {
   const auto cost = [&](Int tile) {
     const double tiles = sym::estimate(sym::ceil_div(conv.extent(2), tile) * sym::ceil_div(conv.extent(3), tile));
-    const double transforms = tile == 1 ? 0 : 24 / sym::estimate(conv.input(1)->extent(0)) + 24 / sym::estimate(conv.input(1)->extent(1));
-    return static_cast<double>((tile + 2) * (tile + 2)) * std::max(tiles * (1 + transforms), multiplications_per_weight);
+    const double transforms =
+        tile == 1 ? 0 : 24 / sym::estimate(conv.input(1)->extent(0)) + 24 / sym::estimate(conv.input(1)->extent(1));
+    return static_cast<double>((tile + 2) * (tile + 2)) *
+           std::max(tiles * (1 + transforms), multiplications_per_weight);
   };
   const Int tile = cost(4) < cost(2) ? 4 : 2;
   return cost(tile) < cost(1) ? tile : 0;
@@ -30,9 +32,11 @@ Int best_tile(const Node& conv) {
 
 bool is_candidate(const Node& node) {
   if (!node.is(op::conv) || node.dtype() != DType::f32 || node.is_static() || !node.input(1)->is_static()) return false;
+  if (std::ranges::all_of(node.inputs, is_quantized)) return false;
   const Ints sizes = *fixed_sizes(node.input(1)->shape());
-  return sizes == Ints{sizes[0], sizes[1], 3, 3} && std::min(sizes[0], sizes[1]) >= min_channels && sizes[1] % channel_multiple == 0 &&
-         node.get<Int>("groups") == 1 && node.get<Ints>("strides") == Ints{1, 1} && node.get<Ints>("dilations") == Ints{1, 1};
+  return sizes == Ints{sizes[0], sizes[1], 3, 3} && std::min(sizes[0], sizes[1]) >= min_channels &&
+         sizes[1] % channel_multiple == 0 && node.get<Int>("groups") == 1 && node.get<Ints>("strides") == Ints{1, 1} &&
+         node.get<Ints>("dilations") == Ints{1, 1};
 }
 
 }  // namespace

@@ -180,3 +180,26 @@ def test_mistake(mistake):
     x = graph.input("x", [2, 4])
     with pytest.raises(ferrule.ModelError, match=cause):
         make(graph, x)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int64, np.uint8])
+@pytest.mark.parametrize("shape", [(3, 72, 136), (2, 65, 131), ("batch", "rows", "columns")])
+def test_large_transposes(device, dtype, shape):
+    graph = ferrule.Graph()
+    a, b = (ops.transpose(graph.input(name, shape, dtype), [0, 2, 1]) for name in "ab")
+    graph.output("y", a + b)
+    x, y = (
+        np.abs(normal(*(shape if shape[0] != "batch" else (2, 70, 3)), seed=seed) * 20).astype(dtype) for seed in (0, 1)
+    )
+    np.testing.assert_array_equal(ferrule.compile(graph, device=device)(x, y)["y"], (x + y).transpose(0, 2, 1))
+
+
+def test_a_large_output_stays_valid_while_its_memory_is_recycled():
+    graph = ferrule.Graph()
+    graph.output("y", graph.input("x", ["n"]) + 1)
+    model = ferrule.compile(graph)
+    kept = {value: model(np.full(1 << 16, value, np.float32))["y"][5:] for value in range(4)}
+    del kept[3]
+    for _ in range(4):
+        model(np.zeros(1 << 16, np.float32))
+    assert all((array == value + 1).all() for value, array in kept.items())

@@ -17,6 +17,8 @@
 #include <llvm/Transforms/InstCombine/InstCombine.h>
 #include <llvm/Transforms/Scalar.h>
 #include <llvm/Transforms/Utils.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
@@ -53,6 +55,20 @@ void add_cleanup(llvm::legacy::PassManager& passes, int opt_level) {
   if (opt_level >= 3) passes.add(llvm::createEarlyCSEPass());
 }
 
+const llvm::StringMap<bool>& host_features() {
+  static const llvm::StringMap<bool> features = [] {
+    llvm::StringMap<bool> found = llvm::sys::getHostCPUFeatures();
+    // Linux lets a process use AMX only once it has asked.
+    constexpr int request_permission = 0x1023;
+    constexpr int tile_data = 18;
+    if (found.lookup("amx-tile") && syscall(SYS_arch_prctl, request_permission, tile_data) != 0) {
+      for (auto& feature : found) feature.second &= !feature.first().starts_with("amx");
+    }
+    return found;
+  }();
+  return features;
+}
+
 /// Kernels may call the C library's mathematics, and nothing else.
 class Memory : public llvm::SectionMemoryManager {
   std::uint64_t getSymbolAddress(const std::string& name) override {
@@ -77,14 +93,19 @@ class Memory : public llvm::SectionMemoryManager {
 std::string llvm_version() { return LLVM_VERSION_STRING; }
 
 Target target_named(const std::string& name) {
-  const llvm::StringMap<bool> here = llvm::sys::getHostCPUFeatures();
+  const llvm::StringMap<bool>& here = host_features();
   std::map<std::string, bool> features;
   if (name == "host") {
     for (const auto& entry : here) features[entry.first().str()] = entry.second;
   } else if (llvm::X86::parseArchX86(name, true) != llvm::X86::CK_None) {
     llvm::SmallVector<llvm::StringRef> names;
     llvm::X86::getFeaturesForCPU(name, names);
-    for (const llvm::StringRef feature : names) features[feature.str()] = true;
+    llvm::StringMap<bool> implied;
+    for (const llvm::StringRef feature : names) {
+      implied[feature] = true;
+      llvm::X86::updateImpliedFeatures(feature, true, implied);
+    }
+    for (const auto& entry : implied) features[entry.first().str()] = true;
   } else {
     fail<OptionError>("option 'target' is '{}', which is no x86-64 processor. Try host, x86-64-v3, x86-64-v4 or znver4",
                       name);
@@ -97,6 +118,10 @@ Target target_named(const std::string& name) {
                 .features = "-prefer-256-bit",
                 .lanes = is_wide ? 16 : 8,
                 .registers = is_wide ? 32 : 16,
+                .has_bf16_dot = is_wide && has("avx512bf16"),
+                .has_byte_dot = has(is_wide ? "avx512vnni" : "avxvnni"),
+                .has_matrix_unit = is_wide && has("avx512bf16") && has("avx512vnni") && has("amx-tile") &&
+                                   has("amx-bf16") && has("amx-int8"),
                 .runs_here = true};
   if (target.name == "generic") target.name = "x86-64";
   for (const auto& [feature, is_on] : features) {

@@ -6,8 +6,8 @@
 // split the depth, and add their parts through each other's shared memory. The finished tile goes through shared memory
 // to the epilogue, which so reads and writes whole rows.
 //
-// A problem `P` has: Element; tile_rows, tile_columns, stages, lanes, has_constant_rhs; rows(), columns(), depth();
-// lhs(), lhs_exists(), rhs(); compute() and store(); and on Hopper, multiply_async().
+// A problem `P` has: Element, Sum, is_f8; tile_rows, tile_columns, stages, lanes, has_constant_rhs; rows(), columns(),
+// depth(); lhs(), lhs_exists(), rhs(); compute() and store(); and on Hopper, multiply_async().
 #pragma once
 
 #include "tiles.cuh"
@@ -20,14 +20,30 @@ DEVICE u32 swizzled(int row, int piece) { return row * row_bytes + (piece ^ row 
 template <class P>
 struct TensorCores {
   static constexpr int count = P::tile_columns / 2;
+  using Sum = typename P::Sum;
   // Each warp has 16 rows.
-  f32 sums[count] = {};
+  Sum sums[count] = {};
+  // Products of 8-bit floats are summed with fewer bits than f32 has, so their sums are moved out now and then.
+  static constexpr bool promotes = P::is_f8 && P::tile_columns <= 128;
+  Sum promoted[promotes ? count : 1] = {};
+
+  DEVICE void end_step(int step) {
+    if constexpr (promotes) {
+      if (step % 4 == 3) {
+        await<0>();
+        UNROLLED for (int i = 0; i < count; ++i) promoted[i] += sums[i], sums[i] = 0;
+        return;
+      }
+    }
+    await<stages_in_use - 1>();
+  }
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
   // Where the ring is long enough, one stage is still being read while the next begins.
   static constexpr int stages_in_use = P::stages > 3 ? 2 : 1;
-
-  static DEVICE u64 descriptor(u32 tile) { return (tile & 0x3ffff) >> 4 | u64(1) << 16 | u64(8 * row_bytes >> 4) << 32 | u64(1) << 62; }
+  static DEVICE u64 descriptor(u32 tile) {
+    return (tile & 0x3ffff) >> 4 | u64(1) << 16 | u64(8 * row_bytes >> 4) << 32 | u64(1) << 62;
+  }
   static DEVICE void publish_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
   DEVICE void start(u32 lhs, u32 rhs) {
@@ -38,11 +54,15 @@ struct TensorCores {
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   }
 
+  // Keeps the compiler from reading a sum before the wait.
+  static DEVICE void pin(f32& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+  static DEVICE void pin(i32& sum) { asm volatile("" : "+r"(sum)::"memory"); }
+
   template <int Pending>
   DEVICE void await() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
     if constexpr (Pending == 0) {
-      UNROLLED for (int i = 0; i < count; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+      UNROLLED for (int i = 0; i < count; ++i) pin(sums[i]);
     }
   }
 #else
@@ -65,10 +85,16 @@ struct TensorCores {
   }
 #endif
 
-  DEVICE void write(f32* tile, int stride) const {
-    f32* first = tile + (threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4) * stride + threadIdx.x % 4 * 2;
+  DEVICE void write(Sum* tile, int stride) {
+    await<0>();
+    // Other warps may still be reading the ring.
+    __syncthreads();
+    if constexpr (promotes) {
+      UNROLLED for (int i = 0; i < count; ++i) sums[i] += promoted[i];
+    }
+    Sum* first = tile + (threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4) * stride + threadIdx.x % 4 * 2;
     UNROLLED for (int i = 0; i < count; i += 2) {
-      *reinterpret_cast<float2*>(first + i / 2 % 2 * 8 * stride + i / 4 * 8) = {sums[i], sums[i + 1]};
+      store_pack(first + i / 2 % 2 * 8 * stride + i / 4 * 8, Pack<Sum, 2>{{sums[i], sums[i + 1]}});
     }
   }
 };
@@ -81,15 +107,15 @@ struct PlainCores {
   f32 sums[8][columns] = {};
 
   static DEVICE void publish_copies() {}
-  template <int Pending>
-  DEVICE void await() {}
+  DEVICE void end_step(int) {}
 
   static DEVICE float4 piece_at(u32 address) { return *static_cast<const float4*>(__cvta_shared_to_generic(address)); }
 
   DEVICE void start(u32 lhs, u32 rhs) {
     _Pragma("unroll 2") for (int piece = 0; piece < 8; ++piece) {
       float4 b[columns];
-      UNROLLED for (int j = 0; j < columns; ++j) b[j] = piece_at(rhs + swizzled(threadIdx.x % 16, piece) + j * 16 * row_bytes);
+      UNROLLED for (int j = 0; j < columns; ++j) b[j] =
+          piece_at(rhs + swizzled(threadIdx.x % 16, piece) + j * 16 * row_bytes);
       UNROLLED for (int i = 0; i < 8; ++i) {
         const float4 a = piece_at(lhs + swizzled(threadIdx.x / 16 * 8 + i, piece));
         UNROLLED for (int j = 0; j < columns; ++j) {
@@ -100,8 +126,10 @@ struct PlainCores {
   }
 
   DEVICE void write(f32* tile, int stride) const {
+    __syncthreads();
     UNROLLED for (int i = 0; i < 8; ++i) {
-      UNROLLED for (int j = 0; j < columns; ++j) tile[(threadIdx.x / 16 * 8 + i) * stride + threadIdx.x % 16 + 16 * j] = sums[i][j];
+      UNROLLED for (int j = 0; j < columns; ++j) tile[(threadIdx.x / 16 * 8 + i) * stride + threadIdx.x % 16 + 16 * j] =
+          sums[i][j];
     }
   }
 };
@@ -116,20 +144,25 @@ struct Cluster {
     asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
   }
   DEVICE void synchronize() const { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
-  DEVICE const f32* in_block(const f32* local, int other) const {
+  template <class T>
+  DEVICE const T* in_block(const T* local, int other) const {
     u64 remote;
     asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(local), "r"(other));
-    return reinterpret_cast<const f32*>(remote);
+    return reinterpret_cast<const T*>(remote);
   }
 #else
   DEVICE void synchronize() const {}
-  DEVICE const f32* in_block(const f32* local, int) const { return local; }
+  template <class T>
+  DEVICE const T* in_block(const T* local, int) const {
+    return local;
+  }
 #endif
 };
 
 // Each block of a cluster finishes an equal share of the tile's rows.
 template <class P>
-DEVICE void finish_tile(const P& p, const Cluster& cluster, const f32* tile, int stride, int batch, int first_row, int first_column) {
+DEVICE void finish_tile(const P& p, const Cluster& cluster, const typename P::Sum* tile, int stride, int batch,
+                        int first_row, int first_column) {
   constexpr int groups = P::tile_columns / P::lanes;
   constexpr int threads = P::tile_rows * 2;
   // Every load of a round is in flight before its first store.
@@ -140,7 +173,7 @@ DEVICE void finish_tile(const P& p, const Cluster& cluster, const f32* tile, int
   if (first_column + column >= p.columns()) return;
   const int group = (first_column + column) / P::lanes;
   _Pragma("unroll 1") for (int first = share * cluster.rank + threadIdx.x; first < end; first += round * threads) {
-    Pack<f32, P::lanes> sums[round];
+    Pack<typename P::Sum, P::lanes> sums[round];
     typename P::Result results[round];
     int rows[round];
     UNROLLED for (int i = 0; i < round; ++i) {
@@ -148,7 +181,7 @@ DEVICE void finish_tile(const P& p, const Cluster& cluster, const f32* tile, int
       sums[i] = load_pack<P::lanes>(tile + rows[i] * stride + column);
     }
     for (int step = 1; step < cluster.size; ++step) {
-      const f32* other = cluster.in_block(tile, (cluster.rank + step) & (cluster.size - 1));
+      const auto* other = cluster.in_block(tile, (cluster.rank + step) & (cluster.size - 1));
       UNROLLED for (int i = 0; i < round; ++i) {
         const auto part = load_pack<P::lanes>(other + rows[i] * stride + column, first + i * threads < end);
         UNROLLED for (int lane = 0; lane < P::lanes; ++lane) sums[i].at[lane] += part.at[lane];
@@ -190,7 +223,9 @@ DEVICE void contract(const P& p) {
 
   const int my_row = threadIdx.x / 8;
   const u32 my_place = ring + swizzled(my_row, threadIdx.x % 8);
-  const auto depth_at = [&](int step) { return (first_step + step) * stage_depth + int(threadIdx.x % 8) * piece_elements; };
+  const auto depth_at = [&](int step) {
+    return (first_step + step) * stage_depth + int(threadIdx.x % 8) * piece_elements;
+  };
   const auto copy_lhs = [&](int step, int stage) {
     const int k = min(depth_at(step), p.depth() - piece_elements);
     UNROLLED for (int i = 0; i < P::tile_rows; i += rows_per_pass) {
@@ -203,7 +238,8 @@ DEVICE void contract(const P& p) {
     const int k = min(depth_at(step), p.depth() - piece_elements);
     UNROLLED for (int i = 0; i < P::tile_columns; i += rows_per_pass) {
       const int column = min(first_column + my_row + i, p.columns() - 1);
-      copy_async(my_place + stage * stage_bytes + (P::tile_rows + i) * row_bytes, p.rhs(batch, column, k), k == depth_at(step));
+      copy_async(my_place + stage * stage_bytes + (P::tile_rows + i) * row_bytes, p.rhs(batch, column, k),
+                 k == depth_at(step));
     }
   };
 
@@ -235,16 +271,14 @@ DEVICE void contract(const P& p) {
       copy_rhs(step + ahead, write);
     }
     commit_copies();
-    cores.template await<Cores::stages_in_use - 1>();
+    cores.end_step(step);
     read = read + 1 == P::stages ? 0 : read + 1;
     write = write + 1 == P::stages ? 0 : write + 1;
   }
-  cores.template await<0>();
-  __syncthreads();
 
   // The padding keeps the rows of a fragment in different banks.
   constexpr int stride = P::tile_columns + 8;
-  f32* tile = reinterpret_cast<f32*>(shared);
+  auto* tile = reinterpret_cast<typename P::Sum*>(shared);
   cores.write(tile, stride);
   cluster.size > 1 ? cluster.synchronize() : __syncthreads();
   finish_tile(p, cluster, tile, stride, batch, first_row, first_column);

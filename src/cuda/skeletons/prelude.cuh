@@ -15,6 +15,10 @@ using f64 = double;
 #define DEVICE __device__ __forceinline__
 #define UNROLLED _Pragma("unroll")
 
+#if APPROXIMATES
+#define expf __expf
+#endif
+
 // Types that exist only in memory. In registers they are f32 or bool.
 struct f16 {
   u16 bits;
@@ -105,7 +109,9 @@ DEVICE void store_pack(T* to, const Pack<T, N>& values) {
 }
 
 // Index arithmetic. Dividing in 64 bits is slow, and rarely needed.
-DEVICE i64 quotient(i64 a, i64 d) { return d <= 0 ? 0 : (a | d) >> 32 == 0 ? i64(u32(a) / u32(d)) : a / d - (a % d < 0); }
+DEVICE i64 quotient(i64 a, i64 d) {
+  return d <= 0 ? 0 : (a | d) >> 32 == 0 ? i64(u32(a) / u32(d)) : a / d - (a % d < 0);
+}
 DEVICE i64 modulo(i64 a, i64 d) { return d <= 0 ? 0 : a - quotient(a, d) * d; }
 DEVICE i64 first_not_one(i64 a, i64 b) { return a == 1 ? b : a; }
 
@@ -204,7 +210,8 @@ DEVICE void wait_for_previous_kernel() {
 
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// Biases and gains have left the cache since the last run, and would be missed at the end of a chain of dependent steps.
+// Biases and gains have left the cache since the last run, and would be missed at the end of a chain of dependent
+// steps.
 DEVICE void prefetch_small(const void* constant, int bytes) {
   if (blockIdx.x != 0) return;
   for (int at = threadIdx.x * 128; at < bytes; at += blockDim.x * 128) prefetch(static_cast<const u8*>(constant) + at);

@@ -28,17 +28,25 @@ DEVICE void load_matrices_transposed(u32 (&to)[4], u32 row) {
 }
 
 // sums[16 x 8] += a[16 x 16] b[16 x 8]. A lane holds columns 2 * (lane % 4) and the next, of rows lane / 4 and 8 below.
-#define DEFINE_MULTIPLY(type)                                                                                      \
-  DEVICE void multiply_16x8(type, f32* sums, const u32(&a)[4], u32 b0, u32 b1) {                                   \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." #type "." #type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "       \
-        "{%8, %9}, {%0, %1, %2, %3};"                                                                              \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                               \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                                           \
-  }                                                                                                                \
-  DEVICE u32 pack_pair(type, f32 low, f32 high) {                                                                  \
-    u32 pair;                                                                                                      \
-    asm("cvt.rn." #type "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));                                  \
-    return pair;                                                                                                   \
+#define DEFINE_MULTIPLY(type)                                                     \
+  DEVICE void multiply_16x8(type, f32* sums, const u32(&a)[4], u32 b0, u32 b1) {  \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." #type "." #type                  \
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "                               \
+        "{%8, %9}, {%0, %1, %2, %3};"                                             \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])              \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));          \
+  }                                                                               \
+  DEVICE u32 pack_pair(type, f32 low, f32 high) {                                 \
+    u32 pair;                                                                     \
+    asm("cvt.rn." #type "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low)); \
+    return pair;                                                                  \
   }
 DEFINE_MULTIPLY(f16)
 DEFINE_MULTIPLY(bf16)
+
+// The same with twice the depth, for unsigned bytes times signed ones.
+DEVICE void multiply_16x8(u8, i32* sums, const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}

@@ -1,0 +1,35 @@
+"""Times torch.compile, with max-autotune and freezing, in a CUDA graph. Compiling takes minutes for each model."""
+
+from __future__ import annotations
+
+import argparse
+import time
+
+import torch
+
+import export
+from gpu import time_pytorch
+from measure import Table
+from models import MODELS
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["vit"])
+    parser.add_argument("--batch", type=int, default=1)
+    arguments = parser.parse_args()
+    torch.backends.cudnn.benchmark = True
+
+    def compiled(module: torch.nn.Module) -> torch.nn.Module:
+        module.compile(options={"max_autotune": True, "coordinate_descent_tuning": True, "freezing": True})
+        return module
+
+    table = Table(torch.cuda.get_device_name(), "compile s", "f16 ms")
+    for name in arguments.models:
+        module, start = export.build(MODELS[name], random_weights=True), time.perf_counter()
+        milliseconds = time_pytorch(module, MODELS[name].feeds(arguments.batch), "f16", 1, compiled)
+        table.row(f"{name} b{arguments.batch}", f"{time.perf_counter() - start:.0f}", f"{milliseconds:.3f}")
+
+
+if __name__ == "__main__":
+    main()

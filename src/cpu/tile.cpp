@@ -1,0 +1,47 @@
+#include "cpu/tile.hpp"
+
+namespace ferrule::cpu {
+
+Tile::Tile(Function& f, DType lhs, int rows, int vectors) : f_(f), lhs_(lhs), rows_(rows), vectors_(vectors) {
+  const Type type = sum_type(lhs).times(f.target.lanes);
+  for (int i = 0; i < rows * vectors; ++i) sums_.push_back(f.variable({type, "zeroinitializer"}));
+}
+
+Operand Tile::multiply_add(const Operand& left, const Operand& right, const Operand& sum) {
+  const int bits = f_.target.lanes * 32;
+  const auto halves = [&](const Operand& words, std::string_view element) {
+    return f_.reinterpret(words, {element, bits / 16});
+  };
+  switch (lhs_) {
+    case DType::bf16:
+      return f_.call("llvm.x86.avx512bf16.dpbf16ps.512", sum.type,
+                     {sum, halves(left, "bfloat"), halves(right, "bfloat")});
+    case DType::u8: return f_.call(fmt::format("llvm.x86.avx512.vpdpbusd.{}", bits), sum.type, {sum, left, right});
+    case DType::i16:
+      return f_.add(sum, f_.call(bits == 512 ? "llvm.x86.avx512.pmaddw.d.512" : "llvm.x86.avx2.pmadd.wd", sum.type,
+                                 {halves(left, "i16"), halves(right, "i16")}));
+    default: return f_.fma(left, right, sum);
+  }
+}
+
+void Tile::accumulate(const Source& word_of_row, const Source& vector_of_column) {
+  Operands columns;
+  for (int column = 0; column < vectors_; ++column) columns.push_back(vector_of_column(column));
+  for (int row = 0; row < rows_; ++row) {
+    const Operand word = f_.splat(word_of_row(row), f_.target.lanes);
+    for (int column = 0; column < vectors_; ++column) {
+      const Variable& sum = sums_[row * vectors_ + column];
+      f_.set(sum, multiply_add(word, columns[column], f_.get(sum)));
+    }
+  }
+}
+
+void Tile::load(const Operand& from) {
+  for (std::size_t i = 0; i < sums_.size(); ++i) f_.set(sums_[i], f_.load(sums_[i].type, place(from, i)));
+}
+
+void Tile::store(const Operand& to) {
+  for (std::size_t i = 0; i < sums_.size(); ++i) f_.store(f_.get(sums_[i]), place(to, i));
+}
+
+}  // namespace ferrule::cpu
