@@ -103,6 +103,7 @@ class Matcher {
 
   Value scores_of(const Reading& reading) {
     const Value product = reading.value;
+    if (product->is_static()) return nullptr;  // It is computed once, with the other constants.
     const auto key_width = product->input(0)->extent(-1).constant();
     const auto value_width = product_->extent(-1).constant();
     if (!reads_whole(reading, 2) || !key_width || !value_width || product->dtype() != product_->dtype() ||

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from onnx.numpy_helper import from_array
 
 import ferrule
-from small_models import Weight, assert_matches_onnx_runtime, floats, run, single
+from small_models import Weight, assert_matches_onnx_runtime, floats, parse, run, single
 from support import normal, tensor
 
 X = normal(2, 3, 5, 4)
@@ -67,6 +68,16 @@ def test_recurrent_layer_with_any_number_of_steps(device, op, gates, attributes,
     model, feeds = single(op, *operands, hidden_size=width, direction=direction, outputs=1 + len(states), **attributes)
     model.graph.input[0].CopyFrom(tensor("x0", ["steps", 3, 4]))
     assert_matches_onnx_runtime(model, feeds, feeds | {"x0": normal(9, 3, 4)}, device=device)
+
+
+def test_padded_convolution_of_one_position(device):
+    assert_matches_onnx_runtime(*single("Conv", normal(3, 8, 1), normal(4, 4, 3), pads=[1, 1], group=2), device=device)
+
+
+def test_attention_with_constant_queries_and_keys(device):
+    model = parse("g (float[5, 4] v) => (y) { scores = MatMul(q, k) weights = Softmax(scores) y = MatMul(weights, v) }")
+    model.graph.initializer.extend([from_array(normal(3, 8), "q"), from_array(normal(8, 5), "k")])
+    assert_matches_onnx_runtime(model, {"v": normal(5, 4)}, device=device)
 
 
 def test_fourier_transform_of_any_length(device):
