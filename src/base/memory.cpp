@@ -11,6 +11,14 @@
 #include "base/check.hpp"
 
 namespace ferrule {
+namespace {
+
+struct Unmap {
+  std::size_t size;
+  void operator()(void* mapped) const { munmap(mapped, size); }
+};
+
+}  // namespace
 
 std::shared_ptr<std::byte> allocate(std::size_t bytes) {
   constexpr std::size_t huge_page = std::size_t{2} << 20;
@@ -38,7 +46,13 @@ Bytes map_file(const std::filesystem::path& path) {
   }
   if (data == MAP_FAILED) fail("cannot read {}: {}", path.string(), std::strerror(error));
   if (!data) return {};
-  return {{static_cast<const std::byte*>(data), size}, {data, [size](void* mapped) { munmap(mapped, size); }}};
+  return {{static_cast<const std::byte*>(data), size}, {data, Unmap{size}}};
+}
+
+void release_pages(const Bytes& bytes) {
+  if (!std::get_deleter<Unmap>(bytes.owner)) return;
+  const std::size_t into_page = reinterpret_cast<std::uintptr_t>(bytes.span.data()) % getpagesize();
+  madvise(const_cast<std::byte*>(bytes.span.data()) - into_page, into_page + bytes.span.size(), MADV_DONTNEED);
 }
 
 }  // namespace ferrule

@@ -19,5 +19,7 @@ struct Bytes {
 };
 
 Bytes map_file(const std::filesystem::path& path);
+/// If the bytes are part of a mapped file, they stop being resident until they are read again.
+void release_pages(const Bytes& bytes);
 
 }  // namespace ferrule

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "base/memory.hpp"
 #include "compiler/stages.hpp"
 #include "cpu/backend.hpp"
 #include "cuda/backend.hpp"
@@ -17,6 +18,12 @@ namespace {
 
 // Enough for any access that a CPU or a GPU makes.
 constexpr std::size_t constant_alignment = 256;
+// Weights are packed about this many bytes at a time, so that their file is never resident beside them in full.
+constexpr std::size_t packing_batch_bytes = std::size_t{256} << 20;
+
+void release_source(const Tensor& weights) {
+  release_pages({{static_cast<const std::byte*>(weights.data()), weights.bytes()}, weights.owner()});
+}
 
 CompileOptions for_host(const CompileOptions& options) {
   return CompileOptions().threads(options.threads()).opt_level(options.opt_level()).cache_dir(options.cache_dir());
@@ -108,6 +115,7 @@ void Compiler::compute_on_host(const ir::Values& values, const std::vector<Tenso
   } catch (const InputError& error) {
     fail("{}", error.what());
   }
+  std::ranges::for_each(sources, release_source);
 }
 
 std::vector<Tensor> Compiler::prepare(const std::vector<lir::Constant>& constants) {
@@ -132,14 +140,19 @@ std::vector<Tensor> Compiler::prepare(const std::vector<lir::Constant>& constant
     const Tensor block(DType::u8, {static_cast<Int>(bytes)});
     ir::Values computed;
     std::vector<Tensor> into;
+    std::size_t pending_bytes = 0;
     for (const auto& [value, offset] : offsets) {
       const Tensor place = slice(block, value, offset);
       if (value->is(ir::op::constant)) {
         if (place.bytes() > 0) std::memcpy(place.data(), value->get<Tensor>("value").data(), place.bytes());
+        release_source(value->get<Tensor>("value"));
         continue;
       }
       computed.push_back(value);
       into.push_back(place);
+      if ((pending_bytes += place.bytes()) < packing_batch_bytes) continue;
+      compute_on_host(std::exchange(computed, {}), std::exchange(into, {}));
+      pending_bytes = 0;
     }
     if (!computed.empty()) compute_on_host(computed, into);
     const Tensor on_device = transfer()(block, options_.device(), nullptr);
