@@ -163,16 +163,22 @@ Items Call::call_loop_body(Builder& builder, const GraphProto& body, const Items
   if (arguments.size() != body.inputs.size())
     fail("its subgraph takes {} inputs, not {}", body.inputs.size(), arguments.size());
   const std::string source = builder.source();
-  Scope inner{builder, &scope_, scope_.opsets, scope_.caller_attributes, scope_.prefix, scope_.depth + 1, iterations()};
+  Scope inner{builder,       &scope_,          scope_.opsets, scope_.caller_attributes,
+              scope_.prefix, scope_.depth + 1, iterations(),  scope_.copies * unrolled_trips_};
   if (iteration) inner.iterations.push_back(iteration);
   Items results = importer_.convert_graph(std::move(inner), body, arguments);
   builder.set_source(source);
   return results;
 }
 
+bool Call::unrolls(Int trips) {
+  if (trips < 1 || trips > importer_.options.unroll_limit / scope_.copies) return false;
+  unrolled_trips_ = trips;
+  return true;
+}
+
 const Values& Call::iterations() const { return scope_.iterations; }
 Int Call::next_random_stream() const { return importer_.random_streams++; }
-Int Call::unroll_limit() const { return importer_.options.unroll_limit; }
 Builder& Call::top_builder() const { return importer_.builder; }
 
 Items Call::finish(Item first) {

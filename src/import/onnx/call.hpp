@@ -99,8 +99,8 @@ class Call {
   const Values& iterations() const;
   /// A different number on every call, so that no two nodes draw the same random numbers.
   Int next_random_stream() const;
-  /// Loops with at most this many known iterations are unrolled.
-  Int unroll_limit() const;
+  /// Whether a loop of this many iterations is unrolled. Nested loops share the limit, so that they cannot multiply.
+  bool unrolls(Int trips);
   /// The outermost graph's builder, which alone can declare state.
   Builder& top_builder() const;
 
@@ -117,6 +117,7 @@ class Call {
   std::map<std::size_t, Item> outputs_;
   std::map<Text, const AttributeProto*> attributes_;
   std::set<Text> used_;
+  Int unrolled_trips_ = 1;
 };
 
 using Converter = Item (*)(Call&);

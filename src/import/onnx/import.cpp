@@ -21,6 +21,15 @@ struct TooLarge : ModelError {
   using ModelError::ModelError;
 };
 
+void check_nesting(int depth) {
+  if (depth > max_nesting) fail<TooLarge>("functions and subgraphs are nested more than {} deep", max_nesting);
+}
+
+void check_node_count(Int count) {
+  if (count <= max_converted_nodes) return;
+  fail<TooLarge>("the model has more than {} nodes once its functions and loops are expanded", max_converted_nodes);
+}
+
 ir::Port port_of(const ValueInfoProto& info) {
   ir::Port port{std::string(info.name), {dtype_of(info.element_type), {}}};
   for (const auto& [size, symbol] : info.shape.value_or(std::vector<DimensionProto>{})) {
@@ -74,6 +83,21 @@ Importer::Importer(const ModelProto& model, const ImportOptions& options)
   }
 }
 
+Int Importer::count_nodes(const GraphProto& graph, int depth) {
+  check_nesting(depth);
+  if (node_counts_.contains(&graph)) return node_counts_[&graph];
+  Int count = 0;
+  for (const NodeProto& node : graph.nodes) {
+    const auto function = functions_.find({node.domain, node.op_type, node.overload});
+    if (function != functions_.end()) count += count_nodes(function->second->body, depth + 1);
+    for (const AttributeProto& attribute : node.attributes) {
+      if (attribute.graph) count += count_nodes(*attribute.graph, depth + 1);
+    }
+    check_node_count(++count);
+  }
+  return node_counts_[&graph] = count;
+}
+
 void Importer::demand(Values values, std::vector<const sym::Atom*> symbols, const std::string& node) const {
   Undecided needs{.node = node};
   const Values& inputs = builder.graph().inputs;
@@ -101,6 +125,7 @@ void Importer::demand(Values values, std::vector<const sym::Atom*> symbols, cons
     }
     needs.symbols.insert(symbol->name);
   }
+  if (needs.inputs.empty() && needs.symbols.empty()) fail("its structure depends on a tensor that is too large");
   throw needs;
 }
 
@@ -112,14 +137,13 @@ Items Importer::call_function(const Scope& scope, const FunctionProto& function,
   opsets.insert(model_.opsets.begin(), model_.opsets.end());
   Items arguments;
   for (std::size_t i = 0; i < call.input_count(); ++i) arguments.push_back(call.item(i));
-  return convert_graph({scope.builder, nullptr, &opsets, &attributes, name + "/", scope.depth + 1, scope.iterations},
-                       function.body, arguments);
+  return convert_graph(
+      {scope.builder, nullptr, &opsets, &attributes, name + "/", scope.depth + 1, scope.iterations, scope.copies},
+      function.body, arguments);
 }
 
 void Importer::convert_node(Scope& scope, const NodeProto& node) {
-  if (++converted_nodes_ > max_converted_nodes) {
-    fail<TooLarge>("the model has more than {} nodes once its functions and loops are expanded", max_converted_nodes);
-  }
+  check_node_count(++converted_nodes_);
   const std::string name = scope.prefix + display_name(node);
   const std::string op =
       node.domain.empty() ? std::string(node.op_type) : fmt::format("{}::{}", node.domain, node.op_type);
@@ -160,7 +184,7 @@ void Importer::convert_node(Scope& scope, const NodeProto& node) {
 }
 
 Items Importer::convert_graph(Scope scope, const GraphProto& graph, const Items& arguments) {
-  if (scope.depth > max_nesting) fail<TooLarge>("functions and subgraphs are nested more than {} deep", max_nesting);
+  check_nesting(scope.depth);
   for (const auto& [name, message, is_sparse] : graph.initializers) {
     scope.builder.set_source(std::string(name));
     scope.items[name] = constant(scope.builder, is_sparse ? tensors.read_sparse(message) : tensors.read(message));
@@ -179,6 +203,7 @@ Items Importer::convert_graph(Scope scope, const GraphProto& graph, const Items&
 }
 
 ir::Graph Importer::run() {
+  count_nodes(model_.graph, 0);
   Items arguments;
   for (auto [name, type] : declared_inputs(model_)) {
     type.shape = sym::substitute(type.shape, [&](const sym::Atom& symbol) {

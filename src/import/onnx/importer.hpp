@@ -18,6 +18,7 @@ struct Scope {
   std::string prefix;
   int depth = 0;
   Values iterations;  ///< Of the enclosing loops that the host runs.
+  Int copies = 1;     ///< How often the enclosing loops that are unrolled repeat this graph.
   std::unordered_map<Text, Item> items;
 };
 
@@ -40,11 +41,14 @@ class Importer {
   Int random_streams = 0;
 
  private:
+  /// How many nodes a graph has with its subgraphs and calls. Throws if they are too many, or nest too deep.
+  Int count_nodes(const GraphProto& graph, int depth);
   void convert_node(Scope& scope, const NodeProto& node);
   Items call_function(const Scope& scope, const FunctionProto& function, Call& call, const std::string& name);
 
   const ModelProto& model_;
   std::map<std::tuple<Text, Text, Text>, const FunctionProto*> functions_;
+  std::unordered_map<const GraphProto*, Int> node_counts_;
   std::vector<std::string> errors_;
   Int converted_nodes_ = 0;
 };

@@ -16,6 +16,8 @@ using Ratios = Knowledge::Ratios;
 
 // Enough for any list of sizes, pads or axes.
 constexpr Int max_elements = 64;
+// What takes a larger tensor to compute is left to compiled code: the interpreter would need seconds.
+constexpr Int max_interpreted_elements = Int{1} << 20;
 // A size times a fraction with this denominator is still exact in f32.
 constexpr Int max_denominator = 256;
 
@@ -145,8 +147,12 @@ std::optional<Tensor> Knowledge::tensor(Value value) {
   try {
     visit_operands_first(value, is_done, std::not_fn(is_done), [&](Value node) {
       std::vector<Tensor> operands;
-      for (const Value input : node->inputs) operands.push_back(tensors_.at(input));
-      tensors_[node] = evaluate_any(*node, operands);
+      for (const Value input : node->inputs) {
+        if (tensors_.at(input)) operands.push_back(*tensors_.at(input));
+      }
+      const bool is_cheap = node->is(op::constant) || node->elements().range().high <= max_interpreted_elements;
+      const bool is_known = is_cheap && operands.size() == node->inputs.size();
+      tensors_[node] = is_known ? std::optional(evaluate_any(*node, operands)) : std::nullopt;
     });
   } catch (const InputError& error) {
     fail("{}", error.what());
@@ -166,6 +172,7 @@ std::optional<Ratios> Knowledge::derive(const Node& node) {
     }
     return result;
   }
+  if (node.is_static()) return std::nullopt;
   std::vector<Ratios> operands;
   for (const Value input : node.inputs) {
     const auto& known = ratios_.at(input);

@@ -10,7 +10,7 @@ namespace ferrule::onnx {
 
 class Knowledge {
  public:
-  /// The elements of a value that is the same in every run.
+  /// The elements of a value that is the same in every run, and cheap to compute.
   std::optional<Tensor> tensor(ir::Value value);
   /// The elements of a small tensor of integers or booleans that depends only on sizes.
   std::optional<Exprs> integers(ir::Value value);
@@ -28,7 +28,7 @@ class Knowledge {
   const std::optional<Ratios>& ratios(ir::Value value);
   std::optional<Ratios> derive(const ir::Node& node);
 
-  std::unordered_map<ir::Value, Tensor> tensors_;
+  std::unordered_map<ir::Value, std::optional<Tensor>> tensors_;
   std::unordered_map<ir::Value, std::optional<Ratios>> ratios_;
   /// The maps are keyed by address, so the graphs must not be freed.
   std::unordered_map<const void*, std::shared_ptr<const void>> kept_graphs_;

@@ -9,6 +9,9 @@
 namespace ferrule::onnx {
 namespace {
 
+// A sparse tensor is made dense, so a few bytes of a model could ask for all memory.
+constexpr Int max_sparse_elements = Int{1} << 30;
+
 struct TensorProto {
   Text name;
   Ints shape;
@@ -159,6 +162,8 @@ Tensor TensorReader::read_sparse(Text message) {
       return tag == 3;
     });
     const Int count = checked_count("sparse", shape);
+    if (count > max_sparse_elements)
+      fail("a sparse tensor has {} elements, and the limit is {}", count, max_sparse_elements);
     // An index is either a row-major offset or a whole position.
     const Ints extents = indices.shape().size() == 1 ? Ints{count} : shape;
     if (indices.size() != values.size() * std::ssize(extents))

@@ -66,7 +66,7 @@ class Loop {
   Items convert() {
     if (std::ranges::all_of(initial_, &Item::value)) {
       const Int trips = call_.has(0) ? known_number(call_, call_.input(0)).value_or(0) : 0;
-      const auto results = trips > 0 && trips <= call_.unroll_limit() ? unrolled(trips, false) : std::nullopt;
+      const auto results = call_.unrolls(trips) ? unrolled(trips, false) : std::nullopt;
       return results ? *results : on_host();
     }
     // Sequences exist only at import, so a loop that carries one is unrolled however long it is.

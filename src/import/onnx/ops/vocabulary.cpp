@@ -148,7 +148,7 @@ Value scatter_at(Builder& b, Value data, Value updates, const Places& places, st
 Values repeat(Call& call, Builder& b, Expr trips, const Values& initial, const LoopBody& body) {
   // With no iteration, only a real loop learns the shapes of what would be collected.
   const Int count = trips.constant().value_or(0);
-  if (count < 1 || count > call.unroll_limit()) return loop(b, number(b, trips), nullptr, initial, body);
+  if (!call.unrolls(count)) return loop(b, number(b, trips), nullptr, initial, body);
   Values results = initial;
   std::vector<Values> collected;
   for (Int i = 0; i < count; ++i) {
