@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import subprocess
 import sys
 from collections.abc import Callable
@@ -14,6 +15,19 @@ from numpy.typing import NDArray
 
 from models import DIRECTORY, VOCABULARY, Feeds
 
+MINILM = "Xenova/all-MiniLM-L6-v2"
+KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
+PIPER = "rhasspy/piper-voices"
+PIPER_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+
+# Quantized and speech models magnify rounding on inputs unlike those they were trained on, so they get real ones.
+SENTENCES = (
+    "A compiler turns a model into native code.",
+    "The ferry left the harbour at dawn, and by noon the islands had come into view.",
+    "How long should bread rest before it is cut?",
+)
+PHONEMES = ("həlˈoʊ wˈɜːld.", "ðə fˈɛɹi lˈɛft ðə hˈɑːɹbɚ æt dˈɔːn.", "ænd baɪ nˈuːn ðɪ ˈaɪləndz hæd kˈʌm ˌɪntʊ vjˈuː.")  # noqa: RUF001
+
 
 @dataclass(frozen=True)
 class Model:
@@ -22,6 +36,18 @@ class Model:
     axes: dict[str, dict[int, str]] = field(default_factory=dict)  # The symbolic axes of an exported model's inputs.
     hub_file: tuple[str, str] | None = None
     tolerance: float = 1e-4
+    # Names of nodes that turn a last-bit difference of their input into a large one, in any engine.
+    chaotic_nodes: str | None = None
+
+
+def from_hub(repository: str, file: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(repository, file, cache_dir=DIRECTORY / "hub"))
+
+
+def padded(rows: list[list[int]]) -> NDArray[Any]:
+    return np.array([row + [0] * (max(map(len, rows)) - len(row)) for row in rows])
 
 
 def normal(*shape: int, seed: int = 0) -> NDArray[Any]:
@@ -41,8 +67,13 @@ def text(batch: int, length: int) -> Feeds:
     return {"input_ids": tokens(batch, length), "attention_mask": mask(batch, length)}
 
 
-def sentence_pairs(batch: int, length: int) -> Feeds:
-    return text(batch, length) | {"token_type_ids": tokens(batch, length) % 2}
+def sentences(*numbers: int) -> Feeds:
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(from_hub(MINILM, "tokenizer.json")))
+    tokenizer.no_padding()
+    ids = padded([tokenizer.encode(SENTENCES[number]).ids for number in numbers])
+    return {"input_ids": ids, "attention_mask": np.minimum(ids, 1), "token_type_ids": np.zeros_like(ids)}
 
 
 def translation(batch: int, length: int, target: int) -> Feeds:
@@ -70,26 +101,24 @@ def transcription(batch: int, length: int, past: int) -> Feeds:
     }
 
 
-def piper_phonemes(batch: int, length: int) -> Feeds:
+def piper_phonemes(*numbers: int) -> Feeds:
     """The scales are the noise, the pace, and the noise of durations."""
-    return {
-        "input": tokens(batch, length, 100),
-        "input_lengths": mask(batch, length).sum(axis=1),
-        "scales": np.array([0, 1, 0], np.float32),
-    }
+    codes = json.loads(from_hub(PIPER, PIPER_VOICE + ".json").read_bytes())["phoneme_id_map"]
+    rows = [[codes[sign][0] for sign in "_".join(f"^{PHONEMES[number]}$")] for number in numbers]
+    lengths = np.array([len(row) for row in rows])
+    return {"input": padded(rows), "input_lengths": lengths, "scales": np.array([0, 1, 0], np.float32)}
 
 
-def kokoro_phonemes(length: int) -> Feeds:
-    padded = np.pad(tokens(1, length, 150), ((0, 0), (1, 1)))
-    return {"input_ids": padded, "style": normal(1, 256) / 10, "speed": np.ones(1, np.float32)}
+def kokoro_phonemes(number: int) -> Feeds:
+    codes = json.loads(from_hub(KOKORO, "tokenizer.json").read_bytes())["model"]["vocab"]
+    ids = np.array([[codes[sign] for sign in f"${PHONEMES[number]}$"]])
+    return {"input_ids": ids, "style": normal(1, 256) / 10, "speed": np.ones(1, np.float32)}
 
 
 def images(batch: int, height: int, width: int) -> Feeds:
     return {"pixel_values": normal(batch, 3, height, width)}
 
 
-TEXT_SIZES = ((2, 9), (1, 1), (1, 128), (3, 33))
-IMAGE_SIZES = ((4, 224, 224), (1, 224, 224), (2, 161, 193))
 TEXT_AXES = {"input_ids": {0: "batch", 1: "length"}, "attention_mask": {0: "batch", 1: "length"}}
 IMAGE_AXES = {"pixel_values": {0: "batch", 2: "height", 3: "width"}}
 
@@ -120,19 +149,24 @@ MODELS = {
         },
     ),
     "detr": Model(images, ((2, 224, 256), (1, 320, 427), (1, 97, 130)), IMAGE_AXES),
-    "roberta": Model(text, TEXT_SIZES, TEXT_AXES),
-    "piper": Model(
-        piper_phonemes,
-        ((1, 21), (1, 3), (2, 40)),
-        hub_file=("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
-    ),
+    "roberta": Model(text, ((2, 9), (1, 1), (1, 128), (3, 33)), TEXT_AXES),
+    "piper": Model(piper_phonemes, ((0,), (2,), (1, 0)), hub_file=(PIPER, PIPER_VOICE)),
     "kokoro": Model(
-        kokoro_phonemes, ((3,), (14,)), hub_file=("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
+        kokoro_phonemes,
+        ((0,), (1,), (2,)),
+        hub_file=(KOKORO, "onnx/model.onnx"),
+        # A phase that grows to 10^5 radians, and the angles of spectral bins that hold only rounding noise.
+        chaotic_nodes=r".*/(l_sin_gen/Sin|generator/Transpose_3)",
     ),
     "minilm-quantized": Model(
-        sentence_pairs, TEXT_SIZES, hub_file=("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"), tolerance=2e-2
+        sentences,
+        ((0,), (1,), (2,), (0, 1, 2)),
+        hub_file=(MINILM, "onnx/model_quantized.onnx"),
+        tolerance=2e-2,
+        # One code that rounds the other way changes all those after it.
+        chaotic_nodes=".*QuantizeLinear",
     ),
-    "mobilenetv3": Model(images, IMAGE_SIZES, IMAGE_AXES),
+    "mobilenetv3": Model(images, ((4, 224, 224), (1, 224, 224), (2, 161, 193)), IMAGE_AXES),
     "convnext": Model(images, ((2, 224, 224), (1, 224, 224), (3, 97, 130)), IMAGE_AXES),
     # Tracing fixes the padding and shifting of Swin's windows, and the detector's batch.
     "swin": Model(images, ((2, 224, 224), (1, 224, 224), (3, 224, 224)), {"pixel_values": {0: "batch"}}),
@@ -145,9 +179,7 @@ MODELS = {
 def onnx_file(name: str, *, random_weights: bool) -> Path:
     """Downloaded or exported on first use."""
     if hub_file := MODELS[name].hub_file:
-        from huggingface_hub import hf_hub_download
-
-        return Path(hf_hub_download(*hub_file, cache_dir=DIRECTORY / "hub"))
+        return from_hub(*hub_file)
     path = DIRECTORY / "coverage" / f"{name}{'.random' if random_weights else ''}.onnx"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
