@@ -17,6 +17,7 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.reference import ReferenceEvaluator
 
 import ferrule
+from ops_page import listed_refusals
 from workers import print_failures, run_isolated
 
 # These expect the numbers of NumPy's generator. test_random.py checks their distributions instead.
@@ -49,13 +50,6 @@ DISPUTED = {
     # It rounds to f16 after every node, and fused code does not.
     "test_attention_4d_causal_fp16_expanded": in_onnx_runtime,
 }
-
-
-@functools.cache
-def listed_refusals():
-    """Each line of the file has a pattern of case names, and what the error must say."""
-    lines = (Path(__file__).parent / "refusals.txt").read_text().splitlines()
-    return [line.split(maxsplit=1) for line in lines if line and not line.startswith("#")]
 
 
 def load_cases():

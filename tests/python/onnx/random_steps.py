@@ -165,6 +165,17 @@ def scatter(g, x):
     return g.add("ScatterElements", x, indices, updates, axis=axis, reduction=g.choice(("add", "max", "min")))
 
 
+@step(2)
+def by_tuples(g, x):
+    depth = g.axis(x) % x.rank + 1
+    count = g.dim()
+    columns = [g.fresh([count, g.fixed(1)], np.int64, dim) for dim in x.dims[:depth]]
+    indices = g.add("Concat", *columns, axis=1)
+    if g.chance(0.5):
+        return g.add("GatherND", x, indices)
+    return g.add("ScatterND", x, indices, g.fresh([count, *x.dims[depth:]], x.dtype), reduction="add")
+
+
 @step(1)
 def positions(g, x):
     if g.chance(0.5):
@@ -204,9 +215,20 @@ def product(g, x):
     batch = [g.choice((dim, g.fixed(1))) for dim in x.dims[:-2]] if g.chance(0.4) else []
     if x.rank > 1 and g.chance(0.3):
         return g.add("MatMul", g.fresh([*batch, g.dim(), x.dims[-2]], x.dtype), x)
-    if x.rank > 1 and g.chance(0.2):
+    if x.rank > 1 and g.chance(0.2) and all(array.size for array in x.arrays):  # An empty one kills ONNX Runtime.
         return g.add("Einsum", x, x, equation=g.choice(("...ik,...jk->...ij", "...ki,...kj->...ji", "...k,...k")))
     return g.add("MatMul", x, g.fresh([*batch, x.dims[-1], g.dim()], x.dtype))
+
+
+@step(2)
+def integer_product(g, x):
+    g.axis(x)
+    dtypes = g.choices((np.uint8, np.int8), k=2)
+    codes = g.add("QuantizeLinear", exact(x), g.constant(0.5, np.float32), g.constant(g.randint(0, 5), dtypes[0]))
+    weights = g.add("Abs", g.fresh([x.dims[-1], g.dim()], np.int8)) if g.chance(0.3) else None
+    weights = weights or g.constant(g.numbers.integers(0, 5, (x.dims[-1][0], g.dim()[0])), dtypes[1])
+    sums = g.add("MatMulInteger", codes, weights, g.constant(g.randint(0, 5), dtypes[0]), g.constant(2, weights.dtype))
+    return g.add("Cast", sums, to=TensorProto.FLOAT)
 
 
 @step(2)
@@ -251,6 +273,18 @@ def convolve(g, x):
     outputs = g.fixed(groups * g.choice((1, 1, 2, 5, 16)))
     weights = g.fresh([outputs, g.fixed(channels // groups), *kernel])
     return g.add("Conv", x, weights, g.fresh([outputs]), group=groups, **fits(x, attributes))
+
+
+@step(2)
+def wide_convolution(g, x):
+    """Enough channels for whole tiles, and for Winograd's algorithm."""
+    if x.rank != 4:
+        raise RejectedError
+    for size in (1, 3):
+        shape = (g.choice((32, 48, 64, 70)), x.dims[1][0], size, size)
+        weights = g.constant(g.numbers.standard_normal(shape) / (size * max(shape[1], 1) ** 0.5), np.float32)
+        x = g.add("Conv", x, weights, pads=[size // 2] * 4, rounds=True)
+    return x
 
 
 @step(3)
