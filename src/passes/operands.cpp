@@ -139,7 +139,12 @@ class Arranger {
     // Padding the source is cheaper than padding a view of overlapping windows.
     const Exprs none(source->rank(), 0);
     auto [before, after, windows] = padding.value_or(Padding{none, none, how});
-    if (is_aligned && piece == 1) return view(b, copied(b, pad(b, source, before, after), *innermost), windows);
+    if (is_aligned && piece == 1) {
+      // Padding an axis of size 1 changes which layouts will do.
+      const Value edged = pad(b, source, before, after);
+      const auto layout = layout_for_streaming(view(b, contiguous(b, edged), windows), axis);
+      return layout ? view(b, copied(b, edged, *layout), windows) : plain_copy();
+    }
     for (int whole = 0; whole < source->rank() && operand->is(op::view); ++whole) {
       const auto moves = [&](Expr e) { return e.depends_on(along); };
       if (how.index[whole] != along || source->extent(whole) != extent || std::ranges::count_if(how.index, moves) > 1)
