@@ -4,9 +4,12 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <cstring>
+#include <fstream>
 
 #include "commands.hpp"
 #include "feeds.hpp"
+#include "ferrule/error.hpp"
 #include "print.hpp"
 
 namespace ferrule::cli {
@@ -70,7 +73,10 @@ Json to_json(const std::vector<KernelProfile>& profile) {
                     {"nodes", row.kernel.nodes},
                     {"seconds", row.seconds},
                     {"flops", row.flops},
-                    {"bytes", row.bytes}});
+                    {"bytes", row.bytes},
+                    {"peak_flops_per_second", row.peak_flops_per_second},
+                    {"peak_bytes_per_second", row.peak_bytes_per_second},
+                    {"share_of_limit", row.share_of_limit()}});
   }
   return rows;
 }
@@ -104,14 +110,44 @@ void print_profile(const std::vector<KernelProfile>& profile) {
     total.bytes += row.bytes;
   }
   const auto ratio = [](double amount, double seconds) { return seconds > 0 ? amount / seconds : 0; };
-  const auto print_row = [&](const KernelProfile& row) {
-    fmt::print("{:<10} {:>10.1f} {:>6.1f} {:>9.1f} {:>8.1f}  {}\n", row.kernel.kind, row.seconds * 1e6,
+  const auto print_row = [&](const KernelProfile& row, double share) {
+    fmt::print("{:<10} {:>10.1f} {:>6.1f} {:>9.1f} {:>8.1f} {:>8.0f}  {}\n", row.kernel.kind, row.seconds * 1e6,
                100 * ratio(row.seconds, total.seconds), ratio(row.flops, row.seconds) / 1e9,
-               ratio(row.bytes, row.seconds) / 1e9, nodes_text(row.kernel.nodes));
+               ratio(row.bytes, row.seconds) / 1e9, 100 * share, nodes_text(row.kernel.nodes));
   };
-  fmt::print("\n{:<10} {:>10} {:>6} {:>9} {:>8}  {}\n", "kernel", "us", "%", "GFLOP/s", "GB/s", "nodes");
-  std::ranges::for_each(profile, print_row);
-  print_row(total);
+  fmt::print("\n{:<10} {:>10} {:>6} {:>9} {:>8} {:>8}  {}\n", "kernel", "us", "%", "GFLOP/s", "GB/s", "% limit",
+             "nodes");
+  double seconds_at_limit = 0;
+  for (const KernelProfile& row : profile) {
+    print_row(row, row.share_of_limit());
+    seconds_at_limit += row.share_of_limit() * row.seconds;
+  }
+  print_row(total, ratio(seconds_at_limit, total.seconds));
+  if (profile.empty()) return;
+  const KernelProfile& largest = *std::ranges::max_element(profile, {}, &KernelProfile::flops);
+  fmt::print("\nmeasured limits: {:.0f} GFLOP/s for the largest product's types, and {:.1f} GB/s of memory\n",
+             largest.peak_flops_per_second / 1e9, largest.peak_bytes_per_second / 1e9);
+}
+
+/// Chrome's trace format, with each kernel's median time, one after the other.
+void save_trace(const std::vector<KernelProfile>& profile, const std::filesystem::path& path) {
+  Json events = Json::array();
+  double start = 0;
+  for (const Json& row : to_json(profile)) {
+    const double microseconds = row["seconds"].get<double>() * 1e6;
+    events.push_back({{"name", row["nodes"].empty() ? row["kind"] : row["nodes"].front()},
+                      {"cat", row["kind"]},
+                      {"ph", "X"},
+                      {"ts", start},
+                      {"dur", microseconds},
+                      {"pid", 1},
+                      {"tid", 1},
+                      {"args", row}});
+    start += microseconds;
+  }
+  std::ofstream file(path);
+  file << Json{{"traceEvents", events}}.dump(-1, ' ', false, Json::error_handler_t::replace) << std::flush;
+  if (!file) throw Error(fmt::format("cannot write {}: {}", path.string(), std::strerror(errno)));
 }
 
 }  // namespace
@@ -120,13 +156,15 @@ void bench_command(const Call& call, const InputFlags& inputs, const BenchFlags&
   const Model model = compile(call.model, call.options);
   const Feeds feeds = make_feeds(model.manifest(), inputs, call.options);
   const std::vector<double> times = time_runs(model, feeds, flags);
+  const auto profile = flags.profile || !flags.trace.empty() ? model.profile(feeds) : std::vector<KernelProfile>();
+  if (!flags.trace.empty()) save_trace(profile, flags.trace);
   if (call.json) {
     Json result = to_json(model.report(), feeds, times);
-    if (flags.profile) result["profile"] = to_json(model.profile(feeds));
+    if (flags.profile) result["profile"] = to_json(profile);
     print_json(result);
   } else {
     print_summary(model.report(), feeds, times);
-    if (flags.profile) print_profile(model.profile(feeds));
+    if (flags.profile) print_profile(profile);
   }
 }
 

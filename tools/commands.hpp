@@ -36,6 +36,7 @@ struct BenchFlags {
   int runs = 0;  ///< 0 fills `seconds`.
   double seconds = 2;
   bool profile = false;
+  std::filesystem::path trace;
 };
 
 /// Saves the outputs in `output_dir`, unless it is empty.

@@ -91,7 +91,8 @@ void add_bench_flags(CLI::App& command, BenchFlags& flags) {
       ->check(CLI::NonNegativeNumber)
       ->capture_default_str()
       ->excludes(runs);
-  command.add_flag("--profile", flags.profile, "Also time each kernel.");
+  command.add_flag("--profile", flags.profile, "Also time each kernel, and compare it with the machine's limits.");
+  command.add_option("--trace", flags.trace, "Save the kernels' times as a JSON file that Perfetto opens.");
 }
 
 int dispatch(int argc, char** argv) {

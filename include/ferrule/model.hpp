@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <filesystem>
 #include <map>
@@ -57,7 +58,17 @@ struct KernelProfile {
   KernelInfo kernel;
   double seconds = 0;
   double flops = 0;  ///< Floating-point operations in matrix products.
-  double bytes = 0;  ///< The size of the buffers that it reads and writes.
+  double bytes = 0;  ///< What it reads and writes, each element counted once.
+  /// The device's best rates, as measured: for products of this kernel's types, and for its main memory.
+  double peak_flops_per_second = 0;
+  double peak_bytes_per_second = 0;
+
+  /// The time at those rates over the time taken. It passes 1 where the data stays in a cache.
+  double share_of_limit() const {
+    return seconds > 0 && peak_bytes_per_second > 0
+               ? std::max(flops / peak_flops_per_second, bytes / peak_bytes_per_second) / seconds
+               : 0;
+  }
 };
 
 struct RunOptions {

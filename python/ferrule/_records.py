@@ -72,7 +72,12 @@ class KernelProfile:
     flops: float
     """Floating-point operations in matrix products."""
     bytes: float
-    """The size of the buffers that it reads and writes."""
+    """What it reads and writes, each element counted once."""
+    peak_flops_per_second: float
+    """The device's best rate, as measured, for products of this kernel's types."""
+    peak_bytes_per_second: float
+    share_of_limit: float
+    """The time at those rates over the time taken. It passes 1 where the data stays in a cache."""
 
 
 @dataclass(frozen=True)

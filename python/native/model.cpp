@@ -140,7 +140,8 @@ nb::tuple profile_records(const Model& model, const nb::dict& arrays) {
   Stream stream = 0;  // The library profiles on the default stream.
   const Feeds feeds = to_feeds(arrays, stream);
   return tuple_of(without_gil([&] { return model.profile(feeds); }), [](const KernelProfile& row) {
-    return record("KernelProfile", kernel_record(row.kernel), row.seconds, row.flops, row.bytes);
+    return record("KernelProfile", kernel_record(row.kernel), row.seconds, row.flops, row.bytes,
+                  row.peak_flops_per_second, row.peak_bytes_per_second, row.share_of_limit());
   });
 }
 

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "cpu/executable.hpp"
+#include "cpu/limits.hpp"
 #include "cpu/llvm/toolchain.hpp"
 #include "cpu/schedules.hpp"
 #include "runtime/kernel_cache.hpp"
@@ -74,7 +75,8 @@ class CpuBackend final : public runtime::Backend {
       kernels.push_back({loaded_.at(llvm_ir), tasks, cycles, scratch, sharing, is_serial});
     }
     const int threads = options_.threads() > 0 ? options_.threads() : runtime::allowed_threads();
-    return make_executable(std::move(program), std::move(kernels), library_, std::move(constants), threads);
+    return make_executable(std::move(program), std::move(kernels), library_, std::move(constants), threads,
+                           [target = target_, threads](DType lhs) { return limits_of(target, lhs, threads); });
   }
 
   runtime::Transfer transfer() override {

@@ -123,6 +123,10 @@ Operand BodyEmitter::load(const lir::Instruction& instruction) {
   const auto exists = passes(access.guards);
   const auto stride = body_.stride_of(access.offset);
   const bool is_guard_uniform = !exists || exists->type.lanes == 1;
+  if (exists && access.offset == 0 && body_.kernel.constant_bytes[access.buffer] > 0) {
+    const Operand only = from_memory(f_, f_.load(memory_type(stored), address(access)), stored);
+    return f_.select(*exists, only, constant(instruction.number, instruction.dtype));
+  }
   const Type type = memory_type(stored).times(stride == 0 && is_guard_uniform ? 1 : lanes_);
   const bool is_plain = is_guard_uniform && (stride == 0 || (stride == 1 && !mask_));
   if (is_plain && !exists) return from_memory(f_, f_.load(type, address(access)), stored);
@@ -189,6 +193,12 @@ Operand BodyEmitter::accumulate(int id, const Operand& total) {
   return apply(f_, reduction.op, reduction.dtype, reduction.dtype, {total, value(operand)});
 }
 
+Operand BodyEmitter::stored_lanes() {
+  const lir::Store& store = body_.kernel.store;
+  const auto convert = body_.kernel.body[store.value].dtype == DType::f32 ? narrowed : to_memory;
+  return f_.splat(convert(f_, value(store.value), body_.kernel.buffers[store.access.buffer]), lanes_);
+}
+
 void BodyEmitter::store() {
   const auto& [access, stored_value, condition, combine] = body_.kernel.store;
   const DType dtype = body_.kernel.buffers[access.buffer];
@@ -206,8 +216,7 @@ void BodyEmitter::store() {
     };
     return is_wanted ? f_.when(*is_wanted, write) : write();
   }
-  const bool is_narrowed = body_.kernel.body[stored_value].dtype == DType::f32;
-  const Operand lanes = f_.splat((is_narrowed ? narrowed : to_memory)(f_, result, dtype), lanes_);
+  const Operand lanes = stored_lanes();
   const auto active = both(mask_, is_wanted);
   if (stride == 1 && !active) return f_.store(lanes, to);
   f_.masked_store(lanes, to, active.value_or(integer(1, i1)));

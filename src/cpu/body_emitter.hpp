@@ -28,6 +28,8 @@ class BodyEmitter {
   void set(int instruction, const Operand& value) { values_[instruction] = value; }
   /// `total` with one more term of a reduction or a scan.
   Operand accumulate(int reduction, const Operand& total);
+  /// What `store` would write, for each lane.
+  Operand stored_lanes();
   void store();
 
   /// Of the first lane's element.

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <array>
-#include <chrono>
+
 #include <utility>
 
 #include "base/memory.hpp"
@@ -48,12 +48,13 @@ Int word(const void* address) { return reinterpret_cast<Int>(address); }
 class CpuExecutable final : public runtime::Executable {
  public:
   CpuExecutable(lir::Program program, std::vector<LoadedKernel> kernels, std::shared_ptr<const void> code,
-                std::vector<Tensor> constants, int threads)
+                std::vector<Tensor> constants, int threads, runtime::LimitsFor limits)
       : program_(std::move(program)),
         kernels_(std::move(kernels)),
         code_(std::move(code)),
         constants_(std::move(constants)),
-        threads_(threads) {}
+        threads_(threads),
+        limits_(std::move(limits)) {}
 
   std::vector<Tensor> run(std::span<const Tensor> inputs, std::span<Tensor> states,
                           const runtime::RunContext& context) const override {
@@ -98,16 +99,13 @@ class CpuExecutable final : public runtime::Executable {
   }
 
   void profile(Workspace& workspace, std::vector<KernelProfile>& kernels) const {
-    std::vector<double> seconds;
-    for (const runtime::Work& work : workspace.steps) {
-      const auto start = std::chrono::steady_clock::now();
-      runtime::run_steps({&work, 1}, work.ways, workspace.scratch, workspace.scratch_bytes);
-      seconds.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
-    }
-    for (std::size_t i = 0; i < seconds.size(); ++i) {
-      kernels.push_back(runtime::describe_step(program_, program_.steps[i], workspace.sizes));
-      kernels.back().seconds = seconds[i];
-    }
+    const std::size_t first = kernels.size();
+    for (const lir::Step& step : program_.steps)
+      kernels.push_back(runtime::describe_step(program_, step, workspace.sizes, limits_));
+    Ints clock(workspace.steps.size() + 1);
+    runtime::run_steps(workspace.steps, workspace.threads, workspace.scratch, workspace.scratch_bytes, clock.data());
+    for (std::size_t i = 0; i < workspace.steps.size(); ++i)
+      kernels[first + i].seconds = 1e-9 * static_cast<double>(clock[i + 1] - clock[i]);
   }
 
   Ints parameters_of(const lir::Step& step, const Workspace& workspace) const {
@@ -189,6 +187,7 @@ class CpuExecutable final : public runtime::Executable {
   const std::shared_ptr<const void> code_;
   const std::vector<Tensor> constants_;
   const int threads_;
+  const runtime::LimitsFor limits_;
   mutable runtime::Workspaces<Workspace> workspaces_;
 };
 
@@ -196,9 +195,9 @@ class CpuExecutable final : public runtime::Executable {
 
 std::unique_ptr<runtime::Executable> make_executable(lir::Program program, std::vector<LoadedKernel> kernels,
                                                      std::shared_ptr<const void> code, std::vector<Tensor> constants,
-                                                     int threads) {
+                                                     int threads, runtime::LimitsFor limits) {
   return std::make_unique<CpuExecutable>(std::move(program), std::move(kernels), std::move(code), std::move(constants),
-                                         threads);
+                                         threads, std::move(limits));
 }
 
 }  // namespace ferrule::cpu

@@ -218,6 +218,7 @@ Operands split_task(Function& f, BodyEmitter& emitter, Operand task, const Exprs
 
 Schedule schedule_loops(const Kernel& kernel, const Target& target) {
   if (auto window = schedule_window(kernel, target)) return std::move(*window);
+  if (auto interleaved = schedule_interleaved(kernel, target)) return std::move(*interleaved);
   // A few channels cannot fill the lanes, so the pixels do.
   const int last = kernel.outer_axes - 1;
   if (last > 0 && kernel.extents[last].range().high <= 4 && sym::estimate(kernel.extents[last - 1]) >= target.lanes &&

@@ -19,7 +19,8 @@ struct Schedule {
 };
 
 Schedule schedule_loops(const lir::Kernel& kernel, const Target& target);
-/// Nothing unless the kernel is of that form.
+/// Both give nothing unless the kernel is of that form.
+std::optional<Schedule> schedule_interleaved(const lir::Kernel& kernel, const Target& target);
 std::optional<Schedule> schedule_window(const lir::Kernel& kernel, const Target& target);
 Schedule schedule_winograd(const lir::Kernel& kernel, const Target& target);
 Schedule schedule_contract(const lir::Kernel& kernel, const Target& target);

@@ -3,6 +3,7 @@
 #include <charconv>
 
 #include "cuda/executable.hpp"
+#include "cuda/limits.hpp"
 #include "cuda/nvrtc.hpp"
 
 namespace ferrule::cuda {
@@ -78,7 +79,8 @@ class CudaBackend final : public runtime::Backend {
     LoadedProgram loaded{.program = std::move(program),
                          .target = target_,
                          .constants = std::move(constants),
-                         .uses_graphs = !options_.disable_device_graph()};
+                         .uses_graphs = !options_.disable_device_graph(),
+                         .limits = [&gpu](DType lhs) { return limits_of(gpu, lhs); }};
     std::vector<std::string> sources;
     for (const lir::Kernel& kernel : loaded.program.kernels) {
       loaded.kernels.push_back({schedules_of(kernel)});

@@ -60,7 +60,8 @@ class CudaExecutable final : public runtime::Executable {
   // Modules and weights must not go while kernels still use them.
   ~CudaExecutable() override { gpu_.finish_all(); }
 
-  std::vector<Tensor> run(std::span<const Tensor> given, std::span<Tensor> states, const runtime::RunContext& context) const override {
+  std::vector<Tensor> run(std::span<const Tensor> given, std::span<Tensor> states,
+                          const runtime::RunContext& context) const override {
     const Gpu::Use use(gpu_);
     const runtime::Workspaces<Workspace>::Loan loan(workspaces_);
     Workspace& workspace = *loan;
@@ -108,7 +109,8 @@ class CudaExecutable final : public runtime::Executable {
   /// Null if nothing passes between the host and the GPU.
   std::byte* staging_for(Workspace& workspace, std::span<const Tensor> inputs, std::span<const Tensor> returned) const {
     std::size_t bytes = 0;
-    for (const Tensor& input : inputs) bytes += input.device() == Device() ? std::min(input.bytes(), max_staged_bytes) : 0;
+    for (const Tensor& input : inputs)
+      bytes += input.device() == Device() ? std::min(input.bytes(), max_staged_bytes) : 0;
     for (const Tensor& output : returned) bytes += is_staged(output) ? output.bytes() : 0;
     if (bytes > workspace.staging_bytes) {
       workspace.staging = gpu_.allocate_pinned(std::bit_ceil(bytes));
@@ -121,7 +123,8 @@ class CudaExecutable final : public runtime::Executable {
     std::vector<Tensor> inputs(given.begin(), given.end());
     for (Tensor& input : inputs) {
       const bool is_on_host = input.device() == Device();
-      if (input.bytes() == 0 || (!is_on_host && reinterpret_cast<std::uintptr_t>(input.data()) % input_alignment == 0)) continue;
+      if (input.bytes() == 0 || (!is_on_host && reinterpret_cast<std::uintptr_t>(input.data()) % input_alignment == 0))
+        continue;
       const void* from = input.data();
       if (is_on_host && is_staged(input)) {
         from = std::memcpy(staging, from, input.bytes());
@@ -138,7 +141,8 @@ class CudaExecutable final : public runtime::Executable {
     std::byte* next = staging;
     for (const Tensor& output : outputs) {
       const Tensor& copy = copies.emplace_back(output.dtype(), output.shape());
-      if (output.bytes() > 0) driver().copy(is_staged(output) ? next : copy.data(), output.data(), output.bytes(), stream);
+      if (output.bytes() > 0)
+        driver().copy(is_staged(output) ? next : copy.data(), output.data(), output.bytes(), stream);
       if (is_staged(output)) next += output.bytes();
     }
     driver().synchronize(stream);
@@ -150,10 +154,13 @@ class CudaExecutable final : public runtime::Executable {
     outputs = std::move(copies);
   }
 
-  static void point_at(Binding& binding, std::span<const Tensor> inputs, std::span<const Tensor> outputs, std::span<const Tensor> states) {
+  static void point_at(Binding& binding, std::span<const Tensor> inputs, std::span<const Tensor> outputs,
+                       std::span<const Tensor> states) {
     std::vector<std::size_t> changed;
     for (const auto& [launch, argument, buffer] : binding.patches) {
-      const std::span tensors = buffer->kind == Buffer::Kind::input ? inputs : buffer->kind == Buffer::Kind::output ? outputs : states;
+      const std::span tensors = buffer->kind == Buffer::Kind::input    ? inputs
+                                : buffer->kind == Buffer::Kind::output ? outputs
+                                                                       : states;
       const Int address = word(tensors[buffer->position].data());
       if (std::exchange(binding.launches[launch].arguments[argument], address) == address) continue;
       if (changed.empty() || changed.back() != launch) changed.push_back(launch);
@@ -167,7 +174,8 @@ class CudaExecutable final : public runtime::Executable {
   bool is_repeatable(const lir::Step& step) const {
     const lir::Kernel& kernel = program_.kernels[step.kernel];
     const int written = step.buffers[kernel.store.access.buffer];
-    return program_.buffers[written].kind != Buffer::Kind::state && std::ranges::count(step.buffers, written) == 1 && !kernel.store.combine;
+    return program_.buffers[written].kind != Buffer::Kind::state && std::ranges::count(step.buffers, written) == 1 &&
+           !kernel.store.combine;
   }
 
   /// Runs the steps, so that each is timed on real data, but leaves the states alone.
@@ -183,8 +191,9 @@ class CudaExecutable final : public runtime::Executable {
       const Ints sizes = binding.sizes.of(step.sizes);
       const std::vector<Choice> choices = rank_choices(kernel, loaded.schedules, sizes, loaded_.target, gpu_.cores);
       if (choices.size() > 1 && is_repeatable(step)) {
-        const Tensor output(written.dtype, {binding.sizes.of(written.elements)}, reinterpret_cast<void*>(launch.arguments[kernel.store.access.buffer]),
-                            nullptr, {Device::Kind::cuda, gpu_.index});
+        const Tensor output(written.dtype, {binding.sizes.of(written.elements)},
+                            reinterpret_cast<void*>(launch.arguments[kernel.store.access.buffer]), nullptr,
+                            {Device::Kind::cuda, gpu_.index});
         configure(launch, loaded, tuner_.choose(gpu_, kernel, loaded, choices, sizes, launch, output, stream), sizes);
       }
       enqueue(gpu_, launch, stream);
@@ -195,12 +204,13 @@ class CudaExecutable final : public runtime::Executable {
 
   void profile(const Binding& binding, Handle stream, std::vector<KernelProfile>& kernels) const {
     for (std::size_t i = 0; i < binding.launches.size(); ++i) {
-      kernels.push_back(runtime::describe_step(program_, *binding.steps[i], binding.sizes));
+      kernels.push_back(runtime::describe_step(program_, *binding.steps[i], binding.sizes, loaded_.limits));
       kernels.back().seconds = seconds_for(gpu_, binding.launches[i], stream);
     }
   }
 
-  void add_launch(Binding& binding, const lir::Step& step, const lir::ArenaPlan& arena, const Workspace& workspace) const {
+  void add_launch(Binding& binding, const lir::Step& step, const lir::ArenaPlan& arena,
+                  const Workspace& workspace) const {
     const lir::Kernel& kernel = program_.kernels[step.kernel];
     const LoadedKernel& loaded = loaded_.kernels[step.kernel];
     const Ints sizes = binding.sizes.of(step.sizes);
@@ -213,9 +223,11 @@ class CudaExecutable final : public runtime::Executable {
     configure(launch, loaded, rank_choices(kernel, loaded.schedules, sizes, loaded_.target, gpu_.cores).front(), sizes);
     for (const int number : step.buffers) {
       const Buffer& buffer = program_.buffers[number];
-      if (buffer.kind < Buffer::Kind::constant) binding.patches.push_back({binding.launches.size(), launch.arguments.size(), &buffer});
-      launch.arguments.push_back(buffer.kind == Buffer::Kind::constant ? word(loaded_.constants[buffer.position].data())
-                                                                       : word(workspace.arena.get()) + arena.offsets[number]);
+      if (buffer.kind < Buffer::Kind::constant)
+        binding.patches.push_back({binding.launches.size(), launch.arguments.size(), &buffer});
+      launch.arguments.push_back(buffer.kind == Buffer::Kind::constant
+                                     ? word(loaded_.constants[buffer.position].data())
+                                     : word(workspace.arena.get()) + arena.offsets[number]);
     }
     launch.arguments.insert(launch.arguments.end(), sizes.begin(), sizes.end());
     launch.arguments.insert(launch.arguments.end(), {word(workspace.error.get()), step.first_site});
@@ -225,13 +237,16 @@ class CudaExecutable final : public runtime::Executable {
 
   Binding& binding_for(Workspace& workspace, std::span<const Tensor> inputs) const {
     std::list<Binding>& bindings = workspace.bindings;
-    const auto fits = [&](const Binding& binding) { return std::ranges::equal(binding.input_types, inputs, runtime::has_same_type); };
+    const auto fits = [&](const Binding& binding) {
+      return std::ranges::equal(binding.input_types, inputs, runtime::has_same_type);
+    };
     if (const auto found = std::ranges::find_if(bindings, fits); found != bindings.end()) {
       bindings.splice(bindings.begin(), bindings, found);
       return bindings.front();
     }
     Binding binding{runtime::types_of(inputs), ir::Sizes(program_.inputs, inputs, program_.requirements)};
-    for (const ir::Port& output : program_.outputs) binding.output_shapes.push_back(binding.sizes.of(output.type.shape));
+    for (const ir::Port& output : program_.outputs)
+      binding.output_shapes.push_back(binding.sizes.of(output.type.shape));
     const lir::ArenaPlan arena = lir::plan_arena(program_, binding.sizes, arena_alignment);
     if (arena.bytes > workspace.arena_bytes) {
       // Every graph holds addresses in the old arena.

@@ -12,6 +12,7 @@ struct LoadedProgram {
   std::vector<Resource> modules;
   std::vector<Tensor> constants;
   bool uses_graphs = true;
+  runtime::LimitsFor limits;
 };
 
 std::unique_ptr<runtime::Executable> make_executable(const Gpu& gpu, LoadedProgram loaded, Tuner tuner);

@@ -35,7 +35,7 @@ int shared_bytes_of(const Tiling& tiling) {
 
 int blocks_per_core(const Kernel& kernel, const Tiling& tiling, const Target& target) {
   // The driver takes 1 KB for each block, and the sums take half a register for each column.
-  const int sums = element_of(kernel) == DType::f8e4m3 ? std::min(tiling.columns, 128) : tiling.columns / 2;
+  const int sums = element_of(kernel) == DType::f8e4m3 ? tiling.columns : tiling.columns / 2;
   const int by_registers = 65536 / (tiling.rows * 2) / (sums + 56);
   return std::clamp((target.shared_bytes() + 1024) / (shared_bytes_of(tiling) + 1024), 1, by_registers);
 }
@@ -151,17 +151,19 @@ void print_epilogue(Code& code, const Kernel& kernel, int lanes) {
 
 std::vector<Schedule> schedule_contract(const Kernel& kernel, const Target& target, Breadth breadth) {
   const bool is_f32 = element_of(kernel) == DType::f32;
+  const bool is_f8 = element_of(kernel) == DType::f8e4m3;
   // The first has a long ring, to hide the latency of few rows. The others have room for several blocks on a core.
   std::vector<Tiling> tilings{{64, 64, is_f32 ? 3 : 6}};
   const bool has_many_rows = kernel.extents[1].range().high > 64;
   const bool has_many_columns = kernel.extents[2].range().high > 64;
-  if (has_many_rows && breadth > Breadth::one)
-    tilings.push_back({128, has_many_columns ? 128 : 64, element_of(kernel) == DType::f8e4m3 ? 6 : 3});
+  if (has_many_rows && breadth > Breadth::one) tilings.push_back({128, has_many_columns ? 128 : 64, is_f8 ? 6 : 3});
   if (breadth > Breadth::one && !is_f32) {
     if (kernel.extents[1].range().low <= few_rows) tilings.push_back({64, 32, 8});
-    const bool is_large = kernel.extents[2].range().high >= 256 &&
-                          (breadth == Breadth::all || depth_of(kernel).range().high >= long_depth);
-    if (has_many_rows && is_large) tilings.push_back({128, 256, 4});
+    const bool is_wide = has_many_rows && kernel.extents[2].range().high >= 256;
+    if (is_wide && (breadth == Breadth::all || is_f8)) tilings.push_back({128, 192, 5});
+    // Two sets of sums for 8-bit floats leave no registers for this one.
+    if (is_wide && !is_f8 && (breadth == Breadth::all || depth_of(kernel).range().high >= long_depth))
+      tilings.push_back({128, 256, 4});
   }
   if (breadth == Breadth::all && !is_f32) {
     tilings.push_back({64, 64, 3});
@@ -195,6 +197,24 @@ std::vector<Choice> rank_choices(const Kernel& kernel, std::span<const Schedule>
   std::vector<Choice> choices;
   for (const auto& entry : ranked) choices.push_back(entry.second);
   return choices;
+}
+
+Schedule schedule_multiply_alone(DType element, const Target& target, int steps) {
+  constexpr Tiling tiling{128, 128, 1};
+  Code code;
+  code.add("#include \"contract.cuh\"");
+  code.add("struct Problem {");
+  code.line("using Element = {};", memory_type(element));
+  code.line("using Sum = {};", element == DType::u8 ? "i32" : "f32");
+  code.line("static constexpr int tile_rows = {}, tile_columns = {}, stages = 4, is_f8 = false;", tiling.rows,
+            tiling.columns);
+  if (element != DType::f32 && target.has_warpgroups()) print_warpgroup_multiply(code, element, tiling.columns);
+  code.add("};");
+  code.line(R"(extern "C" __global__ void __launch_bounds__({}, 2) kernel(Problem::Sum* unused) {{)", tiling.rows * 2);
+  code.line("multiply_alone<{}<Problem>, Problem>({}, unused);", element == DType::f32 ? "PlainCores" : "TensorCores",
+            steps);
+  code.add("}");
+  return {code.text(), 0, tiling.rows * 2, (tiling.rows + tiling.columns) * stage_row_bytes, tiling};
 }
 
 Schedule schedule_attention(const Kernel& kernel) {

@@ -41,8 +41,11 @@ struct Choice {
   int split = 1;
 };
 /// Every legal choice for these sizes, the most promising first.
-std::vector<Choice> rank_choices(const lir::Kernel& kernel, std::span<const Schedule> schedules, std::span<const Int> sizes,
-                                 const Target& target, int cores);
+std::vector<Choice> rank_choices(const lir::Kernel& kernel, std::span<const Schedule> schedules,
+                                 std::span<const Int> sizes, const Target& target, int cores);
+
+/// A kernel that multiplies one tile in shared memory `steps` times. Its one argument is never written.
+Schedule schedule_multiply_alone(DType element, const Target& target, int steps);
 
 /// Prints `compute` and `store` for the epilogue of a product or of attention.
 void print_epilogue(Code& code, const lir::Kernel& kernel, int lanes);

@@ -100,7 +100,9 @@ class Arranger {
         const Panel panel = traits_.panel_for(streams[0].storage, static_cast<Int>(sym::estimate(old.extent(-1))));
         operand = packed_in_panels(b, operand, old.is(op::contract) ? old.get<Int>("batch_axes") : 0, panel);
       } else {
-        if (!is_product(old) && !view_of(operand).guards.empty()) operand = contiguous(b, operand);
+        // Only a product's left operand may have guards.
+        const bool may_have_guards = is_product(old) && position == 0;
+        if (!may_have_guards && !view_of(operand).guards.empty()) operand = copied(b, operand, axis);
         operand = streamable(b, operand, axis, storage);
       }
     }

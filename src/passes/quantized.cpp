@@ -68,6 +68,16 @@ bool fits_byte(Value zero_point, DType codes) {
              : is_always(zero_point, [&](double x) { return x == std::floor(x) && x >= lowest && x < lowest + 256; });
 }
 
+/// Whether a float has been rounded and clamped, so that a cast to this type and back changes nothing.
+bool is_code(Value value, DType codes) {
+  for (const Scalar step : {Scalar::min, Scalar::max, Scalar::add}) {
+    if (step == Scalar::add && !is_map(value, step)) break;
+    if (value->dtype() != DType::f32 || !is_map(value, step) || !fits_byte(value->input(1), codes)) return false;
+    value = value->input(0);
+  }
+  return is_map(value, Scalar::round);
+}
+
 /// An operand that is `(codes - zero_point) * scale`, read through `how`.
 struct Decoded {
   View how;
@@ -113,7 +123,8 @@ std::optional<Decoded> decoded(const Node& product, std::size_t side) {
 
 class Rewriter {
  public:
-  Rewriter(const Graph& graph, const Traits& traits) : traits_(traits), renamed_(graph.nodes().size()) {
+  Rewriter(const Graph& graph, const Traits& traits)
+      : traits_(traits), renamed_(graph.nodes().size()), follows_product_(renamed_.size()) {
     for (const Node& node : graph.nodes()) {
       if (!node.is(op::contract) || node.is_static() || (node.dtype() != DType::f32 && node.dtype() != DType::i32))
         continue;
@@ -133,6 +144,10 @@ class Rewriter {
 
   Value visit(Builder& b, const Node& old, const Values& inputs) {
     Value& value = renamed_[old.id];
+    follows_product_[old.id] =
+        products_.contains(&old) || (old.is(op::map) && std::ranges::any_of(old.inputs, [&](Value input) {
+                                       return follows_product_[viewed(input)->id];
+                                     }));
     if (products_.contains(&old)) return value = product(b, old);
     const bool widens = is_map(&old, Scalar::cast) && (old.dtype() == DType::f32 || old.dtype() == DType::i32);
     if (widens && activations_.contains(root_of(old.input(0)))) {
@@ -140,6 +155,7 @@ class Rewriter {
       value = cast(b, unsigned_codes(b, old.input(0)), old.dtype());
       return value = shift_of(old.input(0)) == 0 ? value : sub(b, value, shift_of(old.input(0)));
     }
+    if (const Value cheaper = requantizing_step(b, old, inputs)) return value = cheaper;
     return value = b.add(*old.op, inputs, old.attributes);
   }
 
@@ -153,6 +169,20 @@ class Rewriter {
     return traits_.integer_operands && is_byte(lhs.codes->dtype()) && is_byte(rhs.codes->dtype()) &&
            (node.dtype() == DType::i32 || depth.range().high <= max_integer_depth) &&
            (is_centered(lhs) || as_padding(lhs.codes->shape(), lhs.how));
+  }
+
+  /// With a matrix unit, turning sums back into codes takes longer than the product. Scaling after the sum has moved
+  /// the last bit already, so a division by the next scale may be a multiplication.
+  Value requantizing_step(Builder& b, const Node& old, const Values& inputs) const {
+    if (!follows_product_[old.id] || old.dtype() != DType::f32) return nullptr;
+    if (is_map(&old, Scalar::div)) {
+      const auto scale = uniform_value(inputs[1]);
+      return scale && std::isnormal(static_cast<float>(1 / scale->real)) ? mul(b, inputs[0], 1 / scale->real) : nullptr;
+    }
+    const bool decodes =
+        is_map(&old, Scalar::cast) && is_map(old.input(0), Scalar::cast) && is_byte(old.input(0)->dtype());
+    return decodes && is_code(old.input(0)->input(0), old.input(0)->dtype()) ? renamed_[old.input(0)->input(0)->id]
+                                                                             : nullptr;
   }
 
   Value unsigned_codes(Builder& b, Value codes) const {
@@ -232,6 +262,7 @@ class Rewriter {
 
   const Traits& traits_;
   Values renamed_;
+  std::vector<bool> follows_product_;
   std::map<Value, std::pair<Decoded, Decoded>> products_;
   std::set<Value> activations_;
 };

@@ -9,16 +9,29 @@ KernelInfo describe_step(const lir::Program& program, const lir::Step& step) {
   return {std::string(name_of(program.kernels[step.kernel].kind)), step.sources};
 }
 
-KernelProfile describe_step(const lir::Program& program, const lir::Step& step, const ir::Sizes& sizes) {
+KernelProfile describe_step(const lir::Program& program, const lir::Step& step, const ir::Sizes& sizes,
+                            const LimitsFor& limits) {
   const lir::Kernel& kernel = program.kernels[step.kernel];
   const Exprs& extents = kernel.extents;
   KernelProfile profile{.kernel = describe_step(program, step)};
-  const Expr multiplications = kernel.kind == lir::Kernel::Kind::contract ? sym::product(extents)
-                               : kernel.kind == lir::Kernel::Kind::attention
-                                   ? extents[0] * extents[1] * extents[3] * (extents[2] + extents[4]) : kernel.kind == lir::Kernel::Kind::winograd ? extents[0] * sym::product(std::span(extents).subspan(3))
-                                   : 0;
+  const Expr multiplications =
+      kernel.kind == lir::Kernel::Kind::contract    ? sym::product(extents)
+      : kernel.kind == lir::Kernel::Kind::attention ? extents[0] * extents[1] * extents[3] * (extents[2] + extents[4])
+      : kernel.kind == lir::Kernel::Kind::winograd  ? extents[0] * sym::product(std::span(extents).subspan(3))
+                                                    : 0;
   profile.flops = 2 * static_cast<double>(evaluate_for(multiplications, sizes.of(step.sizes)));
-  for (const int buffer : step.buffers) profile.bytes += static_cast<double>(sizes.of(program.buffers[buffer].bytes()));
+  // A kernel that is not a product may touch little of a buffer: a row of a table, or a position in a cache.
+  const auto positions = static_cast<double>(evaluate_for(sym::product(extents), sizes.of(step.sizes)));
+  const std::vector<lir::Access> accesses = accesses_of(kernel);
+  for (int slot = 0; slot < std::ssize(step.buffers); ++slot) {
+    const lir::Buffer& buffer = program.buffers[step.buffers[slot]];
+    const auto uses = static_cast<double>(std::max<Int>(std::ranges::count(accesses, slot, &lir::Access::buffer), 1));
+    profile.bytes += std::min(static_cast<double>(sizes.of(buffer.elements)), positions * uses) *
+                     static_cast<double>(size_of(buffer.dtype));
+  }
+  const Limits best = limits(kernel.streams.empty() ? DType::f32 : kernel.buffers[kernel.streams[0].buffer]);
+  profile.peak_flops_per_second = best.flops_per_second;
+  profile.peak_bytes_per_second = best.bytes_per_second;
   return profile;
 }
 

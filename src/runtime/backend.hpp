@@ -23,8 +23,16 @@ class Backend {
   virtual Transfer transfer() = 0;
 };
 
+struct Limits {
+  double flops_per_second;
+  double bytes_per_second;
+};
+/// Measures them for products whose left operand has this type.
+using LimitsFor = std::function<Limits(DType lhs)>;
+
 /// Fills in everything about a launch but its time.
-KernelProfile describe_step(const lir::Program& program, const lir::Step& step, const ir::Sizes& sizes);
+KernelProfile describe_step(const lir::Program& program, const lir::Step& step, const ir::Sizes& sizes,
+                            const LimitsFor& limits);
 KernelInfo describe_step(const lir::Program& program, const lir::Step& step);
 
 inline bool has_same_type(const Tensor& a, const Tensor& b) { return a.dtype() == b.dtype() && a.shape() == b.shape(); }

@@ -76,10 +76,11 @@ void share(const Work& work, int thread, void* scratch) {
   if (finished > 0) work.counters[work.ways].value.fetch_add(finished, std::memory_order_release);
 }
 
-void walk(const Job& job, int thread) {
+void walk(const Job& job, int thread, std::int64_t* clock = nullptr) {
   for (const Work& work : job.steps) {
     if (thread < work.ways) share(work, thread, job.scratch + thread * job.scratch_bytes);
     spin_until([&] { return work.counters[work.ways].value.load(std::memory_order_acquire) == work.tasks; });
+    if (clock) *clock++ = now();
   }
 }
 
@@ -125,10 +126,13 @@ int quota_cores() {
 
 }  // namespace
 
-void run_steps(std::span<const Work> steps, int threads, std::byte* scratch, std::size_t scratch_bytes) {
+void run_steps(std::span<const Work> steps, int threads, std::byte* scratch, std::size_t scratch_bytes,
+               std::int64_t* clock) {
+  if (clock) *clock++ = now();
   if (threads <= 1 || pool.is_busy.exchange(true, std::memory_order_acquire)) {
     for (const Work& work : steps) {
       if (work.tasks > 0) work.function(work.arguments, 0, work.tasks, scratch);
+      if (clock) *clock++ = now();
     }
     return;
   }
@@ -143,7 +147,7 @@ void run_steps(std::span<const Work> steps, int threads, std::byte* scratch, std
   pool.job = &job;
   ++pool.epoch;
   if (pool.sleepers > 0) syscall(SYS_futex, &pool.epoch, FUTEX_WAKE_PRIVATE, INT_MAX);
-  walk(job, 0);
+  walk(job, 0, clock);
   pool.job = nullptr;
   spin_until([] { return pool.visitors == 0; });
   pool.is_busy.store(false, std::memory_order_release);

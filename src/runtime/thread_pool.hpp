@@ -26,7 +26,9 @@ struct Work {
 
 /// Runs the steps in order, on the caller and up to `threads - 1` workers. Thread `i` gets the scratch memory at
 /// `i * scratch_bytes`. If the workers are busy with another run, the caller does it all.
-void run_steps(std::span<const Work> steps, int threads, std::byte* scratch, std::size_t scratch_bytes);
+/// `clock`, if given, gets the nanoseconds at the start and after each step.
+void run_steps(std::span<const Work> steps, int threads, std::byte* scratch, std::size_t scratch_bytes,
+               std::int64_t* clock = nullptr);
 
 /// The cores that affinity and the cgroup's quota allow.
 int allowed_threads();

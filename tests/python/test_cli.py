@@ -81,6 +81,15 @@ def test_bench(mlp_file, device):
     assert "profile" not in cli_json("bench", mlp_file, "--seconds", 0)
 
 
+def test_bench_writes_a_trace(mlp_file, tmp_path, device):
+    result = cli_json("bench", mlp_file, "--runs", 1, "--trace", tmp_path / "trace.json", "--device", device)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert len(events) == result["kernels"]
+    assert events[1]["ts"] == events[0]["dur"] > 0
+    assert events[0]["args"]["peak_flops_per_second"] > events[0]["args"]["peak_bytes_per_second"] / 100 > 0
+    assert "cannot write" in cli("bench", mlp_file, "--runs", 1, "--trace", tmp_path, status=1).stderr
+
+
 def test_inspect(mlp_file):
     texts = {level: cli("inspect", mlp_file, "--level", level).stdout for level in ("hir", "mir", "lir", "code")}
     assert len(set(texts.values())) == 4

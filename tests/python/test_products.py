@@ -170,3 +170,13 @@ def test_results_do_not_depend_on_the_number_of_threads():
     first, *others = (ferrule.compile(graph, threads=threads)(normal(4, 203, 256))["y"] for threads in (1, 2, 3, 16))
     for other in others:
         np.testing.assert_array_equal(other, first)
+
+
+def test_both_operands_may_be_padded(device):
+    nodes = [node("Pad", [name, f"{name}_pads"], f"padded_{name}") for name in "ab"]
+    nodes.append(node("MatMul", ["padded_a", "padded_b"], "y"))
+    pads = {"a_pads": np.array([1, 0, 2, 0]), "b_pads": np.array([0, 3, 0, 1])}
+    model = onnx_model(nodes, [tensor("a", [5, 8]), tensor("c", [6, 8])], [tensor("y", None)], pads)
+    model.graph.node.insert(0, node("Transpose", ["c"], "b"))
+    feeds = {"a": normal(5, 8), "c": normal(6, 8, seed=1)}
+    assert_like_reference(model, ferrule.compile(model, device=device), feeds, 1e-5)

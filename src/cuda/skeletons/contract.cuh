@@ -24,12 +24,12 @@ struct TensorCores {
   // Each warp has 16 rows.
   Sum sums[count] = {};
   // Products of 8-bit floats are summed with fewer bits than f32 has, so their sums are moved out now and then.
-  static constexpr bool promotes = P::is_f8 && P::tile_columns <= 128;
+  static constexpr bool promotes = P::is_f8;
   Sum promoted[promotes ? count : 1] = {};
 
   DEVICE void end_step(int step) {
     if constexpr (promotes) {
-      if (step % 4 == 3) {
+      if (step % 8 == 7) {
         await<0>();
         UNROLLED for (int i = 0; i < count; ++i) promoted[i] += sums[i], sums[i] = 0;
         return;
@@ -169,27 +169,32 @@ DEVICE void finish_tile(const P& p, const Cluster& cluster, const typename P::Su
   constexpr int round = 4;
   const int share = P::tile_rows / cluster.size * groups;
   const int end = min(share * (cluster.rank + 1), (p.rows() - first_row) * groups);
-  const int column = threadIdx.x % groups * P::lanes;
-  if (first_column + column >= p.columns()) return;
-  const int group = (first_column + column) / P::lanes;
+  const int last_group = (p.columns() - first_column) / P::lanes - 1;
+
   _Pragma("unroll 1") for (int first = share * cluster.rank + threadIdx.x; first < end; first += round * threads) {
     Pack<typename P::Sum, P::lanes> sums[round];
     typename P::Result results[round];
-    int rows[round];
+    int rows[round], at[round], group[round];
+    bool exists[round];
     UNROLLED for (int i = 0; i < round; ++i) {
-      rows[i] = (first + i * threads < end ? first + i * threads : first) / groups;
-      sums[i] = load_pack<P::lanes>(tile + rows[i] * stride + column);
+      // A thread that keeps its columns loads their bias once.
+      const int in_row = (threads % groups == 0 ? threadIdx.x : u32(first + i * threads)) % groups;
+      exists[i] = first + i * threads < end && in_row <= last_group;
+      rows[i] = u32(first + i * threads < end ? first + i * threads : first) / groups;
+      group[i] = first_column / P::lanes + min(in_row, last_group);
+      at[i] = rows[i] * stride + in_row * P::lanes;
+      sums[i] = load_pack<P::lanes>(tile + at[i]);
     }
     for (int step = 1; step < cluster.size; ++step) {
       const auto* other = cluster.in_block(tile, (cluster.rank + step) & (cluster.size - 1));
       UNROLLED for (int i = 0; i < round; ++i) {
-        const auto part = load_pack<P::lanes>(other + rows[i] * stride + column, first + i * threads < end);
+        const auto part = load_pack<P::lanes>(other + at[i], exists[i]);
         UNROLLED for (int lane = 0; lane < P::lanes; ++lane) sums[i].at[lane] += part.at[lane];
       }
     }
-    UNROLLED for (int i = 0; i < round; ++i) results[i] = p.compute(batch, first_row + rows[i], group, sums[i].at);
+    UNROLLED for (int i = 0; i < round; ++i) results[i] = p.compute(batch, first_row + rows[i], group[i], sums[i].at);
     UNROLLED for (int i = 0; i < round; ++i) {
-      if (first + i * threads < end) p.store(batch, first_row + rows[i], group, sums[i].at, results[i]);
+      if (exists[i]) p.store(batch, first_row + rows[i], group[i], sums[i].at, results[i]);
     }
   }
 }
@@ -284,4 +289,22 @@ DEVICE void contract(const P& p) {
   finish_tile(p, cluster, tile, stride, batch, first_row, first_column);
   // A block's shared memory must outlast its readers.
   if (cluster.size > 1) cluster.synchronize();
+}
+
+// The inner loop with nothing to wait for: the limit that profiles compare with.
+template <class Cores, class P>
+DEVICE void multiply_alone(int steps, typename P::Sum* unused) {
+  extern __shared__ __align__(1024) u8 shared[];
+  // Varied, finite numbers in every type. Zeros would use less power, and so run faster.
+  for (u32 i = threadIdx.x; i < (P::tile_rows + P::tile_columns) * row_bytes; i += blockDim.x)
+    shared[i] = i * 2654435761u >> 24 & 0xb7;
+  Cores::publish_copies();
+  __syncthreads();
+  Cores cores;
+  _Pragma("unroll 1") for (int step = 0; step < steps; ++step) {
+    cores.start(shared_address(shared), shared_address(shared) + P::tile_rows * row_bytes);
+    cores.end_step(step);
+    asm volatile("" ::: "memory");
+  }
+  if (unused) cores.write(unused, P::tile_columns);
 }
