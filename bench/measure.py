@@ -50,6 +50,10 @@ def time_calls(call: Callable[[], object], seconds: float, warmup: int = 1, leas
     return times
 
 
+def speed_up(times: dict[str, float]) -> float:
+    return min(time for name, time in times.items() if name != "Ferrule") / times["Ferrule"]
+
+
 class Table:
     """A Markdown table that is printed row by row, so that a run cut short still shows its results."""
 

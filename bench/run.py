@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import ferrule
-from measure import TOLERANCES, Engine, Table, onnx_runtime, relative_l2, time_calls
+from measure import TOLERANCES, Engine, Table, onnx_runtime, relative_l2, speed_up, time_calls
 from models import EXPORTERS, MODELS, Feeds, Model, onnx_file, quantized_file
 
 # An engine's threads spin for a while after its last run, and would slow the next engine's first runs.
@@ -92,10 +92,6 @@ def compare(case: Case, arguments: argparse.Namespace, table: Table) -> dict[str
     if error > (TOLERANCES["f32"] if arguments.precision == "f32" else 2 * peer_errors[-1]):
         raise ValueError("the outputs are too far from ONNX Runtime's in f32")
     return times
-
-
-def speed_up(times: dict[str, float]) -> float:
-    return min(time for name, time in times.items() if name != "Ferrule") / times["Ferrule"]
 
 
 def main() -> None:
