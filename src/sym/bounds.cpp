@@ -1,6 +1,7 @@
 // What can be proved about an expression's value: numeric intervals first, then symbolic bounds.
 #include <algorithm>
 #include <limits>
+#include <unordered_map>
 
 #include "sym/atoms.hpp"
 
@@ -14,6 +15,8 @@ constexpr Int unbounded = std::numeric_limits<Int>::max();
 constexpr Int largest_size = Int{1} << 48;
 // Each level may split on a minimum or a maximum, so the search must stay shallow.
 constexpr int proof_depth = 6;
+// Longer sums, which come from products of sizes that are read at run time, are judged by their intervals alone.
+constexpr std::size_t max_proved_terms = 24;
 
 Int saturate(__int128 value) { return static_cast<Int>(std::clamp<__int128>(value, -unbounded, unbounded)); }
 
@@ -64,7 +67,7 @@ bool prove_through(Expr rest, Expr weight, bool weight_is_positive, const Atom& 
 
 bool prove(Expr e, int depth) {
   if (e.range().low >= 0) return true;
-  if (e.range().high < 0 || depth == 0 || !is_modest(e)) return false;
+  if (e.range().high < 0 || depth == 0 || e.terms().size() > max_proved_terms || !is_modest(e)) return false;
 
   // Plain positions are all replaced at once, which costs no depth.
   Expr relaxed = 0;
@@ -131,6 +134,11 @@ Interval range_of(std::span<const Term> terms) {
   return total;
 }
 
-bool known_nonnegative(Expr e) { return prove(e, proof_depth); }
+bool known_nonnegative(Expr e) {
+  // The simplifier asks the same few questions again and again.
+  thread_local std::unordered_map<const Sum*, bool> answers;
+  const auto found = answers.find(e.identity());
+  return found != answers.end() ? found->second : answers[e.identity()] = prove(e, proof_depth);
+}
 
 }  // namespace ferrule::sym

@@ -13,6 +13,7 @@ struct Sum {
   std::vector<Term> terms;
   std::vector<const Atom*> leaves;
   Interval range{};
+  int complexity = 0;
 };
 
 namespace {
@@ -64,7 +65,12 @@ void complete_sum(Sum& sum) {
         note(factor);
         continue;
       }
-      for (const Expr operand : factor->operands) std::ranges::for_each(operand.leaves(), note);
+      ++sum.complexity;
+      for (const Expr operand : factor->operands) {
+        std::ranges::for_each(operand.leaves(), note);
+        // Shared parts count each time, which can grow exponentially.
+        sum.complexity = std::min(sum.complexity + complexity(operand), 1 << 20);
+      }
     }
   }
 }
@@ -121,6 +127,7 @@ Expr Expr::sum_of(std::vector<Term> terms) {
 std::span<const Term> Expr::terms() const { return sum_->terms; }
 std::span<const Atom* const> Expr::leaves() const { return sum_->leaves; }
 Interval Expr::range() const { return sum_->range; }
+int complexity(Expr e) { return e.identity()->complexity; }
 
 std::optional<Int> Expr::constant() const {
   if (!sum_->leaves.empty()) return std::nullopt;

@@ -1,5 +1,6 @@
 // The constructors that simplify: division, remainder, minimum, maximum, and substitution through them.
 #include <algorithm>
+#include <map>
 #include <numeric>
 
 #include "base/check.hpp"
@@ -111,6 +112,36 @@ Expr rebuild(const Atom& atom, const Exprs& operands) {
   return Expr::of(&atom);
 }
 
+/// Rebuilds each atom once, however often an expression repeats it.
+struct Substituter {
+  const Substitution& replacement;
+  std::map<const Atom*, Expr> rebuilt;
+
+  Expr in_atom(const Atom& atom) {
+    if (const auto replaced = atom.is_leaf() ? replacement(atom) : std::nullopt) return *replaced;
+    if (const auto found = rebuilt.find(&atom); found != rebuilt.end()) return found->second;
+    const Exprs operands = in_list(atom.operands);
+    return rebuilt[&atom] = operands == atom.operands ? Expr::of(&atom) : rebuild(atom, operands);
+  }
+
+  Expr in_sum(Expr e) {
+    if (e.leaves().empty()) return e;
+    std::vector<Term> terms;
+    for (const Term& term : e.terms()) {
+      Expr value = term.coefficient;
+      for (const Atom* factor : term.factors) value *= in_atom(*factor);
+      terms.insert(terms.end(), value.terms().begin(), value.terms().end());
+    }
+    return recombine(Expr::sum_of(std::move(terms)));
+  }
+
+  Exprs in_list(std::span<const Expr> list) {
+    Exprs result;
+    for (const Expr e : list) result.push_back(in_sum(e));
+    return result;
+  }
+};
+
 }  // namespace
 
 Expr floor_div(Expr a, Expr divisor) {
@@ -170,18 +201,6 @@ Expr broadcast(Expr a, Expr b) {
   return sizes.size() == 1 ? sizes.front() : make_atom({.kind = Kind::broadcast, .operands = sizes});
 }
 
-int complexity(Expr e) {
-  int total = 0;
-  for (const Term& term : e.terms()) {
-    for (const Atom* factor : term.factors) {
-      if (factor->is_leaf()) continue;
-      ++total;
-      for (const Expr operand : factor->operands) total += complexity(operand);
-    }
-  }
-  return total;
-}
-
 Expr recombine(Expr e) {
   const int before = complexity(e);
   if (before < 2) return e;
@@ -209,28 +228,10 @@ Expr recombine(Expr e) {
   return e;
 }
 
-Expr substitute(Expr e, const Substitution& replacement) {
-  if (e.leaves().empty()) return e;
-  std::vector<Term> terms;
-  for (const Term& term : e.terms()) {
-    Expr value = term.coefficient;
-    for (const Atom* factor : term.factors) {
-      if (const auto replaced = factor->is_leaf() ? replacement(*factor) : std::nullopt) {
-        value *= *replaced;
-        continue;
-      }
-      const Exprs operands = substitute(factor->operands, replacement);
-      value *= operands == factor->operands ? Expr::of(factor) : rebuild(*factor, operands);
-    }
-    terms.insert(terms.end(), value.terms().begin(), value.terms().end());
-  }
-  return recombine(Expr::sum_of(std::move(terms)));
-}
+Expr substitute(Expr e, const Substitution& replacement) { return Substituter{replacement}.in_sum(e); }
 
 Exprs substitute(std::span<const Expr> list, const Substitution& replacement) {
-  Exprs result;
-  for (const Expr e : list) result.push_back(substitute(e, replacement));
-  return result;
+  return Substituter{replacement}.in_list(list);
 }
 
 Substitution at(std::span<const Expr> coordinates) {
