@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 from onnx.backend import base
 
 import ferrule
@@ -52,9 +52,7 @@ class Backend(base.Backend):
             if len(inputs) != len(names):
                 raise ferrule.InputError(f"{len(inputs)} inputs were given, but the node takes {len(names)}")
             inputs = dict(zip(names, inputs, strict=True))
-        arrays = {name: np.asarray(array) for name, array in inputs.items()}
-        # ONNX gives axes and shapes as short int64 vectors, which the compiler must see.
-        feeds = {name: array for name, array in arrays.items() if array.dtype != np.int64 or array.ndim > 1}
+        feeds = {name: np.asarray(array) for name, array in inputs.items()}
         graph = helper.make_graph(
             [node],
             node.op_type,
@@ -63,7 +61,6 @@ class Backend(base.Backend):
                 for name, array in feeds.items()
             ],
             outputs=[helper.make_empty_tensor_value_info(name) for name in node.output if name],
-            initializer=[numpy_helper.from_array(array, name) for name, array in arrays.items() if name not in feeds],
         )
         opset = helper.make_opsetid(node.domain, kwargs.pop("opset_version", onnx.defs.onnx_opset_version()))
         return cls.run_model(helper.make_model(graph, opset_imports=[opset]), feeds, device, **kwargs)

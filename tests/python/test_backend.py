@@ -1,7 +1,11 @@
 """The `onnx.backend` interface."""
 
+import unittest
+import warnings
+
 import numpy as np
 import pytest
+from onnx.backend.test import BackendTest
 
 import ferrule
 from ferrule import backend
@@ -21,6 +25,15 @@ def test_run_node(device):
     x = normal(2, 3, 4)
     (y,) = backend.run_node(node("ReduceSum", ["x", "axes"], "y", keepdims=0), [x, np.array([1])], device.upper())
     assert_close({"y": y}, {"y": x.sum(axis=1)})
+
+
+def test_onnx_runner_drives_it():
+    with warnings.catch_warnings(action="ignore"):
+        runner = BackendTest(backend).include(r"^test_(reduce_sum_keepdims_random|loop11|top_k|sequence_model1)_cpu$")
+    result = unittest.TestResult()
+    runner.test_suite.run(result)
+    assert result.wasSuccessful(), result.errors + result.failures
+    assert result.testsRun - len(result.skipped) == 4
 
 
 def test_supports_device():
