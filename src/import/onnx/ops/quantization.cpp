@@ -146,6 +146,52 @@ Item linear_convolution(Call& call) {
   return requantized(call, sums, mul(b, scalar_input(call, 1), spread(b, call.input(4), sums, 1)));
 }
 
+// ONNX Runtime's quantizer emits these: an op on real numbers, between operands that each have a scale and a zero
+// point.
+Value real_operand(Call& call, std::size_t first) {
+  const auto [codes, scale, zero_point] = operand_at(call, first);
+  return mul(call.b, centered(call.b, codes, zero_point, DType::f32), scale);
+}
+
+Value coded_result(Call& call, Value y, std::size_t scale, std::size_t like = 0) {
+  return quantized(call.b, div(call.b, y, call.input(scale)), call.optional(scale + 1), call.input(like)->dtype());
+}
+
+template <Scalar op>
+Item linear_binary(Call& call) {
+  return coded_result(call, map(call.b, op, {real_operand(call, 0), real_operand(call, 3)}), 6);
+}
+
+Item linear_sigmoid(Call& call) { return coded_result(call, sigmoid(call.b, real_operand(call, 0)), 3); }
+
+Item linear_leaky_relu(Call& call) {
+  const Value x = real_operand(call, 0);
+  return coded_result(call, where(call.b, less(call.b, x, 0), mul(call.b, x, call.real("alpha", 0.01)), x), 3);
+}
+
+Item linear_global_average(Call& call) {
+  const Value x = real_operand(call, 0);
+  const Int first = call.flag("channels_last") ? 1 : 2;
+  return coded_result(call, mean(call.b, x, axis_range(first, first + x->rank() - 2), true), 3);
+}
+
+Item linear_concat(Call& call) {
+  Values pieces;
+  for (std::size_t i = 2; i < call.input_count(); i += 3) pieces.push_back(real_operand(call, i));
+  return coded_result(call, concat(call.b, pieces, call.integer("axis")), 0, 2);
+}
+
+Item linear_gemm(Call& call) {
+  Builder& b = call.b;
+  Quantized lhs = operand_at(call, 0);
+  Quantized rhs = operand_at(call, 3);
+  if (call.flag("transA")) lhs.codes = transpose(b, lhs.codes, {1, 0});
+  if (call.flag("transB")) rhs.codes = transpose(b, rhs.codes, {1, 0});
+  const Value sums = cast(b, plus(b, integer_product(b, lhs, rhs), call.optional(6)), DType::f32);
+  const Value y = mul(b, sums, mul(b, joint_scale(b, lhs, rhs), call.real("alpha", 1)));
+  return call.has(7) ? coded_result(call, y, 7, call.has(8) ? 8 : 0) : y;
+}
+
 /// The first `count` fields of each row of bytes, from the low bits up or from the high bits down.
 Value bit_fields(Builder& b, Value bytes, Int bits, Expr count, bool is_high_first = false) {
   const Int per_byte = 8 / bits;
@@ -226,6 +272,13 @@ OpRows quantization_ops() {
       {"com.microsoft::MatMulBnb4", matmul_code_book},
       {"com.microsoft::MatMulIntegerToFloat", matmul_integer_to_float},
       {"com.microsoft::MatMulNBits", matmul_bits},
+      {"com.microsoft::QGemm", linear_gemm},
+      {"com.microsoft::QLinearAdd", linear_binary<Scalar::add>},
+      {"com.microsoft::QLinearConcat", linear_concat},
+      {"com.microsoft::QLinearGlobalAveragePool", linear_global_average},
+      {"com.microsoft::QLinearLeakyRelu", linear_leaky_relu},
+      {"com.microsoft::QLinearMul", linear_binary<Scalar::mul>},
+      {"com.microsoft::QLinearSigmoid", linear_sigmoid},
       {"com.microsoft::QuantizeLinear", quantize},
   };
 }
