@@ -24,7 +24,7 @@ define install_packages
 	fi
 endef
 
-.PHONY: build demo test bench lint format configure packages lint-packages
+.PHONY: build demo test test-all docs bench lint format configure packages lint-packages browser-packages
 .NOTPARALLEL:
 .SECONDARY:
 
@@ -39,6 +39,12 @@ test: build $(VENV)/test.installed $(if $(SYSTEM_NVRTC),,$(VENV)/nvrtc.installed
 	$(if $(SYSTEM_NVRTC),,LD_LIBRARY_PATH="$$(realpath $(VENV)/lib/python*/site-packages/nvidia/cu13/lib)") \
 		ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(PYTHON) -m pytest --numprocesses $(JOBS)
+
+# Also the tests that compare with PyTorch or drive a browser. PyTorch is a download of a few gigabytes.
+test-all: $(VENV)/references.installed browser-packages test
+
+docs: build $(VENV)/test.installed
+	$(PYTHON) tests/python/options_page.py
 
 # For example: make bench ARGS="minilm bert:1x512 --threads 4"
 bench: build $(VENV)/bench.installed
@@ -65,6 +71,10 @@ packages:
 
 lint-packages:
 	$(call install_packages,$(LINT_PACKAGES))
+
+# Ubuntu has Chromium only as a snap.
+browser-packages:
+	$(if $(shell grep -x ID=debian /etc/os-release),$(call install_packages,chromium))
 
 # pip reads dependency groups from version 25.1.
 $(VENV)/pip.ready: | packages

@@ -15,8 +15,8 @@ execute_process(
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  native/custom_ops.cpp native/dlpack.cpp native/graph.cpp native/model.cpp native/module.cpp native/numpy.cpp
-  native/ops.cpp native/strided.cpp)
+  native/custom_ops.cpp native/dlpack.cpp native/graph.cpp native/model.cpp native/module.cpp native/nn.cpp native/numpy.cpp native/ops.cpp
+  native/reflection.cpp native/strided.cpp)
 target_link_libraries(_native PRIVATE ferrule::ferrule Python::NumPy)
 
 # The build folder holds a whole package. Its sources are relative links, so that an edit needs no rebuild

@@ -13,7 +13,7 @@ ask_llvm(llvm_libraries --link-static --libfiles executionengine runtimedyld asm
 separate_arguments(llvm_libraries)
 
 # The layers, in the order of the flow. Each may include only itself and those before it.
-set(layers base options sym graph ops interpreter import passes kernel runtime cpu cuda compiler api)
+set(layers base options sym graph ops interpreter import passes kernel runtime cpu cuda compiler api nn)
 set(later_layers ${layers})
 set(sources "")
 foreach(layer ${layers})
@@ -40,6 +40,10 @@ foreach(skeleton ${skeletons})
 endforeach()
 file(CONFIGURE OUTPUT generated/skeletons.inc CONTENT "@skeleton_table@" @ONLY)
 
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS api/page.html)
+file(READ api/page.html page)
+file(CONFIGURE OUTPUT generated/page.inc CONTENT "R\"page(@page@)page\"" @ONLY)
+
 # The C++ tests link these objects, since the shared library hides everything but the public interface.
 add_library(ferrule_objects OBJECT ${sources})
 target_include_directories(ferrule_objects PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR}
@@ -47,6 +51,7 @@ target_include_directories(ferrule_objects PUBLIC ${PROJECT_SOURCE_DIR}/include 
 target_include_directories(ferrule_objects SYSTEM PRIVATE ${llvm_include})
 target_precompile_headers(ferrule_objects PRIVATE <algorithm> <deque> <filesystem> <functional> <map> <memory> <optional>
                           <set> <span> <unordered_map> <variant> <vector> <fmt/format.h> <fmt/ranges.h>)
+set_property(SOURCE api/levels.cpp PROPERTY COMPILE_DEFINITIONS FERRULE_VERSION="${PROJECT_VERSION}")
 target_compile_options(ferrule_objects PRIVATE -ffunction-sections -fdata-sections)
 target_link_libraries(ferrule_objects PUBLIC fmt::fmt nlohmann_json::nlohmann_json ${llvm_libraries} z zstd
                       Threads::Threads ${CMAKE_DL_LIBS})

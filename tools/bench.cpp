@@ -160,6 +160,7 @@ void bench_command(const Call& call, const InputFlags& inputs, const BenchFlags&
   if (!flags.trace.empty()) save_trace(profile, flags.trace);
   if (call.json) {
     Json result = to_json(model.report(), feeds, times);
+    result["report"] = Json::parse(ferrule::to_json(model.report()));
     if (flags.profile) result["profile"] = to_json(profile);
     print_json(result);
   } else {

@@ -39,12 +39,19 @@ struct BenchFlags {
   std::filesystem::path trace;
 };
 
+struct InspectFlags {
+  std::string level = "hir";
+  std::string html;  ///< The page to write, if any.
+  bool profile = false;
+};
+
 /// Saves the outputs in `output_dir`, unless it is empty.
 void run_command(const Call& call, const InputFlags& inputs, const std::filesystem::path& output_dir);
 void bench_command(const Call& call, const InputFlags& inputs, const BenchFlags& flags);
 /// Throws after printing, if compiled code and the reference disagree.
 void verify_command(const Call& call, const InputFlags& inputs);
-void inspect_command(const Call& call, const std::string& level);
+void inspect_command(const Call& call, const InputFlags& inputs, const InspectFlags& flags);
+void opt_command(const Call& call, const Names& passes, const Names& pipelines);
 void options_command(const Call& call);
 void cache_stats_command(const Call& call);
 void cache_clear_command(const Call& call);

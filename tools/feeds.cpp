@@ -66,22 +66,6 @@ Feeds read_files(const std::vector<std::string>& flags, const Manifest& manifest
   return feeds;
 }
 
-/// The sizes that the files give to symbols. Where they disagree with each other or the model, the run says so.
-DimBinding sizes_in(const Feeds& feeds, const Manifest& manifest) {
-  DimBinding sizes;
-  for (const TensorInfo& input : manifest.inputs) {
-    const auto feed = feeds.find(input.name);
-    if (feed == feeds.end() || feed->second.shape().size() != input.shape.size()) continue;
-    for (std::size_t axis = 0; axis < input.shape.size(); ++axis) {
-      const std::vector<std::string> symbols = input.shape[axis].symbols();
-      if (symbols.size() == 1 && input.shape[axis] == Dim(symbols[0])) {
-        sizes.emplace(symbols[0], feed->second.shape()[axis]);
-      }
-    }
-  }
-  return sizes;
-}
-
 std::vector<std::int64_t> choose_shape(const TensorInfo& input, DimBinding& sizes) {
   std::vector<std::int64_t> shape;
   for (const Dim& dim : input.shape) {
@@ -104,6 +88,21 @@ Tensor random_tensor(DType dtype, std::vector<std::int64_t> shape, std::mt19937&
 }
 
 }  // namespace
+
+DimBinding sizes_in(const Feeds& feeds, const Manifest& manifest) {
+  DimBinding sizes;
+  for (const TensorInfo& input : manifest.inputs) {
+    const auto feed = feeds.find(input.name);
+    if (feed == feeds.end() || feed->second.shape().size() != input.shape.size()) continue;
+    for (std::size_t axis = 0; axis < input.shape.size(); ++axis) {
+      const std::vector<std::string> symbols = input.shape[axis].symbols();
+      if (symbols.size() == 1 && input.shape[axis] == Dim(symbols[0])) {
+        sizes.emplace(symbols[0], feed->second.shape()[axis]);
+      }
+    }
+  }
+  return sizes;
+}
 
 Feeds make_feeds(const Manifest& manifest, const InputFlags& flags, const CompileOptions& options) {
   DimBinding sizes = parse_dims(flags.dims, manifest, options.dim_binding());

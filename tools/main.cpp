@@ -44,6 +44,8 @@ Call resolve(const CommonFlags& flags) {
 
 void add_option_flag(CLI::App& command, const OptionInfo& option, CommonFlags& flags) {
   std::string flag = "--" + option.name;
+  for (const std::string& alias : option.aliases) flag += ",--" + alias;
+  if (option.name == "opt_level") flag += ",-O";
   std::ranges::replace(flag, '_', '-');
   const auto record = [&flags, name = option.name](const CLI::results_t& given) {
     flags.options[name] = given.back();
@@ -95,12 +97,27 @@ void add_bench_flags(CLI::App& command, BenchFlags& flags) {
   command.add_option("--trace", flags.trace, "Save the kernels' times as a JSON file that Perfetto opens.");
 }
 
+/// Has the options table refuse the first flag among `extras`, since it knows the closest name.
+void explain_unknown_flag(const Names& extras) {
+  const auto flag = std::ranges::find_if(extras, [](const std::string& extra) { return extra.starts_with("--"); });
+  if (flag == extras.end()) return;
+  std::string name = flag->substr(2, flag->find('=') - 2);
+  std::ranges::replace(name, '-', '_');
+  try {
+    CompileOptions().to_json(name);
+  } catch (const OptionError& error) {
+    throw OptionError(*flag + ": " + error.what());
+  }
+}
+
 int dispatch(int argc, char** argv) {
   CommonFlags common;
   InputFlags inputs;
   BenchFlags timing;
   std::string output_dir;
-  std::string level = "hir";
+  InspectFlags view;
+  Names passes;
+  Names pipelines;
 
   CLI::App app("Compiles machine-learning models to native code and runs them.", "ferrule");
   app.set_version_flag("--version", "ferrule " FERRULE_VERSION);
@@ -121,10 +138,20 @@ int dispatch(int argc, char** argv) {
   verify->callback([&] { verify_command(resolve(common), inputs); });
 
   CLI::App* inspect = add_model_command(app, "inspect", "Print a model at one stage of compilation.", common);
-  inspect->add_option("--level", level, "Named ops, primitives, kernels and buffers, or generated code.")
+  inspect->add_option("--level", view.level, "Named ops, primitives, kernels and buffers, or generated code.")
       ->check(CLI::IsMember({"hir", "mir", "lir", "code"}))
       ->capture_default_str();
-  inspect->callback([&] { inspect_command(resolve(common), level); });
+  CLI::Option* html =
+      inspect->add_option("--html", view.html, "Write one web page about all stages instead.")->type_name("FILE");
+  inspect->add_flag("--profile", view.profile, "Run the model, and put each kernel's time on the page.")->needs(html);
+  add_input_flags(*inspect, inputs);
+  inspect->callback([&] { inspect_command(resolve(common), inputs, view); });
+
+  CLI::App* opt = add_model_command(app, "opt", "Run some passes or stages, and print the result.", common);
+  opt->add_option("--passes", passes, "Just these passes, in this order.")->delimiter(',')->allow_extra_args(false);
+  opt->add_option("--pipeline", pipelines, "Stages, as in onnx-to-mir or 'mir-to-llvm{opt-level=3}'.")
+      ->allow_extra_args(false);
+  opt->callback([&] { opt_command(resolve(common), passes, pipelines); });
 
   add_command(app, "options", "List every compile option with its value.", common)->callback([&] {
     options_command(resolve(common));
@@ -138,6 +165,10 @@ int dispatch(int argc, char** argv) {
   app.require_subcommand(0, 1);
   try {
     app.parse(argc, argv);
+  } catch (const CLI::ExtrasError& error) {
+    explain_unknown_flag(app.remaining(true));
+    app.exit(error);
+    return wrong_call;
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : wrong_call;
   }

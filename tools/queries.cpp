@@ -1,23 +1,11 @@
 // The commands that run no model.
 #include <fmt/format.h>
-
-#include <map>
+#include <fmt/ranges.h>
 
 #include "commands.hpp"
 #include "print.hpp"
 
 namespace ferrule::cli {
-
-void inspect_command(const Call& call, const std::string& level) {
-  const std::map<std::string, Level> levels{
-      {"hir", Level::hir}, {"mir", Level::mir}, {"lir", Level::lir}, {"code", Level::code}};
-  const std::string text = inspect(call.model, levels.at(level), call.options);
-  if (call.json) {
-    print_json({{"level", level}, {"text", text}});
-  } else {
-    fmt::print("{}", text);
-  }
-}
 
 void options_command(const Call& call) {
   const Json values = Json::parse(call.options.to_json());
@@ -28,11 +16,14 @@ void options_command(const Call& call) {
                     {"type", option.type},
                     {"default", option.default_text},
                     {"value", value},
+                    {"aliases", option.aliases},
+                    {"in_cache_key", option.is_in_cache_key},
                     {"variable", option.variable},
                     {"help", option.help}});
     if (call.json) continue;
-    fmt::print("{} = {}\n    {}\n    type: {}; default: {}; variable: {}\n", option.name, value.dump(), option.help,
-               option.type, option.default_text.empty() ? "none" : option.default_text, option.variable);
+    fmt::print("{} = {}\n    {}\n    type: {}; default: {}; variable: {}{}{}\n", option.name, value.dump(), option.help,
+               option.type, option.default_text.empty() ? "none" : option.default_text, option.variable,
+               option.aliases.empty() ? "" : "; alias: ", fmt::join(option.aliases, ", "));
   }
   if (call.json) print_json(rows);
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -46,11 +47,14 @@ FERRULE_API Dim operator*(Dim a, Dim b);
 /// Rounds down.
 FERRULE_API Dim operator/(Dim a, Dim b);
 
+class Graph;
+
 /// A tensor in a graph that is being built.
 class FERRULE_API Value {
  public:
   DType dtype() const;
   std::vector<Dim> shape() const;
+  Graph graph() const;
 
  private:
   Value() = default;
@@ -65,6 +69,10 @@ class FERRULE_API Graph {
   explicit Graph(const std::string& name = "graph");
 
   Value input(const std::string& name, const std::vector<Dim>& shape, DType dtype = DType::f32);
+  /// A weight of fixed shape that `Model::set_param` gives its value, before the first run and at any time after.
+  Value param(const std::string& name, const std::vector<Dim>& shape, DType dtype = DType::f32);
+  /// The same, starting as a copy of `initial`.
+  Value param(const std::string& name, const Tensor& initial);
   /// Copies the elements.
   Value constant(const Tensor& value);
   Value scalar(double value, DType dtype = DType::f32);
@@ -77,8 +85,12 @@ class FERRULE_API Graph {
   /// Gives `state` its value for the next run.
   void update(const Value& state, const Value& value);
   void output(const std::string& name, const Value& value);
+  /// Groups the nodes that `build` adds under a label, which starts their names in reports and errors.
+  Value block(const std::string& label, const std::string& kind, const std::function<Value()>& build);
 
  private:
+  explicit Graph(std::shared_ptr<detail::GraphState> state) : state_(std::move(state)) {}
+
   std::shared_ptr<detail::GraphState> state_;
   friend struct detail::Access;
 };

@@ -13,6 +13,7 @@
 
 #include "ferrule/graph.hpp"
 #include "ferrule/options.hpp"
+#include "ferrule/report.hpp"
 #include "ferrule/tensor.hpp"
 
 namespace ferrule {
@@ -33,42 +34,7 @@ struct Manifest {
   std::vector<TensorInfo> inputs;
   std::vector<TensorInfo> outputs;
   std::vector<TensorInfo> states;
-};
-
-/// One kernel launch of a run.
-struct KernelInfo {
-  std::string kind;                ///< "loop", "row", "contract", "attention"...
-  std::vector<std::string> nodes;  ///< The source nodes that it computes.
-};
-
-/// What the compiler did.
-struct Report {
-  std::string target;
-  std::vector<KernelInfo> kernels;  ///< In launch order.
-  std::size_t distinct_kernels = 0;
-  std::size_t weight_bytes = 0;
-  std::vector<std::string> copied_states;  ///< States that could not be updated in place.
-  double compile_seconds = 0;
-  /// Inputs and symbols whose values decide the model's structure. If there are any, each new set of values is compiled
-  /// when a run first brings it, and the other fields are empty.
-  std::vector<std::string> specialized_on;
-};
-
-struct KernelProfile {
-  KernelInfo kernel;
-  double seconds = 0;
-  double flops = 0;  ///< Floating-point operations in matrix products.
-  double bytes = 0;  ///< What it reads and writes, each element counted once.
-  /// The device's best rates, as measured: for products of this kernel's types, and for its main memory.
-  double peak_flops_per_second = 0;
-  double peak_bytes_per_second = 0;
-
-  /// The time at those rates over the time taken. It passes 1 where the data stays in a cache.
-  double share_of_limit() const {
-    return seconds > 0 && peak_bytes_per_second > 0
-               ? std::max(flops / peak_flops_per_second, bytes / peak_bytes_per_second) / seconds
-               : 0;
-  }
+  std::vector<TensorInfo> params;
 };
 
 struct RunOptions {
@@ -105,6 +71,8 @@ class FERRULE_API Model : public Session {
  public:
   Session session() const { return Session(model_); }
   const Report& report() const;
+  /// Copies a new value for a param, which every session sees from its next run.
+  void set_param(const std::string& name, const Tensor& value) const;
   /// Times each kernel over a few runs on fresh state, and gives the medians in launch order.
   std::vector<KernelProfile> profile(const Feeds& feeds) const;
 

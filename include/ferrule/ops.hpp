@@ -33,11 +33,15 @@ FERRULE_API Value minimum(const Operand& x, const Operand& y);
 FERRULE_API Value maximum(const Operand& x, const Operand& y);
 FERRULE_API Value abs(const Value& x);
 FERRULE_API Value floor(const Value& x);
+/// Ties go to the even number.
+FERRULE_API Value round(const Value& x);
 FERRULE_API Value sqrt(const Value& x);
 FERRULE_API Value exp(const Value& x);
 FERRULE_API Value log(const Value& x);
 FERRULE_API Value sin(const Value& x);
 FERRULE_API Value cos(const Value& x);
+FERRULE_API Value tan(const Value& x);
+FERRULE_API Value atan(const Value& x);
 FERRULE_API Value tanh(const Value& x);
 FERRULE_API Value erf(const Value& x);
 FERRULE_API Value cast(const Value& x, DType dtype);
@@ -67,6 +71,10 @@ FERRULE_API Value squeeze(const Value& x, std::int64_t axis);
 /// As Python's `x[start:stop:step]` along one axis: negative ends count from the back, and both are clamped.
 FERRULE_API Value slice(const Value& x, std::int64_t axis, std::optional<Dim> start, std::optional<Dim> stop,
                         std::int64_t step = 1);
+/// Adds `before` and `after` elements of `fill` along one axis.
+FERRULE_API Value pad(const Value& x, std::int64_t axis, Dim before, Dim after, double fill = 0);
+/// Repeats each element along one axis, as a nearest-neighbour resize does.
+FERRULE_API Value repeat(const Value& x, std::int64_t count, std::int64_t axis);
 FERRULE_API Value concat(const std::vector<Value>& pieces, std::int64_t axis);
 /// As `numpy.take`. An index out of range fails the run.
 FERRULE_API Value gather(const Value& data, const Value& indices, std::int64_t axis = 0);
@@ -82,12 +90,37 @@ FERRULE_API Value max(const Value& x, const Axes& axes, bool keep_axes = false);
 /// The position of the first maximum, as i64.
 FERRULE_API Value argmax(const Value& x, std::int64_t axis, bool keep_axis = false);
 
+/// The running sum, each element included.
+FERRULE_API Value cumsum(const Value& x, std::int64_t axis);
+
+struct ScanStep {
+  std::vector<Value> carried;
+  std::vector<Value> collected;
+};
+using ScanBody = std::function<ScanStep(const std::vector<Value>& carried, const std::vector<Value>& slices)>;
+/// Walks `inputs` along their first axis. Gives the last carried values, and the collected ones stacked along a new
+/// first axis. `body` is called once. It may use values from outside, and its own are not valid after it.
+FERRULE_API ScanStep scan(const std::vector<Value>& initial, const std::vector<Value>& inputs, const ScanBody& body);
+
+// Signals.
+/// The Fourier transform of real rows [..., n], as [..., n, 2] with real and imaginary parts.
+FERRULE_API Value fft(const Value& x);
+
+struct Peaks {
+  Value bins;  ///< i64
+  Value powers;
+};
+/// From the transforms [..., segments, n, 2] of a signal's segments, the `count` strongest of the bins 0 to n / 2 in
+/// their mean one-sided power. They come in descending order, and the lower bin wins a tie.
+FERRULE_API Peaks welch_peaks(const Value& spectrum, std::int64_t count);
+
 // Neural networks.
 FERRULE_API Value relu(const Value& x);
 FERRULE_API Value sigmoid(const Value& x);
 FERRULE_API Value silu(const Value& x);
 FERRULE_API Value gelu(const Value& x, bool tanh_approximation = false);
 FERRULE_API Value softmax(const Value& x, std::int64_t axis = -1);
+FERRULE_API Value log_softmax(const Value& x, std::int64_t axis = -1);
 /// Both normalise over the last axis. Scale and shift the result yourself; that costs no extra kernel.
 FERRULE_API Value layer_norm(const Value& x, double epsilon = 1e-5);
 FERRULE_API Value rms_norm(const Value& x, double epsilon = 1e-5);
@@ -108,6 +141,9 @@ struct AttentionOptions {
   std::optional<Value> mask;    ///< Booleans that keep keys, or floats to add. It broadcasts to the scores.
   bool causal = false;          ///< The last query sees every key, and each earlier one sees one fewer.
   std::optional<double> scale;  ///< By default 1 / sqrt(d).
+  double soft_cap = 0;          ///< If positive, a score s becomes soft_cap * tanh(s / soft_cap).
+  std::int64_t window = 0;      ///< If positive, attention is causal and sees this many keys, the query's own included.
+  std::optional<Value> key_padding;  ///< Booleans [batch, keys] that keep keys.
 };
 /// `q` is [..., heads, queries, d]. `k` and `v` are [..., kv_heads, keys, d], where `kv_heads` divides `heads`.
 FERRULE_API Value attention(const Value& q, const Value& k, const Value& v, const AttentionOptions& options = {});

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,22 +11,89 @@
 
 namespace ferrule {
 
-/// The type that products run in and activations are stored in. Inputs and outputs keep their types.
-enum class Precision : std::uint8_t { f32, f16, bf16 };
-
+using Names = std::vector<std::string>;
 using DimBinding = std::map<std::string, std::int64_t>;
+
+enum class Precision : std::uint8_t { f32, f16, bf16, tf32 };
+enum class Direction : std::uint8_t { up, down, none };
+enum class FusionTarget : std::uint8_t { device, cpu, cuda };
+/// `standard` is spelled "default" in text.
+enum class BlockSpecialization : std::uint8_t { standard, fused_transformer_layer, unfused_primitives };
+enum class Dispatch : std::uint8_t { prefer_native, force_common, force_native };
+
+/// The types, among f32, f16 and bf16, that f32 values are stored in. Each field wins over those above it.
+struct Policy {
+  enum class Preset : std::uint8_t {
+    none,
+    always_f32,
+    always_f16,
+    auto_mixed,
+    auto_mixed_bf16,
+    auto_mixed_conservative
+  };
+  Preset preset = Preset::none;
+  std::optional<DType> compute;
+  std::optional<DType> reduction;
+  std::optional<DType> elementwise;
+  std::optional<DType> movement;
+  std::map<std::string, DType> ops;
+  std::map<std::string, DType> nodes;
+};
+
+/// With no format at all, nothing is quantized.
+struct ScaledQuant {
+  enum class Layout : std::uint8_t { per_tensor, per_row, mx, nvfp4 };
+  std::string format;
+  Layout layout = Layout::per_tensor;
+  std::string lhs_format;  ///< Wins over `format`.
+  std::string rhs_format;
+};
+
+struct Rng {
+  enum class Backend : std::uint8_t { philox, ort, zero };
+  Backend backend = Backend::philox;
+  std::uint32_t seed = 42;
+};
+
+struct FusionOptions {
+  bool skip_fusion = false;         ///< Every op gets a kernel of its own.
+  bool elementwise_regions = true;  ///< Chains of elementwise ops share a kernel.
+  bool region_prologue = true;      ///< A nearest 2x resize is read in place.
+  bool batch_regions = true;        ///< Equal chains on batch slices write straight into their concatenation...
+  bool batch_single_kernel = true;  ///< ...in one launch.
+  int max_steps = 0;                ///< Ops in one kernel. 0 leaves it to the compiler.
+  int max_inputs = 0;               ///< Tensors that one kernel reads. 0 is no limit.
+};
+
+/// Presets or optional passes. Empty turns them all off.
+struct Passes {
+  Names names;
+};
+
+/// Blocks of 32 along the param's last axis, as a GGUF file holds them.
+struct PackedBlocks {
+  enum class Format : std::uint8_t { q8_0, q4_0 };
+  Format format = Format::q8_0;
+  Tensor data;  ///< Bytes, as u8.
+};
+
+/// The elements are shared with the caller until a compile copies them.
+using ParamBindings = std::map<std::string, Tensor>;
+using QuantParamBindings = std::map<std::string, PackedBlocks>;
 
 /// One row of the options table.
 struct OptionInfo {
   std::string name;
   std::string type;
   std::string default_text;
+  Names aliases;
   std::string variable;  ///< The environment variable that `apply_env` reads.
   std::string help;
   bool is_switch = false;  ///< On a command line it needs no value.
+  bool is_in_cache_key = false;
 };
 
-/// How to compile. Setters check their value, throw `OptionError`, and chain.
+/// How to compile. Each row of `options.def` is a getter, and a setter that chains or throws `OptionError`.
 class FERRULE_API CompileOptions {
  public:
   /// The defaults.
@@ -42,55 +110,21 @@ class FERRULE_API CompileOptions {
   CompileOptions& set(std::string_view name, std::string_view text);
   /// Every option, as a JSON object that `apply_json` accepts.
   std::string to_json() const;
+  /// One option's value.
+  std::string to_json(std::string_view name) const;
 
-  /// "cpu", "cuda" or "cuda:N".
-  CompileOptions& device(std::string_view name);
-  Device device() const { return device_; }
-  /// "host", or a processor such as "x86-64-v3" or "sm_90".
-  CompileOptions& target(std::string_view name);
-  const std::string& target() const { return target_; }
-  /// 0 uses every core that the process is allowed.
-  CompileOptions& threads(int count);
-  int threads() const { return threads_; }
-  CompileOptions& precision(Precision value);
-  Precision precision() const { return precision_; }
-  CompileOptions& opt_level(int level);
-  int opt_level() const { return opt_level_; }
-  /// 0 compiles fastest, 1 is balanced, 2 times a shortlist of tilings, and 3 searches widely.
-  CompileOptions& effort(int level);
-  int effort() const { return effort_; }
-  /// 0 trusts estimates, 1 to 3 time more and more tilings, and 4 also checks their results. -1 follows `effort`.
-  CompileOptions& autotune_level(int level);
-  int autotune_level() const { return autotune_level_; }
-  CompileOptions& exhaustive_tiling_search(bool on);
-  bool exhaustive_tiling_search() const { return exhaustive_tiling_search_; }
-  CompileOptions& disable_device_graph(bool on);
-  bool disable_device_graph() const { return disable_device_graph_; }
-  CompileOptions& verbose(bool on);
-  bool verbose() const { return verbose_; }
-  CompileOptions& dim_binding(DimBinding sizes);
-  const DimBinding& dim_binding() const { return dim_binding_; }
-  /// Loops of at most this known length become straight-line code.
-  CompileOptions& scan_unroll_max_length(std::uint32_t length);
-  std::uint32_t scan_unroll_max_length() const { return scan_unroll_max_length_; }
-  /// Empty turns the cache on disk off.
-  CompileOptions& cache_dir(std::string path);
-  const std::string& cache_dir() const { return cache_dir_; }
+  CompileOptions& device(std::string_view name) { return set("device", name); }
+#define FERRULE_OPTION(name, Type, ...) \
+  CompileOptions& name(Type value);     \
+  const Type& name() const;
+#include "ferrule/options.def"
+#undef FERRULE_OPTION
+
+  /// Hidden, so that a new option breaks no program that is already built.
+  struct Values;
 
  private:
-  Device device_;
-  std::string target_;
-  int threads_{};
-  Precision precision_{};
-  int opt_level_{};
-  int effort_{};
-  int autotune_level_{};
-  bool exhaustive_tiling_search_{};
-  bool disable_device_graph_{};
-  bool verbose_{};
-  DimBinding dim_binding_;
-  std::uint32_t scan_unroll_max_length_{};
-  std::string cache_dir_;
+  std::shared_ptr<const Values> values_;
 };
 
 }  // namespace ferrule

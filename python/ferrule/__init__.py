@@ -1,6 +1,6 @@
 """Compiles machine-learning models to native code for the CPU and the GPU, and runs them."""
 
-from ferrule import ops
+from ferrule import nn, ops
 from ferrule._compiler import _inspect as _inspect
 from ferrule._compiler import _interpret as _interpret
 from ferrule._compiler import cache_stats, clear_cache, compile, verify
@@ -10,20 +10,55 @@ from ferrule._errors import DeviceError, Error, InputError, ModelError, OptionEr
 from ferrule._model import Model, Session
 from ferrule._native import Dim, Graph, Value
 from ferrule._options import CompileOptions
-from ferrule._records import CacheStats, KernelInfo, KernelProfile, Manifest, Report, TensorInfo, Verification
+from ferrule._records import (
+    Binding,
+    BlockChoice,
+    BlockInfo,
+    CacheStats,
+    Component,
+    DispatchInfo,
+    Finding,
+    FusionReport,
+    HirReflection,
+    KernelInfo,
+    KernelProfile,
+    LaunchInfo,
+    LirReflection,
+    Manifest,
+    ManifestDifference,
+    MirReflection,
+    MissedFusion,
+    Report,
+    TensorInfo,
+    Verification,
+)
+from ferrule._reflection import manifest_difference, probe_specialization, reflect, reflect_component, run_passes
 
 __all__ = [
+    "Binding",
+    "BlockChoice",
+    "BlockInfo",
     "CacheStats",
     "CompileOptions",
+    "Component",
     "CudaArray",
     "DeviceError",
     "Dim",
+    "DispatchInfo",
     "Error",
+    "Finding",
+    "FusionReport",
     "Graph",
+    "HirReflection",
     "InputError",
     "KernelInfo",
     "KernelProfile",
+    "LaunchInfo",
+    "LirReflection",
     "Manifest",
+    "ManifestDifference",
+    "MirReflection",
+    "MissedFusion",
     "Model",
     "ModelError",
     "OptionError",
@@ -35,8 +70,14 @@ __all__ = [
     "cache_stats",
     "clear_cache",
     "compile",
+    "manifest_difference",
+    "nn",
     "ops",
+    "probe_specialization",
+    "reflect",
+    "reflect_component",
     "register_op",
+    "run_passes",
     "unregister_op",
     "verify",
 ]

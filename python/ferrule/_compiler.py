@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Mapping
 from typing import Any, Literal, Protocol, runtime_checkable
@@ -55,7 +56,10 @@ def compile(source: Source, options: CompileOptions | None = None, **fields: obj
     such as `device="cuda"` override `options`, which by default are `CompileOptions.from_env()`.
     """
     native_options = _prepare(options, fields)
-    return Model(_native.compile(_native_source(source), native_options))
+    donated = json.loads(native_options.to_json("donated_args"))
+    return Model(
+        _native.compile(_native_source(source), native_options), () if donated in (["auto"], ["none"]) else donated
+    )
 
 
 def verify(

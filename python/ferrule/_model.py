@@ -6,9 +6,11 @@ import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from ferrule import _native
 from ferrule._errors import InputError
-from ferrule._records import KernelProfile, Manifest, Report
+from ferrule._records import KernelProfile, Manifest, Report, from_json
 
 
 def as_dict(feeds: Mapping[str, Any]) -> dict[str, Any]:
@@ -20,8 +22,9 @@ def as_dict(feeds: Mapping[str, Any]) -> dict[str, Any]:
 class Session:
     """A model with its own copy of the declared state, which starts as zeros. Runs that share state take turns."""
 
-    def __init__(self, session: _native.Session) -> None:
+    def __init__(self, session: _native.Session, donated: Iterable[str] = ()) -> None:
         self._session = session
+        self._donated = tuple(donated)
 
     @functools.cached_property
     def manifest(self) -> Manifest:
@@ -38,6 +41,8 @@ class Session:
         """
         if type(feeds) is not dict:
             feeds = as_dict(feeds)
+        if self._donated:
+            feeds = self._with_writable_donations(feeds)
         if outputs is None:
             return self._session.run(feeds, stream)
         wanted = self._checked_outputs(outputs)  # Before the run, which may change the state.
@@ -53,7 +58,7 @@ class Session:
             if name in feeds:
                 raise InputError(f"input '{name}' was given both by position and by name")
             feeds[name] = array
-        return self._session.run(feeds, None)
+        return self.run(feeds)
 
     def reset(self) -> None:
         """Zeroes the state."""
@@ -62,6 +67,15 @@ class Session:
     @functools.cached_property
     def _input_names(self) -> list[str]:
         return [info.name for info in self.manifest.inputs]
+
+    def _with_writable_donations(self, feeds: dict[str, Any]) -> dict[str, Any]:
+        """A read-only array may be mapped memory, which cannot be overwritten."""
+        arrays = ((name, feeds.get(name)) for name in self._donated)
+        return feeds | {
+            name: array.copy()
+            for name, array in arrays
+            if isinstance(array, np.ndarray | np.generic) and not array.flags.writeable
+        }
 
     def _checked_outputs(self, outputs: Iterable[str]) -> list[str]:
         wanted = [outputs] if isinstance(outputs, str) else list(outputs)
@@ -75,17 +89,21 @@ class Session:
 class Model(Session):
     """Compiled code for every input size, with a default session. Several threads may run it at once."""
 
-    def __init__(self, model: _native.Model) -> None:
-        super().__init__(model.default_session())
+    def __init__(self, model: _native.Model, donated: Iterable[str] = ()) -> None:
+        super().__init__(model.default_session(), donated)
         self._model = model
 
     @functools.cached_property
     def report(self) -> Report:
-        return self._model.report()
+        return from_json(Report, self._model.report())
+
+    def set_param(self, name: str, array: Any) -> None:
+        """Copies a new value for a param, which every session sees from its next run."""
+        self._model.set_param(name, array)
 
     def session(self) -> Session:
         """Shares the code and weights, but not the state."""
-        return Session(self._model.new_session())
+        return Session(self._model.new_session(), self._donated)
 
     def profile(self, feeds: Mapping[str, Any]) -> tuple[KernelProfile, ...]:
         """Times each kernel over a few runs on fresh state, and gives the medians in launch order."""

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ferrule import _native
-from ferrule._errors import OptionError
+from ferrule._errors import InputError, OptionError
 
 
 def _to_json_value(value: object) -> object:
@@ -18,18 +19,44 @@ def _to_json_value(value: object) -> object:
         return os.fsdecode(value)
     if isinstance(value, np.generic):
         return value.item()
+    if isinstance(value, set | frozenset):
+        return sorted(value)
     if isinstance(value, Mapping):
         return dict(value)
     raise TypeError(f"a value of type {type(value).__name__}")
 
 
+def _with_json(options: _native.Options, name: str, value: object) -> _native.Options:
+    return options.with_json(json.dumps({name: value}, default=_to_json_value, allow_nan=False))
+
+
+def _with_blocks(options: _native.Options, bindings: Mapping[str, Any]) -> _native.Options:
+    """Each binding is `{"format": ..., "data": ...}`, or those two as a pair."""
+    settings, arrays = {}, {}
+    for name, binding in bindings.items():
+        settings[name] = (
+            dict(binding) if isinstance(binding, Mapping) else dict(zip(("format", "data"), binding, strict=True))
+        )
+        data = settings[name].pop("data", b"")
+        arrays[name] = (
+            np.frombuffer(data, np.uint8) if isinstance(data, bytes | bytearray | memoryview) else np.asarray(data)
+        )
+    return _with_json(options, "quant_param_bindings", settings).with_blocks(arrays)
+
+
 def _overlay(options: _native.Options, fields: Mapping[str, object]) -> _native.Options:
     for name, value in fields.items():
         try:
-            text = json.dumps({name: value}, default=_to_json_value, allow_nan=False)
-        except (TypeError, ValueError) as error:
-            raise OptionError(f"option '{name}' cannot take {value!r}: {error}") from None
-        options = options.with_json(text)
+            if name == "param_bindings" and isinstance(value, Mapping):
+                options = options.with_arrays({param: np.asarray(array) for param, array in value.items()})
+            elif name == "quant_param_bindings" and isinstance(value, Mapping):
+                options = _with_blocks(options, value)
+            else:
+                options = _with_json(options, name, value)
+        except OptionError:
+            raise
+        except (TypeError, ValueError, InputError) as error:
+            raise OptionError(f"option '{name}' cannot take {reprlib.repr(value)}: {error}") from None
     return options
 
 
@@ -62,22 +89,24 @@ class CompileOptions:
 
     def replace(self, **fields: object) -> CompileOptions:
         """A copy with `fields` changed."""
-        return CompileOptions(**(self.to_dict() | fields))
+        copy = CompileOptions.__new__(CompileOptions)
+        copy._native = _overlay(self._native, fields)
+        return copy
 
     def to_dict(self) -> dict[str, Any]:
         fields: dict[str, Any] = json.loads(self._native.to_json())
         return fields
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name not in (fields := self.to_dict()):
+        if name.startswith("_") or name not in _native.option_names():
             raise AttributeError(f"there is no option '{name}'", name=name, obj=self)
-        return fields[name]
+        return json.loads(self._native.to_json(name))
 
     def __setattr__(self, name: str, value: object) -> None:
         object.__setattr__(self, "_native", value if name == "_native" else _overlay(self._native, {name: value}))
 
     def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *self.to_dict()]
+        return [*super().__dir__(), *_native.option_names()]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, CompileOptions) and self.to_dict() == other.to_dict()

@@ -1,9 +1,13 @@
-"""What Ferrule tells about a model. The native module fills these in, by position."""
+"""What Ferrule tells about a model. The native module fills these in by position, or gives them as JSON."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+import json
+from dataclasses import dataclass, fields
+from types import UnionType
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import numpy as np
+
+from ferrule import _native
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class Manifest:
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     states: tuple[TensorInfo, ...]
+    params: tuple[TensorInfo, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,45 @@ class KernelInfo:
     kind: str
     nodes: tuple[str, ...]
     """The source nodes that it computes."""
+
+
+@dataclass(frozen=True)
+class DispatchInfo:
+    """How the nodes of one op kind run."""
+
+    kind: str
+    status: Literal["native", "decomposed", "missing"]
+    count: int
+    first_node: str
+
+
+@dataclass(frozen=True)
+class MissedFusion:
+    node: str
+    reason: str
+    hint: str
+
+
+@dataclass(frozen=True)
+class FusionReport:
+    """Before is with a kernel for each primitive. In the bytes, a symbol that `dim_binding` leaves open counts as 1."""
+
+    nodes_before: int
+    nodes_after: int
+    kernels_before: int
+    kernels_after: int
+    bytes_before: int
+    bytes_after: int
+    missed: tuple[MissedFusion, ...]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A node that goes wrong whatever the inputs are."""
+
+    node: str
+    kind: Literal["nan", "infinity", "overflow"]
+    message: str
 
 
 @dataclass(frozen=True)
@@ -47,6 +91,13 @@ class Report:
     specialized_on: tuple[str, ...]
     """Inputs and symbols whose values decide the model's structure. If there are any, each new set of values is
     compiled when a run first brings it, and the other fields are empty."""
+    donated_inputs: tuple[str, ...]
+    """Those that an output is written over."""
+    dispatch: tuple[DispatchInfo, ...]
+    fusion: FusionReport | None
+    """With `fusion_report`."""
+    findings: tuple[Finding, ...]
+    """With `lint_numerics`."""
 
 
 @dataclass(frozen=True)
@@ -87,3 +138,119 @@ class CacheStats:
     hits: int
     misses: int
     entries: int
+
+
+@dataclass(frozen=True)
+class BlockInfo:
+    label: str
+    kind: str
+    node: str
+
+
+@dataclass(frozen=True)
+class HirReflection:
+    """The graph of named ops."""
+
+    name: str
+    node_count: int
+    fusion_policy: str
+    """Whether blocks lower "fused" or to "primitives"."""
+    inputs: tuple[TensorInfo, ...]
+    params: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    states: tuple[TensorInfo, ...]
+    blocks: tuple[BlockInfo, ...]
+
+
+@dataclass(frozen=True)
+class MirReflection:
+    """The graph of primitives, after the passes."""
+
+    name: str
+    node_count: int
+    op_counts: dict[str, int]
+    dispatch: tuple[DispatchInfo, ...]
+
+
+@dataclass(frozen=True)
+class Binding:
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    bytes: int
+    offset: int | None
+    """In the arena. Inputs, params, outputs and states are buffers of their own, and have none."""
+    is_view: bool
+    """Whether it shares the memory of a donated input."""
+
+
+@dataclass(frozen=True)
+class LaunchInfo:
+    kernel: KernelInfo
+    stored_because: str
+    region: tuple[int, ...]
+    """The 150 words of an elementwise region. Empty for other kernels."""
+
+
+@dataclass(frozen=True)
+class LirReflection:
+    """Where everything lies, for one set of sizes."""
+
+    assumed_sizes: dict[str, int]
+    """The symbols that `dim_binding` leaves open. They count as 1."""
+    arena_bytes: int
+    arena_alignment: int
+    inputs: tuple[Binding, ...]
+    params: tuple[Binding, ...]
+    outputs: tuple[Binding, ...]
+    states: tuple[Binding, ...]
+    temporaries: tuple[Binding, ...]
+    params_by_block: dict[str, tuple[str, ...]]
+    """Those that no block reads are under the empty label."""
+    launches: tuple[LaunchInfo, ...]
+    fusion: FusionReport
+
+
+@dataclass(frozen=True)
+class ManifestDifference:
+    template_arena_bytes: int
+    specialized_arena_bytes: int
+    params_only_in_template: tuple[str, ...]
+    params_only_in_specialized: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class BlockChoice:
+    node: str
+    label: str
+    choice: str
+
+
+@dataclass(frozen=True)
+class Component:
+    name: str
+    layout: LirReflection
+    cache_key: str
+    """A hash of the graph, its frozen weights, the options that shape code, the target and Ferrule's version."""
+
+
+Record = TypeVar("Record")
+
+
+def from_json(kind: type[Record], text: str) -> Record:
+    record: Record = _converted(kind, json.loads(text))
+    return record
+
+
+def _converted(kind: Any, value: Any) -> Any:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is np.dtype:
+        return _native.numpy_dtype(value)
+    if isinstance(value, list):
+        return tuple(_converted(arguments[0], item) for item in value)
+    if not isinstance(value, dict):
+        return value
+    if origin is dict:
+        return {key: _converted(arguments[1], item) for key, item in value.items()}
+    record = arguments[0] if origin is UnionType else kind
+    return record(*(_converted(field.type, value[field.name]) for field in fields(record)))

@@ -6,6 +6,8 @@
 #include <string>
 #include <string_view>
 
+#include "ferrule/model.hpp"
+
 namespace ferrule::python {
 
 namespace nb = nanobind;
@@ -13,7 +15,17 @@ namespace nb = nanobind;
 void bind_custom_ops(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_model(nb::module_& module);
+void bind_nn(nb::module_& module);
 void bind_ops(nb::module_& module);
+void bind_reflection(nb::module_& module);
+
+Source to_source(nb::handle source);
+
+template <class Function>
+auto without_gil(Function function) {
+  const nb::gil_scoped_release unlocked;
+  return function();
+}
 
 /// Names come from model files, so they need not be valid UTF-8.
 inline nb::str to_str(std::string_view text) {

@@ -2,6 +2,7 @@
 #include "graph.hpp"
 
 #include <nanobind/operators.h>
+#include <nanobind/stl/function.h>
 
 #include <algorithm>
 #include <functional>
@@ -107,6 +108,7 @@ void bind_value(nb::module_& module) {
 
   type.def_prop_ro("dtype", [](const Value& self) { return to_numpy_dtype(self.dtype()); })
       .def_prop_ro("shape", shape_of)
+      .def_prop_ro("graph", &Value::graph)
       .def("__repr__", describe)
       .def("__getitem__", subscript, "key"_a.none())
       .def("__bool__", [](const Value&) -> bool { throw ModelError("a value is known only in a run; use ops.where"); })
@@ -140,6 +142,18 @@ Value constant(Graph& graph, nb::handle array, nb::handle dtype) {
   return graph.constant(from_numpy(elements));
 }
 
+Value param(Graph& graph, const std::string& name, nb::handle shape_or_array, nb::handle dtype) {
+  if (is_numpy(shape_or_array)) {
+    const nb::object typed =
+        dtype.is_none() ? nb::borrow(shape_or_array) : shape_or_array.attr("astype")(to_numpy_dtype(to_dtype(dtype)));
+    to_dtype(typed.attr("dtype"));
+    return graph.param(name, from_numpy(typed));
+  }
+  std::vector<Dim> shape;
+  if (!nb::try_cast(shape_or_array, shape)) throw ModelError("a param takes a shape or a NumPy array");
+  return graph.param(name, shape, dtype.is_none() ? DType::f32 : to_dtype(dtype));
+}
+
 }  // namespace
 
 DType to_dtype(nb::handle dtype) {
@@ -169,6 +183,10 @@ void bind_graph(nb::module_& module) {
           },
           "name"_a, "shape"_a, "dtype"_a = "f32",
           "A tensor of fixed shape that lasts from run to run, and starts as zeros.")
+      .def("param", param, "name"_a, "shape_or_array"_a, "dtype"_a = nb::none(),
+           "A weight that `Model.set_param` can change: either a shape, or a NumPy array to start as.")
+      .def("block", &Graph::block, "label"_a, "kind"_a, "build"_a,
+           "Groups the nodes that `build()` adds under a label, which starts their names in reports and errors.")
       .def("constant", constant, "array"_a, "dtype"_a = nb::none(), "Copies `numpy.asarray(array, dtype)`.")
       .def(
           "scalar", [](Graph& self, double value, nb::handle dtype) { return self.scalar(value, to_dtype(dtype)); },

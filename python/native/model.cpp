@@ -19,19 +19,6 @@ namespace {
 
 using namespace nb::literals;
 
-template <class Function>
-auto without_gil(Function function) {
-  const nb::gil_scoped_release unlocked;
-  return function();
-}
-
-Source to_source(nb::handle source) {
-  if (nb::isinstance<Graph>(source)) return nb::cast<Graph>(source);
-  if (!nb::isinstance<nb::bytes>(source)) return nb::cast<std::filesystem::path>(source);
-  const auto bytes = nb::borrow<nb::bytes>(source);
-  return std::span(static_cast<const std::byte*>(bytes.data()), bytes.size());
-}
-
 Tensor to_tensor(nb::handle name, nb::handle array, Stream& stream) {
   try {
     return is_numpy(array) ? from_numpy(array) : from_dlpack(name, array, stream);
@@ -122,18 +109,17 @@ nb::object tensor_record(const TensorInfo& info) {
 
 nb::object manifest_record(const Manifest& manifest) {
   return record("Manifest", tuple_of(manifest.inputs, tensor_record), tuple_of(manifest.outputs, tensor_record),
-                tuple_of(manifest.states, tensor_record));
+                tuple_of(manifest.states, tensor_record), tuple_of(manifest.params, tensor_record));
 }
 
 nb::object kernel_record(const KernelInfo& kernel) {
   return record("KernelInfo", kernel.kind, tuple_of(kernel.nodes, to_str));
 }
 
-nb::object report_record(const Model& model) {
-  const Report& report = model.report();
-  return record("Report", report.target, tuple_of(report.kernels, kernel_record), report.distinct_kernels,
-                report.weight_bytes, tuple_of(report.copied_states, to_str), report.compile_seconds,
-                tuple_of(report.specialized_on, to_str));
+void set_param(const Model& model, const std::string& name, nb::handle array) {
+  Stream stream = 0;  // The library copies on the default stream.
+  const Tensor value = to_tensor(to_str(name), array, stream);
+  without_gil([&] { model.set_param(name, value); });
 }
 
 nb::tuple profile_records(const Model& model, const nb::dict& arrays) {
@@ -166,6 +152,13 @@ nb::object verification_record(nb::handle model, const nb::dict& arrays, const C
 
 }  // namespace
 
+Source to_source(nb::handle source) {
+  if (nb::isinstance<Graph>(source)) return nb::cast<Graph>(source);
+  if (!nb::isinstance<nb::bytes>(source)) return nb::cast<std::filesystem::path>(source);
+  const auto bytes = nb::borrow<nb::bytes>(source);
+  return std::span(static_cast<const std::byte*>(bytes.data()), bytes.size());
+}
+
 void bind_model(nb::module_& module) {
   nb::class_<BoundSession>(module, "Session")
       .def("run", &BoundSession::run, "feeds"_a, "stream"_a.none())
@@ -175,7 +168,8 @@ void bind_model(nb::module_& module) {
   nb::class_<Model>(module, "Model")
       .def("default_session", [](const Model& self) { return BoundSession(self); })
       .def("new_session", [](const Model& self) { return BoundSession(self.session()); })
-      .def("report", report_record)
+      .def("report", [](const Model& self) { return to_json(self.report()); })
+      .def("set_param", set_param)
       .def("profile", profile_records);
 
   nb::enum_<Level>(module, "Level")

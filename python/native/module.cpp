@@ -30,6 +30,20 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
+// Weights are too large to cross as JSON.
+CompileOptions with_arrays(CompileOptions options, const nb::dict& arrays) {
+  ParamBindings bindings;
+  for (const auto& [name, array] : arrays) bindings[text_of(name)] = from_numpy(array);
+  return options.param_bindings(bindings);
+}
+
+/// Gives their data to the `quant_param_bindings` whose formats are set already.
+CompileOptions with_blocks(CompileOptions options, const nb::dict& arrays) {
+  QuantParamBindings bindings = options.quant_param_bindings();
+  for (const auto& [name, array] : arrays) bindings[text_of(name)].data = from_numpy(array);
+  return options.quant_param_bindings(bindings);
+}
+
 // Immutable, so that a compile may read them without the GIL.
 void bind_options(nb::module_& module) {
   nb::class_<CompileOptions>(module, "Options")
@@ -37,7 +51,16 @@ void bind_options(nb::module_& module) {
       .def("with_env", [](const CompileOptions& self) { return CompileOptions(CompileOptions(self).apply_env()); })
       .def("with_json", [](const CompileOptions& self,
                            std::string_view json) { return CompileOptions(CompileOptions(self).apply_json(json)); })
-      .def("to_json", &CompileOptions::to_json);
+      .def("with_arrays", with_arrays)
+      .def("with_blocks", with_blocks)
+      .def("to_json", [](const CompileOptions& self) { return self.to_json(); })
+      .def("to_json", [](const CompileOptions& self, std::string_view name) { return self.to_json(name); });
+  module.def("option_names", [] {
+    nb::list names;
+    for (const OptionInfo& option : CompileOptions::table()) names.append(option.name);
+    return names;
+  });
+  module.def("numpy_dtype", [](std::string_view name) { return to_numpy_dtype(dtype_named(name).value()); });
 }
 
 }  // namespace
@@ -53,6 +76,9 @@ NB_MODULE(_native, module) {
   bind_graph(module);
   nanobind::module_ ops = module.def_submodule("ops");
   bind_ops(ops);
+  nanobind::module_ nn = module.def_submodule("nn");
+  bind_nn(nn);
   bind_model(module);
+  bind_reflection(module);
   bind_custom_ops(module);
 }

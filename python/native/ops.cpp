@@ -1,6 +1,9 @@
 // `ferrule.ops`: the builder's functions that have no Python operator.
+#include <nanobind/stl/pair.h>
+
 #include <numeric>
 
+#include "ferrule/error.hpp"
 #include "graph.hpp"
 
 namespace ferrule::python {
@@ -20,8 +23,9 @@ Axes axes_of(const Value& x, const AxisChoice& choice) {
 
 void bind_elementwise(nb::module_& module) {
   const std::pair<const char*, Value (*)(const Value&)> functions[] = {
-      {"floor", floor}, {"sqrt", sqrt}, {"exp", exp},   {"log", log},         {"sin", sin},   {"cos", cos},
-      {"tanh", tanh},   {"erf", erf},   {"relu", relu}, {"sigmoid", sigmoid}, {"silu", silu},
+      {"floor", floor}, {"sqrt", sqrt},   {"exp", exp}, {"log", log},   {"sin", sin},
+      {"cos", cos},     {"tanh", tanh},   {"erf", erf}, {"relu", relu}, {"sigmoid", sigmoid},
+      {"silu", silu},   {"round", round}, {"tan", tan}, {"atan", atan},
   };
   for (const auto& [name, function] : functions) module.def(name, function, "x"_a);
   module.def("gelu", gelu, "x"_a, "tanh_approximation"_a = false);
@@ -37,11 +41,25 @@ void bind_movement(nb::module_& module) {
   module.def("broadcast_to", broadcast_to, "x"_a, "shape"_a);
   module.def("squeeze", squeeze, "x"_a, "axis"_a);
   module.def("unsqueeze", unsqueeze, "x"_a, "axis"_a);
+  module.def("pad", pad, "x"_a, "axis"_a, "before"_a, "after"_a, "fill"_a = 0.0);
+  module.def("repeat", repeat, "x"_a, "count"_a, "axis"_a, "As `numpy.repeat`, which is a nearest-neighbour resize.");
   module.def("concat", concat, "pieces"_a, "axis"_a);
   module.def("gather", gather, "data"_a, "indices"_a, "axis"_a = 0,
              "As `numpy.take`. An index out of range fails the run.");
   module.def("update_slice", update_slice, "data"_a, "values"_a, "position"_a, "axis"_a,
              "`data` with `values` written along `axis` from `position`, an integer tensor with one element.");
+}
+
+using Values = std::vector<Value>;
+
+std::pair<Values, Values> scan_with(const nb::callable& body, const Values& initial, const Values& inputs) {
+  const ScanStep result = scan(initial, inputs, [&](const Values& carried, const Values& slices) {
+    std::pair<Values, Values> step;
+    if (!nb::try_cast(body(Values(carried), Values(slices)), step))
+      throw ModelError("the body must give two lists of values: carried and collected");
+    return ScanStep{step.first, step.second};
+  });
+  return {result.carried, result.collected};
 }
 
 void bind_reductions(nb::module_& module) {
@@ -52,11 +70,25 @@ void bind_reductions(nb::module_& module) {
         name, [reduce](const Value& x, const AxisChoice& axis, bool keep) { return reduce(x, axes_of(x, axis), keep); },
         "x"_a, "axis"_a = nb::none(), "keepdims"_a = false);
   }
+  module.def("cumsum", cumsum, "x"_a, "axis"_a);
+  module.def(
+      "scan", scan_with, "body"_a, "initial"_a, "inputs"_a,
+      "Walks `inputs` along their first axis. `body(carried, slices)` is called once, and gives two lists: the next "
+      "carried values, and values to collect. The result is the last carried values and the collected ones, stacked.");
+  module.def("fft", fft, "x"_a, "The Fourier transform of real rows [..., n], as [..., n, 2].");
+  module.def(
+      "welch_peaks",
+      [](const Value& spectrum, std::int64_t count) {
+        const Peaks peaks = welch_peaks(spectrum, count);
+        return std::pair(peaks.bins, peaks.powers);
+      },
+      "spectrum"_a, "count"_a, "The bins and powers of the strongest peaks, from transforms [..., segments, n, 2].");
   module.def("argmax", argmax, "x"_a, "axis"_a, "keepdims"_a = false, "The position of the first maximum, as i64.");
 }
 
 void bind_layers(nb::module_& module) {
   module.def("softmax", softmax, "x"_a, "axis"_a = -1);
+  module.def("log_softmax", log_softmax, "x"_a, "axis"_a = -1);
   module.def("layer_norm", layer_norm, "x"_a, "epsilon"_a = 1e-5, "Over the last axis, with no scale or shift.");
   module.def("rms_norm", rms_norm, "x"_a, "epsilon"_a = 1e-5, "Over the last axis, with no scale.");
   module.def(
@@ -69,10 +101,14 @@ void bind_layers(nb::module_& module) {
   module.def(
       "attention",
       [](const Value& q, const Value& k, const Value& v, const std::optional<Value>& mask, bool causal,
-         std::optional<double> scale) { return attention(q, k, v, {mask, causal, scale}); },
+         std::optional<double> scale, double soft_cap, std::int64_t window, const std::optional<Value>& key_padding) {
+        return attention(q, k, v, {mask, causal, scale, soft_cap, window, key_padding});
+      },
       "q"_a, "k"_a, "v"_a, nb::kw_only(), "mask"_a = nb::none(), "causal"_a = false, "scale"_a = nb::none(),
+      "soft_cap"_a = 0.0, "window"_a = 0, "key_padding"_a = nb::none(),
       "`q` is [..., heads, queries, d]. `k` and `v` are [..., kv_heads, keys, d], where `kv_heads` divides `heads`.\n\n"
-      "`mask` holds booleans that keep keys, or floats to add. With `causal`, the last query sees every key.");
+      "`mask` holds booleans that keep keys, or floats to add. With `causal`, the last query sees every key. "
+      "A `window` is causal, and counts the query's own key. `key_padding` is bool[batch, keys], and keeps keys.");
 }
 
 }  // namespace

@@ -8,6 +8,14 @@ namespace ferrule::detail {
 
 struct GraphState {
   ir::Builder builder;
+  /// The bodies of the scans that are being built, the innermost last.
+  std::vector<ir::Builder*> bodies;
+  /// The nodes of finished bodies, which a user's values may still point at.
+  std::vector<ir::Graph> finished_bodies;
+  /// The labels of the blocks that are being built, each followed by a slash.
+  std::string scope;
+
+  ir::Builder& current() { return bodies.empty() ? builder : *bodies.back(); }
 };
 
 struct Access {
@@ -26,6 +34,7 @@ struct Access {
   static ir::Value node(const Value& value) { return static_cast<ir::Value>(value.node_); }
   static const std::shared_ptr<GraphState>& state(const Value& value) { return value.graph_; }
   static const std::shared_ptr<GraphState>& state(const Graph& graph) { return graph.state_; }
+  static Graph graph(std::shared_ptr<GraphState> state) { return Graph(std::move(state)); }
   static Value value(std::shared_ptr<GraphState> state, ir::Value node) {
     Value result;
     result.graph_ = std::move(state);

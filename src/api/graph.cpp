@@ -4,6 +4,7 @@
 
 #include "api/operation.hpp"
 #include "ops/ops.hpp"
+#include "ops/params.hpp"
 
 namespace ferrule {
 
@@ -16,6 +17,11 @@ namespace {
 const std::string& checked_name(const std::string& name) {
   if (name.empty()) fail("a name cannot be empty");
   return name;
+}
+
+Tensor host_copy(const Tensor& value) {
+  if (value.device().kind != Device::Kind::cpu) fail("its elements must be in host memory");
+  return copy_of(value);
 }
 
 }  // namespace
@@ -56,27 +62,35 @@ Dim operator/(Dim a, Dim b) {
 DType Value::dtype() const { return Access::node(*this)->dtype(); }
 std::vector<Dim> Value::shape() const { return Access::dims(Access::node(*this)->shape()); }
 
+Graph Value::graph() const { return Access::graph(graph_); }
+
 Graph::Graph(const std::string& name) : state_(std::make_shared<detail::GraphState>(ir::Builder(name))) {}
 
 Value Graph::input(const std::string& name, const std::vector<Dim>& shape, DType dtype) {
-  return Operation("input", state_).build([&](ir::Builder& b) {
-    return ir::input(b, checked_name(name), {dtype, expressions_of(shape)});
-  });
+  return Operation("input", state_)
+      .build([&](ir::Builder& b) { return ir::input(b, checked_name(name), {dtype, expressions_of(shape)}); }, true);
 }
 
 Value Graph::state(const std::string& name, const std::vector<Dim>& shape, DType dtype) {
-  return Operation("state", state_).build([&](ir::Builder& b) {
-    return ir::state(b, checked_name(name), {dtype, expressions_of(shape)});
-  });
+  return Operation("state", state_)
+      .build([&](ir::Builder& b) { return ir::state(b, checked_name(name), {dtype, expressions_of(shape)}); }, true);
+}
+
+Value Graph::param(const std::string& name, const std::vector<Dim>& shape, DType dtype) {
+  const auto make = [&](ir::Builder& b) {
+    return ir::param(b, checked_name(name), {dtype, expressions_of(shape)}, std::nullopt);
+  };
+  return Operation("param", state_).build(make, true);
+}
+
+Value Graph::param(const std::string& name, const Tensor& initial) {
+  const ir::Type type{initial.dtype(), Exprs(initial.shape().begin(), initial.shape().end())};
+  const auto make = [&](ir::Builder& b) { return ir::param(b, checked_name(name), type, host_copy(initial)); };
+  return Operation("param", state_).build(make, true);
 }
 
 Value Graph::constant(const Tensor& value) {
-  return Operation("constant", state_).build([&](ir::Builder& b) {
-    if (value.device().kind != Device::Kind::cpu) fail("its elements must be in host memory");
-    const Tensor copy(value.dtype(), value.shape());
-    std::copy_n(static_cast<const char*>(value.data()), value.bytes(), static_cast<char*>(copy.data()));
-    return ir::constant(b, copy);
-  });
+  return Operation("constant", state_).build([&](ir::Builder& b) { return ir::constant(b, host_copy(value)); }, true);
 }
 
 Value Graph::scalar(double value, DType dtype) {
@@ -93,11 +107,21 @@ Value Graph::arange(Dim length) {
 
 void Graph::update(const Value& state, const Value& value) {
   const Operation update("update", state_);
-  state_->builder.set_next(update.node(state), update.node(value));
+  state_->builder.set_next(update.outermost_node(state), update.outermost_node(value));
 }
 
 void Graph::output(const std::string& name, const Value& value) {
-  state_->builder.declare_output(checked_name(name), Operation("output", state_).node(value));
+  state_->builder.declare_output(checked_name(name), Operation("output", state_).outermost_node(value));
+}
+
+Value Graph::block(const std::string& label, const std::string& kind, const std::function<Value()>& build) {
+  const std::string full_label = state_->scope + checked_name(label);
+  const detail::Scope scope(*state_, label);
+  const Value result = build();
+  const Operation operation("block", state_);
+  return operation.build([&](ir::Builder& b) {
+    return b.add(ir::op::block, {operation.node(result)}, {{"label", full_label}, {"kind", kind}});
+  });
 }
 
 }  // namespace ferrule

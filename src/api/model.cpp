@@ -2,6 +2,7 @@
 #include <cstring>
 #include <mutex>
 
+#include "api/params.hpp"
 #include "api/source.hpp"
 #include "compiler/pipeline.hpp"
 
@@ -17,6 +18,11 @@ struct Variant {
   std::unique_ptr<runtime::Executable> executable;
   std::vector<TensorInfo> states;
 };
+
+bool overlap(const Tensor& a, const Tensor& b) {
+  const auto start = [](const Tensor& tensor) { return reinterpret_cast<std::uintptr_t>(tensor.data()); };
+  return start(a) < start(b) + b.bytes() && start(b) < start(a) + a.bytes();
+}
 
 }  // namespace
 
@@ -37,9 +43,13 @@ class CompiledModel {
     manifest = loaded.manifest(imported);
     if (const auto* graph = std::get_if<ir::Graph>(&imported)) {
       only_ = {compiler.compile(*graph), manifest.states};
+      params.emplace(*graph, options, transfer_);
       report = compiler.report();
     } else {
+      if (!options.params().empty())
+        fail<OptionError>("option 'params' cannot serve a model whose structure depends on its inputs");
       decided_ = std::get<onnx::Undecided>(imported);
+      params.emplace(ir::Builder().graph(), options, transfer_);
       report = compiler.report();
       report.specialized_on.assign(decided_.inputs.begin(), decided_.inputs.end());
       report.specialized_on.insert(report.specialized_on.end(), decided_.symbols.begin(), decided_.symbols.end());
@@ -61,7 +71,14 @@ class CompiledModel {
     }
     const std::shared_ptr<const Variant> specialized = source_ ? variant_for(inputs, context.stream) : nullptr;
     const Variant& variant = specialized ? *specialized : only_;
-    if (variant.states.empty()) return variant.executable->run(inputs, {}, context);
+    std::vector<Tensor> extended;
+    if (!manifest.params.empty() || !report.donated_inputs.empty()) inputs = extended = completed(inputs, context);
+    const auto execute = [&](std::span<Tensor> states) {
+      std::vector<Tensor> outputs = variant.executable->run(inputs, states, context);
+      outputs.resize(manifest.outputs.size());  // Without `dce`, unused values follow them.
+      return outputs;
+    };
+    if (variant.states.empty()) return execute({});
 
     const std::scoped_lock lock(state.mutex);
     std::vector<Tensor> states;
@@ -69,15 +86,42 @@ class CompiledModel {
       if (!state.tensors.contains(info.name)) state.tensors[info.name] = zeros(info, context.stream);
       states.push_back(state.tensors[info.name]);
     }
-    std::vector<Tensor> outputs = variant.executable->run(inputs, states, context);
+    std::vector<Tensor> outputs = execute(states);
     for (std::size_t i = 0; i < states.size(); ++i) state.tensors[variant.states[i].name] = states[i];
     return outputs;
   }
 
+  /// The inputs, with copies in place of those that a run would overwrite.
+  std::vector<Tensor> spared(std::vector<Tensor> inputs) const {
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      if (std::ranges::count(options_.donated_args(), manifest.inputs[i].name) > 0)
+        inputs[i] = copy_of(transfer_(inputs[i], {}, nullptr));
+    }
+    return inputs;
+  }
+
   Manifest manifest;
   Report report;
+  mutable std::optional<Params> params;
 
  private:
+  /// The inputs and then the params, where the program takes those as inputs.
+  std::vector<Tensor> completed(std::span<const Tensor> inputs, runtime::RunContext& context) const {
+    if (inputs.size() != manifest.inputs.size())
+      fail<InputError>("the model takes {} inputs, not {}", manifest.inputs.size(), inputs.size());
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      if (std::ranges::count(report.donated_inputs, manifest.inputs[i].name) == 0) continue;
+      for (std::size_t other = 0; other < inputs.size(); ++other) {
+        if (other == i || !overlap(inputs[i], inputs[other])) continue;
+        fail<InputError>("input '{}' is donated, and shares memory with '{}'", manifest.inputs[i].name,
+                         manifest.inputs[other].name);
+      }
+    }
+    context.params = params->current();
+    const std::vector<Tensor> given(inputs.begin(), inputs.end());
+    return options_.cache_param_invariant() ? given : ir::joined(given, *context.params);
+  }
+
   Tensor zeros(const TensorInfo& info, void* stream) const {
     Ints shape;
     for (const Dim& extent : info.shape) shape.push_back(*extent.size());
@@ -144,13 +188,15 @@ const Manifest& Session::manifest() const { return model_->manifest; }
 
 const Report& Model::report() const { return model_->report; }
 
+void Model::set_param(const std::string& name, const Tensor& value) const { model_->params->set(name, value); }
+
 std::vector<KernelProfile> Model::profile(const Feeds& feeds) const {
   constexpr std::size_t runs = 9;
   const std::vector<Tensor> inputs = detail::in_order(feeds, manifest().inputs);
   std::vector<std::vector<KernelProfile>> profiles(runs);
   for (auto& profile : profiles) {
     detail::SessionState fresh;
-    model_->run(inputs, fresh, {.profile = &profile});
+    model_->run(model_->spared(inputs), fresh, {.profile = &profile});
   }
   std::vector<KernelProfile> medians = profiles.front();
   for (std::size_t kernel = 0; kernel < medians.size(); ++kernel) {

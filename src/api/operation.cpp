@@ -1,5 +1,6 @@
 #include "api/operation.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 #include "ops/ops.hpp"
@@ -12,18 +13,37 @@ Exprs expressions_of(const std::vector<Dim>& dims) {
   return result;
 }
 
+namespace {
+
+bool owns(const ir::Builder& builder, ir::Value node) {
+  const auto& nodes = builder.graph().nodes();
+  return node->id < std::ssize(nodes) && &nodes[node->id] == node;
+}
+
+}  // namespace
+
 ir::Value Operation::node(const Value& operand) const {
   if (Access::state(operand) != graph_) fail("a value belongs to another graph");
+  const ir::Value node = Access::node(operand);
+  const bool is_in_body =
+      std::ranges::any_of(graph_->bodies, [&](const ir::Builder* body) { return owns(*body, node); });
+  return is_in_body ? node : outermost_node(operand);
+}
+
+ir::Value Operation::outermost_node(const Value& operand) const {
+  if (Access::state(operand) != graph_) fail("a value belongs to another graph");
+  if (!owns(graph_->builder, Access::node(operand)))
+    fail("a value from the body of a scan is used outside it; carry or collect it");
   return Access::node(operand);
 }
 
-Value Operation::build(const std::function<ir::Value(ir::Builder&)>& make) const {
-  ir::Builder& builder = graph_->builder;
-  builder.set_source(fmt::format("{}_{}", name_, builder.graph().nodes().size()));
+Value Operation::build(const std::function<ir::Value(ir::Builder&)>& make, bool is_leaf) const {
+  ir::Builder& builder = is_leaf ? graph_->builder : graph_->current();
+  builder.set_source(fmt::format("{}{}_{}", graph_->scope, name_, builder.graph().nodes().size()));
   try {
     return Access::value(graph_, make(builder));
   } catch (const ModelError& error) {
-    fail("{}: {}", name_, error.what());
+    fail("{}{}: {}", graph_->scope, name_, error.what());
   }
 }
 

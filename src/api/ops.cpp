@@ -3,7 +3,8 @@
 #include <algorithm>
 
 #include "api/operation.hpp"
-#include "ops/ops.hpp"
+#include "ops/host.hpp"
+#include "ops/spectrum.hpp"
 
 namespace ferrule {
 
@@ -70,6 +71,31 @@ ir::Window window_of(const ConvOptions& options, int position_axes) {
   return {for_each_axis("strides", options.strides, 1), for_each_axis("dilations", options.dilations, 1), sides, sides};
 }
 
+/// The mask, the window and the key padding as one. Null if there is none.
+ir::Value whole_mask(ir::Builder& b, const Operation& operation, ir::Value q, ir::Value k,
+                     const AttentionOptions& options) {
+  if (q->rank() < 2 || k->rank() < 2) fail("its operands need at least 2 axes");
+  ir::Value mask = options.mask ? operation.node(*options.mask) : nullptr;
+  const auto keep_only = [&](ir::Value kept) {
+    const double dropped = mask && is_float(mask->dtype()) ? -std::numeric_limits<double>::infinity() : 0;
+    mask = mask ? ir::where(b, kept, mask, dropped) : kept;
+  };
+  if (options.window > 0) {
+    const ir::Shape shape{q->extent(-2), k->extent(-2)};
+    const Exprs at = ir::coordinates_of(shape);
+    keep_only(ir::less(b, ir::index(b, shape, shape[1] - shape[0] + at[0] - at[1]), ir::index(b, {}, options.window)));
+  }
+  if (options.key_padding) {
+    ir::Value kept = operation.node(*options.key_padding);
+    if (kept->rank() != 2 || kept->dtype() != DType::boolean || q->rank() < 3) {
+      fail("key_padding must be bool[batch, keys], not {}", to_string(kept->type));
+    }
+    while (kept->rank() < q->rank()) kept = ir::unsqueeze(b, kept, 1);
+    keep_only(kept);
+  }
+  return mask;
+}
+
 }  // namespace
 
 Value operator+(const Operand& x, const Operand& y) { return binary(Scalar::add, x, y); }
@@ -82,11 +108,14 @@ Value minimum(const Operand& x, const Operand& y) { return binary(Scalar::min, x
 Value maximum(const Operand& x, const Operand& y) { return binary(Scalar::max, x, y); }
 Value abs(const Value& x) { return unary(Scalar::abs, x); }
 Value floor(const Value& x) { return unary(Scalar::floor, x); }
+Value round(const Value& x) { return unary(Scalar::round, x); }
 Value sqrt(const Value& x) { return unary(Scalar::sqrt, x); }
 Value exp(const Value& x) { return unary(Scalar::exp, x); }
 Value log(const Value& x) { return unary(Scalar::log, x); }
 Value sin(const Value& x) { return unary(Scalar::sin, x); }
 Value cos(const Value& x) { return unary(Scalar::cos, x); }
+Value tan(const Value& x) { return unary(Scalar::tan, x); }
+Value atan(const Value& x) { return unary(Scalar::atan, x); }
 Value tanh(const Value& x) { return unary(Scalar::tanh, x); }
 Value erf(const Value& x) { return unary(Scalar::erf, x); }
 Value cast(const Value& x, DType dtype) { return lifted("cast", ir::cast, x, dtype); }
@@ -133,6 +162,35 @@ Value slice(const Value& x, std::int64_t axis, std::optional<Dim> start, std::op
   });
 }
 
+Value pad(const Value& x, std::int64_t axis, Dim before, Dim after, double fill) {
+  return lifted(
+      "pad",
+      [&](ir::Builder& b, ir::Value node) {
+        Exprs front(node->rank(), 0);
+        Exprs back(node->rank(), 0);
+        const int along = ir::checked_axis(axis, node->rank());
+        front[along] = Access::expression(before);
+        back[along] = Access::expression(after);
+        return ir::pad(b, node, front, back, fill);
+      },
+      x);
+}
+
+Value repeat(const Value& x, std::int64_t count, std::int64_t axis) {
+  return lifted(
+      "repeat",
+      [&](ir::Builder& b, ir::Value node) {
+        if (count < 1) fail("the count must be positive, not {}", count);
+        const int along = ir::checked_axis(axis, node->rank());
+        ir::View how{.shape = node->shape()};
+        how.shape[along] *= count;
+        how.index = ir::coordinates_of(how.shape);
+        how.index[along] = sym::floor_div(how.index[along], count);
+        return view(b, node, how);
+      },
+      x);
+}
+
 Value concat(const std::vector<Value>& pieces, std::int64_t axis) {
   if (pieces.empty()) fail("concat: there must be at least one piece");
   const Operation operation("concat", pieces.front());
@@ -173,11 +231,34 @@ Value argmax(const Value& x, std::int64_t axis, bool keep_axis) {
   });
 }
 
+Value cumsum(const Value& x, std::int64_t axis) {
+  return lifted(
+      "cumsum", [&](ir::Builder& b, ir::Value node) { return ir::cumulative(b, Scalar::add, node, axis); }, x);
+}
+
+Value fft(const Value& x) {
+  const Value pairs = pad(unsqueeze(x, -1), -1, 0, 1);
+  return lifted("fft", ir::fourier, pairs, false);
+}
+
+Peaks welch_peaks(const Value& spectrum, std::int64_t count) {
+  std::pair<ir::Value, ir::Value> peaks;
+  const Value bins = lifted(
+      "welch_peaks",
+      [&](ir::Builder& b, ir::Value node) {
+        peaks = ir::welch_peaks(b, node, count);
+        return peaks.first;
+      },
+      spectrum);
+  return {bins, Access::value(Access::state(spectrum), peaks.second)};
+}
+
 Value relu(const Value& x) { return lifted("relu", ir::relu, x); }
 Value sigmoid(const Value& x) { return lifted("sigmoid", ir::sigmoid, x); }
 Value silu(const Value& x) { return lifted("silu", ir::silu, x); }
 Value gelu(const Value& x, bool tanh_approximation) { return lifted("gelu", ir::gelu, x, tanh_approximation); }
 Value softmax(const Value& x, std::int64_t axis) { return lifted("softmax", ir::softmax, x, axis); }
+Value log_softmax(const Value& x, std::int64_t axis) { return lifted("log_softmax", ir::log_softmax, x, axis); }
 Value layer_norm(const Value& x, double epsilon) { return lifted("layer_norm", ir::layer_norm, x, -1, epsilon); }
 Value rms_norm(const Value& x, double epsilon) { return lifted("rms_norm", ir::rms_norm, x, -1, epsilon); }
 
@@ -198,9 +279,13 @@ Value conv(const Value& x, const Value& weights, const ConvOptions& options) {
 Value attention(const Value& q, const Value& k, const Value& v, const AttentionOptions& options) {
   const Operation operation("attention", q);
   return operation.build([&](ir::Builder& b) {
-    const ir::Value mask = options.mask ? operation.node(*options.mask) : nullptr;
+    if (options.window < 0 || !(options.soft_cap >= 0)) fail("the window and the soft cap cannot be negative");
+    const ir::Value mask = whole_mask(b, operation, operation.node(q), operation.node(k), options);
     return ir::attention(b, operation.node(q), operation.node(k), operation.node(v),
-                         {.scale = options.scale, .mask = mask, .causal = options.causal});
+                         {.scale = options.scale,
+                          .mask = mask,
+                          .causal = options.causal || options.window > 0,
+                          .soft_cap = options.soft_cap});
   });
 }
 

@@ -5,8 +5,11 @@
 
 #include "api/access.hpp"
 #include "api/custom_ops.hpp"
+#include "base/spelling.hpp"
 #include "graph/text.hpp"
+#include "ops/params.hpp"
 #include "ops/verify.hpp"
+#include "passes/passes.hpp"
 
 namespace ferrule::detail {
 namespace {
@@ -47,9 +50,38 @@ std::vector<TensorInfo> infos_of(const std::vector<ir::Port>& ports) {
   return infos;
 }
 
+std::vector<ir::Port> fed_by_caller(const ir::Graph& graph) {
+  ir::Values inputs = graph.inputs;
+  std::erase_if(inputs, ir::is_param);
+  return ir::ports_of(inputs);
+}
+
+void check_initializers(const std::set<std::string, std::less<>>& wanted, const onnx::ModelProto& model) {
+  Names known;
+  for (const auto& initializer : model.graph.initializers) known.emplace_back(initializer.name);
+  for (const std::string& name : wanted) {
+    if (std::ranges::count(known, name) > 0) continue;
+    fail<OptionError>("the options name the param '{}', which the model lacks. {}", name,
+                      suggestion(name, known, "initializers"));
+  }
+}
+
+ir::Graph with_initial_params(const ir::Graph& graph) {
+  return replace_params(graph, [](ir::Builder& b, const ir::Node& param) {
+    const Tensor* initial = initial_value(&param);
+    if (!initial) fail("the param '{}' has no value. Give it one with param_bindings", name_of(&param));
+    return constant(b, *initial);
+  });
+}
+
 }  // namespace
 
-LoadedSource::LoadedSource(const Source& source, const CompileOptions& options) {
+LoadedSource::LoadedSource(const Source& source, const CompileOptions& options) : options_(options) {
+  import_options.rng = options.rng();
+  import_options.keeps_unused_nodes = !options.dce();
+  import_options.params.insert(options.params().begin(), options.params().end());
+  for (const auto& [name, value] : options.param_bindings()) import_options.params.insert(name);
+  for (const auto& [name, value] : options.quant_param_bindings()) import_options.params.insert(name);
   import_options.sizes = options.dim_binding();
   import_options.unroll_limit = options.scan_unroll_max_length();
   import_options.custom_ops = registered_ops();
@@ -73,7 +105,9 @@ LoadedSource::LoadedSource(const Source& source, const CompileOptions& options) 
       }
     });
   }
-  inputs_ = naming_file(prefix_, [&] { return graph_ ? ir::ports_of(graph_->inputs) : declared_inputs(*proto_); });
+  if (graph_ && !options.dce()) graph_ = with_unused_as_outputs(*graph_);
+  inputs_ = naming_file(prefix_, [&] { return graph_ ? fed_by_caller(*graph_) : declared_inputs(*proto_); });
+  if (proto_) check_initializers(import_options.params, *proto_);
   check_binding(import_options.sizes, inputs_);
   for (ir::Port& port : inputs_) port.type.shape = sym::substitute(port.type.shape, sizes_from(import_options.sizes));
 }
@@ -91,7 +125,18 @@ std::variant<ir::Graph, onnx::Undecided> LoadedSource::import(const onnx::Undeci
   return naming_file(prefix_, [&] {
     auto imported =
         graph_ ? without_dead_nodes(substitute(*graph_, sizes_from(options.sizes))) : import_model(*proto_, options);
-    if (const auto* graph = std::get_if<ir::Graph>(&imported)) ir::verify(*graph);
+    if (auto* graph = std::get_if<ir::Graph>(&imported)) {
+      ir::verify(*graph);
+      *graph = passes::bind_params(*graph, options_);
+      // The ONNX importer unrolls as it goes, since sizes may depend on the iteration.
+      if (graph_) *graph = passes::unroll_loops(*graph, options.unroll_limit);
+      *graph = passes::quantize_products(*graph, options_.scaled_quant());
+    } else if (const auto& needs = std::get<onnx::Undecided>(imported); !options.params.empty()) {
+      for (const std::string& name : needs.inputs) {
+        if (options.params.contains(name))
+          fail("'{}' decides the structure of {}, so it cannot be a param", name, needs.node);
+      }
+    }
     return imported;
   });
 }
@@ -99,7 +144,7 @@ std::variant<ir::Graph, onnx::Undecided> LoadedSource::import(const onnx::Undeci
 ir::Graph LoadedSource::import_for(std::span<const Tensor> inputs, onnx::Undecided& decided) const {
   while (true) {
     auto imported = import(decided, inputs);
-    if (auto* graph = std::get_if<ir::Graph>(&imported)) return std::move(*graph);
+    if (const auto* graph = std::get_if<ir::Graph>(&imported)) return with_initial_params(*graph);
     auto& more = std::get<onnx::Undecided>(imported);
     const std::size_t before = decided.inputs.size() + decided.symbols.size();
     decided.inputs.merge(more.inputs);
@@ -123,9 +168,12 @@ Manifest LoadedSource::manifest(const std::variant<ir::Graph, onnx::Undecided>& 
   if (!graph) return {infos_of(inputs_), infos_of(naming_file(prefix_, [&] { return declared_outputs(*proto_); }))};
   std::vector<ir::Port> outputs;
   ir::Values states;
-  for (const auto& [name, value] : graph->outputs) outputs.push_back({name, value->type});
+  for (const auto& [name, value] : graph->outputs) {
+    if (options_.dce() || !name.starts_with(ir::unused_prefix)) outputs.push_back({name, value->type});
+  }
   for (const ir::State& state : graph->states) states.push_back(state.current);
-  return {infos_of(inputs_), infos_of(outputs), infos_of(ir::ports_of(states))};
+  return {infos_of(inputs_), infos_of(outputs), infos_of(ir::ports_of(states)),
+          infos_of(ir::ports_of(params_of(*graph)))};
 }
 
 void LoadedSource::outlive_call() {

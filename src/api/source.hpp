@@ -13,7 +13,7 @@ class LoadedSource {
   /// The graph, once the inputs and symbols in `decided` have the values that `inputs` give them.
   std::variant<ir::Graph, onnx::Undecided> import(const onnx::Undecided& decided = {},
                                                   std::span<const Tensor> inputs = {}) const;
-  /// Imports until nothing is undecided, and adds what mattered to `decided`.
+  /// Imports until nothing is undecided, and adds what mattered to `decided`. Params keep their initial values.
   ir::Graph import_for(std::span<const Tensor> inputs, onnx::Undecided& decided) const;
   /// Throws `ModelError` if the structure depends on inputs.
   ir::Graph import_whole() const;
@@ -26,6 +26,7 @@ class LoadedSource {
   onnx::ImportOptions import_options;
 
  private:
+  CompileOptions options_;
   std::string prefix_;  ///< For errors.
   std::optional<onnx::ModelProto> proto_;
   std::optional<ir::Graph> graph_;

@@ -19,7 +19,7 @@ using Tensors = std::vector<Tensor>;
 double tolerance_for(const ir::Graph& graph, Precision precision) {
   const auto uses = [&](DType dtype) { return std::ranges::count(graph.nodes(), dtype, &ir::Node::dtype) > 0; };
   if (precision == Precision::bf16 || uses(DType::bf16)) return 8e-2;
-  return precision == Precision::f16 || uses(DType::f16) ? 1e-2 : 1e-4;
+  return precision != Precision::f32 || uses(DType::f16) ? 1e-2 : 1e-4;
 }
 
 bool has_infinity(const Tensor& tensor) {
@@ -85,16 +85,17 @@ Tensors fresh_states(const ir::Graph& graph) {
 Verification check_outputs(const ir::Graph& graph, const Tensors& inputs, const CompileOptions& options) {
   Tensors states = fresh_states(graph);
   const Tensors expected = detail::reference_for(graph)->run(inputs, states, {});
-  compiler::Compiler compiler(options);
+  compiler::Compiler compiler(CompileOptions(options).donated_args({"auto"}));
   states = fresh_states(graph);
   for (Tensor& state : states) state = compiler.transfer()(state, options.device(), nullptr);
   const Tensors actual = compiler.compile(graph)->run(inputs, states, {});
 
-  Verification all{.tolerance = tolerance_for(graph, options.precision())};
+  const Precision precision = passes::StoragePolicy(options).coarsest_precision();
+  Verification all{.tolerance = tolerance_for(graph, precision)};
   const std::vector<bool> may_be_infinite = given_infinities(graph, inputs);
   for (std::size_t i = 0; i < expected.size(); ++i) {
-    const Verification one = compare(actual[i], expected[i], all.tolerance, options.precision(),
-                                     may_be_infinite[graph.outputs[i].value->id]);
+    const Verification one =
+        compare(actual[i], expected[i], all.tolerance, precision, may_be_infinite[graph.outputs[i].value->id]);
     if (one.verdict != Verdict::agrees) return {one.verdict, graph.outputs[i].value->source, one.error, all.tolerance};
     all.error = std::max(all.error, one.error);
   }

@@ -154,6 +154,12 @@ Number highest_of(DType dtype) {
   return {.integer = wrap(dtype, ~lowest_of(dtype).integer)};
 }
 
+Tensor copy_of(const Tensor& tensor) {
+  Tensor copy(tensor.dtype(), tensor.shape());
+  if (copy.bytes() > 0) std::memcpy(copy.data(), tensor.data(), copy.bytes());
+  return copy;
+}
+
 Tensor scalar_tensor(DType dtype, Number value) {
   Tensor tensor(dtype, {});
   store_element(dtype, tensor.data(), 0, value);

@@ -56,5 +56,7 @@ Number lowest_of(DType dtype);
 Number highest_of(DType dtype);
 
 Tensor scalar_tensor(DType dtype, Number value);
+/// A host tensor's elements, in memory of their own.
+Tensor copy_of(const Tensor& tensor);
 
 }  // namespace ferrule

@@ -5,6 +5,9 @@
 #include <utility>
 
 #include "base/memory.hpp"
+#include "base/spelling.hpp"
+#include "compiler/hoisting.hpp"
+#include "compiler/reports.hpp"
 #include "compiler/stages.hpp"
 #include "cpu/backend.hpp"
 #include "cuda/backend.hpp"
@@ -26,92 +29,244 @@ void release_source(const Tensor& weights) {
 }
 
 CompileOptions for_host(const CompileOptions& options) {
-  return CompileOptions().threads(options.threads()).opt_level(options.opt_level()).cache_dir(options.cache_dir());
+  return CompileOptions()
+      .threads(options.threads())
+      .opt_level(options.opt_level())
+      .cache_dir(options.cache_dir())
+      .cache_max_bytes(options.cache_max_bytes());
 }
+
+bool has(const ir::Graph& graph, const ir::Op& op) { return std::ranges::count(graph.nodes(), &op, &ir::Node::op) > 0; }
 
 }  // namespace
 
+std::vector<Compiler::Pass> Compiler::model_passes() {
+  using enum Pass::Role;
+  using ir::Graph;
+  return {
+      {"fuse_welch_peaks", optimization,
+       [this](const Graph& g) { return options_.no_io_peaks_output() ? g : passes::fuse_welch_peaks(g); }},
+      {"hoist_params", lowering,
+       [this](const Graph& g) { return options_.cache_param_invariant() ? with_params_hoisted(g) : g; }},
+  };
+}
+
+std::vector<Compiler::Pass> Compiler::stretch_passes() {
+  using enum Pass::Role;
+  using ir::Graph;
+  return {
+      // Graph text may hold a `winograd` that this back end, or its sizes, cannot take.
+      {"expand_winograd", lowering, [](const Graph& g) { return has(g, ir::op::winograd) ? decompose(g) : g; }},
+      {"use_winograd", optimization,
+       [this](const Graph& g) { return traits_.has_winograd ? passes::use_winograd(g) : g; }},
+      {"decompose", lowering, [](const Graph& g) { return decompose(g, {&ir::op::winograd, &ir::op::softmax}); }},
+      {"unfold_constants", lowering,
+       [this](const Graph& g) { return options_.constant_folding() ? g : passes::unfold_constants(g); }},
+      {"simplify", cleanup, passes::simplify},
+      {"multiply_codes", optimization, [this](const Graph& g) { return passes::multiply_codes(g, traits_); }},
+      {"assume_finite", optimization,
+       [this](const Graph& g) {
+         return options_.no_nan() || options_.all_finite() ? passes::assume_no_nan(g, options_.all_finite()) : g;
+       }},
+      {"recognize_attention", optimization, [this](const Graph& g) { return fuse_attention(g); }},
+      {"decompose_softmax", lowering, [](const Graph& g) { return decompose(g, {&ir::op::winograd}); }},
+      {"split_reductions", optimization, passes::split_long_reductions},
+      {"merge_siblings", optimization,
+       [this](const Graph& g) { return settings_.merges_siblings(g) ? passes::merge_siblings(g) : g; }},
+      {"propagate_views", optimization,
+       [this](const Graph& g) {
+         return passes::propagate_views(g, options_.transpose_propagate(), options_.reshape_propagate());
+       }},
+      {"form_regions", optimization,
+       [this](const Graph& g) { return passes::form_regions(g, options_.fusion_opts()); }},
+      {"simplify", cleanup, passes::simplify},
+      {"arrange_operands", lowering, [this](const Graph& g) { return passes::arrange_operands(g, traits_); }},
+  };
+}
+
 Compiler::Compiler(const CompileOptions& options)
     : options_(options),
-      backend_(options.device().kind == Device::Kind::cuda ? cuda::make_backend(options) : cpu::make_backend(options)),
-      host_(cpu::make_backend(for_host(options))) {
+      settings_(options),
+      backend_((options.device().kind == Device::Kind::cuda ? cuda::make_backend
+                                                            : cpu::make_backend)(settings_.for_backend())),
+      host_(cpu::make_backend(for_host(options))),
+      traits_(settings_.restricted(backend_->traits())) {
+  for (const std::string& name : options.optimize().names) {
+    if (name != "all" && name != "cleanup") pass_named("option 'optimize'", name, {"all", "cleanup"});
+  }
   report_.target = backend_->target();
-}
-
-ir::Graph Compiler::optimize(ir::Graph graph, const passes::Traits& traits) {
-  const auto run = [&](std::string_view name, const auto& pass) {
-    const std::size_t before = graph.nodes().size();
-    graph = pass(graph);
-    log(name, fmt::format("{} to {} nodes", before, graph.nodes().size()));
-  };
-  // Graph text may hold a `winograd` that this back end, or its sizes, cannot take.
-  if (std::ranges::count(graph.nodes(), &ir::op::winograd, &ir::Node::op) > 0) graph = ir::decompose(graph);
-  if (traits.has_winograd) run("use Winograd", passes::use_winograd);
-  run("decompose", [](const ir::Graph& g) { return ir::decompose(g, {&ir::op::winograd, &ir::op::softmax}); });
-  run("simplify", passes::simplify);
-  run("multiply codes", [&](const ir::Graph& g) { return passes::multiply_codes(g, traits); });
-  run("recognize attention", [&](const ir::Graph& g) { return passes::recognize_attention(g, traits); });
-  run("decompose softmax", [](const ir::Graph& g) { return ir::decompose(g, {&ir::op::winograd}); });
-  run("split reductions", passes::split_long_reductions);
-  run("merge siblings", passes::merge_siblings);
-  run("simplify", passes::simplify);
-  run("arrange operands", [&](const ir::Graph& g) { return passes::arrange_operands(g, traits); });
-  return graph;
-}
-
-std::unique_ptr<runtime::Executable> Compiler::compile_stretch(const ir::Graph& graph) {
-  const passes::Traits traits = backend_->traits();
-  optimized_.push_back(optimize(graph, traits));
-  auto [program, constants] = lir::lower(optimized_.back(), traits);
-  log("fuse and lower", fmt::format("{} launches of {} kernels", program.steps.size(), program.kernels.size()));
-  for (const lir::Step& step : program.steps) report_.kernels.push_back(runtime::describe_step(program, step));
-  report_.distinct_kernels += program.kernels.size();
-  report_.copied_states = program.copied_states;
-
-  std::vector<Tensor> tensors = prepare(constants);
-  log("prepare constants", fmt::format("{} bytes", report_.weight_bytes));
-  auto executable = backend_->build(std::move(program), std::move(tensors));
-  log("generate code", report_.target);
-  return executable;
+  if (options.fusion_report()) report_.fusion.emplace();
 }
 
 std::unique_ptr<runtime::Executable> Compiler::compile(const ir::Graph& graph) {
+  auto executable = lower(graph, [&](Stretch& stretch) {
+    settings_.dispatcher.refuse_missing();
+    if (options_.assert_fusion_clean() && !missed_.empty()) fail("assert_fusion_clean: {}", describe(missed_));
+    return build(stretch);
+  });
+  if (report_.fusion) fmt::print(stderr, "{}", describe(*report_.fusion));
+  return executable;
+}
+
+const std::deque<Stretch>& Compiler::analyze(const ir::Graph& graph) {
+  lower(graph, [](Stretch&) { return nullptr; });
+  return stretches_;
+}
+
+std::unique_ptr<runtime::Executable> Compiler::lower(
+    const ir::Graph& graph, const std::function<std::unique_ptr<runtime::Executable>(Stretch&)>& finish) {
+  settings_.meet(graph);
+  if (options_.lint_numerics()) {
+    report_.findings = passes::lint_numerics(graph, traits_);
+    fmt::print(stderr, "{}", describe(report_.findings));
+  }
   auto executable = compile_in_stages(
-      graph, {.compile = [&](const ir::Graph& stretch) { return compile_stretch(stretch); },
-              .note_host_op = [&](const ir::Node& node) { report_.kernels.push_back({"host", {node.source}}); },
-              .transfer = transfer(),
-              .device = options_.device()});
+      run(graph, model_passes()),
+      {.compile = [&](const ir::Graph& hir) { return finish(lower_stretch(hir)); },
+       .note_host_op = [&](const ir::Node& node) { report_.kernels.push_back({"host", {node.source}}); },
+       .transfer = transfer(),
+       .device = options_.device()});
   if (std::ranges::count(report_.kernels, "host", &KernelInfo::kind) > 0) {
     for (const ir::State& state : graph.states) report_.copied_states.push_back(name_of(state.current));
   }
+  report_.dispatch = settings_.dispatcher.summary();
+  if (options_.verbose()) fmt::print(stderr, "{}", describe(report_.dispatch));
   return executable;
+}
+
+Stretch& Compiler::lower_stretch(const ir::Graph& hir) {
+  settings_.dispatcher.count(hir);
+  Stretch& stretch = stretches_.emplace_back(Stretch{run(hir, stretch_passes())});
+  lir::Choices choices = settings_.choices_for(stretch.mir);
+  stretch.lowered = lir::lower(stretch.mir, traits_, choices);
+  const lir::Program& program = stretch.lowered.program;
+  log("fuse and lower", fmt::format("{} launches of {} kernels", program.steps.size(), program.kernels.size()));
+
+  for (const lir::Step& step : program.steps) report_.kernels.push_back(runtime::describe_step(program, step));
+  for (const auto& [output, input] : program.donors) report_.donated_inputs.push_back(program.inputs[input].name);
+  report_.distinct_kernels += program.kernels.size();
+  report_.copied_states = program.copied_states;
+  missed_ = ir::joined(std::move(missed_), stretch.lowered.missed);
+  if (auto& fusion = report_.fusion) {
+    choices.fusion.keeps_apart = [](const ir::Node&) { return lir::Boundary{}; };
+    const lir::Program unfused = lir::lower(stretch.mir, traits_, choices).program;
+    *fusion = {fusion->nodes_before + hir.nodes().size(),
+               fusion->nodes_after + stretch.mir.nodes().size(),
+               fusion->kernels_before + unfused.steps.size(),
+               fusion->kernels_after + program.steps.size(),
+               fusion->bytes_before + bytes_moved(unfused),
+               fusion->bytes_after + bytes_moved(program),
+               missed_};
+  }
+  return stretch;
+}
+
+std::unique_ptr<runtime::Executable> Compiler::build(Stretch& stretch) {
+  const ir::Graph hoisted = options_.cache_param_invariant() ? split_off_hoisted(stretch.lowered) : ir::Graph();
+  std::vector<Tensor> tensors = prepare(stretch.lowered.constants);
+  log("prepare constants", fmt::format("{} bytes", report_.weight_bytes));
+  auto executable = backend_->build(std::move(stretch.lowered.program), std::move(tensors));
+  log("generate code", report_.target);
+  if (hoisted.outputs.empty()) return executable;
+  Ints positions;
+  for (const ir::Value param : hoisted.inputs) positions.push_back(std::stoll(name_of(param)));
+  return with_preparation(std::move(executable), build_for_host(hoisted, copy_of), positions, transfer(),
+                          options_.device());
+}
+
+ir::Graph Compiler::run(ir::Graph graph, const std::vector<Pass>& passes) {
+  const auto is_listed = [&](std::string_view name) { return std::ranges::count(options_.optimize().names, name) > 0; };
+  for (const auto& [name, role, apply] : passes) {
+    const bool is_wanted = is_listed("all") || is_listed(name) || (role == Pass::Role::cleanup && is_listed("cleanup"));
+    if (role != Pass::Role::lowering && !is_wanted) continue;
+    const ir::Graph before = std::exchange(graph, apply(graph));
+    if (graph.storage != before.storage)
+      log(name, fmt::format("{} to {} nodes", before.nodes().size(), graph.nodes().size()));
+  }
+  return graph;
+}
+
+Compiler::Pass Compiler::pass_named(std::string_view option, const std::string& name, const Names& presets) {
+  Names known = presets;
+  for (const Pass& pass : ir::joined(model_passes(), stretch_passes())) {
+    if (pass.name == name) return pass;
+    if (std::ranges::count(known, pass.name) == 0) known.push_back(pass.name);
+  }
+  fail<OptionError>("{} names the unknown pass '{}'. {}", option, name, suggestion(name, known, "passes"));
+}
+
+ir::Graph Compiler::run_passes(ir::Graph graph, const Names& names) {
+  settings_.meet(graph);
+  for (const std::string& name : names) graph = pass_named("the list", lower_case(name)).run(graph);
+  return graph;
+}
+
+/// Also finds the attention that stays unfused, to report it.
+ir::Graph Compiler::fuse_attention(const ir::Graph& graph) {
+  const std::string_view option = settings_.option_against_attention();
+  ir::Graph fused = option.empty() ? passes::recognize_attention(graph, traits_) : graph;
+  const ir::Graph wished =
+      passes::recognize_attention(fused, {.fuses_attention = [](DType, Int, Int) { return true; }});
+  std::multiset<std::string> native;
+  for (const ir::Node& node : fused.nodes()) {
+    if (node.is(ir::op::attend)) native.insert(node.source);
+  }
+  for (const ir::Node& node : wished.nodes()) {
+    if (!node.is(ir::op::attend)) continue;
+    const bool is_native = !native.extract(node.source).empty();
+    settings_.dispatcher.count("attention", node.source, is_native);
+    if (is_native) continue;
+    missed_.push_back(
+        option.empty() ? MissedFusion{node.source, "the device fuses no attention of this type and head width",
+                                      "on a GPU, use f16 or bf16, and a head width that is a multiple of 8 up to 128"}
+                       : MissedFusion{node.source, "fused attention is off", fmt::format("see {}", option)});
+    if (options_.block_specialization() == BlockSpecialization::fused_transformer_layer) {
+      fail("block_specialization is fused_transformer_layer: {}", describe(std::vector{missed_.back()}));
+    }
+  }
+  return fused;
 }
 
 std::string Compiler::inspect(const ir::Graph& graph, Level level) {
   std::string text;
-  const auto describe = [&](const ir::Graph& stretch) {
-    const ir::Graph optimized = optimize(stretch, backend_->traits());
-    text += level == Level::mir   ? print(optimized)
-            : level == Level::lir ? to_string(lir::lower(optimized, backend_->traits()).program)
-                                  : backend_->code(lir::lower(optimized, backend_->traits()).program);
-    return nullptr;
+  std::size_t described = 0;
+  const auto describe_host_ops = [&] {
+    for (const auto& [kind, nodes] :
+         std::span(report_.kernels).subspan(std::exchange(described, report_.kernels.size()))) {
+      if (kind == "host") text += fmt::format("host op from {}\n", sym::quoted(nodes.front()));
+    }
   };
-  compile_in_stages(graph, {.compile = describe, .note_host_op = [&](const ir::Node& node) {
-                              text += fmt::format("host {} from {}\n", node.op->name, sym::quoted(node.source));
-                            }});
+  lower(graph, [&](Stretch& stretch) {
+    const lir::Program& program = stretch.lowered.program;
+    describe_host_ops();
+    text += level == Level::mir   ? print(stretch.mir)
+            : level == Level::lir ? to_string(program)
+                                  : backend_->code(program);
+    return nullptr;
+  });
+  describe_host_ops();
+  if (report_.fusion) fmt::print(stderr, "{}", describe(*report_.fusion));
   return text;
+}
+
+std::unique_ptr<runtime::Executable> Compiler::build_for_host(const ir::Graph& graph,
+                                                              const std::function<Tensor(const Tensor&)>& keep) {
+  const passes::Traits traits = host_->traits();
+  const ir::Graph arranged = passes::arrange_operands(graph, traits);
+  lir::Lowered lowered = lir::lower(arranged, traits);
+  std::vector<Tensor> sources;
+  for (const lir::Constant& constant : lowered.constants) sources.push_back(keep(constant.value->get<Tensor>("value")));
+  return host_->build(std::move(lowered.program), sources);
 }
 
 void Compiler::compute_on_host(const ir::Values& values, const std::vector<Tensor>& into) {
   ir::Graph graph = constants_.graph();
   for (const ir::Value value : values) graph.outputs.push_back({std::to_string(value->id), value});
-  const passes::Traits traits = host_->traits();
-  graph = passes::arrange_operands(graph, traits);
-  auto [program, constants] = lir::lower(graph, traits);
   std::vector<Tensor> sources;
-  for (const lir::Constant& constant : constants) sources.push_back(constant.value->get<Tensor>("value"));
   try {
-    host_->build(std::move(program), sources)->run({}, {}, {.outputs = &into});
+    build_for_host(graph, [&](const Tensor& source) {
+      return sources.emplace_back(source);
+    })->run({}, {}, {.outputs = &into});
   } catch (const InputError& error) {
     fail("{}", error.what());
   }

@@ -1,43 +1,80 @@
 #pragma once
 
 #include <chrono>
+#include <deque>
 #include <map>
 
+#include "compiler/settings.hpp"
 #include "graph/builder.hpp"
-#include "kernel/lower.hpp"
 #include "runtime/backend.hpp"
 
 namespace ferrule::compiler {
 
-/// Takes one graph from HIR to something that runs.
+/// The compiled code between two host ops. Most models are just one.
+struct Stretch {
+  ir::Graph mir;
+  lir::Lowered lowered;
+};
+
+/// Takes one graph from HIR to something that runs. Each object serves one call of `compile` or `analyze`.
 class Compiler {
  public:
+  /// Throws `OptionError` for options that cannot be honoured.
   explicit Compiler(const CompileOptions& options);
 
+  /// With `cache_param_invariant`, the params come in the `RunContext`, and not as the last inputs.
   std::unique_ptr<runtime::Executable> compile(const ir::Graph& graph);
+  /// Stops short of constants and code. Missing ops and missed fusions are reported, and not refused.
+  const std::deque<Stretch>& analyze(const ir::Graph& graph);
   /// For the levels below HIR. A graph with host ops prints as the stretches between them.
   std::string inspect(const ir::Graph& graph, Level level);
+  /// Just these passes, in this order.
+  ir::Graph run_passes(ir::Graph graph, const Names& names);
 
+  runtime::Backend& backend() const { return *backend_; }
   runtime::Transfer transfer() const { return backend_->transfer(); }
   const Report& report() const { return report_; }
 
  private:
-  ir::Graph optimize(ir::Graph graph, const passes::Traits& traits);
-  std::unique_ptr<runtime::Executable> compile_stretch(const ir::Graph& graph);
+  struct Pass {
+    enum class Role : std::uint8_t { lowering, cleanup, optimization };
+    std::string name;
+    Role role;
+    std::function<ir::Graph(const ir::Graph&)> run;
+  };
+  /// Those that see the whole model, and those for each stretch.
+  std::vector<Pass> model_passes();
+  std::vector<Pass> stretch_passes();
+  /// The pass with this name, which `option` gave.
+  Pass pass_named(std::string_view option, const std::string& name, const Names& presets = {});
+  ir::Graph run(ir::Graph graph, const std::vector<Pass>& passes);
+  ir::Graph fuse_attention(const ir::Graph& graph);
+
+  /// Calls `finish` for each stretch once it is lowered.
+  std::unique_ptr<runtime::Executable> lower(
+      const ir::Graph& graph, const std::function<std::unique_ptr<runtime::Executable>(Stretch&)>& finish);
+  Stretch& lower_stretch(const ir::Graph& hir);
+  std::unique_ptr<runtime::Executable> build(Stretch& stretch);
   /// Computes constants on the host, in one block of memory, and moves that to the device.
   std::vector<Tensor> prepare(const std::vector<lir::Constant>& constants);
   void compute_on_host(const ir::Values& values, const std::vector<Tensor>& into);
+  /// `keep` gives the tensor that the program holds for each of the graph's constants.
+  std::unique_ptr<runtime::Executable> build_for_host(const ir::Graph& graph,
+                                                      const std::function<Tensor(const Tensor&)>& keep);
   /// With `verbose`, prints what was done since the last call.
   void log(std::string_view step, const std::string& result);
 
   const CompileOptions options_;
+  Settings settings_;
   std::unique_ptr<runtime::Backend> backend_;
   std::unique_ptr<runtime::Backend> host_;
+  passes::Traits traits_;
   /// Every constant of the model. Equal ones are one node, so branches share their weights.
   ir::Builder constants_{"constants", true};
   std::map<ir::Value, Tensor> prepared_;
   /// `constants_` remembers nodes of these by address.
-  std::vector<ir::Graph> optimized_;
+  std::deque<Stretch> stretches_;
+  std::vector<MissedFusion> missed_;
   Report report_;
   std::chrono::steady_clock::time_point last_logged_ = std::chrono::steady_clock::now();
 };

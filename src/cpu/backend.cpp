@@ -17,7 +17,7 @@ constexpr Int max_head_width = 512;
 class CpuBackend final : public runtime::Backend {
  public:
   explicit CpuBackend(const CompileOptions& options)
-      : options_(options), target_(target_named(options.target())), cache_(options.cache_dir()) {}
+      : options_(options), target_(target_named(options.target())), cache_(options) {}
 
   std::string target() const override { return target_.name; }
 
@@ -114,9 +114,12 @@ std::unique_ptr<runtime::Backend> make_backend(const CompileOptions& options) {
   for (const auto& [name, is_set] : {std::pair("effort", options.effort() != CompileOptions().effort()),
                                      {"autotune_level", options.autotune_level() > 0},
                                      {"exhaustive_tiling_search", options.exhaustive_tiling_search()},
+                                     {"library_fusion", !options.library_fusion()},
                                      {"disable_device_graph", options.disable_device_graph()}}) {
     if (is_set) fail<OptionError>("option '{}' applies only to device=cuda", name);
   }
+  if (options.precision() == Precision::tf32)
+    fail<OptionError>("option 'precision' is tf32, which applies only to device=cuda");
   return std::make_unique<CpuBackend>(options);
 }
 

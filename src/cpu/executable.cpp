@@ -66,7 +66,8 @@ class CpuExecutable final : public runtime::Executable {
     std::vector<Tensor> outputs = context.outputs ? *context.outputs : std::vector<Tensor>();
     outputs.reserve(program_.outputs.size());
     for (std::size_t i = outputs.size(); i < program_.outputs.size(); ++i) {
-      outputs.push_back(fresh_output(workspace, i));
+      const auto donor = program_.donors.find(static_cast<int>(i));
+      outputs.push_back(donor != program_.donors.end() ? inputs[donor->second] : fresh_output(workspace, i));
     }
     for (const auto& [argument, buffer] : workspace.patches) {
       const std::span<const Tensor> tensors = buffer->kind == Buffer::Kind::input    ? inputs
@@ -154,14 +155,18 @@ class CpuExecutable final : public runtime::Executable {
     for (const ir::Port& output : program_.outputs)
       workspace.output_shapes.push_back(workspace.sizes.of(output.type.shape));
     share_out(workspace);
-    const lir::ArenaPlan arena = lir::plan_arena(program_, workspace.sizes, cache_line);
-    if (const Int bytes = arena.bytes + workspace.scratch_bytes * workspace.threads; bytes > workspace.capacity) {
+    const lir::ArenaPlan arena = lir::plan_arena(program_, workspace.sizes, program_.arena_alignment);
+    const Int alignment = std::max(program_.arena_alignment, cache_line);
+    if (const Int bytes = arena.bytes + workspace.scratch_bytes * workspace.threads + 2 * alignment;
+        bytes > workspace.capacity) {
       workspace.capacity = 0;
       workspace.memory.reset();
       workspace.memory = allocate(bytes);
       workspace.capacity = bytes;
     }
-    workspace.scratch = workspace.memory.get() + arena.bytes;
+    const auto aligned = [&](std::byte* address) { return address + (-word(address) & (alignment - 1)); };
+    std::byte* const start = aligned(workspace.memory.get());
+    workspace.scratch = aligned(start + arena.bytes);
 
     Ints& arguments = workspace.arguments;
     arguments.clear();
@@ -172,9 +177,8 @@ class CpuExecutable final : public runtime::Executable {
       for (const int number : step.buffers) {
         const Buffer& buffer = program_.buffers[number];
         if (buffer.kind < Buffer::Kind::constant) workspace.patches.emplace_back(arguments.size(), &buffer);
-        arguments.push_back(word(buffer.kind == Buffer::Kind::constant
-                                     ? constants_[buffer.position].data()
-                                     : workspace.memory.get() + arena.offsets[number]));
+        arguments.push_back(word(buffer.kind == Buffer::Kind::constant ? constants_[buffer.position].data()
+                                                                       : start + arena.offsets[number]));
       }
       std::ranges::copy(parameters_of(step, workspace), std::back_inserter(arguments));
     }

@@ -5,6 +5,7 @@
 #include "cuda/executable.hpp"
 #include "cuda/limits.hpp"
 #include "cuda/nvrtc.hpp"
+#include "cuda/regions.hpp"
 
 namespace ferrule::cuda {
 namespace {
@@ -18,14 +19,14 @@ constexpr Int max_head_width = 128;
 
 Target target_of(const CompileOptions& options) {
   const std::string& name = options.target();
-  Target target;
+  Target target{.allows_tf32 = options.precision() == Precision::tf32};
   if (name == "host") {
     const Gpu& gpu = Gpu::at(options.device().index);
     if (gpu.capability < oldest_capability) {
       fail<DeviceError>("the {} is sm_{}, and Ferrule needs sm_{} or newer", gpu.name, gpu.capability,
                         oldest_capability);
     }
-    return {gpu.capability};
+    return {gpu.capability, target.allows_tf32};
   }
   const char* end = name.data() + name.size();
   if (!name.starts_with("sm_") || std::from_chars(name.data() + 3, end, target.capability).ptr != end ||
@@ -39,7 +40,7 @@ Target target_of(const CompileOptions& options) {
 class CudaBackend final : public runtime::Backend {
  public:
   explicit CudaBackend(const CompileOptions& options)
-      : options_(options), target_(target_of(options)), cache_(options.cache_dir()), tuner_(options) {}
+      : options_(options), target_(target_of(options)), cache_(options), tuner_(options) {}
 
   std::string target() const override { return fmt::format("sm_{}", target_.capability); }
 
@@ -119,12 +120,13 @@ class CudaBackend final : public runtime::Backend {
                                  : options_.effort() == 0 && !tuner_.is_on() ? Breadth::one
                                                                              : Breadth::few);
       case lir::Kernel::Kind::attention: return {schedule_attention(kernel)};
-      default: return {schedule_loops(kernel)};
+      default:
+        return {kernel.region && options_.effort() == 0 ? schedule_region(*kernel.region) : schedule_loops(kernel)};
     }
   }
 
   std::vector<std::string> compile(const std::vector<std::string>& sources) const {
-    const bool approximates = options_.precision() != Precision::f32;
+    const bool approximates = is_half(runtime::storage_for(options_.precision()));
     return cache_.compile_all(sources, compile_recipe(target_, approximates), [&](const std::string& source) {
       return compile_to_cubin(source, target_, approximates);
     });

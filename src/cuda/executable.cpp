@@ -4,6 +4,7 @@
 #include <cstring>
 #include <list>
 
+#include "cuda/regions.hpp"
 #include "kernel/arena.hpp"
 #include "runtime/workspaces.hpp"
 
@@ -12,7 +13,6 @@ namespace {
 
 using lir::Buffer;
 
-constexpr Int arena_alignment = 256;
 // Kernels read 16 bytes at a time.
 constexpr std::uintptr_t input_alignment = 16;
 // Each set of input shapes has a graph. The least recently used ones go.
@@ -77,6 +77,7 @@ class CudaExecutable final : public runtime::Executable {
     const bool returns_to_host = context.outputs_on.kind == Device::Kind::cpu;
     std::byte* staging = staging_for(workspace, given, returns_to_host ? std::span(outputs) : std::span<Tensor>());
     const std::vector<Tensor> inputs = on_device(given, staging, stream);
+    for (const auto& [output, input] : program_.donors) outputs[output] = inputs[input];
     point_at(binding, inputs, outputs, states);
     if (tuner_.is_on() && !binding.is_tuned) tune(binding, stream);
 
@@ -185,7 +186,9 @@ class CudaExecutable final : public runtime::Executable {
       const lir::Step& step = *binding.steps[i];
       const lir::Kernel& kernel = program_.kernels[step.kernel];
       const Buffer& written = program_.buffers[step.buffers[kernel.store.access.buffer]];
-      if (written.kind == Buffer::Kind::state) break;
+      if (written.kind == Buffer::Kind::state ||
+          (written.kind == Buffer::Kind::output && program_.donors.contains(written.position)))
+        break;
       Launch& launch = binding.launches[i];
       const LoadedKernel& loaded = loaded_.kernels[step.kernel];
       const Ints sizes = binding.sizes.of(step.sizes);
@@ -219,18 +222,22 @@ class CudaExecutable final : public runtime::Executable {
       if (kernel.streams.empty() || runtime::evaluate_for(extent, sizes) <= INT32_MAX / 2) continue;
       fail<InputError>("{}: on a GPU, a product may have at most 2^30 rows, columns or terms", step.sources.front());
     }
+    const Int start = word(workspace.arena.get()) + (-word(workspace.arena.get()) & (program_.arena_alignment - 1));
     Launch launch;
     configure(launch, loaded, rank_choices(kernel, loaded.schedules, sizes, loaded_.target, gpu_.cores).front(), sizes);
     for (const int number : step.buffers) {
       const Buffer& buffer = program_.buffers[number];
       if (buffer.kind < Buffer::Kind::constant)
         binding.patches.push_back({binding.launches.size(), launch.arguments.size(), &buffer});
-      launch.arguments.push_back(buffer.kind == Buffer::Kind::constant
-                                     ? word(loaded_.constants[buffer.position].data())
-                                     : word(workspace.arena.get()) + arena.offsets[number]);
+      launch.arguments.push_back(buffer.kind == Buffer::Kind::constant ? word(loaded_.constants[buffer.position].data())
+                                                                       : start + arena.offsets[number]);
     }
-    launch.arguments.insert(launch.arguments.end(), sizes.begin(), sizes.end());
-    launch.arguments.insert(launch.arguments.end(), {word(workspace.error.get()), step.first_site});
+    if (loaded.schedules.front().is_interpreted) {
+      describe_region(launch.arguments, *kernel.region, sizes);
+    } else {
+      launch.arguments.insert(launch.arguments.end(), sizes.begin(), sizes.end());
+      launch.arguments.insert(launch.arguments.end(), {word(workspace.error.get()), step.first_site});
+    }
     binding.launches.push_back(std::move(launch));
     binding.steps.push_back(&step);
   }
@@ -247,14 +254,14 @@ class CudaExecutable final : public runtime::Executable {
     Binding binding{runtime::types_of(inputs), ir::Sizes(program_.inputs, inputs, program_.requirements)};
     for (const ir::Port& output : program_.outputs)
       binding.output_shapes.push_back(binding.sizes.of(output.type.shape));
-    const lir::ArenaPlan arena = lir::plan_arena(program_, binding.sizes, arena_alignment);
+    const lir::ArenaPlan arena = lir::plan_arena(program_, binding.sizes, program_.arena_alignment);
     if (arena.bytes > workspace.arena_bytes) {
       // Every graph holds addresses in the old arena.
       driver().synchronize_device();
       bindings.clear();
       workspace.arena_bytes = 0;
       workspace.arena.reset();
-      workspace.arena = gpu_.allocate(arena.bytes);
+      workspace.arena = gpu_.allocate(arena.bytes + program_.arena_alignment);
       workspace.arena_bytes = arena.bytes;
     }
     if (!workspace.error) {

@@ -50,9 +50,10 @@ void print_warpgroup_multiply(Code& code, DType element, int columns) {
     registers.push_back(fmt::format("%{}", i));
     operands.push_back(fmt::format("\"+{}\"(sums[{}])", is_integer ? 'r' : 'f', i));
   }
-  const std::string types = is_half(element) ? fmt::format("k16.f32.{0}.{0}", name_of(element))
-                            : is_integer     ? "k32.s32.u8.s8"
-                                             : "k32.f32.e4m3.e4m3";
+  const std::string types = is_half(element)        ? fmt::format("k16.f32.{0}.{0}", name_of(element))
+                            : is_integer            ? "k32.s32.u8.s8"
+                            : element == DType::f32 ? "k8.f32.tf32.tf32"
+                                                    : "k32.f32.e4m3.e4m3";
   code.line("static DEVICE void multiply_async(Sum (&sums)[{}], u64 a, u64 b) {{", count);
   code.line(R"(asm volatile("wgmma.mma_async.sync.aligned.m64n{}{} {{{}}}, %{}, %{}, 1{};")", columns, types,
             fmt::join(registers, ", "), count, count + 1,
@@ -104,10 +105,11 @@ Schedule schedule_tiles(const Kernel& kernel, const Target& target, const Tiling
             kernel.constant_bytes[kernel.streams[1].buffer] > 0);
   print_operands(code, kernel);
   print_epilogue(code, kernel, lanes);
-  if (element != DType::f32 && target.has_warpgroups()) print_warpgroup_multiply(code, element, tiling.columns);
+  const bool uses_tensor_cores = element != DType::f32 || target.allows_tf32;
+  if (uses_tensor_cores && target.has_warpgroups()) print_warpgroup_multiply(code, element, tiling.columns);
   const int threads = tiling.rows * 2;
   close_problem(code, kernel, threads, blocks_per_core(kernel, tiling, target),
-                fmt::format("contract<{}<Problem>>(problem);", element == DType::f32 ? "PlainCores" : "TensorCores"));
+                fmt::format("contract<{}<Problem>>(problem);", uses_tensor_cores ? "TensorCores" : "PlainCores"));
   return {code.text(),
           kernel.extents[0] * sym::ceil_div(kernel.extents[1], tiling.rows) *
               sym::ceil_div(kernel.extents[2], tiling.columns),
@@ -123,7 +125,8 @@ double estimated_time(const Kernel& kernel, const Tiling& tiling, const Target& 
   // Large clusters cannot use every core.
   const double load = static_cast<double>(tiles * split) / (cores * (split > 2 ? 0.91 : 1));
   const double rounds = 0.7 * std::ceil(load) + 0.3 * std::max(load, 1.0);
-  const double step_time = element_of(kernel) == DType::f32 ? area * 1.9e-4 : (tiling.rows + tiling.columns) * 1.9e-3;
+  const double step_time =
+      element_of(kernel) == DType::f32 && !target.allows_tf32 ? area * 1.9e-4 : (tiling.rows + tiling.columns) * 1.9e-3;
   const double busy = rounds * (own_steps * step_time + area * 1.5e-4 + (split > 1 ? area * 8.7e-5 + 0.9 : 0));
   const double step_latency = 0.075 + 0.14 / (tiling.stages - 1) + area * 7.1e-6;
   const double waiting = std::ceil(load / blocks_per_core(kernel, tiling, target)) *
@@ -150,7 +153,7 @@ void print_epilogue(Code& code, const Kernel& kernel, int lanes) {
 }
 
 std::vector<Schedule> schedule_contract(const Kernel& kernel, const Target& target, Breadth breadth) {
-  const bool is_f32 = element_of(kernel) == DType::f32;
+  const bool is_f32 = element_of(kernel) == DType::f32 && !target.allows_tf32;
   const bool is_f8 = element_of(kernel) == DType::f8e4m3;
   // The first has a long ring, to hide the latency of few rows. The others have room for several blocks on a core.
   std::vector<Tiling> tilings{{64, 64, is_f32 ? 3 : 6}};

@@ -7,6 +7,7 @@ namespace ferrule::cuda {
 
 struct Target {
   int capability = 0;  ///< 90 for sm_90.
+  bool allows_tf32 = false;
 
   bool has_clusters() const { return capability >= 90; }
   bool has_warpgroups() const { return capability == 90; }
@@ -26,7 +27,8 @@ struct Schedule {
   Expr blocks;
   int threads = 0;
   int shared_bytes = 0;
-  Tiling tiling;  ///< Of a product.
+  Tiling tiling;                ///< Of a product.
+  bool is_interpreted = false;  ///< See `regions.hpp`.
 };
 
 Schedule schedule_loops(const lir::Kernel& kernel);

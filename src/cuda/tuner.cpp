@@ -48,7 +48,8 @@ bool agree(const Tensor& a, const Tensor& b) {
 void configure(Launch& launch, const LoadedKernel& kernel, const Choice& choice, std::span<const Int> sizes) {
   const Schedule& schedule = kernel.schedules[choice.schedule];
   const Int blocks = runtime::evaluate_for(schedule.blocks, sizes) * choice.split;
-  if (blocks > max_blocks) fail<InputError>("these inputs need {} blocks in one kernel, and CUDA allows {}", blocks, max_blocks);
+  if (blocks > max_blocks)
+    fail<InputError>("these inputs need {} blocks in one kernel, and CUDA allows {}", blocks, max_blocks);
   launch.function = kernel.functions[choice.schedule];
   launch.shape.grid[0] = blocks;
   launch.shape.block[0] = schedule.threads;
@@ -60,11 +61,12 @@ Tuner::Tuner(const CompileOptions& options)
     : candidates_(candidates_for(options)),
       checks_results_(options.autotune_level() == 4),
       is_verbose_(options.verbose()),
-      cache_(options.cache_dir()),
+      cache_(options),
       remembered_(std::make_shared<Remembered>()) {}
 
-Choice Tuner::choose(const Gpu& gpu, const lir::Kernel& product, const LoadedKernel& kernel, std::vector<Choice> choices, std::span<const Int> sizes, Launch launch,
-                     const Tensor& output, Handle stream) const {
+Choice Tuner::choose(const Gpu& gpu, const lir::Kernel& product, const LoadedKernel& kernel,
+                     std::vector<Choice> choices, std::span<const Int> sizes, Launch launch, const Tensor& output,
+                     Handle stream) const {
   choices.resize(std::min(choices.size(), candidates_));
   const std::string key = fmt::format("tuning {} {} {} {}", gpu.name, kernel.hash, sizes, checks_results_);
   const std::scoped_lock lock(remembered_->mutex);

@@ -86,7 +86,9 @@ Graph rebuild(const Graph& graph, const Rule& rule, const sym::Substitution& rep
     const Value value = rule ? rule(builder, old, inputs) : nullptr;
     renamed[old.id] = value ? value : builder.add(*old.op, inputs, old.attributes);
   }
-  for (const Value input : graph.inputs) builder.declare_input(renamed[input->id]);
+  for (const Value input : graph.inputs) {
+    if (renamed[input->id]->op == input->op) builder.declare_input(renamed[input->id]);
+  }
   for (const Output& output : graph.outputs) builder.declare_output(output.name, renamed[output.value->id]);
   for (const State& state : graph.states) {
     builder.declare_state(renamed[state.current->id]);
@@ -148,7 +150,8 @@ Value Builder::add(const Op& op, Values inputs, Attributes attributes) {
     if (extent.range().high < 0) fail("{} has a negative size", to_string(node.type));
   }
   if (node.elements().range().low > Int{1} << 48) fail("{} is too large to exist", to_string(node.type));
-  node.uses_inputs = op.is_external || (graph_.runs_once && !node.find<Tensor>("value")) ||
+  node.uses_inputs = op.is_external || node.find<Int>("in_every_run") ||
+                     (graph_.runs_once && !node.find<Tensor>("value")) ||
                      std::ranges::any_of(node.inputs, &Node::uses_inputs);
   node.uses_symbols = std::ranges::any_of(node.inputs, &Node::uses_symbols) || !symbols_of(node).empty();
   node.source = source_;
@@ -211,6 +214,32 @@ Graph without_dead_nodes(const Graph& graph) {
 }
 
 Graph rewrite(const Graph& graph, const Rule& rule) { return without_dead_nodes(rebuild(graph, rule)); }
+
+Graph with_subgraphs(const Graph& graph, const std::function<Graph(const Graph&)>& change) {
+  const auto is_subgraph = [](const auto& attribute) { return std::holds_alternative<Subgraph>(attribute.second); };
+  const auto has_subgraph = [&](const Node& node) { return std::ranges::any_of(node.attributes, is_subgraph); };
+  if (std::ranges::none_of(graph.nodes(), has_subgraph)) return graph;
+  return rebuild(graph, [&](Builder& builder, const Node& old, const Values& inputs) {
+    Attributes attributes = old.attributes;
+    for (auto& [name, value] : attributes) {
+      if (auto* inner = std::get_if<Subgraph>(&value)) *inner = std::make_shared<Graph>(change(**inner));
+    }
+    return builder.add(*old.op, inputs, std::move(attributes));
+  });
+}
+
+Graph with_unused_as_outputs(Graph graph) {
+  std::vector<bool> is_live = live_nodes(graph);
+  for (auto node = graph.nodes().rbegin(); node != graph.nodes().rend(); ++node) {
+    // Composing views leaves dead ones behind, which are no work of the user's.
+    if (!is_live[node->id] && node->uses_inputs && !node->op->is_external && node->op->name != "view") {
+      graph.outputs.push_back({fmt::format("{}{}", unused_prefix, node->id), &*node});
+      is_live[node->id] = true;
+    }
+    for (const Value input : node->inputs) is_live[input->id] = is_live[input->id] || is_live[node->id];
+  }
+  return graph;
+}
 
 Graph substitute(const Graph& graph, const sym::Substitution& replacement) {
   const auto rule = [&](Builder& builder, const Node& old, const Values& inputs) {

@@ -61,9 +61,15 @@ class Builder {
 /// Gives what takes the place of `old`, whose operands have become `inputs`. Null keeps the node.
 using Rule = std::function<Value(Builder& builder, const Node& old, const Values& inputs)>;
 
-/// Rebuilds a graph node by node, in linear time. The result has no dead nodes, unused inputs aside.
+/// Rebuilds a graph node by node, in linear time. The result has no dead nodes, unused inputs aside. An input that the
+/// rule replaces by a computed value is an input no more.
 Graph rewrite(const Graph& graph, const Rule& rule);
 Graph without_dead_nodes(const Graph& graph);
+/// Applies `change` to the subgraphs of a graph's own nodes.
+Graph with_subgraphs(const Graph& graph, const std::function<Graph(const Graph&)>& change);
+/// Keeps the values that no result needs alive, as further outputs whose names start with `unused_prefix`.
+Graph with_unused_as_outputs(Graph graph);
+constexpr std::string_view unused_prefix = "(unused) ";
 /// Gives symbols other values, everywhere.
 Graph substitute(const Graph& graph, const sym::Substitution& replacement);
 

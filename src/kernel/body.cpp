@@ -33,6 +33,7 @@ class BodyBuilder {
     }
     note_source(*owner);
     store.access = {slot_of(target), passes::offset_in(owner->shape(), target.innermost, written)};
+    launch_.group = &group_;
     return std::move(launch_);
   }
 

@@ -19,6 +19,7 @@ struct Launch {
   std::vector<int> buffers;
   std::vector<std::string> sources;
   std::vector<std::string> sites;
+  const Group* group = nullptr;  ///< Null for the copy of a state.
 
   int written() const { return buffers[kernel.store.access.buffer]; }
 };

@@ -9,8 +9,6 @@ namespace {
 
 using namespace ir;
 
-// Compile time grows faster than a kernel's length, and by this size the memory traffic is paid for.
-constexpr int max_group_size = 192;
 // What may be computed again wherever it is read: arithmetic on positions, on single numbers, and on operands that
 // are this many times smaller, such as the parts of an attention mask.
 constexpr double small_share = 16;
@@ -73,7 +71,8 @@ Exprs extents_of(const Exprs& coordinates) {
 
 class Fuser {
  public:
-  explicit Fuser(const Graph& graph) : facts_(facts_of(graph)), uses_(facts_.size()) {
+  Fuser(const Graph& graph, const FusionRules& rules)
+      : rules_(rules), facts_(facts_of(graph)), uses_(facts_.size()), why_(facts_.size(), Group().why) {
     fusion_.is_stored.resize(facts_.size());
     const Values results = graph.results();
     fusion_.is_written_directly.resize(results.size());
@@ -96,7 +95,9 @@ class Fuser {
   Use open(Group group) {
     const Exprs position = coordinates_of(group.value->shape());
     const double times = sym::estimate(group.value->elements());
+    if (group.owner) group.why = why_[group.owner->id];
     fusion_.groups.push_back(std::move(group));
+    operands_.emplace_back();
     return {static_cast<int>(fusion_.groups.size()) - 1, position, times, position};
   }
 
@@ -110,7 +111,20 @@ class Fuser {
   }
 
   /// For what is read at positions that are guarded, computed from data, or streamed.
-  void read_from_memory(Value value) { fusion_.is_stored[viewed(value)->id] = true; }
+  void read_from_memory(Value value, std::string_view reason) {
+    if (!fusion_.is_stored[value->id]) why_[value->id] = {reason};
+    fusion_.is_stored[value->id] = true;
+  }
+
+  /// What a group reads once it computes `node` too.
+  std::set<Value> operands_with(const Node& node, int group) const {
+    std::set<Value> operands = operands_[group];
+    operands.erase(&node);
+    for (const Value input : node.inputs) {
+      if (rules_.counts_numbers || !uniform_value(input)) operands.insert(viewed(input));
+    }
+    return operands;
+  }
 
   bool join_reduction(const Node& node, const Use& use) {
     Group& group = fusion_.groups[use.group];
@@ -132,35 +146,58 @@ class Fuser {
     return true;
   }
 
-  bool absorbs(const Node& node, const Use& use) {
+  /// Makes the node part of its reader's group, or says why it cannot be.
+  std::optional<Boundary> absorb(const Node& node, const Use& use) {
     Group& group = fusion_.groups[use.group];
-    if (group.size >= max_group_size) return false;
     if (node.is(op::map) || node.is(op::gather)) {
       // What follows a reduction is read along the whole row, but computed once for it.
-      return use.times <= sym::estimate(node.elements()) || (facts_[node.id].follows_reduction && !group.is_closed);
+      if (use.times <= sym::estimate(node.elements()) || (facts_[node.id].follows_reduction && !group.is_closed))
+        return std::nullopt;
+      return Boundary{"each of its elements is read many times"};
     }
-    if (group.is_closed) return false;
-    if (node.is(op::reduce)) return join_reduction(node, use);
-    if (!is_heavy(node) || group.inner || !use.destination) return false;
+    if (!node.is(op::reduce) && !is_heavy(node)) return Boundary{"it is a copy, or an op that writes its own buffer"};
+    if (group.is_closed) return Boundary{"its reader has another dominant op"};
+    if (node.is(op::reduce))
+      return join_reduction(node, use) ? std::nullopt : std::optional(Boundary{"its reader walks other axes"});
+    if (group.inner) return Boundary{"a reduction reads it"};
+    if (!use.destination) {
+      if (use.times >= sym::estimate(node.elements())) return Boundary{"it is not read one to one"};
+      return Boundary{"only part of the product is read, so it can take no epilogue",
+                      "slice the operands of the product, not its result"};
+    }
     group.heavy = &node;
     group.destination = *use.destination;
-    return group.is_closed = true;
+    group.is_closed = true;
+    return std::nullopt;
+  }
+
+  std::optional<Boundary> kept_apart(const Node& node) const {
+    return rules_.keeps_apart && !node.is_static() && !node.inputs.empty() ? rules_.keeps_apart(node) : std::nullopt;
+  }
+
+  std::optional<Boundary> try_to_fuse(const Node& node, const std::vector<Use>& uses) {
+    if (const auto boundary = kept_apart(node)) return boundary;
+    if (uses.size() > 1 || node.is_static() || node.is(op::input)) return Boundary{"it is read in several places"};
+    const int group = uses.front().group;
+    if (fusion_.groups[group].size >= rules_.max_steps)
+      return Boundary{"its reader's kernel has reached its most steps", "raise fusion_opts.max_steps"};
+    if (std::ssize(operands_with(node, group)) > rules_.max_inputs)
+      return Boundary{"its reader's kernel has reached its most inputs", "raise fusion_opts.max_inputs"};
+    return absorb(node, uses.front());
   }
 
   void read_operands(const Node& node, const Use& use) {
     Group& group = fusion_.groups[use.group];
     if (node.is(op::view)) {
       const View how = view_of(&node);
-      if (!how.guards.empty()) {
-        fusion_.is_stored[node.input(0)->id] = true;
-        return;
-      }
+      if (!how.guards.empty()) return read_from_memory(node.input(0), "it is read with padding");
       Use through{use.group, sym::substitute(how.index, sym::at(use.position)), use.times};
       if (use.destination && how.inverse)
         through.destination = sym::substitute(*use.destination, sym::at(*how.inverse));
       return read(node.input(0), through);
     }
     ++group.size;
+    operands_[use.group] = operands_with(node, use.group);
     if (node.is(op::reduce)) {
       return read(node.input(0), {use.group, reduced_position(node, use.position, group.inner.value_or(Exprs{})),
                                   sym::estimate(node.input(0)->elements())});
@@ -169,9 +206,8 @@ class Fuser {
       const Value input = node.input(i);
       if (node.is(op::attend) && i == 0) {
         read(input, {use.group, coordinates_of(input->shape(), first_logit_axis), sym::estimate(input->elements())});
-      } else if (is_heavy(node) || node.is(op::scores) ||
-                 (node.is(op::gather) && i == 0)) {
-        read_from_memory(input);
+      } else if (is_heavy(node) || node.is(op::scores) || (node.is(op::gather) && i == 0)) {
+        read_from_memory(viewed(input), node.is(op::gather) ? "a gather reads it" : "a product reads it");
       } else {
         read(input, use);
       }
@@ -196,7 +232,7 @@ class Fuser {
       fusion_.groups.back().inner = non_unit({use.position.back()}, 0);
       fusion_.groups.back().is_closed = true;
     } else if (node.is(op::reduce) || is_heavy(node)) {
-      ensure(absorbs(node, use), "a kernel cannot hold its own root");
+      ensure(!absorb(node, use), "a kernel cannot hold its own root");
     }
     read_operands(node, use);
   }
@@ -213,17 +249,21 @@ class Fuser {
       if (must_store) store(node);
     } else if (must_store) {
       store(node);
-    } else if (facts.follows_scores || is_repeatable || uses.empty()) {
+    } else if (facts.follows_scores || uses.empty() || (is_repeatable && !kept_apart(node))) {
       for (const Use& use : uses) read_operands(node, use);
-    } else if (uses.size() == 1 && !node.is_static() && absorbs(node, uses.front())) {
-      read_operands(node, uses.front());
-    } else {
+    } else if (const auto boundary = try_to_fuse(node, uses)) {
+      why_[node.id] = *boundary;
       store(node);
+    } else {
+      read_operands(node, uses.front());
     }
   }
 
+  const FusionRules& rules_;
   std::vector<Facts> facts_;
   std::vector<std::vector<Use>> uses_;
+  std::vector<Boundary> why_;
+  std::vector<std::set<Value>> operands_;  ///< For each group.
   Fusion fusion_;
 };
 
@@ -236,6 +276,6 @@ Exprs reduced_position(const Node& reduction, Exprs position, const Exprs& inner
   return position;
 }
 
-Fusion fuse(const Graph& graph) { return Fuser(graph).result(); }
+Fusion fuse(const Graph& graph, const FusionRules& rules) { return Fuser(graph, rules).result(); }
 
 }  // namespace ferrule::lir

@@ -5,9 +5,26 @@
 // one position, and it would not be computed more often than it has elements.
 #pragma once
 
+#include <functional>
+
 #include "graph/graph.hpp"
 
 namespace ferrule::lir {
+
+/// Why a value is stored. With a hint, it need not have been: that is a missed fusion.
+struct Boundary {
+  std::string_view reason;
+  std::string_view hint;
+};
+
+struct FusionRules {
+  /// Compile time grows faster than a kernel's length, and by this size the memory traffic is paid for.
+  int max_steps = 192;
+  int max_inputs = INT32_MAX;
+  bool counts_numbers = false;  ///< As inputs.
+  /// Gives a reason to store a node that its readers could have computed.
+  std::function<std::optional<Boundary>(const ir::Node&)> keeps_apart;
+};
 
 /// One kernel to be.
 struct Group {
@@ -23,6 +40,7 @@ struct Group {
 
   bool is_closed = false;  ///< To reductions and products.
   int size = 0;
+  Boundary why{"it is a result"};
 };
 
 struct Fusion {
@@ -33,7 +51,7 @@ struct Fusion {
   std::vector<bool> is_written_directly;
 };
 
-Fusion fuse(const ir::Graph& graph);
+Fusion fuse(const ir::Graph& graph, const FusionRules& rules);
 
 /// A reduction's operand's position: the reduction's own, followed by the group's inner coordinates.
 Exprs reduced_position(const ir::Node& reduction, Exprs position, const Exprs& inner);

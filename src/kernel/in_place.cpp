@@ -31,7 +31,7 @@ bool reads_only_what_it_writes(const Launch& launch, int buffer) {
 
 }  // namespace
 
-void remove_copies(std::vector<Launch>& launches, const std::vector<Buffer>& buffers) {
+void remove_copies(std::vector<Launch>& launches, const std::vector<Buffer>& buffers, bool overwrites_states) {
   std::vector<std::set<std::size_t>> touched_by(buffers.size());
   std::vector<bool> is_written(buffers.size());
   for (std::size_t i = 0; i < launches.size(); ++i) {
@@ -51,6 +51,7 @@ void remove_copies(std::vector<Launch>& launches, const std::vector<Buffer>& buf
     const int target = launches[i].written();
     const Buffer::Kind from = buffers[*source].kind;
     const Buffer::Kind to = buffers[target].kind;
+    if (!overwrites_states && (from == Buffer::Kind::state || to == Buffer::Kind::state)) continue;
     // A state may be overwritten early only if it is overwritten in the end. That last write does not read it.
     auto last_read = touched_by[*source].rbegin();
     const bool is_replaced_state = from == Buffer::Kind::state && is_written[*source];
@@ -74,6 +75,29 @@ void remove_copies(std::vector<Launch>& launches, const std::vector<Buffer>& buf
     if (!is_removed[i]) kept.push_back(std::move(launches[i]));
   }
   launches = std::move(kept);
+}
+
+std::map<int, int> find_donors(const std::vector<Launch>& launches, const Program& program,
+                               const std::vector<std::string>& donated) {
+  const auto buffer_of = [&](Buffer::Kind kind, int position) {
+    const auto is_it = [&](const Buffer& buffer) { return buffer.kind == kind && buffer.position == position; };
+    return static_cast<int>(std::ranges::find_if(program.buffers, is_it) - program.buffers.begin());
+  };
+  std::map<int, int> donors;
+  for (int input = 0; input < std::ssize(program.inputs); ++input) {
+    if (std::ranges::count(donated, program.inputs[input].name) == 0) continue;
+    const int source = buffer_of(Buffer::Kind::input, input);
+    const auto reads_source = [&](const Launch& launch) { return std::ranges::count(launch.buffers, source) > 0; };
+    for (int output = 0; output < std::ssize(program.outputs); ++output) {
+      if (donors.contains(output) || program.outputs[output].type != program.inputs[input].type) continue;
+      const auto writer = std::ranges::find(launches, buffer_of(Buffer::Kind::output, output), &Launch::written);
+      if (writer == launches.end() || std::any_of(writer + 1, launches.end(), reads_source)) continue;
+      if (reads_source(*writer) && !reads_only_what_it_writes(*writer, source)) continue;
+      donors[output] = input;
+      break;
+    }
+  }
+  return donors;
 }
 
 }  // namespace ferrule::lir

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 
 #include "base/scalar.hpp"
 #include "sym/expr.hpp"
@@ -55,6 +56,8 @@ struct Store {
   std::vector<int> dependencies() const;
 };
 
+struct Region;
+
 struct Kernel {
   enum class Kind : std::uint8_t {
     loop,       ///< No inner axes.
@@ -73,12 +76,14 @@ struct Kernel {
   Store store;
   bool zero_masked_rows = false;
   int symbols = 0;  ///< It uses `parameter(0)` and so on.
+  /// The same work as a fixed encoding, if it has one.
+  std::shared_ptr<const Region> region;
 
   int axes() const { return static_cast<int>(extents.size()); }
   Expr coordinate(int axis) const { return sym::coordinate(axis, extents[axis]); }
   /// The first instruction of a kind, or the size of the body.
- int find(Instruction::Kind wanted) const;
- bool has(Instruction::Kind wanted) const { return find(wanted) < std::ssize(body); }
+  int find(Instruction::Kind wanted) const;
+  bool has(Instruction::Kind wanted) const { return find(wanted) < std::ssize(body); }
   /// The logit in attention.
   int logit() const { return body.at(find(Instruction::Kind::product)).operands.at(0); }
 };

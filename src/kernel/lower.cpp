@@ -1,10 +1,10 @@
 #include "kernel/lower.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <map>
 
 #include "kernel/in_place.hpp"
+#include "kernel/region.hpp"
 #include "passes/layouts.hpp"
 
 namespace ferrule::lir {
@@ -12,44 +12,31 @@ namespace {
 
 using namespace ir;
 
-// Half precision ends near 65504.
-constexpr double largest_narrow = 6e4;
-
-/// Marks what a masking constant, such as f32's lowest value, may have flowed into. It must stay in f32.
-std::vector<bool> may_be_huge(const Graph& graph) {
-  std::vector<bool> is_huge;
-  for (const Node& node : graph.nodes()) {
-    const auto number = uniform_value(&node);
-    const bool passes_it_on = node.is(op::map) || node.is(op::view) || node.is(op::gather) || node.is(op::concat);
-    is_huge.push_back(
-        (number && std::abs(number->real) > largest_narrow) ||
-        (passes_it_on && std::ranges::any_of(node.inputs, [&](Value input) { return is_huge[input->id]; })));
-  }
-  return is_huge;
-}
-
 class Lowerer {
  public:
-  Lowerer(const Graph& graph, const passes::Traits& traits)
+  Lowerer(const Graph& graph, const passes::Traits& traits, const Choices& choices)
       : graph_(graph),
-        traits_(traits),
+        choices_(choices),
         layouts_(passes::choose_layouts(graph, traits)),
-        fusion_(fuse(graph)),
+        fusion_(fuse(graph, choices.fusion)),
         places_(layouts_.size()) {}
 
   Lowered run() {
     Program& program = lowered_.program;
     program.inputs = ports_of(graph_.inputs);
+    program.arena_alignment = choices_.arena_alignment;
     program.requirements = graph_.requirements;
     for (const auto& [name, value] : graph_.outputs) program.outputs.push_back({name, value->type});
     const std::vector<Place> results = place_boundary();
-    narrow_products();
- postpone_state_updates();
+    postpone_state_updates();
 
     std::vector<Launch> launches;
     const std::function<Place(Value)> place = [this](Value value) { return place_of(value); };
     for (const Group& group : fusion_.groups) {
       if (group.value->elements() == 0) continue;
+      if (const auto [reason, hint] = group.why; !hint.empty() && group.part == 0) {
+        lowered_.missed.push_back({group.owner->source, std::string(reason), std::string(hint)});
+      }
       launches.push_back(
           build_kernel(group, group.owner ? place_of(group.owner) : results[group.part], fusion_.is_stored, place));
     }
@@ -58,7 +45,8 @@ class Lowerer {
       const auto& [current, next] = graph_.states[i];
       if (current != next) launches.push_back(state_copy(results[graph_.outputs.size() + i], current));
     }
-    remove_copies(launches, program.buffers);
+    remove_copies(launches, program.buffers, choices_.updates_in_place);
+    program.donors = find_donors(launches, program, choices_.donated_inputs);
     note_copied_states(launches);
     for (Launch& launch : launches) add_step(std::move(launch));
     return std::move(lowered_);
@@ -91,16 +79,6 @@ class Lowerer {
     return places;
   }
 
-  /// Besides the operands of products, their results are what is worth storing in half precision.
-  void narrow_products() {
-    const std::vector<bool> is_huge = may_be_huge(graph_);
-    for (const Group& group : fusion_.groups) {
-      if (!group.heavy || !group.owner || group.owner->dtype() != DType::f32 || is_huge[group.owner->id]) continue;
-      auto& storage = layouts_[group.owner->id].storage;
-      storage = storage.value_or(traits_.activation_storage(DType::f32));
-    }
-  }
-
   /// An update that nothing reads can wait until the old value has had all its readers, and then be made in place.
   void postpone_state_updates() {
     if (graph_.states.empty()) return;
@@ -115,7 +93,7 @@ class Lowerer {
     std::optional<Place>& place = places_[value->id];
     if (place) return *place;
     const auto& [innermost, storage] = layouts_[value->id];
-    const DType dtype = storage.value_or(value->dtype());
+    const DType dtype = storage.value_or(choices_.storage.empty() ? value->dtype() : choices_.storage[value->id]);
     const auto kind = value->is_static() ? Buffer::Kind::constant : Buffer::Kind::temporary;
     place = add_buffer(kind, lowered_.constants.size(), value, dtype, innermost);
     if (value->is_static()) lowered_.constants.push_back({value, dtype});
@@ -148,6 +126,8 @@ class Lowerer {
     Program& program = lowered_.program;
     Step step{
         .buffers = launch.buffers, .first_site = static_cast<int>(program.sites.size()), .sources = launch.sources};
+    step.stored_because = launch.group ? launch.group->why.reason : "it is the next value of a state";
+    std::optional<Region> region = launch.group ? region_of(launch.kernel, launch.group->value->shape()) : std::nullopt;
     program.sites.insert(program.sites.end(), launch.sites.begin(), launch.sites.end());
     merge_axes(launch.kernel);
     const sym::Substitution rename = [&](const sym::Atom& leaf) -> std::optional<Expr> {
@@ -159,6 +139,7 @@ class Lowerer {
     const Exprs extents = sym::substitute(launch.kernel.extents, rename);
     Kernel kernel = substituted(std::move(launch.kernel), rename);
     kernel.extents = extents;
+    if (region) kernel.region = std::make_shared<const Region>(substituted(*region, rename));
     kernel.symbols = static_cast<int>(step.sizes.size());
     for (const int number : step.buffers) {
       const Buffer& buffer = program.buffers[number];
@@ -171,7 +152,7 @@ class Lowerer {
   }
 
   const Graph& graph_;
-  const passes::Traits& traits_;
+  const Choices& choices_;
   std::vector<passes::Layout> layouts_;
   Fusion fusion_;
   std::vector<std::optional<Place>> places_;
@@ -181,6 +162,8 @@ class Lowerer {
 
 }  // namespace
 
-Lowered lower(const Graph& graph, const passes::Traits& traits) { return Lowerer(graph, traits).run(); }
+Lowered lower(const Graph& graph, const passes::Traits& traits, const Choices& choices) {
+  return Lowerer(graph, traits, choices).run();
+}
 
 }  // namespace ferrule::lir

@@ -2,12 +2,17 @@
 
 #include <array>
 
+#include "kernel/region.hpp"
+
 namespace ferrule::lir {
 
 std::string to_string(const Program& program) {
   std::string text;
-  for (std::size_t i = 0; i < program.kernels.size(); ++i)
+  for (std::size_t i = 0; i < program.kernels.size(); ++i) {
     text += fmt::format("kernel {}: {}", i, to_string(program.kernels[i]));
+    if (const auto& region = program.kernels[i].region)
+      text += fmt::format("  region {}\n", fmt::join(words_of(*region), " "));
+  }
   for (std::size_t i = 0; i < program.buffers.size(); ++i) {
     const auto& [kind, position, dtype, elements] = program.buffers[i];
     constexpr std::array kinds{"input", "output", "state", "constant", "temporary"};

@@ -1,6 +1,8 @@
 // The host's side of LIR: buffers, and the kernel launches that fill them.
 #pragma once
 
+#include <map>
+
 #include "graph/sizes.hpp"
 #include "kernel/kernel.hpp"
 
@@ -24,6 +26,7 @@ struct Step {
   Exprs sizes;
   int first_site = 0;
   std::vector<std::string> sources;
+  std::string_view stored_because;
 };
 
 /// Written by a kernel that meets a bad index.
@@ -43,6 +46,9 @@ struct Program {
   /// For each place that checks an index, the user's node.
   std::vector<std::string> sites;
   std::vector<std::string> copied_states;
+  /// For each output that is written over a donated input, that input.
+  std::map<int, int> donors;
+  Int arena_alignment = 64;
 };
 
 std::string to_string(const Program& program);

@@ -12,7 +12,15 @@ const Op op::input{"input",
                    [](const Node& node) -> Type {
                      expect_operands(node, 0);
                      node.get<std::string>("name");
-                     return {node.get<DType>("dtype"), node.get<Exprs>("shape")};
+                     const Type type{node.get<DType>("dtype"), node.get<Exprs>("shape")};
+                     if (node.find<Int>("is_param") && !fixed_sizes(type.shape)) {
+                       fail("the param '{}' needs a fixed shape, not {}", name_of(&node), to_string(type));
+                     }
+                     const auto* initial = node.find<Tensor>("initial");
+                     if (initial && (initial->dtype() != type.dtype || initial->shape() != fixed_sizes(type.shape))) {
+                       fail("the initial value of '{}' is not {}", name_of(&node), to_string(type));
+                     }
+                     return type;
                    },
                    nullptr, true};
 
@@ -28,11 +36,20 @@ const Op op::index{"index", [](const Node& node) -> Type {
                      return {DType::i64, node.get<Exprs>("shape")};
                    }};
 
+const Op op::block{"block",
+                   [](const Node& node) {
+                     expect_operands(node, 1);
+                     node.get<std::string>("label");
+                     node.get<std::string>("kind");
+                     return node.input(0)->type;
+                   },
+                   [](Builder&, const Node& node) { return node.input(0); }};
+
 const Op* op::named(std::string_view name) {
-  static constexpr std::array all{&input,  &constant, &index,   &map,        &view,       &contiguous,
-                                  &concat, &gather,   &scatter, &reduce,     &cumulative, &contract,
-                                  &scores, &attend,   &softmax, &layer_norm, &rms_norm,   &conv,
-                                  &branch, &loop,     &result,  &host_call, &winograd};
+  static constexpr std::array all{&input,     &constant,   &index,    &map,          &view,     &contiguous, &concat,
+                                  &gather,    &scatter,    &reduce,   &cumulative,   &contract, &scores,     &attend,
+                                  &softmax,   &layer_norm, &rms_norm, &conv,         &branch,   &loop,       &result,
+                                  &host_call, &winograd,   &block,    &segment_power};
   const auto* found = std::ranges::find(all, name, &Op::name);
   return found == all.end() ? nullptr : *found;
 }

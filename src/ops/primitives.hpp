@@ -39,6 +39,11 @@ extern const Op attend;
 /// Softmax over the last axis. It is no primitive, but stays whole until attention has been recognised.
 extern const Op softmax;
 
+/// {label, kind}: the result of a labelled block, unchanged.
+extern const Op block;
+/// The sum over the segments of [..., segments, n, 2] of the squared magnitudes, for the bins 0 to n / 2.
+extern const Op segment_power;
+
 /// For the text form. Null if there is none.
 const Op* named(std::string_view name);
 

@@ -1,118 +1,78 @@
 #include "ferrule/options.hpp"
 
-#include <fmt/format.h>
-#include <fmt/ranges.h>
-
 #include <algorithm>
-#include <array>
+#include <bit>
 #include <cctype>
-#include <charconv>
 #include <cstdlib>
 #include <filesystem>
-#include <limits>
-#include <nlohmann/json.hpp>
-#include <numeric>
-#include <optional>
 
-#include "ferrule/error.hpp"
+#include "base/scaled_format.hpp"
+#include "options/codecs.hpp"
 
 namespace ferrule {
+
+struct CompileOptions::Values {
+#define FERRULE_OPTION(name, Type, ...) Type name{};
+#include "ferrule/options.def"
+#undef FERRULE_OPTION
+};
+
 namespace {
 
-using Json = nlohmann::ordered_json;
+using namespace options;
+using Values = CompileOptions::Values;
 
 // Far above any machine's core count, so that only a slip of the keyboard reaches it.
 constexpr int max_threads = 4096;
-constexpr std::array<std::string_view, 3> precision_names{"f32", "f16", "bf16"};
-
-template <class Integer>
-std::optional<Integer> parse_integer(std::string_view text) {
-  Integer value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
-  return value;
-}
-
-template <class Integer>
-bool holds(const Json& value) {
-  using Limits = std::numeric_limits<Integer>;
-  if (value.is_number_unsigned()) return value.get<std::uint64_t>() <= Limits::max();
-  return value.is_number_integer() && value >= Limits::min() && value <= Limits::max();
-}
-
-Json integer_from_text(std::string_view text) {
-  const auto value = parse_integer<std::int64_t>(text);
-  return value ? Json(*value) : Json(text);
-}
-
-Json switch_from_text(std::string_view text) {
-  std::string word(text);
-  std::ranges::transform(word, word.begin(), [](unsigned char letter) { return std::tolower(letter); });
-  if (word == "1" || word == "true" || word == "on" || word == "yes") return true;
-  if (word == "0" || word == "false" || word == "off" || word == "no") return false;
-  return text;
-}
-
-Json sizes_from_text(std::string_view text) {
-  Json sizes = Json::object();
-  for (std::string_view rest = text; !rest.empty();) {
-    const std::string_view pair = rest.substr(0, rest.find(','));
-    rest.remove_prefix(std::min(pair.size() + 1, rest.size()));
-    const std::size_t equals = pair.rfind('=');
-    if (equals == std::string_view::npos) return text;
-    sizes[std::string(pair.substr(0, equals))] = integer_from_text(pair.substr(equals + 1));
-  }
-  return sizes;
-}
-
-/// Every source of options goes through JSON values. Text that does not parse stays a string, which `accepts` refuses.
-struct Type {
-  std::string_view name;
-  std::string_view expectation;
-  Json (*from_text)(std::string_view);
-  bool (*accepts)(const Json&);
-};
-
-constexpr Type string_type{"string", "a string", [](std::string_view text) { return Json(text); },
-                           [](const Json& value) { return value.is_string(); }};
-constexpr Type integer_type{"integer", "a 32-bit integer", integer_from_text, holds<int>};
-constexpr Type count_type{"count", "an integer from 0 to 4294967295", integer_from_text, holds<std::uint32_t>};
-constexpr Type switch_type{"bool", "true or false", switch_from_text,
-                           [](const Json& value) { return value.is_boolean(); }};
-constexpr Type sizes_type{
-    "sizes", R"(symbols with integer sizes, such as batch=1,sequence=128 in text or {"batch": 1} in JSON and Python)",
-    sizes_from_text, [](const Json& value) {
-      return value.is_object() && std::all_of(value.begin(), value.end(), holds<std::int64_t>);
-    }};
+// From the widest element to a page.
+constexpr int least_alignment = 8;
+constexpr int most_alignment = 4096;
 
 struct Row {
-  std::string_view name;
-  const Type* type;
-  std::string default_text;
+  std::string name;
+  std::string type;
+  std::string_view default_text;
+  std::string_view alias;
+  bool is_in_cache_key;
   std::string_view help;
-  void (*write)(CompileOptions&, const Json&);
-  Json (*read)(const CompileOptions&);
+  Names fields;
+  void (*assign)(Values&, const Given&);
+  Json (*value)(const Values&);
 };
 
-[[noreturn]] void refuse(std::string_view option, std::string_view expectation, const Json& value) {
-  const auto is_flat = [](const Json& item) { return item.is_primitive(); };
-  const std::string given = std::all_of(value.begin(), value.end(), is_flat)
-                                ? value.dump(-1, ' ', false, Json::error_handler_t::replace)
-                                : fmt::format("a nested {}", value.type_name());
-  throw OptionError(fmt::format("option '{}' takes {}, not {}", option, expectation, given));
+const std::vector<Row>& rows() {
+  static const std::vector<Row> table{
+#define FERRULE_OPTION(field, Type, ...)                                                \
+  {#field,                                                                              \
+   Codec<Type>::name(),                                                                 \
+   __VA_ARGS__,                                                                         \
+   field_names<Type>(),                                                                 \
+   [](Values& values, const Given& given) { values.field = Codec<Type>::read(given); }, \
+   [](const Values& values) { return Codec<Type>::write(values.field); }},
+#include "ferrule/options.def"
+#undef FERRULE_OPTION
+  };
+  return table;
 }
 
-std::string device_name(Device device) {
-  if (device.kind == Device::Kind::cpu) return "cpu";
-  return device.index == 0 ? "cuda" : fmt::format("cuda:{}", device.index);
-}
-
-Precision precision_named(const std::string& name) {
-  const auto* found = std::ranges::find(precision_names, name);
-  if (found == precision_names.end()) {
-    refuse("precision", fmt::format("one of {}", fmt::join(precision_names, ", ")), name);
+const Row& row_named(std::string_view name) {
+  Names names;
+  for (const Row& row : rows()) {
+    if (row.name == name || (row.alias == name && !name.empty())) return row;
+    names.push_back(row.name);
   }
-  return static_cast<Precision>(found - precision_names.begin());
+  for (const Row& row : rows()) {
+    if (std::ranges::count(row.fields, name) == 0) continue;
+    fail<OptionError>(R"('{0}' is a field of the option '{1}', and belongs inside it: {{"{1}": {{"{0}": ...}}}})", name,
+                      row.name);
+  }
+  fail<OptionError>("unknown option '{}'. {}", name, suggestion(name, names, "options"));
+}
+
+std::string variable_of(std::string_view name) {
+  std::string variable = fmt::format("FERRULE_{}", name);
+  std::ranges::transform(variable, variable.begin(), [](unsigned char letter) { return std::toupper(letter); });
+  return variable;
 }
 
 // The XDG rule: a relative path is ignored. With no home either, there is nowhere to keep a cache.
@@ -123,247 +83,158 @@ std::string default_cache_dir() {
   return home && *home == '/' ? (std::filesystem::path(home) / ".cache/ferrule").string() : "";
 }
 
-// Built on each use, since a default depends on the environment.
-std::vector<Row> rows() {
-  using Options = CompileOptions;
-  return {
-      {"device", &string_type, "cpu",
-       "Where the model runs: cpu, cuda or cuda:N. That device is used, or the call fails.",
-       [](Options& options, const Json& value) { options.device(value.get<std::string>()); },
-       [](const Options& options) -> Json { return device_name(options.device()); }},
-      {"target", &string_type, "host",
-       "The processor to generate code for: host, an x86 name such as x86-64-v3 or znver4, or a GPU such as sm_90.",
-       [](Options& options, const Json& value) { options.target(value.get<std::string>()); },
-       [](const Options& options) -> Json { return options.target(); }},
-      {"threads", &integer_type, "0", "CPU threads for a run. 0 uses every core that the process is allowed.",
-       [](Options& options, const Json& value) { options.threads(value.get<int>()); },
-       [](const Options& options) -> Json { return options.threads(); }},
-      {"precision", &string_type, "f32",
-       "The type of products and activations: f32, f16 or bf16. Inputs and outputs keep their types.",
-       [](Options& options, const Json& value) { options.precision(precision_named(value.get<std::string>())); },
-       [](const Options& options) -> Json {
-         return precision_names.at(static_cast<std::size_t>(options.precision()));
-       }},
-      {"opt_level", &integer_type, "2", "LLVM's optimisation level, 0 to 3.",
-       [](Options& options, const Json& value) { options.opt_level(value.get<int>()); },
-       [](const Options& options) -> Json { return options.opt_level(); }},
-      {"effort", &integer_type, "1",
-       "On a GPU: 0 compiles one tiling for each product, 1 chooses among a few by estimate, 2 times a shortlist, and "
-       "3 searches widely.",
-       [](Options& options, const Json& value) { options.effort(value.get<int>()); },
-       [](const Options& options) -> Json { return options.effort(); }},
-      {"autotune_level", &integer_type, "-1",
-       "On a GPU: 0 trusts estimates, 1 to 3 time more and more tilings, and 4 also checks their results. -1 follows "
-       "effort.",
-       [](Options& options, const Json& value) { options.autotune_level(value.get<int>()); },
-       [](const Options& options) -> Json { return options.autotune_level(); }},
-      {"exhaustive_tiling_search", &switch_type, "false",
-       "On a GPU: time every legal tiling. Results are kept in the cache.",
-       [](Options& options, const Json& value) { options.exhaustive_tiling_search(value.get<bool>()); },
-       [](const Options& options) -> Json { return options.exhaustive_tiling_search(); }},
-      {"disable_device_graph", &switch_type, "false", "On a GPU: launch kernels one by one, not as one CUDA graph.",
-       [](Options& options, const Json& value) { options.disable_device_graph(value.get<bool>()); },
-       [](const Options& options) -> Json { return options.disable_device_graph(); }},
-      {"verbose", &switch_type, "false", "Print each pass with its time and node count to standard error.",
-       [](Options& options, const Json& value) { options.verbose(value.get<bool>()); },
-       [](const Options& options) -> Json { return options.verbose(); }},
-      {"dim_binding", &sizes_type, "", "Fix symbolic dimensions at compile time, as in batch=1,sequence=128.",
-       [](Options& options, const Json& value) { options.dim_binding(value.get<DimBinding>()); },
-       [](const Options& options) -> Json { return options.dim_binding(); }},
-      {"scan_unroll_max_length", &count_type, "64",
-       "Loops, scans and recurrent layers of at most this known length are unrolled. 0 never unrolls.",
-       [](Options& options, const Json& value) { options.scan_unroll_max_length(value.get<std::uint32_t>()); },
-       [](const Options& options) -> Json { return options.scan_unroll_max_length(); }},
-      {"cache_dir", &string_type, default_cache_dir(),
-       "Where compiled kernels are kept between processes. Empty turns the cache on disk off.",
-       [](Options& options, const Json& value) { options.cache_dir(value.get<std::string>()); },
-       [](const Options& options) -> Json { return options.cache_dir(); }},
-  };
+void expect(bool holds, const std::string& option, std::string_view expectation, const Json& value) {
+  if (!holds) Given(option, value).refuse(expectation);
 }
 
-std::size_t edit_distance(std::string_view a, std::string_view b) {
-  std::vector<std::size_t> costs(b.size() + 1);
-  std::iota(costs.begin(), costs.end(), 0);
-  for (const char letter : a) {
-    std::size_t diagonal = costs[0]++;
-    for (std::size_t j = 1; j <= b.size(); ++j) {
-      const std::size_t replace = diagonal + (letter == b[j - 1] ? 0 : 1);
-      diagonal = costs[j];
-      costs[j] = std::min({replace, costs[j] + 1, costs[j - 1] + 1});
-    }
-  }
-  return costs.back();
+void expect_between(const std::string& option, Int value, Int least, Int most) {
+  Given(option, value).integer(least, most);
 }
 
-Row row_named(std::string_view name) {
-  std::vector<std::string_view> names;
-  for (const Row& row : rows()) {
-    if (row.name == name) return row;
-    names.push_back(row.name);
+void settle(ScaledQuant& quant) {
+  for (std::string* format : {&quant.format, &quant.lhs_format, &quant.rhs_format}) {
+    *format = lower_case(*format) == "none" ? "" : lower_case(*format);
+    if (format->empty() || scaled_format_named(*format)) continue;
+    const Names named{"f8e4m3", "f8e5m2", "f8e4m3fnuz", "f8e5m2fnuz", "f6e2m3", "f6e3m2", "f4e2m1", "int8"};
+    fail<OptionError>("option 'scaled_quant' has no format '{}'. {}, and any fNeXmY with X >= 1 and N = 1 + X + Y <= 8",
+                      *format, suggestion(*format, named, "formats"));
   }
-  const auto closest = std::ranges::min(names, {}, [&](std::string_view known) { return edit_distance(name, known); });
-  throw OptionError(fmt::format("unknown option '{}'. Did you mean '{}'? The options are: {}", name, closest,
-                                fmt::join(names, ", ")));
+  const bool is_off = quant.lhs_format.empty() && quant.rhs_format.empty() && quant.layout == ScaledQuant().layout;
+  if (quant.format.empty() && !is_off && (quant.lhs_format.empty() || quant.rhs_format.empty())) {
+    fail<OptionError>("option 'scaled_quant' needs a format, or both an lhs_format and an rhs_format");
+  }
 }
 
-void assign(CompileOptions& options, const Row& row, const Json& value) {
-  if (!row.type->accepts(value)) refuse(row.name, row.type->expectation, value);
-  row.write(options, value);
+void settle(PackedBlocks& blocks) {
+  if (blocks.data.dtype() == DType::u8) return;
+  const Tensor bytes(DType::u8, blocks.data.shape());
+  for (Int i = 0, size = bytes.size(); i < size; ++i) {
+    const Number byte = element(blocks.data, i);
+    expect(is_integer(blocks.data.dtype()) && byte.integer >= 0 && byte.integer < 256, "quant_param_bindings",
+           "bytes as data", to_double(byte, blocks.data.dtype()));
+    store_element(DType::u8, bytes.data(), i, byte);
+  }
+  blocks.data = bytes;
 }
 
-std::string variable_of(const Row& row) {
-  std::string variable = fmt::format("FERRULE_{}", row.name);
-  std::ranges::transform(variable, variable.begin(), [](unsigned char letter) { return std::toupper(letter); });
-  return variable;
-}
-
-Json parse_object(std::string_view text) {
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    throw OptionError("the options are saved as UTF-16; save them as UTF-8");
+/// Checks what the types alone do not, and gives words one spelling. Names of passes and op kinds, and what a device
+/// can honour, are checked by the compiler before it reads a model.
+std::shared_ptr<const Values> settled(Values values) {
+  expect(values.device.index >= 0, "device", "cpu, cuda or cuda:N", Codec<Device>::write(values.device));
+  values.target = lower_case(values.target);
+  const auto is_plain = [](unsigned char letter) { return std::isalnum(letter) || letter == '-' || letter == '_'; };
+  expect(!values.target.empty() && std::ranges::all_of(values.target, is_plain), "target",
+         "host or one processor's name, such as x86-64-v3 or sm_90", values.target);
+  expect(values.cache_dir.find('\0') == std::string::npos, "cache_dir", "a path with no null character",
+         values.cache_dir);
+  expect_between("threads", values.threads, 0, max_threads);
+  expect_between("opt_level", values.opt_level, 0, 3);
+  expect_between("effort", values.effort, 0, 3);
+  expect_between("autotune_level", values.autotune_level, -1, 4);
+  expect_between("cache_max_bytes", values.cache_max_bytes, 0, INT64_MAX);
+  expect_between("fusion_opts.max_steps", values.fusion_opts.max_steps, 0, 4096);
+  expect_between("fusion_opts.max_inputs", values.fusion_opts.max_inputs, 0, 4096);
+  expect_between("arena_alignment", values.arena_alignment, least_alignment, most_alignment);
+  expect(std::has_single_bit(static_cast<unsigned>(values.arena_alignment)), "arena_alignment", "a power of two",
+         values.arena_alignment);
+  for (const auto& [symbol, size] : values.dim_binding) {
+    expect(!symbol.empty(), "dim_binding", "a name for each symbol", symbol);
+    expect_between("dim_binding." + symbol, size, 0, INT64_MAX);
   }
-  Json object;
-  try {
-    object = Json::parse(text, nullptr, /*allow_exceptions=*/true, /*ignore_comments=*/true);
-  } catch (const Json::exception& error) {
-    const std::string_view reason = error.what();  // It opens with the library's "[json.exception.N] ".
-    throw OptionError(fmt::format("the options are not valid JSON: {}", reason.substr(reason.find(' ') + 1)));
+  settle(values.scaled_quant);
+  values.policy = Codec<Policy>::read(Given("policy", Codec<Policy>::write(values.policy)));
+  for (const auto& [name, tensor] : values.param_bindings) {
+    expect(tensor.device() == Device(), "param_bindings", "tensors in host memory", name);
   }
-  if (!object.is_object()) {
-    throw OptionError(fmt::format("the options must be a JSON object, not JSON of type {}", object.type_name()));
+  for (auto& [name, blocks] : values.quant_param_bindings) {
+    expect(blocks.data.device() == Device(), "quant_param_bindings", "data in host memory", name);
+    settle(blocks);
   }
-  return object;
+  for (Names* words :
+       {&values.optimize.names, &values.supported_ops, &values.force_common_kinds, &values.force_native_kinds}) {
+    std::ranges::transform(*words, words->begin(), lower_case);
+  }
+  Names& donated = values.donated_args;
+  if (donated.empty()) donated = {"none"};
+  if (const std::string word = lower_case(donated[0]); donated.size() == 1 && (word == "auto" || word == "none"))
+    donated = {word};
+  return std::make_shared<const Values>(std::move(values));
 }
 
 }  // namespace
 
+#define FERRULE_OPTION(name, Type, ...)                              \
+  const Type& CompileOptions::name() const { return values_->name; } \
+  CompileOptions& CompileOptions::name(Type value) {                 \
+    Values changed = *values_;                                       \
+    std::swap(changed.name, value);                                  \
+    values_ = settled(std::move(changed));                           \
+    return *this;                                                    \
+  }
+#include "ferrule/options.def"
+#undef FERRULE_OPTION
+
 CompileOptions::CompileOptions() {
-  for (const Row& row : rows()) assign(*this, row, row.type->from_text(row.default_text));
+  Values values;
+  for (const Row& row : rows()) row.assign(values, Given::text(row.name, row.default_text));
+  values.cache_dir = default_cache_dir();
+  values_ = settled(std::move(values));
 }
 
 std::vector<OptionInfo> CompileOptions::table() {
   std::vector<OptionInfo> table;
   for (const Row& row : rows()) {
-    table.push_back({std::string(row.name), std::string(row.type->name), row.default_text, variable_of(row),
-                     std::string(row.help), row.type == &switch_type});
+    table.push_back({row.name, row.type, std::string(row.default_text),
+                     row.alias.empty() ? Names{} : Names{std::string(row.alias)}, variable_of(row.name),
+                     std::string(row.help), row.type == Codec<bool>::name(), row.is_in_cache_key});
   }
   return table;
 }
 
 CompileOptions& CompileOptions::apply_env() {
   for (const Row& row : rows()) {
-    const std::string variable = variable_of(row);
-    const char* text = std::getenv(variable.c_str());
-    if (!text) continue;
-    try {
-      assign(*this, row, row.type->from_text(text));
-    } catch (const OptionError& error) {
-      throw OptionError(fmt::format("{}: {}", variable, error.what()));
+    for (const std::string_view name : {row.alias, std::string_view(row.name)}) {
+      const char* text = name.empty() ? nullptr : std::getenv(variable_of(name).c_str());
+      try {
+        if (text) set(name, text);
+      } catch (const OptionError& error) {
+        fail<OptionError>("{}: {}", variable_of(name), error.what());
+      }
     }
   }
   return *this;
 }
 
 CompileOptions& CompileOptions::apply_json(std::string_view json) {
-  const Json object = parse_object(json);
-  CompileOptions changed = *this;  // A refused member leaves every option as it was.
-  for (const auto& member : object.items()) assign(changed, row_named(member.key()), member.value());
-  return *this = std::move(changed);
+  const Json object = parse_json(json);
+  if (!object.is_object())
+    fail<OptionError>("the options must be a JSON object, not JSON of type {}", object.type_name());
+  Values changed = *values_;
+  for (const auto& member : object.items()) {
+    const Row& row = row_named(member.key());
+    if (member.key() != row.name && object.contains(row.name)) {
+      fail<OptionError>("option '{}' is given twice, once as '{}'", row.name, member.key());
+    }
+    row.assign(changed, Given(row.name, member.value()));
+  }
+  values_ = settled(std::move(changed));
+  return *this;
 }
 
 CompileOptions& CompileOptions::set(std::string_view name, std::string_view text) {
-  const Row row = row_named(name);
-  assign(*this, row, row.type->from_text(text));
+  const Row& row = row_named(name);
+  Values changed = *values_;
+  row.assign(changed, Given::text(row.name, text));
+  values_ = settled(std::move(changed));
   return *this;
 }
 
 std::string CompileOptions::to_json() const {
   Json object;
-  for (const Row& row : rows()) object[std::string(row.name)] = row.read(*this);
-  return object.dump(-1, ' ', false, Json::error_handler_t::replace);
+  for (const Row& row : rows()) object[row.name] = row.value(*values_);
+  return text_of(object);
 }
 
-CompileOptions& CompileOptions::device(std::string_view name) {
-  constexpr std::string_view numbered = "cuda:";
-  const int index = name.starts_with(numbered) ? parse_integer<int>(name.substr(numbered.size())).value_or(-1) : 0;
-  const bool is_cuda = name == "cuda" || name.starts_with(numbered);
-  if (index < 0 || (!is_cuda && name != "cpu")) refuse("device", "cpu, cuda or cuda:N", name);
-  device_ = {is_cuda ? Device::Kind::cuda : Device::Kind::cpu, index};
-  return *this;
-}
-
-CompileOptions& CompileOptions::target(std::string_view name) {
-  const auto is_plain = [](unsigned char letter) { return std::isalnum(letter) || letter == '-' || letter == '_'; };
-  if (name.empty() || !std::ranges::all_of(name, is_plain)) {
-    refuse("target", "host or one processor's name, such as x86-64-v3 or sm_90", name);
-  }
-  target_ = name;
-  return *this;
-}
-
-CompileOptions& CompileOptions::threads(int count) {
-  if (count < 0 || count > max_threads) {
-    refuse("threads", fmt::format("1 to {}, or 0 for every allowed core", max_threads), count);
-  }
-  threads_ = count;
-  return *this;
-}
-
-CompileOptions& CompileOptions::precision(Precision value) {
-  precision_ = value;
-  return *this;
-}
-
-CompileOptions& CompileOptions::opt_level(int level) {
-  if (level < 0 || level > 3) refuse("opt_level", "0, 1, 2 or 3", level);
-  opt_level_ = level;
-  return *this;
-}
-
-CompileOptions& CompileOptions::effort(int level) {
-  if (level < 0 || level > 3) refuse("effort", "a level from 0 to 3", level);
-  effort_ = level;
-  return *this;
-}
-
-CompileOptions& CompileOptions::autotune_level(int level) {
-  if (level < -1 || level > 4) refuse("autotune_level", "a level from 0 to 4, or -1 to follow effort", level);
-  autotune_level_ = level;
-  return *this;
-}
-
-CompileOptions& CompileOptions::exhaustive_tiling_search(bool on) {
-  exhaustive_tiling_search_ = on;
-  return *this;
-}
-
-CompileOptions& CompileOptions::disable_device_graph(bool on) {
-  disable_device_graph_ = on;
-  return *this;
-}
-
-CompileOptions& CompileOptions::verbose(bool on) {
-  verbose_ = on;
-  return *this;
-}
-
-CompileOptions& CompileOptions::dim_binding(DimBinding sizes) {
-  for (const auto& [symbol, size] : sizes) {
-    if (symbol.empty()) refuse("dim_binding", "a name for each symbol", symbol);
-    if (size < 0) refuse("dim_binding", fmt::format("a size of 0 or more for '{}'", symbol), size);
-  }
-  dim_binding_ = std::move(sizes);
-  return *this;
-}
-
-CompileOptions& CompileOptions::scan_unroll_max_length(std::uint32_t length) {
-  scan_unroll_max_length_ = length;
-  return *this;
-}
-
-CompileOptions& CompileOptions::cache_dir(std::string path) {
-  if (path.find('\0') != std::string::npos) refuse("cache_dir", "a path with no null character", path);
-  cache_dir_ = std::move(path);
-  return *this;
-}
+std::string CompileOptions::to_json(std::string_view name) const { return text_of(row_named(name).value(*values_)); }
 
 }  // namespace ferrule

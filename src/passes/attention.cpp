@@ -106,8 +106,9 @@ class Matcher {
     if (product->is_static()) return nullptr;  // It is computed once, with the other constants.
     const auto key_width = product->input(0)->extent(-1).constant();
     const auto value_width = product_->extent(-1).constant();
+    const DType type = traits_.type_of(*product_, true);
     if (!reads_whole(reading, 2) || !key_width || !value_width || product->dtype() != product_->dtype() ||
-        !traits_.fuses_attention(product->dtype(), *key_width, *value_width)) {
+        traits_.type_of(*product, true) != type || !traits_.fuses_attention(type, *key_width, *value_width)) {
       return nullptr;
     }
     Values factors;

@@ -89,8 +89,9 @@ std::optional<Padding> as_padding(const Shape& operand, View how) {
 }
 
 std::vector<Streamed> streamed_operands(const Node& node, const Traits& traits) {
+  const auto type = [&] { return traits.type_of(node, !is_product(node)); };
   const auto rows_of = [&](std::size_t position) {
-    return Streamed{position, node.input(position)->rank() - 1, traits.activation_storage(node.dtype())};
+    return Streamed{position, node.input(position)->rank() - 1, traits.activation_storage(type())};
   };
   if (node.is_static()) return {};
   if (node.is(op::scores)) return {rows_of(0), rows_of(1)};
@@ -100,7 +101,7 @@ std::vector<Streamed> streamed_operands(const Node& node, const Traits& traits) 
   const int axis = rhs->rank() - (traits.panel_for ? 1 : 2);
   if (multiplies_codes(node)) return {{0, node.input(0)->rank() - 1, node.input(0)->dtype()}, {1, axis, rhs->dtype()}};
   const bool is_weight = viewed(rhs)->is_static();
-  return {rows_of(0), {1, axis, (is_weight ? traits.weight_storage : traits.activation_storage)(node.dtype())}};
+  return {rows_of(0), {1, axis, (is_weight ? traits.weight_storage : traits.activation_storage)(type())}};
 }
 
 std::optional<int> layout_for_streaming(Value operand, int axis) {

@@ -92,7 +92,8 @@ class Arranger {
 
   Value arranged(Builder& b, const Node& old, Values inputs) {
     if (old.is_static()) return b.add(*old.op, inputs, old.attributes);
-    if (old.is(op::contract) && !is_native(old)) return as_reduction(b, old, inputs[0], inputs[1]);
+    if (old.is(op::contract) && (!is_native(old) || traits_.is_decomposed(old)))
+      return as_reduction(b, old, inputs[0], inputs[1]);
     const std::vector<Streamed> streams = streamed_operands(old, traits_);
     for (const auto& [position, axis, storage] : streams) {
       Value& operand = inputs[position];

@@ -1,12 +1,25 @@
 // The graph-to-graph passes, in the order that the pipeline runs them. Each has a file of its own.
 #pragma once
 
+#include "ferrule/options.hpp"
+#include "ferrule/report.hpp"
 #include "ops/ops.hpp"
 #include "passes/traits.hpp"
 
 namespace ferrule::passes {
 
 using ir::Graph;
+
+// On the whole model, as it is imported.
+/// Applies `param_bindings` and `quant_param_bindings`, and checks the names in `params`.
+Graph bind_params(const Graph& graph, const CompileOptions& options);
+Graph unroll_loops(const Graph& graph, Int max_trips);
+Graph quantize_products(const Graph& graph, const ScaledQuant& how);
+/// Sums the power of an FFT as it is computed, where nothing else needs the spectrum.
+Graph fuse_welch_peaks(const Graph& graph);
+std::vector<Finding> lint_numerics(const Graph& graph, const Traits& traits);
+
+// On each stretch of compiled code.
 
 /// Trades the multiplications of 3 x 3 convolutions for additions, where that is estimated to be faster.
 Graph use_winograd(const Graph& graph);
@@ -20,10 +33,15 @@ bool is_quantized(ir::Value value);
 /// Reduces in two steps where a few results would each take a long time.
 Graph split_long_reductions(const Graph& graph);
 
+/// Marks arithmetic on constants as work for every run.
+Graph unfold_constants(const Graph& graph);
+Graph assume_no_nan(const Graph& graph, bool nor_infinity);
 /// Finds product, elementwise ops, softmax, product, whatever views lie between them.
 Graph recognize_attention(const Graph& graph, const Traits& traits);
 /// Makes one product of those that share their left operand and whose results are only viewed, as Q, K and V are.
 Graph merge_siblings(const Graph& graph);
+Graph propagate_views(const Graph& graph, Direction transposes, Direction reshapes);
+Graph form_regions(const Graph& graph, const FusionOptions& options);
 /// Packs, pads or copies the operands of heavy ops until the back end can stream them.
 Graph arrange_operands(const Graph& graph, const Traits& traits);
 

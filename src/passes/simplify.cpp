@@ -2,6 +2,7 @@
 #include <array>
 
 #include "interpreter/interpreter.hpp"
+#include "ops/params.hpp"
 #include "passes/passes.hpp"
 
 namespace ferrule::passes {
@@ -28,7 +29,8 @@ Value fold_empty(Builder& b, const Node& node) {
 
 // A broadcast stays a view, so that its number stays an immediate.
 Value fold_constant(Builder& b, const Node& node) {
-  if (!node.is_static() || node.is(op::constant) || node.op->decompose || !is_foldable(&node)) return nullptr;
+  if (!node.is_static() || node.is(op::constant) || node.is(op::hoisted) || node.op->decompose || !is_foldable(&node))
+    return nullptr;
   if (uniform_value(&node)) return nullptr;
   std::vector<Tensor> operands;
   for (const Value input : node.inputs) {
@@ -182,6 +184,14 @@ Value simplified(Builder& b, Value value) {
 }
 
 }  // namespace
+
+Graph unfold_constants(const Graph& graph) {
+  return rewrite(graph, [](Builder& b, const Node& old, const Values& inputs) -> Value {
+    // Moving a weight is part of packing it.
+    if (!old.is_static() || inputs.empty() || old.is(op::view) || old.is(op::contiguous)) return nullptr;
+    return b.add(*old.op, inputs, joined(old.attributes, {{"in_every_run", Int{1}}}));
+  });
+}
 
 Graph simplify(const Graph& graph) {
   return rewrite(graph, [](Builder& b, const Node& old, const Values& inputs) {

@@ -4,7 +4,7 @@
 #include <functional>
 #include <optional>
 
-#include "base/number.hpp"
+#include "graph/graph.hpp"
 
 namespace ferrule::passes {
 
@@ -29,6 +29,14 @@ struct Traits {
   Int operand_alignment = 1;
   std::function<bool(DType product, Int key_width, Int value_width)> fuses_attention;
   bool has_winograd = false;
+
+  // The options have a say too. The compiler fills these in.
+  /// The type to ask the functions above about, for a product by itself or as part of attention.
+  std::function<DType(const ir::Node& product, bool in_attention)> type_of = [](const ir::Node& product, bool) {
+    return product.dtype();
+  };
+  /// Whether a contraction must run as a plain reduction.
+  std::function<bool(const ir::Node& product)> is_decomposed = [](const ir::Node&) { return false; };
 };
 
 }  // namespace ferrule::passes

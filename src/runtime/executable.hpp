@@ -16,6 +16,8 @@ struct RunContext {
   std::vector<KernelProfile>* profile = nullptr;
   /// If set, the CPU writes its outputs to these.
   const std::vector<Tensor>* outputs = nullptr;
+  /// For work that is hoisted out of runs: the params, on the host. A changed value comes as a new list.
+  std::shared_ptr<const std::vector<Tensor>> params;
 };
 
 /// Something that runs. Several threads may call it at once, each with its own states.

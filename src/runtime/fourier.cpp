@@ -4,6 +4,7 @@
 #include <complex>
 #include <numbers>
 
+#include "base/check.hpp"
 #include "base/number.hpp"
 #include "runtime/host_functions.hpp"
 
@@ -89,6 +90,31 @@ Tensor fourier_transform(const Tensor& signal, bool inverse) {
     }
   }
   return spectrum;
+}
+
+Tensor fourier_power(const Tensor& segments) {
+  if (segments.shape().size() < 3 || segments.shape().back() != 2 || segments.shape().end()[-2] == 0) {
+    fail<InputError>("a tensor of shape {} holds no segments", segments.shape());
+  }
+  const Int n = segments.shape().end()[-2];
+  const Int count = segments.shape().end()[-3];
+  const Int bins = n / 2 + 1;
+  Ints shape(segments.shape().begin(), segments.shape().end() - 2);
+  shape.back() = bins;
+  Tensor powers(segments.dtype(), shape);
+  const Transform transform(n);
+  Signal row(n);
+  for (Int signal = 0; signal < powers.size() / bins; ++signal) {
+    std::vector<double> sums(bins);
+    for (Int start = signal * count * n; start < (signal + 1) * count * n; start += n) {
+      for (Int k = 0; k < n; ++k)
+        row[k] = {element(segments, 2 * (start + k)).real, element(segments, 2 * (start + k) + 1).real};
+      transform.apply(row);
+      for (Int k = 0; k < bins; ++k) sums[k] += std::norm(row[k]);
+    }
+    for (Int k = 0; k < bins; ++k) store_element(powers.dtype(), powers.data(), signal * bins + k, {.real = sums[k]});
+  }
+  return powers;
 }
 
 }  // namespace ferrule::runtime

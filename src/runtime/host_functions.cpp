@@ -111,6 +111,9 @@ HostFunction host_function(const std::string& name, std::size_t operands) {
       {{"argsort_descending", 1}, argsort<true>},
       {{"fourier", 1}, [](Operands x) { return fourier_transform(x[0], false); }},
       {{"inverse_fourier", 1}, [](Operands x) { return fourier_transform(x[0], true); }},
+      {{"fourier_power", 1}, [](Operands x) { return fourier_power(x[0]); }},
+      {{"ort_uniform", 4}, [](Operands x) { return ort_draws(x, false); }},
+      {{"ort_normal", 4}, [](Operands x) { return ort_draws(x, true); }},
       {{"suppress_boxes", 5}, suppress_boxes},
   };
   const auto found = functions.find({name, operands});

@@ -15,5 +15,9 @@ HostFunction host_function(const std::string& name, std::size_t operands);
 
 /// `fourier` and `inverse_fourier`: O(n log n) for every length.
 Tensor fourier_transform(const Tensor& signal, bool inverse);
+/// `fourier_power`: `op::segment_power` of the transform.
+Tensor fourier_power(const Tensor& segments);
+/// `ort_uniform` and `ort_normal`: see `ops/random.hpp`.
+Tensor ort_draws(std::span<const Tensor> operands, bool is_normal);
 
 }  // namespace ferrule::runtime

@@ -19,7 +19,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::uintmax_t max_cache_bytes = std::uintmax_t{1} << 30;
 constexpr std::size_t hash_digits = 32;
 // The number is the format's version. An entry is the hash of its binary, then the binary.
 constexpr std::string_view extension = ".kernel1";
@@ -43,9 +42,12 @@ std::string content_hash(std::string_view text) {
   return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
 }
 
-KernelCache::KernelCache(const std::string& directory) : directory_(directory) {}
+KernelCache::KernelCache(const CompileOptions& options)
+    : directory_(options.cache_dir()), max_bytes_(options.cache_max_bytes()) {}
 
-fs::path KernelCache::path_of(const std::string& key) const { return directory_ / (content_hash(key) + std::string(extension)); }
+fs::path KernelCache::path_of(const std::string& key) const {
+  return directory_ / (content_hash(key) + std::string(extension));
+}
 
 std::optional<std::string> KernelCache::find(const std::string& key) const {
   if (directory_.empty()) return std::nullopt;
@@ -58,27 +60,32 @@ std::optional<std::string> KernelCache::find(const std::string& key) const {
 // Other processes may read at any moment, so an entry appears whole or not at all. A cache that cannot be written
 // only costs time.
 void KernelCache::keep(const std::string& key, const std::string& value) const {
- if (directory_.empty()) return;
- const fs::path path = path_of(key);
+  if (directory_.empty()) return;
+  const fs::path path = path_of(key);
   std::error_code ignored;
   fs::create_directories(directory_, ignored);
   const fs::path draft = fmt::format("{}.{}", path.string(), gettid());
-  std::ofstream(draft, std::ios::binary) << content_hash(value) << value;
-  fs::rename(draft, path, ignored);
+  std::ofstream file(draft, std::ios::binary);
+  file << content_hash(value) << value;
+  file.close();
+  if (file) fs::rename(draft, path, ignored);
+  fs::remove(draft, ignored);
 }
 
 std::vector<std::string> KernelCache::compile_all(const std::vector<std::string>& sources, const std::string& recipe,
                                                   const std::function<std::string(const std::string&)>& compile) const {
   std::vector<std::string> binaries(sources.size());
   std::vector<std::size_t> missing;
+  std::map<std::string_view, std::size_t> first_with;
   for (std::size_t i = 0; i < sources.size(); ++i) {
+    if (!first_with.emplace(sources[i], i).second) continue;
     if (auto found = find(recipe + sources[i])) {
       binaries[i] = std::move(*found);
     } else {
       missing.push_back(i);
     }
   }
-hits += sources.size() - missing.size();
+  hits += first_with.size() - missing.size();
   misses += missing.size();
 
   std::atomic<std::size_t> next = 0;
@@ -94,8 +101,14 @@ hits += sources.size() - missing.size();
   for (std::size_t i = 1; i < threads; ++i) helpers.push_back(std::async(std::launch::async, work));
   work();
   for (auto& helper : helpers) helper.get();
-  // Listing a large cache is slow, so it is done when a process first adds to it, and then now and again.
-  if (static std::atomic<std::size_t> additions; !missing.empty() && additions++ % 256 == 0) trim();
+  for (std::size_t i = 0; i < sources.size(); ++i) binaries[i] = binaries[first_with[sources[i]]];
+  // Listing a large cache is slow, so it is done when a process first adds to it, and then after each sixteenth.
+  static std::atomic<std::uintmax_t> added_bytes = UINTMAX_MAX / 2;
+  for (const std::size_t i : missing) added_bytes += binaries[i].size();
+  if (!missing.empty() && added_bytes > max_bytes_ / 16) {
+    added_bytes = 0;
+    trim();
+  }
   return binaries;
 }
 
@@ -116,7 +129,7 @@ void KernelCache::trim() const {
   std::uintmax_t total = 0;
   for (const auto& [time, entry] : newest_first) {
     if (const std::uintmax_t size = entry.file_size(error); !error) total += size;
-    if (total > max_cache_bytes) fs::remove(entry, error);
+    if (total > max_bytes_) fs::remove(entry, error);
   }
 }
 

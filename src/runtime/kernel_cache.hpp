@@ -15,8 +15,8 @@ std::string content_hash(std::string_view text);
 
 class KernelCache {
  public:
-  /// With an empty directory, nothing is kept.
-  explicit KernelCache(const std::string& directory);
+  /// With an empty `cache_dir`, nothing is kept.
+  explicit KernelCache(const CompileOptions& options);
 
   /// The binary for each source. Those not found are compiled in parallel. `recipe` names the compiler and its
   /// settings.
@@ -36,6 +36,7 @@ class KernelCache {
   void trim() const;
 
   std::filesystem::path directory_;
+  std::uintmax_t max_bytes_;
 };
 
 }  // namespace ferrule::runtime

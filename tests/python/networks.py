@@ -2,9 +2,20 @@
 
 import itertools
 
+import numpy as np
+
 import ferrule
 from ferrule import ops
 from support import normal
+
+BERT_FEEDS = {"x": normal(2, 9, 64), "keep": np.arange(18).reshape(2, 9) < 14}
+
+
+def graph_of(function, **shapes):
+    """y = function(inputs), for f32 inputs of these shapes."""
+    graph = ferrule.Graph()
+    graph.output("y", function(*(graph.input(name, shape) for name, shape in shapes.items())))
+    return graph
 
 
 def bert_layer(layers=1, heads=4, head_size=16):

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -89,9 +88,7 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 def kernel_kinds(source, **options):
     """The kind of each launch, in order."""
-    text = ferrule._inspect(source, "lir", **options)
-    kinds = dict(re.findall(r"^kernel (\d+): (\w+)", text, re.MULTILINE))
-    return [kinds[number] for number in re.findall(r"^run kernel (\d+)", text, re.MULTILINE)]
+    return [launch.kernel.kind for launch in ferrule.reflect(source, "lir", **options).launches]
 
 
 def cli(*arguments, status=0):

@@ -93,7 +93,7 @@ def test_bench_writes_a_trace(mlp_file, tmp_path, device):
 def test_inspect(mlp_file):
     texts = {level: cli("inspect", mlp_file, "--level", level).stdout for level in ("hir", "mir", "lir", "code")}
     assert len(set(texts.values())) == 4
-    assert cli_json("inspect", mlp_file) == {"level": "hir", "text": texts["hir"]}
+    assert cli_json("inspect", mlp_file).items() >= {"level": "hir", "text": texts["hir"]}.items()
 
 
 def test_inspected_text_runs(mlp_file, tmp_path):

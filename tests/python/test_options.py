@@ -1,7 +1,10 @@
 """Every option changes something, and every way to set one is checked."""
 
+import ast
+import json
 import pickle
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +13,8 @@ import pytest
 
 import ferrule
 from ferrule import CompileOptions
-from support import CUDA, assert_close, fresh_python, has_gpu, mlp, node, normal, onnx_model, reference, tensor
+from options_page import options_table
+from support import CUDA, assert_close, cli, fresh_python, has_gpu, mlp, node, normal, onnx_model, reference, tensor
 
 FEEDS = {"x": normal(5, 8)}
 
@@ -33,8 +37,18 @@ def hits_and_misses(path, options="{}"):
     return tuple(map(int, fresh_python(COUNT_HITS_AND_MISSES, path, options).split()))
 
 
-def test_each_option_has_a_test_here():
-    assert [name for name in CompileOptions().to_dict() if f"test_{name}" not in globals()] == []
+def test_each_option_has_a_test_of_its_effect():
+    """It is named after the option, sets the option, and asserts something."""
+    files = Path(__file__).parent.glob("test_options*.py")
+    nodes = [node for file in files for node in ast.parse(file.read_text()).body if isinstance(node, ast.FunctionDef)]
+    bodies = {node.name: "\n".join(map(ast.unparse, node.body)) for node in nodes}
+    for name in CompileOptions().to_dict():
+        assert name in bodies.get(f"test_{name}", ""), name
+        assert re.search(r"assert|check_", bodies[f"test_{name}"]), name
+
+
+def test_the_documentation_lists_the_table():
+    assert options_table() in (Path(__file__).parents[2] / "docs/options.md").read_text(), "run `make docs`"
 
 
 def test_device():
@@ -141,7 +155,13 @@ def test_disable_device_graph():
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("effort", 2), ("autotune_level", 1), ("exhaustive_tiling_search", True), ("disable_device_graph", True)],
+    [
+        ("effort", 2),
+        ("autotune_level", 1),
+        ("exhaustive_tiling_search", True),
+        ("disable_device_graph", True),
+        ("library_fusion", False),
+    ],
 )
 def test_the_cpu_refuses_what_it_cannot_honour(name, value):
     with pytest.raises(ferrule.OptionError, match=rf"{name}.*cuda"):
@@ -179,6 +199,31 @@ def test_cache_dir(mlp_file, tmp_path):
     ferrule.clear_cache(cache_dir=elsewhere)
     assert ferrule.cache_stats(cache_dir=elsewhere).entries == 0
     assert hits_and_misses(mlp_file, options) == (0, misses)
+
+
+def test_cache_max_bytes(cache_dir):
+    def size():
+        return sum(file.stat().st_size for file in cache_dir.iterdir())
+
+    ferrule.compile(mlp())
+    whole = size()
+    ferrule.compile(mlp(), opt_level=1, cache_max_bytes=whole // 2)
+    assert 0 < size() <= whole // 2
+
+
+def test_processes_share_a_cache(mlp_file, cache_dir):
+    with ThreadPoolExecutor(3) as pool:
+        totals = {sum(counts) for counts in pool.map(hits_and_misses, [mlp_file] * 3)}
+    assert totals == {len(list(cache_dir.iterdir()))}
+    assert hits_and_misses(mlp_file)[1] == 0
+
+
+def test_a_changed_weight_never_gets_a_stale_program(mlp_file):
+    model = mlp()
+    for factor in (1, 2):
+        model.graph.initializer[1].CopyFrom(onnx.numpy_helper.from_array(normal(16) * factor, "bias"))
+        onnx.save(model, mlp_file)
+        assert_close(ferrule.compile(mlp_file).run(FEEDS), reference(model, FEEDS))
 
 
 def test_empty_cache_dir_writes_nothing(mlp_file, tmp_path, monkeypatch):
@@ -241,6 +286,20 @@ def test_options_object(cache_dir):
         ("dim_binding", {"batch": -1}),
         ("dim_binding", {"batch": 1.5}),
         ("cache_dir", object()),
+        ("arena_alignment", 48),
+        ("policy", {"compute": "f64"}),
+        ("policy", {"ops": {"matmull": "f16"}}),
+        ("scaled_quant", "f9e4m4"),
+        ("scaled_quant", "f4e0m3"),
+        ("scaled_quant", {"lhs_format": "int8"}),
+        ("rng", {"seed": -1}),
+        ("optimize", ["simplfy"]),
+        ("supported_ops", ["mat_mul"]),
+        ("force_common_kinds", ["add"]),
+        ("fusion_opts", {"max_steps": -1}),
+        ("param_bindings", {"w": ["a"]}),
+        ("quant_param_bindings", {"w": ("Q5_K", b"")}),
+        ("quant_param_bindings", {"w": ("Q8_0", [256])}),
     ],
     ids=lambda value: "object" if type(value) is object else None,
 )
@@ -252,6 +311,57 @@ def test_bad_value_is_refused_before_any_work(name, value):
 def test_unknown_option_gets_the_closest_match():
     with pytest.raises(ferrule.OptionError, match=r"'precison'.*Did you mean 'precision'.*opt_level"):
         CompileOptions(precison="f16")
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"fusion_opts": {"max_step": 3}}, r"no field 'max_step'. Did you mean 'max_steps'.*skip_fusion"),
+        ({"seed": 3}, r"'seed' is a field of the option 'rng'"),
+        ({"transpose_propagate": "dwon"}, r"Did you mean 'down'.*up, down, none"),
+        ({"rng": {"backend": "filox"}}, r"rng.backend.*Did you mean 'philox'"),
+    ],
+)
+def test_mistakes_are_explained(fields, message):
+    with pytest.raises(ferrule.OptionError, match=message):
+        CompileOptions(**fields)
+
+
+def test_aliases_and_nested_fields_in_variables(monkeypatch):
+    assert CompileOptions(cudnn_hlo_optimize=False) == CompileOptions(library_fusion=False)
+    monkeypatch.setenv("FERRULE_DISABLE_MPSGRAPH", "On")
+    monkeypatch.setenv("FERRULE_RNG", "ORT, seed=7")
+    monkeypatch.setenv("FERRULE_POLICY", '{"ops": {"conv": "BF16"}}')
+    expected = CompileOptions(
+        disable_device_graph=True, rng={"backend": "ort", "seed": 7}, policy={"ops": {"conv": "bf16"}}
+    )
+    assert CompileOptions.from_env() == expected
+
+
+def test_every_option_round_trips():
+    options = CompileOptions(
+        policy="always_f16",
+        optimize="cleanup",
+        param_bindings={"w": normal(2, 3)},
+        quant_param_bindings={"q": ("Q4_0", b"\0\xff")},
+    )
+    assert pickle.loads(pickle.dumps(options)) == options
+
+
+def test_a_file_as_windows_saves_it(tmp_path):
+    lines = [
+        "\ufeff{",
+        '  "device": "CPU", // the default',
+        '  "precision": "BF16", "dce": "False",',
+        '  "scaled_quant": {"format": "F8E4M3", "layout": "Per-Row"}',
+        "}",
+    ]
+    (tmp_path / "options.json").write_bytes("\r\n".join(lines).encode())
+    values = {
+        row["name"]: row["value"]
+        for row in json.loads(cli("options", "--json", "--options", tmp_path / "options.json").stdout)
+    }
+    assert values == CompileOptions(precision="bf16", dce=False, scaled_quant="f8e4m3,layout=per_row").to_dict()
 
 
 def test_bad_variable_is_named(monkeypatch):

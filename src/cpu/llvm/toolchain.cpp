@@ -113,7 +113,8 @@ Target target_named(const std::string& name) {
   const auto has = [&](const char* feature) { return features.contains(feature) && features.at(feature); };
   if (!has("avx2") || !has("fma") || !has("f16c")) fail<OptionError>("the target '{}' lacks AVX2, FMA or F16C", name);
 
-  const bool is_wide = has("avx512f") && has("avx512bw") && has("avx512dq") && has("avx512vl");
+  // A named processor does not list the features that others imply, such as avx512f.
+  const bool is_wide = has("avx512bw") && has("avx512dq") && has("avx512vl");
   Target target{.name = name == "host" ? llvm::sys::getHostCPUName().str() : name,
                 .features = "-prefer-256-bit",
                 .lanes = is_wide ? 16 : 8,

@@ -44,6 +44,14 @@ DEVICE void load_matrices_transposed(u32 (&to)[4], u32 row) {
 DEFINE_MULTIPLY(f16)
 DEFINE_MULTIPLY(bf16)
 
+// The same with half the depth, for f32, of which the instruction reads the tf32 part.
+DEVICE void multiply_16x8(f32, f32* sums, const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 // The same with twice the depth, for unsigned bytes times signed ones.
 DEVICE void multiply_16x8(u8, i32* sums, const u32 (&a)[4], u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"

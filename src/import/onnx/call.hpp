@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "ferrule/options.hpp"
 #include "import/onnx/proto.hpp"
 #include "ops/ops.hpp"
 
@@ -99,6 +100,7 @@ class Call {
   const Values& iterations() const;
   /// A different number on every call, so that no two nodes draw the same random numbers.
   Int next_random_stream() const;
+  const Rng& rng() const;
   /// Whether a loop of this many iterations is unrolled. Nested loops share the limit, so that they cannot multiply.
   bool unrolls(Int trips);
   /// The outermost graph's builder, which alone can declare state.

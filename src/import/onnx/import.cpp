@@ -3,6 +3,7 @@
 
 #include "import/onnx/importer.hpp"
 #include "import/onnx/order.hpp"
+#include "ops/params.hpp"
 
 namespace ferrule::onnx {
 namespace {
@@ -187,7 +188,11 @@ Items Importer::convert_graph(Scope scope, const GraphProto& graph, const Items&
   check_nesting(scope.depth);
   for (const auto& [name, message, is_sparse] : graph.initializers) {
     scope.builder.set_source(std::string(name));
-    scope.items[name] = constant(scope.builder, is_sparse ? tensors.read_sparse(message) : tensors.read(message));
+    const Tensor value = is_sparse ? tensors.read_sparse(message) : tensors.read(message);
+    const bool is_param = scope.depth == 0 && options.params.contains(name);
+    scope.items[name] = is_param ? param(builder, std::string(name),
+                                         {value.dtype(), Shape(value.shape().begin(), value.shape().end())}, value)
+                                 : constant(scope.builder, value);
   }
   std::size_t next = 0;
   for (const ValueInfoProto& input : graph.inputs) {
@@ -195,7 +200,8 @@ Items Importer::convert_graph(Scope scope, const GraphProto& graph, const Items&
     scope.items[input.name] = next < arguments.size() ? arguments[next] : Item();
     ++next;
   }
-  for (const NodeProto* node : needed_nodes(graph)) convert_node(scope, *node);
+  for (const NodeProto* node : needed_nodes(graph, scope.depth == 0 && options.keeps_unused_nodes))
+    convert_node(scope, *node);
   Items results;
   for (const ValueInfoProto& output : graph.outputs) results.push_back(lookup(scope, output.name));
   if (std::ranges::count(results, Item::Kind::failed, &Item::kind) > 0) throw AlreadyReported();
@@ -233,7 +239,7 @@ ir::Graph Importer::run() {
       fail("output '{}' is a sequence or an empty optional, and only tensors can be returned", name);
     builder.declare_output(name, results[i].value);
   }
-  return without_dead_nodes(builder.graph());
+  return without_dead_nodes(options.keeps_unused_nodes ? with_unused_as_outputs(builder.graph()) : builder.graph());
 }
 
 std::variant<ir::Graph, Undecided> import_model(const ModelProto& model, const ImportOptions& options) {

@@ -17,6 +17,10 @@ struct ImportOptions {
   /// Inputs to treat as these constants. They remain inputs of the graph.
   std::map<std::string, Tensor> fixed_inputs;
   Int unroll_limit = 64;
+  Rng rng;
+  /// Initializers of the outermost graph that become params.
+  std::set<std::string, std::less<>> params;
+  bool keeps_unused_nodes = false;
   /// Named as `OpRow`s are. They take the place of built-in ones.
   CustomOps custom_ops;
 };

@@ -35,7 +35,7 @@ std::string display_name(const NodeProto& node) {
   return fmt::format("{}:{}", node.op_type, node.outputs.empty() ? "" : node.outputs.front());
 }
 
-std::vector<const NodeProto*> needed_nodes(const GraphProto& graph) {
+std::vector<const NodeProto*> needed_nodes(const GraphProto& graph, bool needs_all) {
   const std::size_t count = graph.nodes.size();
   std::unordered_map<Text, std::size_t> producers;
   for (std::size_t i = 0; i < count; ++i) {
@@ -53,6 +53,9 @@ std::vector<const NodeProto*> needed_nodes(const GraphProto& graph) {
 
   std::vector<Text> outputs;
   for (const auto& output : graph.outputs) outputs.push_back(output.name);
+  for (const NodeProto& node : graph.nodes) {
+    if (needs_all) outputs.insert(outputs.end(), node.outputs.begin(), node.outputs.end());
+  }
   enum class Mark : std::uint8_t { unneeded, needed, open, placed };
   std::vector<Mark> marks(count, Mark::unneeded);
   std::vector<std::vector<std::size_t>> waits_for(count);

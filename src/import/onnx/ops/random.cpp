@@ -1,36 +1,17 @@
-// Random numbers are Philox4x32-10, written in primitives. The key is the seed and the node, and the counter is the
-// element, the run and the loop iteration. So every device and thread count gives the same numbers.
-#include <array>
+// By default, random numbers are Philox4x32-10, written in primitives. The key is the seed and the node, and the
+// counter is the element, the run and the loop iteration. So every device and thread count gives the same numbers.
+#include <algorithm>
 #include <bit>
 #include <numbers>
 
 #include "import/onnx/ops/families.hpp"
+#include "ops/random.hpp"
 
 namespace ferrule::onnx {
 namespace {
 
-using Words = std::array<Value, 4>;
-
-constexpr double default_seed = 42;
-constexpr std::array<double, 2> multipliers{0xD2511F53, 0xCD9E8D57};
-constexpr std::array<std::uint32_t, 2> key_steps{0x9E3779B9, 0xBB67AE85};
-
-Value low_word(Builder& b, Value x) { return cast(b, x, DType::u32); }
-Value high_word(Builder& b, Value x) { return low_word(b, map(b, Scalar::shift_right, {x, 32})); }
-
-Words philox(Builder& b, Words counter, std::array<std::uint32_t, 2> key) {
-  for (int round = 0; round < 10; ++round) {
-    const Value first = mul(b, cast(b, counter[0], DType::u64), multipliers[0]);
-    const Value second = mul(b, cast(b, counter[2], DType::u64), multipliers[1]);
-    const auto mixed = [&](Value product, Value word, double round_key) {
-      return map(b, Scalar::bit_xor, {map(b, Scalar::bit_xor, {high_word(b, product), word}), round_key});
-    };
-    counter = {mixed(second, counter[1], key[0]), low_word(b, second), mixed(first, counter[3], key[1]),
-               low_word(b, first)};
-    key = {key[0] + key_steps[0], key[1] + key_steps[1]};
-  }
-  return counter;
-}
+// Any odd number with well-mixed bits keeps the iterations of nested loops apart.
+constexpr double iteration_multiplier = 0xD2511F53;
 
 /// How many runs the session has made.
 Value run_counter(Builder& top) {
@@ -43,19 +24,47 @@ Value run_counter(Builder& top) {
   return runs;
 }
 
+// Dropout's seed is an integer, and the others are floats.
+double seed_of(Call& call) {
+  const std::uint32_t fallback = call.rng().seed;
+  return call.op_type() == "Dropout" ? static_cast<double>(call.integer("seed", fallback))
+                                     : call.real("seed", fallback);
+}
+
 Words random_words(Call& call, const Shape& shape) {
   Builder& b = call.b;
-  // Dropout's seed is an integer, and the others are floats.
-  const double seed = call.op_type() == "Dropout" ? static_cast<double>(call.integer("seed", default_seed))
-                                                  : call.real("seed", default_seed);
+  if (call.rng().backend == Rng::Backend::ort) fail("the rng backend 'ort' has no stream for this op. Use philox");
   const Value element = index(b, shape, flatten(coordinates_of(shape), shape));
   Value iteration = scalar(b, 0, DType::u32);
   for (const Value nested : call.iterations())
-    iteration = add(b, mul(b, iteration, multipliers[0]), low_word(b, nested));
+    iteration = add(b, mul(b, iteration, iteration_multiplier), cast(b, nested, DType::u32));
   const Value run = b.local(run_counter(call.top_builder()));
+  const Value high = map(b, Scalar::shift_right, {element, 32});
+  // Both halves of the seed count, so that neither a fraction nor a large integer is lost.
+  const auto seed = std::bit_cast<std::uint64_t>(seed_of(call));
   return philox(
-      b, {low_word(b, element), high_word(b, element), run, iteration},
-      {std::bit_cast<std::uint32_t>(static_cast<float>(seed)), static_cast<std::uint32_t>(call.next_random_stream())});
+      b, {cast(b, element, DType::u32), cast(b, high, DType::u32), run, iteration},
+      {static_cast<std::uint32_t>(seed ^ (seed >> 32)), static_cast<std::uint32_t>(call.next_random_stream())});
+}
+
+/// The values of a whole node from a backend other than Philox, or else null.
+Value from_other_backend(Call& call, const Shape& shape, DType dtype, bool is_normal, double first, double second) {
+  Builder& b = call.b;
+  const double seed = seed_of(call);
+  if (call.rng().backend == Rng::Backend::philox) return nullptr;
+  if (call.rng().backend == Rng::Backend::zero) return full(b, shape, 0, dtype);
+  if (&b != &call.top_builder()) fail("the rng backend 'ort' does not reach into loops and branches. Use philox");
+  const DType real = dtype == DType::f64 ? dtype : DType::f32;
+  const Value start = cast(b, index(b, {}, static_cast<Int>(std::clamp(seed, -0x1p62, 0x1p62))), DType::u32);
+  const auto draw = [&](Value state) {
+    return ort_draws(b, state, shape, is_normal, scalar(b, first, real), scalar(b, second, real));
+  };
+  // Dropout seeds a new engine in each run, and the others keep theirs, whose state is never 0.
+  if (call.op_type() == "Dropout") return cast(b, draw(add(b, start, run_counter(b))).values, dtype);
+  const Value engine = state(b, fmt::format("random_engine_{}", call.next_random_stream()), {DType::u32, {}});
+  const Draws draws = draw(where(b, equal(b, engine, 0), start, engine));
+  b.set_next(engine, draws.next_state);
+  return cast(b, draws.values, dtype);
 }
 
 /// In [0, 1), with as many bits as `dtype` holds exactly, so that no rounding reaches 1. Half types come as f32.
@@ -70,6 +79,10 @@ Value unit_interval(Builder& b, Value high, Value low, DType dtype) {
 }
 
 Value uniform(Call& call, const Shape& shape, DType dtype) {
+  if (call.rng().backend == Rng::Backend::zero || call.op_type() == "Dropout") {
+    if (const Value other = from_other_backend(call, shape, dtype == DType::f64 ? dtype : DType::f32, false, 0, 1))
+      return other;
+  }
   const Words words = random_words(call, shape);
   return unit_interval(call.b, words[0], words[1], dtype);
 }
@@ -85,6 +98,7 @@ Item random_uniform(Call& call) {
   Builder& b = call.b;
   const auto [dtype, shape] = requested_type(call);
   const double low = call.real("low", 0);
+  if (const Value other = from_other_backend(call, shape, dtype, false, low, call.real("high", 1))) return other;
   return cast(b, add(b, mul(b, uniform(call, shape, dtype), call.real("high", 1) - low), low), dtype);
 }
 
@@ -92,6 +106,8 @@ Item random_uniform(Call& call) {
 Item random_normal(Call& call) {
   Builder& b = call.b;
   const auto [dtype, shape] = requested_type(call);
+  if (const Value other = from_other_backend(call, shape, dtype, true, call.real("mean", 0), call.real("scale", 1)))
+    return other;
   const DType real = is_half(dtype) ? DType::f32 : dtype;
   const Words words = random_words(call, shape);
   const Value radius = sqrt(b, mul(b, log(b, sub(b, 1, unit_interval(b, words[0], words[1], real))), -2));

@@ -4,23 +4,20 @@
 #include "api/reference.hpp"
 #include "api/source.hpp"
 #include "compiler/pipeline.hpp"
+#include "ferrule/reflection.hpp"
 #include "graph/text.hpp"
 #include "runtime/kernel_cache.hpp"
 
 namespace ferrule {
-namespace {
-
-Tensor owned_copy(const Tensor& tensor) {
-  Tensor copy(tensor.dtype(), tensor.shape());
-  std::copy_n(static_cast<const std::byte*>(tensor.data()), tensor.bytes(), static_cast<std::byte*>(copy.data()));
-  return copy;
+std::string inspect(const Source& source, Level level, const CompileOptions& options) {
+  if (level == Level::hir) return print(detail::LoadedSource(source, options).import_whole());
+  compiler::Compiler compiler(options);
+  return compiler.inspect(detail::LoadedSource(source, options).import_whole(), level);
 }
 
-}  // namespace
-
-std::string inspect(const Source& source, Level level, const CompileOptions& options) {
-  const ir::Graph graph = detail::LoadedSource(source, options).import_whole();
-  return level == Level::hir ? print(graph) : compiler::Compiler(options).inspect(graph, level);
+std::string run_passes(const Source& source, const Names& passes, const CompileOptions& options) {
+  compiler::Compiler compiler(options);
+  return print(compiler.run_passes(detail::LoadedSource(source, options).import_whole(), passes));
 }
 
 Manifest manifest_of(const Source& source, const CompileOptions& options) {
@@ -42,11 +39,11 @@ std::vector<Tensor> interpret(const Source& source, const Feeds& feeds) {
   std::vector<Tensor> results = executable->run(inputs, states, {});
   results.insert(results.end(), states.begin(), states.end());
   // A result may be one of the source's constants.
-  std::ranges::transform(results, results.begin(), owned_copy);
+  std::ranges::transform(results, results.begin(), copy_of);
   return results;
 }
 
-CacheStats cache_stats(const CompileOptions& options) { return runtime::KernelCache(options.cache_dir()).stats(); }
-void clear_cache(const CompileOptions& options) { runtime::KernelCache(options.cache_dir()).clear(); }
+CacheStats cache_stats(const CompileOptions& options) { return runtime::KernelCache(options).stats(); }
+void clear_cache(const CompileOptions& options) { runtime::KernelCache(options).clear(); }
 
 }  // namespace ferrule

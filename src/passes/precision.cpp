@@ -1,0 +1,119 @@
+#include "passes/precision.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/spelling.hpp"
+#include "ops/primitives.hpp"
+
+namespace ferrule::passes {
+namespace {
+
+using namespace ir;
+using Preset = Policy::Preset;
+
+// Half precision ends near 65504.
+constexpr double largest_narrow = 6e4;
+
+/// Compute, reduction, elementwise and movement. Movement with no type follows its operand.
+std::array<std::optional<DType>, 4> types_in(Preset preset) {
+  using enum DType;
+  switch (preset) {
+    case Preset::always_f16: return {f16, f16, f16, f16};
+    case Preset::auto_mixed: return {f16, f32, f16};
+    case Preset::auto_mixed_bf16: return {bf16, f32, bf16};
+    case Preset::auto_mixed_conservative: return {f16, f32, f32};
+    default: return {f32, f32, f32, f32};
+  }
+}
+
+Precision precision_of(DType dtype, Precision for_f32) {
+  return dtype == DType::f16 ? Precision::f16 : dtype == DType::bf16 ? Precision::bf16 : for_f32;
+}
+
+/// What a value is made from, as far as that bears on whether it survives half precision.
+struct Makeup {
+  bool may_be_huge = false;    ///< A masking constant, such as f32's lowest value, may have flowed into it.
+  bool is_activation = false;  ///< It comes from float inputs or weights, and not only from positions.
+  bool is_statistic = false;   ///< It is still the small result of a reduction, such as a variance.
+};
+
+Makeup makeup_of(const Node& node, const std::vector<Makeup>& before) {
+  const auto number = uniform_value(&node);
+  const auto any = [&](bool Makeup::* fact) {
+    return std::ranges::any_of(node.inputs, [&](Value input) { return before[input->id].*fact; });
+  };
+  const auto is_statistic = [&](Value input) { return !input->uses_inputs || before[input->id].is_statistic; };
+  const bool passes_on = node.is(op::map) || node.is(op::view) || node.is(op::gather) || node.is(op::concat);
+  const bool keeps_size = node.is(op::map) || node.find<Exprs>("inverse") != nullptr;
+  return {(number && std::abs(number->real) > largest_narrow) || (passes_on && any(&Makeup::may_be_huge)),
+          is_float(node.dtype()) &&
+              (node.is(op::input) || node.is(op::gather) || node.is(op::contract) || any(&Makeup::is_activation)),
+          node.is(op::reduce) ||
+              (keeps_size && any(&Makeup::is_statistic) && std::ranges::all_of(node.inputs, is_statistic))};
+}
+
+}  // namespace
+
+StoragePolicy::StoragePolicy(const CompileOptions& options)
+    : policy_(options.policy()), for_f32_(options.precision() == Precision::tf32 ? Precision::tf32 : Precision::f32) {
+  const Preset implied = options.precision() == Precision::f16    ? Preset::auto_mixed
+                         : options.precision() == Precision::bf16 ? Preset::auto_mixed_bf16
+                                                                  : Preset::always_f32;
+  const auto preset = types_in(policy_.preset == Preset::none ? implied : policy_.preset);
+  for (int i = 0;
+       std::optional<DType> * type : {&policy_.compute, &policy_.reduction, &policy_.elementwise, &policy_.movement}) {
+    if (!*type) *type = preset.at(i);
+    ++i;
+  }
+  for (const auto& [kind, dtype] : policy_.ops) check_kinds("policy.ops", {kind});
+}
+
+void StoragePolicy::check_nodes(const Origins& origins) const {
+  const Names names = policy_.nodes.empty() ? Names{} : origins.names();
+  for (const auto& [name, dtype] : policy_.nodes) {
+    if (std::ranges::count(names, name) > 0) continue;
+    fail<OptionError>("option 'policy.nodes' names '{}', which the model lacks. {}", name,
+                      suggestion(name, names, "nodes"));
+  }
+}
+
+Precision StoragePolicy::shared_precision() const {
+  return policy_.ops.empty() && policy_.nodes.empty() ? precision_of(*policy_.compute, for_f32_) : for_f32_;
+}
+
+Precision StoragePolicy::coarsest_precision() const {
+  std::set<std::optional<DType>> used{policy_.compute, policy_.reduction, policy_.elementwise, policy_.movement};
+  for (const auto& [name, dtype] : policy_.ops) used.insert(dtype);
+  for (const auto& [name, dtype] : policy_.nodes) used.insert(dtype);
+  return used.contains(DType::bf16) ? Precision::bf16 : used.contains(DType::f16) ? Precision::f16 : for_f32_;
+}
+
+std::optional<DType> StoragePolicy::chosen_for(const Node& node, std::string_view kind, OpClass op_class) const {
+  if (names_node(node)) return policy_.nodes.at(node.source);
+  if (const auto found = policy_.ops.find(std::string(kind)); found != policy_.ops.end()) return found->second;
+  return std::array{policy_.movement, policy_.elementwise, policy_.reduction, policy_.compute}.at(
+      static_cast<std::size_t>(op_class));
+}
+
+DType StoragePolicy::type_of(const Node& product, std::string_view kind) const {
+  return product.dtype() == DType::f32 ? *chosen_for(product, kind, OpClass::compute) : product.dtype();
+}
+
+std::vector<DType> StoragePolicy::storage_types(const Graph& graph, const Origins& origins) const {
+  std::vector<DType> types;
+  std::vector<Makeup> makeups;
+  for (const Node& node : graph.nodes()) {
+    const Makeup& makeup = makeups.emplace_back(makeup_of(node, makeups));
+    types.push_back(node.dtype());
+    // A scatter accumulates in its buffer.
+    if (node.dtype() != DType::f32 || node.inputs.empty() || !node.uses_inputs || node.is(op::scatter)) continue;
+    if (makeup.may_be_huge || !makeup.is_activation) continue;
+    const OpClass op_class =
+        std::max(origins.class_of(node), makeup.is_statistic ? OpClass::reduction : OpClass::movement);
+    types.back() = chosen_for(node, origins.kind_of(node), op_class).value_or(types[node.input(0)->id]);
+  }
+  return types;
+}
+
+}  // namespace ferrule::passes
