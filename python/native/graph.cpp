@@ -2,7 +2,6 @@
 #include "graph.hpp"
 
 #include <nanobind/operators.h>
-#include <nanobind/stl/function.h>
 
 #include <algorithm>
 #include <functional>
@@ -154,6 +153,14 @@ Value param(Graph& graph, const std::string& name, nb::handle shape_or_array, nb
   return graph.param(name, shape, dtype.is_none() ? DType::f32 : to_dtype(dtype));
 }
 
+Value block(Graph& graph, const std::string& label, const std::string& kind, const nb::callable& build) {
+  return graph.block(label, kind, [&] {
+    const nb::object result = build();
+    if (!nb::isinstance<Value>(result)) throw ModelError(label + ": a block must give one value");
+    return nb::cast<Value>(result);
+  });
+}
+
 }  // namespace
 
 DType to_dtype(nb::handle dtype) {
@@ -185,7 +192,7 @@ void bind_graph(nb::module_& module) {
           "A tensor of fixed shape that lasts from run to run, and starts as zeros.")
       .def("param", param, "name"_a, "shape_or_array"_a, "dtype"_a = nb::none(),
            "A weight that `Model.set_param` can change: either a shape, or a NumPy array to start as.")
-      .def("block", &Graph::block, "label"_a, "kind"_a, "build"_a,
+      .def("block", block, "label"_a, "kind"_a, "build"_a,
            "Groups the nodes that `build()` adds under a label, which starts their names in reports and errors.")
       .def("constant", constant, "array"_a, "dtype"_a = nb::none(), "Copies `numpy.asarray(array, dtype)`.")
       .def(

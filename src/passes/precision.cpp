@@ -56,7 +56,9 @@ Makeup makeup_of(const Node& node, const std::vector<Makeup>& before) {
 }  // namespace
 
 StoragePolicy::StoragePolicy(const CompileOptions& options)
-    : policy_(options.policy()), for_f32_(options.precision() == Precision::tf32 ? Precision::tf32 : Precision::f32) {
+    : policy_(options.policy()),
+      quantizes_(!options.scaled_quant().format.empty() || !options.scaled_quant().lhs_format.empty()),
+      for_f32_(options.precision() == Precision::tf32 ? Precision::tf32 : Precision::f32) {
   const Preset implied = options.precision() == Precision::f16    ? Preset::auto_mixed
                          : options.precision() == Precision::bf16 ? Preset::auto_mixed_bf16
                                                                   : Preset::always_f32;
@@ -109,8 +111,10 @@ std::vector<DType> StoragePolicy::storage_types(const Graph& graph, const Origin
     // A scatter accumulates in its buffer.
     if (node.dtype() != DType::f32 || node.inputs.empty() || !node.uses_inputs || node.is(op::scatter)) continue;
     if (makeup.may_be_huge || !makeup.is_activation) continue;
-    const OpClass op_class =
-        std::max(origins.class_of(node), makeup.is_statistic ? OpClass::reduction : OpClass::movement);
+    // Sums of codes are far larger than the result that they stand for, and scales far smaller.
+    const bool multiplies_bytes = node.is(op::contract) && node.input(0)->dtype() != DType::f32;
+    if (multiplies_bytes || (quantizes_ && origins.class_of(node) == OpClass::compute)) continue;
+    const OpClass op_class = makeup.is_statistic ? OpClass::reduction : origins.class_of(node);
     types.back() = chosen_for(node, origins.kind_of(node), op_class).value_or(types[node.input(0)->id]);
   }
   return types;

@@ -27,6 +27,7 @@ class StoragePolicy {
   std::optional<DType> chosen_for(const ir::Node& node, std::string_view kind, OpClass op_class) const;
 
   Policy policy_;
+  bool quantizes_;
   Precision for_f32_;
 };
 

@@ -1,4 +1,6 @@
 // x w  ->  (decode(x / s) decode(w / t)) s t, with scales that follow from the operands in each run.
+#include <cmath>
+
 #include "base/scaled_format.hpp"
 #include "passes/passes.hpp"
 
@@ -10,6 +12,8 @@ using Layout = ScaledQuant::Layout;
 
 constexpr Int mx_block = 32;
 constexpr Int nvfp4_block = 16;
+// Above the largest int8 and f8e4m3, whose codes go to matrix instructions as they are.
+constexpr double most_unscaled = 512;
 constexpr int f32_mantissa_bits = 23;
 constexpr int f32_bias = 127;
 
@@ -53,6 +57,12 @@ struct Quantized {
   Value scale;
 };
 
+/// Moves a power of two into the scale, so that values up to `largest` fit half precision, and their products f32.
+Quantized with_headroom(Builder& b, Value values, Value scale, double largest) {
+  const double factor = std::exp2(std::ceil(std::log2(largest / most_unscaled)));
+  return factor <= 1 ? Quantized{values, scale} : Quantized{mul(b, values, 1 / factor), mul(b, scale, factor)};
+}
+
 Quantized in_blocks(Builder& b, Value x, const ScaledFormat& format, Layout layout) {
   const Int size = layout == Layout::mx ? mx_block : nvfp4_block;
   const Expr count = sym::ceil_div(x->extent(-1), size);
@@ -61,18 +71,20 @@ Quantized in_blocks(Builder& b, Value x, const ScaledFormat& format, Layout layo
   const Value blocks = reshape(b, padded, joined(rows, {count, size}));
   Value scales = scale_for(b, blocks, {-1}, format.largest);
   Value whole = full(b, Shape(x->rank(), 1), 1, DType::f32);
+  double largest = 1;
   if (layout == Layout::mx) {
     const Value rounded_up = power_of_two(b, exponent_field(b, scales, (1 << f32_mantissa_bits) - 1));
     scales = where(b, less(b, 0x1p-127, scales), rounded_up, scales);
   } else {
     const ScaledFormat scale_format = *scaled_format_named("f8e4m3");
-    whole = scale_for(b, x, every_axis(x), format.largest * scale_format.largest);
+    largest = format.largest * scale_format.largest;
+    whole = scale_for(b, x, every_axis(x), largest);
     scales = rounded(b, div(b, scales, whole), scale_format);
   }
   // A block whose scale rounds to zero is all zeros.
   const Value divisors = where(b, equal(b, scales, 0), 1, mul(b, scales, whole));
   const Value values = mul(b, rounded(b, div(b, blocks, divisors), format), scales);
-  return {slice(b, reshape(b, values, padded->shape()), -1, 0, x->extent(-1)), whole};
+  return with_headroom(b, slice(b, reshape(b, values, padded->shape()), -1, 0, x->extent(-1)), whole, largest);
 }
 
 Quantized quantized(Builder& b, Value x, const std::string& format_name, Layout layout) {
@@ -81,10 +93,10 @@ Quantized quantized(Builder& b, Value x, const std::string& format_name, Layout 
   if (layout == Layout::mx || layout == Layout::nvfp4) return in_blocks(b, x, format, layout);
   const Value scale = scale_for(b, x, layout == Layout::per_row ? Ints{-1} : every_axis(x), format.largest);
   const Value scaled = div(b, x, scale);
-  if (!format.dtype) return {rounded(b, scaled, format), scale};
+  if (!format.dtype) return with_headroom(b, rounded(b, scaled, format), scale, format.largest);
   const Value in_range =
       is_float(*format.dtype) ? clamp(b, scaled, -format.largest, format.largest) : rounded(b, scaled, format);
-  return {cast(b, cast(b, in_range, *format.dtype), DType::f32), scale};
+  return with_headroom(b, cast(b, cast(b, in_range, *format.dtype), DType::f32), scale, format.largest);
 }
 
 }  // namespace
@@ -99,7 +111,7 @@ Graph quantize_products(const Graph& graph, const ScaledQuant& how) {
     const Quantized rhs =
         quantized(b, move_axis(b, inputs[1], 0, 1), how.rhs_format.empty() ? how.format : how.rhs_format, how.layout);
     const Value product = contract(b, lhs.values, move_axis(b, rhs.values, 0, 1), 0, 1);
-    return cast(b, mul(b, mul(b, product, lhs.scale), squeeze(b, rhs.scale, -1)), old.dtype());
+    return cast(b, mul(b, product, mul(b, lhs.scale, squeeze(b, rhs.scale, -1))), old.dtype());
   });
 }
 

@@ -115,6 +115,21 @@ void expect_close(const std::vector<Tensor>& actual, const std::vector<Tensor>& 
   }
 }
 
+/// Half are the defaults. None may change a result.
+CompileOptions random_options(Dice& dice) {
+  CompileOptions options = CompileOptions().cache_dir("");
+  for (Int count = dice.one_in(2) ? 0 : 3; count > 0; --count) {
+    options.apply_json(dice.among<const char*>(
+        {R"({"optimize": false})", R"({"optimize": "cleanup"})", R"({"constant_folding": false})",
+         R"({"transpose_propagate": "down"})", R"({"reshape_propagate": "down"})", R"({"fusion_target": "cuda"})",
+         R"({"fusion_opts": {"skip_fusion": true}})", R"({"fusion_opts": {"max_steps": 2, "max_inputs": 2}})",
+         R"({"fusion_opts": {"elementwise_regions": false, "batch_regions": false}})",
+         R"({"kernel_dispatch": "force_common"})", R"({"arena_alignment": 8})", R"({"donated_args": ["x", "y"]})",
+         R"({"opt_level": 0})"}));
+  }
+  return options;
+}
+
 constexpr unsigned graphs_per_test = 50;
 
 class RandomGraphs : public testing::TestWithParam<unsigned> {};
@@ -122,13 +137,16 @@ class RandomGraphs : public testing::TestWithParam<unsigned> {};
 TEST_P(RandomGraphs, CompiledCodeMatchesTheInterpreter) {
   for (unsigned seed = GetParam(); seed < GetParam() + graphs_per_test && !HasFailure(); ++seed) {
     const Graph graph = GraphMaker(seed).make();
-    SCOPED_TRACE(fmt::format("seed {}\n{}", seed, print(graph)));
-    const auto executable = compiler::Compiler(CompileOptions().cache_dir("")).compile(graph);
-    Dice dice(seed);
+    Dice dice(~seed);
+    const CompileOptions options = random_options(dice);
+    SCOPED_TRACE(fmt::format("seed {}\n{}{}", seed, print(graph), options.to_json()));
+    const auto executable = compiler::Compiler(options).compile(graph);
     for (const Int n : {5, 0, 1, 19}) {
       SCOPED_TRACE(fmt::format("n = {}", n));
       const std::vector<Tensor> inputs = inputs_for(graph, n, dice);
-      expect_close(executable->run(inputs, {}, {}), interpret(graph, inputs));
+      std::vector<Tensor> donated;
+      std::ranges::transform(inputs, std::back_inserter(donated), copy_of);
+      expect_close(executable->run(donated, {}, {}), interpret(graph, inputs));
     }
   }
 }
@@ -144,7 +162,7 @@ TEST_P(RandomGraphs, TextRoundTrips) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Seeds, RandomGraphs, testing::Range(0U, 4 * graphs_per_test, graphs_per_test));
+INSTANTIATE_TEST_SUITE_P(Seeds, RandomGraphs, testing::Range(0U, 8 * graphs_per_test, graphs_per_test));
 
 }  // namespace
 }  // namespace ferrule::ir

@@ -261,5 +261,7 @@ def test_mistakes_name_the_block():
     x, matrix = graph.input("x", [2, 4]), graph.param("w", [5, 5])
     with pytest.raises(ferrule.ModelError, match=r"mlp/matmul: cannot multiply f32\[2, 4\]"):
         nn.swiglu(x, matrix, matrix, matrix, label="mlp")
+    with pytest.raises(ferrule.ModelError, match="mine: a block must give one value"):
+        graph.block("mine", "custom", lambda: 3)
     with pytest.raises(ferrule.ModelError, match=r"missing or unknown weights: attention_norm"):
         nn.llama_block(x, {}, nn.Decoder(2))

@@ -181,6 +181,17 @@ def test_scaled_quant(name, layout, device):
     assert np.isnan(model(x)["y"][1, 1]).all()
 
 
+@pytest.mark.parametrize("layout", ["per_tensor", "per_row", "mx", "nvfp4"])
+@pytest.mark.parametrize("name", ["f8e4m3", "f8e5m2", "int8", "f8e7m0"])
+def test_codes_and_scales_survive_half_precision(name, layout, device):
+    """The norm makes the compiler store the product of the codes before its scales are applied."""
+    x, w = normal(4, 64) * 1e-2, normal(64, 32, seed=1)
+    graph = graph_of(lambda x: ops.rms_norm(x @ x.graph.constant(w), 0), x=x.shape)
+    model = ferrule.compile(graph, device=device, precision="f16", scaled_quant={"format": name, "layout": layout})
+    product = fake_quantized(x, name, layout) @ fake_quantized(w.T, name, layout).T
+    assert_close(model(x), {"y": product / np.sqrt((product**2).mean(-1, keepdims=True))}, 1e-2)
+
+
 @pytest.mark.parametrize(("name", "instruction"), [("f8e4m3", "f32.e4m3.e4m3"), ("int8", "s32.u8.s8")])
 @pytest.mark.parametrize("layout", ["per_tensor", "per_row"])
 def test_byte_formats_reach_the_matrix_instructions(name, instruction, layout):
