@@ -33,7 +33,7 @@ def milliseconds(launch: Callable[[], object], repeats: int = 10) -> float:
         end.record()
         end.synchronize()
         times.append(start.elapsed_time(end) / repeats)
-    return statistics.median(times[1:])
+    return float(statistics.median(times[1:]))
 
 
 def check(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> float:
@@ -45,7 +45,7 @@ def check(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> flo
 
 def bandwidth() -> None:
     functional = torch.nn.functional
-    kernels = {
+    kernels: dict[str, tuple[Callable[..., ferrule.Value], Callable[..., torch.Tensor]]] = {
         "elementwise": (lambda x: ops.silu(x * 1.5 + 2) * x - 1, lambda x: functional.silu(x * 1.5 + 2) * x - 1),
         "softmax": (ops.softmax, lambda x: x.softmax(-1)),
         "layer norm": (ops.layer_norm, lambda x: functional.layer_norm(x, x.shape[-1:])),
@@ -73,9 +73,9 @@ def products() -> None:
     table = Table(f"{SIDE} cubed", "rel. L2", "product ms", "TFLOP/s", "other kernels ms")
     cublas = milliseconds(lambda: x @ weights)
     table.row("PyTorch f16", "", f"{cublas:.3f}", f"{2 * SIDE**3 / cublas / 1e9:.0f}", "")
-    f8 = {"scaled_quant": {"format": "f8e4m3", "layout": "per_tensor"}}
-    for label, options, tolerance in (("f16", {}, 1e-3), ("f8e4m3", f8, 5e-2)):
-        model = ferrule.compile(graph, device="cuda", precision="f16", effort=2, **options)
+    f8 = {"format": "f8e4m3", "layout": "per_tensor"}
+    for label, quantization, tolerance in (("f16", None, 1e-3), ("f8e4m3", f8, 5e-2)):
+        model = ferrule.compile(graph, device="cuda", precision="f16", effort=2, scaled_quant=quantization)
         error = check(torch.from_dlpack(model(x)["y"]), x @ weights, tolerance)
         profile = model.profile({"x": x})
         ours = 1e3 * sum(row.seconds for row in profile if row.kernel.kind == "contract")

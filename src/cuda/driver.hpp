@@ -1,4 +1,5 @@
-// The part of the CUDA driver API that Ferrule calls. Its handles are opaque pointers here, so no CUDA header is needed.
+// The part of the CUDA driver API that Ferrule calls. Its handles are opaque pointers here, so no CUDA header is
+// needed.
 #pragma once
 
 #include <array>
@@ -94,7 +95,8 @@ struct Driver {
   Checked<float*, Handle, Handle> milliseconds_between{library, "cuEventElapsedTime"};
 
   Checked<Handle, int> begin_capture{library, "cuStreamBeginCapture_v2"};
-  Checked<Handle, int*, std::uint64_t*, Handle*, const Handle**, const void**, std::size_t*> capture_state{library, "cuStreamGetCaptureInfo_v3"};
+  Checked<Handle, int*, std::uint64_t*, Handle*, const Handle**, const void**, std::size_t*> capture_state{
+      library, "cuStreamGetCaptureInfo_v3"};
   Checked<Handle, Handle*> end_capture{library, "cuStreamEndCapture"};
   Checked<Handle*, Handle, unsigned long long> instantiate{library, "cuGraphInstantiateWithFlags"};
   Checked<Handle, Handle, const KernelNode*> update_node{library, "cuGraphExecKernelNodeSetParams_v2"};

@@ -25,7 +25,8 @@ void Code::add(const std::string& line) {
 BodyPrinter BodyPrinter::with(Expr coordinate, const std::string& name, bool is_narrow) const {
   BodyPrinter copy = *this;
   if (coordinate.atom()) {
-    copy.coordinates_[coordinate.atom()] = {is_narrow || !fits_int(coordinate) ? name : fmt::format("int({})", name), is_narrow || fits_int(coordinate)};
+    copy.coordinates_[coordinate.atom()] = {is_narrow || !fits_int(coordinate) ? name : fmt::format("int({})", name),
+                                            is_narrow || fits_int(coordinate)};
   }
   return copy;
 }
@@ -46,7 +47,9 @@ BodyPrinter::Index BodyPrinter::atom(const sym::Atom& atom) {
       result = {fmt::format("{}(i64({}), i64({}))", function, result.text, next.text), false};
     } else if (operand.constant() && sym::known_nonnegative(atom.operands.front())) {
       const bool is_narrow = result.is_narrow && next.is_narrow;
-      result = {fmt::format("{}({}({}) {} {})", is_narrow ? "int" : "i64", is_narrow ? "u32" : "u64", result.text, is_mod ? '%' : '/', next.text), is_narrow};
+      result = {fmt::format("{}({}({}) {} {})", is_narrow ? "int" : "i64", is_narrow ? "u32" : "u64", result.text,
+                            is_mod ? '%' : '/', next.text),
+                is_narrow};
     } else {
       result = {fmt::format("{}({}, {})", is_mod ? "modulo" : "quotient", result.text, next.text), false};
     }
@@ -57,7 +60,8 @@ BodyPrinter::Index BodyPrinter::atom(const sym::Atom& atom) {
 
 BodyPrinter::Index BodyPrinter::sum(Expr e) {
   if (e.atom()) return atom(*e.atom());
-  if (const auto number = e.constant()) return {fits_int(e) ? std::to_string(*number) : literal({.integer = *number}, DType::i64), fits_int(e)};
+  if (const auto number = e.constant())
+    return {fits_int(e) ? std::to_string(*number) : literal({.integer = *number}, DType::i64), fits_int(e)};
   std::vector<std::string> wide;
   std::vector<std::string> narrow;
   Expr narrow_sum = 0;
@@ -127,7 +131,9 @@ std::string BodyPrinter::load(int id) {
   } else {
     element = fmt::format("widen(b{}[{}])", access.buffer, index(access.offset));
   }
-  return define(id, access.guards.empty() ? element : fmt::format("{} ? {} : {}", exists, element, literal(instruction.number, instruction.dtype)));
+  return define(id, access.guards.empty()
+                        ? element
+                        : fmt::format("{} ? {} : {}", exists, element, literal(instruction.number, instruction.dtype)));
 }
 
 std::string BodyPrinter::value(int id) {
@@ -140,9 +146,11 @@ std::string BodyPrinter::value(int id) {
     case Kind::index: return values_[id] = define(id, index(instruction.access.offset));
     case Kind::load: return values_[id] = load(id);
     case Kind::check:
-      return values_[id] = define(id, fmt::format("checked({}, {}, error, first_site + {})", operands[0], index(instruction.access.offset), instruction.site));
+      return values_[id] = define(id, fmt::format("checked({}, {}, error, first_site + {})", operands[0],
+                                                  index(instruction.access.offset), instruction.site));
     case Kind::scalar:
-      return values_[id] = define(id, operation(instruction.op, body_.kernel.body[instruction.operands.back()].dtype, instruction.dtype, operands));
+      return values_[id] = define(id, operation(instruction.op, body_.kernel.body[instruction.operands.back()].dtype,
+                                                instruction.dtype, operands));
     default: internal_error("the schedule has not provided a value");
   }
 }
@@ -159,7 +167,8 @@ void BodyPrinter::store(const std::string& result) {
   const auto& [access, stored_value, condition, combine] = body_.kernel.store;
   const std::string only_if = condition ? fmt::format("if ({}) ", value(*condition)) : "";
   if (is_packed(access) && !(condition && body_.varies[*condition])) {
-    return code_.line("{}store_pack(b{} + {}, {});", only_if, access.buffer, index(body_.first_lane(access.offset)), result);
+    return code_.line("{}store_pack(b{} + {}, {});", only_if, access.buffer, index(body_.first_lane(access.offset)),
+                      result);
   }
   const std::string element = fmt::format("b{}[{}]", access.buffer, index(access.offset));
   if (!combine) return each_lane(fmt::format("{}{} = {}.at[lane];", only_if, element, result));
@@ -171,7 +180,8 @@ void BodyPrinter::store(const std::string& result) {
 int lanes_for(const lir::Kernel& kernel, std::optional<int> axis) {
   if (!axis) return 1;
   std::size_t narrowest = 8;
-  for (const lir::Access& access : accesses_of(kernel)) narrowest = std::min(narrowest, size_of(kernel.buffers[access.buffer]));
+  for (const lir::Access& access : accesses_of(kernel))
+    narrowest = std::min(narrowest, size_of(kernel.buffers[access.buffer]));
   int lanes = std::min(16 / static_cast<int>(narrowest), 8);
   while (kernel.extents[*axis].divisor() % lanes != 0) lanes /= 2;
   return lanes;
@@ -187,9 +197,11 @@ void open_problem(Code& code, const lir::Kernel& kernel, int lanes) {
   code.line("using Result = Pack<{}, lanes>;", memory_type(kernel.buffers[kernel.store.access.buffer]));
 }
 
-void close_problem(Code& code, const lir::Kernel& kernel, int threads, int blocks_per_core, const std::string& statement) {
+void close_problem(Code& code, const lir::Kernel& kernel, int threads, int blocks_per_core,
+                   const std::string& statement) {
   code.add("};");
-  code.line("extern \"C\" __global__ void __launch_bounds__({}, {}) kernel(const Problem problem) {{", threads, blocks_per_core);
+  code.line("extern \"C\" __global__ void __launch_bounds__({}, {}) kernel(const Problem problem) {{", threads,
+            blocks_per_core);
   for (std::size_t i = 0; i < kernel.buffers.size(); ++i) {
     const Int bytes = kernel.constant_bytes[i];
     if (bytes > 0 && bytes <= max_prefetched_bytes) code.line("prefetch_small(problem.b{}, {});", i, bytes);

@@ -13,8 +13,10 @@ class Imported;
 template <class Result, class... Args>
 class Imported<Result(Args...)> {
  public:
-  Imported(void* library, const char* name) : name(name), function_(reinterpret_cast<Result (*)(Args...)>(dlsym(library, name))) {
-    if (!function_) fail<DeviceError>("the installed CUDA is too old: it lacks {}. Ferrule needs CUDA 12.3 or newer", name);
+  Imported(void* library, const char* name)
+      : name(name), function_(reinterpret_cast<Result (*)(Args...)>(dlsym(library, name))) {
+    if (!function_)
+      fail<DeviceError>("the installed CUDA is too old: it lacks {}. Ferrule needs CUDA 12.3 or newer", name);
   }
   Result operator()(Args... args) const { return function_(args...); }
 

@@ -17,12 +17,18 @@ using Matrix = std::vector<std::vector<double>>;
 
 Matrix input_matrix(Int tile) {
   if (tile == 2) return {{1, 0, -1, 0}, {0, 1, 1, 0}, {0, -1, 1, 0}, {0, 1, 0, -1}};
-  return {{4, 0, -5, 0, 1, 0}, {0, -4, -4, 1, 1, 0}, {0, 4, -4, -1, 1, 0}, {0, -2, -1, 2, 1, 0}, {0, 2, -1, -2, 1, 0}, {0, 4, 0, -5, 0, 1}};
+  return {{4, 0, -5, 0, 1, 0},  {0, -4, -4, 1, 1, 0}, {0, 4, -4, -1, 1, 0},
+          {0, -2, -1, 2, 1, 0}, {0, 2, -1, -2, 1, 0}, {0, 4, 0, -5, 0, 1}};
 }
 
 Matrix kernel_matrix(Int tile) {
   if (tile == 2) return {{1, 0, 0}, {0.5, 0.5, 0.5}, {0.5, -0.5, 0.5}, {0, 0, 1}};
-  return {{1.0 / 4, 0, 0}, {-1.0 / 6, -1.0 / 6, -1.0 / 6}, {-1.0 / 6, 1.0 / 6, -1.0 / 6}, {1.0 / 24, 1.0 / 12, 1.0 / 6}, {1.0 / 24, -1.0 / 12, 1.0 / 6}, {0, 0, 1}};
+  return {{1.0 / 4, 0, 0},
+          {-1.0 / 6, -1.0 / 6, -1.0 / 6},
+          {-1.0 / 6, 1.0 / 6, -1.0 / 6},
+          {1.0 / 24, 1.0 / 12, 1.0 / 6},
+          {1.0 / 24, -1.0 / 12, 1.0 / 6},
+          {0, 0, 1}};
 }
 
 Matrix output_matrix(Int tile) {
@@ -45,7 +51,9 @@ Value sandwiched(Builder& b, const Matrix& matrix, Value x, int axis) {
   const Exprs position = coordinates_of(shape);
   Exprs read = part(position, 0, x->rank());
   std::copy(position.end() - 2, position.end(), read.begin() + axis);
-  const Value weights = view(b, constant(b, factors), {.shape = shape, .index = {position[axis], position[axis + 1], read[axis], read[axis + 1]}});
+  const Value weights =
+      view(b, constant(b, factors),
+           {.shape = shape, .index = {position[axis], position[axis + 1], read[axis], read[axis + 1]}});
   return reduce(b, Scalar::add, mul(b, view(b, x, {.shape = shape, .index = read}), weights), {-2, -1});
 }
 
@@ -55,8 +63,10 @@ Type infer_winograd(const Node& node) {
   const Value kernels = node.input(1);
   const auto& size = node.get<Exprs>("size");
   const auto fits = [&](Int side) {
-    return kernels->rank() == 4 && size.size() == 2 && part(kernels->shape(), 0, 2) == Shape{side, side} && tiles->rank() == 6 &&
-           part(tiles->shape(), 1, 6) == Shape{sym::ceil_div(size[0], side - 2), sym::ceil_div(size[1], side - 2), side, side, kernels->extent(2)};
+    return kernels->rank() == 4 && size.size() == 2 && part(kernels->shape(), 0, 2) == Shape{side, side} &&
+           tiles->rank() == 6 &&
+           part(tiles->shape(), 1, 6) == Shape{sym::ceil_div(size[0], side - 2), sym::ceil_div(size[1], side - 2), side,
+                                               side, kernels->extent(2)};
   };
   if ((!fits(4) && !fits(6)) || tiles->dtype() != DType::f32 || kernels->dtype() != DType::f32) {
     fail("winograd cannot combine {} and {}", to_string(tiles->type), to_string(kernels->type));
@@ -71,7 +81,8 @@ Value decompose_winograd(Builder& b, const Node& node) {
   const Exprs at = coordinates_of(node.shape());
   return view(b, results,
               {.shape = node.shape(),
-               .index = {sym::mod(at[1], tile), sym::mod(at[2], tile), at[0], sym::floor_div(at[1], tile), sym::floor_div(at[2], tile), at[3]}});
+               .index = {sym::mod(at[1], tile), sym::mod(at[2], tile), at[0], sym::floor_div(at[1], tile),
+                         sym::floor_div(at[2], tile), at[3]}});
 }
 
 }  // namespace
@@ -81,7 +92,8 @@ const Op op::winograd{"winograd", infer_winograd, decompose_winograd};
 Value winograd_conv(Builder& b, const Node& conv, Value x, Value weights, Int tile) {
   const Exprs size = part(conv.shape(), 2, 4);
   const auto& before = conv.get<Exprs>("before");
-  View tiles{.shape = {x->extent(0), sym::ceil_div(size[0], tile), sym::ceil_div(size[1], tile), tile + 2, tile + 2, x->extent(1)}};
+  View tiles{.shape = {x->extent(0), sym::ceil_div(size[0], tile), sym::ceil_div(size[1], tile), tile + 2, tile + 2,
+                       x->extent(1)}};
   const Exprs at = coordinates_of(tiles.shape);
   tiles.index = {at[0], at[5]};
   for (const int i : {0, 1}) {

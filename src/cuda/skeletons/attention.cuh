@@ -25,7 +25,8 @@ struct RowTile {
     UNROLLED for (int i = 0; i < steps; ++i) {
       const int row = (i * attention_threads + threadIdx.x) / (2 * steps);
       const int column = (i * attention_threads + threadIdx.x) % (2 * steps) * 8;
-      copy_async(to + row * stride + column * 2, row_at(min(first + row, count - 1)) + column, first + row < count && column < Width);
+      copy_async(to + row * stride + column * 2, row_at(min(first + row, count - 1)) + column,
+                 first + row < count && column < Width);
     }
   }
 };
@@ -38,7 +39,9 @@ DEVICE void attention(const P& p) {
   const typename P::Element type{};
   extern __shared__ __align__(1024) u8 shared[];
   const u32 queries = shared_address(shared);
-  const auto stage_of = [&](int first_key) { return queries + Keys::bytes + first_key / block_rows % 2 * (Keys::bytes + Values::bytes); };
+  const auto stage_of = [&](int first_key) {
+    return queries + Keys::bytes + first_key / block_rows % 2 * (Keys::bytes + Values::bytes);
+  };
 
   const u32 blocks = (p.queries() + block_rows - 1) / block_rows;
   const int head = blockIdx.x / blocks;
@@ -72,7 +75,8 @@ DEVICE void attention(const P& p) {
       u32 a[4], b[4];
       load_matrices(a, queries + (warp_row + lane % 16) * Keys::stride + step * 32 + lane / 16 * 16);
       UNROLLED for (int pair = 0; pair < block_rows / 16; ++pair) {
-        load_matrices(b, stage_of(first) + (pair * 16 + lane / 16 * 8 + lane % 8) * Keys::stride + step * 32 + lane / 8 % 2 * 16);
+        load_matrices(
+            b, stage_of(first) + (pair * 16 + lane / 16 * 8 + lane % 8) * Keys::stride + step * 32 + lane / 8 % 2 * 16);
         multiply_16x8(type, scores + 8 * pair, a, b[0], b[1]);
         multiply_16x8(type, scores + 8 * pair + 4, a, b[2], b[3]);
       }
@@ -94,14 +98,17 @@ DEVICE void attention(const P& p) {
       peak[row] = new_peak[row];
       total[row] *= rescale[row];
     }
-    UNROLLED for (int i = 0; i < block_rows / 2; ++i) total[i / 2 % 2] += scores[i] = __expf(scores[i] - shift[i / 2 % 2]);
+    UNROLLED for (int i = 0; i < block_rows / 2; ++i) total[i / 2 % 2] += scores[i] =
+        __expf(scores[i] - shift[i / 2 % 2]);
     UNROLLED for (int i = 0; i < Values::steps * 8; ++i) result[i] *= rescale[i / 2 % 2];
 
     UNROLLED for (int step = 0; step < block_rows / 16; ++step) {
       u32 a[4], b[4];
-      UNROLLED for (int i = 0; i < 4; ++i) a[i] = pack_pair(type, scores[8 * step + 2 * i], scores[8 * step + 2 * i + 1]);
+      UNROLLED for (int i = 0; i < 4; ++i) a[i] =
+          pack_pair(type, scores[8 * step + 2 * i], scores[8 * step + 2 * i + 1]);
       UNROLLED for (int pair = 0; pair < Values::steps; ++pair) {
-        load_matrices_transposed(b, stage_of(first) + Keys::bytes + (step * 16 + lane % 16) * Values::stride + pair * 32 + lane / 16 * 16);
+        load_matrices_transposed(
+            b, stage_of(first) + Keys::bytes + (step * 16 + lane % 16) * Values::stride + pair * 32 + lane / 16 * 16);
         multiply_16x8(type, result + 8 * pair, a, b[0], b[1]);
         multiply_16x8(type, result + 8 * pair + 4, a, b[2], b[3]);
       }
@@ -116,7 +123,8 @@ DEVICE void attention(const P& p) {
     const f32 scale = 1 / sum;
     if (mine[row] >= p.queries()) continue;
     UNROLLED for (int i = 0; i < P::value_width / 8; ++i) {
-      const f32 pair[2] = {is_zero ? 0 : result[4 * i + 2 * row] * scale, is_zero ? 0 : result[4 * i + 2 * row + 1] * scale};
+      const f32 pair[2] = {is_zero ? 0 : result[4 * i + 2 * row] * scale,
+                           is_zero ? 0 : result[4 * i + 2 * row + 1] * scale};
       const int group = i * 4 + lane % 4;
       p.store(head, mine[row], group, pair, p.compute(head, mine[row], group, pair));
     }
