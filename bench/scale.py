@@ -38,7 +38,8 @@ def weights(gigabytes: float) -> bool:
     random = np.random.default_rng(0)
     matrix = random.standard_normal((width, width), dtype=np.float32) / width**0.5
     expected = x = random.standard_normal((2, width), dtype=np.float32)
-    nodes, tensors = [], []
+    nodes: list[onnx.NodeProto] = []
+    tensors = []
     with tempfile.TemporaryDirectory() as folder:
         with (Path(folder) / "weights.bin").open("wb") as file:
             while file.tell() < gigabytes * 1e9:
@@ -76,7 +77,7 @@ def long_model(count: int) -> onnx.ModelProto:
 
     def add(op: str, *inputs: str) -> str:
         nodes.append(helper.make_node(op, inputs, [f"y{len(nodes)}"]))
-        return nodes[-1].output[0]
+        return str(nodes[-1].output[0])
 
     def weight(*shape: int) -> str:
         tensors.append(numpy_helper.from_array(random.standard_normal(shape, np.float32) / 4, f"w{len(tensors)}"))

@@ -12,7 +12,7 @@ import ferrule
 from node_cases import load_cases
 from support import CUDA
 
-LEAST_PASSED = 2100
+LEAST_PASSED = 2112
 # NVRTC takes a while for each kernel, so only every so many cases are compiled without a GPU.
 CUDA_STRIDE = 41
 
