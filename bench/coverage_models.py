@@ -155,7 +155,7 @@ MODELS = {
         kokoro_phonemes,
         ((0,), (1,), (2,)),
         hub_file=(KOKORO, "onnx/model.onnx"),
-        # A phase that grows to 10^5 radians, and the angles of spectral bins that hold only rounding noise.
+        # A phase that grows without bound, and the angles of spectral bins that hold only rounding noise.
         chaotic_nodes=r".*/(l_sin_gen/Sin|generator/Transpose_3)",
     ),
     "minilm-quantized": Model(

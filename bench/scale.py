@@ -134,14 +134,14 @@ def refusals() -> bool:
     are_prompt = True
     for name, model in absurd_models():
         content = model.SerializeToString()
-        start = time.perf_counter()
+        start = time.process_time()
         try:
             ferrule.compile(content)
             reason, are_prompt = "NOT REFUSED", False
         except ferrule.ModelError as error:
             reason = str(error).splitlines()[-1].strip()
-        seconds = time.perf_counter() - start
-        print(f"{name}: {seconds:.3f} s, {reason}")
+        seconds = time.process_time() - start
+        print(f"{name}: {seconds:.3f} s of processor time, {reason}")
         are_prompt &= seconds < 1
     return are_prompt
 
