@@ -85,6 +85,9 @@ class FERRULE_API Graph {
   /// Gives `state` its value for the next run.
   void update(const Value& state, const Value& value);
   void output(const std::string& name, const Value& value);
+  /// A tensor that is defined element by element: `body` is given an i64 index for each axis, and reads with
+  /// `element_at`. It runs as a kernel of its own, unless `raise_kernels` is set.
+  Value kernel(const std::vector<Dim>& shape, const std::function<Value(const std::vector<Value>&)>& body);
   /// Groups the nodes that `build` adds under a label, which starts their names in reports and errors.
   Value block(const std::string& label, const std::string& kind, const std::function<Value()>& build);
 

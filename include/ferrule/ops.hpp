@@ -78,6 +78,8 @@ FERRULE_API Value repeat(const Value& x, std::int64_t count, std::int64_t axis);
 FERRULE_API Value concat(const std::vector<Value>& pieces, std::int64_t axis);
 /// As `numpy.take`. An index out of range fails the run.
 FERRULE_API Value gather(const Value& data, const Value& indices, std::int64_t axis = 0);
+/// One element for each position, as NumPy's `x[i, j]` with arrays. An index out of range fails the run.
+FERRULE_API Value element_at(const Value& x, const std::vector<Value>& position);
 /// `data` with `values` written along `axis` from `position`, an integer tensor with one element. Writing past the end
 /// fails the run. Where the result becomes the next value of the state `data`, it is written in place.
 FERRULE_API Value update_slice(const Value& data, const Value& values, const Value& position, std::int64_t axis);

@@ -65,7 +65,7 @@ struct FusionOptions {
   int max_inputs = 0;               ///< Tensors that one kernel reads. 0 is no limit.
 };
 
-/// Presets or optional passes. Empty turns them all off.
+/// Passes by name, or a preset such as "all". Empty turns them all off.
 struct Passes {
   Names names;
 };

@@ -153,11 +153,18 @@ Value param(Graph& graph, const std::string& name, nb::handle shape_or_array, nb
   return graph.param(name, shape, dtype.is_none() ? DType::f32 : to_dtype(dtype));
 }
 
+Value one_value(const nb::object& result, const std::string& giver) {
+  if (!nb::isinstance<Value>(result)) throw ModelError(giver + " must give one value");
+  return nb::cast<Value>(result);
+}
+
 Value block(Graph& graph, const std::string& label, const std::string& kind, const nb::callable& build) {
-  return graph.block(label, kind, [&] {
-    const nb::object result = build();
-    if (!nb::isinstance<Value>(result)) throw ModelError(label + ": a block must give one value");
-    return nb::cast<Value>(result);
+  return graph.block(label, kind, [&] { return one_value(build(), label + ": a block"); });
+}
+
+Value kernel(Graph& graph, const std::vector<Dim>& shape, const nb::callable& body) {
+  return graph.kernel(shape, [&](const std::vector<Value>& position) {
+    return one_value(body(*nb::cast(position, nb::rv_policy::copy)), "a kernel's body");
   });
 }
 
@@ -192,6 +199,8 @@ void bind_graph(nb::module_& module) {
           "A tensor of fixed shape that lasts from run to run, and starts as zeros.")
       .def("param", param, "name"_a, "shape_or_array"_a, "dtype"_a = nb::none(),
            "A weight that `Model.set_param` can change: either a shape, or a NumPy array to start as.")
+      .def("kernel", kernel, "shape"_a, "body"_a,
+           "The tensor whose elements are `body(i, j, ...)`, which reads with `ops.element_at`.")
       .def("block", block, "label"_a, "kind"_a, "build"_a,
            "Groups the nodes that `build()` adds under a label, which starts their names in reports and errors.")
       .def("constant", constant, "array"_a, "dtype"_a = nb::none(), "Copies `numpy.asarray(array, dtype)`.")

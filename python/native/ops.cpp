@@ -46,6 +46,7 @@ void bind_movement(nb::module_& module) {
   module.def("concat", concat, "pieces"_a, "axis"_a);
   module.def("gather", gather, "data"_a, "indices"_a, "axis"_a = 0,
              "As `numpy.take`. An index out of range fails the run.");
+  module.def("element_at", element_at, "x"_a, "position"_a, "As NumPy's `x[i, j]` with arrays of indices.");
   module.def("update_slice", update_slice, "data"_a, "values"_a, "position"_a, "axis"_a,
              "`data` with `values` written along `axis` from `position`, an integer tensor with one element.");
 }

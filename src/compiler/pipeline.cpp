@@ -54,7 +54,9 @@ std::vector<Compiler::Pass> Compiler::model_passes() {
 std::vector<Compiler::Pass> Compiler::stretch_passes() {
   using enum Pass::Role;
   using ir::Graph;
+  const auto raise = [this](const Graph& g) { return passes::raise_kernels(g, options_.raise_kernels().names); };
   return {
+      {"raise_first", lowering, [=, this](const Graph& g) { return options_.raise_first() ? raise(g) : g; }},
       // Graph text may hold a `winograd` that this back end, or its sizes, cannot take.
       {"expand_winograd", lowering, [](const Graph& g) { return has(g, ir::op::winograd) ? decompose(g) : g; }},
       {"use_winograd", optimization,
@@ -73,6 +75,7 @@ std::vector<Compiler::Pass> Compiler::stretch_passes() {
       {"split_reductions", optimization, passes::split_long_reductions},
       {"merge_siblings", optimization,
        [this](const Graph& g) { return settings_.merges_siblings(g) ? passes::merge_siblings(g) : g; }},
+      {"raise_kernels", lowering, raise},
       {"propagate_views", optimization,
        [this](const Graph& g) {
          return passes::propagate_views(g, options_.transpose_propagate(), options_.reshape_propagate());
@@ -94,6 +97,8 @@ Compiler::Compiler(const CompileOptions& options)
   for (const std::string& name : options.optimize().names) {
     if (name != "all" && name != "cleanup") pass_named("option 'optimize'", name, {"all", "cleanup"});
   }
+  if (options.raise_first() && options.raise_kernels().names.empty())
+    fail<OptionError>("option 'raise_first' needs raise_kernels");
   report_.target = backend_->target();
   if (options.fusion_report()) report_.fusion.emplace();
 }

@@ -154,6 +154,10 @@ std::shared_ptr<const Values> settled(Values values) {
        {&values.optimize.names, &values.supported_ops, &values.force_common_kinds, &values.force_native_kinds}) {
     std::ranges::transform(*words, words->begin(), lower_case);
   }
+  for (std::string& name : values.raise_kernels.names) {
+    const Names known{"all", "reads", "result"};
+    name = known[Given::text("raise_kernels", name).choice(known)];
+  }
   Names& donated = values.donated_args;
   if (donated.empty()) donated = {"none"};
   if (const std::string word = lower_case(donated[0]); donated.size() == 1 && (word == "auto" || word == "none"))

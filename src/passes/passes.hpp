@@ -41,6 +41,8 @@ Graph recognize_attention(const Graph& graph, const Traits& traits);
 /// Makes one product of those that share their left operand and whose results are only viewed, as Q, K and V are.
 Graph merge_siblings(const Graph& graph);
 Graph propagate_views(const Graph& graph, Direction transposes, Direction reshapes);
+/// Opens the named edges of index-style kernels: "reads", "result" or "all".
+Graph raise_kernels(const Graph& graph, const Names& edges);
 Graph form_regions(const Graph& graph, const FusionOptions& options);
 /// Packs, pads or copies the operands of heavy ops until the back end can stream them.
 Graph arrange_operands(const Graph& graph, const Traits& traits);

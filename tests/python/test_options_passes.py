@@ -86,6 +86,46 @@ def test_reshape_propagate(device):
     assert moved == [[True, True, False], [False, True, False]]
 
 
+def test_raise_kernels(device):
+    def function(x):
+        hidden, rows = ops.exp(x), x.graph.size("rows")
+        return ops.tanh(
+            x.graph.kernel([5, "rows"], lambda i, j: ops.element_at(hidden, [rows - 1 - j, i + 1]) * ops.cast(i, "f32"))
+        )
+
+    graph, x = graph_of(function, x=["rows", 6]), normal(3, 6)
+    for setting, launches in ((False, 3), (["reads"], 2), (["result"], 2), (True, 1)):
+        model = ferrule.compile(graph, device=device, raise_kernels=setting)
+        assert len(model.report.kernels) == launches
+        assert_close(model(x), {"y": np.tanh(np.exp(x)[::-1, 1:].T * np.arange(5, dtype=np.float32)[:, None])})
+    assert "gather" not in op_counts(graph, **{"raise": True})
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_kernel_cannot_read_out_of_range(raises, device):
+    graph = graph_of(lambda x: x.graph.kernel([4], lambda i: ops.element_at(x, [i + 1])), x=[4])
+    with pytest.raises(ferrule.InputError, match=r"element_at.*index 4 is out of range"):
+        ferrule.compile(graph, device=device, raise_kernels=raises)(normal(4))
+
+
+def test_raise_first():
+    def function(x):
+        scores = x @ ops.transpose(x, [1, 0])
+        return (
+            ops.softmax(
+                x.graph.kernel([8, 8], lambda i, j: ops.element_at(scores, [i, j]) - ops.cast(abs(i - j), "f32"))
+            )
+            @ x
+        )
+
+    graph, feeds = graph_of(function, x=[8, 16]), {"x": normal(8, 16)}
+    assert "attention" not in kernel_kinds(graph, raise_kernels=True)
+    assert "attention" in kernel_kinds(graph, raise_kernels=True, raise_first=True)
+    assert ferrule.verify(graph, feeds, raise_kernels=True, raise_first=True)
+    with pytest.raises(ferrule.OptionError, match="needs raise_kernels"):
+        ferrule.compile(graph, raise_first=True)
+
+
 def test_opt_runs_passes_and_pipelines(mlp_file, tmp_path):
     assert "softmax(" in cli("opt", mlp_file, "--passes", "decompose,simplify").stdout
     assert cli("opt", mlp_file, "--passes", "decompose_softmax").stdout == ferrule.run_passes(
