@@ -4,6 +4,8 @@ project(ferrule VERSION 0.1.0 LANGUAGES C CXX)
 option(FERRULE_BUILD_TESTS "Build the C++ tests and examples" ON)
 option(FERRULE_BUILD_PYTHON "Build the Python module" ON)
 
+set(FERRULE_ARTIFACT_ARCHITECTURES "x86_64;aarch64" CACHE STRING "What NATIVE artifacts can be made for")
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -21,7 +23,9 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-deprecated-declarations)
 
 add_subdirectory(src)
+include(GNUInstallDirs)
 add_subdirectory(tools)
+add_subdirectory(ort)
 if(FERRULE_BUILD_PYTHON)
   add_subdirectory(python)
 endif()

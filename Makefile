@@ -5,13 +5,16 @@ BUILD ?= build
 JOBS ?= $(shell nproc)
 VENV := .venv
 PYTHON := $(VENV)/bin/python
+ORT_HEADERS := $(VENV)/onnxruntime/include
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-BUILD_PACKAGES := ca-certificates ccache clang-19 cmake g++ libcli11-dev libfmt-dev libgtest-dev libprotozero-dev \
+BUILD_PACKAGES := ca-certificates ccache clang-19 cmake g++ libcli11-dev libfmt-dev libgtest-dev libprotozero-dev liblld-19-dev libpolly-19-dev \
 	libxxhash-dev libzstd-dev lld-19 llvm-19-dev ninja-build nlohmann-json3-dev python3-dev python3-venv zlib1g-dev
+# For AArch64 artifacts, and to test them.
+BUILD_PACKAGES += libc6-dev-arm64-cross libstdc++-$(if $(shell grep -s noble /etc/os-release),13,12)-dev-arm64-cross qemu-user
 LINT_PACKAGES := clang-format-19 clang-tidy-19
 
-CXX_FILES = $(shell find include src tools python tests examples -name '*.[ch]pp' -o -name '*.cuh')
+CXX_FILES = $(shell find include src tools ort python tests examples -name '*.[ch]pp' -o -name '*.cuh')
 SYSTEM_NVRTC := $(shell /sbin/ldconfig -p | grep libnvrtc.so)
 
 export PYTHONPATH := $(abspath $(BUILD))/python
@@ -62,9 +65,10 @@ format: lint-packages $(VENV)/lint.installed
 	$(VENV)/bin/ruff check --select I --fix
 	$(VENV)/bin/ruff format
 
-configure: packages $(VENV)/build.installed
+configure: packages $(VENV)/build.installed $(if $(shell command -v micromamba),$(ORT_HEADERS))
 	cmake -S . -B $(BUILD) -G Ninja --toolchain cmake/clang.cmake --log-level WARNING \
-		-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DPython_EXECUTABLE=$(abspath $(PYTHON))
+		-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DPython_EXECUTABLE=$(abspath $(PYTHON)) \
+		-DCMAKE_INCLUDE_PATH=$(abspath $(ORT_HEADERS))
 
 packages:
 	$(call install_packages,$(BUILD_PACKAGES))
@@ -85,3 +89,7 @@ $(VENV)/pip.ready: | packages
 $(VENV)/%.installed: pyproject.toml $(VENV)/pip.ready
 	$(PYTHON) -m pip install --quiet --group $*
 	@touch $@
+
+# For the ONNX Runtime plugin. The Python wheel has none.
+$(ORT_HEADERS): | $(VENV)/pip.ready
+	micromamba create --quiet --yes --no-deps --prefix $(abspath $(@D)) --channel conda-forge 'onnxruntime-cpp=1.24'

@@ -1,6 +1,6 @@
 # Installs the library, its headers and the program. `find_package(ferrule)` finds them there, or in the build folder.
 include(CMakePackageConfigHelpers)
-include(GNUInstallDirs)
+
 
 set(config_dir ${CMAKE_INSTALL_LIBDIR}/cmake/ferrule)
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})

@@ -9,13 +9,31 @@ function(ask_llvm result)
   set(${result} "${answer}" PARENT_SCOPE)
 endfunction()
 ask_llvm(llvm_include --includedir)
-ask_llvm(llvm_libraries --link-static --libfiles executionengine runtimedyld asmparser scalaropts instcombine x86codegen)
+ask_llvm(llvm_libraries --link-static --libfiles executionengine runtimedyld asmparser scalaropts instcombine x86
+         aarch64 linker lto option debuginfodwarf)
 separate_arguments(llvm_libraries)
+ask_llvm(llvm_folder --libdir)
+list(PREPEND llvm_libraries ${llvm_folder}/liblldELF.a ${llvm_folder}/liblldCommon.a)
+
+# LLD registers every target that LLVM has. Empty functions keep those that Ferrule never uses out of the library.
+ask_llvm(unused_targets --targets-built)
+separate_arguments(unused_targets)
+list(REMOVE_ITEM unused_targets X86 AArch64)
+set(empty_functions "")
+foreach(target ${unused_targets})
+  foreach(part TargetInfo Target TargetMC AsmPrinter AsmParser)
+    string(APPEND empty_functions "extern \"C\" void LLVMInitialize${target}${part}() {}\n")
+  endforeach()
+endforeach()
+file(CONFIGURE OUTPUT generated/unused_targets.cpp CONTENT "@empty_functions@" @ONLY)
+
+include(${PROJECT_SOURCE_DIR}/cmake/standalone.cmake)
+add_standalone_runtime(ferrule_runtime_parts)
 
 # The layers, in the order of the flow. Each may include only itself and those before it.
-set(layers base options sym graph ops interpreter import passes kernel runtime cpu cuda compiler api nn)
+set(layers base options sym graph ops interpreter import passes kernel runtime cpu cuda artifact compiler api nn)
 set(later_layers ${layers})
-set(sources "")
+set(sources ${CMAKE_CURRENT_BINARY_DIR}/generated/unused_targets.cpp)
 foreach(layer ${layers})
   list(POP_FRONT later_layers)
   list(JOIN later_layers "|" forbidden)
@@ -54,7 +72,7 @@ target_precompile_headers(ferrule_objects PRIVATE <algorithm> <deque> <filesyste
 set_property(SOURCE api/levels.cpp PROPERTY COMPILE_DEFINITIONS FERRULE_VERSION="${PROJECT_VERSION}")
 target_compile_options(ferrule_objects PRIVATE -ffunction-sections -fdata-sections)
 target_link_libraries(ferrule_objects PUBLIC fmt::fmt nlohmann_json::nlohmann_json ${llvm_libraries} z zstd
-                      Threads::Threads ${CMAKE_DL_LIBS})
+                      Threads::Threads ${CMAKE_DL_LIBS} INTERFACE ferrule_runtime_parts)
 
 add_library(ferrule SHARED)
 add_library(ferrule::ferrule ALIAS ferrule)

@@ -153,7 +153,7 @@ void save_trace(const std::vector<KernelProfile>& profile, const std::filesystem
 }  // namespace
 
 void bench_command(const Call& call, const InputFlags& inputs, const BenchFlags& flags) {
-  const Model model = compile(call.model, call.options);
+  const Model model = call.open();
   const Feeds feeds = make_feeds(model.manifest(), inputs, call.options);
   const std::vector<double> times = time_runs(model, feeds, flags);
   const auto profile = flags.profile || !flags.trace.empty() ? model.profile(feeds) : std::vector<KernelProfile>();

@@ -22,6 +22,10 @@ struct Call {
   std::filesystem::path model;
   CompileOptions options;
   bool json = false;
+  std::filesystem::path constants_dir;
+
+  bool names_artifact() const { return model.extension() == ".so" || model.extension() == ".bc"; }
+  Model open() const { return names_artifact() ? load(model, options, {constants_dir}) : compile(model, options); }
 };
 
 /// Where the inputs of a run come from.
@@ -52,6 +56,7 @@ void bench_command(const Call& call, const InputFlags& inputs, const BenchFlags&
 void verify_command(const Call& call, const InputFlags& inputs);
 void inspect_command(const Call& call, const InputFlags& inputs, const InspectFlags& flags);
 void opt_command(const Call& call, const Names& passes, const Names& pipelines);
+void compile_command(const Call& call, const std::filesystem::path& output);
 void options_command(const Call& call);
 void cache_stats_command(const Call& call);
 void cache_clear_command(const Call& call);

@@ -48,6 +48,7 @@ Json reflection_of(const Call& call, const InspectFlags& flags) {
 }  // namespace
 
 void inspect_command(const Call& call, const InputFlags& inputs, const InspectFlags& flags) {
+  if (call.names_artifact() && flags.html.empty()) return print_json(Json::parse(artifact_metadata(call.model)));
   if (!flags.html.empty()) return write_page(call, inputs, flags);
   if (!inputs.dims.empty() || !inputs.files.empty())
     throw UsageError("inputs and --dim are for --html. To fix sizes, use --dim-binding");

@@ -20,6 +20,7 @@ constexpr int wrong_call = 2;
 struct CommonFlags {
   std::string model;
   std::string options_file;
+  std::string constants_dir;
   std::map<std::string, std::string> options;
   bool json = false;
 };
@@ -39,13 +40,15 @@ Call resolve(const CommonFlags& flags) {
     }
   }
   for (const auto& [name, text] : flags.options) options.set(name, text);
-  return {flags.model, options, flags.json};
+  return {flags.model, options, flags.json, flags.constants_dir};
 }
 
 void add_option_flag(CLI::App& command, const OptionInfo& option, CommonFlags& flags) {
   std::string flag = "--" + option.name;
   for (const std::string& alias : option.aliases) flag += ",--" + alias;
   if (option.name == "opt_level") flag += ",-O";
+  if (option.name == "verbose") flag += ",-v";
+  if (option.name == "output_mode") flag += ",--mode";
   std::ranges::replace(flag, '_', '-');
   const auto record = [&flags, name = option.name](const CLI::results_t& given) {
     flags.options[name] = given.back();
@@ -70,7 +73,9 @@ CLI::App* add_command(CLI::App& parent, const std::string& name, const std::stri
 
 CLI::App* add_model_command(CLI::App& parent, const std::string& name, const std::string& help, CommonFlags& flags) {
   CLI::App* command = add_command(parent, name, help, flags);
-  command->add_option("MODEL", flags.model, "An ONNX file, or graph text from `ferrule inspect`.")->required();
+  command
+      ->add_option("MODEL", flags.model, "An ONNX file, MLIR text, graph text from `ferrule inspect`, or an artifact.")
+      ->required();
   return command;
 }
 
@@ -131,6 +136,16 @@ int dispatch(int argc, char** argv) {
   add_input_flags(*bench, inputs);
   add_bench_flags(*bench, timing);
   bench->callback([&] { bench_command(resolve(common), inputs, timing); });
+
+  std::string artifact;
+  CLI::App* compile = add_model_command(app, "compile", "Save a model as an artifact.", common);
+  compile->add_option("-o,--output", artifact, "A .bc or .so file.")->required()->type_name("FILE");
+  compile->callback([&] { compile_command(resolve(common), artifact); });
+  for (CLI::App* command : {run, bench, compile}) {
+    command
+        ->add_option("--constants-dir", common.constants_dir, "The folder of an artifact's constants, if not its own.")
+        ->type_name("DIR");
+  }
 
   CLI::App* verify =
       add_model_command(app, "verify", "Compare with the reference, and name the first node that differs.", common);

@@ -32,7 +32,7 @@ std::string file_name_for(std::string name, std::set<std::string>& taken) {
 }  // namespace
 
 void run_command(const Call& call, const InputFlags& inputs, const std::filesystem::path& output_dir) {
-  const Model model = compile(call.model, call.options);
+  const Model model = call.open();
   const std::vector<Tensor> outputs = model.run(make_feeds(model.manifest(), inputs, call.options));
   if (!output_dir.empty()) std::filesystem::create_directories(output_dir);
 

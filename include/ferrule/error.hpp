@@ -30,6 +30,12 @@ class FERRULE_API InputError : public Error {
   using Error::Error;
 };
 
+/// An artifact or its constants file cannot be written or read.
+class FERRULE_API ArtifactError : public Error {
+ public:
+  using Error::Error;
+};
+
 /// The device is missing, out of memory, or failed.
 class FERRULE_API DeviceError : public Error {
  public:

@@ -16,6 +16,8 @@
 #include "ferrule/report.hpp"
 #include "ferrule/tensor.hpp"
 
+struct FerruleFileSystem;
+
 namespace ferrule {
 
 /// A file (ONNX or graph text), the bytes of one, or a built graph. Bytes are needed only during the call.
@@ -40,6 +42,13 @@ struct Manifest {
 struct RunOptions {
   /// The `CUstream` that CUDA inputs are ready on and CUDA outputs become ready on. Null is the default stream.
   void* stream = nullptr;
+};
+
+/// Where an artifact's constants file is. By default that is the artifact's own folder.
+struct Storage {
+  std::filesystem::path constants_dir;
+  /// From <ferrule/artifact.h>. It takes the place of the disk, and its callbacks must outlive a model loaded from it.
+  const FerruleFileSystem* file_system = nullptr;
 };
 
 namespace detail {
@@ -73,15 +82,28 @@ class FERRULE_API Model : public Session {
   const Report& report() const;
   /// Copies a new value for a param, which every session sees from its next run.
   void set_param(const std::string& name, const Tensor& value) const;
+  /// Writes an artifact and its constants file, with the params as they are now. A failure leaves earlier files whole.
+  void save(const std::filesystem::path& path, const Storage& storage = {}) const;
+  /// JSON with the targets, the options, and the names, types and shapes of inputs and outputs.
+  std::string metadata() const;
   /// Times each kernel over a few runs on fresh state, and gives the medians in launch order.
   std::vector<KernelProfile> profile(const Feeds& feeds) const;
 
  private:
   using Session::Session;
   friend FERRULE_API Model compile(const Source& source, const CompileOptions& options);
+  friend FERRULE_API Model load(const std::filesystem::path& path, const CompileOptions& options,
+                                const Storage& storage);
 };
 
 FERRULE_API Model compile(const Source& source, const CompileOptions& options = CompileOptions::from_env());
+
+/// Opens an artifact of either format. The options that count are those of the machine: the threads, which GPU, its
+/// tuning and graphs, and for LLVM_IR, `opt_level` and the cache.
+FERRULE_API Model load(const std::filesystem::path& path, const CompileOptions& options = CompileOptions::from_env(),
+                       const Storage& storage = {});
+/// As `Model::metadata`, without loading any code or constants.
+FERRULE_API std::string artifact_metadata(const std::filesystem::path& path);
 
 enum class Level : std::uint8_t {
   hir,   ///< Named ops, as imported.

@@ -21,6 +21,9 @@ enum class FusionTarget : std::uint8_t { device, cpu, cuda };
 enum class BlockSpecialization : std::uint8_t { standard, fused_transformer_layer, unfused_primitives };
 enum class Dispatch : std::uint8_t { prefer_native, force_common, force_native };
 
+/// `automatic`, spelled "auto" in text, is `native` for a name that ends in ".so", and otherwise `llvm_ir`.
+enum class OutputMode : std::uint8_t { automatic, llvm_ir, native };
+
 /// The types, among f32, f16 and bf16, that f32 values are stored in. Each field wins over those above it.
 struct Policy {
   enum class Preset : std::uint8_t {

@@ -1,12 +1,12 @@
 """Compiles machine-learning models to native code for the CPU and the GPU, and runs them."""
 
-from ferrule import nn, ops
+from ferrule import nn, ops, ort
 from ferrule._compiler import _inspect as _inspect
 from ferrule._compiler import _interpret as _interpret
-from ferrule._compiler import cache_stats, clear_cache, compile, verify
+from ferrule._compiler import cache_stats, clear_cache, compile, load, verify
 from ferrule._custom_ops import register_op, unregister_op
 from ferrule._dlpack import CudaArray
-from ferrule._errors import DeviceError, Error, InputError, ModelError, OptionError
+from ferrule._errors import ArtifactError, DeviceError, Error, InputError, ModelError, OptionError
 from ferrule._model import Model, Session
 from ferrule._native import Dim, Graph, Value
 from ferrule._options import CompileOptions
@@ -35,6 +35,7 @@ from ferrule._records import (
 from ferrule._reflection import manifest_difference, probe_specialization, reflect, reflect_component, run_passes
 
 __all__ = [
+    "ArtifactError",
     "Binding",
     "BlockChoice",
     "BlockInfo",
@@ -70,9 +71,11 @@ __all__ = [
     "cache_stats",
     "clear_cache",
     "compile",
+    "load",
     "manifest_difference",
     "nn",
     "ops",
+    "ort",
     "probe_specialization",
     "reflect",
     "reflect_component",

@@ -62,6 +62,21 @@ def compile(source: Source, options: CompileOptions | None = None, **fields: obj
     )
 
 
+def load(
+    path: str | os.PathLike[str],
+    options: CompileOptions | None = None,
+    *,
+    constants_dir: str | os.PathLike[str] = "",
+    **fields: object,
+) -> Model:
+    """Opens an artifact of either format. Its constants file is beside it, or in `constants_dir`.
+
+    The options that count are those of the machine, such as `threads`, and `device` for which GPU.
+    """
+    model = _native.load(os.fspath(path), resolve(options, fields)._native, os.fspath(constants_dir))
+    return Model(model, json.loads(model.report())["donated_inputs"])
+
+
 def verify(
     source: Source, feeds: Mapping[str, Any], options: CompileOptions | None = None, **fields: object
 ) -> Verification:

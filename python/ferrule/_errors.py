@@ -29,3 +29,9 @@ class DeviceError(Error):
     """The device is missing, out of memory, or failed."""
 
     __module__ = "ferrule"
+
+
+class ArtifactError(Error):
+    """An artifact or its constants file cannot be written or read."""
+
+    __module__ = "ferrule"

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import json
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -96,6 +98,15 @@ class Model(Session):
     @functools.cached_property
     def report(self) -> Report:
         return from_json(Report, self._model.report())
+
+    @functools.cached_property
+    def metadata(self) -> dict[str, Any]:
+        """The targets, the options, and the names, types and shapes of inputs and outputs, as an artifact records them."""
+        return dict(json.loads(self._model.metadata()))
+
+    def save(self, path: str | os.PathLike[str], *, constants_dir: str | os.PathLike[str] = "") -> None:
+        """Writes an artifact, NATIVE for `.so` and LLVM_IR for `.bc`, with its constants beside it or in `constants_dir`."""
+        self._model.save(os.fspath(path), os.fspath(constants_dir))
 
     def set_param(self, name: str, array: Any) -> None:
         """Copies a new value for a param, which every session sees from its next run."""

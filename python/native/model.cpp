@@ -170,6 +170,11 @@ void bind_model(nb::module_& module) {
       .def("new_session", [](const Model& self) { return BoundSession(self.session()); })
       .def("report", [](const Model& self) { return to_json(self.report()); })
       .def("set_param", set_param)
+      .def("metadata", &Model::metadata)
+      .def("save",
+           [](const Model& self, const std::filesystem::path& path, const std::filesystem::path& constants_dir) {
+             without_gil([&] { self.save(path, {constants_dir}); });
+           })
       .def("profile", profile_records);
 
   nb::enum_<Level>(module, "Level")
@@ -180,6 +185,10 @@ void bind_model(nb::module_& module) {
 
   module.def("compile", [](nb::handle model, const CompileOptions& options) {
     return without_gil([&, source = to_source(model)] { return compile(source, options); });
+  });
+  module.def("load", [](const std::filesystem::path& path, const CompileOptions& options,
+                        const std::filesystem::path& constants_dir) {
+    return without_gil([&] { return load(path, options, {constants_dir}); });
   });
   module.def("inspect", [](nb::handle model, Level level, const CompileOptions& options) {
     return to_str(without_gil([&, source = to_source(model)] { return inspect(source, level, options); }));

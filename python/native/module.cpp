@@ -25,6 +25,8 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
     set_error("InputError", error);
   } catch (const DeviceError& error) {
     set_error("DeviceError", error);
+  } catch (const ArtifactError& error) {
+    set_error("ArtifactError", error);
   } catch (const Error& error) {
     set_error("Error", error);
   }

@@ -5,8 +5,10 @@
 
 #include "api/access.hpp"
 #include "api/custom_ops.hpp"
+#include "artifact/storage.hpp"
 #include "base/spelling.hpp"
 #include "graph/text.hpp"
+#include "import/mlir/module.hpp"
 #include "ops/params.hpp"
 #include "ops/verify.hpp"
 #include "passes/passes.hpp"
@@ -44,6 +46,8 @@ sym::Substitution sizes_from(const DimBinding& binding) {
   };
 }
 
+}  // namespace
+
 std::vector<TensorInfo> infos_of(const std::vector<ir::Port>& ports) {
   std::vector<TensorInfo> infos;
   for (const auto& [name, type] : ports) infos.push_back({name, type.dtype, Access::dims(type.shape)});
@@ -74,8 +78,6 @@ ir::Graph with_initial_params(const ir::Graph& graph) {
   });
 }
 
-}  // namespace
-
 LoadedSource::LoadedSource(const Source& source, const CompileOptions& options) : options_(options) {
   import_options.rng = options.rng();
   import_options.keeps_unused_nodes = !options.dce();
@@ -92,6 +94,8 @@ LoadedSource::LoadedSource(const Source& source, const CompileOptions& options) 
     const Bytes bytes = path ? map_file(*path) : Bytes{std::get<std::span<const std::byte>>(source)};
     if (path) prefix_ = path->string() + ": ";
     naming_file(prefix_, [&] {
+      if (artifact::looks_like_artifact(bytes.text()))
+        fail("it is compiled code, not a model. Open an artifact with `load`");
       constexpr std::string_view byte_order_mark = "\xef\xbb\xbf";
       const std::string_view text =
           bytes.text().substr(bytes.text().starts_with(byte_order_mark) ? byte_order_mark.size() : 0);
@@ -100,8 +104,8 @@ LoadedSource::LoadedSource(const Source& source, const CompileOptions& options) 
         ir::verify(*graph_);
         graph_ = ir::with_indices_in_range(*graph_);
       } else {
-        proto_ = onnx::parse_model(bytes,
-                                   path ? std::optional(std::filesystem::absolute(*path).parent_path()) : std::nullopt);
+        const auto folder = path ? std::optional(std::filesystem::absolute(*path).parent_path()) : std::nullopt;
+        proto_ = mlir::looks_like_mlir(text) ? mlir::parse_module(text, folder) : onnx::parse_model(bytes, folder);
       }
     });
   }

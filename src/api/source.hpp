@@ -33,6 +33,8 @@ class LoadedSource {
   std::vector<ir::Port> inputs_;
 };
 
+std::vector<TensorInfo> infos_of(const std::vector<ir::Port>& ports);
+
 /// Puts named tensors in the order of `ports`. Throws `InputError` for one that is missing or unknown.
 std::vector<Tensor> in_order(const Feeds& feeds, const std::vector<TensorInfo>& ports);
 

@@ -7,8 +7,9 @@
 
 #include "api/reference.hpp"
 #include "api/source.hpp"
-#include "compiler/pipeline.hpp"
+#include "api/variant.hpp"
 #include "ops/host.hpp"
+#include "passes/precision.hpp"
 
 namespace ferrule {
 namespace {
@@ -85,10 +86,10 @@ Tensors fresh_states(const ir::Graph& graph) {
 Verification check_outputs(const ir::Graph& graph, const Tensors& inputs, const CompileOptions& options) {
   Tensors states = fresh_states(graph);
   const Tensors expected = detail::reference_for(graph)->run(inputs, states, {});
-  compiler::Compiler compiler(CompileOptions(options).donated_args({"auto"}));
-  states = fresh_states(graph);
-  for (Tensor& state : states) state = compiler.transfer()(state, options.device(), nullptr);
-  const Tensors actual = compiler.compile(graph)->run(inputs, states, {});
+  artifact::SessionState fresh;
+  const Tensors actual = detail::Variant(graph, CompileOptions(options).donated_args({"auto"}).dce(true))
+                             .instance()
+                             .run(inputs, fresh, {});
 
   const Precision precision = passes::StoragePolicy(options).coarsest_precision();
   Verification all{.tolerance = tolerance_for(graph, precision)};

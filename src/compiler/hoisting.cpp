@@ -1,15 +1,12 @@
 #include "compiler/hoisting.hpp"
 
 #include <algorithm>
-#include <mutex>
 
 #include "ops/ops.hpp"
 #include "ops/params.hpp"
 
 namespace ferrule::compiler {
 namespace {
-
-using Tensors = std::vector<Tensor>;
 
 bool depends_on_params(ir::Value value) {
   std::set<ir::Value> seen;
@@ -21,43 +18,6 @@ bool depends_on_params(ir::Value value) {
   }
   return false;
 }
-
-class Prepared final : public runtime::Executable {
- public:
-  Prepared(std::unique_ptr<Executable> run, std::unique_ptr<Executable> prepare, Ints positions,
-           runtime::Transfer transfer, Device device)
-      : run_(std::move(run)),
-        prepare_(std::move(prepare)),
-        positions_(std::move(positions)),
-        transfer_(std::move(transfer)),
-        device_(device) {}
-
-  Tensors run(std::span<const Tensor> inputs, std::span<Tensor> states,
-              const runtime::RunContext& context) const override {
-    return run_->run(ir::joined(Tensors(inputs.begin(), inputs.end()), results_for(context)), states, context);
-  }
-
- private:
-  Tensors results_for(const runtime::RunContext& context) const {
-    const std::scoped_lock lock(mutex_);
-    if (context.params == prepared_for_) return results_;
-    Tensors params;
-    for (const Int position : positions_) params.push_back(context.params->at(position));
-    Tensors results = prepare_->run(params, {}, {});
-    for (Tensor& result : results) result = transfer_(result, device_, context.stream);
-    prepared_for_ = context.params;
-    return results_ = results;
-  }
-
-  const std::unique_ptr<Executable> run_;
-  const std::unique_ptr<Executable> prepare_;
-  const Ints positions_;
-  const runtime::Transfer transfer_;
-  const Device device_;
-  mutable std::mutex mutex_;
-  mutable std::shared_ptr<const Tensors> prepared_for_;
-  mutable Tensors results_;
-};
 
 }  // namespace
 
@@ -91,13 +51,6 @@ ir::Graph split_off_hoisted(lir::Lowered& lowered) {
   return rewrite(builder.graph(), [](ir::Builder& b, const ir::Node& old, const ir::Values&) {
     return old.is(ir::op::hoisted) ? input(b, std::to_string(old.get<Int>("position")), old.type) : nullptr;
   });
-}
-
-std::unique_ptr<runtime::Executable> with_preparation(std::unique_ptr<runtime::Executable> run,
-                                                      std::unique_ptr<runtime::Executable> prepare, Ints positions,
-                                                      runtime::Transfer transfer, Device device) {
-  return std::make_unique<Prepared>(std::move(run), std::move(prepare), std::move(positions), std::move(transfer),
-                                    device);
 }
 
 }  // namespace ferrule::compiler

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "kernel/lower.hpp"
-#include "runtime/executable.hpp"
 
 namespace ferrule::compiler {
 
@@ -13,10 +12,5 @@ ir::Graph with_params_hoisted(const ir::Graph& graph);
 /// Makes further inputs of the constants that depend on params, and gives the graph that computes them from all params
 /// that it names by position. It has no outputs if there are none.
 ir::Graph split_off_hoisted(lir::Lowered& lowered);
-
-/// `prepare` runs on the host, and `positions` are the params that it takes.
-std::unique_ptr<runtime::Executable> with_preparation(std::unique_ptr<runtime::Executable> run,
-                                                      std::unique_ptr<runtime::Executable> prepare, Ints positions,
-                                                      runtime::Transfer transfer, Device device);
 
 }  // namespace ferrule::compiler

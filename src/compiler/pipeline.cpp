@@ -10,9 +10,11 @@
 #include "compiler/reports.hpp"
 #include "compiler/stages.hpp"
 #include "cpu/backend.hpp"
+#include "cpu/executable.hpp"
 #include "cuda/backend.hpp"
 #include "graph/text.hpp"
 #include "ops/decompose.hpp"
+#include "ops/params.hpp"
 #include "ops/winograd.hpp"
 #include "passes/passes.hpp"
 
@@ -34,6 +36,17 @@ CompileOptions for_host(const CompileOptions& options) {
       .opt_level(options.opt_level())
       .cache_dir(options.cache_dir())
       .cache_max_bytes(options.cache_max_bytes());
+}
+
+/// For a graph of constants, which needs no passes.
+runtime::Stretch generate_plainly(runtime::Backend& backend, const ir::Graph& graph) {
+  const passes::Traits traits = backend.traits();
+  const ir::Graph arranged = passes::arrange_operands(graph, traits);
+  lir::Lowered lowered = lir::lower(arranged, traits);
+  runtime::Stretch stretch = backend.generate(std::move(lowered.program));
+  for (const lir::Constant& constant : lowered.constants)
+    stretch.constants.push_back({constant.value->get<Tensor>("value")});
+  return stretch;
 }
 
 bool has(const ir::Graph& graph, const ir::Op& op) { return std::ranges::count(graph.nodes(), &op, &ir::Node::op) > 0; }
@@ -93,50 +106,64 @@ Compiler::Compiler(const CompileOptions& options)
       backend_((options.device().kind == Device::Kind::cuda ? cuda::make_backend
                                                             : cpu::make_backend)(settings_.for_backend())),
       host_(cpu::make_backend(for_host(options))),
+      plan_(backend_->empty_plan()),
       traits_(settings_.restricted(backend_->traits())) {
   for (const std::string& name : options.optimize().names) {
     if (name != "all" && name != "cleanup") pass_named("option 'optimize'", name, {"all", "cleanup"});
   }
   if (options.raise_first() && options.raise_kernels().names.empty())
     fail<OptionError>("option 'raise_first' needs raise_kernels");
-  report_.target = backend_->target();
+  report_.target = plan_.target();
   if (options.fusion_report()) report_.fusion.emplace();
 }
 
-std::unique_ptr<runtime::Executable> Compiler::compile(const ir::Graph& graph) {
-  auto executable = lower(graph, [&](Stretch& stretch) {
+runtime::Plan Compiler::compile(const ir::Graph& graph) {
+  plan_.main = lower(graph, [&](Stretch& stretch) {
     settings_.dispatcher.refuse_missing();
     if (options_.assert_fusion_clean() && !missed_.empty()) fail("assert_fusion_clean: {}", describe(missed_));
     return build(stretch);
   });
   if (report_.fusion) fmt::print(stderr, "{}", describe(*report_.fusion));
-  return executable;
+
+  for (const ir::Value input : graph.inputs) {
+    const ir::Port port{name_of(input), input->type};
+    if (!is_param(input)) {
+      plan_.inputs.push_back(port);
+      continue;
+    }
+    const Tensor* initial = initial_value(input);
+    plan_.params.push_back({port, initial ? std::optional(runtime::Constant{copy_of(*initial)}) : std::nullopt});
+  }
+  for (const auto& [name, value] : graph.outputs) {
+    if (options_.dce() || !name.starts_with(ir::unused_prefix)) plan_.outputs.push_back({name, value->type});
+  }
+  for (const ir::State& state : graph.states) plan_.states.push_back({name_of(state.current), state.current->type});
+  plan_.hoists_params = options_.cache_param_invariant();
+  plan_.donated_inputs = report_.donated_inputs;
+  return std::move(plan_);
 }
 
 const std::deque<Stretch>& Compiler::analyze(const ir::Graph& graph) {
-  lower(graph, [](Stretch&) { return nullptr; });
+  lower(graph, [](Stretch&) { return runtime::Stretch(); });
   return stretches_;
 }
 
-std::unique_ptr<runtime::Executable> Compiler::lower(
-    const ir::Graph& graph, const std::function<std::unique_ptr<runtime::Executable>(Stretch&)>& finish) {
+runtime::Sequence Compiler::lower(const ir::Graph& graph, const std::function<runtime::Stretch(Stretch&)>& finish) {
   settings_.meet(graph);
   if (options_.lint_numerics()) {
     report_.findings = passes::lint_numerics(graph, traits_);
     fmt::print(stderr, "{}", describe(report_.findings));
   }
-  auto executable = compile_in_stages(
+  runtime::Sequence sequence = compile_in_stages(
       run(graph, model_passes()),
       {.compile = [&](const ir::Graph& hir) { return finish(lower_stretch(hir)); },
-       .note_host_op = [&](const ir::Node& node) { report_.kernels.push_back({"host", {node.source}}); },
-       .transfer = transfer(),
-       .device = options_.device()});
+       .note_host_op = [&](const ir::Node& node) { report_.kernels.push_back({"host", {node.source}}); }});
   if (std::ranges::count(report_.kernels, "host", &KernelInfo::kind) > 0) {
     for (const ir::State& state : graph.states) report_.copied_states.push_back(name_of(state.current));
   }
   report_.dispatch = settings_.dispatcher.summary();
   if (options_.verbose()) fmt::print(stderr, "{}", describe(report_.dispatch));
-  return executable;
+  return sequence;
 }
 
 Stretch& Compiler::lower_stretch(const ir::Graph& hir) {
@@ -166,17 +193,23 @@ Stretch& Compiler::lower_stretch(const ir::Graph& hir) {
   return stretch;
 }
 
-std::unique_ptr<runtime::Executable> Compiler::build(Stretch& stretch) {
+runtime::Stretch Compiler::build(Stretch& stretch) {
   const ir::Graph hoisted = options_.cache_param_invariant() ? split_off_hoisted(stretch.lowered) : ir::Graph();
-  std::vector<Tensor> tensors = prepare(stretch.lowered.constants);
+  std::vector<runtime::Constant> constants = prepare(stretch.lowered.constants);
   log("prepare constants", fmt::format("{} bytes", report_.weight_bytes));
-  auto executable = backend_->build(std::move(stretch.lowered.program), std::move(tensors));
+  runtime::Stretch code = backend_->generate(std::move(stretch.lowered.program));
+  code.constants = std::move(constants);
   log("generate code", report_.target);
-  if (hoisted.outputs.empty()) return executable;
-  Ints positions;
-  for (const ir::Value param : hoisted.inputs) positions.push_back(std::stoll(name_of(param)));
-  return with_preparation(std::move(executable), build_for_host(hoisted, copy_of), positions, transfer(),
-                          options_.device());
+  if (hoisted.outputs.empty()) return code;
+
+  // This runs wherever the model does, so it is generated for the model's CPU.
+  const auto cpu =
+      cpu::make_backend(for_host(options_).target(plan_.gpu_capability > 0 ? "host" : targets_of(options_).front()));
+  plan_.processor = cpu->empty_plan().processor;
+  for (runtime::Constant& constant : code.preparation.emplace_back(generate_plainly(*cpu, hoisted)).constants)
+    constant.value = copy_of(constant.value);
+  for (const ir::Value param : hoisted.inputs) code.prepared_from.push_back(std::stoll(name_of(param)));
+  return code;
 }
 
 ir::Graph Compiler::run(ir::Graph graph, const std::vector<Pass>& passes) {
@@ -247,38 +280,28 @@ std::string Compiler::inspect(const ir::Graph& graph, Level level) {
     text += level == Level::mir   ? print(stretch.mir)
             : level == Level::lir ? to_string(program)
                                   : backend_->code(program);
-    return nullptr;
+    return runtime::Stretch();
   });
   describe_host_ops();
   if (report_.fusion) fmt::print(stderr, "{}", describe(*report_.fusion));
   return text;
 }
 
-std::unique_ptr<runtime::Executable> Compiler::build_for_host(const ir::Graph& graph,
-                                                              const std::function<Tensor(const Tensor&)>& keep) {
-  const passes::Traits traits = host_->traits();
-  const ir::Graph arranged = passes::arrange_operands(graph, traits);
-  lir::Lowered lowered = lir::lower(arranged, traits);
-  std::vector<Tensor> sources;
-  for (const lir::Constant& constant : lowered.constants) sources.push_back(keep(constant.value->get<Tensor>("value")));
-  return host_->build(std::move(lowered.program), sources);
-}
-
 void Compiler::compute_on_host(const ir::Values& values, const std::vector<Tensor>& into) {
   ir::Graph graph = constants_.graph();
   for (const ir::Value value : values) graph.outputs.push_back({std::to_string(value->id), value});
-  std::vector<Tensor> sources;
+  const runtime::Stretch code = generate_plainly(*host_, graph);
+  const runtime::Allocator place = [&](std::size_t position, DType, const Ints&, Device) { return into[position]; };
   try {
-    build_for_host(graph, [&](const Tensor& source) {
-      return sources.emplace_back(source);
-    })->run({}, {}, {.outputs = &into});
+    cpu::make_executable(code, options_.threads() > 0 ? options_.threads() : runtime::allowed_threads())
+        ->run({}, {}, {.allocate = &place});
   } catch (const InputError& error) {
     fail("{}", error.what());
   }
-  std::ranges::for_each(sources, release_source);
+  std::ranges::for_each(code.constants, release_source, &runtime::Constant::value);
 }
 
-std::vector<Tensor> Compiler::prepare(const std::vector<lir::Constant>& constants) {
+std::vector<runtime::Constant> Compiler::prepare(const std::vector<lir::Constant>& constants) {
   ir::Values wanted;
   std::vector<std::pair<ir::Value, std::size_t>> offsets;
   std::size_t bytes = 0;
@@ -315,12 +338,11 @@ std::vector<Tensor> Compiler::prepare(const std::vector<lir::Constant>& constant
       pending_bytes = 0;
     }
     if (!computed.empty()) compute_on_host(computed, into);
-    const Tensor on_device = transfer()(block, options_.device(), nullptr);
-    for (const auto& [value, offset] : offsets) prepared_[value] = slice(on_device, value, offset);
+    for (const auto& [value, offset] : offsets) prepared_[value] = slice(block, value, offset);
     report_.weight_bytes += bytes;
   }
-  std::vector<Tensor> tensors;
-  for (const ir::Value value : wanted) tensors.push_back(prepared_.at(value));
+  std::vector<runtime::Constant> tensors;
+  for (const ir::Value value : wanted) tensors.push_back({prepared_.at(value)});
   return tensors;
 }
 

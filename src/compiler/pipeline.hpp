@@ -16,14 +16,14 @@ struct Stretch {
   lir::Lowered lowered;
 };
 
-/// Takes one graph from HIR to something that runs. Each object serves one call of `compile` or `analyze`.
+/// Takes one graph from HIR to a plan. Each object serves one call of `compile` or `analyze`.
 class Compiler {
  public:
   /// Throws `OptionError` for options that cannot be honoured.
   explicit Compiler(const CompileOptions& options);
 
-  /// With `cache_param_invariant`, the params come in the `RunContext`, and not as the last inputs.
-  std::unique_ptr<runtime::Executable> compile(const ir::Graph& graph);
+  /// For the first of the targets. Its constants are on the host.
+  runtime::Plan compile(const ir::Graph& graph);
   /// Stops short of constants and code. Missing ops and missed fusions are reported, and not refused.
   const std::deque<Stretch>& analyze(const ir::Graph& graph);
   /// For the levels below HIR. A graph with host ops prints as the stretches between them.
@@ -32,7 +32,7 @@ class Compiler {
   ir::Graph run_passes(ir::Graph graph, const Names& names);
 
   runtime::Backend& backend() const { return *backend_; }
-  runtime::Transfer transfer() const { return backend_->transfer(); }
+
   const Report& report() const { return report_; }
 
  private:
@@ -51,16 +51,13 @@ class Compiler {
   ir::Graph fuse_attention(const ir::Graph& graph);
 
   /// Calls `finish` for each stretch once it is lowered.
-  std::unique_ptr<runtime::Executable> lower(
-      const ir::Graph& graph, const std::function<std::unique_ptr<runtime::Executable>(Stretch&)>& finish);
+  runtime::Sequence lower(const ir::Graph& graph, const std::function<runtime::Stretch(Stretch&)>& finish);
   Stretch& lower_stretch(const ir::Graph& hir);
-  std::unique_ptr<runtime::Executable> build(Stretch& stretch);
-  /// Computes constants on the host, in one block of memory, and moves that to the device.
-  std::vector<Tensor> prepare(const std::vector<lir::Constant>& constants);
+  runtime::Stretch build(Stretch& stretch);
+  /// Computes constants on the host, in one block of memory.
+  std::vector<runtime::Constant> prepare(const std::vector<lir::Constant>& constants);
   void compute_on_host(const ir::Values& values, const std::vector<Tensor>& into);
   /// `keep` gives the tensor that the program holds for each of the graph's constants.
-  std::unique_ptr<runtime::Executable> build_for_host(const ir::Graph& graph,
-                                                      const std::function<Tensor(const Tensor&)>& keep);
   /// With `verbose`, prints what was done since the last call.
   void log(std::string_view step, const std::string& result);
 
@@ -68,6 +65,7 @@ class Compiler {
   Settings settings_;
   std::unique_ptr<runtime::Backend> backend_;
   std::unique_ptr<runtime::Backend> host_;
+  runtime::Plan plan_;
   passes::Traits traits_;
   /// Every constant of the model. Equal ones are one node, so branches share their weights.
   ir::Builder constants_{"constants", true};

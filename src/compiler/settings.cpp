@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <sstream>
 #include "base/spelling.hpp"
 #include "cuda/backend.hpp"
 #include "kernel/region.hpp"
@@ -17,6 +18,13 @@ bool is_on_gpu(const CompileOptions& options) { return options.device().kind == 
 bool is_keyword(const Names& donated) { return donated == Names{"auto"} || donated == Names{"none"}; }
 
 }  // namespace
+
+Names targets_of(const CompileOptions& options) {
+  Names names;
+  std::istringstream list(options.target());
+  for (std::string name; std::getline(list, name, ',');) names.push_back(name);
+  return names;
+}
 
 Settings::Settings(const CompileOptions& options) : dispatcher(options), options_(options), policy_(options) {
   if (is_on_gpu(options) && options.fusion_target() == FusionTarget::cpu) {
@@ -39,7 +47,9 @@ void Settings::meet(const ir::Graph& hir) {
   }
 }
 
-CompileOptions Settings::for_backend() const { return CompileOptions(options_).precision(policy_.shared_precision()); }
+CompileOptions Settings::for_backend() const {
+  return CompileOptions(options_).precision(policy_.shared_precision()).target(targets_of(options_).front());
+}
 
 passes::Traits Settings::restricted(passes::Traits traits) const {
   traits.type_of = [this](const ir::Node& product, bool in_attention) {

@@ -7,6 +7,9 @@
 
 namespace ferrule::compiler {
 
+/// Each name in the option `target`.
+Names targets_of(const CompileOptions& options);
+
 class Settings {
  public:
   /// Throws `OptionError` for options that name nothing, or that contradict each other.

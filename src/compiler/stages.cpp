@@ -1,13 +1,11 @@
 #include "compiler/stages.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <map>
 #include <set>
 
 #include "graph/sizes.hpp"
 #include "ops/host.hpp"
-#include "runtime/host_functions.hpp"
 
 namespace ferrule::compiler {
 namespace {
@@ -15,44 +13,10 @@ namespace {
 using namespace ir;
 using ir::Graph;
 using ir::Value;
-using Tensors = std::vector<Tensor>;
+using runtime::Sequence;
+using runtime::Stage;
 
 bool is_host_step(const Node& node) { return node.is(op::branch) || node.is(op::loop) || node.is(op::host_call); }
-
-/// Compiled code, then one host op. Values live in slots, numbered by their nodes. Slots of nodes that a stage
-/// both computes and consumes stay empty.
-struct Stage {
-  std::unique_ptr<runtime::Executable> code;
-  std::vector<int> reads;
-  /// Symbols reach compiled code as the shapes of empty tensors, after its other inputs.
-  Exprs symbols;
-  std::vector<int> writes;
-
-  std::string source;
-  const Op* op = nullptr;
-  std::vector<int> operands;
-  runtime::HostFunction function = nullptr;
-  std::vector<struct Sequence> regions;
-  std::size_t carried = 0;
-  struct Result {
-    std::size_t position;
-    int slot;
-    Type type;
-  };
-  std::vector<Result> results;
-  std::vector<int> dead_after;
-};
-
-/// A graph as stages. It keeps no nodes, so that the source's weights can be freed.
-struct Sequence {
-  std::vector<Port> ports;
-  std::vector<int> inputs;
-  std::vector<int> outputs;
-  std::vector<Type> output_types;
-  std::vector<Requirement> requirements;
-  std::vector<Stage> stages;
-  std::size_t slots = 0;
-};
 
 std::vector<int> slots_of(const Values& values) {
   std::vector<int> slots;
@@ -94,10 +58,10 @@ Sequence plan(const Graph& graph, const StageTools& tools);
 void plan_host_step(Stage& stage, const Node& node, const Values& users, const StageTools& tools) {
   tools.note_host_op(node);
   stage.source = node.source;
-  stage.op = node.op;
+  stage.op = node.is(op::branch) ? Stage::Op::branch : node.is(op::loop) ? Stage::Op::loop : Stage::Op::call;
   stage.operands = slots_of(node.inputs);
   if (node.is(op::host_call)) {
-    stage.function = runtime::host_function(node.get<std::string>("function"), node.inputs.size());
+    stage.function = node.get<std::string>("function");
     stage.results.push_back({0, node.id, node.type});
     return;
   }
@@ -107,7 +71,7 @@ void plan_host_step(Stage& stage, const Node& node, const Values& users, const S
   if (node.is(op::loop)) stage.carried = node.get<Int>("carried");
   for (const Value user : users) {
     if (!user->is(op::result)) fail("a {} is used other than through its results", node.op->name);
-    stage.results.push_back({static_cast<std::size_t>(user->get<Int>("position")), user->id, user->type});
+    stage.results.push_back({user->get<Int>("position"), user->id, user->type});
   }
 }
 
@@ -149,8 +113,7 @@ Sequence plan(const Graph& graph, const StageTools& tools) {
   Sequence sequence{.ports = ports_of(fed),
                     .inputs = slots_of(fed),
                     .outputs = slots_of(graph.results()),
-                    .requirements = graph.requirements,
-                    .slots = graph.nodes().size()};
+                    .requirements = graph.requirements};
   for (const Value result : graph.results()) sequence.output_types.push_back(result->type);
   const std::vector<Values> users = users_of(graph);
   sequence.stages.resize(count);
@@ -168,136 +131,13 @@ Sequence plan(const Graph& graph, const StageTools& tools) {
   return sequence;
 }
 
-class Staged final : public runtime::Executable {
- public:
-  Staged(const Graph& graph, const StageTools& tools)
-      : sequence_(plan(graph, tools)), transfer_(tools.transfer), device_(tools.device) {}
-
-  Tensors run(std::span<const Tensor> inputs, std::span<Tensor> states,
-              const runtime::RunContext& context) const override {
-    Tensors fed(inputs.begin(), inputs.end());
-    fed.insert(fed.end(), states.begin(), states.end());
-    Tensors results = run_sequence(sequence_, fed, Sizes(sequence_.ports, fed, {}), context);
-    for (std::size_t i = 0; i < results.size(); ++i) {
-      const bool is_state = i + states.size() >= results.size();
-      // A result that is an input must not share its memory.
-      const auto shares = [&](const Tensor& input) { return input.data() == results[i].data(); };
-      if (std::ranges::any_of(fed, shares)) results[i] = stacked({results[i]}, results[i].shape(), context);
-      results[i] = transfer_(results[i], is_state ? device_ : context.outputs_on, context.stream);
-    }
-    std::ranges::move(std::span(results).last(states.size()), states.begin());
-    results.resize(results.size() - states.size());
-    return results;
-  }
-
- private:
-  using Context = runtime::RunContext;
-
-  Tensor on_host(const Tensor& tensor, const Context& context) const { return transfer_(tensor, {}, context.stream); }
-  Int integer(const Tensor& tensor, const Context& context) const {
-    return element(on_host(tensor, context), 0).integer;
-  }
-
-  Tensor stacked(const Tensors& pieces, const Ints& shape, const Context& context) const {
-    Tensor result(pieces.front().dtype(), shape);
-    auto* next = static_cast<std::byte*>(result.data());
-    for (const Tensor& piece : pieces) {
-      if (piece.shape() != pieces.front().shape()) {
-        fail<InputError>("a loop collects the shapes {} and {}", pieces.front().shape(), piece.shape());
-      }
-      if (piece.bytes() > 0) std::memcpy(next, on_host(piece, context).data(), piece.bytes());
-      next += piece.bytes();
-    }
-    return result;
-  }
-
-  Tensors run_loop(const Stage& stage, Tensors operands, const Sizes& sizes, const Context& context) const {
-    const Sequence& body = stage.regions.front();
-    const Int trips = integer(operands[0], context);
-    bool keep_going = integer(operands[1], context) != 0;
-    Tensors arguments = part(operands, 1, std::ssize(operands));
-    std::vector<Tensors> collected(body.outputs.size() - 1 - stage.carried);
-    for (Int iteration = 0; iteration < trips && keep_going; ++iteration) {
-      arguments[0] = scalar_tensor(DType::i64, {.integer = iteration});
-      const Tensors step = run_sequence(body, arguments, sizes, context);
-      keep_going = integer(step[0], context) != 0;
-      std::copy_n(step.begin() + 1, stage.carried, arguments.begin() + 1);
-      for (std::size_t i = 0; i < collected.size(); ++i) collected[i].push_back(step[1 + stage.carried + i]);
-    }
-    Tensors results = part(arguments, 1, static_cast<Int>(stage.carried) + 1);
-    for (const Tensors& pieces : collected) {
-      if (!pieces.empty()) {
-        results.push_back(stacked(pieces, joined({std::ssize(pieces)}, pieces.front().shape()), context));
-        continue;
-      }
-      const Type& each = body.output_types[results.size() + 1];
-      Ints shape{0};
-      for (const Expr extent : each.shape) shape.push_back(sizes.knows(extent) ? sizes.of(extent) : 0);
-      results.emplace_back(each.dtype, shape);
-    }
-    return results;
-  }
-
-  Tensors run_host_step(const Stage& stage, Tensors operands, const Sizes& sizes, const Context& context) const {
-    if (stage.op == &op::loop) return run_loop(stage, std::move(operands), sizes, context);
-    if (stage.op == &op::branch) {
-      const Int split = 1 + std::ssize(stage.regions[0].inputs);
-      if (integer(operands[0], context) != 0)
-        return run_sequence(stage.regions[0], part(operands, 1, split), sizes, context);
-      return run_sequence(stage.regions[1], part(operands, split, std::ssize(operands)), sizes, context);
-    }
-    for (Tensor& operand : operands) operand = on_host(operand, context);
-    try {
-      return {stage.function(operands)};
-    } catch (const InputError& error) {
-      fail<InputError>("{}: {}", stage.source, error.what());
-    }
-  }
-
-  /// `sizes` is a copy: what a region learns does not outlast it.
-  Tensors run_sequence(const Sequence& sequence, const Tensors& inputs, Sizes sizes, const Context& context) const {
-    std::map<int, Tensor> slots;
-    const auto read = [&](const std::vector<int>& list) {
-      Tensors tensors;
-      for (const int slot : list) tensors.push_back(slots.at(slot));
-      return tensors;
-    };
-    for (std::size_t i = 0; i < inputs.size(); ++i) {
-      slots[sequence.inputs[i]] = inputs[i];
-      sizes.learn(sequence.ports[i].type.shape, inputs[i]);
-    }
-    Context on_device = context;
-    on_device.outputs_on = device_;
-    for (const Stage& stage : sequence.stages) {
-      sizes.check(sequence.requirements);
-      if (stage.code) {
-        Tensors arguments = read(stage.reads);
-        for (const Expr symbol : stage.symbols) arguments.emplace_back(DType::u8, Ints{0, sizes.of(symbol)}, nullptr);
-        const Tensors outputs = stage.code->run(arguments, {}, on_device);
-        for (std::size_t i = 0; i < outputs.size(); ++i) slots[stage.writes[i]] = outputs[i];
-      }
-      if (!stage.op) continue;
-      const Tensors results = run_host_step(stage, read(stage.operands), sizes, context);
-      for (const auto& [position, slot, type] : stage.results) {
-        ensure(position < results.size() && results[position].shape().size() == type.shape.size(),
-               "a host op's result is not of its declared type");
-        sizes.learn(type.shape, slots[slot] = results[position]);
-      }
-      for (const int slot : stage.dead_after) slots.erase(slot);
-    }
-    return read(sequence.outputs);
-  }
-
-  Sequence sequence_;
-  runtime::Transfer transfer_;
-  Device device_;
-};
-
 }  // namespace
 
-std::unique_ptr<runtime::Executable> compile_in_stages(const Graph& graph, const StageTools& tools) {
-  if (std::ranges::none_of(graph.nodes(), is_host_step)) return tools.compile(graph);
-  return std::make_unique<Staged>(graph, tools);
+Sequence compile_in_stages(const Graph& graph, const StageTools& tools) {
+  if (std::ranges::any_of(graph.nodes(), is_host_step)) return plan(graph, tools);
+  Sequence whole{.is_direct = true};
+  whole.stages.push_back({tools.compile(graph)});
+  return whole;
 }
 
 }  // namespace ferrule::compiler

@@ -2,8 +2,6 @@
 
 #include <map>
 
-#include "cpu/executable.hpp"
-#include "cpu/limits.hpp"
 #include "cpu/llvm/toolchain.hpp"
 #include "cpu/schedules.hpp"
 #include "runtime/kernel_cache.hpp"
@@ -16,10 +14,9 @@ constexpr Int max_head_width = 512;
 
 class CpuBackend final : public runtime::Backend {
  public:
-  explicit CpuBackend(const CompileOptions& options)
-      : options_(options), target_(target_named(options.target())), cache_(options) {}
+  explicit CpuBackend(const CompileOptions& options) : options_(options), target_(target_named(options.target())) {}
 
-  std::string target() const override { return target_.name; }
+  runtime::Plan empty_plan() const override { return {target_.processor}; }
 
   // Products compute in f32 unless the processor multiplies bf16. Half precision then still halves the weights, which
   // is what bounds a few rows' speed.
@@ -44,7 +41,10 @@ class CpuBackend final : public runtime::Backend {
                      std::max(key_width, value_width) <= max_head_width;
             },
         // Its transforms magnify the rounding of weights, which half precision cannot afford.
-        .has_winograd = narrow == DType::f32};
+        .has_winograd = narrow == DType::f32,
+        // A kernel more costs a CPU next to nothing. A policy has the last word.
+        .keeps_residuals_wide =
+            narrow != DType::f32 && options_.to_json("policy") == CompileOptions().to_json("policy")};
   }
 
   std::string code(const lir::Program& program) override {
@@ -54,33 +54,24 @@ class CpuBackend final : public runtime::Backend {
       sources.push_back(schedule(kernel).llvm_ir);
       text += fmt::format("; kernel {}: {}\n{}\n", sources.size() - 1, name_of(kernel.kind), sources.back());
     }
-    compile(sources);
+    compile_all(sources, target_, options_);
     return text;
   }
 
-  std::unique_ptr<runtime::Executable> build(lir::Program program, std::vector<Tensor> constants) override {
-    if (!target_.runs_here) fail<OptionError>("this processor cannot run code for the target '{}'", target_.name);
-    std::vector<Schedule> schedules;
+  runtime::Stretch generate(lir::Program program) override {
+    runtime::Stretch stretch{.program = std::move(program), .code_owner = library_};
+    for (const lir::Kernel& kernel : stretch.program.kernels) stretch.on_cpu.push_back(schedule(kernel));
+    if (!obstacle_to(target_.processor).empty()) return stretch;
     std::vector<std::string> unloaded;
-    for (const lir::Kernel& kernel : program.kernels) {
-      schedules.push_back(schedule(kernel));
-      if (loaded_.emplace(schedules.back().llvm_ir, nullptr).second) unloaded.push_back(schedules.back().llvm_ir);
+    for (const Schedule& kernel : stretch.on_cpu) {
+      if (loaded_.emplace(kernel.llvm_ir, nullptr).second) unloaded.push_back(kernel.llvm_ir);
     }
-    const std::vector<std::string> objects = compile(unloaded);
+    const std::vector<std::string> objects = compile_all(unloaded, target_, options_);
     for (std::size_t i = 0; i < objects.size(); ++i) {
       loaded_[unloaded[i]] = reinterpret_cast<runtime::KernelFunction>(library_->load(objects[i], Function::name));
     }
-    std::vector<LoadedKernel> kernels;
-    for (const auto& [llvm_ir, tasks, cycles, scratch, sharing, is_serial] : schedules) {
-      kernels.push_back({loaded_.at(llvm_ir), tasks, cycles, scratch, sharing, is_serial});
-    }
-    const int threads = options_.threads() > 0 ? options_.threads() : runtime::allowed_threads();
-    return make_executable(std::move(program), std::move(kernels), library_, std::move(constants), threads,
-                           [target = target_, threads](DType lhs) { return limits_of(target, lhs, threads); });
-  }
-
-  runtime::Transfer transfer() override {
-    return [](const Tensor& tensor, Device, void*) { return tensor; };
+    for (Schedule& kernel : stretch.on_cpu) kernel.function = loaded_.at(kernel.llvm_ir);
+    return stretch;
   }
 
  private:
@@ -93,22 +84,24 @@ class CpuBackend final : public runtime::Backend {
     }
   }
 
-  std::vector<std::string> compile(const std::vector<std::string>& sources) const {
-    const std::string recipe =
-        fmt::format("LLVM {} {} {} O{}", llvm_version(), target_.name, target_.features, options_.opt_level());
-    return cache_.compile_all(sources, recipe, [&](const std::string& source) {
-      return compile_to_object(source, target_, options_.opt_level());
-    });
-  }
-
   const CompileOptions options_;
   const Target target_;
-  const runtime::KernelCache cache_;
+
   const std::shared_ptr<Library> library_ = std::make_shared<Library>();
   std::map<std::string, runtime::KernelFunction> loaded_;
 };
 
 }  // namespace
+
+std::vector<std::string> compile_all(const std::vector<std::string>& sources, const Target& target,
+                                     const CompileOptions& options) {
+  const auto& [architecture, name, features] = target.processor;
+  const std::string recipe =
+      fmt::format("LLVM {} {} {} {} O{}", llvm_version(), architecture, name, features, options.opt_level());
+  return runtime::KernelCache(options).compile_all(sources, recipe, [&](const std::string& source) {
+    return compile_to_object(source, target, options.opt_level());
+  });
+}
 
 std::unique_ptr<runtime::Backend> make_backend(const CompileOptions& options) {
   for (const auto& [name, is_set] : {std::pair("effort", options.effort() != CompileOptions().effort()),

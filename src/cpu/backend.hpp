@@ -1,8 +1,13 @@
 #pragma once
 
+#include "cpu/target.hpp"
 #include "runtime/backend.hpp"
 
 namespace ferrule::cpu {
+
+/// An object for each module of LLVM IR, through the cache.
+std::vector<std::string> compile_all(const std::vector<std::string>& sources, const Target& target,
+                                     const CompileOptions& options);
 
 std::unique_ptr<runtime::Backend> make_backend(const CompileOptions& options);
 

@@ -47,12 +47,10 @@ Int word(const void* address) { return reinterpret_cast<Int>(address); }
 
 class CpuExecutable final : public runtime::Executable {
  public:
-  CpuExecutable(lir::Program program, std::vector<LoadedKernel> kernels, std::shared_ptr<const void> code,
-                std::vector<Tensor> constants, int threads, runtime::LimitsFor limits)
-      : program_(std::move(program)),
-        kernels_(std::move(kernels)),
-        code_(std::move(code)),
-        constants_(std::move(constants)),
+  CpuExecutable(const runtime::Stretch& stretch, int threads, runtime::LimitsFor limits)
+      : program_(stretch.program),
+        kernels_(stretch.on_cpu),
+        constants_(stretch.constants),
         threads_(threads),
         limits_(std::move(limits)) {}
 
@@ -63,11 +61,17 @@ class CpuExecutable final : public runtime::Executable {
     if (!workspace.bound_to || !std::ranges::equal(*workspace.bound_to, inputs, runtime::has_same_type))
       bind(workspace, inputs);
 
-    std::vector<Tensor> outputs = context.outputs ? *context.outputs : std::vector<Tensor>();
+    std::vector<Tensor> outputs;
     outputs.reserve(program_.outputs.size());
-    for (std::size_t i = outputs.size(); i < program_.outputs.size(); ++i) {
-      const auto donor = program_.donors.find(static_cast<int>(i));
-      outputs.push_back(donor != program_.donors.end() ? inputs[donor->second] : fresh_output(workspace, i));
+    for (std::size_t i = 0; i < program_.outputs.size(); ++i) {
+      if (const auto donor = program_.donors.find(static_cast<int>(i)); donor != program_.donors.end()) {
+        outputs.push_back(inputs[donor->second]);
+        continue;
+      }
+      const auto given = context.allocate
+                             ? (*context.allocate)(i, program_.outputs[i].type.dtype, workspace.output_shapes[i], {})
+                             : std::nullopt;
+      outputs.push_back(given ? *given : fresh_output(workspace, i));
     }
     for (const auto& [argument, buffer] : workspace.patches) {
       const std::span<const Tensor> tensors = buffer->kind == Buffer::Kind::input    ? inputs
@@ -120,7 +124,7 @@ class CpuExecutable final : public runtime::Executable {
     double total_cycles = 0;
     std::size_t counters = 0;
     for (const lir::Step& step : program_.steps) {
-      const LoadedKernel& kernel = kernels_[step.kernel];
+      const runtime::CpuSchedule& kernel = kernels_[step.kernel];
       const Ints sizes = parameters_of(step, workspace);
       const Int tasks = runtime::writes_nothing(program_.kernels[step.kernel], sizes)
                             ? 0
@@ -177,7 +181,7 @@ class CpuExecutable final : public runtime::Executable {
       for (const int number : step.buffers) {
         const Buffer& buffer = program_.buffers[number];
         if (buffer.kind < Buffer::Kind::constant) workspace.patches.emplace_back(arguments.size(), &buffer);
-        arguments.push_back(word(buffer.kind == Buffer::Kind::constant ? constants_[buffer.position].data()
+        arguments.push_back(word(buffer.kind == Buffer::Kind::constant ? constants_[buffer.position].value.data()
                                                                        : start + arena.offsets[number]));
       }
       std::ranges::copy(parameters_of(step, workspace), std::back_inserter(arguments));
@@ -186,10 +190,9 @@ class CpuExecutable final : public runtime::Executable {
     workspace.bound_to = runtime::types_of(inputs);
   }
 
-  const lir::Program program_;
-  const std::vector<LoadedKernel> kernels_;
-  const std::shared_ptr<const void> code_;
-  const std::vector<Tensor> constants_;
+  const lir::Program& program_;
+  const std::vector<runtime::CpuSchedule>& kernels_;
+  const std::vector<runtime::Constant>& constants_;
   const int threads_;
   const runtime::LimitsFor limits_;
   mutable runtime::Workspaces<Workspace> workspaces_;
@@ -197,11 +200,9 @@ class CpuExecutable final : public runtime::Executable {
 
 }  // namespace
 
-std::unique_ptr<runtime::Executable> make_executable(lir::Program program, std::vector<LoadedKernel> kernels,
-                                                     std::shared_ptr<const void> code, std::vector<Tensor> constants,
-                                                     int threads, runtime::LimitsFor limits) {
-  return std::make_unique<CpuExecutable>(std::move(program), std::move(kernels), std::move(code), std::move(constants),
-                                         threads, std::move(limits));
+std::unique_ptr<runtime::Executable> make_executable(const runtime::Stretch& stretch, int threads,
+                                                     runtime::LimitsFor limits) {
+  return std::make_unique<CpuExecutable>(stretch, threads, std::move(limits));
 }
 
 }  // namespace ferrule::cpu

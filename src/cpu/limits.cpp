@@ -101,7 +101,7 @@ runtime::Limits limits_of(const Target& target, DType lhs, int threads) {
   static std::map<std::tuple<std::string, DType, int>, double> flops;
   static std::map<int, double> bytes;
   const std::scoped_lock lock(mutex);
-  double& multiplying = flops[{target.name, lhs, threads}];
+  double& multiplying = flops[{target.processor.name, lhs, threads}];
   double& reading = bytes[threads];
   if (multiplying == 0) multiplying = flops_per_second(target, lhs, threads);
   if (reading == 0) reading = bytes_per_second(target, threads);

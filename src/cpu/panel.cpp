@@ -70,7 +70,7 @@ void PanelProduct::accumulate(Tile& tile, const Operands& starts, const Operand&
     if (!prefetched_) return;
     // With few rows a step is longer than a cache line. The hardware fetches what these leave out.
     const Operand next = f_.get(*prefetched_);
-    for (int line = 0; line < lanes_ / 8 * 2; ++line) f_.prefetch(f_.address(next, i8, line * 64));
+    for (int line = 0; line < lanes_ / 4; ++line) f_.prefetch(f_.address(next, i8, line * 64));
     f_.set(*prefetched_, f_.address(next, i8, prefetch_step_));
   });
 }

@@ -4,19 +4,11 @@
 #include "cpu/body_emitter.hpp"
 #include "cpu/target.hpp"
 #include "passes/traits.hpp"
+#include "runtime/plan.hpp"
 
 namespace ferrule::cpu {
 
-/// The expressions are over the kernel's parameters.
-struct Schedule {
-  std::string llvm_ir;
-  Expr tasks;
-  Expr cycles_per_task;  ///< A rough guess, for deciding how many threads are worth waking.
-  Expr scratch_bytes = 0;
-  /// A run of this many tasks shares some work, and is best left to one thread.
-  Expr tasks_that_share = 1;
-  bool is_serial = false;
-};
+using Schedule = runtime::CpuSchedule;
 
 Schedule schedule_loops(const lir::Kernel& kernel, const Target& target);
 /// Both give nothing unless the kernel is of that form.

@@ -1,23 +1,23 @@
 #pragma once
 
-#include <string>
-
 #include "base/number.hpp"
+#include "runtime/processor.hpp"
 
 namespace ferrule::cpu {
 
 struct Target {
-  std::string name;
-  std::string features;  ///< As LLVM spells them.
-  int lanes = 0;         ///< Of f32 in a vector register.
+  runtime::Processor processor;
+  int lanes = 0;  ///< Of f32 in a vector register.
   int registers = 0;
   bool has_bf16_dot = false;
   bool has_byte_dot = false;     ///< VNNI.
   bool has_matrix_unit = false;  ///< AMX, for bf16 and for bytes.
-  bool runs_here = false;
+
+  bool is_x86() const { return processor.architecture == "x86_64"; }
 };
 
-/// "host", or a processor that LLVM knows. Throws `OptionError` unless it has at least AVX2 and FMA.
+/// "host", "aarch64", or an x86 processor that LLVM knows. Throws `OptionError` if that lacks AVX2 or FMA.
 Target target_named(const std::string& name);
+Target target_of(const runtime::Processor& processor);
 
 }  // namespace ferrule::cpu

@@ -2,6 +2,19 @@
 
 namespace ferrule::cpu {
 
+namespace {
+
+Operand pairs_summed(Function& f, const Operand& left, const Operand& right) {
+  const Operand wide = f.convert("sext", left, "i32");
+  const Operand products = f.mul(wide, f.convert("sext", right, "i32"));
+  std::array<std::vector<int>, 2> lanes;
+  for (int lane = 0; lane < products.type.lanes; ++lane) lanes.at(lane % 2).push_back(lane);
+  const Operand even = f.shuffle(products, products, lanes[0]);
+  return f.add(even, f.shuffle(products, products, lanes[1]));
+}
+
+}  // namespace
+
 Tile::Tile(Function& f, DType lhs, int rows, int vectors) : f_(f), lhs_(lhs), rows_(rows), vectors_(vectors) {
   const Type type = sum_type(lhs).times(f.target.lanes);
   for (int i = 0; i < rows * vectors; ++i) sums_.push_back(f.variable({type, "zeroinitializer"}));
@@ -18,6 +31,7 @@ Operand Tile::multiply_add(const Operand& left, const Operand& right, const Oper
                      {sum, halves(left, "bfloat"), halves(right, "bfloat")});
     case DType::u8: return f_.call(fmt::format("llvm.x86.avx512.vpdpbusd.{}", bits), sum.type, {sum, left, right});
     case DType::i16:
+      if (!f_.target.is_x86()) return f_.add(sum, pairs_summed(f_, halves(left, "i16"), halves(right, "i16")));
       return f_.add(sum, f_.call(bits == 512 ? "llvm.x86.avx512.pmaddw.d.512" : "llvm.x86.avx2.pmadd.wd", sum.type,
                                  {halves(left, "i16"), halves(right, "i16")}));
     default: return f_.fma(left, right, sum);

@@ -2,18 +2,16 @@
 
 #include <charconv>
 
-#include "cuda/executable.hpp"
-#include "cuda/limits.hpp"
 #include "cuda/nvrtc.hpp"
 #include "cuda/regions.hpp"
+#include "cuda/tuner.hpp"
 
 namespace ferrule::cuda {
 namespace {
 
 // Asynchronous copies and bf16 products begin with Ampere.
 constexpr int oldest_capability = 80;
-constexpr int max_dynamic_shared_attribute = 8;
-constexpr int shared_carveout_attribute = 9;
+
 // A warp holds its result in registers.
 constexpr Int max_head_width = 128;
 
@@ -40,9 +38,14 @@ Target target_of(const CompileOptions& options) {
 class CudaBackend final : public runtime::Backend {
  public:
   explicit CudaBackend(const CompileOptions& options)
-      : options_(options), target_(target_of(options)), cache_(options), tuner_(options) {}
+      : options_(options),
+        target_(target_of(options)),
+        recipe_{target_.capability, is_half(runtime::storage_for(options.precision()))},
+        cache_(options) {}
 
-  std::string target() const override { return fmt::format("sm_{}", target_.capability); }
+  runtime::Plan empty_plan() const override {
+    return {{runtime::this_architecture}, recipe_.capability, recipe_.approximates};
+  }
 
   passes::Traits traits() const override {
     const auto storage = [narrow = runtime::storage_for(options_.precision())](DType product) {
@@ -68,74 +71,38 @@ class CudaBackend final : public runtime::Backend {
         text += fmt::format("// kernel {}: {}\n{}\n", i, name_of(program.kernels[i].kind), schedule.source);
       }
     }
-    compile(sources);
+    compile_all(sources, recipe_, cache_);
     return text;
   }
 
-  std::unique_ptr<runtime::Executable> build(lir::Program program, std::vector<Tensor> constants) override {
-    const Gpu& gpu = Gpu::at(options_.device().index);
-    if (gpu.capability != target_.capability) {
-      fail<OptionError>("the {} is sm_{}, and cannot run code for {}", gpu.name, gpu.capability, target());
-    }
-    LoadedProgram loaded{.program = std::move(program),
-                         .target = target_,
-                         .constants = std::move(constants),
-                         .uses_graphs = !options_.disable_device_graph(),
-                         .limits = [&gpu](DType lhs) { return limits_of(gpu, lhs); }};
+  runtime::Stretch generate(lir::Program program) override {
+    runtime::Stretch stretch{.program = std::move(program)};
     std::vector<std::string> sources;
-    for (const lir::Kernel& kernel : loaded.program.kernels) {
-      loaded.kernels.push_back({schedules_of(kernel)});
-      for (Schedule& schedule : loaded.kernels.back().schedules) sources.push_back(std::move(schedule.source));
+    for (const lir::Kernel& kernel : stretch.program.kernels) {
+      for (const Schedule& schedule : stretch.on_gpu.emplace_back(schedules_of(kernel)))
+        sources.push_back(schedule.source);
     }
-    const std::vector<std::string> cubins = compile(sources);
-    const Gpu::Use use(gpu);
-    for (auto cubin = cubins.begin(); LoadedKernel & kernel : loaded.kernels) {
-      for (const Schedule& schedule : kernel.schedules) {
-        kernel.hash = runtime::content_hash(kernel.hash + *cubin);
-        Handle handle = nullptr;
-        driver().load_module(&handle, cubin++->data());
-        loaded.modules.push_back(gpu.own(handle, driver().unload_module));
-        driver().find_function(&handle, handle, "kernel");
-        driver().set_function_attribute(handle, max_dynamic_shared_attribute, schedule.shared_bytes);
-        // Two kernels share a core only if they agree on how its memory is divided.
-        if (loaded.program.steps.size() > 1) driver().set_function_attribute(handle, shared_carveout_attribute, 100);
-        kernel.functions.push_back(handle);
-      }
+    std::vector<std::string> cubins = compile_all(sources, recipe_, cache_);
+    for (auto cubin = cubins.begin(); std::vector<Schedule> & schedules : stretch.on_gpu) {
+      for (Schedule& schedule : schedules) schedule.cubin = std::move(*cubin++);
     }
-    return make_executable(gpu, std::move(loaded), tuner_);
-  }
-
-  runtime::Transfer transfer() override {
-    return [index = options_.device().index](const Tensor& tensor, Device to, void* stream) {
-      return Gpu::at(index).transfer(tensor, to, stream);
-    };
+    return stretch;
   }
 
  private:
   std::vector<Schedule> schedules_of(const lir::Kernel& kernel) const {
     switch (kernel.kind) {
-      case lir::Kernel::Kind::contract:
-        return schedule_contract(kernel, target_,
-                                 tuner_.searches_widely()                    ? Breadth::all
-                                 : options_.effort() == 0 && !tuner_.is_on() ? Breadth::one
-                                                                             : Breadth::few);
+      case lir::Kernel::Kind::contract: return schedule_contract(kernel, target_, breadth_for(options_));
       case lir::Kernel::Kind::attention: return {schedule_attention(kernel)};
       default:
         return {kernel.region && options_.effort() == 0 ? schedule_region(*kernel.region) : schedule_loops(kernel)};
     }
   }
 
-  std::vector<std::string> compile(const std::vector<std::string>& sources) const {
-    const bool approximates = is_half(runtime::storage_for(options_.precision()));
-    return cache_.compile_all(sources, compile_recipe(target_, approximates), [&](const std::string& source) {
-      return compile_to_cubin(source, target_, approximates);
-    });
-  }
-
   const CompileOptions options_;
   const Target target_;
+  const Recipe recipe_;
   const runtime::KernelCache cache_;
-  const Tuner tuner_;
 };
 
 }  // namespace

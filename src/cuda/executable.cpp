@@ -54,8 +54,21 @@ Int word(const void* address) { return reinterpret_cast<Int>(address); }
 
 class CudaExecutable final : public runtime::Executable {
  public:
-  CudaExecutable(const Gpu& gpu, LoadedProgram loaded, Tuner tuner)
-      : gpu_(gpu), loaded_(std::move(loaded)), program_(loaded_.program), tuner_(std::move(tuner)) {}
+  CudaExecutable(const runtime::Stretch& stretch, Placement placement)
+      : placement_(std::move(placement)),
+        gpu_(placement_.gpu),
+        program_(stretch.program),
+        constants_(stretch.constants) {
+    const Gpu::Use use(gpu_);
+    for (const auto& schedules : stretch.on_gpu) {
+      LoadedKernel& kernel = kernels_.emplace_back(
+          LoadedKernel{program_.kernels[kernels_.size()], schedules, {}, placement_.compiled_for >= 90});
+      for (const runtime::GpuSchedule& schedule : schedules) {
+        kernel.functions.push_back(
+            &schedule == schedules.data() || schedule.shared_bytes <= gpu_.shared_bytes ? load(schedule) : nullptr);
+      }
+    }
+  }
 
   // Modules and weights must not go while kernels still use them.
   ~CudaExecutable() override { gpu_.finish_all(); }
@@ -79,15 +92,15 @@ class CudaExecutable final : public runtime::Executable {
     const std::vector<Tensor> inputs = on_device(given, staging, stream);
     for (const auto& [output, input] : program_.donors) outputs[output] = inputs[input];
     point_at(binding, inputs, outputs, states);
-    if (tuner_.is_on() && !binding.is_tuned) tune(binding, stream);
+    if (placement_.tuner && !binding.is_tuned) tune(binding, stream);
 
     if (context.profile) {
       profile(binding, stream, *context.profile);
-    } else if (loaded_.uses_graphs && binding.launches.size() > max_direct_launches) {
+    } else if (placement_.uses_graphs && binding.launches.size() > max_direct_launches) {
       if (!binding.graph) binding.graph.emplace(gpu_, binding.launches);
       binding.graph->replay(stream);
     } else {
-      for (const Launch& launch : binding.launches) enqueue(gpu_, launch, stream);
+      for (const Launch& launch : binding.launches) enqueue(launch, stream);
     }
 
     // The run is left in flight unless the host has something to read back, or has lent memory to it.
@@ -105,6 +118,25 @@ class CudaExecutable final : public runtime::Executable {
   }
 
  private:
+  Handle load(const runtime::GpuSchedule& schedule) {
+    constexpr int max_dynamic_shared_attribute = 8;
+    constexpr int shared_carveout_attribute = 9;
+    // A cubin runs on later GPUs of its own generation, unless it has Hopper's instructions.
+    const bool is_native = gpu_.capability == placement_.compiled_for ||
+                           (gpu_.capability / 10 == placement_.compiled_for / 10 && placement_.compiled_for != 90);
+    if (!is_native && schedule.ptx.empty())
+      fail<DeviceError>("the {} is sm_{}, and cannot run code for sm_{} until it is saved and loaded", gpu_.name,
+                        gpu_.capability, placement_.compiled_for);
+    Handle handle = nullptr;
+    driver().load_module(&handle, (is_native ? schedule.cubin : schedule.ptx).c_str());
+    modules_.push_back(gpu_.own(handle, driver().unload_module));
+    driver().find_function(&handle, handle, "kernel");
+    driver().set_function_attribute(handle, max_dynamic_shared_attribute, schedule.shared_bytes);
+    // Two kernels share a core only if they agree on how its memory is divided.
+    if (program_.steps.size() > 1) driver().set_function_attribute(handle, shared_carveout_attribute, 100);
+    return handle;
+  }
+
   static bool is_staged(const Tensor& tensor) { return tensor.bytes() <= max_staged_bytes; }
 
   /// Null if nothing passes between the host and the GPU.
@@ -182,7 +214,7 @@ class CudaExecutable final : public runtime::Executable {
   /// Runs the steps, so that each is timed on real data, but leaves the states alone.
   void tune(Binding& binding, Handle stream) const {
     for (std::size_t i = 0; i < binding.launches.size(); ++i) {
-      tuner_.show_progress(i, binding.launches.size());
+      placement_.tuner->show_progress(i, binding.launches.size());
       const lir::Step& step = *binding.steps[i];
       const lir::Kernel& kernel = program_.kernels[step.kernel];
       const Buffer& written = program_.buffers[step.buffers[kernel.store.access.buffer]];
@@ -190,24 +222,25 @@ class CudaExecutable final : public runtime::Executable {
           (written.kind == Buffer::Kind::output && program_.donors.contains(written.position)))
         break;
       Launch& launch = binding.launches[i];
-      const LoadedKernel& loaded = loaded_.kernels[step.kernel];
+      const LoadedKernel& loaded = kernels_[step.kernel];
       const Ints sizes = binding.sizes.of(step.sizes);
-      const std::vector<Choice> choices = rank_choices(kernel, loaded.schedules, sizes, loaded_.target, gpu_.cores);
+      const std::vector<Choice> choices = rank_choices(loaded, sizes, gpu_.cores);
       if (choices.size() > 1 && is_repeatable(step)) {
         const Tensor output(written.dtype, {binding.sizes.of(written.elements)},
                             reinterpret_cast<void*>(launch.arguments[kernel.store.access.buffer]), nullptr,
                             {Device::Kind::cuda, gpu_.index});
-        configure(launch, loaded, tuner_.choose(gpu_, kernel, loaded, choices, sizes, launch, output, stream), sizes);
+        configure(launch, loaded, placement_.tuner->choose(gpu_, loaded, choices, sizes, launch, output, stream),
+                  sizes);
       }
-      enqueue(gpu_, launch, stream);
+      enqueue(launch, stream);
     }
-    tuner_.show_progress(1, 1);
+    placement_.tuner->show_progress(1, 1);
     binding.is_tuned = true;
   }
 
   void profile(const Binding& binding, Handle stream, std::vector<KernelProfile>& kernels) const {
     for (std::size_t i = 0; i < binding.launches.size(); ++i) {
-      kernels.push_back(runtime::describe_step(program_, *binding.steps[i], binding.sizes, loaded_.limits));
+      kernels.push_back(runtime::describe_step(program_, *binding.steps[i], binding.sizes, placement_.limits));
       kernels.back().seconds = seconds_for(gpu_, binding.launches[i], stream);
     }
   }
@@ -215,7 +248,7 @@ class CudaExecutable final : public runtime::Executable {
   void add_launch(Binding& binding, const lir::Step& step, const lir::ArenaPlan& arena,
                   const Workspace& workspace) const {
     const lir::Kernel& kernel = program_.kernels[step.kernel];
-    const LoadedKernel& loaded = loaded_.kernels[step.kernel];
+    const LoadedKernel& loaded = kernels_[step.kernel];
     const Ints sizes = binding.sizes.of(step.sizes);
     if (runtime::writes_nothing(kernel, sizes)) return;
     for (const Expr extent : kernel.extents) {
@@ -224,12 +257,12 @@ class CudaExecutable final : public runtime::Executable {
     }
     const Int start = word(workspace.arena.get()) + (-word(workspace.arena.get()) & (program_.arena_alignment - 1));
     Launch launch;
-    configure(launch, loaded, rank_choices(kernel, loaded.schedules, sizes, loaded_.target, gpu_.cores).front(), sizes);
+    configure(launch, loaded, rank_choices(loaded, sizes, gpu_.cores).front(), sizes);
     for (const int number : step.buffers) {
       const Buffer& buffer = program_.buffers[number];
       if (buffer.kind < Buffer::Kind::constant)
         binding.patches.push_back({binding.launches.size(), launch.arguments.size(), &buffer});
-      launch.arguments.push_back(buffer.kind == Buffer::Kind::constant ? word(loaded_.constants[buffer.position].data())
+      launch.arguments.push_back(buffer.kind == Buffer::Kind::constant ? word(constants_[buffer.position].value.data())
                                                                        : start + arena.offsets[number]);
     }
     if (loaded.schedules.front().is_interpreted) {
@@ -273,17 +306,19 @@ class CudaExecutable final : public runtime::Executable {
     return bindings.emplace_front(std::move(binding));
   }
 
+  const Placement placement_;
   const Gpu& gpu_;
-  const LoadedProgram loaded_;
   const lir::Program& program_;
-  const Tuner tuner_;
+  const std::vector<runtime::Constant>& constants_;
+  std::vector<LoadedKernel> kernels_;
+  std::vector<Resource> modules_;
   mutable runtime::Workspaces<Workspace> workspaces_;
 };
 
 }  // namespace
 
-std::unique_ptr<runtime::Executable> make_executable(const Gpu& gpu, LoadedProgram loaded, Tuner tuner) {
-  return std::make_unique<CudaExecutable>(gpu, std::move(loaded), std::move(tuner));
+std::unique_ptr<runtime::Executable> make_executable(const runtime::Stretch& stretch, Placement placement) {
+  return std::make_unique<CudaExecutable>(stretch, std::move(placement));
 }
 
 }  // namespace ferrule::cuda

@@ -13,6 +13,7 @@ constexpr int no_device = 100;
 constexpr int core_count_attribute = 16;
 constexpr int major_attribute = 75;
 constexpr int minor_attribute = 76;
+constexpr int shared_bytes_attribute = 97;
 constexpr int release_threshold_attribute = 4;
 constexpr unsigned non_blocking_stream = 1;
 constexpr int relaxed_capture = 2;
@@ -22,7 +23,9 @@ constexpr std::uint64_t kept_pool_bytes = std::uint64_t{4} << 30;
 
 void* open_driver() {
   void* library = dlopen("libcuda.so.1", RTLD_NOW);
-  if (!library) fail<DeviceError>("device=cuda needs an NVIDIA GPU and its driver, but no CUDA driver is installed ({})", dlerror());
+  if (!library)
+    fail<DeviceError>("device=cuda needs an NVIDIA GPU and its driver, but no CUDA driver is installed ({})",
+                      dlerror());
   return library;
 }
 
@@ -65,6 +68,7 @@ Gpu::Gpu(int number) : index(number) {
   name = text.data();
   capability = attribute(major_attribute) * 10 + attribute(minor_attribute);
   cores = attribute(core_count_attribute);
+  shared_bytes = attribute(shared_bytes_attribute);
   driver().retain_context(&context_, index);
   const Use use(*this);
   const PoolProperties properties{.device = index};
@@ -121,16 +125,42 @@ Tensor Gpu::transfer(const Tensor& source, Device to, Handle stream) const {
   const Use use(*this);
   // Weights and states serve every stream, so their memory belongs to none.
   const Resource memory = to.kind == Device::Kind::cuda ? allocate(source.bytes()) : nullptr;
-  Tensor copy = memory ? Tensor(source.dtype(), source.shape(), memory.get(), memory, to) : Tensor(source.dtype(), source.shape());
+  Tensor copy = memory ? Tensor(source.dtype(), source.shape(), memory.get(), memory, to)
+                       : Tensor(source.dtype(), source.shape());
   if (source.bytes() > 0) driver().copy(copy.data(), source.data(), source.bytes(), stream);
   driver().synchronize(stream);
   return copy;
 }
 
-void enqueue(const Gpu& gpu, const Launch& launch, Handle stream) {
-  const std::array attributes{LaunchAttribute{LaunchAttribute::programmatic_serialization, {1}},
-                              LaunchAttribute{LaunchAttribute::cluster_dimension, {static_cast<std::uint32_t>(launch.cluster), 1, 1}}};
-  const LaunchConfig config{launch.shape, stream, attributes.data(), launch.cluster > 1 ? 2U : gpu.capability >= 90 ? 1U : 0U};
+void Gpu::move_here(const std::vector<Tensor*>& tensors) const {
+  constexpr std::size_t alignment = 256;
+  std::map<std::pair<const void*, std::size_t>, std::size_t> offsets;
+  std::size_t end = 0;
+  for (const Tensor* tensor : tensors) {
+    if (offsets.emplace(std::pair(tensor->data(), tensor->bytes()), end).second)
+      end += (tensor->bytes() + alignment - 1) / alignment * alignment;
+  }
+  const Use use(*this);
+  const Resource block = allocate(end);
+  auto* start = static_cast<std::byte*>(block.get());
+  for (const auto& [source, offset] : offsets) {
+    if (source.second > 0) driver().copy(start + offset, source.first, source.second, nullptr);
+  }
+  driver().synchronize(nullptr);
+  for (Tensor* tensor : tensors) {
+    *tensor = Tensor(tensor->dtype(), tensor->shape(), start + offsets.at({tensor->data(), tensor->bytes()}), block,
+                     {Device::Kind::cuda, index});
+  }
+}
+
+void enqueue(const Launch& launch, Handle stream) {
+  const std::array attributes{
+      LaunchAttribute{LaunchAttribute::programmatic_serialization, {1}},
+      LaunchAttribute{LaunchAttribute::cluster_dimension, {static_cast<std::uint32_t>(launch.cluster), 1, 1}}};
+  const LaunchConfig config{launch.shape, stream, attributes.data(),
+                            launch.cluster > 1 ? 2U
+                            : launch.overlaps  ? 1U
+                                               : 0U};
   void* problem = const_cast<Int*>(launch.arguments.data());
   driver().launch(&config, launch.function, &problem, nullptr);
 }
@@ -141,7 +171,7 @@ LaunchGraph::LaunchGraph(const Gpu& gpu, std::span<const Launch> launches) {
   const Resource stream = gpu.own(handle, driver().destroy_stream);
   driver().begin_capture(stream.get(), relaxed_capture);
   for (const Launch& launch : launches) {
-    enqueue(gpu, launch, stream.get());
+    enqueue(launch, stream.get());
     int status = 0;
     const Handle* last = nullptr;
     const void* edges = nullptr;

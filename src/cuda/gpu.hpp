@@ -38,13 +38,17 @@ class Gpu {
   /// A copy that has finished, unless the tensor is there already. It makes the context current itself.
   Tensor transfer(const Tensor& source, Device to, Handle stream) const;
 
+  /// Replaces host tensors by copies in one block. Those that share memory still do. It makes the context current
+  /// itself.
+  void move_here(const std::vector<Tensor*>& tensors) const;
   /// Waits for all work on the GPU, and reports nothing. It makes the context current itself.
- void finish_all() const noexcept;
+  void finish_all() const noexcept;
 
- int index = 0;
+  int index = 0;
   std::string name;
   int capability = 0;
   int cores = 0;
+  int shared_bytes = 0;  ///< The most that a block can have.
 
  private:
   explicit Gpu(int number);
@@ -58,11 +62,11 @@ struct Launch {
   Handle function = nullptr;
   LaunchShape shape;
   int cluster = 1;
+  bool overlaps = false;  ///< Whether it may start before the launch before it has ended.
   Ints arguments;
 };
 
-/// On Hopper, each kernel may start before the one before it has ended.
-void enqueue(const Gpu& gpu, const Launch& launch, Handle stream);
+void enqueue(const Launch& launch, Handle stream);
 
 /// Launches that are replayed as one.
 class LaunchGraph {

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "cuda/nvrtc.hpp"
+#include "cuda/schedules.hpp"
 
 namespace ferrule::cuda {
 namespace {
@@ -12,7 +13,7 @@ namespace {
 double seconds_for(const Gpu& gpu, const Schedule& schedule, Int blocks, const Ints& arguments) {
   Launch launch{.arguments = arguments};
   Handle module = nullptr;
-  driver().load_module(&module, compile_to_cubin(schedule.source, {gpu.capability}, false).data());
+  driver().load_module(&module, compile(schedule.source, {gpu.capability}).data());
   const Resource owner = gpu.own(module, driver().unload_module);
   driver().find_function(&launch.function, module, "kernel");
   launch.shape.grid[0] = blocks;

@@ -36,6 +36,8 @@ struct Nvrtc {
   Imported<int(void*, char*)> log{library, "nvrtcGetProgramLog"};
   Imported<int(void*, std::size_t*)> cubin_size{library, "nvrtcGetCUBINSize"};
   Imported<int(void*, char*)> cubin{library, "nvrtcGetCUBIN"};
+  Imported<int(void*, std::size_t*)> ptx_size{library, "nvrtcGetPTXSize"};
+  Imported<int(void*, char*)> ptx{library, "nvrtcGetPTX"};
 };
 
 const Nvrtc& nvrtc() {
@@ -44,8 +46,10 @@ const Nvrtc& nvrtc() {
 }
 
 // Contraction stays off: a value that is computed twice must come out the same, or x - max(x) need not be 0.
-std::vector<std::string> options_for(const Target& target, bool approximates) {
-  return {fmt::format("--gpu-architecture=sm_{}{}", target.capability, target.has_warpgroups() ? "a" : ""),
+std::vector<std::string> options_for(const Recipe& recipe) {
+  const auto [capability, approximates, is_portable] = recipe;
+  const char* with_warpgroups = capability == 90 && !is_portable ? "a" : "";
+  return {fmt::format("--gpu-architecture={}_{}{}", is_portable ? "compute" : "sm", capability, with_warpgroups),
           "--std=c++17",
           "--device-as-default-execution-space",
           "--fmad=false",
@@ -57,23 +61,26 @@ std::vector<std::string> options_for(const Target& target, bool approximates) {
 
 }  // namespace
 
-std::string compile_recipe(const Target& target, bool approximates) {
+std::vector<std::string> compile_all(const std::vector<std::string>& sources, const Recipe& recipe,
+                                     const runtime::KernelCache& cache) {
   int major = 0;
   int minor = 0;
   nvrtc().version(&major, &minor);
   std::string all;
   for (const Skeleton& skeleton : skeletons) all += skeleton.text;
-  return fmt::format("NVRTC {}.{} {} {}", major, minor, options_for(target, approximates), runtime::content_hash(all));
+  const std::string key =
+      fmt::format("NVRTC {}.{} {} {}", major, minor, options_for(recipe), runtime::content_hash(all));
+  return cache.compile_all(sources, key, [&](const std::string& source) { return compile(source, recipe); });
 }
 
-std::string compile_to_cubin(const std::string& source, const Target& target, bool approximates) {
+std::string compile(const std::string& source, const Recipe& recipe) {
   std::vector<const char*> names;
   std::vector<const char*> texts;
   for (const auto& [name, text] : skeletons) {
     names.push_back(name);
     texts.push_back(text);
   }
-  const std::vector<std::string> options = options_for(target, approximates);
+  const std::vector<std::string> options = options_for(recipe);
   std::vector<const char*> flags;
   for (const std::string& option : options) flags.push_back(option.c_str());
 
@@ -83,13 +90,13 @@ std::string compile_to_cubin(const std::string& source, const Target& target, bo
          "NVRTC refused a program");
   const int status = nvrtc().compile(program, static_cast<int>(flags.size()), flags.data());
   std::size_t size = 0;
-  (status == 0 ? nvrtc().cubin_size : nvrtc().log_size)(program, &size);
+  (status != 0 ? nvrtc().log_size : recipe.is_portable ? nvrtc().ptx_size : nvrtc().cubin_size)(program, &size);
   std::string output(size, '\0');
-  (status == 0 ? nvrtc().cubin : nvrtc().log)(program, output.data());
+  (status != 0 ? nvrtc().log : recipe.is_portable ? nvrtc().ptx : nvrtc().cubin)(program, output.data());
   nvrtc().destroy(&program);
   constexpr int invalid_option = 5;
   if (status == invalid_option)
-    fail<DeviceError>("this NVRTC cannot compile for sm_{}: {}", target.capability, output.c_str());
+    fail<DeviceError>("this NVRTC cannot compile for sm_{}: {}", recipe.capability, output.c_str());
   if (status != 0) internal_error(fmt::format("NVRTC failed:\n{}\n{}", output.c_str(), source));
   return output;
 }

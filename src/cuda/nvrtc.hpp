@@ -1,14 +1,20 @@
 #pragma once
 
-#include "cuda/schedules.hpp"
+#include "runtime/kernel_cache.hpp"
 
 namespace ferrule::cuda {
 
-/// Names NVRTC's version, the options and the skeletons: all that a cubin depends on beside its source.
-std::string compile_recipe(const Target& target, bool approximates);
+struct Recipe {
+  int capability;
+  /// f32 division and square roots may be off by two units in the last place, and `exp` by a few more.
+  bool approximates = false;
+  /// PTX that later GPUs can compile, and not a cubin.
+  bool is_portable = false;
+};
 
-/// Thread-safe. With `approximates`, f32 division and square roots may be off by two units in the last place,
-/// and `exp` by a few more.
-std::string compile_to_cubin(const std::string& source, const Target& target, bool approximates);
+/// Thread-safe.
+std::string compile(const std::string& source, const Recipe& recipe);
+std::vector<std::string> compile_all(const std::vector<std::string>& sources, const Recipe& recipe,
+                                     const runtime::KernelCache& cache);
 
 }  // namespace ferrule::cuda

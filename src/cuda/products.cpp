@@ -1,11 +1,10 @@
 // Describes a product or attention to its skeleton, and estimates which tiling suits which sizes.
 #include <algorithm>
-#include <cmath>
 
 #include "base/check.hpp"
+#include "cuda/choices.hpp"
 #include "cuda/schedules.hpp"
 #include "graph/graph.hpp"
-#include "runtime/backend.hpp"
 
 namespace ferrule::cuda {
 namespace {
@@ -14,12 +13,9 @@ using lir::Instruction;
 using lir::Kernel;
 
 // These repeat the skeletons' constants.
-constexpr int stage_row_bytes = 128;
+
 constexpr int attention_rows = 64;
 constexpr int attention_threads = 128;
-// The largest cluster that every GPU with clusters allows.
-constexpr int max_split = 8;
-
 // Narrow tiles pay only while there are too few wide ones to fill the GPU.
 constexpr Int few_rows = 1024;
 // The largest tile has a core to itself, so nothing hides its start and its end. Only a long depth pays for them.
@@ -113,25 +109,11 @@ Schedule schedule_tiles(const Kernel& kernel, const Target& target, const Tiling
   return {code.text(),
           kernel.extents[0] * sym::ceil_div(kernel.extents[1], tiling.rows) *
               sym::ceil_div(kernel.extents[2], tiling.columns),
-          threads, shared_bytes_of(tiling), tiling};
-}
-
-/// In microseconds, fitted to the products of transformers and of ResNet-50 on an H100. Where many blocks share a core,
-/// its traffic with the cache decides, and where few do, their latency.
-double estimated_time(const Kernel& kernel, const Tiling& tiling, const Target& target, Int tiles, Int steps, int split,
-                      int cores) {
-  const double area = tiling.rows * tiling.columns;
-  const double own_steps = std::ceil(static_cast<double>(steps) / split);
-  // Large clusters cannot use every core.
-  const double load = static_cast<double>(tiles * split) / (cores * (split > 2 ? 0.91 : 1));
-  const double rounds = 0.7 * std::ceil(load) + 0.3 * std::max(load, 1.0);
-  const double step_time =
-      element_of(kernel) == DType::f32 && !target.allows_tf32 ? area * 1.9e-4 : (tiling.rows + tiling.columns) * 1.9e-3;
-  const double busy = rounds * (own_steps * step_time + area * 1.5e-4 + (split > 1 ? area * 8.7e-5 + 0.9 : 0));
-  const double step_latency = 0.075 + 0.14 / (tiling.stages - 1) + area * 7.1e-6;
-  const double waiting = std::ceil(load / blocks_per_core(kernel, tiling, target)) *
-                         (1.7 + (split > 1 ? 0.57 + 0.16 * split : 0) + own_steps * step_latency);
-  return std::cbrt(std::pow(busy, 3) + std::pow(waiting, 3));
+          threads,
+          shared_bytes_of(tiling),
+          tiling,
+          blocks_per_core(kernel, tiling, target),
+          uses_tensor_cores};
 }
 
 }  // namespace
@@ -178,28 +160,6 @@ std::vector<Schedule> schedule_contract(const Kernel& kernel, const Target& targ
     if (shared_bytes_of(tiling) <= target.shared_bytes()) schedules.push_back(schedule_tiles(kernel, target, tiling));
   }
   return schedules;
-}
-
-std::vector<Choice> rank_choices(const Kernel& kernel, std::span<const Schedule> schedules, std::span<const Int> sizes,
-                                 const Target& target, int cores) {
-  if (kernel.kind != Kernel::Kind::contract) return {{}};
-  const Int depth_bytes =
-      runtime::evaluate_for(depth_of(kernel), sizes) * static_cast<Int>(size_of(element_of(kernel)));
-  const Int steps = (depth_bytes + stage_row_bytes - 1) / stage_row_bytes;
-  std::vector<std::pair<double, Choice>> ranked;
-  for (int i = 0; i < std::ssize(schedules); ++i) {
-    const Int tiles = runtime::evaluate_for(schedules[i].blocks, sizes);
-    for (int split = 1; split == 1 || (target.has_clusters() && split <= std::min<Int>(max_split, steps) &&
-                                       tiles * split <= 4 * cores);
-         split *= 2) {
-      ranked.emplace_back(estimated_time(kernel, schedules[i].tiling, target, tiles, steps, split, cores),
-                          Choice{i, split});
-    }
-  }
-  std::ranges::stable_sort(ranked, {}, [](const auto& entry) { return entry.first; });
-  std::vector<Choice> choices;
-  for (const auto& entry : ranked) choices.push_back(entry.second);
-  return choices;
 }
 
 Schedule schedule_multiply_alone(DType element, const Target& target, int steps) {

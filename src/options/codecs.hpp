@@ -11,6 +11,7 @@
 namespace ferrule::options {
 
 inline Names choices(Precision) { return {"f32", "f16", "bf16", "tf32"}; }
+inline Names choices(OutputMode) { return {"auto", "llvm_ir", "native"}; }
 inline Names choices(Direction) { return {"up", "down", "none"}; }
 inline Names choices(FusionTarget) { return {"device", "cpu", "cuda"}; }
 inline Names choices(BlockSpecialization) { return {"default", "fused_transformer_layer", "unfused_primitives"}; }

@@ -122,9 +122,16 @@ void settle(PackedBlocks& blocks) {
 std::shared_ptr<const Values> settled(Values values) {
   expect(values.device.index >= 0, "device", "cpu, cuda or cuda:N", Codec<Device>::write(values.device));
   values.target = lower_case(values.target);
-  const auto is_plain = [](unsigned char letter) { return std::isalnum(letter) || letter == '-' || letter == '_'; };
+  const auto is_plain = [](unsigned char letter) {
+    return std::isalnum(letter) || letter == '-' || letter == '_' || letter == ',';
+  };
+  std::erase(values.target, ' ');
   expect(!values.target.empty() && std::ranges::all_of(values.target, is_plain), "target",
-         "host or one processor's name, such as x86-64-v3 or sm_90", values.target);
+         "host or names of processors, such as x86-64-v3 or sm_90", values.target);
+  const std::filesystem::path constants = values.constants_file;
+  expect(constants.has_filename() && constants.is_relative() && std::ranges::count(constants, "..") == 0 &&
+             values.constants_file.find('\0') == std::string::npos,
+         "constants_file", "a relative name that stays inside its folder", values.constants_file);
   expect(values.cache_dir.find('\0') == std::string::npos, "cache_dir", "a path with no null character",
          values.cache_dir);
   expect_between("threads", values.threads, 0, max_threads);
@@ -219,7 +226,9 @@ CompileOptions& CompileOptions::apply_json(std::string_view json) {
     if (member.key() != row.name && object.contains(row.name)) {
       fail<OptionError>("option '{}' is given twice, once as '{}'", row.name, member.key());
     }
-    row.assign(changed, Given(row.name, member.value()));
+    const Given given(row.name, member.value());
+    const bool lists_targets = row.name == "target" && member.value().is_array();
+    row.assign(changed, lists_targets ? Given(row.name, fmt::to_string(fmt::join(given.names(), ","))) : given);
   }
   values_ = settled(std::move(changed));
   return *this;

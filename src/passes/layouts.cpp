@@ -127,8 +127,22 @@ std::vector<bool> fixed_in_memory(const Graph& graph) {
   return is_fixed;
 }
 
+std::vector<bool> wide_residuals(const Graph& graph, const Traits& traits) {
+  std::vector<bool> is_residual(graph.nodes().size());
+  for (auto node = graph.nodes().rbegin(); node != graph.nodes().rend() && traits.keeps_residuals_wide; ++node) {
+    const Value terms = node->is(op::reduce) ? node->input(0) : &*node;
+    const bool sums_squares = node->is(op::reduce) && is_map(terms, Scalar::mul) && terms->input(0) == terms->input(1);
+    const bool passes_on = is_map(terms, Scalar::add) || is_map(terms, Scalar::sub) || terms->find<Exprs>("inverse");
+    if (!sums_squares && !(is_residual[node->id] && passes_on && !node->is(op::reduce))) continue;
+    for (const Value input : terms->inputs) is_residual[input->id] = input->dtype() == DType::f32;
+  }
+  return is_residual;
+}
+
 std::vector<Layout> choose_layouts(const Graph& graph, const Traits& traits) {
-  std::vector<Layout> layouts(graph.nodes().size());
+  std::vector<Layout> layouts;
+  for (const bool is_wide : wide_residuals(graph, traits))
+    layouts.push_back({.storage = is_wide ? std::optional(DType::f32) : std::nullopt});
   std::vector<std::optional<int>> demanded(layouts.size());
   for (const Node& node : graph.nodes()) {
     for (const auto& [position, axis, storage] : streamed_operands(node, traits)) {

@@ -41,6 +41,10 @@ std::optional<int> layout_for_streaming(ir::Value operand, int axis);
 /// Inputs, results and constants, whose layout and type are not the compiler's to choose.
 std::vector<bool> fixed_in_memory(const ir::Graph& graph);
 
+/// The values that are added up on their way into a norm. Every layer adds to them, so their rounding errors add up
+/// too. All false unless the back end keeps them wide.
+std::vector<bool> wide_residuals(const ir::Graph& graph, const Traits& traits);
+
 struct Layout {
   int innermost = 0;
   std::optional<DType> storage;  ///< Set where a heavy op demands one.

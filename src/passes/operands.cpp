@@ -75,11 +75,13 @@ Value as_reduction(Builder& b, const Node& product, Value lhs, Value rhs) {
 
 class Arranger {
  public:
-  Arranger(const Graph& graph, const Traits& traits) : traits_(traits), was_fixed_(fixed_in_memory(graph)) {}
+  Arranger(const Graph& graph, const Traits& traits)
+      : traits_(traits), was_fixed_(fixed_in_memory(graph)), was_wide_(wide_residuals(graph, traits)) {}
 
   Value visit(Builder& b, const Node& old, Values inputs) {
     const Value value = arranged(b, old, std::move(inputs));
     if (was_fixed_[old.id]) fixed_.insert(value);
+    if (was_wide_[old.id]) wide_.insert(value);
     return value;
   }
 
@@ -115,7 +117,7 @@ class Arranger {
     const bool is_fixed = fixed_.contains(source) || source->is(op::contiguous);
     if (source->is_static() || source->is(op::view)) return false;
     if (is_fixed && !is_row_major(source->shape(), innermost)) return false;
-    if (is_fixed && storage != source->dtype()) return false;
+    if ((is_fixed || wide_.contains(source)) && storage != source->dtype()) return false;
     const std::pair wanted(innermost, storage);
     return claims_.emplace(source, wanted).first->second == wanted;
   }
@@ -163,7 +165,9 @@ class Arranger {
 
   const Traits& traits_;
   std::vector<bool> was_fixed_;
+  std::vector<bool> was_wide_;
   std::set<Value> fixed_;
+  std::set<Value> wide_;
   std::map<Value, std::pair<int, DType>> claims_;
 };
 

@@ -29,6 +29,8 @@ struct Traits {
   Int operand_alignment = 1;
   std::function<bool(DType product, Int key_width, Int value_width)> fuses_attention;
   bool has_winograd = false;
+  /// Whether what norms read stays in f32, at the cost of a narrow copy where a product reads it too.
+  bool keeps_residuals_wide = false;
 
   // The options have a say too. The compiler fills these in.
   /// The type to ask the functions above about, for a product by itself or as part of attention.

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "ferrule/options.hpp"
-#include "kernel/program.hpp"
 #include "passes/traits.hpp"
 #include "runtime/executable.hpp"
+#include "runtime/plan.hpp"
 
 namespace ferrule::runtime {
 
@@ -12,15 +12,13 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  /// The processor that code is generated for.
-  virtual std::string target() const = 0;
+  /// A plan with nothing in it but what its code will need of a machine.
+  virtual Plan empty_plan() const = 0;
   virtual passes::Traits traits() const = 0;
   /// Compiles the kernels without loading them, and gives their source.
   virtual std::string code(const lir::Program& program) = 0;
-  /// `constants` are on the device already.
-  virtual std::unique_ptr<Executable> build(lir::Program program, std::vector<Tensor> constants) = 0;
-  /// It stays valid after the back end is gone.
-  virtual Transfer transfer() = 0;
+  /// All of a stretch but its constants. CPU functions are loaded if they can run here.
+  virtual Stretch generate(lir::Program program) = 0;
 };
 
 struct Limits {

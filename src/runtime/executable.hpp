@@ -9,13 +9,17 @@
 
 namespace ferrule::runtime {
 
+/// Gives the memory for an output, or nothing to leave that to the executable.
+using Allocator =
+    std::function<std::optional<Tensor>(std::size_t position, DType, const std::vector<std::int64_t>& shape, Device)>;
+
 struct RunContext {
   Device outputs_on;
   void* stream = nullptr;
   /// If set, each kernel is timed by itself and appended.
   std::vector<KernelProfile>* profile = nullptr;
-  /// If set, the CPU writes its outputs to these.
-  const std::vector<Tensor>* outputs = nullptr;
+  /// If set, code that runs on the CPU from start to end writes its outputs where this says.
+  const Allocator* allocate = nullptr;
   /// For work that is hoisted out of runs: the params, on the host. A changed value comes as a new list.
   std::shared_ptr<const std::vector<Tensor>> params;
 };

@@ -2,7 +2,6 @@
 // the others. A step is over when its tasks are, not when every thread has arrived, so a late worker delays nobody.
 #include "runtime/thread_pool.hpp"
 
-#include <immintrin.h>
 #include <linux/futex.h>
 #include <pthread.h>
 #include <sched.h>
@@ -42,6 +41,14 @@ struct Pool {
 
 Pool pool;
 
+void relax() {
+#if defined(__aarch64__)
+  asm volatile("yield");
+#else
+  __builtin_ia32_pause();
+#endif
+}
+
 std::int64_t now() {
   timespec time{};
   clock_gettime(CLOCK_MONOTONIC, &time);
@@ -52,7 +59,7 @@ template <class Condition>
 void spin_until(Condition holds) {
   for (int spins = 0; !holds(); ++spins) {
     if (spins < spins_before_yield) {
-      _mm_pause();
+      relax();
     } else {
       sched_yield();
     }
@@ -89,7 +96,7 @@ void* worker(void* number) {
   std::int64_t idle_since = now();
   for (std::uint32_t seen = pool.epoch - 1;;) {
     while (pool.epoch == seen) {
-      _mm_pause();
+      relax();
       if (now() - idle_since < spin_nanoseconds) continue;
       ++pool.sleepers;
       syscall(SYS_futex, &pool.epoch, FUTEX_WAIT_PRIVATE, seen, nullptr);

@@ -8,6 +8,9 @@
 
 namespace ferrule::runtime {
 
+/// As the option `threads` has it.
+constexpr int max_threads = 4096;
+
 /// Runs tasks `begin` to `end` of a kernel.
 using KernelFunction = void (*)(const std::int64_t* arguments, std::int64_t begin, std::int64_t end, void* scratch);
 

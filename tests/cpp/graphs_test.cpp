@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "compiler/pipeline.hpp"
+#include "api/variant.hpp"
 #include "dice.hpp"
 #include "graph/text.hpp"
 #include "interpreter/interpreter.hpp"
@@ -140,13 +140,14 @@ TEST_P(RandomGraphs, CompiledCodeMatchesTheInterpreter) {
     Dice dice(~seed);
     const CompileOptions options = random_options(dice);
     SCOPED_TRACE(fmt::format("seed {}\n{}{}", seed, print(graph), options.to_json()));
-    const auto executable = compiler::Compiler(options).compile(graph);
+    const detail::Variant compiled(graph, options);
+    artifact::SessionState state;
     for (const Int n : {5, 0, 1, 19}) {
       SCOPED_TRACE(fmt::format("n = {}", n));
       const std::vector<Tensor> inputs = inputs_for(graph, n, dice);
       std::vector<Tensor> donated;
       std::ranges::transform(inputs, std::back_inserter(donated), copy_of);
-      expect_close(executable->run(donated, {}, {}), interpret(graph, inputs));
+      expect_close(compiled.instance().run(donated, state, {}), interpret(graph, inputs));
     }
   }
 }

@@ -39,7 +39,7 @@ def hits_and_misses(path, options="{}"):
 
 def test_each_option_has_a_test_of_its_effect():
     """It is named after the option, sets the option, and asserts something."""
-    files = Path(__file__).parent.glob("test_options*.py")
+    files = [*Path(__file__).parent.glob("test_options*.py"), Path(__file__).with_name("test_artifacts.py")]
     nodes = [node for file in files for node in ast.parse(file.read_text()).body if isinstance(node, ast.FunctionDef)]
     bodies = {node.name: "\n".join(map(ast.unparse, node.body)) for node in nodes}
     for name in CompileOptions().to_dict():

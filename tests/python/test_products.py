@@ -21,8 +21,11 @@ def compiled(request):
 
     def compile_or_skip(source, **settings):
         try:
-            return ferrule.compile(source, **options, **settings)
-        except (ferrule.OptionError, ferrule.DeviceError) as error:
+            model = ferrule.compile(source, **options, **settings)
+            model.set_param("absent", np.zeros(1))
+        except ferrule.InputError:
+            return model
+        except ferrule.DeviceError as error:
             assert "cannot run code" in str(error) or not has_gpu()
             ferrule._inspect(source, "code", **options, **settings)
             pytest.skip(f"code for {request.param} compiles, but cannot run here")

@@ -148,7 +148,9 @@ void Importer::convert_node(Scope& scope, const NodeProto& node) {
   const std::string name = scope.prefix + display_name(node);
   const std::string op =
       node.domain.empty() ? std::string(node.op_type) : fmt::format("{}::{}", node.domain, node.op_type);
-  const Int opset = scope.opsets->contains(node.domain) ? scope.opsets->at(node.domain) : 1;
+  const Int opset = node.opset > 0                        ? node.opset
+                    : scope.opsets->contains(node.domain) ? scope.opsets->at(node.domain)
+                                                          : 1;
   scope.builder.set_source(name);
   Item failed;
   failed.kind = Item::Kind::failed;

@@ -41,6 +41,7 @@ struct NodeProto {
   std::vector<Text> inputs;
   std::vector<Text> outputs;
   std::vector<AttributeProto> attributes;
+  Int opset = 0;  ///< Its own, where MLIR gives it one.
 };
 
 struct DimensionProto {

@@ -1,22 +1,27 @@
-#include "api/params.hpp"
+#include "artifact/params.hpp"
 
 #include <algorithm>
 
 #include "base/spelling.hpp"
-#include "ops/params.hpp"
 
-namespace ferrule::detail {
+namespace ferrule::artifact {
 
-Params::Params(const ir::Graph& graph, const CompileOptions& options, runtime::Transfer transfer)
-    : ports_(ir::ports_of(params_of(graph))),
-      transfer_(std::move(transfer)),
-      model_device_(options.device()),
-      home_(options.cache_param_invariant() ? Device() : options.device()),
-      values_(ports_.size()) {
-  for (const ir::Value param : params_of(graph)) {
-    unset_.insert(name_of(param));
-    if (const Tensor* initial = initial_value(param)) set(name_of(param), *initial);
+Params::Params(const runtime::Plan& plan, Device device, runtime::Transfer transfer)
+    : transfer_(std::move(transfer)),
+      model_device_(device),
+      home_(plan.hoists_params ? Device() : device),
+      values_(plan.params.size()) {
+  for (const auto& [port, initial] : plan.params) {
+    ports_.push_back(port);
+    unset_.insert(port.name);
+    if (initial) set(port.name, initial->value);
   }
+}
+
+std::optional<Tensor> Params::value_of(std::size_t position) const {
+  const std::scoped_lock lock(mutex_);
+  return unset_.contains(ports_[position].name) ? std::nullopt
+                                                : std::optional(transfer_(values_[position], {}, nullptr));
 }
 
 void Params::set(const std::string& name, const Tensor& value) {
@@ -52,4 +57,4 @@ std::shared_ptr<const std::vector<Tensor>> Params::current() const {
   return snapshot_;
 }
 
-}  // namespace ferrule::detail
+}  // namespace ferrule::artifact

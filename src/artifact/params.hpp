@@ -1,18 +1,21 @@
 #pragma once
 
 #include <mutex>
+#include <set>
 
-#include "graph/sizes.hpp"
 #include "runtime/executable.hpp"
+#include "runtime/plan.hpp"
 
-namespace ferrule::detail {
+namespace ferrule::artifact {
 
 /// The values of a model's params. A run keeps the list that it started with, so they can be set at any time.
 class Params {
  public:
-  Params(const ir::Graph& graph, const CompileOptions& options, runtime::Transfer transfer);
+  Params(const runtime::Plan& plan, Device device, runtime::Transfer transfer);
 
   void set(const std::string& name, const Tensor& value);
+  /// On the host. Nothing if it has no value yet.
+  std::optional<Tensor> value_of(std::size_t position) const;
   /// Throws `InputError` if one has no value yet.
   std::shared_ptr<const std::vector<Tensor>> current() const;
 
@@ -27,4 +30,4 @@ class Params {
   mutable std::shared_ptr<const std::vector<Tensor>> snapshot_;
 };
 
-}  // namespace ferrule::detail
+}  // namespace ferrule::artifact

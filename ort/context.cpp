@@ -1,0 +1,134 @@
+#include "context.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <fstream>
+#include <sstream>
+
+namespace ferrule::ort {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Artifacts are files, so one that is embedded passes through here.
+struct TemporaryFolder {
+  TemporaryFolder() {
+    std::string name = fs::temp_directory_path() / "ferrule-XXXXXX";
+    if (!mkdtemp(name.data())) throw ArtifactError("cannot make the temporary folder " + name);
+    path = name;
+  }
+  ~TemporaryFolder() {
+    std::error_code ignored;
+    fs::remove_all(path, ignored);
+  }
+  TemporaryFolder(const TemporaryFolder&) = delete;
+  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
+
+  fs::path path;
+};
+
+template <class T>
+T attribute_of(const Ort::ConstNode& node, const std::string& name, T fallback) {
+  for (const Ort::ConstOpAttr& attribute : node.GetAttributes()) {
+    if (attribute.GetName() == name) Ort::ThrowOnError(attribute.GetValue(fallback));
+  }
+  return fallback;
+}
+
+fs::path inside(const fs::path& folder, const fs::path& name) {
+  if (name.empty() || name.is_absolute() || std::ranges::count(name, "..") > 0) {
+    throw ArtifactError("an EPContext node names '" + name.string() + "', which is not inside the model's folder");
+  }
+  return folder / name;
+}
+
+const char* extension_of(const std::string& format) { return format == "NATIVE" ? ".so" : ".bc"; }
+
+// Each file is a line with its quoted name and its size, and then its bytes.
+std::string packed(const Model& model, const std::string& format) {
+  const TemporaryFolder folder;
+  model.save(folder.path / (std::string("model") + extension_of(format)));
+  std::ostringstream all;
+  for (const fs::directory_entry& file : fs::recursive_directory_iterator(folder.path)) {
+    if (!file.is_regular_file()) continue;
+    all << file.path().lexically_relative(folder.path) << ' ' << file.file_size() << '\n'
+        << std::ifstream(file.path(), std::ios::binary).rdbuf();
+  }
+  return std::move(all).str();
+}
+
+Model unpacked(const std::string& bytes, const std::string& format, const CompileOptions& options) {
+  const TemporaryFolder folder;
+  for (std::string_view rest = bytes; !rest.empty();) {
+    const std::size_t line = rest.find('\n') + 1;
+    fs::path name;
+    std::size_t size = 0;
+    if (!(std::istringstream(std::string(rest.substr(0, line))) >> name >> size) || size > rest.size() - line) {
+      throw ArtifactError("an EPContext node's embedded artifact is truncated or damaged");
+    }
+    const fs::path file = inside(folder.path, name);
+    fs::create_directories(file.parent_path());
+    if (!(std::ofstream(file, std::ios::binary) << rest.substr(line, size) << std::flush))
+      throw ArtifactError("cannot write " + file.string());
+    rest.remove_prefix(line + size);
+  }
+  return load(folder.path / (std::string("model") + extension_of(format)), options);
+}
+
+std::vector<std::string> names_of(const Values& values) {
+  std::vector<std::string> names;
+  for (const Ort::ConstValueInfo& value : values) names.push_back(value.GetName());
+  return names;
+}
+
+}  // namespace
+
+bool is_our_context(const Ort::ConstNode& node) {
+  return node.GetOperatorType() == "EPContext" && attribute_of<std::string>(node, "source", "") == provider_name;
+}
+
+Ort::Node save_context(const Model& model, const Ort::ConstGraph& graph, const Ort::ConstNode& fused,
+                       const CompileOptions& options, const ContextSettings& settings) {
+  // The point of a context is to compile nothing at load, so it is NATIVE unless the other format is asked for.
+  const std::string format = options.output_mode() == OutputMode::llvm_ir ? "LLVM_IR" : "NATIVE";
+  const fs::path beside = settings.model_path.empty() ? fs::path(graph.GetModelPath()) : settings.model_path;
+  std::string content = beside.stem().string() + "_" + fused.GetName() + extension_of(format);
+  if (settings.embeds) {
+    content = packed(model, format);
+  } else if (beside.empty()) {
+    throw OptionError("an EPContext model from memory needs ep.context_file_path, or ep.context_embed_mode 1");
+  } else {
+    model.save(beside.parent_path() / content);
+  }
+  if (content.size() > INT32_MAX)
+    throw ArtifactError("the artifact is too large to embed. Set ep.context_embed_mode to 0");
+
+  std::vector<Ort::OpAttr> attributes;
+  for (const auto& [name, number] :
+       {std::pair<const char*, std::int64_t>("main_context", 1), {"embed_mode", settings.embeds}}) {
+    attributes.emplace_back(name, &number, 1, ORT_OP_ATTR_INT);
+  }
+  const std::string partition = fused.GetName();
+  for (const auto& [name, text] : {std::pair<const char*, std::string_view>("ep_cache_context", content),
+                                   {"source", provider_name},
+                                   {"ep_sdk_version", FERRULE_VERSION},
+                                   {"partition_name", partition},
+                                   {"notes", format}}) {
+    attributes.emplace_back(name, text.data(), static_cast<int>(text.size()), ORT_OP_ATTR_STRING);
+  }
+  return {"EPContext", "com.microsoft", partition, names_of(fused.GetInputs()), names_of(fused.GetOutputs()),
+          attributes};
+}
+
+Model load_context(const Ort::ConstGraph& graph, const Ort::ConstNode& node, const CompileOptions& options,
+                   const ContextSettings& settings) {
+  const auto content = attribute_of<std::string>(node, "ep_cache_context", "");
+  if (attribute_of<std::int64_t>(node, "embed_mode", 1) != 0)
+    return unpacked(content, attribute_of<std::string>(node, "notes", ""), options);
+  const fs::path beside = graph.GetModelPath().empty() ? settings.model_path : fs::path(graph.GetModelPath());
+  if (beside.empty())
+    throw OptionError("an EPContext model from memory needs ep.context_file_path, to find " + content);
+  return load(inside(beside.parent_path(), content), options);
+}
+
+}  // namespace ferrule::ort

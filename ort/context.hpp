@@ -1,0 +1,25 @@
+// EPContext nodes: a compiled part of a model, as an artifact beside the ONNX file or inside it.
+#pragma once
+
+#include "ferrule/ferrule.hpp"
+#include "serialize.hpp"
+
+namespace ferrule::ort {
+
+constexpr const char* provider_name = "FerruleExecutionProvider";
+
+struct ContextSettings {
+  bool is_enabled = false;
+  bool embeds = false;
+  std::filesystem::path model_path;  ///< Of the ONNX file with the nodes, where the session names one.
+};
+
+bool is_our_context(const Ort::ConstNode& node);
+
+/// Saves the model, and gives the node that stands for `fused`.
+Ort::Node save_context(const Model& model, const Ort::ConstGraph& graph, const Ort::ConstNode& fused,
+                       const CompileOptions& options, const ContextSettings& settings);
+Model load_context(const Ort::ConstGraph& graph, const Ort::ConstNode& node, const CompileOptions& options,
+                   const ContextSettings& settings);
+
+}  // namespace ferrule::ort

@@ -1,0 +1,27 @@
+// The execution provider of one session.
+#pragma once
+
+#include "context.hpp"
+
+namespace ferrule::ort {
+
+/// Turns what `action` throws into ONNX Runtime's status.
+template <class Action>
+OrtStatus* status_of(Action action) noexcept {
+  try {
+    action();
+    return nullptr;
+  } catch (const std::exception& error) {
+    const bool is_callers = dynamic_cast<const OptionError*>(&error) || dynamic_cast<const InputError*>(&error);
+    return Ort::GetApi().CreateStatus(is_callers ? ORT_INVALID_ARGUMENT : ORT_EP_FAIL, error.what());
+  }
+}
+
+struct Provider : OrtEp {
+  explicit Provider(const OrtSessionOptions& session);
+
+  CompileOptions options = CompileOptions::from_env();
+  ContextSettings context;
+};
+
+}  // namespace ferrule::ort

@@ -1,0 +1,137 @@
+#include "api/compiled_model.hpp"
+
+#include <algorithm>
+#include <chrono>
+
+#include "api/access.hpp"
+#include "artifact/storage.hpp"
+#include "compiler/pipeline.hpp"
+
+namespace ferrule::detail {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Each holds its own copy of the weights.
+constexpr std::size_t max_variants = 16;
+
+artifact::FileSystem file_system_for(const std::filesystem::path& path, const Storage& storage) {
+  if (storage.file_system) return artifact::FileSystem::of(*storage.file_system);
+  return artifact::FileSystem::folder(storage.constants_dir.empty() ? path.parent_path() : storage.constants_dir);
+}
+
+}  // namespace
+
+CompiledModel::CompiledModel(const Source& source, const CompileOptions& given) : options(given) {
+  const auto start = Clock::now();
+  // Options are checked before the model is read.
+  for (const std::string& target : compiler::targets_of(options))
+    report = compiler::Compiler(CompileOptions(options).target(target)).report();
+  LoadedSource loaded(source, options);
+  const auto imported = loaded.import();
+  manifest = loaded.manifest(imported);
+  if (const auto* graph = std::get_if<ir::Graph>(&imported)) {
+    report = only_.emplace(*graph, options).report;
+  } else {
+    if (!options.params().empty())
+      fail<OptionError>("option 'params' cannot serve a model whose structure depends on its inputs");
+    decided_ = std::get<onnx::Undecided>(imported);
+    report.specialized_on.assign(decided_.inputs.begin(), decided_.inputs.end());
+    report.specialized_on.insert(report.specialized_on.end(), decided_.symbols.begin(), decided_.symbols.end());
+    loaded.outlive_call();
+    source_ = std::move(loaded);
+  }
+  report.compile_seconds = std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+CompiledModel::CompiledModel(const std::filesystem::path& path, const CompileOptions& given, const Storage& storage)
+    : options(given) {
+  const auto start = Clock::now();
+  artifact::Package package = artifact::load(path, file_system_for(path, storage), options);
+  const runtime::Plan& plan = package.plans.front();
+  manifest = {infos_of(plan.inputs), infos_of(plan.outputs), infos_of(plan.states)};
+  for (const runtime::Param& param : plan.params) manifest.params.push_back(infos_of({param.port}).front());
+  loaded_metadata_ = package.metadata;
+  report = only_.emplace(std::move(package.plans.front()), options).report;
+  report.compile_seconds = std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+std::vector<Tensor> CompiledModel::run(std::span<const Tensor> inputs, SessionState& state,
+                                       const runtime::RunContext& context) const {
+  if (only_) return only_->instance().run(inputs, state, context);
+  return variant_for(inputs, context.stream)->instance().run(inputs, state, context);
+}
+
+Tensor CompiledModel::on_host(const Tensor& tensor, void* stream) const {
+  return tensor.device() == Device() ? tensor : cuda::Gpu::at(tensor.device().index).transfer(tensor, {}, stream);
+}
+
+std::vector<Tensor> CompiledModel::spared(std::vector<Tensor> inputs) const {
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const auto is_donated = [&](const Names& names) { return std::ranges::count(names, manifest.inputs[i].name) > 0; };
+    if (is_donated(options.donated_args()) || is_donated(report.donated_inputs))
+      inputs[i] = copy_of(on_host(inputs[i], nullptr));
+  }
+  return inputs;
+}
+
+void CompiledModel::set_param(const std::string& name, const Tensor& value) const {
+  if (!only_) fail<InputError>("the model has no param '{}'", name);
+  only_->instance().params.set(name, value);
+}
+
+void CompiledModel::save(const std::filesystem::path& path, const Storage& storage) const {
+  if (loaded_metadata_) fail<ArtifactError>("a model that was loaded cannot be saved again. Copy its files instead");
+  if (!only_) {
+    fail<ArtifactError>(
+        "the model's structure depends on {}, so it has no one program to save. Fix sizes with dim_binding, or make "
+        "those inputs constants",
+        fmt::join(report.specialized_on, ", "));
+  }
+  const artifact::FileSystem constants = file_system_for(path, storage);
+  for (const std::filesystem::path& file :
+       {path, storage.file_system ? path : std::filesystem::path(constants.prefix + options.constants_file())}) {
+    std::error_code error;
+    if (file.has_parent_path()) std::filesystem::create_directories(file.parent_path(), error);
+    if (error) fail<ArtifactError>("cannot make the folder {}: {}", file.parent_path().string(), error.message());
+  }
+  artifact::save(only_->plans_to_save(), path, constants, options);
+}
+
+std::string CompiledModel::metadata() const {
+  if (loaded_metadata_) return *loaded_metadata_;
+  if (only_) return artifact::metadata_of(only_->plans(), options);
+  runtime::Plan outline = compiler::Compiler(options).backend().empty_plan();
+  outline.inputs = source_->inputs();
+  for (const auto& [name, dtype, shape] : manifest.outputs) {
+    ir::Port& port = outline.outputs.emplace_back(ir::Port{name, {dtype}});
+    for (const Dim& extent : shape) port.type.shape.push_back(Access::expression(extent));
+  }
+  return artifact::metadata_of({&outline, 1}, options);
+}
+
+std::shared_ptr<const Variant> CompiledModel::variant_for(std::span<const Tensor> inputs, void* stream) const {
+  const ir::Sizes sizes(source_->inputs(), inputs, {});
+  const std::scoped_lock lock(mutex_);
+  std::vector<Tensor> readable(inputs.begin(), inputs.end());
+  const auto key = [&] {
+    std::string text;
+    for (const std::string& symbol : decided_.symbols) text += fmt::format("{} ", sizes.of(sym::symbol(symbol)));
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      if (!decided_.inputs.contains(manifest.inputs[i].name)) continue;
+      const Tensor values = on_host(inputs[i], stream);
+      text += fmt::format("{}{}", values.shape(),
+                          std::string_view(static_cast<const char*>(values.data()), values.bytes()));
+    }
+    return std::pair(decided_.inputs.size() + decided_.symbols.size(), text);
+  };
+  if (const auto found = variants_.find(key()); found != variants_.end()) return found->second;
+
+  for (Tensor& input : readable) input = on_host(input, stream);
+  const ir::Graph graph = source_->import_for(readable, decided_);
+  if (variants_.size() == max_variants) variants_.erase(variants_.begin());
+  auto variant = std::make_shared<const Variant>(graph, options);
+  return variants_[key()] = std::move(variant);
+}
+
+}  // namespace ferrule::detail

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "artifact/instance.hpp"
+
+namespace ferrule::detail {
+
+/// A graph's plan for each of its targets, with the best one that this machine can run loaded. Most models are just
+/// one.
+class Variant {
+ public:
+  /// A target that this machine cannot run is no error until `instance` is called, since the plan can still be saved.
+  Variant(const ir::Graph& graph, const CompileOptions& options);
+  /// For the plan of an artifact.
+  Variant(runtime::Plan plan, const CompileOptions& options);
+  Variant(const Variant&) = delete;
+  Variant& operator=(const Variant&) = delete;
+
+  const artifact::Instance& instance() const;
+  const std::vector<runtime::Plan>& plans() const { return plans_; }
+  /// With their constants on the host, and the params as they are now.
+  std::vector<runtime::Plan> plans_to_save() const;
+
+  Report report;
+
+ private:
+  std::vector<runtime::Plan> plans_;
+  std::optional<artifact::Instance> instance_;
+  std::string obstacle_;
+};
+
+}  // namespace ferrule::detail

@@ -1,0 +1,94 @@
+#include "artifact/constants.hpp"
+
+#include <cstring>
+
+#include "base/memory.hpp"
+
+namespace ferrule::artifact {
+namespace {
+
+// A cache line, which is also the widest access that a kernel makes.
+constexpr Int weight_alignment = 64;
+
+struct ConstantsHeader {
+  std::array<char, 12> magic{"FERRULEDATA"};
+  std::uint32_t version = format_version;
+  std::uint64_t id = 0;
+  Int bytes = 0;
+};
+
+std::string_view bytes_of(const Tensor& tensor) { return {static_cast<const char*>(tensor.data()), tensor.bytes()}; }
+
+std::optional<ConstantsHeader> header_of(const File& file) {
+  ConstantsHeader header;
+  if (file.size() < sizeof header) return std::nullopt;
+  file.read(0, &header, sizeof header);
+  return header.magic == ConstantsHeader().magic ? std::optional(header) : std::nullopt;
+}
+
+}  // namespace
+
+ConstantsLayout lay_out_constants(std::span<runtime::Plan> plans, const std::string& artifact_name) {
+  ConstantsLayout layout{.link = {.bytes = sizeof(ConstantsHeader)}};
+  std::string contents = artifact_name;
+  // Branches share weights, and targets share those that they do not pack differently.
+  std::map<std::uint64_t, runtime::Constant> placed;
+  const auto place = [&](runtime::Constant& constant) {
+    const std::uint64_t hash = hash_of(bytes_of(constant.value));
+    contents += fmt::format(" {}", hash);
+    if (placed.contains(hash) && bytes_of(placed.at(hash).value) == bytes_of(constant.value)) {
+      constant.offset = placed.at(hash).offset;
+      return;
+    }
+    constant.offset = (layout.link.bytes + weight_alignment - 1) / weight_alignment * weight_alignment;
+    layout.link.bytes = constant.offset + static_cast<Int>(constant.value.bytes());
+    placed[hash] = layout.distinct.emplace_back(constant);
+  };
+  for (runtime::Plan& plan : plans) for_each_constant(plan, place);
+  layout.link.id = hash_of(contents) | 1;
+  return layout;
+}
+
+void write_constants(const ConstantsLayout& layout, const File& file) {
+  const ConstantsHeader header{.id = layout.link.id, .bytes = layout.link.bytes};
+  file.write({reinterpret_cast<const char*>(&header), sizeof header});
+  Int end = sizeof header;
+  for (const auto& [value, offset] : layout.distinct) {
+    file.write(std::string(offset - end, '\0'));
+    file.write(bytes_of(value));
+    end = offset + static_cast<Int>(value.bytes());
+  }
+}
+
+std::optional<std::uint64_t> constants_id(const FileSystem& system, const std::string& name) {
+  const auto file = File::open(system, name);
+  return file ? std::optional(header_of(*file).value_or(ConstantsHeader()).id) : std::nullopt;
+}
+
+void attach_constants(runtime::Plan& plan, const ConstantsLink& link, const FileSystem& system) {
+  const auto file = File::open(system, link.name);
+  if (!file)
+    fail<ArtifactError>("its constants file {}{} is missing. Put it there, or give the folder that has it",
+                        system.prefix, link.name);
+  const auto header = header_of(*file);
+  if (!header) fail<ArtifactError>("{} is truncated, or is no constants file", file->label);
+  if (header->id != link.id)
+    fail<ArtifactError>("{} belongs to another artifact, or to another version of this one", file->label);
+  if (file->size() < static_cast<std::uint64_t>(link.bytes)) {
+    fail<ArtifactError>("{} is truncated: it has {} of its {} bytes", file->label, file->size(), link.bytes);
+  }
+  std::shared_ptr<const void> owner = std::make_shared<File>(*file);
+  const void* start = file->map();
+  if (!start || reinterpret_cast<std::uintptr_t>(start) % weight_alignment != 0) {
+    const auto copy = allocate(link.bytes);
+    file->read(0, copy.get(), link.bytes);
+    owner = copy;
+    start = copy.get();
+  }
+  for_each_constant(plan, [&](runtime::Constant& constant) {
+    void* data = const_cast<char*>(static_cast<const char*>(start)) + constant.offset;
+    constant.value = Tensor(constant.value.dtype(), constant.value.shape(), data, owner);
+  });
+}
+
+}  // namespace ferrule::artifact

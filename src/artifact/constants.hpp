@@ -1,0 +1,26 @@
+// The constants file: a header, then each weight as its kernels read it.
+#pragma once
+
+#include "artifact/files.hpp"
+#include "artifact/package.hpp"
+
+namespace ferrule::artifact {
+
+/// The contents of a file to be.
+struct ConstantsLayout {
+  ConstantsLink link;
+  std::vector<runtime::Constant> distinct;
+};
+
+/// Gives each constant its offset. They must be on the host. The id also depends on `artifact_name`, so that no two
+/// artifacts share a file that compiling either would replace.
+ConstantsLayout lay_out_constants(std::span<runtime::Plan> plans, const std::string& artifact_name);
+void write_constants(const ConstantsLayout& layout, const File& file);
+
+/// The id in a file's header, or 0 if it is no constants file. Nothing if there is no such file.
+std::optional<std::uint64_t> constants_id(const FileSystem& system, const std::string& name);
+
+/// Points the plan's constants into the file. Throws `ArtifactError` unless that is the one linked to, and whole.
+void attach_constants(runtime::Plan& plan, const ConstantsLink& link, const FileSystem& system);
+
+}  // namespace ferrule::artifact

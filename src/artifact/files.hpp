@@ -1,0 +1,49 @@
+// Files behind the callbacks of `FerruleFileSystem`, and those callbacks for a folder on disk.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "ferrule/artifact.h"
+
+namespace ferrule::artifact {
+
+struct FileSystem {
+  FerruleFileSystem callbacks;
+  std::shared_ptr<const void> owner;
+  std::string prefix;  ///< Goes before a file's name in errors.
+
+  static FileSystem folder(const std::string& path);
+  /// Throws `OptionError` if the table lacks a callback that reading needs.
+  static FileSystem of(const FerruleFileSystem& callbacks);
+};
+
+/// Each function throws `ArtifactError` with the file's name and the system's reason. The last copy closes it.
+class File {
+ public:
+  /// Nothing if it does not exist.
+  static std::optional<File> open(const FileSystem& system, const std::string& name);
+  /// It replaces an older file only at `commit`.
+  static File create(const FileSystem& system, const std::string& name);
+
+  std::uint64_t size() const;
+  void read(std::uint64_t offset, void* to, std::size_t bytes) const;
+  /// Null where the file system cannot map. It stays valid while a copy of this object lives.
+  const void* map() const;
+  void write(std::string_view bytes) const;
+  void commit() const;
+
+  std::string label;
+
+ private:
+  File(const FileSystem& system, const std::string& name) : label(system.prefix + name), table_(system.callbacks) {}
+  int open_as(const FileSystem& system, const std::string& name, bool for_writing);
+  void check(int status, const char* action) const;
+
+  FerruleFileSystem table_;
+  std::shared_ptr<void> handle_;
+};
+
+}  // namespace ferrule::artifact

@@ -1,0 +1,230 @@
+#include "artifact/storage.hpp"
+
+#include <nlohmann/json.hpp>
+
+#include "artifact/constants.hpp"
+#include "artifact/instance.hpp"
+#include "base/memory.hpp"
+#include "cpu/backend.hpp"
+#include "cpu/function.hpp"
+#include "cpu/llvm/bitcode.hpp"
+#include "cpu/llvm/linker.hpp"
+#include "cpu/llvm/toolchain.hpp"
+#include "cuda/nvrtc.hpp"
+#include "runtime/kernel_cache.hpp"
+
+namespace ferrule::artifact {
+namespace {
+
+using Json = nlohmann::ordered_json;
+using runtime::Plan;
+using runtime::Stretch;
+
+Json to_json(const std::vector<ir::Port>& ports) {
+  Json list = Json::array();
+  for (const auto& [name, type] : ports) {
+    Json shape = Json::array();
+    for (const Expr extent : type.shape)
+      shape.push_back(extent.constant() ? Json(*extent.constant()) : Json(to_string(extent)));
+    list.push_back({{"name", name}, {"dtype", name_of(type.dtype)}, {"shape", shape}});
+  }
+  return list;
+}
+
+bool is_native(const std::filesystem::path& path, OutputMode mode) {
+  const bool is_library = path.extension() == ".so";
+  if (mode == OutputMode::automatic) return is_library;
+  if (path.extension() == (mode == OutputMode::native ? ".bc" : ".so")) {
+    fail<OptionError>("option 'output_mode' is {}, which does not go with the name {}",
+                      is_library ? "LLVM_IR" : "NATIVE", path.filename().string());
+  }
+  return mode == OutputMode::native;
+}
+
+/// Numbers the plan's distinct CPU functions from `first`, and gives their texts under their new names.
+std::vector<std::string> number_functions(Plan& plan, std::size_t first) {
+  std::map<std::string, int> numbers;
+  std::vector<std::string> texts;
+  const std::string old_name = fmt::format("@{}(", cpu::Function::name);
+  for_each_stretch(plan.main, [&](Stretch& stretch) {
+    for (runtime::CpuSchedule& kernel : stretch.on_cpu) {
+      const auto [entry, is_new] = numbers.emplace(kernel.llvm_ir, first + texts.size());
+      kernel.number = entry->second;
+      if (!is_new) continue;
+      std::string& text = texts.emplace_back(kernel.llvm_ir);
+      text.replace(text.find(old_name), old_name.size(), fmt::format("@{}(", cpu::function_name(kernel.number)));
+    }
+  });
+  return texts;
+}
+
+void add_ptx(Plan& plan, const CompileOptions& options) {
+  std::vector<runtime::GpuSchedule*> schedules;
+  std::vector<std::string> sources;
+  for_each_stretch(plan.main, [&](Stretch& stretch) {
+    for (auto& kernel : stretch.on_gpu) {
+      for (runtime::GpuSchedule& schedule : kernel) {
+        if (schedule.is_interpreted)
+          fail<OptionError>("option 'effort' is 0, which leaves some kernels uncompiled. An artifact needs 1 or more");
+        schedules.push_back(&schedule);
+        sources.push_back(schedule.source);
+      }
+    }
+  });
+  if (sources.empty()) return;
+  const std::vector<std::string> texts =
+      cuda::compile_all(sources, {plan.gpu_capability, plan.approximates, true}, runtime::KernelCache(options));
+  for (std::size_t i = 0; i < texts.size(); ++i) schedules[i]->ptx = texts[i];
+}
+
+/// A file is replaced only if it is that of the artifact being replaced.
+std::string name_for_constants(std::uint64_t id, const std::filesystem::path& path, const FileSystem& system,
+                               const CompileOptions& options) {
+  ConstantsLink replaced;
+  try {
+    replaced = read_package(path).constants;
+  } catch (const ArtifactError&) {
+    replaced.id = id;
+  }
+  const auto is_free = [&](const std::string& name) {
+    const auto found = constants_id(system, name);
+    return !found || *found == id || *found == replaced.id;
+  };
+  const std::string& wanted = options.constants_file();
+  if (is_free(wanted)) return wanted;
+  if (wanted != CompileOptions().constants_file()) {
+    fail<ArtifactError>(
+        "{}{} is not the constants file of {}. Remove it, or give the option 'constants_file' another name",
+        system.prefix, wanted, path.string());
+  }
+  return !replaced.name.empty() && is_free(replaced.name) ? replaced.name : fmt::format("constants-{:016x}.bin", id);
+}
+
+template <class Action>
+auto naming(const std::filesystem::path& path, Action action) {
+  try {
+    return action();
+  } catch (const ArtifactError& error) {
+    fail<ArtifactError>("{}: {}", path.string(), error.what());
+  } catch (const ModelError& error) {
+    fail<ArtifactError>("{}", error.what());
+  }
+}
+
+Package package_in(std::string_view file) {
+  const auto parts = cpu::parts_of_bitcode(file);
+  Package package = decode(parts ? parts->package : cpu::package_in_library(file).value_or(""));
+  if (parts && hash_of(parts->bitcode) != package.bitcode_hash)
+    fail<ArtifactError>("it is damaged: its code does not match its checksum");
+  return package;
+}
+
+void load_functions(Plan& plan, const Package& package, std::string_view file, const CompileOptions& options) {
+  std::map<int, runtime::KernelFunction> functions;
+  for_each_stretch(plan.main, [&](const Stretch& stretch) {
+    for (const runtime::CpuSchedule& kernel : stretch.on_cpu) functions[kernel.number] = nullptr;
+  });
+  std::vector<int> numbers;
+  for (const auto& entry : functions) numbers.push_back(entry.first);
+  const auto parts = cpu::parts_of_bitcode(file);
+  const auto compiled =
+      parts ? cpu::compile_all(cpu::functions_in(parts->bitcode, numbers), cpu::target_of(plan.processor), options)
+            : std::vector<std::string>();
+  const auto library = std::make_shared<cpu::Library>();
+  for (std::size_t i = 0; i < numbers.size(); ++i) {
+    void* address = library->load(parts ? compiled[i] : package.objects.at(numbers[i]), cpu::function_name(numbers[i]));
+    functions[numbers[i]] = reinterpret_cast<runtime::KernelFunction>(address);
+  }
+  for_each_stretch(plan.main, [&](Stretch& stretch) {
+    stretch.code_owner = library;
+    for (runtime::CpuSchedule& kernel : stretch.on_cpu) kernel.function = functions.at(kernel.number);
+  });
+}
+
+}  // namespace
+
+bool looks_like_artifact(std::string_view file) { return cpu::parts_of_bitcode(file) || cpu::package_in_library(file); }
+
+std::string metadata_of(std::span<const Plan> plans, const CompileOptions& options, std::string_view format,
+                        const std::string& constants_file) {
+  const Plan& first = plans.front();
+  Json targets = Json::array();
+  for (const Plan& plan : plans) {
+    targets.push_back({{"name", plan.target()},
+                       {"architecture", plan.processor.architecture},
+                       {"cpu_features", plan.processor.features}});
+  }
+  std::vector<ir::Port> params;
+  for (const runtime::Param& param : first.params) params.push_back(param.port);
+  // Only what shaped the code. Bound params are weights, and are in the constants file.
+  Json settings = Json::object();
+  for (const OptionInfo& row : CompileOptions::table()) {
+    if (row.is_in_cache_key && !row.name.ends_with("param_bindings"))
+      settings[row.name] = Json::parse(options.to_json(row.name));
+  }
+  const auto or_null = [](std::string_view text) { return text.empty() ? Json() : Json(text); };
+  const Json metadata{{"format", or_null(format)},
+                      {"format_version", format_version},
+                      {"constants_file", or_null(constants_file)},
+                      {"device", first.gpu_capability > 0 ? "cuda" : "cpu"},
+                      {"targets", targets},
+                      {"inputs", to_json(first.inputs)},
+                      {"outputs", to_json(first.outputs)},
+                      {"states", to_json(first.states)},
+                      {"params", to_json(params)},
+                      {"options", settings}};
+  return metadata.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+void save(std::vector<Plan> plans, const std::filesystem::path& path, const FileSystem& constants,
+          const CompileOptions& options) {
+  const bool makes_library = is_native(path, options.output_mode());
+  ConstantsLayout layout = lay_out_constants(plans, path.filename());
+  layout.link.name = name_for_constants(layout.link.id, path, constants, options);
+  const std::string architecture = plans.front().processor.architecture;
+
+  Package package{metadata_of(plans, options, makes_library ? "NATIVE" : "LLVM_IR", layout.link.name), layout.link};
+  std::vector<std::string> functions;
+  for (Plan& plan : plans) {
+    const std::vector<std::string> texts = number_functions(plan, functions.size());
+    functions = ir::joined(std::move(functions), texts);
+    if (makes_library)
+      package.objects =
+          ir::joined(std::move(package.objects), cpu::compile_all(texts, cpu::target_of(plan.processor), options));
+    add_ptx(plan, options);
+  }
+  package.plans = std::move(plans);
+  const std::string bitcode = makes_library ? "" : cpu::to_bitcode(architecture, functions, package.metadata);
+  package.bitcode_hash = hash_of(bitcode);
+
+  const File artifact = File::create(FileSystem::folder(path.parent_path()), path.filename());
+  artifact.write(makes_library ? cpu::link_artifact(architecture, package.objects, encode(package), package.metadata)
+                               : cpu::with_package(bitcode, encode(package)));
+  const File weights = File::create(constants, layout.link.name);
+  write_constants(layout, weights);
+  weights.commit();
+  artifact.commit();
+}
+
+Package read_package(const std::filesystem::path& path) {
+  return naming(path, [&] { return package_in(map_file(path).text()); });
+}
+
+Package load(const std::filesystem::path& path, const FileSystem& constants, const CompileOptions& options) {
+  return naming(path, [&] {
+    const Bytes file = map_file(path);
+    Package package = package_in(file.text());
+    if (options.device() != Device() && package.plans.at(0).gpu_capability == 0) {
+      fail<OptionError>("option 'device' is cuda, and {} was compiled for the CPU", path.string());
+    }
+    Plan plan = std::move(package.plans[choose_plan(package.plans, options.device().index)]);
+    attach_constants(plan, package.constants, constants);
+    load_functions(plan, package, file.text(), options);
+    package.objects.clear();
+    package.plans.clear();
+    package.plans.push_back(std::move(plan));
+    return package;
+  });
+}
+
+}  // namespace ferrule::artifact

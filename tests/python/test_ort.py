@@ -1,0 +1,118 @@
+"""The execution provider, through the real ONNX Runtime."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import helper
+
+import ferrule
+from networks import bert_layer, residual_block
+from support import assert_close, embedding, mlp, node, normal, onnx_model, reference, tensor
+
+FEEDS = {"x": normal(5, 8)}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def plugin():
+    try:
+        onnxruntime.register_execution_provider_library("ferrule", ferrule.ort.library_path())
+    except ferrule.Error as error:
+        pytest.skip(str(error))
+
+
+def session(model, falls_back=False, config=None, **options):
+    settings = onnxruntime.SessionOptions()
+    devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == ferrule.ort.PROVIDER_NAME]
+    settings.add_provider_for_devices(devices, options)
+    for key, value in ((config or {}) | {"session.disable_cpu_ep_fallback": "0" if falls_back else "1"}).items():
+        settings.add_session_config_entry(key, value)
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    return onnxruntime.InferenceSession(source, settings, enable_fallback=False)
+
+
+def run(opened, feeds):
+    return dict(zip((output.name for output in opened.get_outputs()), opened.run(None, feeds), strict=True))
+
+
+def with_foreign_op():
+    nodes = [
+        node("Tanh", ["x"], "before"),
+        node("Binarizer", ["before"], "binary", domain="ai.onnx.ml", threshold=0.25),
+        node("Mul", ["binary", "before"], "kept"),
+        node("MatMul", ["kept", "w"], "y"),
+    ]
+    return onnx_model(nodes, [tensor("x", ["batch", 8])], [tensor("y", ["batch", 3])], {"w": normal(8, 3)})
+
+
+@pytest.mark.parametrize("model", [mlp(), bert_layer(1), residual_block(1)], ids=["mlp", "bert", "conv"])
+def test_a_whole_model_is_claimed(model, device):
+    opened = session(model, device=device)
+    for size in (1, 3):
+        shapes = {
+            info.name: [size if isinstance(dim, str) else dim for dim in info.shape] for info in opened.get_inputs()
+        }
+        feeds = {
+            info.name: normal(*shapes[info.name]).astype(info.type[7:-1].replace("float", "float32"))
+            for info in opened.get_inputs()
+        }
+        assert_close(run(opened, feeds), reference(model, feeds), 1e-4)
+
+
+def test_control_flow_is_claimed_with_its_bodies():
+    def branch(op):
+        return helper.make_graph([node(op, ["x", "w"], op)], op, [], [tensor(op, ["batch", 8])])
+
+    choice = node("If", ["flag"], "y", then_branch=branch("Add"), else_branch=branch("Mul"))
+    model = onnx_model(
+        [choice], [tensor("x", ["batch", 8]), tensor("flag", [], bool)], [tensor("y", ["batch", 8])], {"w": normal(8)}
+    )
+    for flag in (True, False):
+        feeds = FEEDS | {"flag": np.array(flag)}
+        assert_close(run(session(model), feeds), reference(model, feeds))
+
+
+def test_a_foreign_op_splits_the_model(tmp_path):
+    model, saved = with_foreign_op(), tmp_path / "split.onnx"
+    with pytest.raises(Exception, match="fallback"):
+        session(model)
+    opened = session(model, True, {"ep.context_enable": "1", "ep.context_file_path": str(saved)})
+    assert [each.op_type for each in onnx.load(saved).graph.node] == ["EPContext", "Binarizer", "EPContext"]
+    for each in (opened, session(saved, True)):
+        assert_close(run(each, FEEDS), reference(model, FEEDS))
+
+
+@pytest.mark.parametrize("embeds", ["0", "1"])
+@pytest.mark.parametrize("artifact_format", ["auto", "LLVM_IR"])
+def test_a_context_model_loads_without_its_source(tmp_path, embeds, artifact_format):
+    (folder := tmp_path / "made").mkdir()
+    config = {
+        "ep.context_enable": "1",
+        "ep.context_file_path": str(folder / "context.onnx"),
+        "ep.context_embed_mode": embeds,
+    }
+    session(mlp(), config=config, artifact_format=artifact_format)
+    path = folder.rename(tmp_path / "moved") / "context.onnx"
+    (context,) = onnx.load(path).graph.node
+    assert helper.get_node_attr_value(context, "notes") == (b"NATIVE" if artifact_format == "auto" else b"LLVM_IR")
+    assert len(list(path.parent.iterdir())) == (1 if embeds == "1" else 3)
+    before = ferrule.cache_stats()
+    assert_close(run(session(path), FEEDS), reference(mlp(), FEEDS))
+    assert (ferrule.cache_stats() == before) == (artifact_format == "auto")
+
+
+def test_a_context_may_not_name_a_file_outside_its_folder(tmp_path):
+    attributes = {"source": ferrule.ort.PROVIDER_NAME, "embed_mode": 0, "ep_cache_context": "../model.so"}
+    context = node("EPContext", ["x"], "y", domain="com.microsoft", **attributes)
+    onnx.save(onnx_model([context], [tensor("x", [1])], [tensor("y", [1])]), tmp_path / "context.onnx")
+    with pytest.raises(Exception, match="not inside"):
+        session(tmp_path / "context.onnx")
+
+
+def test_options_and_errors_are_ferrules():
+    exact, rounded = (run(session(mlp(), precision=precision), FEEDS)["hidden"] for precision in ("f32", "bf16"))
+    assert 1e-4 < np.abs(exact - rounded).max() < 1e-1
+    with pytest.raises(Exception, match="Did you mean 'precision'"):
+        session(mlp(), precison="f16")
+    with pytest.raises(Exception, match="index 10 is out of range"):
+        run(session(embedding()), {"ids": np.array([10])})
