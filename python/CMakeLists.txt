@@ -15,7 +15,7 @@ execute_process(
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  native/custom_ops.cpp native/dlpack.cpp native/graph.cpp native/model.cpp native/module.cpp native/nn.cpp native/numpy.cpp native/ops.cpp
+  native/custom_ops.cpp native/dlpack.cpp native/graph.cpp native/llm.cpp native/model.cpp native/module.cpp native/nn.cpp native/numpy.cpp native/ops.cpp
   native/reflection.cpp native/strided.cpp)
 target_link_libraries(_native PRIVATE ferrule::ferrule Python::NumPy)
 

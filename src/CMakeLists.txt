@@ -31,7 +31,7 @@ include(${PROJECT_SOURCE_DIR}/cmake/standalone.cmake)
 add_standalone_runtime(ferrule_runtime_parts)
 
 # The layers, in the order of the flow. Each may include only itself and those before it.
-set(layers base options sym graph ops interpreter import passes kernel runtime cpu cuda artifact compiler api nn)
+set(layers base options sym graph ops interpreter import passes kernel runtime cpu cuda artifact compiler api nn llm)
 set(later_layers ${layers})
 set(sources ${CMAKE_CURRENT_BINARY_DIR}/generated/unused_targets.cpp)
 foreach(layer ${layers})

@@ -75,6 +75,12 @@ class FERRULE_API Graph {
   Value param(const std::string& name, const Tensor& initial);
   /// Copies the elements.
   Value constant(const Tensor& value);
+  /// A constant that shares the elements, which must not change until the graph has been compiled.
+  Value weights(const Tensor& value);
+  /// The f32 tensor that blocks stand for, sharing them likewise. A matrix [outputs, inputs] stays quantized where it
+  /// is gathered from, or multiplied by its transpose. With `rounds_activations`, that product may round its other
+  /// operand to 8 bits.
+  Value weights(const PackedBlocks& blocks, const std::vector<std::int64_t>& shape, bool rounds_activations = false);
   Value scalar(double value, DType dtype = DType::f32);
   /// The size that `dim` has in a run, as an i64 scalar.
   Value size(Dim dim);
@@ -90,6 +96,11 @@ class FERRULE_API Graph {
   Value kernel(const std::vector<Dim>& shape, const std::function<Value(const std::vector<Value>&)>& body);
   /// Groups the nodes that `build` adds under a label, which starts their names in reports and errors.
   Value block(const std::string& label, const std::string& kind, const std::function<Value()>& build);
+  /// Adds a graph with the same inputs, outputs and states, but more fixed sizes. It is compiled too, shares equal
+  /// weights, and runs instead whenever the inputs have those sizes.
+  void add_special_case(const Graph& special);
+  /// Text for the model's metadata, which its artifacts keep.
+  void set_notes(const std::string& text);
 
  private:
   explicit Graph(std::shared_ptr<detail::GraphState> state) : state_(std::move(state)) {}

@@ -23,6 +23,9 @@ namespace ferrule {
 /// A file (ONNX or graph text), the bytes of one, or a built graph. Bytes are needed only during the call.
 using Source = std::variant<std::filesystem::path, std::span<const std::byte>, Graph>;
 
+/// Gets the share of a model's weights that has been prepared.
+using Progress = std::function<void(double)>;
+
 using Feeds = std::map<std::string, Tensor>;
 
 struct TensorInfo {
@@ -91,12 +94,13 @@ class FERRULE_API Model : public Session {
 
  private:
   using Session::Session;
-  friend FERRULE_API Model compile(const Source& source, const CompileOptions& options);
+  friend FERRULE_API Model compile(const Source& source, const CompileOptions& options, const Progress& progress);
   friend FERRULE_API Model load(const std::filesystem::path& path, const CompileOptions& options,
                                 const Storage& storage);
 };
 
-FERRULE_API Model compile(const Source& source, const CompileOptions& options = CompileOptions::from_env());
+FERRULE_API Model compile(const Source& source, const CompileOptions& options = CompileOptions::from_env(),
+                          const Progress& progress = {});
 
 /// Opens an artifact of either format. The options that count are those of the machine: the threads, which GPU, its
 /// tuning and graphs, and for LLVM_IR, `opt_level` and the cache.

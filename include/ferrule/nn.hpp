@@ -17,8 +17,10 @@ FERRULE_API Value conv(const Value& x, const std::string& name, std::int64_t out
 
 struct RopeOptions {
   double base = 10000;
-  std::int64_t rotated = 0;     ///< How many leading channels turn. 0 means all.
-  bool is_interleaved = false;  ///< Pairs 2i with 2i + 1 (GPT-J), and not i with i + rotated / 2 (NeoX).
+  std::int64_t rotated = 0;      ///< How many leading channels turn. 0 means all.
+  bool is_interleaved = false;   ///< Pairs 2i with 2i + 1 (GPT-J), and not i with i + rotated / 2 (NeoX).
+  std::vector<double> divisors;  ///< Of each pair's frequency, to stretch the context. Empty for none.
+  double magnitude = 1;          ///< Scales the channels that turn.
 };
 /// `x` is [..., length, channels], and `positions` are integers that broadcast to [..., length].
 FERRULE_API Value rope(const Value& x, const Value& positions, const RopeOptions& options = {});

@@ -71,6 +71,8 @@ FERRULE_API Value squeeze(const Value& x, std::int64_t axis);
 /// As Python's `x[start:stop:step]` along one axis: negative ends count from the back, and both are clamped.
 FERRULE_API Value slice(const Value& x, std::int64_t axis, std::optional<Dim> start, std::optional<Dim> stop,
                         std::int64_t step = 1);
+/// `length` elements from `start` along one axis. A run fails if they do not all exist.
+FERRULE_API Value narrow(const Value& x, std::int64_t axis, Dim start, Dim length);
 /// Adds `before` and `after` elements of `fill` along one axis.
 FERRULE_API Value pad(const Value& x, std::int64_t axis, Dim before, Dim after, double fill = 0);
 /// Repeats each element along one axis, as a nearest-neighbour resize does.
@@ -80,6 +82,8 @@ FERRULE_API Value concat(const std::vector<Value>& pieces, std::int64_t axis);
 FERRULE_API Value gather(const Value& data, const Value& indices, std::int64_t axis = 0);
 /// One element for each position, as NumPy's `x[i, j]` with arrays. An index out of range fails the run.
 FERRULE_API Value element_at(const Value& x, const std::vector<Value>& position);
+/// `data` after NumPy's `data[indices] = values`, for distinct indices. It is in place where `update_slice` would be.
+FERRULE_API Value scatter(const Value& data, const Value& indices, const Value& values);
 /// `data` with `values` written along `axis` from `position`, an integer tensor with one element. Writing past the end
 /// fails the run. Where the result becomes the next value of the state `data`, it is written in place.
 FERRULE_API Value update_slice(const Value& data, const Value& values, const Value& position, std::int64_t axis);

@@ -73,9 +73,9 @@ struct Passes {
   Names names;
 };
 
-/// Blocks of 32 along the param's last axis, as a GGUF file holds them.
+/// Quantized blocks along a tensor's last axis, as a GGUF file holds them.
 struct PackedBlocks {
-  enum class Format : std::uint8_t { q8_0, q4_0 };
+  enum class Format : std::uint8_t { q8_0, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q4_k, q5_k, q6_k, iq4_nl };
   Format format = Format::q8_0;
   Tensor data;  ///< Bytes, as u8.
 };

@@ -1,6 +1,6 @@
 """Compiles machine-learning models to native code for the CPU and the GPU, and runs them."""
 
-from ferrule import nn, ops, ort
+from ferrule import llm, nn, ops, ort
 from ferrule._compiler import _inspect as _inspect
 from ferrule._compiler import _interpret as _interpret
 from ferrule._compiler import cache_stats, clear_cache, compile, load, verify
@@ -71,6 +71,7 @@ __all__ = [
     "cache_stats",
     "clear_cache",
     "compile",
+    "llm",
     "load",
     "manifest_difference",
     "nn",

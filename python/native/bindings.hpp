@@ -14,6 +14,7 @@ namespace nb = nanobind;
 
 void bind_custom_ops(nb::module_& module);
 void bind_graph(nb::module_& module);
+void bind_llm(nb::module_& module);
 void bind_model(nb::module_& module);
 void bind_nn(nb::module_& module);
 void bind_ops(nb::module_& module);

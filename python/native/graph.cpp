@@ -134,6 +134,18 @@ void bind_value(nb::module_& module) {
   type.attr("__iter__") = nb::none();
 }
 
+Value weights(Graph& graph, nb::handle blocks, const std::vector<std::int64_t>& shape, const std::string& format,
+              bool rounds_activations) {
+  // The options table knows the names of the formats.
+  const nb::object binding = nb::module_::import_("json").attr("dumps")(format);
+  PackedBlocks packed = CompileOptions()
+                            .set("quant_param_bindings", R"({"weights": {"format": )" + text_of(binding) + "}}")
+                            .quant_param_bindings()
+                            .at("weights");
+  packed.data = from_numpy(nb::module_::import_("numpy").attr("array")(blocks));
+  return graph.weights(packed, shape, rounds_activations);
+}
+
 Value constant(Graph& graph, nb::handle array, nb::handle dtype) {
   const nb::handle wanted = dtype.is_none() ? dtype : to_numpy_dtype(to_dtype(dtype));
   const nb::object elements = nb::module_::import_("numpy").attr("asarray")(array, wanted);
@@ -203,6 +215,11 @@ void bind_graph(nb::module_& module) {
            "The tensor whose elements are `body(i, j, ...)`, which reads with `ops.element_at`.")
       .def("block", block, "label"_a, "kind"_a, "build"_a,
            "Groups the nodes that `build()` adds under a label, which starts their names in reports and errors.")
+      .def("weights", weights, "blocks"_a, "shape"_a, "format"_a, nb::kw_only(), "rounds_activations"_a = false,
+           "Copies GGUF blocks. A matrix [outputs, inputs] stays quantized in `gather` and in `x @ transpose`.")
+      .def("add_special_case", &Graph::add_special_case, "special"_a,
+           "A graph with more fixed sizes, which runs instead whenever the inputs have them.")
+      .def("set_notes", &Graph::set_notes, "text"_a, "Text for the model's metadata.")
       .def("constant", constant, "array"_a, "dtype"_a = nb::none(), "Copies `numpy.asarray(array, dtype)`.")
       .def(
           "scalar", [](Graph& self, double value, nb::handle dtype) { return self.scalar(value, to_dtype(dtype)); },

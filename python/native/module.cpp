@@ -53,6 +53,8 @@ void bind_options(nb::module_& module) {
       .def("with_env", [](const CompileOptions& self) { return CompileOptions(CompileOptions(self).apply_env()); })
       .def("with_json", [](const CompileOptions& self,
                            std::string_view json) { return CompileOptions(CompileOptions(self).apply_json(json)); })
+      .def("with_text", [](const CompileOptions& self, std::string_view name,
+                           std::string_view text) { return CompileOptions(CompileOptions(self).set(name, text)); })
       .def("with_arrays", with_arrays)
       .def("with_blocks", with_blocks)
       .def("to_json", [](const CompileOptions& self) { return self.to_json(); })
@@ -61,6 +63,14 @@ void bind_options(nb::module_& module) {
     nb::list names;
     for (const OptionInfo& option : CompileOptions::table()) names.append(option.name);
     return names;
+  });
+  module.def("option_flags", [] {
+    nb::list flags;
+    for (const OptionInfo& option : CompileOptions::table()) {
+      flags.append(nb::make_tuple(option.name, option.is_switch));
+      for (const std::string& alias : option.aliases) flags.append(nb::make_tuple(alias, option.is_switch));
+    }
+    return flags;
   });
   module.def("numpy_dtype", [](std::string_view name) { return to_numpy_dtype(dtype_named(name).value()); });
 }
@@ -82,5 +92,6 @@ NB_MODULE(_native, module) {
   bind_nn(nn);
   bind_model(module);
   bind_reflection(module);
+  bind_llm(module);
   bind_custom_ops(module);
 }

@@ -47,6 +47,9 @@ void bind_movement(nb::module_& module) {
   module.def("gather", gather, "data"_a, "indices"_a, "axis"_a = 0,
              "As `numpy.take`. An index out of range fails the run.");
   module.def("element_at", element_at, "x"_a, "position"_a, "As NumPy's `x[i, j]` with arrays of indices.");
+  module.def("narrow", narrow, "x"_a, "axis"_a, "start"_a, "length"_a,
+             "`length` elements from `start`, which must all exist.");
+  module.def("scatter", scatter, "data"_a, "indices"_a, "values"_a, "`data` after `data[indices] = values`.");
   module.def("update_slice", update_slice, "data"_a, "values"_a, "position"_a, "axis"_a,
              "`data` with `values` written along `axis` from `position`, an integer tensor with one element.");
 }

@@ -14,6 +14,8 @@ struct GraphState {
   std::vector<ir::Graph> finished_bodies;
   /// The labels of the blocks that are being built, each followed by a slash.
   std::string scope;
+  std::vector<ir::Graph> special_cases;
+  std::string notes;
 
   ir::Builder& current() { return bodies.empty() ? builder : *bodies.back(); }
 };

@@ -22,7 +22,8 @@ artifact::FileSystem file_system_for(const std::filesystem::path& path, const St
 
 }  // namespace
 
-CompiledModel::CompiledModel(const Source& source, const CompileOptions& given) : options(given) {
+CompiledModel::CompiledModel(const Source& source, const CompileOptions& given, const Progress& progress)
+    : options(given) {
   const auto start = Clock::now();
   // Options are checked before the model is read.
   for (const std::string& target : compiler::targets_of(options))
@@ -31,7 +32,7 @@ CompiledModel::CompiledModel(const Source& source, const CompileOptions& given) 
   const auto imported = loaded.import();
   manifest = loaded.manifest(imported);
   if (const auto* graph = std::get_if<ir::Graph>(&imported)) {
-    report = only_.emplace(*graph, options).report;
+    report = only_.emplace(*graph, options, Extras{loaded.special_cases(*graph), loaded.notes, progress}).report;
   } else {
     if (!options.params().empty())
       fail<OptionError>("option 'params' cannot serve a model whose structure depends on its inputs");

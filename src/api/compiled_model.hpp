@@ -11,7 +11,7 @@ class SessionState : public artifact::SessionState {};
 /// What every session of a model shares.
 class CompiledModel {
  public:
-  CompiledModel(const Source& source, const CompileOptions& options);
+  CompiledModel(const Source& source, const CompileOptions& options, const Progress& progress = {});
   /// Loads an artifact.
   CompiledModel(const std::filesystem::path& path, const CompileOptions& options, const Storage& storage);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "api/operation.hpp"
+#include "ops/blocks.hpp"
 #include "ops/ops.hpp"
 #include "ops/params.hpp"
 
@@ -19,10 +20,12 @@ const std::string& checked_name(const std::string& name) {
   return name;
 }
 
-Tensor host_copy(const Tensor& value) {
+const Tensor& on_host(const Tensor& value) {
   if (value.device().kind != Device::Kind::cpu) fail("its elements must be in host memory");
-  return copy_of(value);
+  return value;
 }
+
+Tensor host_copy(const Tensor& value) { return copy_of(on_host(value)); }
 
 }  // namespace
 
@@ -92,6 +95,23 @@ Value Graph::param(const std::string& name, const Tensor& initial) {
 Value Graph::constant(const Tensor& value) {
   return Operation("constant", state_).build([&](ir::Builder& b) { return ir::constant(b, host_copy(value)); }, true);
 }
+
+Value Graph::weights(const Tensor& value) {
+  return Operation("weights", state_).build([&](ir::Builder& b) { return ir::constant(b, on_host(value)); }, true);
+}
+
+Value Graph::weights(const PackedBlocks& blocks, const std::vector<std::int64_t>& shape, bool rounds_activations) {
+  const auto make = [&](ir::Builder& b) {
+    return ir::decode(b, {blocks.format, on_host(blocks.data)}, shape, rounds_activations);
+  };
+  return Operation("weights", state_).build(make, true);
+}
+
+void Graph::add_special_case(const Graph& special) {
+  state_->special_cases.push_back(without_dead_nodes(special.state_->builder.graph()));
+}
+
+void Graph::set_notes(const std::string& text) { state_->notes = text; }
 
 Value Graph::scalar(double value, DType dtype) {
   return Operation("scalar", state_).build([&](ir::Builder& b) { return detail::exact_scalar(b, value, dtype); });

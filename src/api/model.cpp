@@ -54,8 +54,8 @@ Model load(const std::filesystem::path& path, const CompileOptions& options, con
 
 std::string artifact_metadata(const std::filesystem::path& path) { return artifact::read_package(path).metadata; }
 
-Model compile(const Source& source, const CompileOptions& options) {
-  return Model(std::make_shared<detail::CompiledModel>(source, options));
+Model compile(const Source& source, const CompileOptions& options, const Progress& progress) {
+  return Model(std::make_shared<detail::CompiledModel>(source, options, progress));
 }
 
 }  // namespace ferrule

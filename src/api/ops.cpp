@@ -207,6 +207,20 @@ Value gather(const Value& data, const Value& indices, std::int64_t axis) {
       [&](ir::Builder& b) { return ir::take(b, operation.node(data), operation.node(indices), axis); });
 }
 
+Value narrow(const Value& x, std::int64_t axis, Dim start, Dim length) {
+  const Operation operation("narrow", x);
+  return operation.build([&](ir::Builder& b) {
+    return ir::slice(b, operation.node(x), axis, Access::expression(start), Access::expression(length));
+  });
+}
+
+Value scatter(const Value& data, const Value& indices, const Value& values) {
+  const Operation operation("scatter", data);
+  return operation.build([&](ir::Builder& b) {
+    return ir::put(b, operation.node(data), operation.node(indices), operation.node(values));
+  });
+}
+
 Value update_slice(const Value& data, const Value& values, const Value& position, std::int64_t axis) {
   const Operation operation("update_slice", data);
   return operation.build([&](ir::Builder& b) {

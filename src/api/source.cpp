@@ -39,6 +39,22 @@ void check_binding(const DimBinding& binding, const std::vector<ir::Port>& input
   }
 }
 
+/// What a special case must have in common with its graph.
+std::string signature_of(const ir::Graph& graph) {
+  Names parts;
+  const auto add = [&](const char* role, const std::string& name, ir::Value value, bool with_sizes) {
+    parts.push_back(fmt::format(
+        "{} '{}' ({})", role, name,
+        with_sizes ? to_string(value->type) : fmt::format("{}, {} axes", name_of(value->dtype()), value->rank())));
+  };
+  for (const ir::Value input : graph.inputs) add("input", name_of(input), input, is_param(input));
+  for (const ir::State& state : graph.states) add("state", name_of(state.current), state.current, true);
+  for (const auto& [name, value] : graph.outputs) {
+    if (!name.starts_with(ir::unused_prefix)) add("output", name, value, false);
+  }
+  return fmt::to_string(fmt::join(parts, ", "));
+}
+
 sym::Substitution sizes_from(const DimBinding& binding) {
   return [&binding](const sym::Atom& leaf) {
     const bool is_bound = leaf.kind == sym::Atom::Kind::symbol && binding.contains(leaf.name);
@@ -89,6 +105,8 @@ LoadedSource::LoadedSource(const Source& source, const CompileOptions& options) 
   import_options.custom_ops = registered_ops();
   if (const auto* built = std::get_if<Graph>(&source)) {
     graph_ = Access::state(*built)->builder.graph();
+    special_cases_ = Access::state(*built)->special_cases;
+    notes = Access::state(*built)->notes;
   } else {
     const auto* path = std::get_if<std::filesystem::path>(&source);
     const Bytes bytes = path ? map_file(*path) : Bytes{std::get<std::span<const std::byte>>(source)};
@@ -165,6 +183,18 @@ ir::Graph LoadedSource::import_whole() const {
          needs->node, fmt::join(needs->inputs, ", "));
   }
   return std::get<ir::Graph>(imported);
+}
+
+std::vector<ir::Graph> LoadedSource::special_cases(const ir::Graph& general) const {
+  std::vector<ir::Graph> cases;
+  for (const ir::Graph& special : special_cases_) {
+    LoadedSource alone = *this;
+    alone.graph_ = special;
+    const std::string found = signature_of(cases.emplace_back(alone.import_whole()));
+    if (found != signature_of(general))
+      fail("a special case has {}, and its graph has {}", found, signature_of(general));
+  }
+  return cases;
 }
 
 Manifest LoadedSource::manifest(const std::variant<ir::Graph, onnx::Undecided>& imported) const {

@@ -18,18 +18,23 @@ class LoadedSource {
   /// Throws `ModelError` if the structure depends on inputs.
   ir::Graph import_whole() const;
 
+  /// Those of a built graph, treated as `import` treated the graph that became `general`.
+  std::vector<ir::Graph> special_cases(const ir::Graph& general) const;
+
   const std::vector<ir::Port>& inputs() const { return inputs_; }
   Manifest manifest(const std::variant<ir::Graph, onnx::Undecided>& imported) const;
   /// Copies bytes that the caller only lent.
   void outlive_call();
 
   onnx::ImportOptions import_options;
+  std::string notes;
 
  private:
   CompileOptions options_;
   std::string prefix_;  ///< For errors.
   std::optional<onnx::ModelProto> proto_;
   std::optional<ir::Graph> graph_;
+  std::vector<ir::Graph> special_cases_;
   std::vector<ir::Port> inputs_;
 };
 

@@ -24,11 +24,12 @@ artifact::LoadSettings settings_for(const runtime::Plan& plan, const CompileOpti
 
 }  // namespace
 
-Variant::Variant(const ir::Graph& graph, const CompileOptions& options) {
+Variant::Variant(const ir::Graph& graph, const CompileOptions& options, const Extras& extras) {
   std::vector<std::pair<runtime::Plan, Report>> compiled;
   for (const std::string& target : compiler::targets_of(options)) {
     compiler::Compiler compiler(CompileOptions(options).target(target));
-    runtime::Plan plan = compiler.compile(graph);
+    runtime::Plan plan = compiler.compile(graph, extras.special_cases, extras.progress);
+    plan.notes = extras.notes;
     compiled.emplace_back(std::move(plan), compiler.report());
     if (compiled.back().first.processor.architecture != compiled.front().first.processor.architecture) {
       fail<OptionError>("option 'target' mixes x86 and AArch64, and an artifact is for one of them");
@@ -55,7 +56,7 @@ Variant::Variant(runtime::Plan plan, const CompileOptions& options) {
   for_each_constant(plan,
                     [&](const runtime::Constant& constant) { weights[constant.offset] = constant.value.bytes(); });
   for (const auto& [offset, bytes] : weights) report.weight_bytes += bytes;
-  for_each_stretch(plan.main, [&](const runtime::Stretch& stretch) {
+  for_each_stretch(plan, [&](const runtime::Stretch& stretch) {
     for (const lir::Step& step : stretch.program.steps)
       report.kernels.push_back(runtime::describe_step(stretch.program, step));
     report.distinct_kernels += stretch.program.kernels.size();

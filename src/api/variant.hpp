@@ -1,15 +1,23 @@
 #pragma once
 
 #include "artifact/instance.hpp"
+#include "ferrule/model.hpp"
 
 namespace ferrule::detail {
+
+/// What a built graph, or the caller, may add.
+struct Extras {
+  std::vector<ir::Graph> special_cases;
+  std::string notes;
+  Progress progress;
+};
 
 /// A graph's plan for each of its targets, with the best one that this machine can run loaded. Most models are just
 /// one.
 class Variant {
  public:
   /// A target that this machine cannot run is no error until `instance` is called, since the plan can still be saved.
-  Variant(const ir::Graph& graph, const CompileOptions& options);
+  Variant(const ir::Graph& graph, const CompileOptions& options, const Extras& extras = {});
   /// For the plan of an artifact.
   Variant(runtime::Plan plan, const CompileOptions& options);
   Variant(const Variant&) = delete;

@@ -25,7 +25,7 @@ runtime::Transfer transfer_for(Device device) {
 
 void move_constants(runtime::Plan& plan, const cuda::Gpu& gpu) {
   std::vector<Tensor*> tensors;
-  runtime::for_each_stretch(plan.main, [&](runtime::Stretch& stretch) {
+  runtime::for_each_stretch(plan, [&](runtime::Stretch& stretch) {
     for (runtime::Constant& constant : stretch.constants) {
       if (stretch.on_cpu.empty()) tensors.push_back(&constant.value);
     }
@@ -65,7 +65,19 @@ Instance::Instance(runtime::Plan& loaded, const LoadSettings& settings)
     return with_preparation(std::move(code), cpu::make_executable(stretch.preparation.front(), threads),
                             stretch.prepared_from, transfer, device);
   };
-  executable_ = runtime::load_stages(plan.main, load, transfer, device);
+  for (const runtime::Sequence& sequence : plan.cases)
+    executables_.push_back(runtime::load_stages(sequence, load, transfer, device));
+}
+
+const runtime::Executable& Instance::executable_for(std::span<const Tensor> inputs) const {
+  const auto fits = [](const Tensor& input, const ir::Port& port) {
+    return std::ranges::equal(input.shape(), port.type.shape,
+                              [](Int size, Expr extent) { return extent.constant().value_or(size) == size; });
+  };
+  for (std::size_t i = 0; i + 1 < executables_.size(); ++i) {
+    if (std::ranges::mismatch(inputs, plan.cases[i].ports, fits).in1 == inputs.end()) return *executables_[i];
+  }
+  return *executables_.back();
 }
 
 std::vector<Tensor> Instance::run(std::span<const Tensor> inputs, SessionState& state,
@@ -81,7 +93,7 @@ std::vector<Tensor> Instance::run(std::span<const Tensor> inputs, SessionState& 
   std::vector<Tensor> extended;
   if (!plan.params.empty() || !plan.donated_inputs.empty()) inputs = extended = with_params(inputs, context);
   const auto execute = [&](std::span<Tensor> states) {
-    std::vector<Tensor> outputs = executable_->run(inputs, states, context);
+    std::vector<Tensor> outputs = executable_for(inputs).run(inputs, states, context);
     outputs.resize(plan.outputs.size());  // Without `dce`, unused values follow them.
     return outputs;
   };

@@ -42,7 +42,9 @@ class Instance {
  private:
   std::vector<Tensor> with_params(std::span<const Tensor> inputs, runtime::RunContext& context) const;
 
-  std::unique_ptr<runtime::Executable> executable_;
+  const runtime::Executable& executable_for(std::span<const Tensor> inputs) const;
+
+  std::vector<std::unique_ptr<runtime::Executable>> executables_;  ///< For each case.
 };
 
 }  // namespace ferrule::artifact

@@ -63,7 +63,8 @@ void fields(auto& io, Sequence& x) {
 }
 void fields(auto& io, Param& x) { io(x.port, x.initial); }
 void fields(auto& io, Plan& x) {
-  io(x.processor, x.gpu_capability, x.inputs, x.outputs, x.states, x.params, x.hoists_params, x.donated_inputs, x.main);
+  io(x.processor, x.gpu_capability, x.inputs, x.outputs, x.states, x.params, x.hoists_params, x.donated_inputs,
+     x.cases);
 }
 void fields(auto& io, Package& x) {
   io(x.metadata, x.constants.name, x.constants.id, x.constants.bytes, x.plans, x.objects, x.bitcode_hash);

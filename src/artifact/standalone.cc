@@ -74,9 +74,10 @@ FerruleErrorCode inference_init(const FerruleInitOptions* given, FerruleInferenc
     auto loaded = std::make_unique<FerruleInference>();
     loaded->plan = std::move(package.plans[choose_plan(package.plans, options.gpu)]);
     attach_constants(loaded->plan, package.constants,
-                     options.file_system ? FileSystem::of(*options.file_system)
-                                         : FileSystem::folder(options.constants_dir ? options.constants_dir : own_folder));
-    for_each_stretch(loaded->plan.main, [](ferrule::runtime::Stretch& stretch) {
+                     options.file_system
+                         ? FileSystem::of(*options.file_system)
+                         : FileSystem::folder(options.constants_dir ? options.constants_dir : own_folder));
+    for_each_stretch(loaded->plan, [](ferrule::runtime::Stretch& stretch) {
       for (auto& kernel : stretch.on_cpu) kernel.function = ferrule_kernels[kernel.number];
     });
     loaded->instance.emplace(loaded->plan, LoadSettings{options.threads, options.gpu});
@@ -90,7 +91,9 @@ FerruleErrorCode inference_compute(FerruleInference* inference, const FerruleRun
     require_argument(inference != nullptr, "the model is NULL");
     const Instance& instance = *inference->instance;
     run_from_c(run, instance.device.index, instance.plan.outputs.size(),
-               [&](std::span<const ferrule::Tensor> inputs, const ferrule::runtime::RunContext& context) { return instance.run(inputs, inference->state, context); });
+               [&](std::span<const ferrule::Tensor> inputs, const ferrule::runtime::RunContext& context) {
+                 return instance.run(inputs, inference->state, context);
+               });
   });
 }
 

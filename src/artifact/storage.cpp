@@ -46,7 +46,7 @@ std::vector<std::string> number_functions(Plan& plan, std::size_t first) {
   std::map<std::string, int> numbers;
   std::vector<std::string> texts;
   const std::string old_name = fmt::format("@{}(", cpu::Function::name);
-  for_each_stretch(plan.main, [&](Stretch& stretch) {
+  for_each_stretch(plan, [&](Stretch& stretch) {
     for (runtime::CpuSchedule& kernel : stretch.on_cpu) {
       const auto [entry, is_new] = numbers.emplace(kernel.llvm_ir, first + texts.size());
       kernel.number = entry->second;
@@ -61,7 +61,7 @@ std::vector<std::string> number_functions(Plan& plan, std::size_t first) {
 void add_ptx(Plan& plan, const CompileOptions& options) {
   std::vector<runtime::GpuSchedule*> schedules;
   std::vector<std::string> sources;
-  for_each_stretch(plan.main, [&](Stretch& stretch) {
+  for_each_stretch(plan, [&](Stretch& stretch) {
     for (auto& kernel : stretch.on_gpu) {
       for (runtime::GpuSchedule& schedule : kernel) {
         if (schedule.is_interpreted)
@@ -121,7 +121,7 @@ Package package_in(std::string_view file) {
 
 void load_functions(Plan& plan, const Package& package, std::string_view file, const CompileOptions& options) {
   std::map<int, runtime::KernelFunction> functions;
-  for_each_stretch(plan.main, [&](const Stretch& stretch) {
+  for_each_stretch(plan, [&](const Stretch& stretch) {
     for (const runtime::CpuSchedule& kernel : stretch.on_cpu) functions[kernel.number] = nullptr;
   });
   std::vector<int> numbers;
@@ -135,7 +135,7 @@ void load_functions(Plan& plan, const Package& package, std::string_view file, c
     void* address = library->load(parts ? compiled[i] : package.objects.at(numbers[i]), cpu::function_name(numbers[i]));
     functions[numbers[i]] = reinterpret_cast<runtime::KernelFunction>(address);
   }
-  for_each_stretch(plan.main, [&](Stretch& stretch) {
+  for_each_stretch(plan, [&](Stretch& stretch) {
     stretch.code_owner = library;
     for (runtime::CpuSchedule& kernel : stretch.on_cpu) kernel.function = functions.at(kernel.number);
   });
@@ -172,6 +172,7 @@ std::string metadata_of(std::span<const Plan> plans, const CompileOptions& optio
                       {"outputs", to_json(first.outputs)},
                       {"states", to_json(first.states)},
                       {"params", to_json(params)},
+                      {"notes", first.notes},
                       {"options", settings}};
   return metadata.dump(-1, ' ', false, Json::error_handler_t::replace);
 }

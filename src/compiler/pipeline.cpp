@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <future>
 #include <utility>
 
 #include "base/memory.hpp"
@@ -13,6 +14,7 @@
 #include "cpu/executable.hpp"
 #include "cuda/backend.hpp"
 #include "graph/text.hpp"
+#include "ops/blocks.hpp"
 #include "ops/decompose.hpp"
 #include "ops/params.hpp"
 #include "ops/winograd.hpp"
@@ -41,7 +43,7 @@ CompileOptions for_host(const CompileOptions& options) {
 /// For a graph of constants, which needs no passes.
 runtime::Stretch generate_plainly(runtime::Backend& backend, const ir::Graph& graph) {
   const passes::Traits traits = backend.traits();
-  const ir::Graph arranged = passes::arrange_operands(graph, traits);
+  const ir::Graph arranged = passes::arrange_operands(decompose(graph), traits);
   lir::Lowered lowered = lir::lower(arranged, traits);
   runtime::Stretch stretch = backend.generate(std::move(lowered.program));
   for (const lir::Constant& constant : lowered.constants)
@@ -66,15 +68,20 @@ std::vector<Compiler::Pass> Compiler::model_passes() {
 
 std::vector<Compiler::Pass> Compiler::stretch_passes() {
   using enum Pass::Role;
-  using ir::Graph;
+  using ir::Graph, ir::op::linear, ir::op::pack, ir::op::winograd;
   const auto raise = [this](const Graph& g) { return passes::raise_kernels(g, options_.raise_kernels().names); };
   return {
       {"raise_first", lowering, [=, this](const Graph& g) { return options_.raise_first() ? raise(g) : g; }},
-      // Graph text may hold a `winograd` that this back end, or its sizes, cannot take.
-      {"expand_winograd", lowering, [](const Graph& g) { return has(g, ir::op::winograd) ? decompose(g) : g; }},
+      // Graph text may hold a `winograd` or a `linear` that was made for another back end.
+      {"expand_foreign", lowering,
+       [](const Graph& g) { return has(g, winograd) || has(g, linear) ? decompose(g) : g; }},
+      {"keep_blocks_packed", lowering, [this](const Graph& g) { return passes::keep_blocks_packed(g, traits_); }},
+      {"absorb_norms", optimization,
+       [this](const Graph& g) { return options_.fusion_opts().skip_fusion ? g : passes::absorb_norms(g, traits_); }},
       {"use_winograd", optimization,
        [this](const Graph& g) { return traits_.has_winograd ? passes::use_winograd(g) : g; }},
-      {"decompose", lowering, [](const Graph& g) { return decompose(g, {&ir::op::winograd, &ir::op::softmax}); }},
+      {"decompose", lowering,
+       [](const Graph& g) { return decompose(g, {&winograd, &linear, &pack, &ir::op::softmax}); }},
       {"unfold_constants", lowering,
        [this](const Graph& g) { return options_.constant_folding() ? g : passes::unfold_constants(g); }},
       {"simplify", cleanup, passes::simplify},
@@ -84,7 +91,7 @@ std::vector<Compiler::Pass> Compiler::stretch_passes() {
          return options_.no_nan() || options_.all_finite() ? passes::assume_no_nan(g, options_.all_finite()) : g;
        }},
       {"recognize_attention", optimization, [this](const Graph& g) { return fuse_attention(g); }},
-      {"decompose_softmax", lowering, [](const Graph& g) { return decompose(g, {&ir::op::winograd}); }},
+      {"decompose_softmax", lowering, [](const Graph& g) { return decompose(g, {&winograd, &linear, &pack}); }},
       {"split_reductions", optimization, passes::split_long_reductions},
       {"merge_siblings", optimization,
        [this](const Graph& g) { return settings_.merges_siblings(g) ? passes::merge_siblings(g) : g; }},
@@ -117,12 +124,20 @@ Compiler::Compiler(const CompileOptions& options)
   if (options.fusion_report()) report_.fusion.emplace();
 }
 
-runtime::Plan Compiler::compile(const ir::Graph& graph) {
-  plan_.main = lower(graph, [&](Stretch& stretch) {
-    settings_.dispatcher.refuse_missing();
-    if (options_.assert_fusion_clean() && !missed_.empty()) fail("assert_fusion_clean: {}", describe(missed_));
-    return build(stretch);
-  });
+runtime::Plan Compiler::compile(const ir::Graph& graph, std::span<const ir::Graph> special_cases,
+                                const Progress& progress) {
+  progress_ = progress;
+  const auto add_case = [&](const ir::Graph& each) {
+    plan_.cases.push_back(lower(each, [&](Stretch& stretch) {
+      settings_.dispatcher.refuse_missing();
+      if (options_.assert_fusion_clean() && !missed_.empty()) fail("assert_fusion_clean: {}", describe(missed_));
+      return build(stretch);
+    }));
+  };
+  add_case(graph);
+  progress_ = nullptr;
+  std::ranges::for_each(special_cases, add_case);
+  std::ranges::rotate(plan_.cases, plan_.cases.begin() + 1);
   if (report_.fusion) fmt::print(stderr, "{}", describe(*report_.fusion));
 
   for (const ir::Value input : graph.inputs) {
@@ -177,7 +192,9 @@ Stretch& Compiler::lower_stretch(const ir::Graph& hir) {
   for (const lir::Step& step : program.steps) report_.kernels.push_back(runtime::describe_step(program, step));
   for (const auto& [output, input] : program.donors) report_.donated_inputs.push_back(program.inputs[input].name);
   report_.distinct_kernels += program.kernels.size();
-  report_.copied_states = program.copied_states;
+  for (const std::string& state : program.copied_states) {
+    if (std::ranges::count(report_.copied_states, state) == 0) report_.copied_states.push_back(state);
+  }
   missed_ = ir::joined(std::move(missed_), stretch.lowered.missed);
   if (auto& fusion = report_.fusion) {
     choices.fusion.keeps_apart = [](const ir::Node&) { return lir::Boundary{}; };
@@ -287,14 +304,24 @@ std::string Compiler::inspect(const ir::Graph& graph, Level level) {
   return text;
 }
 
+int Compiler::host_threads() const { return options_.threads() > 0 ? options_.threads() : runtime::allowed_threads(); }
+
+void Compiler::pack_on_host(const ir::Node& pack, const Tensor& into) const {
+  const Int parts = std::min(host_threads(), runtime::allowed_threads());
+  std::vector<std::future<void>> others;
+  for (Int part = 1; part < parts; ++part)
+    others.push_back(std::async([&, part] { compute_pack(pack, into, part, parts); }));
+  compute_pack(pack, into, 0, parts);
+  for (auto& other : others) other.get();
+}
+
 void Compiler::compute_on_host(const ir::Values& values, const std::vector<Tensor>& into) {
   ir::Graph graph = constants_.graph();
   for (const ir::Value value : values) graph.outputs.push_back({std::to_string(value->id), value});
   const runtime::Stretch code = generate_plainly(*host_, graph);
   const runtime::Allocator place = [&](std::size_t position, DType, const Ints&, Device) { return into[position]; };
   try {
-    cpu::make_executable(code, options_.threads() > 0 ? options_.threads() : runtime::allowed_threads())
-        ->run({}, {}, {.allocate = &place});
+    cpu::make_executable(code, host_threads())->run({}, {}, {.allocate = &place});
   } catch (const InputError& error) {
     fail("{}", error.what());
   }
@@ -307,7 +334,10 @@ std::vector<runtime::Constant> Compiler::prepare(const std::vector<lir::Constant
   std::size_t bytes = 0;
   for (const auto& [value, storage] : constants) {
     constants_.set_source(value->source);
-    wanted.push_back(cast(constants_, constants_.local(value), storage));
+    // Narrowing before a copy, and not after it, spares a wide temporary.
+    const bool is_copy = value->is(ir::op::contiguous);
+    const ir::Value narrow = cast(constants_, constants_.local(is_copy ? value->input(0) : value), storage);
+    wanted.push_back(is_copy ? constants_.add(ir::op::contiguous, {narrow}) : narrow);
     if (!prepared_.emplace(wanted.back(), Tensor()).second) continue;
     offsets.emplace_back(wanted.back(), bytes);
     const std::size_t size = *value->elements().constant() * size_of(storage);
@@ -326,6 +356,12 @@ std::vector<runtime::Constant> Compiler::prepare(const std::vector<lir::Constant
     std::size_t pending_bytes = 0;
     for (const auto& [value, offset] : offsets) {
       const Tensor place = slice(block, value, offset);
+      if (progress_)
+        progress_(static_cast<double>(offset - pending_bytes) / static_cast<double>(std::max<std::size_t>(bytes, 1)));
+      if (value->is(ir::op::pack)) {
+        pack_on_host(*value, place);
+        continue;
+      }
       if (value->is(ir::op::constant)) {
         if (place.bytes() > 0) std::memcpy(place.data(), value->get<Tensor>("value").data(), place.bytes());
         release_source(value->get<Tensor>("value"));
@@ -340,6 +376,7 @@ std::vector<runtime::Constant> Compiler::prepare(const std::vector<lir::Constant
     if (!computed.empty()) compute_on_host(computed, into);
     for (const auto& [value, offset] : offsets) prepared_[value] = slice(block, value, offset);
     report_.weight_bytes += bytes;
+    if (progress_) progress_(1);
   }
   std::vector<runtime::Constant> tensors;
   for (const ir::Value value : wanted) tensors.push_back({prepared_.at(value)});

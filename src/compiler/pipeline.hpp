@@ -5,6 +5,7 @@
 #include <map>
 
 #include "compiler/settings.hpp"
+#include "ferrule/model.hpp"
 #include "graph/builder.hpp"
 #include "runtime/backend.hpp"
 
@@ -23,7 +24,8 @@ class Compiler {
   explicit Compiler(const CompileOptions& options);
 
   /// For the first of the targets. Its constants are on the host.
-  runtime::Plan compile(const ir::Graph& graph);
+  runtime::Plan compile(const ir::Graph& graph, std::span<const ir::Graph> special_cases = {},
+                        const Progress& progress = {});
   /// Stops short of constants and code. Missing ops and missed fusions are reported, and not refused.
   const std::deque<Stretch>& analyze(const ir::Graph& graph);
   /// For the levels below HIR. A graph with host ops prints as the stretches between them.
@@ -56,8 +58,10 @@ class Compiler {
   runtime::Stretch build(Stretch& stretch);
   /// Computes constants on the host, in one block of memory.
   std::vector<runtime::Constant> prepare(const std::vector<lir::Constant>& constants);
+  void pack_on_host(const ir::Node& pack, const Tensor& into) const;
+  int host_threads() const;
   void compute_on_host(const ir::Values& values, const std::vector<Tensor>& into);
-  /// `keep` gives the tensor that the program holds for each of the graph's constants.
+
   /// With `verbose`, prints what was done since the last call.
   void log(std::string_view step, const std::string& result);
 
@@ -73,6 +77,7 @@ class Compiler {
   /// `constants_` remembers nodes of these by address.
   std::deque<Stretch> stretches_;
   std::vector<MissedFusion> missed_;
+  Progress progress_;
   Report report_;
   std::chrono::steady_clock::time_point last_logged_ = std::chrono::steady_clock::now();
 };

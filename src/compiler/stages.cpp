@@ -135,7 +135,7 @@ Sequence plan(const Graph& graph, const StageTools& tools) {
 
 Sequence compile_in_stages(const Graph& graph, const StageTools& tools) {
   if (std::ranges::any_of(graph.nodes(), is_host_step)) return plan(graph, tools);
-  Sequence whole{.is_direct = true};
+  Sequence whole{.ports = ports_of(graph.inputs), .is_direct = true};
   whole.stages.push_back({tools.compile(graph)});
   return whole;
 }

@@ -19,7 +19,6 @@ namespace {
 using lir::Instruction;
 using lir::Kernel;
 
-constexpr int query_vectors = 2;
 constexpr int unroll = 4;
 // The values of this many keys stay in the first-level cache while every tile of the result reads them.
 constexpr int key_block = 64;
@@ -49,8 +48,10 @@ class AttentionSchedule {
   AttentionSchedule(const Kernel& kernel, const Target& target)
       : kernel_(kernel),
         lanes_(target.lanes),
-        block_(query_vectors * lanes_),
-        tile_rows_(target.registers >= 32 ? 8 : 6),
+        query_vectors_(
+            kernel.extents[1].range().high <= lanes_ && kernel.buffers[kernel.streams[0].buffer] == DType::f32 ? 1 : 2),
+        block_(query_vectors_ * lanes_),
+        tile_rows_(target.registers >= 32 || query_vectors_ == 1 ? 8 : 6),
         value_width_(static_cast<int>(*kernel.extents[2].constant())),
         element_(kernel.buffers[kernel.streams[0].buffer]),
         key_words_(static_cast<int>(*kernel.extents[4].constant()) / elements_per_word(element_)),
@@ -165,7 +166,7 @@ class AttentionSchedule {
     f_.loop(0, count, tile_rows_, [&](const Operand& first) {
       Operands starts;
       for (int i = 0; i < tile_rows_; ++i) starts.push_back(row_at(f_.min(f_.add(first, i), f_.sub(count, 1))));
-      Tile tile(f_, element_, tile_rows_, query_vectors);
+      Tile tile(f_, element_, tile_rows_, query_vectors_);
       unrolled_loop(f_, words, known_words, unroll, [&](const Operand& base, int offset) {
         tile.accumulate(
             [&](int row) { return f_.load(word, f_.address(f_.address(starts[row], word, base), word, offset)); },
@@ -279,7 +280,7 @@ class AttentionSchedule {
         f_.set(total, f_.binary("fadd", f_.get(total), weight));
       });
       const auto multiply = [&](const Operand& first_column, int rows) {
-        Tile tile(f_, element_, rows, query_vectors);
+        Tile tile(f_, element_, rows, query_vectors_);
         tile.load(row_of(results_, first_column));
         f_.loop(first_key, limit, 1, [&](const Operand& key) {
           const Operand values = f_.address(stream_row(2, key), f32, first_column);
@@ -327,6 +328,7 @@ class AttentionSchedule {
 
   const Kernel& kernel_;
   const int lanes_;
+  const int query_vectors_;
   const int block_;
   const int tile_rows_;
   const int value_width_;

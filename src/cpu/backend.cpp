@@ -42,6 +42,7 @@ class CpuBackend final : public runtime::Backend {
             },
         // Its transforms magnify the rounding of weights, which half precision cannot afford.
         .has_winograd = narrow == DType::f32,
+        .block_layout = [target = target_](const BlockFormat& format) { return block_layout_for(format, target); },
         // A kernel more costs a CPU next to nothing. A policy has the last word.
         .keeps_residuals_wide =
             narrow != DType::f32 && options_.to_json("policy") == CompileOptions().to_json("policy")};
@@ -77,7 +78,7 @@ class CpuBackend final : public runtime::Backend {
  private:
   Schedule schedule(const lir::Kernel& kernel) const {
     switch (kernel.kind) {
-      case lir::Kernel::Kind::contract: return schedule_contract(kernel, target_);
+      case lir::Kernel::Kind::contract: return (kernel.blocks ? schedule_blocks : schedule_contract)(kernel, target_);
       case lir::Kernel::Kind::attention: return schedule_attention(kernel, target_);
       case lir::Kernel::Kind::winograd: return schedule_winograd(kernel, target_);
       default: return schedule_loops(kernel, target_);

@@ -16,10 +16,13 @@ std::optional<Schedule> schedule_interleaved(const lir::Kernel& kernel, const Ta
 std::optional<Schedule> schedule_window(const lir::Kernel& kernel, const Target& target);
 Schedule schedule_winograd(const lir::Kernel& kernel, const Target& target);
 Schedule schedule_contract(const lir::Kernel& kernel, const Target& target);
+Schedule schedule_blocks(const lir::Kernel& kernel, const Target& target);
 Schedule schedule_attention(const lir::Kernel& kernel, const Target& target);
 
 /// The panels that `schedule_contract` expects its right operand in.
 passes::Panel panel_for(DType lhs, Int columns, const Target& target);
+
+BlockLayout block_layout_for(const BlockFormat& format, const Target& target);
 
 /// A last parameter that every kernel gets, after the words for errors: how many threads share it.
 inline Expr thread_count(const lir::Kernel& kernel) { return lir::parameter(kernel.symbols + 2); }

@@ -56,10 +56,13 @@ class CudaBackend final : public runtime::Backend {
             .integer_operands = std::pair(DType::u8, DType::i8),
             .multiplies_f8 = target_.has_warpgroups(),
             .operand_alignment = 16,
-            .fuses_attention = [=](DType product, Int key_width, Int value_width) {
-              return is_half(storage(product)) && key_width % 8 == 0 && value_width % 8 == 0 &&
-                     std::min(key_width, value_width) > 0 && std::max(key_width, value_width) <= max_head_width;
-            }};
+            .fuses_attention =
+                [=](DType product, Int key_width, Int value_width) {
+                  return is_half(storage(product)) && key_width % 8 == 0 && value_width % 8 == 0 &&
+                         std::min(key_width, value_width) > 0 && std::max(key_width, value_width) <= max_head_width;
+                },
+            .block_layout = block_layout_for,
+            .takes_norm = [target = target_](Expr rows, Expr depth) { return suits_matvec(rows, depth, target); }};
   }
 
   std::string code(const lir::Program& program) override {
@@ -92,7 +95,9 @@ class CudaBackend final : public runtime::Backend {
  private:
   std::vector<Schedule> schedules_of(const lir::Kernel& kernel) const {
     switch (kernel.kind) {
-      case lir::Kernel::Kind::contract: return schedule_contract(kernel, target_, breadth_for(options_));
+      case lir::Kernel::Kind::contract:
+        if (suits_matvec(kernel, target_)) return {schedule_matvec(kernel, target_)};
+        return schedule_contract(kernel, target_, breadth_for(options_));
       case lir::Kernel::Kind::attention: return {schedule_attention(kernel)};
       default:
         return {kernel.region && options_.effort() == 0 ? schedule_region(*kernel.region) : schedule_loops(kernel)};

@@ -33,7 +33,14 @@ double estimated_time(const runtime::GpuSchedule& schedule, Int tiles, Int steps
 
 std::vector<Choice> rank_choices(const LoadedKernel& loaded, std::span<const Int> sizes, int cores) {
   const auto& [kernel, schedules, functions, is_recent] = loaded;
-  if (kernel.kind != lir::Kernel::Kind::contract) return {{}};
+  if (is_recent && splits_keys(kernel)) {
+    const Int blocks = runtime::evaluate_for(schedules.front().blocks, sizes);
+    const Int keys = runtime::evaluate_for(kernel.extents[3], sizes);
+    int split = 1;
+    while (split < max_split && blocks * split * 2 <= cores && Int{split} * attention_rows < keys) split *= 2;
+    return {{0, split}};
+  }
+  if (schedules.front().tiling.rows == 0) return {{}};
   const Int depth = runtime::evaluate_for(sym::product(std::span(kernel.extents).subspan(3)), sizes);
   const Int depth_bytes = depth * static_cast<Int>(size_of(kernel.buffers[kernel.streams[0].buffer]));
   const Int steps = (depth_bytes + stage_row_bytes - 1) / stage_row_bytes;

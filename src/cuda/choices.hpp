@@ -8,6 +8,12 @@ namespace ferrule::cuda {
 
 /// The depth that one stage of a product holds, as `contract.cuh` has it.
 constexpr int stage_row_bytes = 128;
+constexpr int attention_rows = 64;
+
+/// Whether attention has so few queries that the blocks of a cluster share its keys.
+inline bool splits_keys(const lir::Kernel& kernel) {
+  return kernel.kind == lir::Kernel::Kind::attention && kernel.extents[1].range().high <= 16;
+}
 
 struct LoadedKernel {
   const lir::Kernel& kernel;

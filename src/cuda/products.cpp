@@ -14,7 +14,6 @@ using lir::Kernel;
 
 // These repeat the skeletons' constants.
 
-constexpr int attention_rows = 64;
 constexpr int attention_threads = 128;
 // Narrow tiles pay only while there are too few wide ones to fill the GPU.
 constexpr Int few_rows = 1024;
@@ -99,6 +98,8 @@ Schedule schedule_tiles(const Kernel& kernel, const Target& target, const Tiling
             tiling.stages);
   code.line("static constexpr bool is_batched = {}, has_constant_rhs = {};", kernel.extents[0] != 1,
             kernel.constant_bytes[kernel.streams[1].buffer] > 0);
+  code.line("static constexpr bool has_blocks = {};", kernel.blocks.has_value());
+  if (kernel.blocks) print_format(code, *kernel.blocks);
   print_operands(code, kernel);
   print_epilogue(code, kernel, lanes);
   const bool uses_tensor_cores = element != DType::f32 || target.allows_tf32;
@@ -188,7 +189,8 @@ Schedule schedule_attention(const Kernel& kernel) {
   open_problem(code, kernel, 2);
   code.line("using Element = {};", memory_type(element_of(kernel)));
   code.line("static constexpr int key_width = {}, value_width = {};", key_width, value_width);
-  code.line("static constexpr bool zero_masked_rows = {};", kernel.zero_masked_rows);
+  code.line("static constexpr bool zero_masked_rows = {}, splits_keys = {};", kernel.zero_masked_rows,
+            splits_keys(kernel));
   const lir::Vectorized body = lir::vectorize(kernel, std::nullopt, 1);
   BodyPrinter printer = BodyPrinter(code, body, 1)
                             .with(kernel.coordinate(0), "head", true)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "ops/blocks.hpp"
 #include "ops/winograd.hpp"
 #include "passes/layouts.hpp"
 
@@ -78,9 +79,9 @@ class BodyBuilder {
   Exprs lay_out_product() {
     const Node& heavy = *group_.heavy;
     if (heavy.is(op::winograd)) return lay_out_winograd(heavy);
-    const bool is_contract = heavy.is(op::contract);
+    const bool is_contract = !heavy.is(op::attend);
     const int rank = heavy.rank();
-    const Int batch_axes = is_contract ? heavy.get<Int>("batch_axes") : rank - 2;
+    const Int batch_axes = heavy.is(op::linear) ? 0 : is_contract ? heavy.get<Int>("batch_axes") : rank - 2;
     kernel().kind = is_contract ? Kernel::Kind::contract : Kernel::Kind::attention;
     kernel().outer_axes = 3;
     const Exprs batch = add_axis(part(heavy.shape(), 0, batch_axes));
@@ -92,7 +93,14 @@ class BodyBuilder {
     const Exprs right = joined(joined(batch, depth), column);
     Instruction product{Kind::product, heavy.dtype()};
     if (is_contract) {
-      kernel().streams = {access(heavy.input(0), joined(rows, depth)), access(heavy.input(1), right)};
+      kernel().blocks = layout_of(heavy);
+      kernel().rounds_rows = kernel().blocks && heavy.get<Int>("rounds") != 0;
+      kernel().streams = {access(heavy.input(0), joined(rows, depth)),
+                          access(heavy.input(1), kernel().blocks ? Exprs{0} : right)};
+      if (const auto* epsilon = heavy.find<double>("epsilon")) {
+        kernel().norm_epsilon = *epsilon;
+        kernel().streams.push_back(access(heavy.input(2), depth));
+      }
     } else {
       product.operands = {pull(heavy.input(0), joined(rows, depth))};
       kernel().streams.push_back(access(heavy.input(1), right));

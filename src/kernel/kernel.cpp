@@ -129,6 +129,9 @@ std::string to_string(const Kernel& kernel) {
       fmt::format("{} [{} | {}] ({}){}\n", name_of(kernel.kind), fmt::join(extents.first(kernel.outer_axes), ", "),
                   fmt::join(extents.subspan(kernel.outer_axes), ", "), fmt::join(types, ", "),
                   kernel.zero_masked_rows ? " zero_masked_rows" : "");
+  if (kernel.blocks)
+    text += fmt::format("  weights {}{}\n", kernel.blocks->format.name, kernel.rounds_rows ? ", rows rounded" : "");
+  if (kernel.norm_epsilon) text += fmt::format("  rms_norm {}\n", *kernel.norm_epsilon);
   for (const Access& stream : kernel.streams) text += fmt::format("  stream {}\n", text_of(stream));
   for (std::size_t id = 0; id < kernel.body.size(); ++id) {
     text += fmt::format("  %{}: {} = {}\n", id, name_of(kernel.body[id].dtype), text_of(kernel.body[id]));

@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 
+#include "base/block_format.hpp"
 #include "base/scalar.hpp"
 #include "sym/expr.hpp"
 
@@ -75,6 +76,11 @@ struct Kernel {
   std::vector<Instruction> body;
   Store store;
   bool zero_masked_rows = false;
+  /// For a product whose right operand is quantized. Its stream then gives only where the panels start.
+  std::optional<BlockLayout> blocks;
+  bool rounds_rows = false;  ///< To 8 bits, if that is faster.
+  /// For a product that applies an RMS norm to its rows. A third stream has the gain.
+  std::optional<double> norm_epsilon;
   int symbols = 0;  ///< It uses `parameter(0)` and so on.
   /// The same work as a fixed encoding, if it has one.
   std::shared_ptr<const Region> region;

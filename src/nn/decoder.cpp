@@ -62,10 +62,13 @@ Value rope(const Value& x, const Value& positions, const RopeOptions& options) {
     fail("rope: cannot rotate {} of {} channels in pairs", rotated, width);
   if (!(options.base > 0)) fail("rope: the base must be positive, not {}", options.base);
   const std::int64_t pairs = rotated / 2;
+  if (!options.divisors.empty() && std::ssize(options.divisors) != pairs)
+    fail("rope: there are {} divisors for {} pairs", options.divisors.size(), pairs);
   const Tensor frequencies(DType::f32, {pairs});
   for (std::int64_t i = 0; i < pairs; ++i) {
     frequencies.values<float>()[i] =
-        static_cast<float>(std::pow(options.base, -static_cast<double>(i) / static_cast<double>(pairs)));
+        static_cast<float>(std::pow(options.base, -static_cast<double>(i) / static_cast<double>(pairs)) /
+                           (options.divisors.empty() ? 1 : options.divisors[i]));
   }
   const Value angles = unsqueeze(cast(positions, DType::f32), -1) * x.graph().constant(frequencies);
 
@@ -80,7 +83,9 @@ Value rope(const Value& x, const Value& positions, const RopeOptions& options) {
   const Value partners = slice(paired, pair_axis, std::nullopt, std::nullopt, -1);
   const Value sides = x.graph().arange(2);
   const Value is_first = equal(options.is_interleaved ? sides : unsqueeze(sides, -1), 0);
-  const auto spread = [&](const Value& per_pair) { return cast(unsqueeze(per_pair, pair_axis), x.dtype()); };
+  const auto spread = [&](const Value& per_pair) {
+    return cast(unsqueeze(per_pair * options.magnitude, pair_axis), x.dtype());
+  };
   const Value turned =
       reshape(paired * spread(cos(angles)) + where(is_first, -partners, partners) * spread(sin(angles)), shape);
   return rotated == width ? turned : concat({turned, slice(x, -1, rotated, width)}, -1);

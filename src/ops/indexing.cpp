@@ -119,6 +119,15 @@ Value take(Builder& b, Value data, Value indices, Int axis) {
   return gather(b, data, {spread}, {data->extent(along)}, shape, index);
 }
 
+Value put(Builder& b, Value data, Value indices, Value values) {
+  checked_axis(0, data->rank());
+  const Shape shape = joined(indices->shape(), part(data->shape(), 1, data->rank()));
+  const Exprs position = coordinates_of(shape);
+  const Value spread = view(b, indices, {.shape = shape, .index = part(position, 0, indices->rank())});
+  const Exprs index = joined({sym::variable(0, data->extent(0))}, part(position, indices->rank(), std::ssize(shape)));
+  return scatter(b, data, broadcast_to(b, values, shape), {spread}, {data->extent(0)}, index);
+}
+
 Value take_along(Builder& b, Value data, Value indices, Int axis) {
   const int along = checked_axis(axis, data->rank());
   const std::string complaint = fmt::format("cannot index {} by {}", to_string(data->type), to_string(indices->type));

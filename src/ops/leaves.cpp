@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 
+#include "ops/blocks.hpp"
 #include "ops/host.hpp"
 #include "ops/rules.hpp"
 #include "ops/winograd.hpp"
@@ -46,10 +47,10 @@ const Op op::block{"block",
                    [](Builder&, const Node& node) { return node.input(0); }};
 
 const Op* op::named(std::string_view name) {
-  static constexpr std::array all{&input,     &constant,   &index,    &map,          &view,     &contiguous, &concat,
-                                  &gather,    &scatter,    &reduce,   &cumulative,   &contract, &scores,     &attend,
-                                  &softmax,   &layer_norm, &rms_norm, &conv,         &branch,   &loop,       &result,
-                                  &host_call, &winograd,   &block,    &segment_power};
+  static constexpr std::array all{&input,     &constant,   &index,    &map,           &view,     &contiguous, &concat,
+                                  &gather,    &scatter,    &reduce,   &cumulative,    &contract, &scores,     &attend,
+                                  &softmax,   &layer_norm, &rms_norm, &conv,          &branch,   &loop,       &result,
+                                  &host_call, &winograd,   &block,    &segment_power, &decode,   &pack,       &linear};
   const auto* found = std::ranges::find(all, name, &Op::name);
   return found == all.end() ? nullptr : *found;
 }

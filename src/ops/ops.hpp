@@ -78,6 +78,8 @@ Value pad(Builder& b, Value x, const Exprs& before, const Exprs& after, double f
 Value concat(Builder& b, const Values& pieces, Int axis);
 /// As `numpy.take`.
 Value take(Builder& b, Value data, Value indices, Int axis);
+/// `data` after NumPy's `data[indices] = values`.
+Value put(Builder& b, Value data, Value indices, Value values);
 /// As `numpy.take_along_axis`, with no broadcasting.
 Value take_along(Builder& b, Value data, Value indices, Int axis);
 /// `data` with `values` written along `axis` from `position`, an integer tensor with one element.

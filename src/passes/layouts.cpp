@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/blocks.hpp"
 #include "ops/winograd.hpp"
 
 namespace ferrule::passes {
@@ -50,6 +51,13 @@ std::optional<int> follow_operands(const Node& node, const std::vector<Layout>& 
   return std::nullopt;
 }
 
+/// The half-precision type that an f32 value was only widened and moved from, or else f32.
+DType exact_type_of(Value value) {
+  while (value->is(op::contiguous) || (value->is(op::view) && view_of(value).fill == 0)) value = value->input(0);
+  if (is_map(value, Scalar::cast)) value = value->input(0);
+  return is_half(value->dtype()) ? value->dtype() : DType::f32;
+}
+
 }  // namespace
 
 Exprs in_memory_order(Exprs list, int innermost) {
@@ -65,7 +73,7 @@ bool is_row_major(const Shape& shape, int innermost) {
   return shape.empty() || shape[innermost] == 1 || sym::product(std::span(shape).subspan(innermost + 1)) == 1;
 }
 
-bool is_product(const Node& node) { return node.is(op::contract) || node.is(op::winograd); }
+bool is_product(const Node& node) { return node.is(op::contract) || node.is(op::winograd) || node.is(op::linear); }
 
 std::optional<Padding> as_padding(const Shape& operand, View how) {
   Exprs last;
@@ -97,11 +105,14 @@ std::vector<Streamed> streamed_operands(const Node& node, const Traits& traits) 
   if (node.is(op::scores)) return {rows_of(0), rows_of(1)};
   if (node.is(op::attend)) return {rows_of(1)};
   if (!is_product(node)) return {};
+  if (node.is(op::linear) && layout_of(node)) return {rows_of(0)};
   const Value rhs = node.input(1);
   const int axis = rhs->rank() - (traits.panel_for ? 1 : 2);
   if (multiplies_codes(node)) return {{0, node.input(0)->rank() - 1, node.input(0)->dtype()}, {1, axis, rhs->dtype()}};
   const bool is_weight = viewed(rhs)->is_static();
-  return {rows_of(0), {1, axis, (is_weight ? traits.weight_storage : traits.activation_storage)(type())}};
+  const DType storage = (is_weight ? traits.weight_storage : traits.activation_storage)(type());
+  // Panels are widened as they are read, so weights that were half precision can stay so.
+  return {rows_of(0), {1, axis, is_weight && traits.panel_for && storage == DType::f32 ? exact_type_of(rhs) : storage}};
 }
 
 std::optional<int> layout_for_streaming(Value operand, int axis) {

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <map>
 
+#include "ops/blocks.hpp"
 #include "passes/layouts.hpp"
 #include "passes/passes.hpp"
 
@@ -104,7 +105,7 @@ class Arranger {
         operand = packed_in_panels(b, operand, old.is(op::contract) ? old.get<Int>("batch_axes") : 0, panel);
       } else {
         // Only a product's left operand may have guards.
-        const bool may_have_guards = is_product(old) && position == 0;
+        const bool may_have_guards = is_product(old) && !old.is(op::linear) && position == 0;
         if (!may_have_guards && !view_of(operand).guards.empty()) operand = copied(b, operand, axis);
         operand = streamable(b, operand, axis, storage);
       }

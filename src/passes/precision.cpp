@@ -5,6 +5,7 @@
 
 #include "base/spelling.hpp"
 #include "ops/primitives.hpp"
+#include "passes/layouts.hpp"
 
 namespace ferrule::passes {
 namespace {
@@ -48,7 +49,7 @@ Makeup makeup_of(const Node& node, const std::vector<Makeup>& before) {
   const bool keeps_size = node.is(op::map) || node.find<Exprs>("inverse") != nullptr;
   return {(number && std::abs(number->real) > largest_narrow) || (passes_on && any(&Makeup::may_be_huge)),
           is_float(node.dtype()) &&
-              (node.is(op::input) || node.is(op::gather) || node.is(op::contract) || any(&Makeup::is_activation)),
+              (node.is(op::input) || node.is(op::gather) || is_product(node) || any(&Makeup::is_activation)),
           node.is(op::reduce) ||
               (keeps_size && any(&Makeup::is_statistic) && std::ranges::all_of(node.inputs, is_statistic))};
 }

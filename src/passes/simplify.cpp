@@ -2,6 +2,7 @@
 #include <array>
 
 #include "interpreter/interpreter.hpp"
+#include "ops/blocks.hpp"
 #include "ops/params.hpp"
 #include "passes/passes.hpp"
 
@@ -188,7 +189,8 @@ Value simplified(Builder& b, Value value) {
 Graph unfold_constants(const Graph& graph) {
   return rewrite(graph, [](Builder& b, const Node& old, const Values& inputs) -> Value {
     // Moving a weight is part of packing it.
-    if (!old.is_static() || inputs.empty() || old.is(op::view) || old.is(op::contiguous)) return nullptr;
+    if (!old.is_static() || inputs.empty() || old.is(op::view) || old.is(op::contiguous) || old.is(op::pack))
+      return nullptr;
     return b.add(*old.op, inputs, joined(old.attributes, {{"in_every_run", Int{1}}}));
   });
 }

@@ -112,7 +112,9 @@ struct Plan {
   std::vector<Param> params;
   bool hoists_params = false;  ///< They then come in the `RunContext`, and not as the last inputs.
   std::vector<std::string> donated_inputs;
-  Sequence main;
+  /// The first whose fixed sizes the inputs have is run. The last is the general one.
+  std::vector<Sequence> cases;
+  std::string notes;
 
   std::string target() const {
     return gpu_capability > 0                   ? fmt::format("sm_{}", gpu_capability)
@@ -122,19 +124,24 @@ struct Plan {
 };
 
 template <class MaybeConstSequence, class Visit>
-void for_each_stretch(MaybeConstSequence& sequence, const Visit& visit) {
+void for_each_stretch_in(MaybeConstSequence& sequence, const Visit& visit) {
   for (auto& stage : sequence.stages) {
     if (stage.code) {
       visit(*stage.code);
       for (auto& preparation : stage.code->preparation) visit(preparation);
     }
-    for (auto& region : stage.regions) for_each_stretch(region, visit);
+    for (auto& region : stage.regions) for_each_stretch_in(region, visit);
   }
+}
+
+template <class MaybeConstPlan, class Visit>
+void for_each_stretch(MaybeConstPlan& plan, const Visit& visit) {
+  for (auto& sequence : plan.cases) for_each_stretch_in(sequence, visit);
 }
 
 template <class Visit>
 void for_each_constant(Plan& plan, const Visit& visit) {
-  for_each_stretch(plan.main, [&](Stretch& stretch) {
+  for_each_stretch(plan, [&](Stretch& stretch) {
     for (Constant& constant : stretch.constants) visit(constant);
   });
   for (Param& param : plan.params) {

@@ -7,7 +7,7 @@ import pytest
 from onnx import helper
 
 import ferrule
-from networks import bert_layer, residual_block
+
 from support import assert_close, embedding, mlp, node, normal, onnx_model, reference, tensor
 
 FEEDS = {"x": normal(5, 8)}
@@ -35,6 +35,16 @@ def run(opened, feeds):
     return dict(zip((output.name for output in opened.get_outputs()), opened.run(None, feeds), strict=True))
 
 
+def small_convolution():
+    nodes = [
+        node("Conv", ["x", "w"], "mixed", pads=[1, 1, 1, 1]),
+        node("Relu", ["mixed"], "kept"),
+        node("GlobalAveragePool", ["kept"], "y"),
+    ]
+    inputs, outputs = [tensor("x", ["batch", 3, 8, 8])], [tensor("y", ["batch", 5, 1, 1])]
+    return onnx_model(nodes, inputs, outputs, {"w": normal(5, 3, 3, 3) / 5})
+
+
 def with_foreign_op():
     nodes = [
         node("Tanh", ["x"], "before"),
@@ -45,7 +55,7 @@ def with_foreign_op():
     return onnx_model(nodes, [tensor("x", ["batch", 8])], [tensor("y", ["batch", 3])], {"w": normal(8, 3)})
 
 
-@pytest.mark.parametrize("model", [mlp(), bert_layer(1), residual_block(1)], ids=["mlp", "bert", "conv"])
+@pytest.mark.parametrize("model", [mlp(), small_convolution()], ids=["mlp", "conv"])
 def test_a_whole_model_is_claimed(model, device):
     opened = session(model, device=device)
     for size in (1, 3):

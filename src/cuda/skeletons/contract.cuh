@@ -7,9 +7,11 @@
 // to the epilogue, which so reads and writes whole rows.
 //
 // A problem `P` has: Element, Sum, is_f8; tile_rows, tile_columns, stages, lanes, has_constant_rhs; rows(), columns(),
-// depth(); lhs(), lhs_exists(), rhs(); compute() and store(); and on Hopper, multiply_async().
+// depth(); lhs(), lhs_exists(), rhs(); compute() and store(); has_blocks, with Format if so; and on Hopper,
+// multiply_async().
 #pragma once
 
+#include "blocks.cuh"
 #include "tiles.cuh"
 
 constexpr int row_bytes = 128;
@@ -134,31 +136,6 @@ struct PlainCores {
   }
 };
 
-struct Cluster {
-  int size = 1;
-  int rank = 0;
-
-#if __CUDA_ARCH__ >= 900
-  DEVICE Cluster() {
-    asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
-    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  }
-  DEVICE void synchronize() const { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
-  template <class T>
-  DEVICE const T* in_block(const T* local, int other) const {
-    u64 remote;
-    asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(local), "r"(other));
-    return reinterpret_cast<const T*>(remote);
-  }
-#else
-  DEVICE void synchronize() const {}
-  template <class T>
-  DEVICE const T* in_block(const T* local, int) const {
-    return local;
-  }
-#endif
-};
-
 // Each block of a cluster finishes an equal share of the tile's rows.
 template <class P>
 DEVICE void finish_tile(const P& p, const Cluster& cluster, const typename P::Sum* tile, int stride, int batch,
@@ -195,6 +172,30 @@ DEVICE void finish_tile(const P& p, const Cluster& cluster, const typename P::Su
     UNROLLED for (int i = 0; i < round; ++i) results[i] = p.compute(batch, first_row + rows[i], group[i], sums[i].at);
     UNROLLED for (int i = 0; i < round; ++i) {
       if (exists[i]) p.store(batch, first_row + rows[i], group[i], sums[i].at, results[i]);
+    }
+  }
+}
+
+// Quantized weights are decoded on their way into the ring, a slab for each thread.
+template <class P>
+DEVICE void decode_stage(const P& p, u8* stage, int first_column, int first_term) {
+  using F = typename P::Format;
+  using Element = typename P::Element;
+  constexpr int piece = 16 / sizeof(Element);
+  constexpr int slabs = 8 * piece / 32;
+  for (int item = threadIdx.x; item < P::tile_columns * slabs; item += P::tile_rows * 2) {
+    const int column = min(first_column + item % P::tile_columns, p.columns() - 1);
+    const int term = first_term + item / P::tile_columns * 32;
+    Slab<F> slab;
+    slab.load(static_cast<const u8*>(p.rhs(0, 0, 0)) + i64(column / F::width) * (p.depth() / F::size * F::record_bytes),
+              column % F::width, min(term, p.depth() - 32) / 32);
+    UNROLLED for (int i = 0; i < 32 / piece; ++i) {
+      Pack<Element, piece> weights;
+      UNROLLED for (int k = 0; k < piece; ++k)
+          assign(weights.at[k], term < p.depth() ? slab.weight(i * piece + k) : 0.0f);
+      store_pack(reinterpret_cast<Element*>(stage + swizzled(P::tile_rows + item % P::tile_columns,
+                                                             item / P::tile_columns * (32 / piece) + i)),
+                 weights);
     }
   }
 }
@@ -240,6 +241,8 @@ DEVICE void contract(const P& p) {
     }
   };
   const auto copy_rhs = [&](int step, int stage) {
+    if constexpr (P::has_blocks)
+      return decode_stage(p, shared + stage * stage_bytes, first_column, (first_step + step) * stage_depth);
     const int k = min(depth_at(step), p.depth() - piece_elements);
     UNROLLED for (int i = 0; i < P::tile_columns; i += rows_per_pass) {
       const int column = min(first_column + my_row + i, p.columns() - 1);
@@ -252,7 +255,7 @@ DEVICE void contract(const P& p) {
   if constexpr (!P::has_constant_rhs) wait_for_previous_kernel();
   _Pragma("unroll 1") for (int step = 0; step < min(ahead, steps); ++step) copy_rhs(step, step);
   if constexpr (P::has_constant_rhs) {
-    if (first_row == 0) {
+    if (first_row == 0 && !P::has_blocks) {
       for (int line = ahead * P::tile_columns + threadIdx.x; line < steps * P::tile_columns; line += blockDim.x) {
         const int column = min(first_column + line % P::tile_columns, p.columns() - 1);
         prefetch(p.rhs(batch, column, (first_step + line / P::tile_columns) * stage_depth));

@@ -1,4 +1,4 @@
-// Asynchronous copies into shared memory, and the warp-wide matrix instructions.
+// Asynchronous copies into shared memory, the warp-wide matrix instructions, and clusters.
 #pragma once
 
 #include "prelude.cuh"
@@ -66,3 +66,28 @@ DEVICE void multiply_16x8(u8, f32* sums, const u32 (&a)[4], u32 b0, u32 b1) {
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
+
+struct Cluster {
+  int size = 1;
+  int rank = 0;
+
+#if __CUDA_ARCH__ >= 900
+  DEVICE Cluster() {
+    asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
+    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  }
+  DEVICE void synchronize() const { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
+  template <class T>
+  DEVICE const T* in_block(const T* local, int other) const {
+    u64 remote;
+    asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(local), "r"(other));
+    return reinterpret_cast<const T*>(remote);
+  }
+#else
+  DEVICE void synchronize() const {}
+  template <class T>
+  DEVICE const T* in_block(const T* local, int) const {
+    return local;
+  }
+#endif
+};

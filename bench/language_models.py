@@ -1,0 +1,156 @@
+"""Times language models: on the CPU beside llama.cpp, taking turns, and on a GPU alone. Checks the logits first."""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import ferrule
+from llm_files import MIXES, SIZES, VOCABULARY, random_file
+from measure import Table, relative_l2
+
+CONTEXT = 1024
+# Both engines round their activations, each in its own way, and random weights magnify that.
+TOLERANCE = 0.15
+# Gives the seconds for a prompt, and for each token after it.
+Engine = Callable[[list[int], int], tuple[float, float]]
+
+
+def with_ferrule(model: ferrule.llm.LanguageModel) -> Engine:
+    def run(prompt: list[int], count: int) -> tuple[float, float]:
+        model.reset()
+        start = time.perf_counter()
+        times = [time.perf_counter() for _ in model.generate_tokens(prompt, max_tokens=count + 1, stop_tokens=())]
+        return times[0] - start, float(np.median(np.diff(times)))
+
+    return run
+
+
+def last_logits(peer: Any) -> Any:
+    return np.ctypeslib.as_array(peer._ctx.get_logits_ith(-1), (peer.n_vocab(),))
+
+
+def with_llama_cpp(peer: Any) -> Engine:
+    def run(prompt: list[int], count: int) -> tuple[float, float]:
+        peer.reset()
+        times, tokens = [time.perf_counter()], prompt
+        for _ in range(count + 1):
+            peer.eval(tokens)
+            tokens = [int(last_logits(peer).argmax())]
+            times.append(time.perf_counter())
+        return times[1] - times[0], float(np.median(np.diff(times[1:])))
+
+    return run
+
+
+def read_bandwidth(threads: int) -> float:
+    graph = ferrule.Graph()
+    graph.output("y", graph.input("x", [1]) + 1)
+    return ferrule.compile(graph, threads=threads).profile({"x": np.zeros(1, np.float32)})[0].peak_bytes_per_second
+
+
+def cold_start(path: Path, threads: int) -> tuple[float, int, int]:
+    """The seconds to the first token with no cache of kernels, the peak of resident bytes, and the bytes of the caches."""
+    start = time.perf_counter()
+    model = ferrule.llm.load(path, threads=threads, context=CONTEXT, cache_dir="")
+    tokens = model.generate_tokens(range(16), max_tokens=16, stop_tokens=())
+    next(tokens)
+    seconds = time.perf_counter() - start
+    list(tokens)
+    caches = sum(int(np.prod(state.shape)) * state.dtype.itemsize for state in model.model.manifest.states)  # type: ignore[arg-type]
+    status = Path("/proc/self/status").read_text()
+    return seconds, 1024 * int(status.partition("VmHWM:")[2].split()[0]), caches
+
+
+def on_cpu(arguments: argparse.Namespace, prompt: list[int]) -> None:
+    import llama_cpp
+
+    threads = arguments.threads
+    table = Table(
+        "model",
+        "difference",
+        "prefill/s",
+        "llama.cpp",
+        "decode/s",
+        "llama.cpp",
+        "of bandwidth",
+        "first token s",
+        "peak MB",
+        "file + cache MB",
+    )
+    for mix in arguments.mixes:
+        path = random_file(arguments.size, mix)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            first_token, peak, caches = pool.submit(cold_start, path, threads).result()
+        model = ferrule.llm.load(path, threads=threads, context=CONTEXT)
+        engines = [with_ferrule(model)]
+        for flash in (False, True):
+            peer = llama_cpp.Llama(
+                str(path), n_ctx=CONTEXT, n_threads=threads, n_threads_batch=threads, flash_attn=flash, verbose=False
+            )
+            engines.append(with_llama_cpp(peer))
+        peer.eval(prompt[:16])
+        if (difference := relative_l2(model.logits(prompt[:16])[-1], last_logits(peer))) > TOLERANCE:
+            raise ValueError(f"the logits differ from llama.cpp's by {difference:.1e}")
+        rounds = [[engine(prompt, arguments.tokens) for engine in engines] for _ in range(arguments.rounds)]
+        ours, *theirs = np.median(rounds, 0)
+        best = np.min(theirs, 0)
+        # A step reads the weights, and what the caches hold.
+        read = model.model.report.weight_bytes + caches * (len(prompt) + arguments.tokens / 2) / CONTEXT
+        table.row(
+            f"{arguments.size} {mix}",
+            f"{difference:.1e}",
+            *(f"{rate:.1f}" for rate in (len(prompt) / ours[0], len(prompt) / best[0], 1 / ours[1], 1 / best[1])),
+            f"{read / ours[1] / read_bandwidth(threads):.0%}",
+            f"{first_token:.2f}",
+            *(f"{size / 1e6:.0f}" for size in (peak, path.stat().st_size + caches)),
+        )
+
+
+def on_gpu(arguments: argparse.Namespace, prompt: list[int]) -> None:
+    table = Table("model", "difference", "prefill/s", "ms a token", "GB/s", "load s")
+    for mix in arguments.mixes:
+        path = random_file(arguments.size, mix)
+        expected = ferrule.llm.load(path, context=CONTEXT).logits(prompt[:16])[-1]
+        start = time.perf_counter()
+        model = ferrule.llm.load(path, device="cuda", context=CONTEXT)
+        loaded = time.perf_counter() - start
+        if (difference := relative_l2(model.logits(prompt[:16])[-1], expected)) > TOLERANCE:
+            raise ValueError(f"the logits differ from the CPU's by {difference:.1e}")
+        rounds = [with_ferrule(model)(prompt, arguments.tokens) for _ in range(arguments.rounds + 1)][1:]
+        prefill, token = map(statistics.median, zip(*rounds, strict=True))
+        rate = model.model.report.weight_bytes / token / 1e9
+        table.row(
+            f"{arguments.size} {mix}",
+            f"{difference:.1e}",
+            f"{len(prompt) / prefill:.0f}",
+            f"{token * 1e3:.3f}",
+            f"{rate:.0f}",
+            f"{loaded:.1f}",
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--size", choices=SIZES, default="1b")
+    parser.add_argument("--mixes", nargs="+", choices=MIXES, default=MIXES[:2])
+    parser.add_argument("--prompt", type=int, default=256, help="tokens")
+    parser.add_argument("--tokens", type=int, default=32, help="to decode after the prompt")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=2)
+    arguments = parser.parse_args()
+    prompt = np.random.default_rng(0).integers(VOCABULARY, size=arguments.prompt).tolist()
+    (on_cpu if arguments.device == "cpu" else on_gpu)(arguments, prompt)
+
+
+if __name__ == "__main__":
+    main()

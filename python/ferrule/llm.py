@@ -1,0 +1,206 @@
+"""Language models from GGUF files and Hugging Face folders. Text needs the `llm` extra, and token ids need nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import operator
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferrule import _native
+from ferrule._compiler import _prepare
+from ferrule._errors import Error, InputError, ModelError
+from ferrule._model import Model
+from ferrule._options import CompileOptions
+
+if TYPE_CHECKING:
+    from ferrule._tokenizer import Tokenizer
+
+__all__ = ["LanguageModel", "Sampling", "Statistics", "load"]
+
+_HUB_FILES = ["*.json", "model*.safetensors", "chat_template.jinja"]
+
+
+class Sampling(TypedDict, total=False):
+    """The keywords of every method that generates."""
+
+    max_tokens: int
+    """256 by default. Generation also ends at a stop token, and at the end of the context."""
+    temperature: float
+    """0, the default, always takes the likeliest token."""
+    top_k: int
+    top_p: float
+    seed: int | None
+    stop_tokens: Iterable[int] | None
+    """By default the model's own."""
+
+
+@dataclass(frozen=True)
+class Statistics:
+    prompt_tokens: int = 0
+    computed_prompt_tokens: int = 0
+    """The others were in a cache, or shared with another prompt."""
+    generated_tokens: int = 0
+    drafts: int = 0
+    accepted_drafts: int = 0
+    prefill_seconds: float = 0
+    decode_seconds: float = 0
+
+
+@contextlib.contextmanager
+def _needing_extra() -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise Error(f"this needs the package {error.name}: pip install 'ferrule[llm]'") from error
+
+
+def _token_list(tokens: Iterable[int]) -> list[int]:
+    try:
+        return np.array([operator.index(token) for token in tokens], np.int64).tolist()  # type: ignore[no-any-return]
+    except (TypeError, OverflowError) as error:
+        raise InputError(f"token ids must be a flat sequence of integers: {error}") from None
+
+
+class LanguageModel:
+    """A compiled model with its caches. It does one job at a time: a new one ends the generation before it."""
+
+    def __init__(self, native: _native.LanguageModel) -> None:
+        self._native = native
+        self._description = json.loads(native.description())
+        self._generation: _native.Generation | None = None
+        self.architecture: str = self._description["architecture"]
+        self.vocabulary: int = self._description["vocabulary"]
+        self.context: int = self._description["context"]
+        self.stop_tokens: tuple[int, ...] = tuple(self._description["stop_tokens"])
+        self.model = Model(native.model())
+        """The compiled program, for its report."""
+
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
+        with _needing_extra():
+            from ferrule._tokenizer import Tokenizer
+        return Tokenizer(self._description["tokenizer"])
+
+    @property
+    def statistics(self) -> Statistics:
+        """Of the latest generation, so far."""
+        return Statistics(*self._generation.statistics()) if self._generation else Statistics()
+
+    def encode(self, text: str) -> list[int]:
+        """With the token that starts a text, if the model wants one."""
+        return self._tokenizer.encode(text)
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return "".join(self._tokenizer.stream(_token_list(tokens)))
+
+    def logits(self, token_ids: Iterable[int]) -> NDArray[np.float32]:
+        """[tokens, vocabulary], from an empty cache."""
+        return self._native.logits(_token_list(token_ids))
+
+    def generate_tokens(self, prompt: Iterable[int], **sampling: Unpack[Sampling]) -> Iterator[int]:
+        """Yields token ids as they come."""
+        return (token for _, token in self._start([_token_list(prompt)], **sampling))
+
+    def generate(self, prompt: str | Iterable[int], **sampling: Unpack[Sampling]) -> Iterator[str]:
+        """Yields the text that continues the prompt, as it comes."""
+        tokens = self.encode(prompt) if isinstance(prompt, str) else _token_list(prompt)
+        return self._tokenizer.stream(self.generate_tokens(tokens, **sampling), after=tokens)
+
+    def chat(self, messages: Sequence[Mapping[str, Any]], **sampling: Unpack[Sampling]) -> Iterator[str]:
+        """Yields the reply to messages such as `{"role": "user", "content": "Hello"}`, through the model's template."""
+        return self._tokenizer.stream(self.generate_tokens(self._tokenizer.encode_chat(messages), **sampling))
+
+    def generate_batch(self, prompts: Iterable[str | Iterable[int]], **sampling: Unpack[Sampling]) -> list[Any]:
+        """Continues prompts of any lengths, `sequences` at a time. Text gives text, and token ids give a list of them."""
+        if isinstance(prompts, str):
+            raise InputError("generate_batch takes a list of prompts, not one text")
+        given = list(prompts)
+        tokens = [self.encode(prompt) if isinstance(prompt, str) else _token_list(prompt) for prompt in given]
+        results: list[list[int]] = [[] for _ in given]
+        for position, token in self._start(tokens, **sampling):
+            results[position].append(token)
+        return [
+            "".join(self._tokenizer.stream(result, after=before)) if isinstance(prompt, str) else result
+            for prompt, before, result in zip(given, tokens, results, strict=True)
+        ]
+
+    def reset(self) -> None:
+        """Forgets what the caches hold, so that the next prompt is computed in full."""
+        self._native.reset()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes an artifact, `.so` or `.bc`, that `load` opens. It holds the tokenizer too."""
+        self.model.save(path)
+
+    def _start(
+        self,
+        prompts: list[list[int]],
+        max_tokens: int = 256,
+        temperature: float = 0,
+        top_k: int = 0,
+        top_p: float = 1,
+        seed: int | None = None,
+        stop_tokens: Iterable[int] | None = None,
+    ) -> Iterator[tuple[int, int]]:
+        stops = None if stop_tokens is None else _token_list(stop_tokens)
+        seed = None if seed is None else seed % 2**64
+        self._generation = generation = self._native.generate(
+            prompts, max_tokens, temperature, top_k, top_p, seed, stops
+        )
+        return (token for tokens in iter(generation.next, []) for token in tokens)
+
+
+def _local_path(source: str | os.PathLike[str]) -> Path:
+    path = Path(source).expanduser()
+    name = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+\.gguf))?", source) if isinstance(source, str) else None
+    if not name or path.exists() or Path(path.parts[0]).is_dir() or name[1].endswith((".gguf", ".so", ".bc")):
+        return path
+    with _needing_extra():
+        import huggingface_hub
+    repository, file = name.groups()
+    try:
+        if file:
+            every_part = re.sub(r"-\d{5}-of-", "-*-of-", file)
+            return Path(huggingface_hub.snapshot_download(repository, allow_patterns=[every_part]), file)
+        return Path(huggingface_hub.snapshot_download(repository, allow_patterns=_HUB_FILES))
+    except (OSError, ValueError) as error:
+        raise ModelError(f"{source} is no file or folder, and cannot be fetched from Hugging Face: {error}") from error
+
+
+def load(
+    source: str | os.PathLike[str],
+    options: CompileOptions | None = None,
+    *,
+    context: int | None = None,
+    sequences: int = 1,
+    speculate: bool = True,
+    progress: Callable[[float], object] | None = None,
+    **fields: object,
+) -> LanguageModel:
+    """Compiles a GGUF file, a Hugging Face folder or name ("owner/name" or "owner/name/file.gguf"), or opens an artifact.
+
+    `context` is the most tokens in a sequence, by default what the model was trained for, up to 4096. `sequences` is
+    how many `generate_batch` runs at once. `progress` gets the share of the weights that is ready. Other keywords are
+    compile options. The keyword `precision="f32"` keeps a GPU from bf16, and quantized products from 8-bit activations.
+    """
+    native_options = _prepare(options, fields)
+    keeps_f32 = "precision" in fields and json.loads(native_options.to_json("precision")) == "f32"
+
+    def report(share: float) -> None:
+        if progress:
+            progress(share)
+
+    path = os.fspath(_local_path(source))
+    return LanguageModel(
+        _native.load_language_model(path, native_options, context or 0, sequences, speculate, keeps_f32, report)
+    )

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "ferrule/ops.hpp"
+
+namespace ferrule::llm {
+
+/// The temperature, top-k (the size of the vocabulary for none), top-p, and a random number from 0 up to 1.
+constexpr int sampling_fields = 4;
+
+/// From `logits` [a, b, vocabulary] and `settings` [a, b, sampling_fields], gives tokens [a, b]. Each round of its
+/// searches settles `search_bits` bits: more mean fewer kernels, and more arithmetic.
+Value draw_tokens(const Value& logits, const Value& settings, int search_bits);
+
+}  // namespace ferrule::llm

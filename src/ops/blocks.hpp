@@ -1,0 +1,35 @@
+// Block-quantized weights, and the product that reads them in place.
+#pragma once
+
+#include "base/block_format.hpp"
+#include "ferrule/options.hpp"
+#include "graph/builder.hpp"
+
+namespace ferrule::ir {
+
+namespace op {
+/// (constants u8[rows, bytes]...) {format, rounds}: the f32 matrix that these rows of blocks stand for, one below the
+/// other. `rounds` lets a product round its other operand to 8 bits.
+extern const Op decode;
+/// (constants u8[rows, bytes]...) {format, width, together}: the same blocks in a `BlockLayout`, as a list of bytes.
+extern const Op pack;
+/// (x[rows..., depth], weights, gain if any) {columns, the attributes of `pack` and rounds if the weights are packed,
+/// epsilon if there is a gain}: x, or rms_norm(x) * gain, times weights that are packed or are [depth, columns].
+extern const Op linear;
+}  // namespace op
+
+/// `blocks` are bytes in any shape.
+Value decode(Builder& b, const Tensor& blocks, const BlockFormat& format, Int rows, Int depth, bool rounds);
+Value decode(Builder& b, const PackedBlocks& blocks, const Ints& shape, bool rounds);
+
+/// Of a `pack` or a `linear`. Nothing if that one's weights are not packed.
+std::optional<BlockLayout> layout_of(const Node& node);
+Attributes attributes_of(const BlockLayout& layout);
+
+/// Rows of the matrix that `packed` holds, as f32[indices..., depth].
+Value unpack_rows(Builder& b, Value packed, const BlockLayout& layout, Int rows, Int depth, Value indices);
+
+/// Computes part `part` of `parts` of a `pack`.
+void compute_pack(const Node& pack, const Tensor& into, Int part, Int parts);
+
+}  // namespace ferrule::ir

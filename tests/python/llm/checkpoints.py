@@ -1,0 +1,135 @@
+"""Small random language models from transformers, saved as folders or converted to GGUF."""
+
+import gguf
+import numpy as np
+import pytest
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+safetensors = pytest.importorskip("safetensors.torch")
+
+ODD = {
+    "vocab_size": 101, "hidden_size": 42, "intermediate_size": 75, "num_hidden_layers": 2, "num_attention_heads": 6,
+    "num_key_value_heads": 2, "head_dim": 10, "max_position_embeddings": 300, "eos_token_id": None,
+}  # fmt: skip
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"], "head_dim": 16, "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4, "linear_key_head_dim": 6, "linear_value_head_dim": 10,
+}  # fmt: skip
+LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+OLD_CONTEXT = {"rope_theta": 500.0, "original_max_position_embeddings": 75}
+VARIANTS = {
+    "llama2": ("Llama", {"num_key_value_heads": 6, "rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
+    "llama3": ("Llama", {"rope_parameters": LLAMA3_ROPE | OLD_CONTEXT, "tie_word_embeddings": True}),
+    "mistral": ("Mistral", {"sliding_window": 7}),
+    "qwen2": ("Qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0} | OLD_CONTEXT}),
+    "qwen3": ("Qwen3", {}),
+    "qwen3_5": ("Qwen3_5", DELTA_NET),
+}
+
+
+def random_model(variant, **sizes):
+    family, settings = VARIANTS[variant]
+    config = getattr(transformers, f"{family}{'Text' * (family == 'Qwen3_5')}Config")(**(ODD | settings | sizes))
+    torch.manual_seed(0)
+    model = getattr(transformers, f"{family}ForCausalLM")(config).eval().requires_grad_(False)
+    randomize(model)
+    return model
+
+
+def randomize(module):
+    """The usual initial weights are so small, and gains so even, that mistakes would hide."""
+    for weight in module.parameters():
+        weight.copy_(
+            torch.randn_like(weight) / weight.shape[-1] ** 0.5
+            if weight.ndim > 1
+            else weight + 0.3 * torch.randn_like(weight)
+        )
+
+
+def logits_of(model, tokens):
+    return model(torch.tensor([list(tokens)])).logits[0].numpy()
+
+
+def greedy(model, prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(int(logits_of(model, tokens)[-1].argmax()))
+    return tokens[len(prompt) :]
+
+
+def random_tokens(count, vocabulary=101, seed=0):
+    return np.random.default_rng(seed).integers(vocabulary, size=count).tolist()
+
+
+def save_folder(model, folder, extra=None):
+    model.config.save_pretrained(folder)
+    tensors = {name: weight.clone() for name, weight in model.named_parameters()} | (extra or {})
+    safetensors.save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def tiled(array, axis, start, config):
+    """GGUF orders value heads by their place in a group first, and by their key head second."""
+    before, heads = np.split(np.moveaxis(array, axis, 0), [start])
+    groups = config.linear_num_key_heads, config.linear_num_value_heads // config.linear_num_key_heads
+    heads = heads.reshape(*groups, -1, *heads.shape[1:]).swapaxes(0, 1).reshape(heads.shape)
+    return np.moveaxis(np.concatenate([before, heads]), 0, axis)
+
+
+def converted(name, array, config, architecture):
+    if architecture == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
+        return array.reshape(-1, 2, config.head_dim // 2, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
+    if architecture != "qwen35" or name.endswith("linear_attn.norm.weight"):
+        return array
+    if "linear_attn" not in name:
+        return array + name.endswith("norm.weight")
+    keys = 2 * config.linear_num_key_heads * config.linear_key_head_dim
+    array = tiled(array, int("out_proj" in name), keys * ("qkv" in name or "conv1d" in name), config)
+    return -np.exp(array) if name.endswith("A_log") else array.squeeze()
+
+
+def save_gguf(model, path, kind="F32", change=None, **splitting):
+    """`change` may alter the writer before anything is written."""
+    config, rope = model.config, model.config.rope_parameters
+    architecture = {"mistral": "llama", "qwen3_5_text": "qwen35"}.get(config.model_type, config.model_type)
+    writer = gguf.GGUFWriter(path, architecture, **splitting)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(rope["rope_theta"])
+    if config.model_type == "mistral":
+        writer.add_sliding_window(config.sliding_window)
+    if rope["rope_type"] == "llama3":
+        plain = rope["rope_theta"] ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
+        writer.add_tensor("rope_freqs.weight", (plain / model.model.rotary_emb.inv_freq.numpy()).astype(np.float32))
+    elif rope["rope_type"] != "default":
+        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
+        writer.add_rope_scaling_factor(rope["factor"])
+        writer.add_rope_scaling_orig_ctx_len(OLD_CONTEXT["original_max_position_embeddings"])
+    if architecture == "qwen35":
+        writer.add_rope_dimension_count(config.head_dim // 4)
+        writer.add_full_attention_interval(2)
+        writer.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
+        writer.add_ssm_state_size(config.linear_key_head_dim)
+        writer.add_ssm_group_count(config.linear_num_key_heads)
+        writer.add_ssm_time_step_rank(config.linear_num_value_heads)
+        writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
+    for name, weight in model.named_parameters():
+        array = np.ascontiguousarray(converted(name, weight.numpy(), config, architecture), np.float32)
+        stored = gguf.GGMLQuantizationType[kind if array.ndim == 2 and "conv1d" not in name else "F32"]
+        new_name = names.get_name(name.replace("dt_bias", "dt_proj.bias"), try_suffixes=(".weight", ".bias"))
+        writer.add_tensor(new_name, gguf.quantize(array, stored), raw_dtype=stored)
+    if change:
+        change(writer)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

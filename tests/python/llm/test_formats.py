@@ -1,0 +1,119 @@
+"""Quantized weights, against the `gguf` package."""
+
+import gguf
+import numpy as np
+import pytest
+
+import ferrule
+from ferrule import ops
+from support import TARGETS, node, normal, onnx_model, reference, tensor
+
+# Where each block keeps its half-precision scales. Any bits will do for the rest.
+SCALES = {
+    "Q8_0": [0], "Q4_0": [0], "Q4_1": [0, 2], "Q5_0": [0], "Q5_1": [0, 2], "Q2_K": [80, 82], "Q3_K": [108],
+    "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "IQ4_NL": [0],
+}  # fmt: skip
+
+
+def random_weights(name, rows, depth):
+    """The blocks, and the floats that they stand for."""
+    kind = gguf.GGMLQuantizationType[name]
+    size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    random = np.random.default_rng(0)
+    blocks = random.integers(256, size=(rows * depth // size, block_bytes), dtype=np.uint8)
+    for at in SCALES[name]:
+        blocks[:, at : at + 2] = random.uniform(-0.01, 0.01, (len(blocks), 1)).astype(np.float16).view(np.uint8)
+    blocks = blocks.reshape(rows, -1)
+    return blocks, gguf.dequantize(blocks, kind)
+
+
+def using_weights(name, blocks, shape, rows, rounds=False):
+    graph = ferrule.Graph()
+    weights = graph.weights(blocks, shape, name, rounds_activations=rounds)
+    graph.output("rows", ops.gather(weights, graph.input("ids", ["count"], "i64")))
+    for i, count in enumerate(rows):
+        graph.output(f"y{i}", graph.input(f"x{i}", [count, shape[1]]) @ ops.transpose(weights, [1, 0]) + 1)
+    return graph
+
+
+def error_of(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("rounds", [False, True], ids=["exact", "rounded"])
+@pytest.mark.parametrize("name", SCALES)
+def test_weights_stay_packed_and_decode_as_gguf_does(name, rounds, device):
+    shape = (77, 768 if name.endswith("_K") else 96)
+    blocks, weights = random_weights(name, *shape)
+    model = ferrule.compile(using_weights(name, blocks, shape, ["n", 1, 3], rounds), device=device)
+    assert model.report.weight_bytes < 1.35 * blocks.nbytes + 1024
+    for count in (0, 1, 150):
+        xs = {f"x{i}": normal(rows, shape[1], seed=i) for i, rows in enumerate((count, 1, 3))}
+        outputs = model.run({"ids": np.arange(77)} | xs)
+        np.testing.assert_allclose(outputs["rows"], weights, rtol=1e-6, atol=1e-7)
+        for i, x in enumerate(xs.values()):
+            assert outputs[f"y{i}"].shape == (len(x), 77)
+            assert not len(x) or error_of(outputs[f"y{i}"], x @ weights.T + 1) < (1.5e-2 if rounds else 1e-5)
+
+
+@pytest.mark.parametrize("name", SCALES)
+def test_rounded_products_are_exact_for_rows_that_are_bytes(name, device):
+    blocks, weights = random_weights(name, 20, 256)
+    # The ends of the range, where sums in 16 bits would overflow first.
+    blocks[:4] = np.where(
+        np.isin(
+            np.arange(blocks.shape[1]) % gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]][1],
+            [at + i for at in SCALES[name] for i in (0, 1)],
+        ),
+        blocks[:4],
+        [[255], [128], [127], [0]],
+    )
+    weights = gguf.dequantize(blocks, gguf.GGMLQuantizationType[name])
+    x = np.stack([np.full(256, 127), np.full(256, -127), np.arange(256) % 32 * 8 - 127]).astype(np.float32)
+    model = ferrule.compile(using_weights(name, blocks, (20, 256), [3], rounds=True), device=device)
+    assert error_of(model(ids=np.arange(1), x0=x)["y0"], x @ weights.T + 1) < 1e-5
+
+
+@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4", "znver4", "aarch64", "sm_80", "sm_90"])
+@pytest.mark.parametrize("name", ["Q8_0", "Q3_K", "IQ4_NL"])
+def test_kernels_compile_for_every_target(name, target):
+    graph = using_weights(name, random_weights(name, 40, 256)[0], (40, 256), ["n", 1], rounds=True)
+    options = TARGETS["cuda" if target.startswith("sm") else "cpu"] | {"target": target}
+    assert ferrule._inspect(graph, "code", **options).count(": contract") >= 2
+
+
+def test_any_other_use_decodes_the_weights():
+    blocks, weights = random_weights("Q5_K", 3, 256)
+    graph = ferrule.Graph()
+    graph.output("y", graph.weights(blocks, (3, 256), "q5_k") * graph.input("x", [256]))
+    x = normal(256)
+    for outputs in ferrule.compile(graph)(x), ferrule._interpret(graph, {"x": x}):
+        np.testing.assert_allclose(outputs["y"], weights * x, rtol=1e-5, atol=1e-7)
+
+
+def test_the_text_of_a_packed_product_compiles_again():
+    blocks, weights = random_weights("Q4_K", 9, 256)
+    text = ferrule._inspect(using_weights("Q4_K", blocks, (9, 256), ["n"]), "mir")
+    assert "linear" in text
+    x = normal(2, 256)
+    assert error_of(ferrule.compile(text.encode())(ids=np.arange(1), x0=x)["y0"], x @ weights.T + 1) < 1e-5
+
+
+def test_blocks_must_fill_their_shape():
+    with pytest.raises(ferrule.ModelError, match="35 bytes are not 1 rows of 32 weights in q8_0"):
+        ferrule.Graph().weights(np.zeros(35, np.uint8), (1, 32), "q8_0")
+
+
+@pytest.mark.parametrize(("bits", "size", "has_zeros"), [(4, 32, False), (4, 128, True), (8, 64, True)])
+def test_matmul_nbits_stays_packed(bits, size, has_zeros, device):
+    columns, depth, random = 50, 384, np.random.default_rng(0)
+    stored = {"codes": random.integers(256, size=(columns, depth // size, size * bits // 8), dtype=np.uint8)}
+    stored["scales"] = normal(columns, depth // size) / 50
+    if has_zeros:
+        stored["zeros"] = random.integers(256, size=(columns, (depth // size * bits + 7) // 8), dtype=np.uint8)
+    attributes = {"K": depth, "N": columns, "bits": bits, "block_size": size, "domain": "com.microsoft"}
+    nodes = [node("MatMulNBits", ["x", *stored], "y", **attributes)]
+    model = onnx_model(nodes, [tensor("x", ["n", depth])], [tensor("y", ["n", columns])], stored)
+    compiled, feeds = ferrule.compile(model, device=device), {"x": normal(5, depth)}
+    assert compiled.report.weight_bytes < 1.5 * stored["codes"].nbytes
+    assert error_of(compiled.run(feeds)["y"], reference(model, feeds)["y"]) < 1e-5
