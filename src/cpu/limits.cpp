@@ -21,6 +21,8 @@ constexpr Int memory_bytes = 512 << 20;
 constexpr Int scratch_bytes = 64 << 10;
 constexpr int depth_words = 128;
 constexpr int repeats = 64;
+// Long enough for a waking thread to have found a core of its own.
+constexpr std::chrono::milliseconds measuring_time{250};
 
 /// The best of a few runs, since other programs can only slow one down.
 double seconds_for(const Function& f, Int tasks, int threads, const void* argument) {
@@ -34,7 +36,8 @@ double seconds_for(const Function& f, Int tasks, int threads, const void* argume
   const auto word = reinterpret_cast<Int>(argument);
   const runtime::Work work{function, &word, tasks, 1, threads, counters.data()};
   double best = INFINITY;
-  for (int i = 0; i < 5; ++i) {
+  const auto end = std::chrono::steady_clock::now() + measuring_time;
+  while (std::chrono::steady_clock::now() < end) {
     const auto start = std::chrono::steady_clock::now();
     runtime::run_steps({&work, 1}, threads, scratch.get(), scratch_bytes);
     best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());

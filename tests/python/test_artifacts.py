@@ -266,7 +266,7 @@ def test_damaged_files_are_named(path):
 def test_a_full_disk_leaves_earlier_files_whole(tmp_path, mlp_file):
     cli("compile", mlp_file, "-o", path := tmp_path / "out" / "model.bc", "-O", 1, "--mode", "LLVM_IR")
     before = files_in(path.parent)
-    onnx.save(bert_layer(1), larger := tmp_path / "larger.onnx")
+    (larger := tmp_path / "larger.txt").write_text(ferrule._inspect(bert_layer(1)))
 
     def limit_files():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

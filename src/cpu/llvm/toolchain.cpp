@@ -2,13 +2,14 @@
 
 #include <llvm/AsmParser/Parser.h>
 #include <llvm/Config/llvm-config.h>
+#include <llvm/ExecutionEngine/RTDyldMemoryManager.h>
 #include <llvm/ExecutionEngine/RuntimeDyld.h>
-#include <llvm/ExecutionEngine/SectionMemoryManager.h>
 #include <llvm/IR/LegacyPassManager.h>
 #include <llvm/IR/Module.h>
 #include <llvm/IR/Verifier.h>
 #include <llvm/MC/TargetRegistry.h>
 #include <llvm/Object/ObjectFile.h>
+#include <llvm/Support/Memory.h>
 #include <llvm/Support/SourceMgr.h>
 #include <llvm/Support/TargetSelect.h>
 #include <llvm/Target/TargetMachine.h>
@@ -61,8 +62,40 @@ void add_cleanup(llvm::legacy::PassManager& passes, int opt_level) {
   if (opt_level >= 3) passes.add(llvm::createEarlyCSEPass());
 }
 
-/// Kernels may call the C library's mathematics, and nothing else.
-class Memory : public llvm::SectionMemoryManager {
+/// One mapping holds all the sections of an object, since its code reaches its constants with 32-bit offsets.
+class Memory : public llvm::RTDyldMemoryManager {
+  using System = llvm::sys::Memory;
+
+  bool needsToReserveAllocationSpace() override { return true; }
+  void reserveAllocationSpace(std::uintptr_t code, llvm::Align code_alignment, std::uintptr_t constants,
+                              llvm::Align constant_alignment, std::uintptr_t table, llvm::Align) override {
+    // Each size allows for the alignment of its own sections, but they come in any order.
+    const std::size_t bytes = code + constants + table + 16 * std::max(code_alignment, constant_alignment).value();
+    std::error_code error;
+    block_ = llvm::sys::OwningMemoryBlock(
+        System::allocateMappedMemory(bytes, nullptr, System::MF_READ | System::MF_WRITE, error));
+    if (error) fail<DeviceError>("cannot map memory for code: {}", error.message());
+  }
+
+  std::uint8_t* allocateCodeSection(std::uintptr_t bytes, unsigned alignment, unsigned, llvm::StringRef) override {
+    const std::size_t start = llvm::alignTo(used_, std::max(alignment, 1U));
+    used_ = start + bytes;
+    ensure(used_ <= block_.allocatedSize(), "an object is larger than it said");
+    return static_cast<std::uint8_t*>(block_.base()) + start;
+  }
+  std::uint8_t* allocateDataSection(std::uintptr_t bytes, unsigned alignment, unsigned number, llvm::StringRef name,
+                                    bool) override {
+    return allocateCodeSection(bytes, alignment, number, name);
+  }
+
+  bool finalizeMemory(std::string*) override {
+    const std::error_code error =
+        System::protectMappedMemory(block_.getMemoryBlock(), System::MF_READ | System::MF_EXEC);
+    if (error) fail<DeviceError>("cannot make memory executable: {}", error.message());
+    return false;
+  }
+
+  /// Kernels may call the C library's mathematics, and nothing else.
   std::uint64_t getSymbolAddress(const std::string& name) override {
     const auto address = [](auto* function) { return reinterpret_cast<std::uint64_t>(function); };
     using Unary = double (*)(double);
@@ -78,6 +111,9 @@ class Memory : public llvm::SectionMemoryManager {
     const auto found = functions.find(name.substr(name.find('.') + 1));
     return found == functions.end() ? 0 : found->second;
   }
+
+  llvm::sys::OwningMemoryBlock block_;
+  std::size_t used_ = 0;
 };
 
 }  // namespace
