@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import multiprocessing
+import json
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -57,17 +58,23 @@ def read_bandwidth(threads: int) -> float:
     return ferrule.compile(graph, threads=threads).profile({"x": np.zeros(1, np.float32)})[0].peak_bytes_per_second
 
 
-def cold_start(path: Path, threads: int) -> tuple[float, int, int]:
-    """The seconds to the first token with no cache of kernels, the peak of resident bytes, and the bytes of the caches."""
-    start = time.perf_counter()
-    model = ferrule.llm.load(path, threads=threads, context=CONTEXT, cache_dir="")
-    tokens = model.generate_tokens(range(16), max_tokens=16, stop_tokens=())
-    next(tokens)
-    seconds = time.perf_counter() - start
-    list(tokens)
-    caches = sum(int(np.prod(state.shape)) * state.dtype.itemsize for state in model.model.manifest.states)  # type: ignore[arg-type]
-    status = Path("/proc/self/status").read_text()
-    return seconds, 1024 * int(status.partition("VmHWM:")[2].split()[0]), caches
+COLD_START = """
+import json, math, pathlib, sys, time
+start = time.perf_counter()
+import ferrule
+model = ferrule.llm.load(sys.argv[1], threads=int(sys.argv[2]), context=int(sys.argv[3]), cache_dir="")
+tokens = model.generate_tokens(range(16), max_tokens=16, stop_tokens=())
+next(tokens)
+seconds = time.perf_counter() - start
+list(tokens)
+peak = 1024 * int(pathlib.Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+print(json.dumps([seconds, peak, sum(math.prod(each.shape) * each.dtype.itemsize for each in model.model.manifest.states)]))
+"""
+
+
+def cold_start(path: Path, threads: int) -> Any:
+    """In a fresh process with no cache of kernels: seconds to the first token, peak resident bytes, and cache bytes."""
+    return json.loads(subprocess.check_output([sys.executable, "-c", COLD_START, path, str(threads), str(CONTEXT)]))
 
 
 def on_cpu(arguments: argparse.Namespace, prompt: list[int]) -> None:
@@ -88,8 +95,7 @@ def on_cpu(arguments: argparse.Namespace, prompt: list[int]) -> None:
     )
     for mix in arguments.mixes:
         path = random_file(arguments.size, mix)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            first_token, peak, caches = pool.submit(cold_start, path, threads).result()
+        first_token, peak, caches = cold_start(path, threads)
         model = ferrule.llm.load(path, threads=threads, context=CONTEXT)
         engines = [with_ferrule(model)]
         for flash in (False, True):

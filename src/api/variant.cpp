@@ -47,6 +47,12 @@ Variant::Variant(const ir::Graph& graph, const CompileOptions& options, const Ex
     obstacle_ = error.what();
   }
   report = compiled[chosen].second;
+  if (const int wanted = plans_[chosen].gpu_capability; obstacle_.empty() && wanted > 0) {
+    const cuda::Gpu& gpu = cuda::Gpu::at(options.device().index);
+    if (!cuda::runs_cubins_for(gpu, wanted))
+      obstacle_ = fmt::format("the {} is sm_{}, and cannot run code for sm_{} until it is saved and loaded", gpu.name,
+                              gpu.capability, wanted);
+  }
   if (obstacle_.empty()) instance_.emplace(plans_[chosen], settings_for(plans_[chosen], options));
 }
 

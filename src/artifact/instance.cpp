@@ -100,18 +100,18 @@ std::vector<Tensor> Instance::run(std::span<const Tensor> inputs, SessionState& 
   if (plan.states.empty()) return execute({});
 
   const std::scoped_lock lock(state.mutex);
+  if (state.tensors.empty()) state.tensors = zeroed_states(context.stream);
+  return execute(state.tensors);
+}
+
+std::vector<Tensor> Instance::zeroed_states(void* stream) const {
   std::vector<Tensor> states;
   for (const auto& [name, type] : plan.states) {
-    if (!state.tensors.contains(name)) {
-      const Tensor zeros(type.dtype, *ir::fixed_sizes(type.shape));
-      std::memset(zeros.data(), 0, zeros.bytes());
-      state.tensors[name] = transfer(zeros, device, context.stream);
-    }
-    states.push_back(state.tensors[name]);
+    const Tensor zeros(type.dtype, *ir::fixed_sizes(type.shape));
+    std::memset(zeros.data(), 0, zeros.bytes());
+    states.push_back(transfer(zeros, device, stream));
   }
-  std::vector<Tensor> outputs = execute(states);
-  for (std::size_t i = 0; i < states.size(); ++i) state.tensors[plan.states[i].name] = states[i];
-  return outputs;
+  return states;
 }
 
 std::vector<Tensor> Instance::with_params(std::span<const Tensor> inputs, runtime::RunContext& context) const {

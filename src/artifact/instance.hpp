@@ -20,7 +20,7 @@ struct LoadSettings {
 /// The values of a model's declared state. Runs that share one take turns.
 struct SessionState {
   std::mutex mutex;
-  std::map<std::string, Tensor> tensors;
+  std::vector<Tensor> tensors;  ///< Empty until the first run.
 };
 
 /// The position of the first plan that can run on this machine. Throws `DeviceError`, with each one's reason, if none
@@ -42,6 +42,7 @@ class Instance {
  private:
   std::vector<Tensor> with_params(std::span<const Tensor> inputs, runtime::RunContext& context) const;
 
+  std::vector<Tensor> zeroed_states(void* stream) const;
   const runtime::Executable& executable_for(std::span<const Tensor> inputs) const;
 
   std::vector<std::unique_ptr<runtime::Executable>> executables_;  ///< For each case.

@@ -76,8 +76,10 @@ std::vector<Compiler::Pass> Compiler::stretch_passes() {
       {"expand_foreign", lowering,
        [](const Graph& g) { return has(g, winograd) || has(g, linear) ? decompose(g) : g; }},
       {"keep_blocks_packed", lowering, [this](const Graph& g) { return passes::keep_blocks_packed(g, traits_); }},
-      {"absorb_norms", optimization,
-       [this](const Graph& g) { return options_.fusion_opts().skip_fusion ? g : passes::absorb_norms(g, traits_); }},
+      {"absorb_prologues", optimization,
+       [this](const Graph& g) {
+         return options_.fusion_opts().skip_fusion ? g : passes::absorb_prologues(g, traits_);
+       }},
       {"use_winograd", optimization,
        [this](const Graph& g) { return traits_.has_winograd ? passes::use_winograd(g) : g; }},
       {"decompose", lowering,

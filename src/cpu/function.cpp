@@ -175,6 +175,12 @@ void Function::store(const Operand& value, const Operand& to) {
   emit({"void"}, fmt::format("store {}, {}, align 1", value.typed(), to.typed()));
 }
 
+void Function::stream(const Operand& value, const Operand& to) {
+  emit({"void"}, fmt::format("store {}, {}, align 32, !nontemporal !{{i32 1}}", value.typed(), to.typed()));
+}
+
+void Function::fence() { call("llvm.x86.sse.sfence", {"void"}, {}); }
+
 Operand Function::masked_load(Type type, const Operand& from, const Operand& mask) {
   const std::string callee = fmt::format("llvm.masked.{}.{}.{}", from.type.lanes == 1 ? "load" : "gather",
                                          suffix_of(type), suffix_of(from.type));

@@ -105,6 +105,9 @@ class Function {
   Operand address(const Operand& base, Type type, const Operand& offset);
   Operand load(Type type, const Operand& from);
   void store(const Operand& value, const Operand& to);
+  /// Past the caches, to an address that is a multiple of 32. Other threads see it only after `fence`.
+  void stream(const Operand& value, const Operand& to);
+  void fence();
   /// Contiguous for one address, and a gather or a scatter for a vector of them. Masked lanes read as zero.
   Operand masked_load(Type type, const Operand& from, const Operand& mask);
   void masked_store(const Operand& value, const Operand& to, const Operand& mask);

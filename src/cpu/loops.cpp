@@ -21,6 +21,10 @@ constexpr Int max_unrolled_taps = 9;
 // A longer row's values are computed again, not kept: they would no longer be in the cache.
 constexpr Int max_kept_elements = 1 << 16;
 
+// A result of this size would have left every cache before it is read. Writing past them saves reading its old value.
+constexpr Int streamed_bytes = 64 << 20;
+constexpr Int prefetch_distance = 4096;
+
 int cost_of(const Kernel& kernel) {
   int cost = 1;
   for (const Instruction& step : kernel.body)
@@ -62,6 +66,7 @@ class LoopSchedule {
       task_extents.back() = sym::ceil_div(task_extents.back(), groups_per_task);
     }
     plan_kept_values();
+    plan_streaming();
 
     f_.loop(f_.begin, f_.end, 1, [&](const Operand& task) {
       BodyEmitter emitter(f_, body_, lanes_);
@@ -75,6 +80,7 @@ class LoopSchedule {
       for_each_group(f_, outside, body_.group, kernel_.extents[*axis_], lanes_, first, limit,
                      [&](BodyEmitter& group, const Operand&) { compute(group); });
     });
+    if (streams_) f_.when(*streams_, [&] { f_.fence(); });
     const Expr groups = lanes_are_outer_ ? sym::min(body_.kernel.extents[*axis_], groups_per_task) : 1;
     return {.llvm_ir = f_.text(),
             .tasks = sym::product(task_extents),
@@ -96,6 +102,42 @@ class LoopSchedule {
       }
     }
     kept_row_bytes_ = body_.kernel.extents.back() * (lanes_ * 4);
+  }
+
+  void plan_streaming() {
+    const lir::Store& store = body_.kernel.store;
+    const auto element_bytes = static_cast<Int>(size_of(kernel_.buffers[store.access.buffer]));
+    const Expr bytes = sym::product(kernel_.extents) * element_bytes;
+    const bool stores_each = kernel_.kind == Kernel::Kind::loop || (phases_.stores_inner && !lanes_are_outer_);
+    if (!f_.target.is_x86() || !stores_each || store.condition || store.combine ||
+        bytes.range().high < streamed_bytes || lanes_ * element_bytes < 32 ||
+        body_.stride_of(store.access.offset) != 1 ||
+        body_.first_lane(store.access.offset).divisor() * element_bytes % 32 != 0) {
+      return;
+    }
+    const Operand misalignment =
+        f_.binary("and", f_.convert("ptrtoint", f_.argument(store.access.buffer, pointer), "i64"), 31);
+    streams_ = f_.binary("and", f_.compare("icmp sge", BodyEmitter(f_, body_, lanes_).index(bytes), streamed_bytes),
+                         f_.compare("icmp eq", misalignment, 0));
+  }
+
+  /// In a row's second walk, this keeps memory busy while what is in the cache is worked on.
+  void prefetch_ahead(BodyEmitter& emitter) {
+    if (!streams_ || kernel_.has(Instruction::Kind::check)) return;
+    const std::vector<lir::Access> accesses = accesses_of(body_.kernel);
+    for (const lir::Access& access : std::span(accesses).subspan(1)) {
+      if (body_.stride_of(access.offset) != 1 || kernel_.constant_bytes[access.buffer] > 0) continue;
+      const Int bytes = lanes_ * static_cast<Int>(size_of(kernel_.buffers[access.buffer]));
+      for (Int line = 0; line < bytes; line += 64)
+        f_.prefetch(f_.address(emitter.address(access), i8, prefetch_distance + line));
+    }
+  }
+
+  void store(BodyEmitter& emitter) {
+    if (!streams_ || emitter.mask()) return emitter.store();
+    const Operand lanes = emitter.stored_lanes();
+    const Operand to = emitter.address(body_.kernel.store.access);
+    f_.when(*streams_, [&] { f_.stream(lanes, to); }, [&] { f_.store(lanes, to); });
   }
 
   Operand kept_address(BodyEmitter& emitter, std::size_t slot) {
@@ -143,7 +185,8 @@ class LoopSchedule {
         f_.set(totals[i], emitter.mask() && !lanes_are_outer_ ? f_.select(*emitter.mask(), after, before) : after);
         emitter.set(combined[i], after);
       }
-      if (stores) emitter.store();
+      if (number == 1) prefetch_ahead(emitter);
+      if (stores) store(emitter);
     });
     Operands results;
     for (const Variable& total : totals) results.push_back(f_.get(total));
@@ -168,7 +211,8 @@ class LoopSchedule {
                     lanes_are_outer_ ? totals[i] : across_lanes(f_, reduction.op, reduction.dtype, totals[i]));
       }
     }
-    if (!phases_.stores_inner) return emitter.store();
+    if (kernel_.kind == Kernel::Kind::loop) prefetch_ahead(emitter);
+    if (!phases_.stores_inner) return store(emitter);
     walk(emitter, phases_.reductions.size(), scans, true);
   }
 
@@ -181,6 +225,7 @@ class LoopSchedule {
   /// Values that one walk leaves in scratch memory for later ones, each with that walk's number.
   std::vector<std::pair<int, std::size_t>> kept_;
   Expr kept_row_bytes_ = 0;
+  std::optional<Operand> streams_;  ///< Whether this run writes past the caches, if any could.
   Function f_;
 };
 

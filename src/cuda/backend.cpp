@@ -62,7 +62,7 @@ class CudaBackend final : public runtime::Backend {
                          std::min(key_width, value_width) > 0 && std::max(key_width, value_width) <= max_head_width;
                 },
             .block_layout = block_layout_for,
-            .takes_norm = [target = target_](Expr rows, Expr depth) { return suits_matvec(rows, depth, target); }};
+            .takes_prologue = [target = target_](Expr rows, Expr depth) { return suits_matvec(rows, depth, target); }};
   }
 
   std::string code(const lir::Program& program) override {

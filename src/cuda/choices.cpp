@@ -10,6 +10,7 @@ namespace {
 
 // The largest cluster that every GPU with clusters allows.
 constexpr int max_split = 8;
+constexpr Int min_keys_to_split = 64;
 constexpr Int max_blocks = INT32_MAX;
 
 /// In microseconds, fitted to the products of transformers and of ResNet-50 on an H100. Where many blocks share a core,
@@ -37,7 +38,7 @@ std::vector<Choice> rank_choices(const LoadedKernel& loaded, std::span<const Int
     const Int blocks = runtime::evaluate_for(schedules.front().blocks, sizes);
     const Int keys = runtime::evaluate_for(kernel.extents[3], sizes);
     int split = 1;
-    while (split < max_split && blocks * split * 2 <= cores && Int{split} * attention_rows < keys) split *= 2;
+    while (split < max_split && blocks * split * 2 <= cores && split * min_keys_to_split < keys) split *= 2;
     return {{0, split}};
   }
   if (schedules.front().tiling.rows == 0) return {{}};

@@ -8,11 +8,16 @@ namespace ferrule::cuda {
 
 /// The depth that one stage of a product holds, as `contract.cuh` has it.
 constexpr int stage_row_bytes = 128;
-constexpr int attention_rows = 64;
+
+/// A cubin runs on later GPUs of its own generation, unless it has Hopper's instructions. Others need its PTX.
+inline bool runs_cubins_for(const Gpu& gpu, int capability) {
+  return gpu.capability == capability || (gpu.capability / 10 == capability / 10 && capability != 90);
+}
 
 /// Whether attention has so few queries that the blocks of a cluster share its keys.
 inline bool splits_keys(const lir::Kernel& kernel) {
-  return kernel.kind == lir::Kernel::Kind::attention && kernel.extents[1].range().high <= 16;
+  return kernel.kind == lir::Kernel::Kind::attention && kernel.extents[1].constant().value_or(0) > 0 &&
+         kernel.extents[1].range().high <= 8 && kernel.extents[2] == kernel.extents[4];
 }
 
 struct LoadedKernel {

@@ -22,6 +22,11 @@ constexpr std::size_t max_direct_launches = 2;
 // Larger tensors are not worth holding pinned memory for: the driver stages them as fast.
 constexpr std::size_t max_staged_bytes = std::size_t{16} << 20;
 
+// Small host inputs go to the GPU in one copy, and kernels write small outputs straight to the host. Each has a fixed
+// place in a mailbox, so that a graph's arguments stay as they are.
+constexpr std::size_t mailbox_bytes = 32 << 10;
+constexpr std::size_t max_mailed_output_bytes = 256;
+
 /// Everything that follows from one set of input shapes.
 struct Binding {
   std::vector<Tensor> input_types;
@@ -47,6 +52,8 @@ struct Workspace {
   Resource staging;
   std::size_t staging_bytes = 0;
   Resource error;
+  Resource host_mailbox;  ///< Inputs, then outputs.
+  Resource device_mailbox;
   std::optional<Handle> busy_on;  ///< The stream of a run that may not have finished.
 };
 
@@ -83,13 +90,10 @@ class CudaExecutable final : public runtime::Executable {
     workspace.busy_on = stream;
     Binding& binding = binding_for(workspace, given);
 
-    std::vector<Tensor> outputs;
-    for (std::size_t i = 0; i < program_.outputs.size(); ++i) {
-      outputs.push_back(gpu_.tensor(program_.outputs[i].type.dtype, binding.output_shapes[i], stream));
-    }
     const bool returns_to_host = context.outputs_on.kind == Device::Kind::cpu;
+    std::vector<Tensor> outputs = fresh_outputs(workspace, binding, returns_to_host, stream);
     std::byte* staging = staging_for(workspace, given, returns_to_host ? std::span(outputs) : std::span<Tensor>());
-    const std::vector<Tensor> inputs = on_device(given, staging, stream);
+    const std::vector<Tensor> inputs = on_device(mailed(workspace, given, returns_to_host, stream), staging, stream);
     for (const auto& [output, input] : program_.donors) outputs[output] = inputs[input];
     point_at(binding, inputs, outputs, states);
     if (placement_.tuner && !binding.is_tuned) tune(binding, stream);
@@ -121,12 +125,7 @@ class CudaExecutable final : public runtime::Executable {
   Handle load(const runtime::GpuSchedule& schedule) {
     constexpr int max_dynamic_shared_attribute = 8;
     constexpr int shared_carveout_attribute = 9;
-    // A cubin runs on later GPUs of its own generation, unless it has Hopper's instructions.
-    const bool is_native = gpu_.capability == placement_.compiled_for ||
-                           (gpu_.capability / 10 == placement_.compiled_for / 10 && placement_.compiled_for != 90);
-    if (!is_native && schedule.ptx.empty())
-      fail<DeviceError>("the {} is sm_{}, and cannot run code for sm_{} until it is saved and loaded", gpu_.name,
-                        gpu_.capability, placement_.compiled_for);
+    const bool is_native = runs_cubins_for(gpu_, placement_.compiled_for);
     Handle handle = nullptr;
     driver().load_module(&handle, (is_native ? schedule.cubin : schedule.ptx).c_str());
     modules_.push_back(gpu_.own(handle, driver().unload_module));
@@ -135,6 +134,42 @@ class CudaExecutable final : public runtime::Executable {
     // Two kernels share a core only if they agree on how its memory is divided.
     if (program_.steps.size() > 1) driver().set_function_attribute(handle, shared_carveout_attribute, 100);
     return handle;
+  }
+
+  static std::size_t mailbox_room(const Tensor& tensor) { return (tensor.bytes() + 255) / 256 * 256; }
+
+  std::vector<Tensor> fresh_outputs(const Workspace& workspace, const Binding& binding, bool returns_to_host,
+                                    Handle stream) const {
+    std::vector<Tensor> outputs;
+    for (std::size_t i = 0, used = 0; i < program_.outputs.size(); ++i) {
+      const Tensor place(program_.outputs[i].type.dtype, binding.output_shapes[i],
+                         static_cast<std::byte*>(workspace.host_mailbox.get()) + mailbox_bytes + used);
+      const bool is_mailed = returns_to_host && !placement_.tuner && !updates_atomically_ &&
+                             place.bytes() <= max_mailed_output_bytes && used < mailbox_bytes;
+      outputs.push_back(is_mailed ? place : gpu_.tensor(place.dtype(), place.shape(), stream));
+      used += is_mailed ? mailbox_room(place) : 0;
+    }
+    return outputs;
+  }
+
+  /// An output that stays on the GPU may be a donated input, which must then outlast the mailbox's next use.
+  std::vector<Tensor> mailed(const Workspace& workspace, std::span<const Tensor> given, bool returns_to_host,
+                             Handle stream) const {
+    std::vector<Tensor> inputs(given.begin(), given.end());
+    std::size_t used = 0;
+    for (Tensor& input : inputs) {
+      if (!returns_to_host || input.device() != Device() || input.bytes() == 0 || used + input.bytes() > mailbox_bytes)
+        continue;
+      std::memcpy(static_cast<std::byte*>(workspace.host_mailbox.get()) + used, input.data(), input.bytes());
+      input = {input.dtype(),
+               input.shape(),
+               static_cast<std::byte*>(workspace.device_mailbox.get()) + used,
+               nullptr,
+               {Device::Kind::cuda, gpu_.index}};
+      used += mailbox_room(input);
+    }
+    if (used > 0) driver().copy(workspace.device_mailbox.get(), workspace.host_mailbox.get(), used, stream);
+    return inputs;
   }
 
   static bool is_staged(const Tensor& tensor) { return tensor.bytes() <= max_staged_bytes; }
@@ -152,8 +187,7 @@ class CudaExecutable final : public runtime::Executable {
     return bytes > 0 ? static_cast<std::byte*>(workspace.staging.get()) : nullptr;
   }
 
-  std::vector<Tensor> on_device(std::span<const Tensor> given, std::byte*& staging, Handle stream) const {
-    std::vector<Tensor> inputs(given.begin(), given.end());
+  std::vector<Tensor> on_device(std::vector<Tensor> inputs, std::byte*& staging, Handle stream) const {
     for (Tensor& input : inputs) {
       const bool is_on_host = input.device() == Device();
       if (input.bytes() == 0 || (!is_on_host && reinterpret_cast<std::uintptr_t>(input.data()) % input_alignment == 0))
@@ -171,18 +205,20 @@ class CudaExecutable final : public runtime::Executable {
 
   static void to_host(std::vector<Tensor>& outputs, std::byte* staging, Handle stream) {
     std::vector<Tensor> copies;
-    std::byte* next = staging;
+    std::vector<const void*> waiting_at;
     for (const Tensor& output : outputs) {
       const Tensor& copy = copies.emplace_back(output.dtype(), output.shape());
-      if (output.bytes() > 0)
-        driver().copy(is_staged(output) ? next : copy.data(), output.data(), output.bytes(), stream);
-      if (is_staged(output)) next += output.bytes();
+      const bool has_arrived = output.device() == Device() || output.bytes() == 0;
+      void* place = has_arrived         ? output.data()
+                    : is_staged(output) ? std::exchange(staging, staging + output.bytes())
+                                        : copy.data();
+      if (!has_arrived) driver().copy(place, output.data(), output.bytes(), stream);
+      waiting_at.push_back(place);
     }
     driver().synchronize(stream);
-    for (const Tensor& copy : copies) {
-      if (!is_staged(copy) || copy.bytes() == 0) continue;
-      std::memcpy(copy.data(), staging, copy.bytes());
-      staging += copy.bytes();
+    for (std::size_t i = 0; i < copies.size(); ++i) {
+      if (copies[i].bytes() > 0 && waiting_at[i] != copies[i].data())
+        std::memcpy(copies[i].data(), waiting_at[i], copies[i].bytes());
     }
     outputs = std::move(copies);
   }
@@ -298,6 +334,8 @@ class CudaExecutable final : public runtime::Executable {
       workspace.arena_bytes = arena.bytes;
     }
     if (!workspace.error) {
+      workspace.host_mailbox = gpu_.allocate_pinned(2 * mailbox_bytes);
+      workspace.device_mailbox = gpu_.allocate(mailbox_bytes);
       workspace.error = gpu_.allocate_pinned(sizeof(lir::IndexError));
       new (workspace.error.get()) lir::IndexError;
     }
@@ -310,6 +348,8 @@ class CudaExecutable final : public runtime::Executable {
   const Gpu& gpu_;
   const lir::Program& program_;
   const std::vector<runtime::Constant>& constants_;
+  const bool updates_atomically_ =
+      std::ranges::any_of(program_.kernels, [](const lir::Kernel& kernel) { return kernel.store.combine.has_value(); });
   std::vector<LoadedKernel> kernels_;
   std::vector<Resource> modules_;
   mutable runtime::Workspaces<Workspace> workspaces_;

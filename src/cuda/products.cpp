@@ -14,7 +14,9 @@ using lir::Kernel;
 
 // These repeat the skeletons' constants.
 
+constexpr int attention_rows = 64;
 constexpr int attention_threads = 128;
+constexpr int few_queries_threads = 256;
 // Narrow tiles pay only while there are too few wide ones to fill the GPU.
 constexpr Int few_rows = 1024;
 // The largest tile has a core to itself, so nothing hides its start and its end. Only a long depth pays for them.
@@ -185,12 +187,12 @@ Schedule schedule_attention(const Kernel& kernel) {
   const auto value_width = static_cast<int>(*kernel.extents[2].constant());
   const auto key_width = static_cast<int>(*kernel.extents[4].constant());
   Code code;
-  code.add("#include \"attention.cuh\"");
+  code.line("#include \"{}.cuh\"", splits_keys(kernel) ? "few_queries" : "attention");
   open_problem(code, kernel, 2);
   code.line("using Element = {};", memory_type(element_of(kernel)));
   code.line("static constexpr int key_width = {}, value_width = {};", key_width, value_width);
-  code.line("static constexpr bool zero_masked_rows = {}, splits_keys = {};", kernel.zero_masked_rows,
-            splits_keys(kernel));
+  code.line("static constexpr bool zero_masked_rows = {};", kernel.zero_masked_rows);
+  if (splits_keys(kernel)) code.line("static constexpr int query_count = {};", kernel.extents[1]);
   const lir::Vectorized body = lir::vectorize(kernel, std::nullopt, 1);
   BodyPrinter printer = BodyPrinter(code, body, 1)
                             .with(kernel.coordinate(0), "head", true)
@@ -209,6 +211,12 @@ Schedule schedule_attention(const Kernel& kernel) {
   code.line("return {};", printer.value(kernel.logit()));
   code.add("}");
   print_epilogue(code, kernel, 2);
+  if (splits_keys(kernel)) {
+    close_problem(code, kernel, few_queries_threads, 1, "attention(problem);");
+    // A part for each warp, and for each block of the cluster.
+    return {code.text(), kernel.extents[0], few_queries_threads,
+            static_cast<int>(*kernel.extents[1].constant()) * 16 * (value_width + 4) * 4};
+  }
   close_problem(code, kernel, attention_threads, value_width <= 64 ? 3 : 1, "attention(problem);");
   const auto tile_bytes = [](int width) { return attention_rows * ((width + 15) / 16 * 32 + 16); };
   return {code.text(), kernel.extents[0] * sym::ceil_div(kernel.extents[1], attention_rows), attention_threads,

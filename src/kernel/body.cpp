@@ -100,6 +100,8 @@ class BodyBuilder {
       if (const auto* epsilon = heavy.find<double>("epsilon")) {
         kernel().norm_epsilon = *epsilon;
         kernel().streams.push_back(access(heavy.input(2), depth));
+      } else if (heavy.inputs.size() > 2) {
+        kernel().streams.push_back(access(heavy.input(2), joined(rows, depth)));
       }
     } else {
       product.operands = {pull(heavy.input(0), joined(rows, depth))};

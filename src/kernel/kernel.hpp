@@ -79,7 +79,7 @@ struct Kernel {
   /// For a product whose right operand is quantized. Its stream then gives only where the panels start.
   std::optional<BlockLayout> blocks;
   bool rounds_rows = false;  ///< To 8 bits, if that is faster.
-  /// For a product that applies an RMS norm to its rows. A third stream has the gain.
+  /// A product with a third stream multiplies its rows by that, after an RMS norm if this is set, or else after SiLU.
   std::optional<double> norm_epsilon;
   int symbols = 0;  ///< It uses `parameter(0)` and so on.
   /// The same work as a fixed encoding, if it has one.

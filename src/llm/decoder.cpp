@@ -45,7 +45,7 @@ class DecoderBuilder {
     Value x = weights_.look_up("token_embd.weight", tokens_, config_.width);
     for (std::size_t i = 0; i < config_.layers.size(); ++i) x = layer(x, i, config_.layers[i]);
     const Value logits = logits_of(normed(last(x, step_.wanted), "output_norm"), "output");
-    const Value likeliest = argmax(logits, -1);
+    const Value likeliest = likeliest_tokens(logits);
     graph_.output("likeliest", likeliest);
     graph_.output(
         "drawn", draw_tokens(transpose(last(logits, extent(sampling, 0)), {1, 0, 2}), sampling, numerics_.search_bits));
@@ -85,11 +85,13 @@ class DecoderBuilder {
       const Value h = x + (kind.is_recurrent ? delta_net(n, prefix) : self_attention(n, prefix, kind.window));
       const Value m = normed(
           h, prefix + (weights_.has(prefix + "post_attention_norm.weight") ? "post_attention_norm" : "ffn_norm"));
-      // As two products, the second takes the activation as its epilogue.
       const Int hidden = weights_.rows_of(prefix + "ffn_up.weight");
-      const Value up = weights_.project(m, prefix + "ffn_up", hidden);
-      const Value gate = weights_.project(m, prefix + "ffn_gate", hidden);
-      return h + weights_.project(silu(gate) * up, prefix + "ffn_down", config_.width);
+      const Weights::Layer up{prefix + "ffn_up", hidden};
+      const Weights::Layer gate{prefix + "ffn_gate", hidden};
+      const auto both = numerics_.merges_gate_and_up
+                            ? weights_.project(m, {up, gate})
+                            : std::vector{weights_.project(m, up.name, hidden), weights_.project(m, gate.name, hidden)};
+      return h + weights_.project(silu(both[1]) * both[0], prefix + "ffn_down", config_.width);
     });
   }
 
@@ -265,10 +267,9 @@ class DecoderBuilder {
     const Value both = concat({normed(embedded, own + "enorm"), normed(hidden, own + "hnorm")}, -1);
     const Value x =
         last(layer(weights_.project(both, own + "eh_proj", config_.width), config_.layers.size(), {}), step_.wanted);
-    return argmax(
+    return likeliest_tokens(
         logits_of(normed(x, weights_.has(own + "shared_head_norm.weight") ? own + "shared_head_norm" : "output_norm"),
-                  own + "shared_head_head"),
-        -1);
+                  own + "shared_head_head"));
   }
 
   const Config& config_;

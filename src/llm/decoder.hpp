@@ -31,6 +31,8 @@ struct Numerics {
   DType cache_type;
   bool rounds_activations;
   int search_bits;
+  /// Otherwise the second of the two products takes the activation as its epilogue.
+  bool merges_gate_and_up;
 };
 
 /// With special cases for decoding.

@@ -53,7 +53,8 @@ std::shared_ptr<Engine> compile_checkpoint(const std::filesystem::path& path, Co
                                         : options.precision() == Precision::f16 && is_on_gpu ? DType::f16
                                                                                              : DType::f32,
                           .rounds_activations = !loading.keeps_f32,
-                          .search_bits = is_on_gpu ? 4 : 2};
+                          .search_bits = is_on_gpu ? 4 : 2,
+                          .merges_gate_and_up = is_on_gpu};
   try {
     Graph graph = build_decoder(checkpoint, capacity, numerics);
     std::string description = Engine::describe(checkpoint, capacity, is_on_gpu);

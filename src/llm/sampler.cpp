@@ -2,6 +2,8 @@
 // to have gathered so much weight? Keys and weights are integers, so that sums do not depend on their order.
 #include "llm/sampler.hpp"
 
+#include <cmath>
+
 #include "nn/shapes.hpp"
 
 namespace ferrule::llm {
@@ -14,6 +16,13 @@ constexpr double likeliest_weight = 1 << 30;
 constexpr int piece = 1024;
 
 Value as_i64(const Value& x) { return cast(x, DType::i64); }
+
+/// From [a, b, vocabulary] to [a, b, 1, pieces, piece].
+Value in_pieces(const Value& x, double fill) {
+  const Dim pieces = (nn::extent(x, 2) + (piece - 1)) / piece;
+  return reshape(pad(x, 2, 0, pieces * piece - nn::extent(x, 2), fill),
+                 {nn::extent(x, 0), nn::extent(x, 1), 1, pieces, piece});
+}
 
 /// From [a, b, any, pieces, piece] to [a, b, any, 1, 1].
 Value total_of(const Value& weights) { return sum(sum(as_i64(weights), {4}, true), {3}, true); }
@@ -32,15 +41,24 @@ Value least_bound(const Value& keys, const Value& weights, const Value& target, 
 
 }  // namespace
 
+Value likeliest_tokens(const Value& logits) {
+  Graph graph = logits.graph();
+  const Dim a = nn::extent(logits, 0);
+  const Dim b = nn::extent(logits, 1);
+  const std::int64_t vocabulary = nn::fixed_extent(logits, 2, "the vocabulary");
+  const Value start = argmax(max(in_pieces(logits, -INFINITY), {4}), 3) * piece;
+  const Value rows = reshape(graph.arange(a * b), {a, b, 1}) * static_cast<double>(vocabulary);
+  const Value candidates = gather(reshape(logits, {a * b * vocabulary}),
+                                  rows + minimum(start + graph.arange(piece), static_cast<double>(vocabulary - 1)));
+  return squeeze(start, 2) + argmax(candidates, 2);
+}
+
 Value draw_tokens(const Value& logits, const Value& settings, int search_bits) {
   Graph graph = logits.graph();
   const Dim a = nn::extent(logits, 0);
   const Dim b = nn::extent(logits, 1);
   const std::int64_t vocabulary = nn::fixed_extent(logits, 2, "the vocabulary");
   const std::int64_t pieces = (vocabulary + piece - 1) / piece;
-  const auto in_pieces = [&](const Value& x, double fill) {
-    return reshape(pad(x, 2, 0, pieces * piece - vocabulary, fill), {a, b, 1, pieces, piece});
-  };
   const auto setting = [&](int field) { return narrow(settings, 2, field, 1); };
   const auto share_of = [&](const Value& weights, int field) {
     return as_i64(cast(total_of(weights), DType::f64) * reshape(cast(setting(field), DType::f64), {a, b, 1, 1, 1})) + 1;

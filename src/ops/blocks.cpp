@@ -57,7 +57,7 @@ Value decompose_pack(Builder& b, const Node& node) {
 
 Type infer_linear(const Node& node) {
   const bool has_gain = node.find<double>("epsilon") != nullptr;
-  expect_operands(node, has_gain ? 3 : 2);
+  expect_operands(node, has_gain || node.inputs.size() > 2 ? 3 : 2);
   const Value x = node.input(0);
   const Int columns = node.get<Int>("columns");
   const Int depth = x->rank() > 0 ? x->extent(-1).constant().value_or(0) : 0;
@@ -65,7 +65,7 @@ Type infer_linear(const Node& node) {
   if (x->dtype() != DType::f32 || depth == 0 || columns <= 0 || (layout && depth % layout->format.size != 0) ||
       node.input(1)->type !=
           (layout ? Type{DType::u8, packed_shape(*layout, columns, depth)} : Type{DType::f32, {depth, columns}}) ||
-      (has_gain && node.input(2)->type != Type{DType::f32, {depth}})) {
+      (node.inputs.size() > 2 && node.input(2)->type != (has_gain ? Type{DType::f32, {depth}} : x->type))) {
     fail("linear cannot multiply {} by {} to give {} columns", to_string(x->type), to_string(node.input(1)->type),
          columns);
   }
@@ -75,7 +75,8 @@ Type infer_linear(const Node& node) {
 Value decompose_linear(Builder& b, const Node& node) {
   Value x = node.input(0);
   Value weights = node.input(1);
-  if (const auto* epsilon = node.find<double>("epsilon")) x = mul(b, rms_norm(b, x, -1, *epsilon), node.input(2));
+  const auto* epsilon = node.find<double>("epsilon");
+  if (node.inputs.size() > 2) x = mul(b, epsilon ? rms_norm(b, x, -1, *epsilon) : silu(b, x), node.input(2));
   if (const auto layout = layout_of(node)) {
     const Int columns = node.get<Int>("columns");
     weights = transpose(b, unpack_rows(b, weights, *layout, columns, *x->extent(-1).constant(), iota(b, {columns}, 0)),

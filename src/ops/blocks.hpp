@@ -13,8 +13,9 @@ namespace op {
 extern const Op decode;
 /// (constants u8[rows, bytes]...) {format, width, together}: the same blocks in a `BlockLayout`, as a list of bytes.
 extern const Op pack;
-/// (x[rows..., depth], weights, gain if any) {columns, the attributes of `pack` and rounds if the weights are packed,
-/// epsilon if there is a gain}: x, or rms_norm(x) * gain, times weights that are packed or are [depth, columns].
+/// (x[rows..., depth], weights, perhaps a third) {columns, and rounds and those of `pack` if the weights are packed}: x
+/// times weights that are packed, or are [depth, columns]. With {epsilon}, rms_norm(x) * third takes the place of x,
+/// and otherwise silu(x) * third does.
 extern const Op linear;
 }  // namespace op
 

@@ -105,14 +105,17 @@ std::vector<Streamed> streamed_operands(const Node& node, const Traits& traits) 
   if (node.is(op::scores)) return {rows_of(0), rows_of(1)};
   if (node.is(op::attend)) return {rows_of(1)};
   if (!is_product(node)) return {};
-  if (node.is(op::linear) && layout_of(node)) return {rows_of(0)};
+  std::vector<Streamed> streams{rows_of(0)};
+  if (node.inputs.size() > 2 && !node.find<double>("epsilon")) streams.push_back(rows_of(2));
+  if (node.is(op::linear) && layout_of(node)) return streams;
   const Value rhs = node.input(1);
   const int axis = rhs->rank() - (traits.panel_for ? 1 : 2);
   if (multiplies_codes(node)) return {{0, node.input(0)->rank() - 1, node.input(0)->dtype()}, {1, axis, rhs->dtype()}};
   const bool is_weight = viewed(rhs)->is_static();
   const DType storage = (is_weight ? traits.weight_storage : traits.activation_storage)(type());
   // Panels are widened as they are read, so weights that were half precision can stay so.
-  return {rows_of(0), {1, axis, is_weight && traits.panel_for && storage == DType::f32 ? exact_type_of(rhs) : storage}};
+  streams.push_back({1, axis, is_weight && traits.panel_for && storage == DType::f32 ? exact_type_of(rhs) : storage});
+  return streams;
 }
 
 std::optional<int> layout_for_streaming(Value operand, int axis) {

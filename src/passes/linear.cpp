@@ -1,4 +1,5 @@
-// The two rewrites that make a `linear`: for weights that stay in their blocks, and for a norm that a product takes in.
+// The two rewrites that make a `linear`: for weights that stay in their blocks, and for a prologue that a product takes
+// in.
 #include <algorithm>
 
 #include "ops/blocks.hpp"
@@ -79,22 +80,26 @@ Graph keep_blocks_packed(const Graph& graph, const Traits& traits) {
   });
 }
 
-Graph absorb_norms(const Graph& graph, const Traits& traits) {
-  if (!traits.takes_norm || std::ranges::count(graph.nodes(), &op::rms_norm, &Node::op) == 0) return graph;
+Graph absorb_prologues(const Graph& graph, const Traits& traits) {
+  if (!traits.takes_prologue) return graph;
   return rewrite(graph, [&](Builder& b, const Node& old, const Values& inputs) -> Value {
     if (!old.is(op::linear) && !(has_one_matrix(old) && !traits.is_decomposed(old))) return nullptr;
-    const Value scaled = inputs[0];
-    if (inputs.size() > 2 || !is_map(scaled, Scalar::mul) || !scaled->input(0)->is(op::rms_norm)) return nullptr;
-    const Value norm = scaled->input(0);
-    const Value gain = gain_of(scaled->input(1));
-    const Expr depth = norm->extent(-1);
-    if (!gain || old.elements() == 0 || norm->get<Int>("depth") != 1 ||
-        !traits.takes_norm(sym::floor_div(norm->elements(), depth), depth))
+    const Value lhs = inputs[0];
+    if (inputs.size() > 2 || old.elements() == 0 || !is_map(lhs, Scalar::mul) ||
+        !traits.takes_prologue(sym::floor_div(lhs->elements(), lhs->extent(-1)), lhs->extent(-1)))
       return nullptr;
     const Attributes product =
         old.is(op::linear) ? old.attributes : Attributes{{"columns", *old.extent(-1).constant()}};
-    return b.add(op::linear, {norm->input(0), inputs[1], gain},
-                 joined(product, {{"epsilon", norm->get<double>("epsilon")}}));
+    const Value first = lhs->input(0);
+    const Value second = lhs->input(1);
+    if (first->is(op::rms_norm) && first->get<Int>("depth") == 1 && gain_of(second)) {
+      return b.add(op::linear, {first->input(0), inputs[1], gain_of(second)},
+                   joined(product, {{"epsilon", first->get<double>("epsilon")}}));
+    }
+    // The halves of one product cannot meet in its epilogue. Equal nodes are one, so building a SiLU finds a SiLU.
+    const bool is_gated =
+        first->is(op::map) && viewed(first->input(0)) == viewed(second) && first == silu(b, first->input(0));
+    return is_gated ? b.add(op::linear, {first->input(0), inputs[1], second}, product) : nullptr;
   });
 }
 

@@ -144,10 +144,11 @@ def test_disable_device_graph():
     import torch
 
     def launches_a_graph(**options):
-        model = ferrule.compile(mlp(), device="cuda", **options)
+        model = ferrule.compile(mlp(), device="cuda", fusion_opts={"skip_fusion": True}, **options)
+        model.run(FEEDS)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             assert_close(model.run(FEEDS), reference(mlp(), FEEDS))
-        return any("GraphLaunch" in event.name for event in profile.events())
+        return not any("LaunchKernel" in event.name for event in profile.events())
 
     assert launches_a_graph()
     assert not launches_a_graph(disable_device_graph=True)
@@ -298,7 +299,7 @@ def test_options_object(cache_dir):
         ("force_common_kinds", ["add"]),
         ("fusion_opts", {"max_steps": -1}),
         ("param_bindings", {"w": ["a"]}),
-        ("quant_param_bindings", {"w": ("Q5_K", b"")}),
+        ("quant_param_bindings", {"w": ("IQ2_S", b"")}),
         ("quant_param_bindings", {"w": ("Q8_0", [256])}),
     ],
     ids=lambda value: "object" if type(value) is object else None,

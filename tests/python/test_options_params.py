@@ -109,7 +109,7 @@ def test_quant_param_bindings(name, device):
     for binding in ((name, packed), {"format": name, "data": packed.tobytes()}):
         model = ferrule.compile(scaled_product(), device=device, quant_param_bindings={"w": binding})
         check_scaled_product(model, gguf.dequantize(packed, gguf.GGMLQuantizationType[name]))
-    with pytest.raises(ferrule.OptionError, match=rf"{packed.size - 1} bytes for 'w'.*take {packed.size}"):
+    with pytest.raises(ferrule.OptionError, match=rf"'w'.* {packed.size - 1} bytes are not 64 rows"):
         ferrule.compile(scaled_product(), quant_param_bindings={"w": (name, packed.tobytes()[1:])})
 
 

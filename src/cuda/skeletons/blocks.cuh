@@ -6,7 +6,7 @@
 
 #include "prelude.cuh"
 
-// 32 weights of one column. Loading is apart from decoding, so that several can be in flight.
+// 32 weights of one column.
 template <class F>
 struct Slab {
   static constexpr int groups = F::group < 32 ? 2 : 1;

@@ -1,47 +1,82 @@
 // Products of a few rows, which are bound by reading the weights.
 //
-// There is one block for each core. It copies the rows to shared memory, normalising or rounding them on the way. Each
-// warp owns one contiguous stretch of the weights, and keeps the cache ahead of its loads, starting before the previous
-// kernel has ended.
+// There is one block for each core. Each warp owns one contiguous stretch of the weights, which it streams through a
+// ring in shared memory. Two kernels' rings fit on a core, so one fills while the kernel before it still runs, and the
+// memory is never idle. The rows are copied to shared memory too, and are normalised or rounded on the way.
 //
-// A problem `P` has: Element; rows, columns, depth, share; has_gain, epsilon, gain(); lhs(), weights(); compute() and
-// store(), one lane wide. With quantized weights it also has Format, rounds and ways.
+// A problem `P` has: Element; rows, columns, depth, share, stages; has_gain, epsilon, is_gated, factors(); lhs(),
+// weights(); compute() and store(), one lane wide. With quantized weights it also has Format, rounds and ways.
 #pragma once
 
 #include "blocks.cuh"
+#include "tiles.cuh"
 
 constexpr int matvec_threads = 512;
-// For each warp. All of them together take a third of the second-level cache.
-constexpr int prefetch_lead = 8192;
-
-struct Prefetcher {
-  const u8* start;
-  i64 bytes;
-  i64 done = 0;
-
-  DEVICE void reach(i64 position) {
-    for (; done < min(position + prefetch_lead, bytes); done += 32 * 128) {
-      if (const i64 at = done + threadIdx.x % 32 * 128; at < bytes) prefetch(start + at);
-    }
-  }
+struct Piece {
+  const void* start;
+  int bytes;
 };
+
+// Calls `use(step, bytes in shared memory)` for each piece of a warp's stretch. `prepare` waits for the previous
+// kernel.
+template <int Stages, int StageBytes, class PieceAt, class Prepare, class Use>
+DEVICE void stream(u8* rings, int steps, PieceAt piece_at, Prepare prepare, Use use) {
+  u8* ring = rings + threadIdx.x / 32 * (Stages * StageBytes);
+  const u64 policy = 0x12F0000000000000;
+  const auto fetch = [&](int step, int stage) {
+    const Piece piece = piece_at(step);
+    UNROLLED for (int first = 0; first < StageBytes; first += 32 * 16) {
+      const int at = first + threadIdx.x % 32 * 16;
+      if (step >= steps || at >= piece.bytes) continue;
+      if (hint)
+        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(
+                         shared_address(ring + stage * StageBytes + at)),
+                     "l"(static_cast<const u8*>(piece.start) + at), "l"(policy));
+      else
+        copy_async(shared_address(ring + stage * StageBytes + at), static_cast<const u8*>(piece.start) + at, true);
+    }
+    commit_copies();
+  };
+  UNROLLED for (int step = 0; step < Stages; ++step) fetch(step, step);
+  prepare();
+  _Pragma("unroll 1") for (int step = 0, stage = 0; step < steps; ++step, stage = stage + 1 == Stages ? 0 : stage + 1) {
+    await_copies<Stages - 1>();
+    __syncwarp();
+    use(step, ring + stage * StageBytes);
+    __syncwarp();
+    fetch(step + Stages, stage);
+  }
+}
 
 DEVICE int warp_number() { return (blockIdx.x * matvec_threads + threadIdx.x) / 32; }
 
-// Calls `keep(row, first, values, exists)` for each 8 elements, with whole warps.
+// Waits for the previous kernel, and calls `keep(row, first, values, exists)` for each 8 elements, with whole warps.
+// Meanwhile it rehearses the epilogue of `column`, so that a residual is in the cache when the sums are ready.
 template <class P, class Keep>
-DEVICE void read_rows(const P& p, Keep keep) {
+DEVICE void read_rows(const P& p, int column, Keep keep) {
   constexpr int rounds = (P::depth / 8 + matvec_threads - 1) / matvec_threads;
+  const auto first_of = [](int round) { return (round * matvec_threads + int(threadIdx.x)) * 8; };
+  Pack<f32, 8> gains[P::has_gain ? rounds : 1];
+  if constexpr (P::has_gain) {
+    UNROLLED for (int i = 0; i < rounds; ++i) gains[i] =
+        load_pack<8>(p.factors(0) + first_of(i), first_of(i) < P::depth);
+  }
+  wait_for_previous_kernel(true);
+  f32 anything = 0;
+  asm volatile("" : "+f"(anything));
+  const auto rehearsed = p.compute(0, 0, min(column, P::columns - 1), &anything);
   UNROLLED for (int row = 0; row < P::rows; ++row) {
-    const auto first_of = [](int round) { return (round * matvec_threads + int(threadIdx.x)) * 8; };
     Pack<typename P::Element, 8> pieces[rounds];
     UNROLLED for (int i = 0; i < rounds; ++i) pieces[i] =
         load_pack<8>(p.lhs(row) + first_of(i), first_of(i) < P::depth);
-    Pack<f32, 8> gains[P::has_gain ? rounds : 1];
+    Pack<typename P::Element, 8> gated[P::is_gated ? rounds : 1];
+    if constexpr (P::is_gated) {
+      UNROLLED for (int i = 0; i < rounds; ++i) gated[i] =
+          load_pack<8>(p.factors(row) + first_of(i), first_of(i) < P::depth);
+    }
     f32 scale = 0;
     if constexpr (P::has_gain) {
       UNROLLED for (int i = 0; i < rounds; ++i) {
-        gains[i] = load_pack<8>(p.gain() + first_of(i), first_of(i) < P::depth);
         UNROLLED for (int k = 0; k < 8; ++k) scale = fmaf(widen(pieces[i].at[k]), widen(pieces[i].at[k]), scale);
       }
       if (row > 0) __syncthreads();
@@ -49,17 +84,21 @@ DEVICE void read_rows(const P& p, Keep keep) {
     }
     UNROLLED for (int i = 0; i < rounds; ++i) {
       f32 values[8];
-      UNROLLED for (int k = 0; k < 8; ++k) values[k] =
-          widen(pieces[i].at[k]) * (P::has_gain ? scale * gains[P::has_gain ? i : 0].at[k] : 1);
+      UNROLLED for (int k = 0; k < 8; ++k) {
+        values[k] = widen(pieces[i].at[k]);
+        if constexpr (P::has_gain) values[k] *= scale * gains[i].at[k];
+        if constexpr (P::is_gated) values[k] = __fdividef(values[k], 1 + expf(-values[k])) * widen(gated[i].at[k]);
+      }
       keep(row, first_of(i), values, first_of(i) < P::depth);
     }
   }
+  if (bit_cast<Pack<u8, sizeof rehearsed>>(rehearsed).at[0] == 1) asm volatile("nanosleep.u32 0;");
   __syncthreads();
 }
 
 template <class P>
-DEVICE void copy_rows(const P& p, typename P::Element* to) {
-  read_rows(p, [&](int row, int first, const f32(&values)[8], bool exists) {
+DEVICE void copy_rows(const P& p, int column, typename P::Element* to) {
+  read_rows(p, column, [&](int row, int first, const f32(&values)[8], bool exists) {
     Pack<typename P::Element, 8> piece;
     UNROLLED for (int k = 0; k < 8; ++k) assign(piece.at[k], values[k]);
     if (exists) store_pack(to + row * P::depth + first, piece);
@@ -68,8 +107,8 @@ DEVICE void copy_rows(const P& p, typename P::Element* to) {
 
 // Each slab becomes bytes, and has its scale and the sums of its halves in `factors`.
 template <class P>
-DEVICE void round_rows(const P& p, i8* codes, Pack<f32, 4>* factors) {
-  read_rows(p, [&](int row, int first, const f32(&values)[8], bool exists) {
+DEVICE void round_rows(const P& p, int column, i8* codes, Pack<f32, 4>* factors) {
+  read_rows(p, column, [&](int row, int first, const f32(&values)[8], bool exists) {
     f32 peak = 0;
     UNROLLED for (int k = 0; k < 8; ++k) peak = maximum(peak, fabsf(values[k]));
     peak = across_row<4>(peak, [](f32 a, f32 b) { return maximum(a, b); });
@@ -97,44 +136,45 @@ template <class P>
 DEVICE void matvec(const P& p) {
   using Element = typename P::Element;
   constexpr int piece = 16 / sizeof(Element);
-  constexpr int unroll = 8;
+  constexpr int stage_bytes = 1024;
+  constexpr int step_terms = stage_bytes / sizeof(Element);
+  constexpr u32 column_steps = (P::depth + step_terms - 1) / step_terms;
   extern __shared__ __align__(16) u8 shared[];
-  auto* rows = reinterpret_cast<Element*>(shared);
+  auto* rows = reinterpret_cast<Element*>(shared + matvec_threads / 32 * P::stages * stage_bytes);
   const int lane = threadIdx.x % 32;
   const int first = min(warp_number() * P::share, P::columns);
   const int count = min(P::share, P::columns - first);
-  const Element* weights = p.weights() + i64(first) * P::depth;
-  Prefetcher ahead{reinterpret_cast<const u8*>(weights), i64(count) * P::depth * i64(sizeof(Element))};
-  ahead.reach(0);
-  wait_for_previous_kernel();
-  copy_rows(p, rows);
+  const auto terms_in = [](int step) {
+    return P::depth % step_terms == 0 ? step_terms : min(step_terms, P::depth - int(step % column_steps) * step_terms);
+  };
+  const auto piece_at = [&](int step) {
+    return Piece{p.weights() + i64(first + step / column_steps) * P::depth + step % column_steps * step_terms,
+                 terms_in(step) * int(sizeof(Element))};
+  };
 
-  f32 kept[P::rows];
-  _Pragma("unroll 1") for (int column = 0; column < count; ++column) {
-    f32 sums[P::rows] = {};
-    _Pragma("unroll 1") for (int start = 0; start < P::depth; start += unroll * 32 * piece) {
-      const i64 offset = i64(column) * P::depth + start;
-      const auto exists = [&](int i) {
-        return P::depth % (unroll * 32 * piece) == 0 || start + (i * 32 + lane) * piece < P::depth;
-      };
-      Pack<Element, piece> loaded[unroll];
-      UNROLLED for (int i = 0; i < unroll; ++i) loaded[i] =
-          load_pack<piece>(weights + offset + (i * 32 + lane) * piece, exists(i));
-      ahead.reach(offset * sizeof(Element) + unroll * 32 * 16);
-      UNROLLED for (int i = 0; i < unroll; ++i) {
-        UNROLLED for (int row = 0; row < P::rows; ++row) {
-          const auto x = load_pack<piece>(rows + row * P::depth + start + (i * 32 + lane) * piece, exists(i));
-          UNROLLED for (int k = 0; k < piece; ++k) sums[row] = fmaf(widen(loaded[i].at[k]), widen(x.at[k]), sums[row]);
-        }
+  f32 sums[P::rows] = {}, kept[P::rows];
+  const auto multiply = [&](int step, const u8* stage) {
+    UNROLLED for (int start = 0; start < step_terms; start += 32 * piece) {
+      const int at = start + lane * piece;
+      if (at >= terms_in(step)) continue;
+      const auto weights = load_pack<piece>(reinterpret_cast<const Element*>(stage) + at);
+      UNROLLED for (int row = 0; row < P::rows; ++row) {
+        const auto x = load_pack<piece>(rows + row * P::depth + step % column_steps * step_terms + at);
+        UNROLLED for (int k = 0; k < piece; ++k) sums[row] = fmaf(widen(weights.at[k]), widen(x.at[k]), sums[row]);
       }
     }
+    if (step % column_steps != column_steps - 1) return;
+    const int column = step / column_steps;
     UNROLLED for (int row = 0; row < P::rows; ++row) {
       const f32 sum = across_row<32>(sums[row], [](f32 a, f32 b) { return a + b; });
       if (column % 32 == lane) kept[row] = sum;
+      sums[row] = 0;
     }
     if ((column % 32 == 31 || column + 1 == count) && lane <= column % 32)
       finish_column(p, first + column / 32 * 32 + lane, kept);
-  }
+  };
+  stream<P::stages, stage_bytes>(
+      shared, count * column_steps, piece_at, [&] { copy_rows(p, first + lane % P::share, rows); }, multiply);
 }
 
 DEVICE int dot_of_bytes(u32 codes, u32 row, int sum) {
@@ -170,56 +210,53 @@ DEVICE void block_matvec(const P& p) {
   constexpr int slabs = P::depth / 32;
   constexpr int panels = (P::columns + 7) / 8;
   constexpr int panel_bytes = P::depth / F::size * F::record_bytes;
-  constexpr int own_slabs = (slabs + P::ways * 4 - 1) / (P::ways * 4) * 4;
-  constexpr int most = F::low_bits == 8 || !P::rounds ? 2 : 4;
-  constexpr int unroll = own_slabs / 4 < most ? own_slabs / 4 : most;
+  // A step is 8 slabs.
+  constexpr int stage_bytes = 256 / F::size * F::record_bytes;
+  constexpr int panel_steps = (slabs + 7) / 8;
+  constexpr u32 own_steps = (panel_steps + P::ways - 1) / P::ways;
   extern __shared__ __align__(16) u8 shared[];
   __shared__ f32 partial[matvec_threads / 32][P::rows][8];
+  u8* rows = shared + matvec_threads / 32 * P::stages * stage_bytes;
   const int lane = threadIdx.x % 32;
   const int first = min(warp_number() / P::ways * P::share, panels);
   const int count = min(P::share, panels - first);
-  const int first_slab = min(warp_number() % P::ways * own_slabs, slabs);
-  const int end_slab = min(first_slab + own_slabs, slabs);
-  const u8* weights = p.weights() + i64(first) * panel_bytes;
-  const auto offset_of = [](int slab) { return i64(slab) * panel_bytes / slabs; };
-  Prefetcher ahead{weights + offset_of(first_slab), count * offset_of(end_slab - first_slab)};
-  ahead.reach(0);
-
-  Slab<F> loaded[unroll];
-  const auto load = [&](int panel, int start) {
-    UNROLLED for (int i = 0; i < unroll; ++i) loaded[i].load(weights + i64(panel) * panel_bytes, lane % 8,
-                                                             min(start + i * 4 + lane / 8, slabs - 1));
+  const auto in_panel = [](int step) { return int(warp_number() % P::ways * own_steps + step % own_steps); };
+  const auto piece_at = [&](int step) {
+    const int offset = in_panel(step) * stage_bytes;
+    return Piece{p.weights() + i64(first + step / own_steps) * panel_bytes + offset,
+                 min(stage_bytes, panel_bytes - offset)};
   };
-  if (count > 0) load(0, first_slab);
-  wait_for_previous_kernel();
-  if constexpr (P::rounds) {
-    round_rows(p, reinterpret_cast<i8*>(shared), reinterpret_cast<Pack<f32, 4>*>(shared + P::rows * P::depth));
-  } else {
-    copy_rows(p, reinterpret_cast<typename P::Element*>(shared));
-  }
-
-  f32 kept[P::rows] = {};
-  _Pragma("unroll 1") for (int panel = 0; panel < count; ++panel) {
-    f32 sums[P::rows] = {};
-    _Pragma("unroll 1") for (int start = first_slab; start < end_slab; start += unroll * 4) {
-      if (panel > 0 || start > first_slab) load(panel, start);
-      ahead.reach(offset_of(panel * slabs + start - first_slab));
-      UNROLLED for (int i = 0; i < unroll; ++i) {
-        const int slab = start + i * 4 + lane / 8;
-        if (slab >= end_slab) continue;
-        UNROLLED for (int row = 0; row < P::rows; ++row) sums[row] +=
-            dot_of_slab<P>(loaded[i], shared, row * slabs + slab);
-      }
+  const auto prepare = [&] {
+    if constexpr (P::rounds) {
+      round_rows(p, first * 8 + lane % (8 * P::share), reinterpret_cast<i8*>(rows),
+                 reinterpret_cast<Pack<f32, 4>*>(rows + P::rows * P::depth));
+    } else {
+      copy_rows(p, first * 8 + lane % (8 * P::share), reinterpret_cast<typename P::Element*>(rows));
     }
+  };
+
+  f32 sums[P::rows] = {}, kept[P::rows] = {};
+  const auto multiply = [&](int step, const u8* stage) {
+    UNROLLED for (int i = 0; i < 8; i += 4) {
+      const int number = in_panel(step) * 8 + i + lane / 8;
+      if (slabs % (8 * P::ways) != 0 && number >= slabs) continue;
+      Slab<F> slab;
+      slab.load(stage, lane % 8, i + lane / 8);
+      UNROLLED for (int row = 0; row < P::rows; ++row) sums[row] += dot_of_slab<P>(slab, rows, row * slabs + number);
+    }
+    if (step % own_steps != own_steps - 1) return;
+    const int panel = step / own_steps;
     UNROLLED for (int row = 0; row < P::rows; ++row) {
       sums[row] += __shfl_xor_sync(~0u, sums[row], 8);
       sums[row] += __shfl_xor_sync(~0u, sums[row], 16);
       if (panel % 4 == lane / 8) kept[row] = sums[row];
+      sums[row] = 0;
     }
     const int column = (first + panel / 4 * 4) * 8 + lane;
     if (P::ways == 1 && (panel % 4 == 3 || panel + 1 == count) && lane / 8 <= panel % 4 && column < P::columns)
       finish_column(p, column, kept);
-  }
+  };
+  stream<P::stages, stage_bytes>(shared, count * own_steps, piece_at, prepare, multiply);
   if constexpr (P::ways > 1) {
     const int warp = threadIdx.x / 32;
     UNROLLED for (int row = 0; row < P::rows && lane < 8; ++row) partial[warp][row][lane] = kept[row];

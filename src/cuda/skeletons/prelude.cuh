@@ -58,7 +58,7 @@ DEVICE T narrow(From x) {
 }
 
 template <class To, class From>
-DEVICE To bit_cast(From x) {
+DEVICE To bit_cast(const From& x) {
   To y;
   memcpy(&y, &x, sizeof y);
   return y;
@@ -201,8 +201,10 @@ DEVICE T across_row(T value, Combine combine) {
 
 // From Hopper on, a kernel starts while the one before it still runs, and may read constants until it calls this.
 // It then lets the next one start, so no more than two are ever resident.
-DEVICE void wait_for_previous_kernel() {
+constexpr int early = 0, hint = 0;
+DEVICE void wait_for_previous_kernel(bool heavy = false) {
 #if __CUDA_ARCH__ >= 900
+  if (early > heavy) asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif

@@ -106,7 +106,7 @@ def test_blocks_must_fill_their_shape():
 
 @pytest.mark.parametrize(("bits", "size", "has_zeros"), [(4, 32, False), (4, 128, True), (8, 64, True)])
 def test_matmul_nbits_stays_packed(bits, size, has_zeros, device):
-    columns, depth, random = 50, 384, np.random.default_rng(0)
+    columns, depth, random = 62, 384, np.random.default_rng(0)
     stored = {"codes": random.integers(256, size=(columns, depth // size, size * bits // 8), dtype=np.uint8)}
     stored["scales"] = normal(columns, depth // size) / 50
     if has_zeros:
