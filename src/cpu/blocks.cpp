@@ -24,7 +24,10 @@ constexpr Int min_rows = 16;
 constexpr Int max_rows = 64;
 // Each claim of tasks copies its rows again, so there are few.
 constexpr Int claims_per_thread = 4;
-constexpr int prefetch_distance = 4096;
+// With few rows, memory is the limit, and a core has more misses in flight if it reads in several places.
+constexpr Int few_rows = 4;
+constexpr int distant_panels = 4;
+constexpr int prefetch_distance = 1024;
 
 class BlockSchedule {
  public:
@@ -38,24 +41,26 @@ class BlockSchedule {
         is_signed_(rounds_ && !target.has_byte_dot && (format_.bits == 8 || format_.table)),
         row_slab_bytes_(slab_size * (rounds_ ? 1 : 4)),
         factors_(1 + format_.groups()),
+        streams_(kernel.extents[1].range().high <= few_rows ? distant_panels : 1),
         body_(lir::vectorize(kernel, 2, lanes_)),
         f_(target) {}
 
   Schedule build() {
     const Expr rows = kernel_.extents[1];
     const Expr panels = body_.kernel.extents[2];
+    const Expr across = sym::ceil_div(panels, streams_);
     const Int row_bytes = depth_ / slab_size * row_slab_bytes_;
     const Int most_rows =
         std::min(std::clamp(cached_bytes / row_bytes, min_rows, max_rows), std::max<Int>(rows.range().high, 1));
     const Expr blocks = sym::ceil_div(rows, most_rows);
-    totals_ = f_.stack(most_rows * lanes_ * 4);
+    const Operand all_totals = f_.stack(streams_ * most_rows * lanes_ * 4);
     sums_ = f_.stack(most_rows * lanes_ * 4);
     row_factors_ = f_.address(f_.scratch, i8, most_rows * row_bytes);
 
     const Variable copied_block = f_.variable(-1);
     f_.loop(f_.begin, f_.end, 1, [&](const Operand& task) {
       BodyEmitter emitter = BodyEmitter(f_, body_, lanes_).with(kernel_.coordinate(3), 0);
-      const Operands position = split_task(f_, emitter, task, {blocks, panels});
+      const Operands position = split_task(f_, emitter, task, {blocks, across});
       const auto first_row_of = [&](const Operand& block) {
         return f_.binary("udiv", f_.mul(block, emitter.index(rows)), emitter.index(blocks));
       };
@@ -69,24 +74,46 @@ class BlockSchedule {
       });
       f_.set(copied_block, position[0]);
 
-      multiply_panel(
-          f_.address(emitter.address(body_.kernel.streams[1]), i8, f_.mul(position[1], layout_.panel_bytes(depth_))));
-      for_each_group(f_, emitter, body_.group, kernel_.extents[2], lanes_, position[1], f_.add(position[1], 1),
-                     [&](BodyEmitter& group, const Operand&) {
-                       each_row([&](const Operand& row) {
-                         BodyEmitter element = at_row(group, row);
-                         element.set(kernel_.find(lir::Instruction::Kind::product),
-                                     f_.load(f32.times(lanes_), of_row(totals_, row)));
-                         element.store();
+      const auto each_panel = [&](const std::function<void(const Operand& panel)>& body) {
+        f_.loop(0, streams_, 1, [&](const Operand& stream) {
+          const Operand panel = f_.add(f_.mul(stream, emitter.index(across)), position[1]);
+          totals_ = f_.address(all_totals, f32, f_.mul(stream, most_rows * lanes_));
+          f_.when(f_.less(panel, emitter.index(panels)), [&] { body(panel); });
+        });
+      };
+      each_panel([&](const Operand&) {
+        each_row([&](const Operand& row) {
+          f_.store(real(0, f32.times(lanes_)), of_row(totals_, row));
+          f_.store(integer(0, i32.times(lanes_)), of_row(sums_, row));
+        });
+      });
+      const Operand weights = emitter.address(body_.kernel.streams[1]);
+      f_.loop(0, depth_ / format_.size, 1, [&](const Operand& block) {
+        each_panel([&](const Operand& panel) {
+          multiply_block(
+              f_.address(weights, i8,
+                         f_.add(f_.mul(panel, layout_.panel_bytes(depth_)), f_.mul(block, layout_.record_bytes()))),
+              block);
+        });
+      });
+      each_panel([&](const Operand& panel) {
+        for_each_group(f_, emitter, body_.group, kernel_.extents[2], lanes_, panel, f_.add(panel, 1),
+                       [&](BodyEmitter& group, const Operand&) {
+                         each_row([&](const Operand& row) {
+                           BodyEmitter element = at_row(group, row);
+                           element.set(kernel_.find(lir::Instruction::Kind::product),
+                                       f_.load(f32.times(lanes_), of_row(totals_, row)));
+                           element.store();
+                         });
                        });
-                     });
+      });
     });
-    const Expr share = sym::ceil_div(blocks * panels, thread_count(kernel_) * claims_per_thread);
+    const Expr share = sym::ceil_div(blocks * across, thread_count(kernel_) * claims_per_thread);
     return {.llvm_ir = f_.text(),
-            .tasks = blocks * panels,
-            .cycles_per_task = (sym::min(rows, most_rows) + 3) * (depth_ / (rounds_ ? 5 : 2)),
+            .tasks = blocks * across,
+            .cycles_per_task = (sym::min(rows, most_rows) + 3) * (streams_ * depth_ / (rounds_ ? 5 : 2)),
             .scratch_bytes = most_rows * (row_bytes + depth_ / format_.size * factors_ * 4),
-            .tasks_that_share = sym::min(share, panels)};
+            .tasks_that_share = sym::min(share, across)};
   }
 
  private:
@@ -202,27 +229,20 @@ class BlockSchedule {
     f_.store(f_.binary("fadd", f_.load(term.type, of_row(totals_, row)), term), of_row(totals_, row));
   }
 
-  void multiply_panel(const Operand& panel) {
-    each_row([&](const Operand& row) {
-      f_.store(real(0, f32.times(lanes_)), of_row(totals_, row));
-      f_.store(integer(0, i32.times(lanes_)), of_row(sums_, row));
-    });
+  void multiply_block(const Operand& record, const Operand& block) {
     const int slabs = format_.size / slab_size;
     const int share = (layout_.record_bytes() + slabs - 1) / slabs;
-    f_.loop(0, depth_ / format_.size, 1, [&](const Operand& block) {
-      const Operand record = f_.address(panel, i8, f_.mul(block, layout_.record_bytes()));
-      f_.loop(0, slabs, 1, [&](const Operand& slab) {
-        for (int line = 0; line < share; line += 64)
-          f_.prefetch(f_.address(record, i8, f_.add(f_.mul(slab, share), prefetch_distance + line)));
-        const Operand codes = f_.address(record, i8, f_.mul(slab, layout_.slab_bytes()));
-        rounds_ ? multiply_bytes(record, codes, block, slab) : multiply_floats(record, codes, block, slab);
-      });
-      if (!rounds_ || slabs == 1) return;
-      const auto finish = block_finisher(record, block);
-      each_row([&](const Operand& row) {
-        finish(row, f_.load(i32.times(lanes_), of_row(sums_, row)));
-        f_.store(integer(0, i32.times(lanes_)), of_row(sums_, row));
-      });
+    f_.loop(0, slabs, 1, [&](const Operand& slab) {
+      for (int line = 0; line < share; line += 64)
+        f_.prefetch(f_.address(record, i8, f_.add(f_.mul(slab, share), prefetch_distance + line)));
+      const Operand codes = f_.address(record, i8, f_.mul(slab, layout_.slab_bytes()));
+      rounds_ ? multiply_bytes(record, codes, block, slab) : multiply_floats(record, codes, block, slab);
+    });
+    if (!rounds_ || slabs == 1) return;
+    const auto finish = block_finisher(record, block);
+    each_row([&](const Operand& row) {
+      finish(row, f_.load(i32.times(lanes_), of_row(sums_, row)));
+      f_.store(integer(0, i32.times(lanes_)), of_row(sums_, row));
     });
   }
 
@@ -331,10 +351,11 @@ class BlockSchedule {
   const bool is_signed_;
   const int row_slab_bytes_;
   const int factors_;
+  const int streams_;  ///< The panels that a task reads at once.
   const lir::Vectorized body_;
   Function f_;
-  Operand count_;  ///< Of the rows in this task.
-  Operand totals_;
+  Operand count_;   ///< Of the rows in this task.
+  Operand totals_;  ///< Of the panel at hand.
   Operand sums_;
   Operand row_factors_;
 };

@@ -58,12 +58,13 @@ double flops_per_second(const Target& target, DType lhs, int threads) {
       return MatrixUnit::multiply(f, {lhs, f.scratch, depth_words * 4 + 64, rows, panel, depth_words, sums});
     Tile tile(f, lhs, rows, 2);
     unrolled_loop(f, depth_words, depth_words, 4, [&](const Operand& base, int offset) {
-      const Operand k = f.add(base, offset);
       tile.accumulate(
-          [&](int row) { return f.load(word, f.address(f.scratch, word, f.add(k, row * (depth_words + 16)))); },
+          [&](int row) {
+            return f.load(word, f.address(f.address(f.scratch, word, base), word, offset + row * (depth_words + 16)));
+          },
           [&](int column) {
-            return f.load(word.times(target.lanes),
-                          f.address(panel, word, f.add(f.mul(k, width), column * target.lanes)));
+            return f.load(word.times(target.lanes), f.address(f.address(panel, word, f.mul(base, width)), word,
+                                                              offset * width + column * target.lanes));
           });
     });
     tile.store(sums);

@@ -18,6 +18,7 @@ using lir::Kernel;
 constexpr int block_threads = 256;
 // Groups of a row that one thread holds. More would cost occupancy.
 constexpr Int max_held_groups = 4;
+constexpr Int max_brief_elements = 16 << 10;
 constexpr Int max_row_threads = 1024;
 constexpr Int max_unrolled_taps = 64;
 // Of the square that a block transposes. Two of them in f32 fit in the shared memory that every kernel may have.
@@ -39,7 +40,7 @@ class LoopSchedule {
     code_.add("#include \"prelude.cuh\"");
     open_problem(code_, kernel_, lanes_);
     code_.add("DEVICE void run() const {");
-    code_.add("wait_for_previous_kernel();");
+    code_.line("wait_for_previous_kernel({});", sym::product(kernel_.extents).range().high <= max_brief_elements);
     // A long reduction is shared even if that means strided reads: one thread would take forever.
     const bool shares_rows =
         kernel_.kind == Kernel::Kind::row && !kernel_.has(Instruction::Kind::scan) && !kernel_.store.combine &&

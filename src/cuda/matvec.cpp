@@ -13,6 +13,7 @@ using lir::Kernel;
 constexpr Int max_rows = 4;
 constexpr int block_warps = 16;
 constexpr int panel_width = 8;
+constexpr Int max_stages = 8;
 constexpr Int float_stage_bytes = 1024;
 // Of 8-bit codes with f32 scales and mins.
 constexpr Int largest_stage_bytes = 2560;
@@ -83,7 +84,7 @@ Schedule schedule_matvec(const Kernel& kernel, const Target& target) {
   const Int room =
       std::min<Int>(std::max(wanted_shared_bytes, 3 * row_bytes), target.shared_bytes() - other_shared_bytes) -
       row_bytes;
-  const Int stages = std::clamp<Int>(room / (block_warps * stage_bytes), 1, steps);
+  const Int stages = std::clamp<Int>(room / (block_warps * stage_bytes), 1, std::min(steps, max_stages));
 
   Code code;
   code.add("#include \"matvec.cuh\"");
@@ -91,7 +92,7 @@ Schedule schedule_matvec(const Kernel& kernel, const Target& target) {
   code.line("using Element = {};", memory_type(element));
   code.line("static constexpr int rows = {}, columns = {}, depth = {}, share = {}, ways = {};", rows, columns, depth,
             share, ways);
-  code.line("static constexpr int stages = {};", stages);
+  code.line("static constexpr int stages = {}, is_brief = {};", stages, stages == steps);
   code.line("static constexpr bool rounds = {}, has_gain = {}, is_gated = {};", kernel.rounds_rows,
             kernel.norm_epsilon.has_value(), kernel.streams.size() > 2 && !kernel.norm_epsilon);
   if (kernel.blocks) print_format(code, *kernel.blocks);

@@ -60,7 +60,7 @@ DEVICE void attention(const P& p) {
   }
   // A block's shared memory can be written only once it has started.
   cluster.synchronize();
-  wait_for_previous_kernel();
+  wait_for_previous_kernel(true);
 
   Pack<typename P::Element, 8> q[queries];
   f32 peak[queries], total[queries] = {}, result[queries][8] = {};

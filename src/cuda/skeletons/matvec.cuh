@@ -1,43 +1,55 @@
 // Products of a few rows, which are bound by reading the weights.
 //
-// There is one block for each core. Each warp owns one contiguous stretch of the weights, which it streams through a
+// There is one block for each core. Each warp owns a stretch of the weights, which it streams through a
 // ring in shared memory. Two kernels' rings fit on a core, so one fills while the kernel before it still runs, and the
 // memory is never idle. The rows are copied to shared memory too, and are normalised or rounded on the way.
 //
-// A problem `P` has: Element; rows, columns, depth, share, stages; has_gain, epsilon, is_gated, factors(); lhs(),
-// weights(); compute() and store(), one lane wide. With quantized weights it also has Format, rounds and ways.
+// A problem `P` has: Element; rows, columns, depth, share, stages, is_brief; has_gain, epsilon, is_gated, factors();
+// lhs(), weights(); compute() and store(), one lane wide. With quantized weights it also has Format, rounds and ways.
 #pragma once
 
 #include "blocks.cuh"
 #include "tiles.cuh"
 
 constexpr int matvec_threads = 512;
+constexpr int early = 1, hint = 12288;
 struct Piece {
-  const void* start;
   int bytes;
+  i64 advance;
 };
 
+// Weights are read once, so they are the first to leave the cache. Code and keys then stay in it.
+DEVICE void copy_weights(u32 to, const void* from) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "l"(policy));
+}
+
 // Calls `use(step, bytes in shared memory)` for each piece of a warp's stretch. `prepare` waits for the previous
-// kernel.
+// kernel. `piece_at` gives a piece's size, and how far the next one is.
 template <int Stages, int StageBytes, class PieceAt, class Prepare, class Use>
-DEVICE void stream(u8* rings, int steps, PieceAt piece_at, Prepare prepare, Use use) {
+DEVICE void stream(u8* rings, const void* start, int steps, PieceAt piece_at, Prepare prepare, Use use) {
   u8* ring = rings + threadIdx.x / 32 * (Stages * StageBytes);
-  const u64 policy = 0x12F0000000000000;
+  const int mine = threadIdx.x % 32 * 16;
+  const u8* next = static_cast<const u8*>(start) + mine;
   const auto fetch = [&](int step, int stage) {
     const Piece piece = piece_at(step);
+    // The shuffle keeps the address in one register. If ptxas splits it, a copy with a policy is an illegal
+    // instruction.
+    const u32 to = __shfl_sync(~0u, shared_address(ring) + stage * StageBytes + mine, threadIdx.x % 32);
     UNROLLED for (int first = 0; first < StageBytes; first += 32 * 16) {
-      const int at = first + threadIdx.x % 32 * 16;
-      if (step >= steps || at >= piece.bytes) continue;
-      if (hint)
-        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(
-                         shared_address(ring + stage * StageBytes + at)),
-                     "l"(static_cast<const u8*>(piece.start) + at), "l"(policy));
-      else
-        copy_async(shared_address(ring + stage * StageBytes + at), static_cast<const u8*>(piece.start) + at, true);
+      if (step < steps && first + mine < piece.bytes) copy_weights(to + first, next + first);
     }
+    next += piece.advance;
     commit_copies();
   };
   UNROLLED for (int step = 0; step < Stages; ++step) fetch(step, step);
+  // What follows the ring waits in the second-level cache.
+  const u8* later = next - mine;
+  _Pragma("unroll 1") for (int step = Stages; step < min(steps, Stages + hint / StageBytes); ++step) {
+    if (const int at = threadIdx.x % 32 * 128; at < piece_at(step).bytes) prefetch(later + at);
+    later += piece_at(step).advance;
+  }
   prepare();
   _Pragma("unroll 1") for (int step = 0, stage = 0; step < steps; ++step, stage = stage + 1 == Stages ? 0 : stage + 1) {
     await_copies<Stages - 1>();
@@ -61,7 +73,7 @@ DEVICE void read_rows(const P& p, int column, Keep keep) {
     UNROLLED for (int i = 0; i < rounds; ++i) gains[i] =
         load_pack<8>(p.factors(0) + first_of(i), first_of(i) < P::depth);
   }
-  wait_for_previous_kernel(true);
+  wait_for_previous_kernel(P::is_brief && early);
   f32 anything = 0;
   asm volatile("" : "+f"(anything));
   const auto rehearsed = p.compute(0, 0, min(column, P::columns - 1), &anything);
@@ -131,7 +143,8 @@ DEVICE void finish_column(const P& p, int column, const f32 (&sums)[P::rows]) {
       p.store(0, row, column, sums + row, p.compute(0, row, column, sums + row));
 }
 
-// A warp has `share` columns, and takes them one by one. Each lane keeps one's result for the epilogue.
+// A warp has `share` columns, and takes them one by one, so that all warps together read neighbouring ones. Each lane
+// keeps one's result for the epilogue.
 template <class P>
 DEVICE void matvec(const P& p) {
   using Element = typename P::Element;
@@ -142,14 +155,17 @@ DEVICE void matvec(const P& p) {
   extern __shared__ __align__(16) u8 shared[];
   auto* rows = reinterpret_cast<Element*>(shared + matvec_threads / 32 * P::stages * stage_bytes);
   const int lane = threadIdx.x % 32;
-  const int first = min(warp_number() * P::share, P::columns);
-  const int count = min(P::share, P::columns - first);
+  constexpr int stride = (P::columns + P::share - 1) / P::share;
+  const int first = warp_number() < stride ? warp_number() : P::columns;
+  const int count = min(P::share, (P::columns - first + stride - 1) / stride);
   const auto terms_in = [](int step) {
     return P::depth % step_terms == 0 ? step_terms : min(step_terms, P::depth - int(step % column_steps) * step_terms);
   };
   const auto piece_at = [&](int step) {
-    return Piece{p.weights() + i64(first + step / column_steps) * P::depth + step % column_steps * step_terms,
-                 terms_in(step) * int(sizeof(Element))};
+    const int bytes = terms_in(step) * sizeof(Element);
+    return Piece{
+        bytes,
+        bytes + (step % column_steps == column_steps - 1 ? i64(stride - 1) * P::depth * i64(sizeof(Element)) : 0)};
   };
 
   f32 sums[P::rows] = {}, kept[P::rows];
@@ -171,10 +187,11 @@ DEVICE void matvec(const P& p) {
       sums[row] = 0;
     }
     if ((column % 32 == 31 || column + 1 == count) && lane <= column % 32)
-      finish_column(p, first + column / 32 * 32 + lane, kept);
+      finish_column(p, first + (column / 32 * 32 + lane) * stride, kept);
   };
   stream<P::stages, stage_bytes>(
-      shared, count * column_steps, piece_at, [&] { copy_rows(p, first + lane % P::share, rows); }, multiply);
+      shared, p.weights() + i64(first) * P::depth, count * column_steps, piece_at,
+      [&] { copy_rows(p, first + lane % P::share * stride, rows); }, multiply);
 }
 
 DEVICE int dot_of_bytes(u32 codes, u32 row, int sum) {
@@ -184,9 +201,8 @@ DEVICE int dot_of_bytes(u32 codes, u32 row, int sum) {
 
 // `at` counts the slabs of all the rows.
 template <class P>
-DEVICE f32 dot_of_slab(const Slab<typename P::Format>& slab, const u8* shared, int at) {
+DEVICE f32 dot_of_slab(const Slab<typename P::Format>& slab, const u8* shared, int at, f32 total) {
   constexpr int groups = Slab<typename P::Format>::groups;
-  f32 total = 0;
   if constexpr (P::rounds) {
     const auto x = load_pack<8>(reinterpret_cast<const u32*>(shared) + at * 8);
     const auto factors = reinterpret_cast<const Pack<f32, 4>*>(shared + P::rows * P::depth)[at];
@@ -194,7 +210,8 @@ DEVICE f32 dot_of_slab(const Slab<typename P::Format>& slab, const u8* shared, i
       int sum = 0;
       UNROLLED for (int i = 0; i < 8 / groups; ++i) sum =
           dot_of_bytes(slab.quad(group * 4 + i), x.at[group * 4 + i], sum);
-      total += sum * factors.at[0] * slab.scale(group) + factors.at[groups == 1 ? 3 : 1 + group] * slab.base(group);
+      total = fmaf(sum * factors.at[0], slab.scale(group),
+                   fmaf(factors.at[groups == 1 ? 3 : 1 + group], slab.base(group), total));
     }
   } else {
     const auto x = load_pack<32>(reinterpret_cast<const typename P::Element*>(shared) + at * 32);
@@ -222,9 +239,9 @@ DEVICE void block_matvec(const P& p) {
   const int count = min(P::share, panels - first);
   const auto in_panel = [](int step) { return int(warp_number() % P::ways * own_steps + step % own_steps); };
   const auto piece_at = [&](int step) {
-    const int offset = in_panel(step) * stage_bytes;
-    return Piece{p.weights() + i64(first + step / own_steps) * panel_bytes + offset,
-                 min(stage_bytes, panel_bytes - offset)};
+    const int bytes =
+        slabs % (8 * P::ways) == 0 ? stage_bytes : min(stage_bytes, panel_bytes - in_panel(step) * stage_bytes);
+    return Piece{bytes, bytes};
   };
   const auto prepare = [&] {
     if constexpr (P::rounds) {
@@ -242,7 +259,8 @@ DEVICE void block_matvec(const P& p) {
       if (slabs % (8 * P::ways) != 0 && number >= slabs) continue;
       Slab<F> slab;
       slab.load(stage, lane % 8, i + lane / 8);
-      UNROLLED for (int row = 0; row < P::rows; ++row) sums[row] += dot_of_slab<P>(slab, rows, row * slabs + number);
+      UNROLLED for (int row = 0; row < P::rows; ++row) sums[row] =
+          dot_of_slab<P>(slab, rows, row * slabs + number, sums[row]);
     }
     if (step % own_steps != own_steps - 1) return;
     const int panel = step / own_steps;
@@ -256,7 +274,8 @@ DEVICE void block_matvec(const P& p) {
     if (P::ways == 1 && (panel % 4 == 3 || panel + 1 == count) && lane / 8 <= panel % 4 && column < P::columns)
       finish_column(p, column, kept);
   };
-  stream<P::stages, stage_bytes>(shared, count * own_steps, piece_at, prepare, multiply);
+  stream<P::stages, stage_bytes>(shared, p.weights() + i64(first) * panel_bytes + in_panel(0) * stage_bytes,
+                                 count * own_steps, piece_at, prepare, multiply);
   if constexpr (P::ways > 1) {
     const int warp = threadIdx.x / 32;
     UNROLLED for (int row = 0; row < P::rows && lane < 8; ++row) partial[warp][row][lane] = kept[row];
