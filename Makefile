@@ -14,7 +14,7 @@ BUILD_PACKAGES := ca-certificates ccache clang-19 cmake g++ libcli11-dev libfmt-
 BUILD_PACKAGES += libc6-dev-arm64-cross libstdc++-$(if $(shell grep -s noble /etc/os-release),13,12)-dev-arm64-cross qemu-user
 LINT_PACKAGES := clang-format-19 clang-tidy-19
 
-CXX_FILES = $(shell find include src tools ort python tests examples -name '*.[ch]pp' -o -name '*.cuh')
+CXX_FILES = $(shell find include src tools ort python tests examples -name '*.[ch]pp' -o -name '*.cuh' -o -name '*.cc' -o -name '*.[ch]')
 SYSTEM_NVRTC := $(shell /sbin/ldconfig -p | grep libnvrtc.so)
 
 export PYTHONPATH := $(abspath $(BUILD))/python
@@ -27,7 +27,7 @@ define install_packages
 	fi
 endef
 
-.PHONY: build demo test test-all docs bench lint format configure packages lint-packages browser-packages
+.PHONY: build demo test test-all docs bench bench-llm lint format configure packages lint-packages browser-packages
 .NOTPARALLEL:
 .SECONDARY:
 
@@ -48,6 +48,9 @@ test-all: $(VENV)/references.installed browser-packages test
 
 docs: build $(VENV)/test.installed
 	$(PYTHON) tests/python/options_page.py
+
+bench-llm: build $(VENV)/llama.installed $(VENV)/bench.installed
+	$(PYTHON) bench/language_models.py $(ARGS)
 
 # For example: make bench ARGS="minilm bert:1x512 --threads 4"
 bench: build $(VENV)/bench.installed

@@ -78,6 +78,9 @@ struct PackedBlocks {
   enum class Format : std::uint8_t { q8_0, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q4_k, q5_k, q6_k, iq4_nl };
   Format format = Format::q8_0;
   Tensor data;  ///< Bytes, as u8.
+
+  /// In either letter case. Throws `OptionError` with the accepted names.
+  FERRULE_API static Format format_named(std::string_view name);
 };
 
 /// The elements are shared with the caller until a compile copies them.

@@ -242,6 +242,10 @@ CompileOptions& CompileOptions::set(std::string_view name, std::string_view text
   return *this;
 }
 
+PackedBlocks::Format PackedBlocks::format_named(std::string_view name) {
+  return Codec<Format>::read(Given("format", name));
+}
+
 std::string CompileOptions::to_json() const {
   Json object;
   for (const Row& row : rows()) object[row.name] = row.value(*values_);

@@ -12,7 +12,8 @@
 #include "tiles.cuh"
 
 constexpr int matvec_threads = 512;
-constexpr int early = 1, hint = 12288;
+// For each warp. Together that is half of the second-level cache.
+constexpr int prefetched_bytes = 12 << 10;
 struct Piece {
   int bytes;
   i64 advance;
@@ -46,7 +47,7 @@ DEVICE void stream(u8* rings, const void* start, int steps, PieceAt piece_at, Pr
   UNROLLED for (int step = 0; step < Stages; ++step) fetch(step, step);
   // What follows the ring waits in the second-level cache.
   const u8* later = next - mine;
-  _Pragma("unroll 1") for (int step = Stages; step < min(steps, Stages + hint / StageBytes); ++step) {
+  _Pragma("unroll 1") for (int step = Stages; step < min(steps, Stages + prefetched_bytes / StageBytes); ++step) {
     if (const int at = threadIdx.x % 32 * 128; at < piece_at(step).bytes) prefetch(later + at);
     later += piece_at(step).advance;
   }
@@ -73,8 +74,8 @@ DEVICE void read_rows(const P& p, int column, Keep keep) {
     UNROLLED for (int i = 0; i < rounds; ++i) gains[i] =
         load_pack<8>(p.factors(0) + first_of(i), first_of(i) < P::depth);
   }
-  wait_for_previous_kernel(P::is_brief && early);
-  f32 anything = 0;
+  wait_for_previous_kernel(P::is_brief);
+ f32 anything = 0;
   asm volatile("" : "+f"(anything));
   const auto rehearsed = p.compute(0, 0, min(column, P::columns - 1), &anything);
   UNROLLED for (int row = 0; row < P::rows; ++row) {
@@ -104,7 +105,8 @@ DEVICE void read_rows(const P& p, int column, Keep keep) {
       keep(row, first_of(i), values, first_of(i) < P::depth);
     }
   }
-  if (bit_cast<Pack<u8, sizeof rehearsed>>(rehearsed).at[0] == 1) asm volatile("nanosleep.u32 0;");
+  // Any use will do to keep its loads.
+ if (bit_cast<Pack<u8, sizeof rehearsed>>(rehearsed).at[0] == 1) asm volatile("nanosleep.u32 0;");
   __syncthreads();
 }
 
