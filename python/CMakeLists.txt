@@ -14,9 +14,8 @@ execute_process(
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  native/custom_ops.cpp native/dlpack.cpp native/graph.cpp native/llm.cpp native/model.cpp native/module.cpp native/nn.cpp native/numpy.cpp native/ops.cpp
-  native/reflection.cpp native/strided.cpp)
+file(GLOB native_sources CONFIGURE_DEPENDS native/*.cpp)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${native_sources})
 target_link_libraries(_native PRIVATE ferrule::ferrule Python::NumPy)
 
 # The build folder holds a whole package. Its sources are relative links, so that an edit needs no rebuild

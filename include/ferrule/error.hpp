@@ -30,8 +30,14 @@ class FERRULE_API InputError : public Error {
   using Error::Error;
 };
 
-/// An artifact or its constants file cannot be written or read.
+/// An artifact, its constants file or a checkpoint cannot be written or read.
 class FERRULE_API ArtifactError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// Training cannot go on: the loss is not finite, or the processes of a job are out of step.
+class FERRULE_API TrainingError : public Error {
  public:
   using Error::Error;
 };

@@ -12,4 +12,6 @@
 #include "ferrule/reflection.hpp"
 #include "ferrule/report.hpp"
 #include "ferrule/tensor.hpp"
+#include "ferrule/train.hpp"
+#include "ferrule/transforms.hpp"
 #include "ferrule/verify.hpp"

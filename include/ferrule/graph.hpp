@@ -69,6 +69,8 @@ class FERRULE_API Graph {
   explicit Graph(const std::string& name = "graph");
 
   Value input(const std::string& name, const std::vector<Dim>& shape, DType dtype = DType::f32);
+  /// The input or param that was declared with this name.
+  Value find(const std::string& name) const;
   /// A weight of fixed shape that `Model::set_param` gives its value, before the first run and at any time after.
   Value param(const std::string& name, const std::vector<Dim>& shape, DType dtype = DType::f32);
   /// The same, starting as a copy of `initial`.
@@ -94,6 +96,9 @@ class FERRULE_API Graph {
   /// A tensor that is defined element by element: `body` is given an i64 index for each axis, and reads with
   /// `element_at`. It runs as a kernel of its own, unless `raise_kernels` is set.
   Value kernel(const std::vector<Dim>& shape, const std::function<Value(const std::vector<Value>&)>& body);
+  /// Inside a kernel's body: the sum of `term(k)` for k from 0 to `count`. `raise_kernels` makes a sum of products a
+  /// matrix product.
+  Value sum_over(Dim count, const std::function<Value(const Value&)>& term);
   /// Groups the nodes that `build` adds under a label, which starts their names in reports and errors.
   Value block(const std::string& label, const std::string& kind, const std::function<Value()>& build);
   /// Adds a graph with the same inputs, outputs and states, but more fixed sizes. It is compiled too, shares equal

@@ -15,6 +15,9 @@ FERRULE_API Value rms_norm(const Value& x, const std::string& name, double epsil
 FERRULE_API Value conv(const Value& x, const std::string& name, std::int64_t outputs,
                        const std::vector<std::int64_t>& kernel, const ConvOptions& options = {}, bool has_bias = true);
 
+/// Also declares `name.running_mean` and `name.running_var`.
+FERRULE_API Value batch_norm(const Value& x, const std::string& name, double epsilon = 1e-5, double momentum = 0.1);
+
 struct RopeOptions {
   double base = 10000;
   std::int64_t rotated = 0;      ///< How many leading channels turn. 0 means all.

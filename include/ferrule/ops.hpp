@@ -143,6 +143,28 @@ struct ConvOptions {
 /// `x` is [batch, channels, positions...], and `weights` are [outputs, channels / groups, kernel...].
 FERRULE_API Value conv(const Value& x, const Value& weights, const ConvOptions& options = {});
 
+struct PoolOptions {
+  std::vector<std::int64_t> strides;  ///< By default the kernel's own sizes.
+  std::vector<std::int64_t> padding;  ///< On both sides. An average counts it as zeros.
+};
+/// `x` is [batch, channels, positions...].
+FERRULE_API Value max_pool(const Value& x, const std::vector<std::int64_t>& kernel, const PoolOptions& options = {});
+FERRULE_API Value average_pool(const Value& x, const std::vector<std::int64_t>& kernel, const PoolOptions& options = {});
+
+// Training.
+/// In a trainer's steps, zeroes this share of the elements and scales the others up. Anywhere else it is `x`.
+FERRULE_API Value dropout(const Value& x, double ratio);
+struct BatchNormWeights {
+  Value gain, bias, mean, variance;
+};
+/// Normalises axis 1 by `mean` and `variance`. Where those are params, a trainer's steps use the batch's own instead, and
+/// move the params towards them by the share `momentum`.
+FERRULE_API Value batch_norm(const Value& x, const BatchNormWeights& weights, double epsilon = 1e-5, double momentum = 0.1);
+/// The loss of each row of `logits` [..., classes]. A label out of range fails the run.
+FERRULE_API Value cross_entropy(const Value& logits, const Value& labels);
+/// `x`, with no gradient.
+FERRULE_API Value stop_gradient(const Value& x);
+
 struct AttentionOptions {
   std::optional<Value> mask;    ///< Booleans that keep keys, or floats to add. It broadcasts to the scores.
   bool causal = false;          ///< The last query sees every key, and each earlier one sees one fewer.

@@ -1,14 +1,14 @@
 """Compiles machine-learning models to native code for the CPU and the GPU, and runs them."""
 
-from ferrule import llm, nn, ops, ort
+from ferrule import llm, nn, ops, optim, ort
 from ferrule._compiler import _inspect as _inspect
 from ferrule._compiler import _interpret as _interpret
 from ferrule._compiler import cache_stats, clear_cache, compile, load, verify
 from ferrule._custom_ops import register_op, unregister_op
 from ferrule._dlpack import CudaArray
-from ferrule._errors import ArtifactError, DeviceError, Error, InputError, ModelError, OptionError
+from ferrule._errors import ArtifactError, DeviceError, Error, InputError, ModelError, OptionError, TrainingError
 from ferrule._model import Model, Session
-from ferrule._native import Dim, Graph, Value
+from ferrule._native import Dim, Graph, Job, Value
 from ferrule._options import CompileOptions
 from ferrule._records import (
     Binding,
@@ -33,6 +33,8 @@ from ferrule._records import (
     Verification,
 )
 from ferrule._reflection import manifest_difference, probe_specialization, reflect, reflect_component, run_passes
+from ferrule._trainer import Trainer
+from ferrule._transforms import grad, jvp, vmap
 
 __all__ = [
     "ArtifactError",
@@ -52,6 +54,7 @@ __all__ = [
     "Graph",
     "HirReflection",
     "InputError",
+    "Job",
     "KernelInfo",
     "KernelProfile",
     "LaunchInfo",
@@ -66,16 +69,21 @@ __all__ = [
     "Report",
     "Session",
     "TensorInfo",
+    "Trainer",
+    "TrainingError",
     "Value",
     "Verification",
     "cache_stats",
     "clear_cache",
     "compile",
+    "grad",
+    "jvp",
     "llm",
     "load",
     "manifest_difference",
     "nn",
     "ops",
+    "optim",
     "ort",
     "probe_specialization",
     "reflect",
@@ -84,4 +92,5 @@ __all__ = [
     "run_passes",
     "unregister_op",
     "verify",
+    "vmap",
 ]

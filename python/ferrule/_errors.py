@@ -31,7 +31,13 @@ class DeviceError(Error):
     __module__ = "ferrule"
 
 
+class TrainingError(Error):
+    """Training cannot go on: the loss is not finite, or the processes of a job are out of step."""
+
+    __module__ = "ferrule"
+
+
 class ArtifactError(Error):
-    """An artifact or its constants file cannot be written or read."""
+    """An artifact, its constants file or a checkpoint cannot be written or read."""
 
     __module__ = "ferrule"

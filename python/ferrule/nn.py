@@ -17,6 +17,7 @@ __all__ = [
     "Decoder",
     "Rope",
     "attention",
+    "batch_norm",
     "conv",
     "embedding",
     "gated_delta_net",
@@ -79,6 +80,11 @@ def layer_norm(x: Value, name: str, epsilon: float = 1e-5) -> Value:
 
 def rms_norm(x: Value, name: str, epsilon: float = 1e-5) -> Value:
     return _native.nn.rms_norm(x, name, epsilon)
+
+
+def batch_norm(x: Value, name: str, epsilon: float = 1e-5, momentum: float = 0.1) -> Value:
+    """Also declares `name.running_mean` and `name.running_var`, which a trainer updates."""
+    return _native.nn.batch_norm(x, name, epsilon, momentum)
 
 
 def conv(

@@ -19,6 +19,8 @@ void bind_model(nb::module_& module);
 void bind_nn(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_reflection(nb::module_& module);
+void bind_training(nb::module_& module);
+void bind_transforms(nb::module_& module);
 
 Source to_source(nb::handle source);
 

@@ -207,6 +207,13 @@ void bind_graph(nb::module_& module) {
            "A weight that `Model.set_param` can change: either a shape, or a NumPy array to start as.")
       .def("kernel", kernel, "shape"_a, "body"_a,
            "The tensor whose elements are `body(i, j, ...)`, which reads with `ops.element_at`.")
+      .def(
+          "sum_over",
+          [](Graph& self, Dim count, const nb::callable& term) {
+            return self.sum_over(count, [&](const Value& k) { return one_value(term(Value(k)), "a sum's term"); });
+          },
+          "count"_a, "term"_a, "Inside a kernel's body: the sum of `term(k)` for k from 0 to `count`.")
+      .def("find", &Graph::find, "name"_a, "The input or param that was declared with this name.")
       .def("block", block, "label"_a, "kind"_a, "build"_a,
            "Groups the nodes that `build()` adds under a label, which starts their names in reports and errors.")
       .def("weights", weights, "blocks"_a, "shape"_a, "format"_a, nb::kw_only(), "rounds_activations"_a = false,

@@ -1,5 +1,5 @@
 // Compiling and running.
-#include "ferrule/model.hpp"
+#include "model.hpp"
 
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
@@ -18,20 +18,6 @@ namespace ferrule::python {
 namespace {
 
 using namespace nb::literals;
-
-Tensor to_tensor(nb::handle name, nb::handle array, Stream& stream) {
-  try {
-    return is_numpy(array) ? from_numpy(array) : from_dlpack(name, array, stream);
-  } catch (const InputError& error) {
-    throw InputError("input '" + text_of(name) + "': " + error.what());
-  }
-}
-
-Feeds to_feeds(const nb::dict& arrays, Stream& stream) {
-  Feeds feeds;
-  for (const auto& [name, array] : arrays) feeds[text_of(name)] = to_tensor(name, array, stream);
-  return feeds;
-}
 
 std::vector<nb::str> names_of(const std::vector<TensorInfo>& tensors) {
   std::vector<nb::str> names;
@@ -122,13 +108,10 @@ void set_param(const Model& model, const std::string& name, nb::handle array) {
   without_gil([&] { model.set_param(name, value); });
 }
 
-nb::tuple profile_records(const Model& model, const nb::dict& arrays) {
+nb::tuple profile_model(const Model& model, const nb::dict& arrays) {
   Stream stream = 0;  // The library profiles on the default stream.
   const Feeds feeds = to_feeds(arrays, stream);
-  return tuple_of(without_gil([&] { return model.profile(feeds); }), [](const KernelProfile& row) {
-    return record("KernelProfile", kernel_record(row.kernel), row.seconds, row.flops, row.bytes,
-                  row.peak_flops_per_second, row.peak_bytes_per_second, row.share_of_limit());
-  });
+  return profile_records(without_gil([&] { return model.profile(feeds); }));
 }
 
 nb::tuple interpret_arrays(nb::handle model, const nb::dict& arrays) {
@@ -151,6 +134,29 @@ nb::object verification_record(nb::handle model, const nb::dict& arrays, const C
 }
 
 }  // namespace
+
+Tensor to_tensor(nb::handle name, nb::handle array, Stream& stream) {
+  try {
+    return is_numpy(array) ? from_numpy(array) : from_dlpack(name, array, stream);
+  } catch (const InputError& error) {
+    throw InputError("input '" + text_of(name) + "': " + error.what());
+  }
+}
+
+Feeds to_feeds(const nb::dict& arrays, Stream& stream) {
+  Feeds feeds;
+  for (const auto& [name, array] : arrays) feeds[text_of(name)] = to_tensor(name, array, stream);
+  return feeds;
+}
+
+nb::tuple profile_records(const std::vector<KernelProfile>& profile) {
+  return tuple_of(profile, [](const KernelProfile& row) {
+    return record("KernelProfile", kernel_record(row.kernel), row.seconds, row.flops, row.bytes,
+                  row.peak_flops_per_second, row.peak_bytes_per_second, row.share_of_limit());
+  });
+}
+
+nb::tuple tensor_records(const std::vector<TensorInfo>& infos) { return tuple_of(infos, tensor_record); }
 
 Source to_source(nb::handle source) {
   if (nb::isinstance<Graph>(source)) return nb::cast<Graph>(source);
@@ -175,7 +181,7 @@ void bind_model(nb::module_& module) {
            [](const Model& self, const std::filesystem::path& path, const std::filesystem::path& constants_dir) {
              without_gil([&] { self.save(path, {constants_dir}); });
            })
-      .def("profile", profile_records);
+      .def("profile", profile_model);
 
   nb::enum_<Level>(module, "Level")
       .value("hir", Level::hir)

@@ -27,6 +27,8 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
     set_error("DeviceError", error);
   } catch (const ArtifactError& error) {
     set_error("ArtifactError", error);
+  } catch (const TrainingError& error) {
+    set_error("TrainingError", error);
   } catch (const Error& error) {
     set_error("Error", error);
   }
@@ -93,5 +95,7 @@ NB_MODULE(_native, module) {
   bind_model(module);
   bind_reflection(module);
   bind_llm(module);
+  bind_transforms(module);
+  bind_training(module);
   bind_custom_ops(module);
 }

@@ -43,6 +43,7 @@ void bind_nn(nb::module_& module) {
   module.def("embedding", nn::embedding);
   module.def("layer_norm", nn::layer_norm);
   module.def("rms_norm", nn::rms_norm);
+  module.def("batch_norm", nn::batch_norm);
   module.def("conv",
              [](const Value& x, const std::string& name, std::int64_t outputs, const Axes& kernel, const Axes& strides,
                 const Axes& padding, const Axes& dilations, std::int64_t groups, bool has_bias) {

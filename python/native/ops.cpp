@@ -115,6 +115,30 @@ void bind_layers(nb::module_& module) {
       "A `window` is causal, and counts the query's own key. `key_padding` is bool[batch, keys], and keeps keys.");
 }
 
+void bind_pools(nb::module_& module) {
+  for (const auto& [name, pool] : {std::pair("max_pool", &max_pool), std::pair("average_pool", &average_pool)}) {
+    module.def(
+        name,
+        [function = pool](const Value& x, const Axes& kernel, const Axes& strides, const Axes& padding) {
+          return function(x, kernel, {strides, padding});
+        },
+        "x"_a, "kernel"_a, nb::kw_only(), "strides"_a = Axes(), "padding"_a = Axes(),
+        "`x` is [batch, channels, positions...]. The strides are by default the kernel's sizes.");
+  }
+}
+
+void bind_training_ops(nb::module_& module) {
+  module.def("dropout", dropout, "x"_a, "ratio"_a, "Active only in a trainer's steps.");
+  module.def(
+      "batch_norm",
+      [](const Value& x, const Value& gain, const Value& bias, const Value& mean, const Value& variance, double epsilon,
+         double momentum) { return batch_norm(x, {gain, bias, mean, variance}, epsilon, momentum); },
+      "x"_a, "gain"_a, "bias"_a, "mean"_a, "variance"_a, "epsilon"_a = 1e-5, "momentum"_a = 0.1,
+      "Over axis 1. Where `mean` and `variance` are params, a trainer's steps use the batch's own and update them.");
+  module.def("cross_entropy", cross_entropy, "logits"_a, "labels"_a, "The loss of each row of `logits` [..., classes].");
+  module.def("stop_gradient", stop_gradient, "x"_a);
+}
+
 }  // namespace
 
 void bind_ops(nb::module_& module) {
@@ -122,6 +146,8 @@ void bind_ops(nb::module_& module) {
   bind_movement(module);
   bind_reductions(module);
   bind_layers(module);
+  bind_pools(module);
+  bind_training_ops(module);
 }
 
 }  // namespace ferrule::python

@@ -16,6 +16,8 @@ struct GraphState {
   std::string scope;
   std::vector<ir::Graph> special_cases;
   std::string notes;
+  /// How many indices the index-style kernel that is being built has so far.
+  std::optional<int> kernel_rank;
 
   ir::Builder& current() { return bodies.empty() ? builder : *bodies.back(); }
 };

@@ -45,6 +45,10 @@ CompiledModel::CompiledModel(const Source& source, const CompileOptions& given, 
   report.compile_seconds = std::chrono::duration<double>(Clock::now() - start).count();
 }
 
+CompiledModel::CompiledModel(const ir::Graph& graph, const CompileOptions& given) : options(given) {
+  report = only_.emplace(graph, options).report;
+}
+
 CompiledModel::CompiledModel(const std::filesystem::path& path, const CompileOptions& given, const Storage& storage)
     : options(given) {
   const auto start = Clock::now();

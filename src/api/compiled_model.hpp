@@ -12,6 +12,8 @@ class SessionState : public artifact::SessionState {};
 class CompiledModel {
  public:
   CompiledModel(const Source& source, const CompileOptions& options, const Progress& progress = {});
+  /// For a graph that has been imported with these options.
+  CompiledModel(const ir::Graph& graph, const CompileOptions& options);
   /// Loads an artifact.
   CompiledModel(const std::filesystem::path& path, const CompileOptions& options, const Storage& storage);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "api/operation.hpp"
+#include "base/spelling.hpp"
 #include "ops/blocks.hpp"
 #include "ops/ops.hpp"
 #include "ops/params.hpp"
@@ -72,6 +73,14 @@ Graph::Graph(const std::string& name) : state_(std::make_shared<detail::GraphSta
 Value Graph::input(const std::string& name, const std::vector<Dim>& shape, DType dtype) {
   return Operation("input", state_)
       .build([&](ir::Builder& b) { return ir::input(b, checked_name(name), {dtype, expressions_of(shape)}); }, true);
+}
+
+Value Graph::find(const std::string& name) const {
+  Names known;
+  for (const ir::Value input : state_->builder.graph().inputs) {
+    if (known.emplace_back(name_of(input)) == name) return Access::value(state_, input);
+  }
+  fail("the graph has no input '{}'. {}", name, suggestion(name, known, "inputs"));
 }
 
 Value Graph::state(const std::string& name, const std::vector<Dim>& shape, DType dtype) {

@@ -31,21 +31,11 @@ void Model::save(const std::filesystem::path& path, const Storage& storage) cons
 std::string Model::metadata() const { return model_->metadata(); }
 
 std::vector<KernelProfile> Model::profile(const Feeds& feeds) const {
-  constexpr std::size_t runs = 9;
   const std::vector<Tensor> inputs = detail::in_order(feeds, manifest().inputs);
-  std::vector<std::vector<KernelProfile>> profiles(runs);
-  for (auto& profile : profiles) {
+  return detail::median_profile([&](std::vector<KernelProfile>& profile) {
     detail::SessionState fresh;
     model_->run(model_->spared(inputs), fresh, {.profile = &profile});
-  }
-  std::vector<KernelProfile> medians = profiles.front();
-  for (std::size_t kernel = 0; kernel < medians.size(); ++kernel) {
-    std::vector<double> times;
-    for (const auto& profile : profiles) times.push_back(profile.at(kernel).seconds);
-    std::ranges::sort(times);
-    medians[kernel].seconds = times[runs / 2];
-  }
-  return medians;
+  });
 }
 
 Model load(const std::filesystem::path& path, const CompileOptions& options, const Storage& storage) {

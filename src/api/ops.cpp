@@ -290,6 +290,31 @@ Value conv(const Value& x, const Value& weights, const ConvOptions& options) {
   });
 }
 
+namespace {
+Value pool(const char* name, bool takes_max, const Value& x, const Axes& kernel, const PoolOptions& options) {
+  const Operation operation(name, x);
+  return operation.build([&](ir::Builder& b) {
+    const ir::Value image = operation.node(x);
+    if (image->rank() != std::ssize(kernel) + 2 || kernel.empty())
+      fail("a kernel of {} cannot slide over {}", kernel, to_string(image->type));
+    const ir::Window window = window_of({options.strides.empty() ? kernel : options.strides, options.padding}, image->rank() - 2);
+    const double fill = takes_max ? to_double(lowest_of(image->dtype()), image->dtype()) : 0;
+    const ir::Value windows = ir::windows(b, image, ir::Shape(kernel.begin(), kernel.end()), window, fill);
+    Ints taps;
+    for (int axis = image->rank(); axis < windows->rank(); ++axis) taps.push_back(axis);
+    return takes_max ? ir::reduce(b, Scalar::max, windows, taps) : ir::mean(b, windows, taps);
+  });
+}
+}  // namespace
+
+Value max_pool(const Value& x, const Axes& kernel, const PoolOptions& options) {
+  return pool("max_pool", true, x, kernel, options);
+}
+
+Value average_pool(const Value& x, const Axes& kernel, const PoolOptions& options) {
+  return pool("average_pool", false, x, kernel, options);
+}
+
 Value attention(const Value& q, const Value& k, const Value& v, const AttentionOptions& options) {
   const Operation operation("attention", q);
   return operation.build([&](ir::Builder& b) {

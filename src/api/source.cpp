@@ -64,6 +64,13 @@ sym::Substitution sizes_from(const DimBinding& binding) {
 
 }  // namespace
 
+ir::Graph raised_first(const ir::Graph& graph, const CompileOptions& options) {
+  if (!options.raise_first()) return graph;
+  if (options.raise_kernels().names.empty()) fail<OptionError>("option 'raise_first' needs raise_kernels");
+  const ir::Graph nested = with_subgraphs(graph, [&](const ir::Graph& inner) { return raised_first(inner, options); });
+  return passes::raise_kernels(nested, options.raise_kernels().names);
+}
+
 std::vector<TensorInfo> infos_of(const std::vector<ir::Port>& ports) {
   std::vector<TensorInfo> infos;
   for (const auto& [name, type] : ports) infos.push_back({name, type.dtype, Access::dims(type.shape)});
@@ -123,7 +130,8 @@ LoadedSource::LoadedSource(const Source& source, const CompileOptions& options) 
         graph_ = ir::with_indices_in_range(*graph_);
       } else {
         const auto folder = path ? std::optional(std::filesystem::absolute(*path).parent_path()) : std::nullopt;
-        proto_ = mlir::looks_like_mlir(text) ? mlir::parse_module(text, folder) : onnx::parse_model(bytes, folder);
+        is_mlir_ = mlir::looks_like_mlir(text);
+        proto_ = is_mlir_ ? mlir::parse_module(text, folder) : onnx::parse_model(bytes, folder);
       }
     });
   }
@@ -152,7 +160,7 @@ std::variant<ir::Graph, onnx::Undecided> LoadedSource::import(const onnx::Undeci
       *graph = passes::bind_params(*graph, options_);
       // The ONNX importer unrolls as it goes, since sizes may depend on the iteration.
       if (graph_) *graph = passes::unroll_loops(*graph, options.unroll_limit);
-      *graph = passes::quantize_products(*graph, options_.scaled_quant());
+      *graph = passes::quantize_products(*graph, options_.scaled_quant(), keeps_gradients);
     } else if (const auto& needs = std::get<onnx::Undecided>(imported); !options.params.empty()) {
       for (const std::string& name : needs.inputs) {
         if (options.params.contains(name))

@@ -23,20 +23,30 @@ class LoadedSource {
 
   const std::vector<ir::Port>& inputs() const { return inputs_; }
   Manifest manifest(const std::variant<ir::Graph, onnx::Undecided>& imported) const;
+  /// Of an ONNX or MLIR model: see `onnx::weights_of`.
+  Names weight_names() const { return proto_ ? weights_of(*proto_) : Names{}; }
+  /// Null unless the source is an ONNX file.
+  const onnx::ModelProto* onnx_file() const { return proto_ && !is_mlir_ ? &*proto_ : nullptr; }
   /// Copies bytes that the caller only lent.
   void outlive_call();
 
   onnx::ImportOptions import_options;
+  /// Lets gradients pass straight through `scaled_quant`.
+  bool keeps_gradients = false;
   std::string notes;
 
  private:
   CompileOptions options_;
   std::string prefix_;  ///< For errors.
   std::optional<onnx::ModelProto> proto_;
+  bool is_mlir_ = false;
   std::optional<ir::Graph> graph_;
   std::vector<ir::Graph> special_cases_;
   std::vector<ir::Port> inputs_;
 };
+
+/// What `raise_first` asks for, ahead of a transform.
+ir::Graph raised_first(const ir::Graph& graph, const CompileOptions& options);
 
 std::vector<TensorInfo> infos_of(const std::vector<ir::Port>& ports);
 

@@ -90,4 +90,18 @@ std::vector<runtime::Plan> Variant::plans_to_save() const {
   return plans;
 }
 
+std::vector<KernelProfile> median_profile(const std::function<void(std::vector<KernelProfile>&)>& run) {
+  constexpr std::size_t runs = 9;
+  std::vector<std::vector<KernelProfile>> profiles(runs);
+  std::ranges::for_each(profiles, run);
+  std::vector<KernelProfile> medians = profiles.front();
+  for (std::size_t kernel = 0; kernel < medians.size(); ++kernel) {
+    std::vector<double> times;
+    for (const auto& profile : profiles) times.push_back(profile.at(kernel).seconds);
+    std::ranges::sort(times);
+    medians[kernel].seconds = times[runs / 2];
+  }
+  return medians;
+}
+
 }  // namespace ferrule::detail

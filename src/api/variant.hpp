@@ -36,4 +36,7 @@ class Variant {
   std::string obstacle_;
 };
 
+/// For each kernel, the median of a few runs.
+std::vector<KernelProfile> median_profile(const std::function<void(std::vector<KernelProfile>&)>& run);
+
 }  // namespace ferrule::detail

@@ -69,9 +69,9 @@ std::vector<Compiler::Pass> Compiler::model_passes() {
 std::vector<Compiler::Pass> Compiler::stretch_passes() {
   using enum Pass::Role;
   using ir::Graph, ir::op::linear, ir::op::pack, ir::op::winograd;
-  const auto raise = [this](const Graph& g) { return passes::raise_kernels(g, options_.raise_kernels().names); };
+  const Names& raised = options_.raise_kernels().names;
   return {
-      {"raise_first", lowering, [=, this](const Graph& g) { return options_.raise_first() ? raise(g) : g; }},
+      {"raise_first", lowering, [&](const Graph& g) { return options_.raise_first() ? passes::raise_kernels(g, raised) : g; }},
       // Graph text may hold a `winograd` or a `linear` that was made for another back end.
       {"expand_foreign", lowering,
        [](const Graph& g) { return has(g, winograd) || has(g, linear) ? decompose(g) : g; }},
@@ -84,6 +84,8 @@ std::vector<Compiler::Pass> Compiler::stretch_passes() {
        [this](const Graph& g) { return traits_.has_winograd ? passes::use_winograd(g) : g; }},
       {"decompose", lowering,
        [](const Graph& g) { return decompose(g, {&winograd, &linear, &pack, &ir::op::softmax}); }},
+      {"expand_attention", lowering,
+       [this](const Graph& g) { return passes::expand_attention(g, [this](const ir::Node& node) { return stays_fused(node); }); }},
       {"unfold_constants", lowering,
        [this](const Graph& g) { return options_.constant_folding() ? g : passes::unfold_constants(g); }},
       {"simplify", cleanup, passes::simplify},
@@ -97,7 +99,7 @@ std::vector<Compiler::Pass> Compiler::stretch_passes() {
       {"split_reductions", optimization, passes::split_long_reductions},
       {"merge_siblings", optimization,
        [this](const Graph& g) { return settings_.merges_siblings(g) ? passes::merge_siblings(g) : g; }},
-      {"raise_kernels", lowering, raise},
+      {"raise_kernels", lowering, [&](const Graph& g) { return passes::raise_kernels(g, raised, &missed_); }},
       {"propagate_views", optimization,
        [this](const Graph& g) {
          return passes::propagate_views(g, options_.transpose_propagate(), options_.reshape_propagate());
@@ -256,6 +258,22 @@ ir::Graph Compiler::run_passes(ir::Graph graph, const Names& names) {
   settings_.meet(graph);
   for (const std::string& name : names) graph = pass_named("the list", lower_case(name)).run(graph);
   return graph;
+}
+
+/// For attention that a graph brings fused, as a gradient does.
+bool Compiler::stays_fused(const ir::Node& attend) const {
+  const DType type = traits_.type_of(attend, true);
+  const ir::Values scores = passes::scores_under(attend.input(0));
+  const bool is_plain = weighing_of(attend) == ir::Weighing::softmax;
+  const bool has_form = is_plain ? scores.size() == 1
+                                 : scores.size() <= 2 && traits_.fuses_attention_gradient &&
+                                       traits_.fuses_attention_gradient(traits_.activation_storage(type));
+  return has_form && settings_.option_against_attention().empty() && std::ranges::all_of(scores, [&](ir::Value product) {
+    const auto key_width = product->input(0)->extent(-1).constant();
+    const auto value_width = attend.extent(-1).constant();
+    return key_width && value_width && !product->is_static() && traits_.type_of(*product, true) == type &&
+           traits_.fuses_attention(type, *key_width, *value_width);
+  });
 }
 
 /// Also finds the attention that stays unfused, to report it.

@@ -50,6 +50,7 @@ class Compiler {
   /// The pass with this name, which `option` gave.
   Pass pass_named(std::string_view option, const std::string& name, const Names& presets = {});
   ir::Graph run(ir::Graph graph, const std::vector<Pass>& passes);
+  bool stays_fused(const ir::Node& attend) const;
   ir::Graph fuse_attention(const ir::Graph& graph);
 
   /// Calls `finish` for each stretch once it is lowered.

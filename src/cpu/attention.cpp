@@ -6,6 +6,8 @@
 //
 // In bf16, a word holds two neighbours along the depth. The second product runs along the keys, so each head's values
 // are first transposed in scratch memory, where they stay for the next task, as do its keys.
+//
+// Gradients use the same loops, in f32. They may have a second product of queries and keys, and skip the softmax.
 #include <algorithm>
 #include <limits>
 
@@ -55,6 +57,7 @@ class AttentionSchedule {
         value_width_(static_cast<int>(*kernel.extents[2].constant())),
         element_(kernel.buffers[kernel.streams[0].buffer]),
         key_words_(static_cast<int>(*kernel.extents[4].constant()) / elements_per_word(element_)),
+        second_words_(kernel.axes() > 5 ? static_cast<int>(*kernel.extents[5].constant()) : 0),
         plain_(lir::vectorize(kernel, std::nullopt, 1)),
         by_query_(lir::vectorize(kernel, 1, block_)),
         by_column_(lir::vectorize(kernel, 2, lanes_)),
@@ -67,6 +70,7 @@ class AttentionSchedule {
     const int result_rows = (value_width_ + block_ - 1) / block_ * block_;
     const Expr value_stride = MatrixUnit::row_stride(sym::floor_div(padded_keys, 2));
     const Expr square_bytes = (padded_keys + tile_rows_ + round_up(key_words_) + result_rows) * (block_ * 4);
+    const Expr second_bytes = second_words_ > 0 ? (padded_keys + tile_rows_ + round_up(second_words_)) * (block_ * 4) : 0;
     const Expr key_bytes = padded_keys * (round_up(key_words_) * 4);
     const Variable packed_head = f_.variable(-1);
 
@@ -80,11 +84,17 @@ class AttentionSchedule {
       queries_ = f_.scratch;
       results_ = row_of(queries_, round_up(key_words_));
       scores_ = row_of(results_, result_rows);
-      gather_queries();
+      gather_queries(0, key_words_, queries_);
       if (!is_narrow) {
-        multiply_rows([&](const Operand& key) { return stream_row(1, key); }, keys_, queries_, key_words_, key_words_,
-                      scores_);
-        return finish(multiply_by_values(compute_logits(position[1])));
+        multiply_keys(1, key_words_, queries_, scores_);
+        if (second_words_ > 0) {
+          const Operand second_queries = f_.address(f_.scratch, i8, sizes.index(square_bytes));
+          second_scores_ = row_of(second_queries, round_up(second_words_));
+          gather_queries(3, second_words_, second_queries);
+          multiply_keys(4, second_words_, second_queries, second_scores_);
+        }
+        const Operand peak = compute_logits(position[1]);
+        return finish(kernel_.weighing == ir::Weighing::statistics ? keep_statistics(peak) : multiply_by_values(peak));
       }
 
       const Operand pairs = sizes.index(sym::floor_div(padded_keys, 2));
@@ -106,8 +116,8 @@ class AttentionSchedule {
     MatrixUnit::multiplies(element_, f_.target) ? MatrixUnit::use(f_, run_tasks) : run_tasks();
     return {.llvm_ir = f_.text(),
             .tasks = sym::product(task_extents),
-            .cycles_per_task = (kernel_.extents[3] + 8) * (key_words_ + value_width_ + 16),
-            .scratch_bytes = square_bytes + (is_narrow ? key_bytes + value_stride * result_rows : 0),
+            .cycles_per_task = (kernel_.extents[3] + 8) * (key_words_ + second_words_ + value_width_ + 16),
+            .scratch_bytes = square_bytes + (is_narrow ? key_bytes + value_stride * result_rows : second_bytes),
             .tasks_that_share = is_narrow ? task_extents[1] : 1};
   }
 
@@ -139,22 +149,22 @@ class AttentionSchedule {
   Operand stream_row(int stream, const Operand& row) {
     return BodyEmitter(f_, plain_, 1)
         .with(kernel_.coordinate(0), head_)
-        .with(kernel_.coordinate(stream == 0 ? 1 : 3), row)
-        .with(kernel_.coordinate(stream == 2 ? 2 : 4), 0)
+        .with(kernel_.coordinate(stream % 3 == 0 ? 1 : 3), row)
+        .with(kernel_.coordinate(stream == 2 ? 2 : 4 + stream / 3), 0)
         .address(kernel_.streams[stream]);
   }
 
-  void gather_queries() {
+  void gather_queries(int stream, int words, const Operand& into) {
     f_.loop(0, block_, lanes_, [&](const Operand& first) {
       Operands starts;
       for (int i = 0; i < lanes_; ++i)
-        starts.push_back(stream_row(0, f_.add(first_query_, f_.min(f_.add(first, i), f_.sub(query_count_, 1)))));
-      f_.loop(0, key_words_, lanes_, [&](const Operand& column) {
+        starts.push_back(stream_row(stream, f_.add(first_query_, f_.min(f_.add(first, i), f_.sub(query_count_, 1)))));
+      f_.loop(0, words, lanes_, [&](const Operand& column) {
         Operands square;
-        for (const Operand& start : starts) square.push_back(load_within(f32, start, column, key_words_));
+        for (const Operand& start : starts) square.push_back(load_within(f32, start, column, words));
         square = transposed(f_, square);
         for (int i = 0; i < lanes_; ++i)
-          f_.store(square[i], f_.address(row_of(queries_, f_.add(column, i)), f32, first));
+          f_.store(square[i], f_.address(row_of(into, f_.add(column, i)), f32, first));
       });
     });
   }
@@ -176,6 +186,10 @@ class AttentionSchedule {
       });
       tile.store(row_of(sums, first));
     });
+  }
+
+  void multiply_keys(int stream, int words, const Operand& queries, const Operand& sums) {
+    multiply_rows([&](const Operand& key) { return stream_row(stream, key); }, keys_, queries, words, words, sums);
   }
 
   Operand packed_row(const Packed& packed, const Operand& row) {
@@ -259,7 +273,10 @@ class AttentionSchedule {
                    [&](BodyEmitter& group, const Operand&) {
                      f_.loop(0, keys_, 1, [&](const Operand& key) {
                        BodyEmitter emitter = group.with(kernel_.coordinate(3), key);
-                       emitter.set(kernel_.find(Instruction::Kind::score), f_.load(peak.type, row_of(scores_, key)));
+                       for (int id = 0; id < std::ssize(kernel_.body); ++id) {
+                         if (kernel_.body[id].kind != Instruction::Kind::score) continue;
+                         emitter.set(id, f_.load(peak.type, row_of(kernel_.body[id].site == 0 ? scores_ : second_scores_, key)));
+                       }
                        const Operand logit = emitter.value(kernel_.logit());
                        f_.store(logit, row_of(scores_, key));
                        f_.set(peak, f_.select(f_.compare("fcmp ogt", logit, f_.get(peak)), logit, f_.get(peak)));
@@ -268,17 +285,31 @@ class AttentionSchedule {
     return f_.get(peak);
   }
 
-  /// Leaves the unnormalised result in scratch memory, and gives the sum of each query's weights.
-  Operand multiply_by_values(const Operand& peak) {
+  /// Replaces logits by their weights, and adds those to `total`.
+  void exponentiate(const Operand& first_key, const Operand& limit, const Operand& peak, const Variable& total) {
+    f_.loop(first_key, limit, 1, [&](const Operand& key) {
+      const Operand weight = exponential(f_, f_.binary("fsub", f_.load(peak.type, row_of(scores_, key)), peak));
+      f_.store(weight, row_of(scores_, key));
+      f_.set(total, f_.binary("fadd", f_.get(total), weight));
+    });
+  }
+
+  /// This and the next leave the result in scratch memory, and give what to divide it by.
+  Operand keep_statistics(const Operand& peak) {
     const Variable total = f_.variable(real(0, peak.type));
+    exponentiate(0, keys_, peak, total);
+    f_.store(peak, row_of(results_, 0));
+    f_.store(f_.get(total), row_of(results_, 1));
+    return real(1, peak.type);
+  }
+
+  Operand multiply_by_values(const Operand& peak) {
+    const bool is_softmax = kernel_.weighing == ir::Weighing::softmax;
+    const Variable total = f_.variable(real(is_softmax ? 0 : 1, peak.type));
     f_.loop(0, value_width_, 1, [&](const Operand& row) { f_.store(real(0, peak.type), row_of(results_, row)); });
     f_.loop(0, keys_, key_block, [&](const Operand& first_key) {
       const Operand limit = f_.min(f_.add(first_key, key_block), keys_);
-      f_.loop(first_key, limit, 1, [&](const Operand& key) {
-        const Operand weight = exponential(f_, f_.binary("fsub", f_.load(peak.type, row_of(scores_, key)), peak));
-        f_.store(weight, row_of(scores_, key));
-        f_.set(total, f_.binary("fadd", f_.get(total), weight));
-      });
+      if (is_softmax) exponentiate(first_key, limit, peak, total);
       const auto multiply = [&](const Operand& first_column, int rows) {
         Tile tile(f_, element_, rows, query_vectors_);
         tile.load(row_of(results_, first_column));
@@ -334,6 +365,7 @@ class AttentionSchedule {
   const int value_width_;
   const DType element_;
   const int key_words_;
+  const int second_words_;
   const lir::Vectorized plain_;
   const lir::Vectorized by_query_;
   const lir::Vectorized by_column_;
@@ -345,6 +377,7 @@ class AttentionSchedule {
   Operand queries_;
   Operand results_;
   Operand scores_;
+  Operand second_scores_;
 };
 
 }  // namespace

@@ -40,6 +40,8 @@ class CpuBackend final : public runtime::Backend {
               return product != DType::f64 && fills_words && std::min(key_width, value_width) > 0 &&
                      std::max(key_width, value_width) <= max_head_width;
             },
+        .fuses_attention_gradient = [](DType stored) { return stored == DType::f32; },
+        .takes_outer_depth = true,
         // Its transforms magnify the rounding of weights, which half precision cannot afford.
         .has_winograd = narrow == DType::f32,
         .block_layout = [target = target_](const BlockFormat& format) { return block_layout_for(format, target); },
@@ -78,7 +80,9 @@ class CpuBackend final : public runtime::Backend {
  private:
   Schedule schedule(const lir::Kernel& kernel) const {
     switch (kernel.kind) {
-      case lir::Kernel::Kind::contract: return (kernel.blocks ? schedule_blocks : schedule_contract)(kernel, target_);
+      case lir::Kernel::Kind::contract:
+        if (kernel.depth_is_outer) return schedule_outer_products(kernel, target_);
+        return (kernel.blocks ? schedule_blocks : schedule_contract)(kernel, target_);
       case lir::Kernel::Kind::attention: return schedule_attention(kernel, target_);
       case lir::Kernel::Kind::winograd: return schedule_winograd(kernel, target_);
       default: return schedule_loops(kernel, target_);

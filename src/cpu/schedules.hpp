@@ -16,6 +16,7 @@ std::optional<Schedule> schedule_interleaved(const lir::Kernel& kernel, const Ta
 std::optional<Schedule> schedule_window(const lir::Kernel& kernel, const Target& target);
 Schedule schedule_winograd(const lir::Kernel& kernel, const Target& target);
 Schedule schedule_contract(const lir::Kernel& kernel, const Target& target);
+Schedule schedule_outer_products(const lir::Kernel& kernel, const Target& target);
 Schedule schedule_blocks(const lir::Kernel& kernel, const Target& target);
 Schedule schedule_attention(const lir::Kernel& kernel, const Target& target);
 

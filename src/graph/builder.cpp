@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <charconv>
 #include <cstring>
 
 namespace ferrule::ir {
@@ -69,6 +70,26 @@ std::vector<bool> live_nodes(const Graph& graph) {
   return is_live;
 }
 
+constexpr std::string_view fresh_prefix = "size#";
+
+/// One more than the number of the last fresh symbol in a graph.
+std::size_t fresh_symbols_in(const Graph& graph) {
+  std::size_t count = 0;
+  for (const Node& node : graph.nodes()) {
+    if (!node.op->is_external) continue;
+    for (const sym::Atom* symbol : symbols_of(node)) {
+      std::uint16_t number = 0;
+      if (!symbol->name.starts_with(fresh_prefix)) continue;
+      std::from_chars(symbol->name.data() + fresh_prefix.size(), symbol->name.data() + symbol->name.size(), number);
+      count = std::max<std::size_t>(count, number + 1);
+    }
+    for (const auto& [name, value] : node.attributes) {
+      if (const auto* inner = std::get_if<Subgraph>(&value)) count = std::max(count, fresh_symbols_in(**inner));
+    }
+  }
+  return count;
+}
+
 Graph rebuild(const Graph& graph, const Rule& rule, const sym::Substitution& replacement = nullptr) {
   Builder builder(graph.name, graph.runs_once);
   for (const Requirement& requirement : graph.requirements) {
@@ -134,7 +155,15 @@ Value Builder::local(Value value) {
 }
 
 Expr Builder::fresh_symbol() {
-  return fresh_symbols_->emplace_back(sym::symbol(fmt::format("size#{}", fresh_symbols_->size())));
+  return fresh_symbols_->emplace_back(sym::symbol(fmt::format("{}{}", fresh_prefix, fresh_symbols_->size())));
+}
+
+void Builder::adopt_sizes_of(const Graph& graph) {
+  for (const auto& [nonnegative, message, source] : graph.requirements) {
+    set_source(source);
+    require(nonnegative, message);
+  }
+  for (const std::size_t count = fresh_symbols_in(graph); fresh_symbols_->size() < count;) fresh_symbol();
 }
 
 Value Builder::add(const Op& op, Values inputs, Attributes attributes) {
@@ -206,6 +235,33 @@ Expr Builder::unify(Expr a, Expr b, const std::string& message) {
   require(b - a, full);
   const auto size = [](Expr e) { return std::pair(sym::complexity(e), e.leaves().size()); };
   return size(b) < size(a) ? b : a;
+}
+
+Values declare_arguments_of(Builder& builder, const Graph& graph) {
+  Values arguments;
+  for (const Value leaf : graph.arguments()) {
+    builder.set_source(leaf->source);
+    arguments.push_back(builder.add(*leaf->op, {}, leaf->attributes));
+    arguments.size() > graph.inputs.size() ? builder.declare_state(arguments.back()) : builder.declare_input(arguments.back());
+  }
+  return arguments;
+}
+
+Values inlined(Builder& builder, const Graph& graph, const Values& arguments, const Rule& rule) {
+  builder.adopt_sizes_of(graph);
+  Values copies(graph.nodes().size());
+  for (std::size_t i = 0; const Value leaf : graph.arguments()) copies[leaf->id] = builder.local(arguments[i++]);
+  for (const Node& node : graph.nodes()) {
+    if (copies[node.id]) continue;
+    Values inputs;
+    for (const Value input : node.inputs) inputs.push_back(copies[input->id]);
+    builder.set_source(node.source);
+    const Value replacement = rule ? rule(builder, node, inputs) : nullptr;
+    copies[node.id] = replacement ? replacement : builder.add(*node.op, inputs, node.attributes);
+  }
+  Values results;
+  for (const Value result : graph.results()) results.push_back(copies[result->id]);
+  return results;
 }
 
 Graph without_dead_nodes(const Graph& graph) {

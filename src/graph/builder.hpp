@@ -28,6 +28,9 @@ class Builder {
   /// Those made so far, by this builder and its relatives.
   const Exprs& fresh_symbols() const { return *fresh_symbols_; }
 
+  /// Before copying a graph's nodes: takes on its requirements, and keeps fresh symbols apart from its own.
+  void adopt_sizes_of(const Graph& graph);
+
   void declare_input(Value input);
   void declare_output(const std::string& name, Value value);
   /// The state keeps its value until `set_next` is called.
@@ -58,9 +61,14 @@ class Builder {
   Graph graph_;
 };
 
+/// Declares the same inputs and states in `builder`, and gives them in the order of `Graph::arguments`.
+Values declare_arguments_of(Builder& builder, const Graph& graph);
+
 /// Gives what takes the place of `old`, whose operands have become `inputs`. Null keeps the node.
 using Rule = std::function<Value(Builder& builder, const Node& old, const Values& inputs)>;
 
+/// Copies a graph's nodes, with `arguments` in place of its own, and gives its results.
+Values inlined(Builder& builder, const Graph& graph, const Values& arguments, const Rule& rule = nullptr);
 /// Rebuilds a graph node by node, in linear time. The result has no dead nodes, unused inputs aside. An input that the
 /// rule replaces by a computed value is an input no more.
 Graph rewrite(const Graph& graph, const Rule& rule);

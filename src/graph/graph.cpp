@@ -4,6 +4,12 @@
 
 namespace ferrule::ir {
 
+Values Graph::arguments() const {
+  Values values = inputs;
+  for (const State& state : states) values.push_back(state.current);
+  return values;
+}
+
 Values Graph::results() const {
   Values values;
   for (const Output& output : outputs) values.push_back(output.value);

@@ -120,6 +120,8 @@ struct Graph {
   std::vector<Requirement> requirements;
 
   const std::deque<Node>& nodes() const { return *storage; }
+  /// The inputs, then the current value of each state.
+  Values arguments() const;
   /// The outputs, then the next value of each state.
   Values results() const;
 };

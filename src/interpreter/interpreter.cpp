@@ -182,6 +182,8 @@ void run_scores(Call& call) { multiply(call, call.operands[0], call.node.rank() 
 
 void run_attend(Call& call) {
   const Tensor& logits = call.operands[0];
+  if (weighing_of(call.node) == Weighing::as_given) return multiply(call, logits, call.node.rank() - 2, false);
+  const bool gives_statistics = weighing_of(call.node) == Weighing::statistics;
   const Tensor weights(DType::f64, logits.shape());
   const Int keys = logits.shape().back();
   for (Int start = 0; start < logits.size(); start += keys) {
@@ -190,10 +192,14 @@ void run_attend(Call& call) {
     const double peak = *std::ranges::max_element(row);
     double total = 0;
     for (double& weight : row) total += weight = std::exp(weight - peak);
+    if (gives_statistics) {
+      call.set(start / keys * 2, {.real = peak});
+      call.set(start / keys * 2 + 1, {.real = total});
+    }
     const bool is_zeroed = std::isnan(total) && call.node.get<Int>("zero_masked_rows") != 0;
     for (double& weight : row) weight = is_zeroed ? 0 : weight / total;
   }
-  multiply(call, weights, call.node.rank() - 2, false);
+  if (!gives_statistics) multiply(call, weights, call.node.rank() - 2, false);
 }
 
 }  // namespace
@@ -216,8 +222,7 @@ Tensor evaluate(const Node& node, std::span<const Tensor> operands, const Sizes&
 
 std::vector<Tensor> interpret(const Graph& source, std::span<const Tensor> inputs) {
   const Graph graph = decompose(without_dead_nodes(source));
-  Values fed = graph.inputs;
-  for (const State& state : graph.states) fed.push_back(state.current);
+  const Values fed = graph.arguments();
   const Sizes sizes(ports_of(fed), inputs, graph.requirements);
 
   std::vector<Tensor> values(graph.nodes().size());

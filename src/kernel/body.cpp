@@ -94,6 +94,7 @@ class BodyBuilder {
     Instruction product{Kind::product, heavy.dtype()};
     if (is_contract) {
       kernel().blocks = layout_of(heavy);
+      kernel().depth_is_outer = heavy.find<Int>("depth_is_outer") != nullptr;
       kernel().rounds_rows = kernel().blocks && heavy.get<Int>("rounds") != 0;
       kernel().streams = {access(heavy.input(0), joined(rows, depth)),
                           access(heavy.input(1), kernel().blocks ? Exprs{0} : right)};
@@ -105,7 +106,8 @@ class BodyBuilder {
       }
     } else {
       product.operands = {pull(heavy.input(0), joined(rows, depth))};
-      kernel().streams.push_back(access(heavy.input(1), right));
+      kernel().streams.insert(kernel().streams.begin() + 2, access(heavy.input(1), right));
+      kernel().weighing = weighing_of(heavy);
       kernel().zero_masked_rows = heavy.get<Int>("zero_masked_rows") != 0;
     }
     note_source(heavy);
@@ -215,8 +217,9 @@ class BodyBuilder {
     } else if (node.is(op::scores)) {
       const Exprs width = add_axis({node.input(0)->extent(-1)});
       const Int rank = node.rank();
-      kernel().streams = {access(node.input(0), joined(part(position, 0, rank - 1), width)),
-                          access(node.input(1), joined(part(position, 0, rank - 2), {position.back(), width.front()}))};
+      instruction.site = kernel().streams.empty() ? 0 : 3;
+      kernel().streams.push_back(access(node.input(0), joined(part(position, 0, rank - 1), width)));
+      kernel().streams.push_back(access(node.input(1), joined(part(position, 0, rank - 2), {position.back(), width.front()})));
       instruction.kind = Kind::score;
     } else if (node.is(op::gather)) {
       const int loaded = load(node.input(0), indexed(node, 1, position));
@@ -255,7 +258,7 @@ class BodyBuilder {
 
 int complexity_of(Kernel kernel) {
   // A product's right operand is read front to back, however its offset is spelled.
-  if (kernel.kind == Kernel::Kind::contract) kernel.streams.pop_back();
+  if (kernel.kind == Kernel::Kind::contract && !kernel.depth_is_outer) kernel.streams.pop_back();
   int total = 0;
   for_each_expression(kernel, [&](Expr& e) { total += sym::complexity(e); });
   return total;
@@ -292,7 +295,7 @@ void merge_axes(Kernel& kernel) {
     // A stream's guards must not change along its last axis.
     const Expr last = joined.coordinate(joined.axes() - 1);
     const bool keeps_streams =
-        kernel.streams.empty() ||
+        kernel.streams.empty() || kernel.depth_is_outer ||
         (sym::stride_along(joined.streams[0].offset, last) == (last == 0 ? 0 : 1) &&
          std::ranges::none_of(joined.streams[0].guards, [&](Expr guard) { return guard.depends_on(last); }));
     if (keeps_streams && complexity_of(joined) <= complexity_of(kernel)) kernel = std::move(joined);

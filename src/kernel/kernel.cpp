@@ -46,7 +46,7 @@ std::string text_of(const Instruction& instruction) {
     case Kind::reduce: return fmt::format("reduce {}{}", op, operands);
     case Kind::scan: return fmt::format("scan {}{}", op, operands);
     case Kind::product: return "product" + operands;
-    case Kind::score: return "score";
+    case Kind::score: return instruction.site == 0 ? "score" : "second score";
   }
   return "";
 }
@@ -131,6 +131,9 @@ std::string to_string(const Kernel& kernel) {
                   kernel.zero_masked_rows ? " zero_masked_rows" : "");
   if (kernel.blocks)
     text += fmt::format("  weights {}{}\n", kernel.blocks->format.name, kernel.rounds_rows ? ", rows rounded" : "");
+  if (kernel.weighing != ir::Weighing::softmax)
+    text += kernel.weighing == ir::Weighing::as_given ? "  weights as given\n" : "  statistics\n";
+  if (kernel.depth_is_outer) text += "  depth is outer\n";
   if (kernel.norm_epsilon) text += fmt::format("  rms_norm {}\n", *kernel.norm_epsilon);
   for (const Access& stream : kernel.streams) text += fmt::format("  stream {}\n", text_of(stream));
   for (std::size_t id = 0; id < kernel.body.size(); ++id) {

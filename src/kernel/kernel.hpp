@@ -6,7 +6,7 @@
 
 #include "base/block_format.hpp"
 #include "base/scalar.hpp"
-#include "sym/expr.hpp"
+#include "ops/primitives.hpp"
 
 namespace ferrule::lir {
 
@@ -32,7 +32,7 @@ struct Instruction {
     reduce,    ///< `op` of the operand over the inner axes.
     scan,      ///< The same, up to and including this position.
     product,   ///< What the heavy op computed. In attention, its operand is the logit.
-    score,     ///< One query times one key.
+    score,     ///< One query times one key, which are the streams `site` and the next.
   };
   Kind kind;
   DType dtype;
@@ -65,6 +65,7 @@ struct Kernel {
     row,        ///< Reductions or a scan over the inner axes.
     contract,   ///< Axes are [batch, rows, columns | depth...], and `streams` are the left and right operands.
     attention,  ///< Axes are [batch, queries, value width | keys, key width], and `streams` are q, k and v.
+                ///< A gradient may have a second pair of q and k after those, and their width as a last axis.
     winograd,   ///< Axes are [batch, height, width, outputs | tile rows, tile columns, side, side, channels].
   };
   Kind kind = Kind::loop;
@@ -76,6 +77,9 @@ struct Kernel {
   std::vector<Instruction> body;
   Store store;
   bool zero_masked_rows = false;
+  ir::Weighing weighing = ir::Weighing::softmax;
+  /// For a product whose operands are contiguous along its rows and its columns, and not along its depth.
+  bool depth_is_outer = false;
   /// For a product whose right operand is quantized. Its stream then gives only where the panels start.
   std::optional<BlockLayout> blocks;
   bool rounds_rows = false;  ///< To 8 bits, if that is faster.

@@ -83,10 +83,18 @@ class Lowerer {
   void postpone_state_updates() {
     if (graph_.states.empty()) return;
     const std::vector<Values> users = users_of(graph_);
-    std::ranges::stable_partition(fusion_.groups, [&](const Group& group) {
-      return !group.owner || !users[group.owner->id].empty() || std::ranges::count(graph_.results(), group.owner) > 1 ||
-             std::ranges::count(graph_.states, group.owner, &State::next) == 0;
-    });
+    const Values results = graph_.results();
+    std::set<Value> waiting;
+    for (const auto& [current, next] : graph_.states) {
+      // Waiting keeps operands alive, so an update that is the only reader, as a gradient's is, does not.
+      Value reader = current;
+      while (reader != next && !users[reader->id].empty() &&
+             std::ranges::count(users[reader->id], users[reader->id].front()) == std::ssize(users[reader->id]))
+        reader = users[reader->id].front();
+      const bool has_other_readers = reader != next && !users[current->id].empty();
+      if (has_other_readers && users[next->id].empty() && std::ranges::count(results, next) == 1) waiting.insert(next);
+    }
+    std::ranges::stable_partition(fusion_.groups, [&](const Group& group) { return !waiting.contains(group.owner); });
   }
 
   Place place_of(Value value) {

@@ -23,8 +23,8 @@ auto uniform(std::int64_t fan_in) {
   return std::uniform_real_distribution(-bound, bound);
 }
 
-Value filled(const Value& x, const std::string& name, float value) {
-  return param(x, name, {fixed_extent(x, -1, "the width")}, [=](std::mt19937&) { return value; });
+Value filled(const Value& x, const std::string& name, float value, int axis = -1) {
+  return param(x, name, {fixed_extent(x, axis, "the width")}, [=](std::mt19937&) { return value; });
 }
 
 }  // namespace
@@ -46,6 +46,12 @@ Value layer_norm(const Value& x, const std::string& name, double epsilon) {
 
 Value rms_norm(const Value& x, const std::string& name, double epsilon) {
   return ferrule::rms_norm(x, epsilon) * filled(x, name + ".weight", 1);
+}
+
+Value batch_norm(const Value& x, const std::string& name, double epsilon, double momentum) {
+  const BatchNormWeights weights{filled(x, name + ".weight", 1, 1), filled(x, name + ".bias", 0, 1),
+                                 filled(x, name + ".running_mean", 0, 1), filled(x, name + ".running_var", 1, 1)};
+  return ferrule::batch_norm(x, weights, epsilon, momentum);
 }
 
 Value conv(const Value& x, const std::string& name, std::int64_t outputs, const Sizes& kernel,

@@ -5,6 +5,7 @@
 #include "ops/blocks.hpp"
 #include "ops/host.hpp"
 #include "ops/rules.hpp"
+#include "ops/training.hpp"
 #include "ops/winograd.hpp"
 
 namespace ferrule::ir {
@@ -50,7 +51,7 @@ const Op* op::named(std::string_view name) {
   static constexpr std::array all{&input,     &constant,   &index,    &map,           &view,     &contiguous, &concat,
                                   &gather,    &scatter,    &reduce,   &cumulative,    &contract, &scores,     &attend,
                                   &softmax,   &layer_norm, &rms_norm, &conv,          &branch,   &loop,       &result,
-                                  &host_call, &winograd,   &block,    &segment_power, &decode,   &pack,       &linear};
+                                  &host_call, &winograd,   &block,    &segment_power, &decode,   &pack,       &linear, &dropout_factors, &batch_norm, &cross_entropy, &straight_through, &times_slope};
   const auto* found = std::ranges::find(all, name, &Op::name);
   return found == all.end() ? nullptr : *found;
 }

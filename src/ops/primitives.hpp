@@ -29,11 +29,13 @@ extern const Op reduce;
 /// {op}: the running combination along the last axis, each element included.
 extern const Op cumulative;
 /// {batch_axes, depth}: a[batch..., rows..., depth...] times b[batch..., depth..., n] is [batch..., rows..., n].
-/// With {dtype}, narrow operands are summed in that type: integers in i32, or 8-bit floats in f32.
+/// With {dtype}, narrow operands are summed in that type: integers in i32, or 8-bit floats in f32. {depth_is_outer} is
+/// the hint that both operands lie in memory with their depth outermost.
 extern const Op contract;
 /// q[batch..., queries, d] times k[batch..., keys, d]. It appears only under an `attend`, and is never stored.
 extern const Op scores;
-/// (logits, v) {zero_masked_rows}: softmax(logits) times v[batch..., keys, d], with logits elementwise in `scores`.
+/// (logits, v) {zero_masked_rows, weighing if not the first}: softmax(logits) times v[batch..., keys, d], with logits
+/// elementwise in `scores`.
 extern const Op attend;
 
 /// Softmax over the last axis. It is no primitive, but stays whole until attention has been recognised.
@@ -67,6 +69,17 @@ View view_of(Value value);
 inline Value viewed(Value value) { return value->is(op::view) ? value->input(0) : value; }
 /// Composes with a view underneath, and disappears if it changes nothing.
 Value view(Builder& b, Value x, View how);
+
+/// What `attend` makes of its logits. The last two serve its gradient.
+enum class Weighing : std::uint8_t {
+  softmax,
+  as_given,    ///< They are the weights already.
+  statistics,  ///< Gives each query's largest logit and its sum of exp(logit - largest). `v` is 2 wide, and is not read.
+};
+inline Weighing weighing_of(const Node& attend) {
+  return attend.find<Int>("weighing") ? static_cast<Weighing>(attend.get<Int>("weighing")) : Weighing::softmax;
+}
+Value attend(Builder& b, Value logits, Value values, Weighing weighing);
 
 Value contiguous(Builder& b, Value x);
 Value contract(Builder& b, Value lhs, Value rhs, Int batch_axes, Int depth, std::optional<DType> sums = std::nullopt);

@@ -162,7 +162,7 @@ std::shared_ptr<const Values> settled(Values values) {
     std::ranges::transform(*words, words->begin(), lower_case);
   }
   for (std::string& name : values.raise_kernels.names) {
-    const Names known{"all", "reads", "result"};
+    const Names known{"all", "reads", "result", "products"};
     name = known[Given::text("raise_kernels", name).choice(known)];
   }
   Names& donated = values.donated_args;

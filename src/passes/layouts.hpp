@@ -18,6 +18,9 @@ bool is_product(const ir::Node& node);
 /// A contraction whose sums are wider than its operands.
 inline bool multiplies_codes(const ir::Node& node) { return node.is(ir::op::contract) && node.find<DType>("dtype"); }
 
+/// Whether the back end follows a contraction's hint that its depth is outermost.
+bool has_outer_depth(const ir::Node& node, const Traits& traits);
+
 /// A guarded view, as a view with no guards over a padded operand.
 struct Padding {
   Exprs before;

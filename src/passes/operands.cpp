@@ -98,9 +98,10 @@ class Arranger {
     if (old.is(op::contract) && (!is_native(old) || traits_.is_decomposed(old)))
       return as_reduction(b, old, inputs[0], inputs[1]);
     const std::vector<Streamed> streams = streamed_operands(old, traits_);
+    const bool is_outer = has_outer_depth(old, traits_);
     for (const auto& [position, axis, storage] : streams) {
       Value& operand = inputs[position];
-      if (is_product(old) && position == 1 && traits_.panel_for) {
+      if (is_product(old) && position == 1 && traits_.panel_for && !is_outer) {
         const Panel panel = traits_.panel_for(streams[0].storage, static_cast<Int>(sym::estimate(old.extent(-1))));
         operand = packed_in_panels(b, operand, old.is(op::contract) ? old.get<Int>("batch_axes") : 0, panel);
       } else {
@@ -110,7 +111,9 @@ class Arranger {
         operand = streamable(b, operand, axis, storage);
       }
     }
-    return b.add(*old.op, inputs, old.attributes);
+    Attributes attributes = old.attributes;
+    if (!is_outer) std::erase_if(attributes, [](const auto& attribute) { return attribute.first == "depth_is_outer"; });
+    return b.add(*old.op, inputs, attributes);
   }
 
   /// Records what `source` must look like in memory, unless that is settled otherwise.

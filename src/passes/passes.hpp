@@ -14,7 +14,8 @@ using ir::Graph;
 /// Applies `param_bindings` and `quant_param_bindings`, and checks the names in `params`.
 Graph bind_params(const Graph& graph, const CompileOptions& options);
 Graph unroll_loops(const Graph& graph, Int max_trips);
-Graph quantize_products(const Graph& graph, const ScaledQuant& how);
+/// With `keeps_gradients`, those pass straight through the rounding.
+Graph quantize_products(const Graph& graph, const ScaledQuant& how, bool keeps_gradients = false);
 /// Sums the power of an FFT as it is computed, where nothing else needs the spectrum.
 Graph fuse_welch_peaks(const Graph& graph);
 std::vector<Finding> lint_numerics(const Graph& graph, const Traits& traits);
@@ -42,11 +43,16 @@ Graph unfold_constants(const Graph& graph);
 Graph assume_no_nan(const Graph& graph, bool nor_infinity);
 /// Finds product, elementwise ops, softmax, product, whatever views lie between them.
 Graph recognize_attention(const Graph& graph, const Traits& traits);
+/// Turns fused attention back into products and softmax, but for the nodes that `stays_fused` accepts.
+Graph expand_attention(const Graph& graph, const std::function<bool(const ir::Node& attend)>& stays_fused = {});
+/// The `scores` that an attention's logits are elementwise in.
+ir::Values scores_under(ir::Value logits);
 /// Makes one product of those that share their left operand and whose results are only viewed, as Q, K and V are.
 Graph merge_siblings(const Graph& graph);
 Graph propagate_views(const Graph& graph, Direction transposes, Direction reshapes);
-/// Opens the named edges of index-style kernels: "reads", "result" or "all".
-Graph raise_kernels(const Graph& graph, const Names& edges);
+/// Lifts the named parts of index-style kernels: "reads", "result", "products" or "all". Sums that stay loops go in
+/// `missed`.
+Graph raise_kernels(const Graph& graph, const Names& parts, std::vector<MissedFusion>* missed = nullptr);
 Graph form_regions(const Graph& graph, const FusionOptions& options);
 /// Packs, pads or copies the operands of heavy ops until the back end can stream them.
 Graph arrange_operands(const Graph& graph, const Traits& traits);

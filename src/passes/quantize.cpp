@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "base/scaled_format.hpp"
+#include "ops/training.hpp"
 #include "passes/passes.hpp"
 
 namespace ferrule::passes {
@@ -101,9 +102,9 @@ Quantized quantized(Builder& b, Value x, const std::string& format_name, Layout 
 
 }  // namespace
 
-Graph quantize_products(const Graph& graph, const ScaledQuant& how) {
+Graph quantize_products(const Graph& graph, const ScaledQuant& how, bool keeps_gradients) {
   if (how.format.empty() && how.lhs_format.empty()) return graph;
-  const Graph nested = with_subgraphs(graph, [&](const Graph& inner) { return quantize_products(inner, how); });
+  const Graph nested = with_subgraphs(graph, [&](const Graph& inner) { return quantize_products(inner, how, keeps_gradients); });
   return rewrite(nested, [&](Builder& b, const Node& old, const Values& inputs) -> Value {
     if (!old.is(op::contract) || inputs[1]->rank() != 2 || old.get<Int>("batch_axes") != 0 || !is_float(old.dtype()))
       return nullptr;
@@ -111,7 +112,13 @@ Graph quantize_products(const Graph& graph, const ScaledQuant& how) {
     const Quantized rhs =
         quantized(b, move_axis(b, inputs[1], 0, 1), how.rhs_format.empty() ? how.format : how.rhs_format, how.layout);
     const Value product = contract(b, lhs.values, move_axis(b, rhs.values, 0, 1), 0, 1);
-    return cast(b, mul(b, product, mul(b, lhs.scale, squeeze(b, rhs.scale, -1))), old.dtype());
+    const Value result = cast(b, mul(b, product, mul(b, lhs.scale, squeeze(b, rhs.scale, -1))), old.dtype());
+    if (!keeps_gradients) return result;
+    const auto decoded = [&](const Quantized& operand, Value exact) {
+      return straight_through(b, cast(b, mul(b, operand.values, operand.scale), exact->dtype()), exact);
+    };
+    const Value weights = move_axis(b, decoded(rhs, move_axis(b, inputs[1], 0, 1)), 0, 1);
+    return straight_through(b, result, contract(b, decoded(lhs, inputs[0]), weights, 0, 1));
   });
 }
 

@@ -99,6 +99,7 @@ Value apply_identity(Builder& b, const Node& node) {
       if (is_number(y, 2)) return mul(b, x, x);
       return is_number(y, 3) ? mul(b, mul(b, x, x), x) : nullptr;
     case Scalar::cast: {
+      if (x->dtype() == node.dtype()) return node.find<Int>("recomputed") ? nullptr : x;
       const bool returns = is_map(x, Scalar::cast) && x->input(0)->dtype() == node.dtype();
       return returns && is_half(node.dtype()) && x->dtype() == DType::f32 ? x->input(0) : nullptr;
     }

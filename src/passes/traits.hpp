@@ -29,6 +29,10 @@ struct Traits {
   /// Operands are read in aligned pieces of this many bytes.
   Int operand_alignment = 1;
   std::function<bool(DType product, Int key_width, Int value_width)> fuses_attention;
+  /// Whether attention on operands stored in this type can also weigh as its gradient needs.
+  std::function<bool(DType stored)> fuses_attention_gradient;
+  /// Whether a product of f32 operands can take them with their depth outermost.
+  bool takes_outer_depth = false;
   bool has_winograd = false;
   std::function<BlockLayout(const BlockFormat&)> block_layout;
   /// Whether a product of these sizes can normalise or gate its rows. Without this function none can.

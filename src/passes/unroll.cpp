@@ -29,25 +29,6 @@ std::optional<Int> known_trips(const Node& loop) {
   return trips->is(op::index) ? trips->get<Exprs>("value").front().constant() : std::nullopt;
 }
 
-Values inlined(Builder& b, const Graph& body, const Values& arguments) {
-  Values copies(body.nodes().size());
-  for (std::size_t i = 0; i < arguments.size(); ++i) copies[body.inputs[i]->id] = arguments[i];
-  for (const auto& [nonnegative, message, source] : body.requirements) {
-    b.set_source(source);
-    b.require(nonnegative, message);
-  }
-  for (const Node& node : body.nodes()) {
-    if (node.is(op::input)) continue;
-    Values inputs;
-    for (const Value input : node.inputs) inputs.push_back(copies[input->id]);
-    b.set_source(node.source);
-    copies[node.id] = b.add(*node.op, inputs, node.attributes);
-  }
-  Values results;
-  for (const Output& output : body.outputs) results.push_back(copies[output.value->id]);
-  return results;
-}
-
 Values unrolled(Builder& b, const Node& loop, const Values& operands, Int trips) {
   const Graph& body = *loop.get<Subgraph>("body");
   if (trips * std::ssize(body.nodes()) > max_unrolled_nodes) {

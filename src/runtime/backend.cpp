@@ -1,5 +1,7 @@
 #include "runtime/backend.hpp"
 
+#include <numeric>
+
 #include <algorithm>
 #include <utility>
 
@@ -16,7 +18,7 @@ KernelProfile describe_step(const lir::Program& program, const lir::Step& step, 
   KernelProfile profile{.kernel = describe_step(program, step)};
   const Expr multiplications =
       kernel.kind == lir::Kernel::Kind::contract    ? sym::product(extents)
-      : kernel.kind == lir::Kernel::Kind::attention ? extents[0] * extents[1] * extents[3] * (extents[2] + extents[4])
+      : kernel.kind == lir::Kernel::Kind::attention ? extents[0] * extents[1] * extents[3] * std::accumulate(extents.begin() + 4, extents.end(), extents[2])
       : kernel.kind == lir::Kernel::Kind::winograd  ? extents[0] * sym::product(std::span(extents).subspan(3))
                                                     : 0;
   profile.flops = 2 * static_cast<double>(evaluate_for(multiplications, sizes.of(step.sizes)));

@@ -179,6 +179,7 @@ bool Call::unrolls(Int trips) {
 
 const Values& Call::iterations() const { return scope_.iterations; }
 const Rng& Call::rng() const { return importer_.options.rng; }
+bool Call::is_for_training() const { return importer_.options.is_for_training; }
 Int Call::next_random_stream() const { return importer_.random_streams++; }
 Builder& Call::top_builder() const { return importer_.builder; }
 

@@ -101,6 +101,7 @@ class Call {
   /// A different number on every call, so that no two nodes draw the same random numbers.
   Int next_random_stream() const;
   const Rng& rng() const;
+  bool is_for_training() const;
   /// Whether a loop of this many iterations is unrolled. Nested loops share the limit, so that they cannot multiply.
   bool unrolls(Int trips);
   /// The outermost graph's builder, which alone can declare state.

@@ -21,6 +21,8 @@ struct ImportOptions {
   /// Initializers of the outermost graph that become params.
   std::set<std::string, std::less<>> params;
   bool keeps_unused_nodes = false;
+  /// Dropout and batch norm become the ops that a trainer switches, whichever mode the file has them in.
+  bool is_for_training = false;
   /// Named as `OpRow`s are. They take the place of built-in ones.
   CustomOps custom_ops;
 };
@@ -34,6 +36,9 @@ struct Undecided {
 
 /// Throws one `ModelError` that lists every node which cannot be converted.
 std::variant<ir::Graph, Undecided> import_model(const ModelProto& model, const ImportOptions& options);
+
+/// The floating-point initializers that are learnt, as opposed to single numbers and settings such as a resize's scales.
+Names weights_of(const ModelProto& model);
 
 /// The inputs as declared. Each unnamed size is a symbol of its own.
 std::vector<ir::Port> declared_inputs(const ModelProto& model);

@@ -95,6 +95,7 @@ ModelProto parse_model(Bytes bytes, std::optional<std::filesystem::path> directo
 
 /// Throws `ModelError` for strings, complex numbers and unknown codes.
 DType dtype_of(Int element_type);
+Int element_type_of(DType dtype);
 
 /// Decodes tensors. Raw and external data are shared with their file, and may be misaligned.
 class TensorReader {

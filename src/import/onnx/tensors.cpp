@@ -81,18 +81,23 @@ Tensor read_undamaged(Read read) {
   }
 }
 
-}  // namespace
-
-DType dtype_of(Int element_type) {
+// In the order of TensorProto.DataType.
+constexpr auto element_types = [] {
   using enum DType;
   constexpr std::optional<DType> none;
-  // In the order of TensorProto.DataType.
-  constexpr std::array<std::optional<DType>, 27> types{
+  return std::array<std::optional<DType>, 27>{
       none, f32,  u8,   i8,     u16,        i16,    i32,        i64, none, boolean, f16,    f64, u32, u64,
       none, none, bf16, f8e4m3, f8e4m3fnuz, f8e5m2, f8e5m2fnuz, u4,  i4,   f4e2m1,  f8e8m0, u2,  i2};
+}();
+
+}  // namespace
+
+Int element_type_of(DType dtype) { return std::ranges::find(element_types, dtype) - element_types.begin(); }
+
+DType dtype_of(Int element_type) {
   if (element_type == 8) fail("strings are not supported");
   if (element_type == 14 || element_type == 15) fail("complex numbers are not supported");
-  const auto dtype = element_type >= 0 && element_type < std::ssize(types) ? types[element_type] : none;
+  const auto dtype = element_type >= 0 && element_type < std::ssize(element_types) ? element_types[element_type] : std::nullopt;
   if (!dtype) fail("element type {} is not supported", element_type);
   return *dtype;
 }

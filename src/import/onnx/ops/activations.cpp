@@ -9,7 +9,11 @@ namespace {
 
 Value logistic(Builder& b, Value x, double alpha) { return sigmoid(b, alpha == 1 ? x : mul(b, x, alpha)); }
 Value swish(Builder& b, Value x, double alpha) { return mul(b, x, logistic(b, x, alpha)); }
-Value softplus(Builder& b, Value x) { return add(b, relu(b, x), log1p(b, exp(b, neg(b, abs(b, x))))); }
+// Both terms take the same side at 0, which keeps the gradient there right.
+Value softplus(Builder& b, Value x) {
+  const Value is_positive = less(b, 0, x);
+  return add(b, where(b, is_positive, x, 0), log1p(b, exp(b, where(b, is_positive, neg(b, x), x))));
+}
 Value affine(Builder& b, Value x, double alpha, double beta) { return add(b, mul(b, x, alpha), beta); }
 Value hard_sigmoid(Builder& b, Value x, double alpha, double beta) { return clamp(b, affine(b, x, alpha, beta), 0, 1); }
 Value elu(Builder& b, Value x, double alpha) { return where(b, less(b, x, 0), mul(b, expm1(b, x), alpha), x); }

@@ -1,4 +1,5 @@
 #include "import/onnx/ops/families.hpp"
+#include "ops/training.hpp"
 
 namespace ferrule::onnx {
 namespace {
@@ -84,6 +85,12 @@ Item batch_normalization(Call& call) {
       const Value running = add(b, mul(b, parameter(i), momentum), current);
       call.set(i - 2, cast(b, flattened(b, running), call.input(i)->dtype()));
     }
+  }
+  if (call.is_for_training() && is_per_channel) {
+    Values operands{x};
+    for (const std::size_t i : {1, 2, 3, 4}) operands.push_back(reshape(b, cast(b, call.input(i), x->dtype()), {x->extent(1)}));
+    const ir::Attributes attributes{{"epsilon", call.real("epsilon", 1e-5)}, {"momentum", 1 - momentum}};
+    return reshape(b, cast(b, b.add(ir::op::batch_norm, operands, attributes), given->dtype()), given->shape());
   }
   const Value factor = mul(b, parameter(1), inverse_deviation(b, used.variance, call.real("epsilon", 1e-5)));
   const Value offset = sub(b, parameter(2), mul(b, used.mean, factor));

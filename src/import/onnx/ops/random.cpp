@@ -6,6 +6,7 @@
 
 #include "import/onnx/ops/families.hpp"
 #include "ops/random.hpp"
+#include "ops/training.hpp"
 
 namespace ferrule::onnx {
 namespace {
@@ -133,7 +134,16 @@ Item multinomial(Call& call) {
   return reduce(b, Scalar::add, cast(b, is_passed, type_attribute(call, "dtype", DType::i32)), {2});
 }
 
+Item switchable_dropout(Call& call) {
+  call.ignore("seed");
+  const double ratio = call.has(1) ? call.fixed_reals(scalar_input(call, 1)).front() : call.real("ratio", 0.5);
+  const Value factors = dropout_factors(call.b, call.input(0), ratio);
+  call.set(1, cast(call.b, less(call.b, 0, factors), call.opset < 10 ? factors->dtype() : DType::boolean));
+  return mul(call.b, call.input(0), factors);
+}
+
 Item dropout(Call& call) {
+  if (call.is_for_training()) return switchable_dropout(call);
   Builder& b = call.b;
   const Value x = call.input(0);
   const Value is_training = call.has(2) ? scalar_input(call, 2) : scalar(b, 0, DType::boolean);

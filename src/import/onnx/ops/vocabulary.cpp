@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ops/training.hpp"
+
 namespace ferrule::onnx {
 namespace {
 
@@ -78,13 +80,14 @@ Shape with_extent(Shape shape, int axis, Expr extent) {
 Value log1p(Builder& b, Value x) {
   const Value sum = add(b, x, 1);
   const Value correction = where(b, less(b, x, 1), div(b, x, sub(b, sum, 1)), 1);
-  return where(b, equal(b, sum, 1), x, mul(b, log(b, sum), correction));
+  // The correction's own gradient would be rounding noise.
+  return straight_through(b, where(b, equal(b, sum, 1), x, mul(b, log(b, sum), correction)), log(b, sum));
 }
 
 Value expm1(Builder& b, Value x) {
   const Value power = exp(b, x);
   const Value correction = where(b, less(b, abs(b, x), 1), div(b, x, log(b, power)), 1);
-  return where(b, equal(b, power, 1), x, mul(b, sub(b, power, 1), correction));
+  return straight_through(b, where(b, equal(b, power, 1), x, mul(b, sub(b, power, 1), correction)), power);
 }
 
 Value saturating_cast(Builder& b, Value x, DType to) {

@@ -1,0 +1,219 @@
+"""The trainer."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Literal
+
+from numpy.typing import NDArray
+
+from ferrule import _batches, _native
+from ferrule._batches import Data, Prefetcher
+from ferrule._compiler import Source, _native_source, _prepare
+from ferrule._errors import InputError, ModelError, OptionError
+from ferrule._fit import LAST, Fit, Progress
+from ferrule._native import Job, Value
+from ferrule._options import CompileOptions
+from ferrule._records import KernelProfile, Report, from_json
+from ferrule._training_log import PathLike, TrainingLog
+from ferrule._transforms import as_names
+from ferrule.optim import AdamW, Optimizer
+
+Measure = Callable[[Value, Any], Value]
+
+# A C++ program may keep notes of its own in a checkpoint.
+_NOTES = "fit "
+
+
+def _checked(name: str, measure: Measure) -> Measure:
+    if not callable(measure):
+        raise OptionError(f"{name} must be a function of the output and the target, not {measure!r}")
+
+    def build(output: Value, target: Value | None) -> Value:
+        result: object = measure(output, target)
+        if not isinstance(result, Value):
+            raise ModelError(f"{name} must return a ferrule.Value, not {type(result).__name__}")
+        return result
+
+    return build
+
+
+def _check_counts(least: int, **counts: object) -> None:
+    for name, count in counts.items():
+        if count is not None and (not isinstance(count, Integral) or int(count) < least):
+            raise OptionError(f"`{name}` must be a whole number of at least {least}, not {count!r}")
+
+
+class Trainer:
+    """Trains a model with compiled programs: gradient, optimizer, evaluation and metric, each made at its first use.
+
+    `loss` is "cross_entropy", "binary_cross_entropy", "mse", "l1", "none" where the output is the loss, or like each of
+    `metrics` a function that builds it from the output and the target. Both read `output`, by default the first.
+    `trained` and `frozen` are patterns of weights' names, such as "encoder.*".
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        loss: str | Measure = "cross_entropy",
+        optimizer: Optimizer | None = None,
+        compile_options: CompileOptions | Mapping[str, object] | None = None,
+        *,
+        output: str = "",
+        metrics: Mapping[str, Measure] | None = None,
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+        trained: str | Iterable[str] = "*",
+        frozen: str | Iterable[str] = (),
+        job: Job | None = None,
+    ) -> None:
+        options = _prepare(None, compile_options) if isinstance(compile_options, Mapping) else _prepare(compile_options, {})
+        if not isinstance(optimizer, Optimizer | None):
+            raise OptionError(f"the optimizer must come from ferrule.optim, and is {type(optimizer).__name__}")
+        _check_counts(1, accumulate=accumulate)
+        self._trainer = _native.Trainer(
+            _native_source(source),
+            loss=loss if isinstance(loss, str) else _checked("the loss", loss),
+            output=output,
+            metrics={name: _checked(f"the metric {name!r}", measure) for name, measure in (metrics or {}).items()},
+            optimizer=optimizer or AdamW(),
+            accumulate=accumulate,
+            clip_norm=None if clip_norm is None else float(clip_norm),
+            trained=as_names(trained),
+            frozen=as_names(frozen),
+            job=job,
+            compile_options=options,
+        )
+        self._job = job
+        self._inputs = [info.name for info in self._trainer.inputs()]
+        self._resumed: Progress | None = None
+
+    @property
+    def steps(self) -> int:
+        """How many the optimizer has taken."""
+        return self._trainer.status()[0]
+
+    @property
+    def gradient_norm(self) -> float | None:
+        """Of the last optimizer step, before clipping. It is computed only with `clip_norm`."""
+        return self._trainer.status()[3]
+
+    def params(self) -> dict[str, NDArray[Any]]:
+        """Copies of the trained weights and the running statistics."""
+        return self._trainer.params()
+
+    def reports(self) -> dict[str, Report]:
+        """For each program that has been compiled."""
+        return {name: from_json(Report, text) for name, text in self._trainer.reports().items()}
+
+    def profile(self, feeds: Any, target: Any = None) -> tuple[KernelProfile, ...]:
+        """Times each kernel of the gradient program, and changes nothing."""
+        return self._trainer.profile(_batches.named(feeds, self._inputs), target)
+
+    def step(self, feeds: Any, target: Any = None) -> float:
+        """Runs one micro-batch and gives its loss. The optimizer runs after every `accumulate` of them."""
+        return self._trainer.step(_batches.named(feeds, self._inputs), target)
+
+    def finish_step(self) -> None:
+        """Runs the optimizer on the micro-batches that are pending, if any."""
+        self._trainer.finish_step()
+
+    def evaluate(self, data: Data, *, prefetch: int = 2) -> dict[str, float]:
+        """The loss and each metric, as means over all of the data."""
+        _check_counts(0, prefetch=prefetch)
+        try:
+            with closing(Prefetcher(_batches.batches_of(data, 0), prefetch)) as batches:
+                for batch in batches:
+                    self._trainer.evaluate(*_batches.split(batch, self._inputs))
+                batches.settle()
+        except BaseException:
+            if self._job is None:
+                self._trainer.finish_evaluation()
+            raise
+        if not (metrics := self._trainer.finish_evaluation()):
+            raise InputError("the data gave nothing to evaluate. An iterator serves only once: pass a list or a DataLoader")
+        return metrics
+
+    def fit(
+        self,
+        train: Data,
+        validation: Data | None = None,
+        epochs: int = 1,
+        *,
+        max_steps: int | None = None,
+        checkpoints: PathLike | None = None,
+        save_every: int | None = None,
+        validate_every: int | None = None,
+        monitor: str = "loss",
+        mode: Literal["min", "max"] | None = None,
+        patience: int | None = None,
+        min_delta: float = 0,
+        log: PathLike | None = None,
+        tensorboard: PathLike | None = None,
+        progress: bool | None = None,
+        prefetch: int = 2,
+    ) -> list[dict[str, float]]:
+        """Trains, and gives a record of the figures after each epoch and each `validate_every` steps.
+
+        The folder `checkpoints` gets last.safetensors after each epoch, each `save_every` steps and at Ctrl-C, and
+        best.safetensors whenever the metric `monitor` improves. If it holds a last one, the run goes on from there.
+        The run stops once `patience` validations in a row have not improved by `min_delta`.
+        """
+        _check_counts(0, epochs=epochs, max_steps=max_steps, prefetch=prefetch)
+        _check_counts(1, save_every=save_every, validate_every=validate_every, patience=patience)
+        if mode not in (None, "min", "max"):
+            raise OptionError(f"`mode` must be 'min' or 'max', not {mode!r}")
+        if validation is None and (patience or validate_every):
+            raise OptionError("`patience` and `validate_every` need validation data")
+        if checkpoints is None and save_every:
+            raise OptionError("`save_every` needs a folder in `checkpoints`")
+        folder = None if checkpoints is None else Path(checkpoints)
+        if folder is not None:
+            folder.mkdir(parents=True, exist_ok=True)
+            if self._resumed is None and (folder / LAST).exists():
+                self.resume(folder / LAST)
+        start, self._resumed = self._resumed or Progress(), None
+        is_first = self._job is None or self._job.rank == 0
+        with TrainingLog(log, tensorboard, progress) if is_first else TrainingLog(None, None, False) as figures:
+            return Fit(
+                self._trainer,
+                self._job,
+                evaluate=lambda data: self.evaluate(data, prefetch=prefetch),
+                save=self._save,
+                log=figures,
+                progress=start,
+                train=train,
+                validation=validation,
+                epochs=epochs,
+                max_steps=max_steps,
+                checkpoints=folder,
+                save_every=save_every,
+                validate_every=validate_every,
+                monitor=monitor,
+                maximize=mode == "max" if mode else "accuracy" in monitor,
+                patience=patience,
+                min_delta=min_delta,
+                prefetch=prefetch,
+            ).run()
+
+    def save(self, path: PathLike) -> None:
+        """Writes a checkpoint. A failure leaves an earlier file whole."""
+        self._save(Path(path), self._resumed or Progress())
+
+    def resume(self, path: PathLike) -> None:
+        """Takes on a checkpoint's state. If `fit` wrote it, the next `fit` goes on from its place in the data."""
+        notes = self._trainer.resume(os.fspath(path))
+        self._resumed = Progress(**json.loads(notes.removeprefix(_NOTES))) if notes.startswith(_NOTES) else Progress()
+
+    def export(self, path: PathLike, *, constants_dir: PathLike = "") -> None:
+        """Writes the model for inference: ONNX for `.onnx`, and an artifact with the same options for `.so` or `.bc`."""
+        self._trainer.export(os.fspath(path), os.fspath(constants_dir))
+
+    def _save(self, path: Path, progress: Progress) -> None:
+        self._trainer.save(os.fspath(path), _NOTES + json.dumps(dataclasses.asdict(progress)))

@@ -1,0 +1,54 @@
+#include "train/store.hpp"
+
+#include <cstring>
+
+#include "cuda/gpu.hpp"
+
+namespace ferrule::train {
+namespace {
+
+// Enough for any access that a CPU or a GPU makes.
+constexpr Int part_alignment = 256;
+
+Tensor zeros(DType dtype, const Ints& shape) {
+  Tensor tensor(dtype, shape);
+  std::memset(tensor.data(), 0, tensor.bytes());
+  return tensor;
+}
+
+}  // namespace
+
+Tensor Store::add_slab(std::string_view kind, std::span<const ir::Port> ports) {
+  const DType dtype = ports.front().type.dtype;
+  const auto width = static_cast<Int>(size_of(dtype));
+  Ints starts{0};
+  for (const ir::Port& port : ports)
+    starts.push_back(starts.back() + *sym::round_up(sym::product(port.type.shape) * width, part_alignment).constant());
+  Tensor slab = zeros(dtype, {starts.back() / width});
+  if (device != Device()) cuda::Gpu::at(device.index).move_here({&slab});
+  for (std::size_t i = 0; const auto& [name, type] : ports) {
+    parts[key(kind, name)] = {dtype, *ir::fixed_sizes(type.shape), static_cast<std::byte*>(slab.data()) + starts[i++],
+                              slab.owner(), device};
+  }
+  return slab;
+}
+
+void Store::copy(const Tensor& from, const Tensor& to, void* stream) const {
+  ensure(from.bytes() == to.bytes(), "a copy would change a tensor's size");
+  if (to.bytes() == 0 || from.data() == to.data()) return;
+  if (device == Device()) {
+    std::memcpy(to.data(), from.data(), to.bytes());
+    return;
+  }
+  const cuda::Gpu::Use use(cuda::Gpu::at(device.index));
+  cuda::driver().copy(to.data(), from.data(), to.bytes(), stream);
+  cuda::driver().synchronize(stream);
+}
+
+void Store::zero(const Tensor& tensor) const { copy(zeros(tensor.dtype(), tensor.shape()), tensor); }
+
+Tensor Store::on_host(const Tensor& tensor, void* stream) const {
+  return tensor.device() == Device() ? tensor : cuda::Gpu::at(tensor.device().index).transfer(tensor, {}, stream);
+}
+
+}  // namespace ferrule::train

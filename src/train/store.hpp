@@ -1,0 +1,30 @@
+// The tensors that a trainer's programs share. They stay at one address on the device, so no step copies any.
+#pragma once
+
+#include <map>
+
+#include "graph/sizes.hpp"
+
+namespace ferrule::train {
+
+class Store {
+ public:
+  explicit Store(Device where) : device(where) {}
+
+  /// One flat tensor of zeros, which an elementwise update or a sum between processes takes whole. Each port, all of one
+  /// type, is a part of it, under the key "kind/name".
+  Tensor add_slab(std::string_view kind, std::span<const ir::Port> ports);
+  const Tensor& at(std::string_view kind, std::string_view name) const { return parts.at(key(kind, name)); }
+  static std::string key(std::string_view kind, std::string_view name) { return fmt::format("{}/{}", kind, name); }
+
+  /// Either may be on the host.
+  void copy(const Tensor& from, const Tensor& to, void* stream = nullptr) const;
+  void zero(const Tensor& tensor) const;
+  /// The tensor itself, if it is there already.
+  Tensor on_host(const Tensor& tensor, void* stream = nullptr) const;
+
+  const Device device;
+  std::map<std::string, Tensor> parts;
+};
+
+}  // namespace ferrule::train
