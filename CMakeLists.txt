@@ -1,6 +1,8 @@
 cmake_minimum_required(VERSION 3.22)
 project(ferrule VERSION 0.1.0 LANGUAGES C CXX)
 
+include(cmake/prerequisites.cmake)
+
 option(FERRULE_BUILD_TESTS "Build the C++ tests and examples" ON)
 option(FERRULE_BUILD_PYTHON "Build the Python module" ON)
 
@@ -21,6 +23,13 @@ endif()
 # The hot code is generated, so the compiler itself gains little from -O3 and builds faster without it.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-deprecated-declarations)
+
+set(FERRULE_SANITIZE "" CACHE STRING "Clang's -fsanitize list, such as address,undefined or thread")
+if(FERRULE_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -gline-tables-only")
+  add_compile_options(-fsanitize=${FERRULE_SANITIZE} -fno-sanitize-recover=all -fno-sanitize=function,vptr)
+  add_link_options(-fsanitize=${FERRULE_SANITIZE} -fno-sanitize=function,vptr)
+endif()
 
 add_subdirectory(src)
 include(GNUInstallDirs)

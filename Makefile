@@ -12,6 +12,8 @@ BUILD_PACKAGES := ca-certificates ccache clang-19 cmake g++ libcli11-dev libfmt-
 	libxxhash-dev libzstd-dev lld-19 llvm-19-dev ninja-build nlohmann-json3-dev python3-dev python3-venv zlib1g-dev
 # For AArch64 artifacts, and to test them.
 BUILD_PACKAGES += libc6-dev-arm64-cross libstdc++-$(if $(shell grep -s noble /etc/os-release),13,12)-dev-arm64-cross qemu-user
+# To test training in several processes.
+BUILD_PACKAGES += openmpi-bin
 LINT_PACKAGES := clang-format-19 clang-tidy-19
 
 CXX_FILES = $(shell find include src tools ort python tests examples -name '*.[ch]pp' -o -name '*.cuh' -o -name '*.cc' -o -name '*.[ch]')

@@ -68,7 +68,8 @@ next(tokens)
 seconds = time.perf_counter() - start
 list(tokens)
 peak = 1024 * int(pathlib.Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
-print(json.dumps([seconds, peak, sum(math.prod(each.shape) * each.dtype.itemsize for each in model.model.manifest.states)]))
+caches = sum(math.prod(each.shape) * each.dtype.itemsize for each in model.model.manifest.states)
+print(json.dumps([seconds, peak, caches]))
 """
 
 
@@ -109,7 +110,7 @@ def on_cpu(arguments: argparse.Namespace, prompt: list[int]) -> None:
         rounds = [[engine(prompt, arguments.tokens) for engine in engines] for _ in range(arguments.rounds)]
         ours, *theirs = np.median(rounds, 0)
         best = np.min(theirs, 0)
-        # A step reads the weights, and what the caches hold. The limit is the best of its runs, so the best round counts.
+        # A step reads the weights and the caches. The limit is the best of its runs, so the best round counts.
         read = model.model.report.weight_bytes + caches * (len(prompt) + arguments.tokens / 2) / CONTEXT
         table.row(
             f"{arguments.size} {mix}",

@@ -49,7 +49,9 @@ def print_profile(trainer: ferrule.Trainer, case: Case) -> None:
     for row in trainer.profile(case.inputs, case.labels):
         kernels[row.kernel.kind, row.flops, row.bytes].append(row)
     table = Table("kind", "count", "ms", "GFLOP/s", "GB/s", "MB each")
-    for (kind, flops, moved), rows in sorted(kernels.items(), key=lambda item: -sum(row.seconds for row in item[1]))[:40]:
+    for (kind, flops, moved), rows in sorted(kernels.items(), key=lambda item: -sum(row.seconds for row in item[1]))[
+        :40
+    ]:
         seconds = sum(row.seconds for row in rows)
         rates = (f"{amount * len(rows) / seconds / 1e9:.0f}" for amount in (flops, moved))
         table.row(kind, len(rows), f"{seconds * 1e3:.2f}", *rates, f"{moved / 1e6:.1f}")
@@ -83,7 +85,9 @@ def main() -> None:
             setup[engine] = setup.get(engine, 0) + time.perf_counter() - start
             losses[engine] += [step() for _ in range(CHECKED_STEPS - 1)]
         tolerance = 1e-3 if arguments.precision == "f32" else 2e-2
-        if not all(abs(ours / theirs - 1) < tolerance for ours, theirs in zip(losses["Ferrule"], losses["eager"], strict=True)):
+        if not all(
+            abs(ours / theirs - 1) < tolerance for ours, theirs in zip(losses["Ferrule"], losses["eager"], strict=True)
+        ):
             raise SystemExit(f"{name}: the losses differ: {losses}")
         times: dict[str, list[float]] = {engine: [] for engine in steps}
         for _ in range(arguments.rounds):
@@ -92,7 +96,9 @@ def main() -> None:
         table = Table(name, "ms a step", "over Ferrule's", "s to the first step")
         for engine, samples in times.items():
             median = statistics.median(samples)
-            table.row(engine, f"{median:.1f}", f"{median / statistics.median(times['Ferrule']):.2f}", f"{setup[engine]:.1f}")
+            table.row(
+                engine, f"{median:.1f}", f"{median / statistics.median(times['Ferrule']):.2f}", f"{setup[engine]:.1f}"
+            )
         if arguments.profile:
             print_profile(trainer, case)
 

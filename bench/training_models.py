@@ -94,7 +94,9 @@ def resnet18(batch: int, size: int) -> Case:
     def convolve(x: ferrule.Value, conv: str, norm: str) -> ferrule.Value:
         layer = module.get_submodule(conv)
         x = ops.conv(x, weights[f"{conv}.weight"], strides=layer.stride, padding=layer.padding)
-        gain, bias, mean, variance = (weights[f"{norm}.{part}"] for part in ("weight", "bias", "running_mean", "running_var"))
+        gain, bias, mean, variance = (
+            weights[f"{norm}.{part}"] for part in ("weight", "bias", "running_mean", "running_var")
+        )
         return ops.batch_norm(x, gain, bias, mean, variance)
 
     x = ops.relu(convolve(weights.graph.input("images", ["batch", 3, size, size]), "conv1", "bn1"))
@@ -104,9 +106,16 @@ def resnet18(batch: int, size: int) -> Case:
         if module.get_submodule(block).downsample is not None:
             x = convolve(x, f"{block}.downsample.0", f"{block}.downsample.1")
         x = ops.relu(branch + x)
-    weights.graph.output("logits", ops.mean(x, [2, 3]) @ ops.transpose(weights["fc.weight"], [1, 0]) + weights["fc.bias"])
+    weights.graph.output(
+        "logits", ops.mean(x, [2, 3]) @ ops.transpose(weights["fc.weight"], [1, 0]) + weights["fc.bias"]
+    )
     random = np.random.default_rng(0)
-    return Case(module, weights.graph, random.standard_normal((batch, 3, size, size), np.float32), random.integers(0, 1000, batch))
+    return Case(
+        module,
+        weights.graph,
+        random.standard_normal((batch, 3, size, size), np.float32),
+        random.integers(0, 1000, batch),
+    )
 
 
 CASES = {

@@ -1,4 +1,8 @@
 # The toolchain that Ferrule is built and tested with.
+find_program(FERRULE_COMPILER clang++-19)
+if(NOT FERRULE_COMPILER)
+  message(FATAL_ERROR "Building Ferrule needs clang-19. `make packages` in a checkout installs all that it needs")
+endif()
 set(CMAKE_C_COMPILER clang-19)
 set(CMAKE_CXX_COMPILER clang++-19)
 foreach(kind EXE MODULE SHARED)

@@ -52,7 +52,8 @@ int main(int argc, char** argv) {
   int64_t shapes[MOST_TENSORS][MOST_AXES];
   struct Output outputs[MOST_TENSORS] = {0};
   FerruleRun run = {.struct_size = sizeof run, .inputs = inputs, .allocate = allocate, .user_data = outputs};
-  for (size_t i = 0; i + 1 < (size_t)argc && i < MOST_TENSORS; ++i) inputs[run.input_count++] = ones(argv[i + 1], shapes[i]);
+  for (size_t i = 0; i + 1 < (size_t)argc && i < MOST_TENSORS; ++i)
+    inputs[run.input_count++] = ones(argv[i + 1], shapes[i]);
 
   FerruleInference* model = NULL;
   FerruleError error;

@@ -4,6 +4,7 @@
 #include "ferrule/dtype.hpp"
 #include "ferrule/error.hpp"
 #include "ferrule/graph.hpp"
+#include "ferrule/interrupt.hpp"
 #include "ferrule/llm.hpp"
 #include "ferrule/model.hpp"
 #include "ferrule/nn.hpp"

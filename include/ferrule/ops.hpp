@@ -21,6 +21,9 @@ struct Operand {
   std::variant<Value, double> content;
 };
 
+FERRULE_API Dim min_size(Dim a, Dim b);
+FERRULE_API Dim max_size(Dim a, Dim b);
+
 // Arithmetic.
 FERRULE_API Value operator+(const Operand& x, const Operand& y);
 FERRULE_API Value operator-(const Operand& x, const Operand& y);
@@ -29,10 +32,13 @@ FERRULE_API Value operator*(const Operand& x, const Operand& y);
 FERRULE_API Value operator/(const Operand& x, const Operand& y);
 FERRULE_API Value operator-(const Value& x);
 FERRULE_API Value pow(const Operand& x, const Operand& y);
+/// The remainder has the sign of `x`.
+FERRULE_API Value fmod(const Operand& x, const Operand& y);
 FERRULE_API Value minimum(const Operand& x, const Operand& y);
 FERRULE_API Value maximum(const Operand& x, const Operand& y);
 FERRULE_API Value abs(const Value& x);
 FERRULE_API Value floor(const Value& x);
+FERRULE_API Value ceil(const Value& x);
 /// Ties go to the even number.
 FERRULE_API Value round(const Value& x);
 FERRULE_API Value sqrt(const Value& x);
@@ -42,6 +48,13 @@ FERRULE_API Value sin(const Value& x);
 FERRULE_API Value cos(const Value& x);
 FERRULE_API Value tan(const Value& x);
 FERRULE_API Value atan(const Value& x);
+FERRULE_API Value asin(const Value& x);
+FERRULE_API Value acos(const Value& x);
+FERRULE_API Value sinh(const Value& x);
+FERRULE_API Value cosh(const Value& x);
+FERRULE_API Value asinh(const Value& x);
+FERRULE_API Value acosh(const Value& x);
+FERRULE_API Value atanh(const Value& x);
 FERRULE_API Value tanh(const Value& x);
 FERRULE_API Value erf(const Value& x);
 FERRULE_API Value cast(const Value& x, DType dtype);
@@ -84,17 +97,27 @@ FERRULE_API Value gather(const Value& data, const Value& indices, std::int64_t a
 FERRULE_API Value element_at(const Value& x, const std::vector<Value>& position);
 /// `data` after NumPy's `data[indices] = values`, for distinct indices. It is in place where `update_slice` would be.
 FERRULE_API Value scatter(const Value& data, const Value& indices, const Value& values);
+/// NumPy's `data[i, j]` with arrays that index the first axes. Unlike `element_at`, it is not for a kernel's body.
+FERRULE_API Value gather_at(const Value& data, const std::vector<Value>& position);
+enum class Combine : std::uint8_t { replace, add, multiply, minimum, maximum };
+/// `data` after NumPy's `data[i, j] = values`, or after `numpy.add.at` and its like.
+FERRULE_API Value scatter_at(const Value& data, const std::vector<Value>& position, const Value& values,
+                             Combine combine = Combine::replace);
 /// `data` with `values` written along `axis` from `position`, an integer tensor with one element. Writing past the end
 /// fails the run. Where the result becomes the next value of the state `data`, it is written in place.
 FERRULE_API Value update_slice(const Value& data, const Value& values, const Value& position, std::int64_t axis);
 
 // Reductions.
 FERRULE_API Value sum(const Value& x, const Axes& axes, bool keep_axes = false);
+FERRULE_API Value prod(const Value& x, const Axes& axes, bool keep_axes = false);
 FERRULE_API Value mean(const Value& x, const Axes& axes, bool keep_axes = false);
 FERRULE_API Value min(const Value& x, const Axes& axes, bool keep_axes = false);
 FERRULE_API Value max(const Value& x, const Axes& axes, bool keep_axes = false);
 /// The position of the first maximum, as i64.
 FERRULE_API Value argmax(const Value& x, std::int64_t axis, bool keep_axis = false);
+
+/// The stable order, as i64. NaN counts as the largest value. It runs on the host.
+FERRULE_API Value argsort(const Value& x, std::int64_t axis, bool descending = false);
 
 /// The running sum, each element included.
 FERRULE_API Value cumsum(const Value& x, std::int64_t axis);
@@ -149,7 +172,8 @@ struct PoolOptions {
 };
 /// `x` is [batch, channels, positions...].
 FERRULE_API Value max_pool(const Value& x, const std::vector<std::int64_t>& kernel, const PoolOptions& options = {});
-FERRULE_API Value average_pool(const Value& x, const std::vector<std::int64_t>& kernel, const PoolOptions& options = {});
+FERRULE_API Value average_pool(const Value& x, const std::vector<std::int64_t>& kernel,
+                               const PoolOptions& options = {});
 
 // Training.
 /// In a trainer's steps, zeroes this share of the elements and scales the others up. Anywhere else it is `x`.
@@ -157,9 +181,10 @@ FERRULE_API Value dropout(const Value& x, double ratio);
 struct BatchNormWeights {
   Value gain, bias, mean, variance;
 };
-/// Normalises axis 1 by `mean` and `variance`. Where those are params, a trainer's steps use the batch's own instead, and
-/// move the params towards them by the share `momentum`.
-FERRULE_API Value batch_norm(const Value& x, const BatchNormWeights& weights, double epsilon = 1e-5, double momentum = 0.1);
+/// Normalises axis 1 by `mean` and `variance`. Where those are params, a trainer's steps use the batch's own instead,
+/// and move the params towards them by the share `momentum`.
+FERRULE_API Value batch_norm(const Value& x, const BatchNormWeights& weights, double epsilon = 1e-5,
+                             double momentum = 0.1);
 /// The loss of each row of `logits` [..., classes]. A label out of range fails the run.
 FERRULE_API Value cross_entropy(const Value& logits, const Value& labels);
 /// `x`, with no gradient.

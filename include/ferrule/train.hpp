@@ -92,9 +92,9 @@ struct TrainerOptions {
 };
 
 struct TrainerStatus {
-  std::int64_t steps = 0;    ///< Of the optimizer.
-  std::int64_t pending = 0;  ///< Micro-batches since the last one.
-  double lr = 0;             ///< Of the last one, outside any group.
+  std::int64_t steps = 0;               ///< Of the optimizer.
+  std::int64_t pending = 0;             ///< Micro-batches since the last one.
+  double lr = 0;                        ///< Of the last one, outside any group.
   std::optional<double> gradient_norm;  ///< Of the last one, before clipping. It is computed only for that.
 };
 

@@ -48,7 +48,9 @@ def digest(batch: Batch) -> int:
     checksum = 0
     for array in (*batch[0].values(), batch[1]):
         with contextlib.suppress(TypeError, BufferError, RuntimeError, AttributeError):
-            checksum = zlib.crc32((array if isinstance(array, np.ndarray) else np.from_dlpack(array)).tobytes(), checksum)
+            checksum = zlib.crc32(
+                (array if isinstance(array, np.ndarray) else np.from_dlpack(array)).tobytes(), checksum
+            )
     return checksum
 
 
@@ -61,7 +63,7 @@ def _torch_generators(data: Data) -> list[Any]:
 
 
 def random_state(data: Data) -> dict[str, Any]:
-    """As JSON, the state of the generators that shuffle and augment: Python's, NumPy's, PyTorch's and a loader's own."""
+    """As JSON, the generators that shuffle and augment: Python's, NumPy's, PyTorch's and a loader's own."""
     kind, keys, *rest = np.random.get_state()
     return {
         "python": random.getstate(),

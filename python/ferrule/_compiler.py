@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal, Protocol, runtime_checkable
 
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ from ferrule._errors import ModelError, OptionError
 from ferrule._model import Model, as_dict
 from ferrule._native import Graph
 from ferrule._options import CompileOptions, resolve
+from ferrule._pickling import Origin, mapped
 from ferrule._records import CacheStats, Verification
 
 
@@ -24,7 +26,14 @@ class _Proto(Protocol):
     def SerializeToString(self) -> bytes: ...  # noqa: N802
 
 
-Source = str | os.PathLike[str] | bytes | bytearray | memoryview | _Proto | Graph
+@runtime_checkable
+class _ExportedProgram(Protocol):
+    """Likewise for `torch.export.ExportedProgram`."""
+
+    def run_decompositions(self) -> object: ...
+
+
+Source = str | os.PathLike[str] | bytes | bytearray | memoryview | _Proto | _ExportedProgram | Graph
 
 
 def _native_source(source: Source) -> str | bytes | Graph:
@@ -39,7 +48,14 @@ def _native_source(source: Source) -> str | bytes | Graph:
         return bytes(source)
     if isinstance(source, _Proto):
         return source.SerializeToString()
-    raise ModelError(f"a model is a path, bytes, an onnx.ModelProto or a ferrule.Graph, not {type(source).__name__}")
+    if isinstance(source, _ExportedProgram):
+        from ferrule._torch_import import graph_of
+
+        return graph_of(source)
+    raise ModelError(
+        "a model is a path, bytes, an onnx.ModelProto, a ferrule.Graph or the result of torch.export.export, "
+        f"not {type(source).__name__}"
+    )
 
 
 def _prepare(options: CompileOptions | None, fields: Mapping[str, object]) -> _native.Options:
@@ -52,14 +68,16 @@ def _prepare(options: CompileOptions | None, fields: Mapping[str, object]) -> _n
 def compile(source: Source, options: CompileOptions | None = None, **fields: object) -> Model:
     """Compiles a model once, for every size of its symbolic dimensions.
 
-    `source` is the path or the bytes of an ONNX file or of graph text, an `onnx.ModelProto`, or a `Graph`. Keywords
-    such as `device="cuda"` override `options`, which by default are `CompileOptions.from_env()`.
+    `source` is the path or the bytes of an ONNX file or of graph text, an `onnx.ModelProto`, a PyTorch
+    `ExportedProgram`, or a `Graph`. Keywords such as `device="cuda"` override `options`, which by default are
+    `CompileOptions.from_env()`.
     """
-    native_options = _prepare(options, fields)
-    donated = json.loads(native_options.to_json("donated_args"))
-    return Model(
-        _native.compile(_native_source(source), native_options), () if donated in (["auto"], ["none"]) else donated
-    )
+    resolved, native_source = resolve(options, fields), _native_source(source)
+    model = _native.compile(native_source, _prepare(resolved, {}))
+    origin = Origin(resolved)
+    if json.loads(model.report())["specialized_on"]:
+        origin.source = Path(native_source).absolute() if isinstance(native_source, str) else native_source
+    return Model(model, () if resolved.donated_args in (["auto"], ["none"]) else resolved.donated_args, origin)
 
 
 def load(
@@ -73,8 +91,12 @@ def load(
 
     The options that count are those of the machine, such as `threads`, and `device` for which GPU.
     """
-    model = _native.load(os.fspath(path), resolve(options, fields)._native, os.fspath(constants_dir))
-    return Model(model, json.loads(model.report())["donated_inputs"])
+    resolved = resolve(options, fields)
+    model = _native.load(os.fspath(path), resolved._native, os.fspath(constants_dir))
+    constants = json.loads(model.metadata())["constants_file"]
+    files = {Path(path).name: Path(path), constants: Path(constants_dir or Path(path).parent, constants)}
+    origin = Origin(resolved, files={name: mapped(file) for name, file in files.items()})
+    return Model(model, json.loads(model.report())["donated_inputs"], origin)
 
 
 def verify(

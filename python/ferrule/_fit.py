@@ -125,7 +125,9 @@ class Fit:
             self._last_batch = _batches.split(batch, self._inputs)
         is_checked = taken > 0 and (self.job is None or self.job.rank == 0)
         if is_checked and (self._last_batch is None or _batches.digest(self._last_batch) != self.progress.last_digest):
-            warnings.warn("the data comes in another order than before the checkpoint, so the run is not exact", stacklevel=5)
+            warnings.warn(
+                "the data comes in another order than before the checkpoint, so the run is not exact", stacklevel=5
+            )
 
     def _take(self, batch: _batches.Batch) -> bool:
         """Says whether the optimizer ran."""

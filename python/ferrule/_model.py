@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import json
 import os
@@ -12,6 +13,7 @@ import numpy as np
 
 from ferrule import _native
 from ferrule._errors import InputError
+from ferrule._pickling import Origin
 from ferrule._records import KernelProfile, Manifest, Report, from_json
 
 
@@ -89,11 +91,18 @@ class Session:
 
 
 class Model(Session):
-    """Compiled code for every input size, with a default session. Several threads may run it at once."""
+    """Compiled code for every input size, with a default session. Several threads may run it at once.
 
-    def __init__(self, model: _native.Model, donated: Iterable[str] = ()) -> None:
+    A pickle holds its code, weights and params, but not its state.
+    """
+
+    def __init__(self, model: _native.Model, donated: Iterable[str] = (), origin: Origin | None = None) -> None:
         super().__init__(model.default_session(), donated)
         self._model = model
+        self._origin = origin or Origin()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._origin.reduce(self)
 
     @functools.cached_property
     def report(self) -> Report:
@@ -101,16 +110,18 @@ class Model(Session):
 
     @functools.cached_property
     def metadata(self) -> dict[str, Any]:
-        """The targets, the options, and the names, types and shapes of inputs and outputs, as an artifact records them."""
+        """The targets, the options, and the inputs and outputs, as an artifact records them."""
         return dict(json.loads(self._model.metadata()))
 
     def save(self, path: str | os.PathLike[str], *, constants_dir: str | os.PathLike[str] = "") -> None:
-        """Writes an artifact, NATIVE for `.so` and LLVM_IR for `.bc`, with its constants beside it or in `constants_dir`."""
+        """Writes a NATIVE `.so` or an LLVM_IR `.bc`, with its constants beside it or in `constants_dir`."""
         self._model.save(os.fspath(path), os.fspath(constants_dir))
 
     def set_param(self, name: str, array: Any) -> None:
         """Copies a new value for a param, which every session sees from its next run."""
         self._model.set_param(name, array)
+        if self._origin.files:
+            self._origin.params[name] = copy.deepcopy(array)
 
     def session(self) -> Session:
         """Shares the code and weights, but not the state."""

@@ -73,7 +73,9 @@ class Trainer:
         frozen: str | Iterable[str] = (),
         job: Job | None = None,
     ) -> None:
-        options = _prepare(None, compile_options) if isinstance(compile_options, Mapping) else _prepare(compile_options, {})
+        options = (
+            _prepare(None, compile_options) if isinstance(compile_options, Mapping) else _prepare(compile_options, {})
+        )
         if not isinstance(optimizer, Optimizer | None):
             raise OptionError(f"the optimizer must come from ferrule.optim, and is {type(optimizer).__name__}")
         _check_counts(1, accumulate=accumulate)
@@ -137,7 +139,9 @@ class Trainer:
                 self._trainer.finish_evaluation()
             raise
         if not (metrics := self._trainer.finish_evaluation()):
-            raise InputError("the data gave nothing to evaluate. An iterator serves only once: pass a list or a DataLoader")
+            raise InputError(
+                "the data gave nothing to evaluate. An iterator serves only once: pass a list or a DataLoader"
+            )
         return metrics
 
     def fit(
@@ -212,7 +216,7 @@ class Trainer:
         self._resumed = Progress(**json.loads(notes.removeprefix(_NOTES))) if notes.startswith(_NOTES) else Progress()
 
     def export(self, path: PathLike, *, constants_dir: PathLike = "") -> None:
-        """Writes the model for inference: ONNX for `.onnx`, and an artifact with the same options for `.so` or `.bc`."""
+        """Writes the model for inference, as `.onnx`, or with the same options as a `.so` or `.bc` artifact."""
         self._trainer.export(os.fspath(path), os.fspath(constants_dir))
 
     def _save(self, path: Path, progress: Progress) -> None:

@@ -38,7 +38,13 @@ class TrainingLog(contextlib.ExitStack):
         from tqdm import tqdm
 
         self._close_bar()
-        self._bar = tqdm(desc=label, initial=done, total=total, unit="batch", disable=None if self._progress is None else not self._progress)
+        self._bar = tqdm(
+            desc=label,
+            initial=done,
+            total=total,
+            unit="batch",
+            disable=None if self._progress is None else not self._progress,
+        )
 
     def advance(self, loss: float) -> None:
         self._bar.set_postfix(loss=loss, refresh=False)

@@ -51,6 +51,6 @@ def vmap(
     options: CompileOptions | None = None,
     **fields: object,
 ) -> Graph:
-    """Gives `inputs`, by default all, a new axis: at the front, or where a mapping says. Outputs gain it at the front."""
+    """Gives `inputs`, by default all, a new axis: first, or where a mapping says. Outputs have it first."""
     axes = dict(inputs) if isinstance(inputs, Mapping) else dict.fromkeys(as_names(inputs), 0)
     return _native.vmap(_native_source(source), axes, size, resolve(options, fields)._native)

@@ -121,7 +121,7 @@ class LanguageModel:
         return self._tokenizer.stream(self.generate_tokens(self._tokenizer.encode_chat(messages), **sampling))
 
     def generate_batch(self, prompts: Iterable[str | Iterable[int]], **sampling: Unpack[Sampling]) -> list[Any]:
-        """Continues prompts of any lengths, `sequences` at a time. Text gives text, and token ids give a list of them."""
+        """Continues prompts of any lengths, `sequences` at a time. Text gives text, and token ids give a list."""
         if isinstance(prompts, str):
             raise InputError("generate_batch takes a list of prompts, not one text")
         given = list(prompts)
@@ -187,7 +187,7 @@ def load(
     progress: Callable[[float], object] | None = None,
     **fields: object,
 ) -> LanguageModel:
-    """Compiles a GGUF file, a Hugging Face folder or name ("owner/name" or "owner/name/file.gguf"), or opens an artifact.
+    """Compiles a GGUF file, a Hugging Face folder or name ("owner/name" or "owner/name/x.gguf"), or opens an artifact.
 
     `context` is the most tokens in a sequence, by default what the model was trained for, up to 4096. `sequences` is
     how many `generate_batch` runs at once. `progress` gets the share of the weights that is ready. Other keywords are

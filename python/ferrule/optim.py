@@ -79,7 +79,9 @@ class Adam(Optimizer):
         groups: _Groups = (),
     ) -> None:
         settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__("adam", settings, groups, amsgrad=amsgrad, maximize=maximize, decoupled_weight_decay=decoupled_weight_decay)
+        super().__init__(
+            "adam", settings, groups, amsgrad=amsgrad, maximize=maximize, decoupled_weight_decay=decoupled_weight_decay
+        )
 
 
 class AdamW(Optimizer):

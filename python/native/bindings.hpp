@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include "ferrule/interrupt.hpp"
 #include "ferrule/model.hpp"
 
 namespace ferrule::python {
@@ -24,8 +25,13 @@ void bind_transforms(nb::module_& module);
 
 Source to_source(nb::handle source);
 
+/// Ctrl-C still reaches long work.
 template <class Function>
 auto without_gil(Function function) {
+  const InterruptScope signals([] {
+    const nb::gil_scoped_acquire locked;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  });
   const nb::gil_scoped_release unlocked;
   return function();
 }

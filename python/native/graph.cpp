@@ -136,8 +136,9 @@ void bind_value(nb::module_& module) {
 
 Value weights(Graph& graph, nb::handle blocks, const std::vector<std::int64_t>& shape, const std::string& format,
               bool rounds_activations) {
-  const PackedBlocks packed{PackedBlocks::format_named(format), from_numpy(nb::module_::import_("numpy").attr("array")(blocks))};
-return graph.weights(packed, shape, rounds_activations);
+  const PackedBlocks packed{PackedBlocks::format_named(format),
+                            from_numpy(nb::module_::import_("numpy").attr("array")(blocks))};
+  return graph.weights(packed, shape, rounds_activations);
 }
 
 Value constant(Graph& graph, nb::handle array, nb::handle dtype) {

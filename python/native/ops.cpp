@@ -23,12 +23,14 @@ Axes axes_of(const Value& x, const AxisChoice& choice) {
 
 void bind_elementwise(nb::module_& module) {
   const std::pair<const char*, Value (*)(const Value&)> functions[] = {
-      {"floor", floor}, {"sqrt", sqrt},   {"exp", exp}, {"log", log},   {"sin", sin},
-      {"cos", cos},     {"tanh", tanh},   {"erf", erf}, {"relu", relu}, {"sigmoid", sigmoid},
-      {"silu", silu},   {"round", round}, {"tan", tan}, {"atan", atan},
+      {"floor", floor}, {"sqrt", sqrt},   {"exp", exp},     {"log", log},         {"sin", sin},   {"cos", cos},
+      {"tanh", tanh},   {"erf", erf},     {"relu", relu},   {"sigmoid", sigmoid}, {"silu", silu}, {"round", round},
+      {"tan", tan},     {"atan", atan},   {"ceil", ceil},   {"asin", asin},       {"acos", acos}, {"sinh", sinh},
+      {"cosh", cosh},   {"asinh", asinh}, {"acosh", acosh}, {"atanh", atanh},
   };
   for (const auto& [name, function] : functions) module.def(name, function, "x"_a);
   module.def("gelu", gelu, "x"_a, "tanh_approximation"_a = false);
+  module.def("fmod", static_cast<Value (*)(const Operand&, const Operand&)>(fmod), "x"_a, "y"_a);
   module.def("minimum", minimum, "x"_a, "y"_a);
   module.def("maximum", maximum, "x"_a, "y"_a);
   module.def("where", where, "condition"_a, "x"_a, "y"_a, "Where both choices are numbers, the result is f32.");
@@ -36,6 +38,7 @@ void bind_elementwise(nb::module_& module) {
 }
 
 void bind_movement(nb::module_& module) {
+  module.def("min_size", min_size, "a"_a, "b"_a).def("max_size", max_size, "a"_a, "b"_a);
   module.def("reshape", reshape, "x"_a, "shape"_a, "One size may be -1, which takes what is left.");
   module.def("transpose", transpose, "x"_a, "order"_a, "Axis `i` of the result is axis `order[i]` of `x`.");
   module.def("broadcast_to", broadcast_to, "x"_a, "shape"_a);
@@ -50,6 +53,19 @@ void bind_movement(nb::module_& module) {
   module.def("narrow", narrow, "x"_a, "axis"_a, "start"_a, "length"_a,
              "`length` elements from `start`, which must all exist.");
   module.def("scatter", scatter, "data"_a, "indices"_a, "values"_a, "`data` after `data[indices] = values`.");
+  module.def("gather_at", gather_at, "data"_a, "position"_a,
+             "As NumPy's `data[i, j]`, with arrays for the first axes.");
+  module.def(
+      "scatter_at",
+      [](const Value& data, const std::vector<Value>& position, const Value& values, const std::string& combine) {
+        const Names names{"replace", "add", "multiply", "minimum", "maximum"};
+        const auto found = std::ranges::find(names, combine);
+        if (found == names.end())
+          throw ModelError("scatter_at can replace, add, multiply, or take the minimum or maximum, not " + combine);
+        return scatter_at(data, position, values, static_cast<Combine>(found - names.begin()));
+      },
+      "data"_a, "position"_a, "values"_a, "combine"_a = "replace",
+      "`data` after `data[i, j] = values`, or after `numpy.add.at` and its like.");
   module.def("update_slice", update_slice, "data"_a, "values"_a, "position"_a, "axis"_a,
              "`data` with `values` written along `axis` from `position`, an integer tensor with one element.");
 }
@@ -68,12 +84,14 @@ std::pair<Values, Values> scan_with(const nb::callable& body, const Values& init
 
 void bind_reductions(nb::module_& module) {
   using Reduction = Value (*)(const Value&, const Axes&, bool);
-  const std::pair<const char*, Reduction> reductions[] = {{"sum", sum}, {"mean", mean}, {"min", min}, {"max", max}};
+  const std::pair<const char*, Reduction> reductions[] = {
+      {"sum", sum}, {"prod", prod}, {"mean", mean}, {"min", min}, {"max", max}};
   for (const auto& [name, reduce] : reductions) {
     module.def(
         name, [reduce](const Value& x, const AxisChoice& axis, bool keep) { return reduce(x, axes_of(x, axis), keep); },
         "x"_a, "axis"_a = nb::none(), "keepdims"_a = false);
   }
+  module.def("argsort", argsort, "x"_a, "axis"_a = -1, "descending"_a = false, "The stable order, as i64.");
   module.def("cumsum", cumsum, "x"_a, "axis"_a);
   module.def(
       "scan", scan_with, "body"_a, "initial"_a, "inputs"_a,
@@ -135,7 +153,8 @@ void bind_training_ops(nb::module_& module) {
          double momentum) { return batch_norm(x, {gain, bias, mean, variance}, epsilon, momentum); },
       "x"_a, "gain"_a, "bias"_a, "mean"_a, "variance"_a, "epsilon"_a = 1e-5, "momentum"_a = 0.1,
       "Over axis 1. Where `mean` and `variance` are params, a trainer's steps use the batch's own and update them.");
-  module.def("cross_entropy", cross_entropy, "logits"_a, "labels"_a, "The loss of each row of `logits` [..., classes].");
+  module.def("cross_entropy", cross_entropy, "logits"_a, "labels"_a,
+             "The loss of each row of `logits` [..., classes].");
   module.def("stop_gradient", stop_gradient, "x"_a);
 }
 

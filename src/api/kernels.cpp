@@ -50,8 +50,10 @@ Value Graph::sum_over(Dim count, const std::function<Value(const Value&)>& term)
   const WithIndices indices(*state_, *state_->kernel_rank + 1);
   const Value terms = term(operation.build([&](ir::Builder& b) { return ir::iota(b, shape, 0); }));
   return operation.build([&](ir::Builder& b) {
-    const ir::Value all = ir::broadcast_to(b, operation.node(terms), broadcast_shapes(b, shape, operation.node(terms)->shape()));
-    return b.add(ir::op::reduce, {move_axis(b, all, 0, -1)}, {{"op", Scalar::add}, {"depth", Int{1}}, {"kernel_edge", "products"}});
+    const ir::Value all =
+        ir::broadcast_to(b, operation.node(terms), broadcast_shapes(b, shape, operation.node(terms)->shape()));
+    return b.add(ir::op::reduce, {move_axis(b, all, 0, -1)},
+                 {{"op", Scalar::add}, {"depth", Int{1}}, {"kernel_edge", "products"}});
   });
 }
 

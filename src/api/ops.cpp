@@ -98,12 +98,16 @@ ir::Value whole_mask(ir::Builder& b, const Operation& operation, ir::Value q, ir
 
 }  // namespace
 
+Dim min_size(Dim a, Dim b) { return Access::dim(sym::min(Access::expression(a), Access::expression(b))); }
+Dim max_size(Dim a, Dim b) { return Access::dim(sym::max(Access::expression(a), Access::expression(b))); }
+
 Value operator+(const Operand& x, const Operand& y) { return binary(Scalar::add, x, y); }
 Value operator-(const Operand& x, const Operand& y) { return binary(Scalar::sub, x, y); }
 Value operator*(const Operand& x, const Operand& y) { return binary(Scalar::mul, x, y); }
 Value operator/(const Operand& x, const Operand& y) { return binary(Scalar::div, x, y); }
 Value operator-(const Value& x) { return unary(Scalar::neg, x); }
 Value pow(const Operand& x, const Operand& y) { return binary(Scalar::pow, x, y); }
+Value fmod(const Operand& x, const Operand& y) { return binary(Scalar::rem, x, y); }
 Value minimum(const Operand& x, const Operand& y) { return binary(Scalar::min, x, y); }
 Value maximum(const Operand& x, const Operand& y) { return binary(Scalar::max, x, y); }
 Value abs(const Value& x) { return unary(Scalar::abs, x); }
@@ -116,6 +120,14 @@ Value sin(const Value& x) { return unary(Scalar::sin, x); }
 Value cos(const Value& x) { return unary(Scalar::cos, x); }
 Value tan(const Value& x) { return unary(Scalar::tan, x); }
 Value atan(const Value& x) { return unary(Scalar::atan, x); }
+Value ceil(const Value& x) { return unary(Scalar::ceil, x); }
+Value asin(const Value& x) { return unary(Scalar::asin, x); }
+Value acos(const Value& x) { return unary(Scalar::acos, x); }
+Value sinh(const Value& x) { return unary(Scalar::sinh, x); }
+Value cosh(const Value& x) { return unary(Scalar::cosh, x); }
+Value asinh(const Value& x) { return unary(Scalar::asinh, x); }
+Value acosh(const Value& x) { return unary(Scalar::acosh, x); }
+Value atanh(const Value& x) { return unary(Scalar::atanh, x); }
 Value tanh(const Value& x) { return unary(Scalar::tanh, x); }
 Value erf(const Value& x) { return unary(Scalar::erf, x); }
 Value cast(const Value& x, DType dtype) { return lifted("cast", ir::cast, x, dtype); }
@@ -201,12 +213,6 @@ Value concat(const std::vector<Value>& pieces, std::int64_t axis) {
   });
 }
 
-Value gather(const Value& data, const Value& indices, std::int64_t axis) {
-  const Operation operation("gather", data);
-  return operation.build(
-      [&](ir::Builder& b) { return ir::take(b, operation.node(data), operation.node(indices), axis); });
-}
-
 Value narrow(const Value& x, std::int64_t axis, Dim start, Dim length) {
   const Operation operation("narrow", x);
   return operation.build([&](ir::Builder& b) {
@@ -214,22 +220,11 @@ Value narrow(const Value& x, std::int64_t axis, Dim start, Dim length) {
   });
 }
 
-Value scatter(const Value& data, const Value& indices, const Value& values) {
-  const Operation operation("scatter", data);
-  return operation.build([&](ir::Builder& b) {
-    return ir::put(b, operation.node(data), operation.node(indices), operation.node(values));
-  });
-}
-
-Value update_slice(const Value& data, const Value& values, const Value& position, std::int64_t axis) {
-  const Operation operation("update_slice", data);
-  return operation.build([&](ir::Builder& b) {
-    return ir::update_slice(b, operation.node(data), operation.node(values), operation.node(position), axis);
-  });
-}
-
 Value sum(const Value& x, const Axes& axes, bool keep_axes) {
   return reduction("sum", Scalar::add, x, axes, keep_axes);
+}
+Value prod(const Value& x, const Axes& axes, bool keep_axes) {
+  return reduction("prod", Scalar::mul, x, axes, keep_axes);
 }
 Value mean(const Value& x, const Axes& axes, bool keep_axes) { return lifted("mean", ir::mean, x, axes, keep_axes); }
 Value min(const Value& x, const Axes& axes, bool keep_axes) {
@@ -297,7 +292,8 @@ Value pool(const char* name, bool takes_max, const Value& x, const Axes& kernel,
     const ir::Value image = operation.node(x);
     if (image->rank() != std::ssize(kernel) + 2 || kernel.empty())
       fail("a kernel of {} cannot slide over {}", kernel, to_string(image->type));
-    const ir::Window window = window_of({options.strides.empty() ? kernel : options.strides, options.padding}, image->rank() - 2);
+    const ir::Window window =
+        window_of({options.strides.empty() ? kernel : options.strides, options.padding}, image->rank() - 2);
     const double fill = takes_max ? to_double(lowest_of(image->dtype()), image->dtype()) : 0;
     const ir::Value windows = ir::windows(b, image, ir::Shape(kernel.begin(), kernel.end()), window, fill);
     Ints taps;

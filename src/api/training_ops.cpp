@@ -18,19 +18,22 @@ Value batch_norm(const Value& x, const BatchNormWeights& weights, double epsilon
   ir::Values operands;
   for (const Value& each : {x, weights.gain, weights.bias, weights.mean, weights.variance})
     operands.push_back(operation.node(each));
-  return operation.build(
-      [&](ir::Builder& b) { return b.add(ir::op::batch_norm, operands, {{"epsilon", epsilon}, {"momentum", momentum}}); });
+  return operation.build([&](ir::Builder& b) {
+    return b.add(ir::op::batch_norm, operands, {{"epsilon", epsilon}, {"momentum", momentum}});
+  });
 }
 
 Value cross_entropy(const Value& logits, const Value& labels) {
   const Operation operation("cross_entropy", logits);
-  return operation.build([&](ir::Builder& b) { return ir::cross_entropy(b, operation.node(logits), operation.node(labels)); });
+  return operation.build(
+      [&](ir::Builder& b) { return ir::cross_entropy(b, operation.node(logits), operation.node(labels)); });
 }
 
 Value stop_gradient(const Value& x) {
   const Operation operation("stop_gradient", x);
   const ir::Value node = operation.node(x);
-  return operation.build([&](ir::Builder& b) { return straight_through(b, node, full(b, node->shape(), 0, node->dtype())); });
+  return operation.build(
+      [&](ir::Builder& b) { return straight_through(b, node, full(b, node->shape(), 0, node->dtype())); });
 }
 
 }  // namespace ferrule

@@ -95,7 +95,8 @@ Graph grad(const Source& source, const GradOptions& how, const CompileOptions& o
   const Values gradients = transforms::pull_back(b, values_of(outputs), cotangents, values_of(sources));
   if (how.keeps_outputs) model.keep_outputs();
   for (std::size_t i = 0; i < sources.size(); ++i)
-    b.declare_output("grad_" + sources[i].name, gradients[i] ? gradients[i] : transforms::zeros_like(b, sources[i].value));
+    b.declare_output("grad_" + sources[i].name,
+                     gradients[i] ? gradients[i] : transforms::zeros_like(b, sources[i].value));
   return model.result;
 }
 
@@ -141,9 +142,11 @@ Graph vmap(const Source& source, const std::map<std::string, Int>& axes, const s
     type.shape.insert(type.shape.begin() + axis, count);
     arguments.push_back({move_axis(b, input(b, name, type), axis, 0), true});
   }
-  if (std::ranges::none_of(arguments, &transforms::Mapped::has_axis)) fail<OptionError>("the model has no input to map over");
+  if (std::ranges::none_of(arguments, &transforms::Mapped::has_axis))
+    fail<OptionError>("the model has no input to map over");
   for (const ir::State& state : graph.states)
-    b.declare_state(arguments.emplace_back(transforms::Mapped{b.add(ir::op::input, {}, state.current->attributes)}).value);
+    b.declare_state(
+        arguments.emplace_back(transforms::Mapped{b.add(ir::op::input, {}, state.current->attributes)}).value);
 
   const std::vector<transforms::Mapped> results = map_over(b, graph, arguments, count);
   auto next = results.begin();

@@ -6,6 +6,7 @@
 #include "cpu/limits.hpp"
 #include "cuda/limits.hpp"
 #include "cuda/tuner.hpp"
+#include "runtime/cores.hpp"
 
 namespace ferrule::detail {
 namespace {

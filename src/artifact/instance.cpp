@@ -5,6 +5,7 @@
 
 #include "cpu/executable.hpp"
 #include "cuda/executable.hpp"
+#include "runtime/cores.hpp"
 #include "runtime/preparation.hpp"
 #include "runtime/stages.hpp"
 

@@ -18,9 +18,20 @@ struct Unmap {
   void operator()(void* mapped) const { munmap(mapped, size); }
 };
 
+std::shared_ptr<std::byte> allocate_guarded(std::size_t bytes) {
+  const std::size_t page = getpagesize();
+  const std::size_t usable = (bytes + page - 1) / page * page;
+  void* const pages = mmap(nullptr, usable + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  std::byte* const start = static_cast<std::byte*>(pages) + page;
+  if (pages == MAP_FAILED || mprotect(start, usable, PROT_READ | PROT_WRITE) != 0)
+    fail<DeviceError>("out of memory: cannot allocate {} bytes", bytes);
+  return {start + (usable - bytes) / 64 * 64, [=](std::byte*) { munmap(pages, usable + 2 * page); }};
+}
+
 }  // namespace
 
 std::shared_ptr<std::byte> allocate(std::size_t bytes) {
+  if (guards_buffers) return allocate_guarded(bytes);
   constexpr std::size_t huge_page = std::size_t{2} << 20;
   const bool is_large = bytes >= 2 * huge_page;
   void* memory = nullptr;

@@ -7,6 +7,14 @@
 
 namespace ferrule {
 
+/// Sanitizers cannot see into generated code. In their builds each buffer that a kernel gets ends at a page that
+/// faults.
+#ifdef FERRULE_GUARD_PAGES
+constexpr bool guards_buffers = true;
+#else
+constexpr bool guards_buffers = false;
+#endif
+
 /// Uninitialised memory, aligned to 64 bytes. Large blocks ask for huge pages, which spare weights their TLB misses.
 std::shared_ptr<std::byte> allocate(std::size_t bytes);
 

@@ -5,6 +5,7 @@
 #include <future>
 #include <utility>
 
+#include "base/interrupt.hpp"
 #include "base/memory.hpp"
 #include "base/spelling.hpp"
 #include "compiler/hoisting.hpp"
@@ -19,6 +20,7 @@
 #include "ops/params.hpp"
 #include "ops/winograd.hpp"
 #include "passes/passes.hpp"
+#include "runtime/cores.hpp"
 
 namespace ferrule::compiler {
 namespace {
@@ -71,7 +73,8 @@ std::vector<Compiler::Pass> Compiler::stretch_passes() {
   using ir::Graph, ir::op::linear, ir::op::pack, ir::op::winograd;
   const Names& raised = options_.raise_kernels().names;
   return {
-      {"raise_first", lowering, [&](const Graph& g) { return options_.raise_first() ? passes::raise_kernels(g, raised) : g; }},
+      {"raise_first", lowering,
+       [&](const Graph& g) { return options_.raise_first() ? passes::raise_kernels(g, raised) : g; }},
       // Graph text may hold a `winograd` or a `linear` that was made for another back end.
       {"expand_foreign", lowering,
        [](const Graph& g) { return has(g, winograd) || has(g, linear) ? decompose(g) : g; }},
@@ -85,7 +88,9 @@ std::vector<Compiler::Pass> Compiler::stretch_passes() {
       {"decompose", lowering,
        [](const Graph& g) { return decompose(g, {&winograd, &linear, &pack, &ir::op::softmax}); }},
       {"expand_attention", lowering,
-       [this](const Graph& g) { return passes::expand_attention(g, [this](const ir::Node& node) { return stays_fused(node); }); }},
+       [this](const Graph& g) {
+         return passes::expand_attention(g, [this](const ir::Node& node) { return stays_fused(node); });
+       }},
       {"unfold_constants", lowering,
        [this](const Graph& g) { return options_.constant_folding() ? g : passes::unfold_constants(g); }},
       {"simplify", cleanup, passes::simplify},
@@ -268,12 +273,13 @@ bool Compiler::stays_fused(const ir::Node& attend) const {
   const bool has_form = is_plain ? scores.size() == 1
                                  : scores.size() <= 2 && traits_.fuses_attention_gradient &&
                                        traits_.fuses_attention_gradient(traits_.activation_storage(type));
-  return has_form && settings_.option_against_attention().empty() && std::ranges::all_of(scores, [&](ir::Value product) {
-    const auto key_width = product->input(0)->extent(-1).constant();
-    const auto value_width = attend.extent(-1).constant();
-    return key_width && value_width && !product->is_static() && traits_.type_of(*product, true) == type &&
-           traits_.fuses_attention(type, *key_width, *value_width);
-  });
+  return has_form && settings_.option_against_attention().empty() &&
+         std::ranges::all_of(scores, [&](ir::Value product) {
+           const auto key_width = product->input(0)->extent(-1).constant();
+           const auto value_width = attend.extent(-1).constant();
+           return key_width && value_width && !product->is_static() && traits_.type_of(*product, true) == type &&
+                  traits_.fuses_attention(type, *key_width, *value_width);
+         });
 }
 
 /// Also finds the attention that stays unfused, to report it.
@@ -375,6 +381,7 @@ std::vector<runtime::Constant> Compiler::prepare(const std::vector<lir::Constant
     std::vector<Tensor> into;
     std::size_t pending_bytes = 0;
     for (const auto& [value, offset] : offsets) {
+      allow_interrupt();
       const Tensor place = slice(block, value, offset);
       if (progress_)
         progress_(static_cast<double>(offset - pending_bytes) / static_cast<double>(std::max<std::size_t>(bytes, 1)));

@@ -70,7 +70,8 @@ class AttentionSchedule {
     const int result_rows = (value_width_ + block_ - 1) / block_ * block_;
     const Expr value_stride = MatrixUnit::row_stride(sym::floor_div(padded_keys, 2));
     const Expr square_bytes = (padded_keys + tile_rows_ + round_up(key_words_) + result_rows) * (block_ * 4);
-    const Expr second_bytes = second_words_ > 0 ? (padded_keys + tile_rows_ + round_up(second_words_)) * (block_ * 4) : 0;
+    const Expr second_bytes =
+        second_words_ > 0 ? (padded_keys + tile_rows_ + round_up(second_words_)) * (block_ * 4) : 0;
     const Expr key_bytes = padded_keys * (round_up(key_words_) * 4);
     const Variable packed_head = f_.variable(-1);
 
@@ -163,8 +164,7 @@ class AttentionSchedule {
         Operands square;
         for (const Operand& start : starts) square.push_back(load_within(f32, start, column, words));
         square = transposed(f_, square);
-        for (int i = 0; i < lanes_; ++i)
-          f_.store(square[i], f_.address(row_of(into, f_.add(column, i)), f32, first));
+        for (int i = 0; i < lanes_; ++i) f_.store(square[i], f_.address(row_of(into, f_.add(column, i)), f32, first));
       });
     });
   }
@@ -269,19 +269,20 @@ class AttentionSchedule {
     const BodyEmitter whole =
         BodyEmitter(f_, by_query_, block_).with(kernel_.coordinate(0), head_).with(by_query_.group, query_block);
     const Variable peak = f_.variable(real(-std::numeric_limits<double>::infinity(), f32.times(block_)));
-    for_each_group(f_, whole, 0, kernel_.extents[1], block_, query_block, f_.add(query_block, 1),
-                   [&](BodyEmitter& group, const Operand&) {
-                     f_.loop(0, keys_, 1, [&](const Operand& key) {
-                       BodyEmitter emitter = group.with(kernel_.coordinate(3), key);
-                       for (int id = 0; id < std::ssize(kernel_.body); ++id) {
-                         if (kernel_.body[id].kind != Instruction::Kind::score) continue;
-                         emitter.set(id, f_.load(peak.type, row_of(kernel_.body[id].site == 0 ? scores_ : second_scores_, key)));
-                       }
-                       const Operand logit = emitter.value(kernel_.logit());
-                       f_.store(logit, row_of(scores_, key));
-                       f_.set(peak, f_.select(f_.compare("fcmp ogt", logit, f_.get(peak)), logit, f_.get(peak)));
-                     });
-                   });
+    for_each_group(
+        f_, whole, 0, kernel_.extents[1], block_, query_block, f_.add(query_block, 1),
+        [&](BodyEmitter& group, const Operand&) {
+          f_.loop(0, keys_, 1, [&](const Operand& key) {
+            BodyEmitter emitter = group.with(kernel_.coordinate(3), key);
+            for (int id = 0; id < std::ssize(kernel_.body); ++id) {
+              if (kernel_.body[id].kind != Instruction::Kind::score) continue;
+              emitter.set(id, f_.load(peak.type, row_of(kernel_.body[id].site == 0 ? scores_ : second_scores_, key)));
+            }
+            const Operand logit = emitter.value(kernel_.logit());
+            f_.store(logit, row_of(scores_, key));
+            f_.set(peak, f_.select(f_.compare("fcmp ogt", logit, f_.get(peak)), logit, f_.get(peak)));
+          });
+        });
     return f_.get(peak);
   }
 

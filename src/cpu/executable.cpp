@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <array>
-
+#include <map>
 #include <utility>
 
 #include "base/memory.hpp"
@@ -41,6 +41,7 @@ struct Workspace {
   std::byte* scratch = nullptr;
   Int scratch_bytes = 0;
   lir::IndexError error;
+  std::map<int, Tensor> guarded;  ///< See `guards_buffers`.
 };
 
 Int word(const void* address) { return reinterpret_cast<Int>(address); }
@@ -151,6 +152,15 @@ class CpuExecutable final : public runtime::Executable {
     }
   }
 
+  const Tensor& guarded(Workspace& workspace, int number) const {
+    const Buffer& buffer = program_.buffers[number];
+    const auto [entry, is_new] = workspace.guarded.try_emplace(number);
+    if (!is_new) return entry->second;
+    return entry->second = buffer.kind == Buffer::Kind::constant
+                               ? copy_of(constants_[buffer.position].value)
+                               : Tensor(buffer.dtype, {workspace.sizes.of(buffer.elements)});
+  }
+
   void bind(Workspace& workspace, std::span<const Tensor> inputs) const {
     workspace.bound_to.reset();
     workspace.sizes = ir::Sizes(program_.inputs, inputs, program_.requirements);
@@ -175,6 +185,7 @@ class CpuExecutable final : public runtime::Executable {
     Ints& arguments = workspace.arguments;
     arguments.clear();
     workspace.patches.clear();
+    workspace.guarded.clear();
     std::vector<std::size_t> starts;
     for (const lir::Step& step : program_.steps) {
       starts.push_back(arguments.size());
@@ -183,6 +194,8 @@ class CpuExecutable final : public runtime::Executable {
         if (buffer.kind < Buffer::Kind::constant) workspace.patches.emplace_back(arguments.size(), &buffer);
         arguments.push_back(word(buffer.kind == Buffer::Kind::constant ? constants_[buffer.position].value.data()
                                                                        : start + arena.offsets[number]));
+        if (guards_buffers && buffer.kind >= Buffer::Kind::constant)
+          arguments.back() = word(guarded(workspace, number).data());
       }
       std::ranges::copy(parameters_of(step, workspace), std::back_inserter(arguments));
     }

@@ -58,7 +58,7 @@ double flops_per_second(const Target& target, DType lhs, int threads) {
       return MatrixUnit::multiply(f, {lhs, f.scratch, depth_words * 4 + 64, rows, panel, depth_words, sums});
     Tile tile(f, lhs, rows, 2);
     // Unrolled, its loads would be gathered in front and spill the sums.
- unrolled_loop(f, depth_words, depth_words, 1, [&](const Operand& base, int offset) {
+    unrolled_loop(f, depth_words, depth_words, 1, [&](const Operand& base, int offset) {
       tile.accumulate(
           [&](int row) {
             return f.load(word, f.address(f.address(f.scratch, word, base), word, offset + row * (depth_words + 16)));

@@ -1,9 +1,10 @@
-// Products whose depth is the slowest axis of both operands, as in the gradient of a weight: a sum over all samples of an
-// activation times a cotangent.
+// Products whose depth is the slowest axis of both operands, as in the gradient of a weight: a sum over all samples of
+// an activation times a cotangent.
 //
-// That depth is long, and neither operand is known ahead. So a task keeps a block of the result in the second-level cache
-// and walks the depth in pieces. It copies each piece of both operands to scratch memory, through whatever windows and
-// padding they have, and multiplies them there. Nothing is transposed or unfolded in main memory.
+// That depth is long, and neither operand is known ahead. So a task keeps a block of the result in the second-level
+// cache and walks the depth in pieces. It copies each piece of both operands to scratch memory, through whatever
+// windows and padding they have, and multiplies them there. Nothing is transposed or unfolded in main memory. The copy
+// also lists the cache lines of the next piece, and the multiplication fetches them, a few in each round.
 #include <algorithm>
 
 #include "cpu/panel.hpp"
@@ -16,13 +17,13 @@ namespace {
 using lir::Kernel;
 
 // A multiple of every tile's height and of every group of lanes.
-constexpr Int block_rows = 96;
-// An odd number of cache lines, so that a column of the copy spreads over every set of the cache.
-constexpr Int row_pitch = block_rows + 16;
+constexpr Int least_rows = 96;
+constexpr Int line_floats = 16;
+constexpr int depth_unroll = 4;
 constexpr Int most_columns = 256;
 constexpr Int least_columns = 64;
 constexpr Int wanted_tasks = 12;
-// That column then takes a quarter of the first-level cache.
+// A column of the left copy then takes a quarter of the first-level cache.
 constexpr Int depth_piece = 128;
 
 class OuterProductSchedule {
@@ -37,12 +38,15 @@ class OuterProductSchedule {
         columns_(lir::vectorize(loading(1), 2, column_lanes_)),
         epilogue_(lir::vectorize(kernel, 2, column_lanes_)),
         depth_(ir::part(kernel.extents, 3, kernel.axes())),
-        panels_(panels_per_block()) {}
+        panels_(panels_per_block()),
+        block_rows_(tasks_with(2 * least_rows, panels_ * product_.width) < wanted_tasks ? least_rows : 2 * least_rows),
+        row_pitch_(block_rows_ + line_floats) {}
 
   Schedule build() {
     const Expr panels = sym::ceil_div(kernel_.extents[2], product_.width);
-    const Exprs task_extents{kernel_.extents[0], sym::ceil_div(panels, panels_), sym::ceil_div(kernel_.extents[1], block_rows)};
-    const Int sum_elements = panels_ * block_rows * product_.width;
+    const Exprs task_extents{kernel_.extents[0], sym::ceil_div(panels, panels_),
+                             sym::ceil_div(kernel_.extents[1], block_rows_)};
+    const Int sum_elements = panels_ * block_rows_ * product_.width;
     const Int right_elements = panels_ * depth_piece * product_.width;
     f_.loop(f_.begin, f_.end, 1, [&](const Operand& task) {
       BodyEmitter sizes(f_, epilogue_, column_lanes_);
@@ -50,16 +54,18 @@ class OuterProductSchedule {
       batch_ = position[0];
       first_panel_ = f_.mul(position[1], panels_);
       panel_count_ = f_.min(f_.sub(sizes.index(panels), first_panel_), panels_);
-      first_row_ = f_.mul(position[2], block_rows);
-      row_count_ = f_.min(f_.sub(sizes.index(kernel_.extents[1]), first_row_), block_rows);
+      first_row_ = f_.mul(position[2], block_rows_);
+      row_count_ = f_.min(f_.sub(sizes.index(kernel_.extents[1]), first_row_), block_rows_);
       sums_ = f_.scratch;
       right_ = f_.address(sums_, f32, sum_elements);
       left_ = f_.address(right_, f32, right_elements);
+      lines_ = f_.address(left_, f32, depth_piece * row_pitch_);
       const Operand zeros = real(0, f32.times(f_.target.lanes));
       f_.loop(0, sum_elements, zeros.type.lanes, [&](const Operand& i) { f_.store(zeros, f_.address(sums_, f32, i)); });
       const Operand depth = sizes.index(sym::product(depth_));
       f_.loop(0, depth, depth_piece, [&](const Operand& first) {
         const Operand count = f_.min(f_.sub(depth, first), depth_piece);
+        listed_ = f_.variable(0);
         f_.loop(0, count, 1, [&](const Operand& step) { copy_step(f_.add(first, step), step); });
         multiply(count);
       });
@@ -67,8 +73,9 @@ class OuterProductSchedule {
     });
     return {.llvm_ir = f_.text(),
             .tasks = sym::product(task_extents),
-            .cycles_per_task = (sym::product(depth_) + 8) * sym::min(kernel_.extents[1], block_rows) * panels_,
-            .scratch_bytes = (sum_elements + right_elements + depth_piece * row_pitch) * 4};
+            .cycles_per_task = (sym::product(depth_) + 8) * sym::min(kernel_.extents[1], block_rows_) * panels_,
+            .scratch_bytes = (sum_elements + right_elements + depth_piece * row_pitch_) * 4 +
+                             (depth_piece * (block_rows_ + panels_ * product_.width) / 8 + 1) * 8};
   }
 
  private:
@@ -84,23 +91,25 @@ class OuterProductSchedule {
   int lanes_along(int axis, int stream, int most) const {
     for (int lanes = most; lanes > f_.target.lanes; lanes /= 2) {
       const lir::Vectorized body = lir::vectorize(loading(stream), axis, lanes);
-      if (kernel_.extents[axis].divisor() % lanes == 0 && body.stride_of(body.kernel.body[0].access.offset) == 1) return lanes;
+      if (kernel_.extents[axis].divisor() % lanes == 0 && body.stride_of(body.kernel.body[0].access.offset) == 1)
+        return lanes;
     }
     return f_.target.lanes;
   }
 
+  double tasks_with(Int rows, Int columns) const {
+    return sym::estimate(kernel_.extents[0] * sym::ceil_div(kernel_.extents[1], rows) *
+                         sym::ceil_div(kernel_.extents[2], columns));
+  }
+
   Int panels_per_block() const {
-    const auto tasks = [&](Int columns) {
-      return sym::estimate(kernel_.extents[0] * sym::ceil_div(kernel_.extents[1], block_rows) *
-                           sym::ceil_div(kernel_.extents[2], columns));
-    };
     Int columns = most_columns;
-    while (columns > least_columns && tasks(columns) < wanted_tasks) columns /= 2;
+    while (columns > least_columns && tasks_with(least_rows, columns) < wanted_tasks) columns /= 2;
     return (std::min(columns, kernel_.extents[2].range().high) + product_.width - 1) / product_.width;
   }
 
   Operand sums_at(const Operand& panel, const Operand& row) {
-    return f_.address(sums_, f32, f_.mul(f_.add(f_.mul(panel, block_rows), row), product_.width));
+    return f_.address(sums_, f32, f_.mul(f_.add(f_.mul(panel, block_rows_), row), product_.width));
   }
   Operand right_at(const Operand& panel, const Operand& step) {
     return f_.address(right_, f32, f_.mul(f_.add(f_.mul(panel, depth_piece), step), product_.width));
@@ -110,42 +119,83 @@ class OuterProductSchedule {
     BodyEmitter sizes = BodyEmitter(f_, rows_, row_lanes_).with(kernel_.coordinate(0), batch_);
     const Operands position = split_task(f_, sizes, term, depth_);
     const Exprs along_depth = ir::coordinates_of(depth_, 3);
+    const Operands later = split_task(f_, sizes, f_.add(term, depth_piece), depth_);
+    const auto distance = [&](int stream) {
+      const Expr along = sym::substitute(kernel_.streams[stream].offset, [](const sym::Atom& leaf) {
+        return leaf.kind == sym::Atom::Kind::coordinate && leaf.number < 3 ? std::optional<Expr>(0) : std::nullopt;
+      });
+      return f_.sub(sizes.with(along_depth, later).index(along), sizes.with(along_depth, position).index(along));
+    };
+    const std::array distances{distance(0), distance(1)};
     const Operand first = f_.binary("udiv", first_row_, row_lanes_);
-    const Operand limit = f_.min(f_.add(first, block_rows / row_lanes_), sizes.index(rows_.kernel.extents[1]));
+    const Operand limit = f_.min(f_.add(first, block_rows_ / row_lanes_), sizes.index(rows_.kernel.extents[1]));
     for_each_group(f_, sizes.with(along_depth, position), rows_.group, kernel_.extents[1], row_lanes_, first, limit,
                    [&](BodyEmitter& group, const Operand& number) {
-                     const Operand at = f_.add(f_.mul(step, row_pitch), f_.mul(f_.sub(number, first), row_lanes_));
+                     const Operand at = f_.add(f_.mul(step, row_pitch_), f_.mul(f_.sub(number, first), row_lanes_));
                      f_.store(f_.splat(group.value(0), row_lanes_), f_.address(left_, f32, at));
+                     list_lines(group.address(rows_.kernel.body[0].access), distances[0], row_lanes_);
                    });
     const BodyEmitter right =
         BodyEmitter(f_, columns_, column_lanes_).with(kernel_.coordinate(0), batch_).with(along_depth, position);
     for_each_column(right, columns_, [&](BodyEmitter& group, const Operand& panel, const Operand& column) {
       f_.store(f_.splat(group.value(0), column_lanes_), f_.address(right_at(panel, step), f32, column));
+      list_lines(group.address(columns_.kernel.body[0].access), distances[1], column_lanes_);
     });
+  }
+
+  void list_lines(const Operand& read, const Operand& distance, int lanes) {
+    for (int lane = 0; lane < lanes; lane += line_floats) {
+      const Operand count = f_.get(listed_);
+      f_.store(f_.address(read, f32, f_.add(distance, lane)), f_.address(lines_, pointer, count));
+      f_.set(listed_, f_.add(count, 1));
+    }
   }
 
   void for_each_column(const BodyEmitter& outside, const lir::Vectorized& body,
                        const std::function<void(BodyEmitter&, const Operand& panel, const Operand& column)>& visit) {
     f_.loop(0, panel_count_, 1, [&](const Operand& panel) {
       for_each_group_in_panel(f_, outside, body.group, kernel_.extents[2], column_lanes_, f_.add(first_panel_, panel),
-                              product_.width, [&](BodyEmitter& group, const Operand& column) { visit(group, panel, column); });
+                              product_.width,
+                              [&](BodyEmitter& group, const Operand& column) { visit(group, panel, column); });
     });
   }
 
+  /// LLVM would otherwise keep a counter for each offset from the start of scratch memory, and spill them.
+  Operand opaque(const Operand& address) { return f_.call("llvm.ptrmask.p0.i64", pointer, {address, -4}); }
+
   void multiply(const Operand& count) {
     const Type vector = f32.times(f_.target.lanes);
+    const Int rounds = (block_rows_ / product_.shape.rows) * panels_;
+    const Int lines =
+        (block_rows_ + panels_ * product_.width) / std::min<Int>(line_floats, column_lanes_) * depth_unroll;
+    const Operand last = f_.sub(f_.get(listed_), 1);
+    const Variable fetched = f_.variable(0);
+    const auto fetch = [&] {
+      for (Int i = 0; i < (lines + rounds - 1) / rounds; ++i) {
+        f_.prefetch(f_.load(pointer, f_.address(lines_, pointer, f_.min(f_.get(fetched), last))));
+        f_.set(fetched, f_.add(f_.get(fetched), 1));
+      }
+    };
     f_.loop(0, row_count_, product_.shape.rows, [&](const Operand& row) {
       f_.loop(0, panel_count_, 1, [&](const Operand& panel) {
         Tile tile(f_, DType::f32, product_.shape.rows, product_.shape.vectors);
-        tile.load(sums_at(panel, row));
-        unrolled_loop(f_, count, std::nullopt, 4, [&](const Operand& base, int offset) {
-          const Operand left = f_.address(f_.address(left_, f32, row), f32, f_.mul(base, row_pitch));
-          const Operand right = right_at(panel, base);
-          tile.accumulate(
-              [&](int i) { return f_.load(f32, f_.address(left, f32, offset * row_pitch + i)); },
-              [&](int i) { return f_.load(vector, f_.address(right, f32, offset * product_.width + i * vector.lanes)); });
-        });
-        tile.store(sums_at(panel, row));
+        const Operand sums = opaque(sums_at(panel, row));
+        const Operand rows = opaque(f_.address(left_, f32, row));
+        const Operand columns = opaque(right_at(panel, 0));
+        tile.load(sums);
+        unrolled_loop(
+            f_, count, std::nullopt, depth_unroll,
+            [&](const Operand& base, int offset) {
+              const Operand left = f_.address(rows, f32, f_.mul(base, row_pitch_));
+              const Operand right = f_.address(columns, f32, f_.mul(base, product_.width));
+              tile.accumulate([&](int i) { return f_.load(f32, f_.address(left, f32, offset * row_pitch_ + i)); },
+                              [&](int i) {
+                                return f_.load(vector,
+                                               f_.address(right, f32, offset * product_.width + i * vector.lanes));
+                              });
+            },
+            fetch);
+        tile.store(sums);
       });
     });
   }
@@ -172,6 +222,11 @@ class OuterProductSchedule {
   const lir::Vectorized epilogue_;
   const Exprs depth_;
   const Int panels_;
+  const Int block_rows_;
+  const Int
+      row_pitch_;  ///< An odd number of cache lines, so that a column of the copy spreads over every set of the cache.
+  Operand lines_;
+  Variable listed_;
   Operand batch_;
   Operand first_panel_;
   Operand panel_count_;

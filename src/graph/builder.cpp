@@ -5,6 +5,8 @@
 #include <charconv>
 #include <cstring>
 
+#include "base/interrupt.hpp"
+
 namespace ferrule::ir {
 namespace {
 
@@ -167,6 +169,7 @@ void Builder::adopt_sizes_of(const Graph& graph) {
 }
 
 Value Builder::add(const Op& op, Values inputs, Attributes attributes) {
+  allow_interrupt();
   for (Value& input : inputs) input = local(input);
   Node node{.op = &op, .inputs = std::move(inputs), .attributes = std::move(attributes)};
   const std::size_t hash = hash_of(node);
@@ -242,7 +245,8 @@ Values declare_arguments_of(Builder& builder, const Graph& graph) {
   for (const Value leaf : graph.arguments()) {
     builder.set_source(leaf->source);
     arguments.push_back(builder.add(*leaf->op, {}, leaf->attributes));
-    arguments.size() > graph.inputs.size() ? builder.declare_state(arguments.back()) : builder.declare_input(arguments.back());
+    arguments.size() > graph.inputs.size() ? builder.declare_state(arguments.back())
+                                           : builder.declare_input(arguments.back());
   }
   return arguments;
 }

@@ -219,7 +219,8 @@ class BodyBuilder {
       const Int rank = node.rank();
       instruction.site = kernel().streams.empty() ? 0 : 3;
       kernel().streams.push_back(access(node.input(0), joined(part(position, 0, rank - 1), width)));
-      kernel().streams.push_back(access(node.input(1), joined(part(position, 0, rank - 2), {position.back(), width.front()})));
+      kernel().streams.push_back(
+          access(node.input(1), joined(part(position, 0, rank - 2), {position.back(), width.front()})));
       instruction.kind = Kind::score;
     } else if (node.is(op::gather)) {
       const int loaded = load(node.input(0), indexed(node, 1, position));

@@ -241,7 +241,8 @@ class Fuser {
     const std::vector<Use> uses = std::move(uses_[node.id]);
     const Facts& facts = facts_[node.id];
     const bool is_repeatable =
-        node.find<Int>("recomputed") || facts.repeat_cost <= (node.elements() == 1 ? max_repeated_scalar_cost : max_repeated_cost);
+        node.find<Int>("recomputed") ||
+        facts.repeat_cost <= (node.elements() == 1 ? max_repeated_scalar_cost : max_repeated_cost);
     const bool must_store = fusion_.is_stored[node.id];
     if (node.is(op::view)) {
       // Readers look through a view even if it is stored.

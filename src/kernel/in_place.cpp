@@ -22,8 +22,12 @@ std::optional<int> copied_buffer(const Launch& launch, const std::vector<Buffer>
 bool reads_only_what_it_writes(const Launch& launch, int buffer) {
   const Kernel& kernel = launch.kernel;
   const auto is_buffer = [&](const Access& access) { return launch.buffers[access.buffer] == buffer; };
-  return kernel.kind != Kernel::Kind::row && !kernel.has(Instruction::Kind::check) &&
-         std::ranges::none_of(kernel.streams, is_buffer) &&
+  // A row's one result is stored after all its reads. Its elements may be read again in a later walk.
+  const bool stores_in_walk = kernel.kind == Kernel::Kind::row &&
+                              std::ranges::any_of(kernel.store.access.offset.leaves(), [&](const sym::Atom* leaf) {
+                                return leaf->kind == sym::Atom::Kind::coordinate && leaf->number >= kernel.outer_axes;
+                              });
+  return !stores_in_walk && !kernel.has(Instruction::Kind::check) && std::ranges::none_of(kernel.streams, is_buffer) &&
          std::ranges::all_of(accesses_of(kernel), [&](const Access& access) {
            return !is_buffer(access) || access.offset == kernel.store.access.offset;
          });

@@ -48,10 +48,39 @@ const Op op::block{"block",
                    [](Builder&, const Node& node) { return node.input(0); }};
 
 const Op* op::named(std::string_view name) {
-  static constexpr std::array all{&input,     &constant,   &index,    &map,           &view,     &contiguous, &concat,
-                                  &gather,    &scatter,    &reduce,   &cumulative,    &contract, &scores,     &attend,
-                                  &softmax,   &layer_norm, &rms_norm, &conv,          &branch,   &loop,       &result,
-                                  &host_call, &winograd,   &block,    &segment_power, &decode,   &pack,       &linear, &dropout_factors, &batch_norm, &cross_entropy, &straight_through, &times_slope};
+  static constexpr std::array all{&input,
+                                  &constant,
+                                  &index,
+                                  &map,
+                                  &view,
+                                  &contiguous,
+                                  &concat,
+                                  &gather,
+                                  &scatter,
+                                  &reduce,
+                                  &cumulative,
+                                  &contract,
+                                  &scores,
+                                  &attend,
+                                  &softmax,
+                                  &layer_norm,
+                                  &rms_norm,
+                                  &conv,
+                                  &branch,
+                                  &loop,
+                                  &result,
+                                  &host_call,
+                                  &winograd,
+                                  &block,
+                                  &segment_power,
+                                  &decode,
+                                  &pack,
+                                  &linear,
+                                  &dropout_factors,
+                                  &batch_norm,
+                                  &cross_entropy,
+                                  &straight_through,
+                                  &times_slope};
   const auto* found = std::ranges::find(all, name, &Op::name);
   return found == all.end() ? nullptr : *found;
 }

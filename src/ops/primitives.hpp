@@ -74,7 +74,8 @@ Value view(Builder& b, Value x, View how);
 enum class Weighing : std::uint8_t {
   softmax,
   as_given,    ///< They are the weights already.
-  statistics,  ///< Gives each query's largest logit and its sum of exp(logit - largest). `v` is 2 wide, and is not read.
+  statistics,  ///< Gives each query's largest logit and its sum of exp(logit - largest). `v` is 2 wide, and is not
+               ///< read.
 };
 inline Weighing weighing_of(const Node& attend) {
   return attend.find<Int>("weighing") ? static_cast<Weighing>(attend.get<Int>("weighing")) : Weighing::softmax;

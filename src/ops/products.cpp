@@ -61,12 +61,13 @@ Value share_heads(Builder& b, Value x, Value q) {
 
 const Op op::contract{"contract", infer_contract};
 const Op op::scores{"scores", [](const Node& node) { return infer_batched(node, -1); }};
-const Op op::attend{"attend", [](const Node& node) {
-                      node.get<Int>("zero_masked_rows");
-                      if (node.find<Int>("weighing") && axis_count(node, "weighing", 2) == 2 && node.input(1)->extent(-1) != 2)
-                        mismatch(node);
-                      return infer_batched(node, -2);
-                    }};
+const Op op::attend{
+    "attend", [](const Node& node) {
+      node.get<Int>("zero_masked_rows");
+      if (node.find<Int>("weighing") && axis_count(node, "weighing", 2) == 2 && node.input(1)->extent(-1) != 2)
+        mismatch(node);
+      return infer_batched(node, -2);
+    }};
 
 Value attend(Builder& b, Value logits, Value values, Weighing weighing) {
   return b.add(op::attend, {logits, values}, {{"zero_masked_rows", Int{0}}, {"weighing", static_cast<Int>(weighing)}});

@@ -11,12 +11,13 @@ extern const Op dropout_factors;
 /// (x[batch, channels, positions...], gain, bias, mean, variance) {epsilon, momentum}. Without the last two operands
 /// it uses the moments of the batch. `momentum` is the share that those have in the next running statistics.
 extern const Op batch_norm;
-/// (logits[..., classes], labels i64[...]): minus the logarithm of each label's softmax. A negative label fails the run.
+/// (logits[..., classes], labels i64[...]): minus the logarithm of each label's softmax. A negative label fails the
+/// run.
 extern const Op cross_entropy;
 /// (value, surrogate): the first, with the gradient of the second.
 extern const Op straight_through;
-/// (cotangent, slope): their product, but 0 wherever the cotangent is. So an infinite slope in the side of a select that
-/// was not taken does no harm.
+/// (cotangent, slope): their product, but 0 wherever the cotangent is. So an infinite slope in the side of a select
+/// that was not taken does no harm.
 extern const Op times_slope;
 }  // namespace op
 
@@ -26,8 +27,8 @@ inline Value straight_through(Builder& b, Value value, Value surrogate) {
   return b.add(op::straight_through, {value, surrogate});
 }
 
-/// The sum over `axes`. Positions are summed before the batch, which keeps each walk in the cache and gives threads more
-/// to share.
+/// The sum over `axes`. Positions are summed before the batch, which keeps each walk in the cache and gives threads
+/// more to share.
 Value sum_in_steps(Builder& b, Value x, Ints axes);
 
 /// A cheap value that each kernel which reads it computes for itself. It never merges with its unmarked twin.

@@ -46,15 +46,22 @@ Value sandwiched(Builder& b, const Matrix& matrix, Value x, int axis) {
     factor = static_cast<float>(matrix[point / rows][i / columns % columns] * matrix[point % rows][i % columns]);
     ++i;
   }
-  Shape shape = joined(x->shape(), {columns, columns});
+  Shape shape = x->shape();
   shape[axis] = shape[axis + 1] = rows;
   const Exprs position = coordinates_of(shape);
-  Exprs read = part(position, 0, x->rank());
-  std::copy(position.end() - 2, position.end(), read.begin() + axis);
-  const Value weights =
-      view(b, constant(b, factors),
-           {.shape = shape, .index = {position[axis], position[axis + 1], read[axis], read[axis + 1]}});
-  return reduce(b, Scalar::add, mul(b, view(b, x, {.shape = shape, .index = read}), weights), {-2, -1});
+  // Written out, the sum is elementwise, and so fuses with the packing of its result.
+  Value sum = nullptr;
+  for (Int term = 0; term < columns * columns; ++term) {
+    Exprs read = position;
+    read[axis] = term / columns;
+    read[axis + 1] = term % columns;
+    const Value weights =
+        view(b, constant(b, factors),
+             {.shape = shape, .index = {position[axis], position[axis + 1], read[axis], read[axis + 1]}});
+    const Value product = mul(b, view(b, x, {.shape = shape, .index = read}), weights);
+    sum = sum ? add(b, sum, product) : product;
+  }
+  return sum;
 }
 
 Type infer_winograd(const Node& node) {

@@ -104,7 +104,8 @@ Quantized quantized(Builder& b, Value x, const std::string& format_name, Layout 
 
 Graph quantize_products(const Graph& graph, const ScaledQuant& how, bool keeps_gradients) {
   if (how.format.empty() && how.lhs_format.empty()) return graph;
-  const Graph nested = with_subgraphs(graph, [&](const Graph& inner) { return quantize_products(inner, how, keeps_gradients); });
+  const Graph nested =
+      with_subgraphs(graph, [&](const Graph& inner) { return quantize_products(inner, how, keeps_gradients); });
   return rewrite(nested, [&](Builder& b, const Node& old, const Values& inputs) -> Value {
     if (!old.is(op::contract) || inputs[1]->rank() != 2 || old.get<Int>("batch_axes") != 0 || !is_float(old.dtype()))
       return nullptr;

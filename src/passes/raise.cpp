@@ -39,8 +39,10 @@ Value as_contraction(Builder& b, const Node& sum, Value terms, MissedFusion& why
   Ints columns;
   for (int axis = 0; axis < sum.rank(); ++axis)
     (!moves_along(rhs, axis) ? rows : moves_along(lhs, axis) ? batch : columns).push_back(axis);
-  if (columns.empty() || std::ranges::none_of(rows, [&](Int axis) { return moves_along(lhs, static_cast<int>(axis)); })) {
-    why = {sum.source, "one of its factors changes with every axis of the result, or is read at an index that may be out of range",
+  if (columns.empty() ||
+      std::ranges::none_of(rows, [&](Int axis) { return moves_along(lhs, static_cast<int>(axis)); })) {
+    why = {sum.source,
+           "one of its factors changes with every axis of the result, or is read at an index that may be out of range",
            "a matrix product reads each factor at sums of the indices, and leaves an axis out of each"};
     return nullptr;
   }
@@ -51,7 +53,8 @@ Value as_contraction(Builder& b, const Node& sum, Value terms, MissedFusion& why
   const Expr width = sym::product(std::span(shape).last(columns.size()));
   const Value matrix = reshape(b, with_axes(b, rhs, joined(joined(batch, depth), columns)),
                                joined(part(shape, 0, std::ssize(batch)), {terms->extent(-1), width}));
-  const Value product = contract(b, with_axes(b, lhs, joined(joined(batch, rows), depth)), matrix, std::ssize(batch), 1);
+  const Value product =
+      contract(b, with_axes(b, lhs, joined(joined(batch, rows), depth)), matrix, std::ssize(batch), 1);
   Ints back(order.size());
   for (std::size_t i = 0; i < order.size(); ++i) back[order[i]] = static_cast<Int>(i);
   return transpose(b, reshape(b, product, shape), back);

@@ -17,10 +17,11 @@ KernelProfile describe_step(const lir::Program& program, const lir::Step& step, 
   const Exprs& extents = kernel.extents;
   KernelProfile profile{.kernel = describe_step(program, step)};
   const Expr multiplications =
-      kernel.kind == lir::Kernel::Kind::contract    ? sym::product(extents)
-      : kernel.kind == lir::Kernel::Kind::attention ? extents[0] * extents[1] * extents[3] * std::accumulate(extents.begin() + 4, extents.end(), extents[2])
-      : kernel.kind == lir::Kernel::Kind::winograd  ? extents[0] * sym::product(std::span(extents).subspan(3))
-                                                    : 0;
+      kernel.kind == lir::Kernel::Kind::contract ? sym::product(extents)
+      : kernel.kind == lir::Kernel::Kind::attention
+          ? extents[0] * extents[1] * extents[3] * std::accumulate(extents.begin() + 4, extents.end(), extents[2])
+      : kernel.kind == lir::Kernel::Kind::winograd ? extents[0] * sym::product(std::span(extents).subspan(3))
+                                                   : 0;
   profile.flops = 2 * static_cast<double>(evaluate_for(multiplications, sizes.of(step.sizes)));
   // A kernel that is not a product may touch little of a buffer: a row of a table, or a position in a cache.
   const auto positions = static_cast<double>(evaluate_for(sym::product(extents), sizes.of(step.sizes)));

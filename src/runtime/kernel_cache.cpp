@@ -12,6 +12,8 @@
 #include <sstream>
 
 #include "base/check.hpp"
+#include "base/interrupt.hpp"
+#include "runtime/cores.hpp"
 #include "runtime/thread_pool.hpp"
 
 namespace ferrule::runtime {
@@ -91,6 +93,7 @@ std::vector<std::string> KernelCache::compile_all(const std::vector<std::string>
   std::atomic<std::size_t> next = 0;
   const auto work = [&] {
     for (std::size_t job = next++; job < missing.size(); job = next++) {
+      allow_interrupt();
       const std::size_t i = missing[job];
       binaries[i] = compile(sources[i]);
       keep(recipe + sources[i], binaries[i]);
@@ -99,7 +102,12 @@ std::vector<std::string> KernelCache::compile_all(const std::vector<std::string>
   std::vector<std::future<void>> helpers;
   const std::size_t threads = std::min<std::size_t>(allowed_threads(), missing.size());
   for (std::size_t i = 1; i < threads; ++i) helpers.push_back(std::async(std::launch::async, work));
-  work();
+  try {
+    work();
+  } catch (...) {
+    next = missing.size();
+    throw;
+  }
   for (auto& helper : helpers) helper.get();
   for (std::size_t i = 0; i < sources.size(); ++i) binaries[i] = binaries[first_with[sources[i]]];
   // Listing a large cache is slow, so it is done when a process first adds to it, and then after each sixteenth.

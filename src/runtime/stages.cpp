@@ -4,6 +4,7 @@
 #include <cstring>
 #include <map>
 
+#include "base/interrupt.hpp"
 #include "runtime/host_functions.hpp"
 
 namespace ferrule::runtime {
@@ -74,6 +75,7 @@ class Staged final : public Executable {
     Tensors arguments = part(operands, 1, std::ssize(operands));
     std::vector<Tensors> collected(body.outputs.size() - 1 - stage.carried);
     for (Int iteration = 0; iteration < trips && keep_going; ++iteration) {
+      allow_interrupt();
       arguments[0] = scalar_tensor(DType::i64, {.integer = iteration});
       const Tensors step = run_sequence(body, arguments, sizes, context);
       keep_going = integer(step[0], context) != 0;

@@ -10,7 +10,6 @@
 
 #include <algorithm>
 #include <climits>
-#include <cstdio>
 #include <ctime>
 #include <new>
 
@@ -121,16 +120,6 @@ void hire(int workers) {
   }
 }
 
-int quota_cores() {
-  std::FILE* file = std::fopen("/sys/fs/cgroup/cpu.max", "re");
-  if (!file) return INT_MAX;
-  long quota = 0;
-  long period = 0;
-  const bool is_limited = std::fscanf(file, "%ld %ld", &quota, &period) == 2 && period > 0;
-  std::fclose(file);
-  return is_limited ? static_cast<int>((quota + period - 1) / period) : INT_MAX;
-}
-
 }  // namespace
 
 void run_steps(std::span<const Work> steps, int threads, std::byte* scratch, std::size_t scratch_bytes,
@@ -158,12 +147,6 @@ void run_steps(std::span<const Work> steps, int threads, std::byte* scratch, std
   pool.job = nullptr;
   spin_until([] { return pool.visitors == 0; });
   pool.is_busy.store(false, std::memory_order_release);
-}
-
-int allowed_threads() {
-  cpu_set_t cores;
-  const int affine = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
-  return std::max(1, std::min(affine, quota_cores()));
 }
 
 }  // namespace ferrule::runtime

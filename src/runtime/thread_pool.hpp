@@ -33,7 +33,4 @@ struct Work {
 void run_steps(std::span<const Work> steps, int threads, std::byte* scratch, std::size_t scratch_bytes,
                std::int64_t* clock = nullptr);
 
-/// The cores that affinity and the cgroup's quota allow.
-int allowed_threads();
-
 }  // namespace ferrule::runtime

@@ -16,7 +16,9 @@ constexpr const char* format_name = "ferrule-checkpoint";
 constexpr int format_version = 1;
 
 /// Between optimizer steps, gradients are about to be overwritten.
-bool is_kept(const std::string& key, const Position& position) { return position.pending > 0 || !key.starts_with("gradient/"); }
+bool is_kept(const std::string& key, const Position& position) {
+  return position.pending > 0 || !key.starts_with("gradient/");
+}
 
 std::string checksum_of(const safetensors::File& file) {
   const std::string& text = file.metadata.at("trainer");
@@ -28,12 +30,16 @@ std::string checksum_of(const safetensors::File& file) {
 Position checked_position(safetensors::File& file, const Store& store, const Identity& identity) {
   if (file.metadata["format"] != format_name) fail("it is a safetensors file, but not a checkpoint of a trainer");
   if (file.metadata["version"] != std::to_string(format_version))
-    fail("it has format version {}, and this Ferrule reads up to {}. Upgrade Ferrule", file.metadata["version"], format_version);
-  if (!file.metadata.contains("trainer") || file.metadata["checksum"] != checksum_of(file)) fail("it is damaged: its checksum is wrong");
+    fail("it has format version {}, and this Ferrule reads up to {}. Upgrade Ferrule", file.metadata["version"],
+         format_version);
+  if (!file.metadata.contains("trainer") || file.metadata["checksum"] != checksum_of(file))
+    fail("it is damaged: its checksum is wrong");
   const Json trainer = Json::parse(file.metadata["trainer"]);
-  const Position position{trainer.at("steps"), trainer.at("micro_batches"), trainer.at("pending"), trainer.at("pending_terms"), trainer.at("notes")};
+  const Position position{trainer.at("steps"), trainer.at("micro_batches"), trainer.at("pending"),
+                          trainer.at("pending_terms"), trainer.at("notes")};
   if (trainer.at("optimizer") != identity.optimizer)
-    fail("it was trained with {}, and this trainer has {}", trainer.at("optimizer").get<std::string>(), identity.optimizer);
+    fail("it was trained with {}, and this trainer has {}", trainer.at("optimizer").get<std::string>(),
+         identity.optimizer);
   for (const auto& [key, tensor] : file.tensors) {
     if (!store.parts.contains(key)) fail("it is of a different model or optimizer: this trainer has no '{}'", key);
   }
@@ -42,7 +48,8 @@ Position checked_position(safetensors::File& file, const Store& store, const Ide
     if (!file.tensors.contains(key)) fail("it is of a different model or optimizer: it lacks '{}'", key);
     const Tensor& saved = file.tensors[key];
     if (saved.dtype() != own.dtype() || saved.shape() != own.shape()) {
-      fail("it is of a different model: its '{}' is {}{}, not {}{}", key, name_of(saved.dtype()), saved.shape(), name_of(own.dtype()), own.shape());
+      fail("it is of a different model: its '{}' is {}{}, not {}{}", key, name_of(saved.dtype()), saved.shape(),
+           name_of(own.dtype()), own.shape());
     }
   }
   // Another release may import the same model as another graph.
@@ -62,11 +69,14 @@ void write_file(const std::filesystem::path& path, const std::function<void(cons
   file.commit();
 }
 
-void write_checkpoint(const std::filesystem::path& path, const Store& store, const Identity& identity, const Position& position) {
-  const Json trainer{{"written_by", FERRULE_VERSION}, {"fingerprint", identity.fingerprint}, {"optimizer", identity.optimizer},
-                     {"steps", position.steps}, {"micro_batches", position.micro_batches}, {"pending", position.pending},
+void write_checkpoint(const std::filesystem::path& path, const Store& store, const Identity& identity,
+                      const Position& position) {
+  const Json trainer{{"written_by", FERRULE_VERSION},           {"fingerprint", identity.fingerprint},
+                     {"optimizer", identity.optimizer},         {"steps", position.steps},
+                     {"micro_batches", position.micro_batches}, {"pending", position.pending},
                      {"pending_terms", position.pending_terms}, {"notes", position.notes}};
-  safetensors::File content{{{"format", format_name}, {"version", std::to_string(format_version)},
+  safetensors::File content{{{"format", format_name},
+                             {"version", std::to_string(format_version)},
                              {"trainer", trainer.dump(-1, ' ', false, Json::error_handler_t::replace)}}};
   for (const auto& [key, tensor] : store.parts) {
     if (is_kept(key, position)) content.tensors[key] = store.on_host(tensor);

@@ -22,13 +22,16 @@ struct Identity {
   std::string optimizer;
 };
 
-void write_checkpoint(const std::filesystem::path& path, const Store& store, const Identity& identity, const Position& position);
+void write_checkpoint(const std::filesystem::path& path, const Store& store, const Identity& identity,
+                      const Position& position);
 /// Throws `ArtifactError` before it changes the store.
 Position read_checkpoint(const std::filesystem::path& path, const Store& store, const Identity& identity);
 
 /// Makes the folder, and replaces an older file only once `write` has returned.
 void write_file(const std::filesystem::path& path, const std::function<void(const artifact::File&)>& write);
 
-inline std::string_view bytes_of(const Tensor& tensor) { return {static_cast<const char*>(tensor.data()), tensor.bytes()}; }
+inline std::string_view bytes_of(const Tensor& tensor) {
+  return {static_cast<const char*>(tensor.data()), tensor.bytes()};
+}
 
 }  // namespace ferrule::train

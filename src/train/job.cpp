@@ -14,8 +14,13 @@ namespace {
 
 // Large enough to run at the network's speed, and small enough for one bucket to travel while another is summed.
 constexpr std::size_t bucket_bytes = std::size_t{16} << 20;
-constexpr std::array occasion_names{"starting a trainer", "running a micro-batch", "updating the weights", "ending an evaluation",
-                                    "between steps", "saving", "exiting"};
+constexpr std::array occasion_names{"starting a trainer",
+                                    "running a micro-batch",
+                                    "updating the weights",
+                                    "ending an evaluation",
+                                    "between steps",
+                                    "saving",
+                                    "exiting"};
 
 using Handle = void*;
 
@@ -43,7 +48,8 @@ class Library {
 
 void for_each_bucket(const Tensor& slab, const std::function<void(void* data, std::size_t elements)>& visit) {
   for (std::size_t start = 0; start < slab.bytes(); start += bucket_bytes)
-    visit(static_cast<std::byte*>(slab.data()) + start, std::min(bucket_bytes, slab.bytes() - start) / size_of(slab.dtype()));
+    visit(static_cast<std::byte*>(slab.data()) + start,
+          std::min(bucket_bytes, slab.bytes() - start) / size_of(slab.dtype()));
 }
 
 }  // namespace
@@ -51,7 +57,9 @@ void for_each_bucket(const Tensor& slab, const std::function<void(void* data, st
 struct Job::Mpi : Library {
   Mpi() : Library("libmpi.so.40", "Training in several processes needs Open MPI, such as Debian's openmpi-bin") {}
 
-  Handle type_for(DType dtype) const { return find(dtype == DType::f64 ? "ompi_mpi_double" : dtype == DType::f32 ? "ompi_mpi_float" : "ompi_mpi_byte"); }
+  Handle type_for(DType dtype) const {
+    return find(dtype == DType::f64 ? "ompi_mpi_double" : dtype == DType::f32 ? "ompi_mpi_float" : "ompi_mpi_byte");
+  }
 
   const Handle world = find("ompi_mpi_comm_world");
 };
@@ -121,7 +129,9 @@ std::vector<double> Job::meet(Occasion occasion, std::vector<double> values) {
     for (std::size_t i = 0; i < present.size(); ++i) {
       if (present[i] > 0) doings.push_back(fmt::format("{} {}", present[i], occasion_names[i]));
     }
-    fail<TrainingError>("the processes of the job are out of step: {}. Each needs the same number of batches, and none may fail", fmt::join(doings, ", "));
+    fail<TrainingError>(
+        "the processes of the job are out of step: {}. Each needs the same number of batches, and none may fail",
+        fmt::join(doings, ", "));
   }
   sum({DType::f64, {std::ssize(values)}, values.data()});
   return values;
@@ -144,13 +154,15 @@ void Job::sum(const Tensor& slab) {
     const cuda::Gpu::Use use(cuda::Gpu::at(slab.device().index));
     const Nccl& nccl = nccl_for(slab.device().index);
     return for_each_bucket(slab, [&](void* data, std::size_t elements) {
-      nccl.call("ncclAllReduce", data, data, elements, slab.dtype() == DType::f64 ? nccl_f64 : nccl_f32, nccl_sum, nccl.communicator, Handle{});
+      nccl.call("ncclAllReduce", data, data, elements, slab.dtype() == DType::f64 ? nccl_f64 : nccl_f32, nccl_sum,
+                nccl.communicator, Handle{});
     });
   }
   const auto in_place = std::bit_cast<Handle>(std::uintptr_t{1});
   std::vector<Handle> requests;
   for_each_bucket(slab, [&](void* data, std::size_t elements) {
-    mpi_->call("MPI_Iallreduce", in_place, data, static_cast<int>(elements), mpi_->type_for(slab.dtype()), mpi_->find("ompi_mpi_op_sum"), mpi_->world, &requests.emplace_back());
+    mpi_->call("MPI_Iallreduce", in_place, data, static_cast<int>(elements), mpi_->type_for(slab.dtype()),
+               mpi_->find("ompi_mpi_op_sum"), mpi_->world, &requests.emplace_back());
   });
   for (const Handle request : requests) wait(request);
 }

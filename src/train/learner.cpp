@@ -31,7 +31,8 @@ bool has(const std::vector<ir::Port>& ports, const std::string& name) {
 Tensor converted(const Tensor& tensor, DType to) {
   if (tensor.dtype() == to) return tensor;
   Tensor result(to, tensor.shape());
-  for (Int i = 0; i < tensor.size(); ++i) store_element(to, result.data(), i, convert(element(tensor, i), tensor.dtype(), to));
+  for (Int i = 0; i < tensor.size(); ++i)
+    store_element(to, result.data(), i, convert(element(tensor, i), tensor.dtype(), to));
   return result;
 }
 
@@ -48,8 +49,10 @@ bool has_running_statistics(const Node& node) {
 void refuse_switches_within(const ir::Graph& graph, bool is_nested) {
   for (const Node& node : graph.nodes()) {
     if (is_nested && (node.is(ir::op::dropout_factors) || node.is(ir::op::batch_norm))) {
-      fail("{}: dropout and batch norm cannot be trained inside a branch or a loop that is not unrolled. See "
-           "scan_unroll_max_length", node.source);
+      fail(
+          "{}: dropout and batch norm cannot be trained inside a branch or a loop that is not unrolled. See "
+          "scan_unroll_max_length",
+          node.source);
     }
     for (const auto& [name, attribute] : node.attributes) {
       if (const auto* inner = std::get_if<ir::Subgraph>(&attribute)) refuse_switches_within(**inner, true);
@@ -77,11 +80,13 @@ struct TrainingMode {
 
   ir::Value factors(Builder& b, const Node& node) {
     if (rng.backend == Rng::Backend::zero) return nullptr;
-    if (rng.backend != Rng::Backend::philox) fail<OptionError>("{}: a trainer's dropout needs rng.backend=philox", node.source);
+    if (rng.backend != Rng::Backend::philox)
+      fail<OptionError>("{}: a trainer's dropout needs rng.backend=philox", node.source);
     const double ratio = node.get<double>("ratio");
     if (ratio == 1) return full(b, node.shape(), 0, node.dtype());
     const ir::Value position = index(b, node.shape(), ir::flatten(ir::coordinates_of(node.shape()), node.shape()));
-    const ir::Words counter{cast(b, position, DType::u32), cast(b, map(b, Scalar::shift_right, {position, 32}), DType::u32),
+    const ir::Words counter{cast(b, position, DType::u32),
+                            cast(b, map(b, Scalar::shift_right, {position, 32}), DType::u32),
                             squeeze(b, slice(b, draw, 0, 0, 1), 0), squeeze(b, slice(b, draw, 0, 1, 1), 0)};
     const ir::Value word = philox(b, counter, {rng.seed, streams++})[0];
     // The backward pass reads the bytes of the mask, which is cheaper than drawing again.
@@ -106,7 +111,8 @@ bool matches_any(const Names& patterns, std::string_view name) {
 void check_patterns(std::string_view option, const Names& patterns, const Names& names) {
   for (const std::string& pattern : patterns) {
     if (std::ranges::any_of(names, [&](const std::string& name) { return matches_any({pattern}, name); })) continue;
-    fail<OptionError>("{} has '{}', which matches no weight. {}", option, pattern, suggestion(pattern, names, "weights"));
+    fail<OptionError>("{} has '{}', which matches no weight. {}", option, pattern,
+                      suggestion(pattern, names, "weights"));
   }
 }
 
@@ -118,12 +124,15 @@ Learner::Learner(const Source& source, const TrainerOptions& options)
   source_.outlive_call();
   source_.keeps_gradients = source_.import_options.is_for_training = true;
   weight_names = source_.weight_names();
-  std::ranges::copy_if(weight_names, std::inserter(source_.import_options.params, source_.import_options.params.end()), learns);
+  std::ranges::copy_if(weight_names, std::inserter(source_.import_options.params, source_.import_options.params.end()),
+                       learns);
   whole_ = source_.import_whole();
   inputs = source_.inputs();
   for (const ir::Value param : params_of(whole_)) {
-    if (!initial_value(param)) fail("the param '{}' has no first value. Declare it with one, or bind it", name_of(param));
-    if (is_real(*param) && std::ranges::count(weight_names, name_of(param)) == 0) weight_names.push_back(name_of(param));
+    if (!initial_value(param))
+      fail("the param '{}' has no first value. Declare it with one, or bind it", name_of(param));
+    if (is_real(*param) && std::ranges::count(weight_names, name_of(param)) == 0)
+      weight_names.push_back(name_of(param));
   }
   if (weight_names.empty()) fail("the model has no floating-point weights to train. Declare them as params");
   check_patterns("`trained`", options.trained, weight_names);
@@ -133,11 +142,13 @@ Learner::Learner(const Source& source, const TrainerOptions& options)
   for (const ir::Output& output : whole_.outputs) outputs.push_back(output.name);
   const auto chosen = options.output.empty() ? outputs.begin() : std::ranges::find(outputs, options.output);
   if (chosen == outputs.end())
-    fail<OptionError>("the model has no output '{}'. {}", options.output, suggestion(options.output, outputs, "outputs"));
+    fail<OptionError>("the model has no output '{}'. {}", options.output,
+                      suggestion(options.output, outputs, "outputs"));
   ir::Graph graph = whole_;
   graph.outputs = {whole_.outputs[chosen - outputs.begin()]};
   if (!is_real(*graph.outputs.front().value))
-    fail<OptionError>("the output '{}' is {}, which has no gradient. Choose another with `output`", *chosen, to_string(graph.outputs.front().value->type));
+    fail<OptionError>("the output '{}' is {}, which has no gradient. Choose another with `output`", *chosen,
+                      to_string(graph.outputs.front().value->type));
   // As constants, frozen weights are packed once.
   graph = replace_params(without_dead_nodes(graph), [&](Builder& b, const Node& param) {
     return is_real(param) && learns(name_of(&param)) ? nullptr : constant(b, *initial_value(&param));
@@ -162,8 +173,10 @@ void Learner::find_statistics() {
       const ir::Value param = without_casts(operand);
       if (!is_param(param) || has(statistics, name_of(param))) continue;
       if (!is_only_statistic(param)) {
-        fail("{}: '{}' is a running statistic and also a weight. Exporters merge equal tensors, so export after a "
-             "step of training, or without their optimizations", node.source, name_of(param));
+        fail(
+            "{}: '{}' is a running statistic and also a weight. Exporters merge equal tensors, so export after a "
+            "step of training, or without their optimizations",
+            node.source, name_of(param));
       }
       statistics.push_back(master_of(param));
     }
@@ -212,16 +225,20 @@ Learner::Forward Learner::forward(Draft& draft, const Store& store, const Values
   for (const ir::Value param : params_of(for_steps_)) {
     const std::string& name = name_of(param);
     const Tensor& tensor = store.at("weights", name);
-    masters[name] = draw && has(statistics, name) ? running[name] = draft.updated(name, tensor) : draft.read(name, tensor);
+    masters[name] =
+        draw && has(statistics, name) ? running[name] = draft.updated(name, tensor) : draft.read(name, tensor);
     arguments.push_back(cast(b, masters[name], param->dtype()));
   }
   for (const ir::State& state : for_steps_.states) {
     const std::string& name = name_of(state.current);
-    arguments.push_back(draw ? draft.updated(name, store.at("state", name)) : draft.read(name, store.at("state", name)));
+    arguments.push_back(draw ? draft.updated(name, store.at("state", name))
+                             : draft.read(name, store.at("state", name)));
   }
-  const Values results = inlined(b, for_steps_, arguments, draw ? ir::Rule(TrainingMode{draw, options_.rng(), running}) : nullptr);
+  const Values results =
+      inlined(b, for_steps_, arguments, draw ? ir::Rule(TrainingMode{draw, options_.rng(), running}) : nullptr);
   for (const auto& [name, next] : running) b.set_next(masters[name], next);
-  for (std::size_t i = 1; draw && i < results.size(); ++i) b.set_next(arguments[for_steps_.inputs.size() + i - 1], results[i]);
+  for (std::size_t i = 1; draw && i < results.size(); ++i)
+    b.set_next(arguments[for_steps_.inputs.size() + i - 1], results[i]);
   Forward forward{results.front()};
   for (const ir::Port& port : trained) forward.weights.push_back(masters[port.name]);
   return forward;

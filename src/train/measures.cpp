@@ -37,10 +37,13 @@ ir::Value fitted(Builder& b, ir::Value target, const ir::Shape& shape, DType dty
   return cast(b, with_shape(b, target, shape), dtype);
 }
 
-ir::Value like(Builder& b, ir::Value target, ir::Value output) { return fitted(b, target, output->shape(), output->dtype()); }
+ir::Value like(Builder& b, ir::Value target, ir::Value output) {
+  return fitted(b, target, output->shape(), output->dtype());
+}
 
 bool holds_labels(ir::Value target, ir::Value logits) {
-  if (logits->rank() == 0) fail<OptionError>("cross-entropy needs an output with an axis of classes. Is the loss \"none\"?");
+  if (logits->rank() == 0)
+    fail<OptionError>("cross-entropy needs an output with an axis of classes. Is the loss \"none\"?");
   if (target->rank() < logits->rank() && is_float(target->dtype()))
     fail<InputError>("labels must be integers, not {}", name_of(target->dtype()));
   return target->rank() < logits->rank() || (is_integer(target->dtype()) && target->extent(-1) == 1);

@@ -22,7 +22,8 @@ Tensor packed(const Tensor& value) {
   Tensor bytes(DType::u8, {(value.size() * bits + 7) / 8});
   std::memset(bytes.data(), 0, bytes.bytes());
   for (Int i = 0; i < value.size(); ++i)
-    bytes.values<std::uint8_t>()[i * bits / 8] |= (value.values<std::uint8_t>()[i] & ((1 << bits) - 1)) << (i * bits % 8);
+    bytes.values<std::uint8_t>()[i * bits / 8] |= (value.values<std::uint8_t>()[i] & ((1 << bits) - 1))
+                                                  << (i * bits % 8);
   return bytes;
 }
 
@@ -53,7 +54,9 @@ struct Rewriter {
     });
   }
 
-  std::string model(Text message) { return with_parts(message, {{7, &Rewriter::main_graph}, {25, &Rewriter::function}}); }
+  std::string model(Text message) {
+    return with_parts(message, {{7, &Rewriter::main_graph}, {25, &Rewriter::function}});
+  }
   std::string main_graph(Text message) { return with_parts(message, {{1, &Rewriter::node}, {5, &Rewriter::weight}}); }
   std::string graph(Text message) { return with_parts(message, {{1, &Rewriter::node}, {5, &Rewriter::tensor}}); }
   std::string function(Text message) { return with_parts(message, {{7, &Rewriter::node}}); }
@@ -65,7 +68,8 @@ struct Rewriter {
     int outputs = 0;
     const std::string for_inference = edited(message, [&](unsigned tag, Text field, Message&) {
       if (op == "Dropout") return tag == 1 && ++inputs > 2;
-      return op == "BatchNormalization" && (tag == 2 ? ++outputs > 1 : tag == 5 && onnx::find_field(field, 1) == "training_mode");
+      return op == "BatchNormalization" &&
+             (tag == 2 ? ++outputs > 1 : tag == 5 && onnx::find_field(field, 1) == "training_mode");
     });
     return with_parts(for_inference, {{5, &Rewriter::attribute}});
   }
@@ -96,7 +100,9 @@ std::string OnnxFile::tensor(std::string_view name, const Tensor& value) {
   external_.push_back(raw);
   const std::size_t offset = std::exchange(external_bytes_, external_bytes_ + raw.bytes());
   return onnx::tensor_message(name, type, value.shape(), "",
-      {{"location", path_.filename().string() + ".data"}, {"offset", std::to_string(offset)}, {"length", std::to_string(raw.bytes())}});
+                              {{"location", path_.filename().string() + ".data"},
+                               {"offset", std::to_string(offset)},
+                               {"length", std::to_string(raw.bytes())}});
 }
 
 void OnnxFile::write(const std::string& model) const {
@@ -109,7 +115,8 @@ void OnnxFile::write(const std::string& model) const {
   });
 }
 
-void write_with_weights(const std::filesystem::path& path, const onnx::ModelProto& model, const std::map<std::string, Tensor>& weights) {
+void write_with_weights(const std::filesystem::path& path, const onnx::ModelProto& model,
+                        const std::map<std::string, Tensor>& weights) {
   std::size_t kept_bytes = model.bytes.span.size();
   for (const auto& initializer : model.graph.initializers) {
     if (weights.contains(std::string(initializer.name))) kept_bytes -= initializer.message.size();

@@ -7,7 +7,8 @@
 namespace ferrule::train {
 
 /// The same file with new values for these initializers, and with dropout and batch norm set for inference.
-void write_with_weights(const std::filesystem::path& path, const onnx::ModelProto& model, const std::map<std::string, Tensor>& weights);
+void write_with_weights(const std::filesystem::path& path, const onnx::ModelProto& model,
+                        const std::map<std::string, Tensor>& weights);
 /// For a model that came as no ONNX file. Params become initializers of the same names.
 void write_as_onnx(const std::filesystem::path& path, const ir::Graph& graph);
 

@@ -57,7 +57,8 @@ std::optional<Ints> dense_order(Expr offset, const Shape& shape, Expr elements) 
   Ints order;
   Expr stride = 1;
   for (std::size_t tries = 0; tries < shape.size(); ++tries) {
-    const auto next = std::ranges::find_if(position, [&](Expr at) { return !at.constant() && stride_along(offset, at) == stride; });
+    const auto next =
+        std::ranges::find_if(position, [&](Expr at) { return !at.constant() && stride_along(offset, at) == stride; });
     if (next == position.end()) break;
     order.insert(order.begin(), next - position.begin());
     offset = offset - *next * stride;
@@ -73,7 +74,8 @@ class GraphWriter {
   std::string write() {
     for (const Value input : graph_.inputs) {
       const Name& name = names_[input->id] = name_of(input);
-      is_param(input) ? out_.text(5, file_.tensor(name, *initial_value(input))) : out_.text(11, port_message(name, input->type));
+      is_param(input) ? out_.text(5, file_.tensor(name, *initial_value(input)))
+                      : out_.text(11, port_message(name, input->type));
     }
     for (const Node& node : graph_.nodes()) {
       if (!node.is(op::input)) names_[node.id] = translate(node);
@@ -131,9 +133,10 @@ class GraphWriter {
     if (leaf.kind == mod) return emit("Mod", operands);
     if (leaf.kind == floor_div) return emit("Div", {emit("Sub", {operands[0], emit("Mod", operands)}), operands[1]});
     if (leaf.kind != broadcast) return emit(leaf.kind == min ? "Min" : "Max", operands);
-    return std::accumulate(operands.begin() + 1, operands.end(), operands[0], [&](const Name& first, const Name& other) {
-      return emit("Where", {emit("Equal", {first, integer(1)}), other, first});
-    });
+    return std::accumulate(operands.begin() + 1, operands.end(), operands[0],
+                           [&](const Name& first, const Name& other) {
+                             return emit("Where", {emit("Equal", {first, integer(1)}), other, first});
+                           });
   }
 
   Name size_of_symbol(const sym::Atom& symbol) {
@@ -175,7 +178,8 @@ class GraphWriter {
   }
 
   Name offsets(Value data, const Exprs& index, const Shape& shape, const std::vector<Name>& variables = {}) {
-    return emit("Expand", {expression(flatten(index, data->shape()), static_cast<int>(shape.size()), variables), sizes(shape)});
+    return emit("Expand",
+                {expression(flatten(index, data->shape()), static_cast<int>(shape.size()), variables), sizes(shape)});
   }
 
   Name view_of_node(const Node& node) {
@@ -184,18 +188,22 @@ class GraphWriter {
     if (how.guards.empty()) {
       if (const auto order = dense_order(recombine(flatten(how.index, x->shape())), node.shape(), x->elements()))
         return spread(of(x), x->shape(), node.shape(), *order);
-      const auto order = how.inverse ? dense_order(recombine(flatten(*how.inverse, node.shape())), x->shape(), x->elements()) : std::nullopt;
+      const auto order = how.inverse
+                             ? dense_order(recombine(flatten(*how.inverse, node.shape())), x->shape(), x->elements())
+                             : std::nullopt;
       if (order) {
         Ints permutation = *order;
         for (Int axis = 0; axis < x->rank(); ++axis) {
           if (std::ranges::count(*order, axis) == 0) permutation.push_back(axis);
         }
-        return emit("Reshape", {emit("Transpose", {of(x)}, {{"perm", permutation}}), sizes(node.shape())}, {{"allowzero", Int{1}}});
+        return emit("Reshape", {emit("Transpose", {of(x)}, {{"perm", permutation}}), sizes(node.shape())},
+                    {{"allowzero", Int{1}}});
       }
     }
     Name data = reshaped(x, {x->elements()});
     Name where = offsets(x, how.index, node.shape());
-    if (!how.guards.empty()) data = emit("Concat", {data, emit("Unsqueeze", {number(how.fill, x->dtype()), list({0})})}, {{"axis", Int{0}}});
+    if (!how.guards.empty())
+      data = emit("Concat", {data, emit("Unsqueeze", {number(how.fill, x->dtype()), list({0})})}, {{"axis", Int{0}}});
     for (const Expr guard : how.guards)
       where = emit("Where", {emit("Less", {expression(guard, node.rank()), integer(0)}), integer(-1), where});
     return emit("Gather", {data, where});
@@ -205,7 +213,8 @@ class GraphWriter {
     std::vector<Name> variables;
     for (const Expr extent : node.get<Exprs>("extents")) {
       const Name& given = of(node.input(first_index + variables.size()));
-      variables.push_back(emit("Where", {emit("Less", {given, integer(0)}), emit("Add", {given, expression(extent)}), given}));
+      variables.push_back(
+          emit("Where", {emit("Less", {given, integer(0)}), emit("Add", {given, expression(extent)}), given}));
     }
     return offsets(node.input(0), node.get<Exprs>("index"), node.get<Exprs>("shape"), variables);
   }
@@ -214,15 +223,17 @@ class GraphWriter {
     const Shape flat{node.input(1)->elements()};
     const Scalar* combine = node.find<Scalar>("op");
     const Name result = emit("ScatterElements",
-        {reshaped(node.input(0), {node.elements()}), reshaped(indexed(node, 2), node.input(1)->shape(), flat), reshaped(node.input(1), flat)},
-        {{"reduction", std::string(combine ? info_of(*combine).name : "none")}});
+                             {reshaped(node.input(0), {node.elements()}),
+                              reshaped(indexed(node, 2), node.input(1)->shape(), flat), reshaped(node.input(1), flat)},
+                             {{"reduction", std::string(combine ? info_of(*combine).name : "none")}});
     return reshaped(result, {node.elements()}, node.shape());
   }
 
   Name map_of(const Node& node, const std::vector<Name>& operands) {
     using enum Scalar;
-    static const std::map<Scalar, std::string> special{{eq, "Equal"}, {lt, "Less"}, {le, "LessOrEqual"}, {select, "Where"},
-                                                       {bit_not, "Not"}, {bit_and, "And"}, {bit_or, "Or"}, {bit_xor, "Xor"}};
+    static const std::map<Scalar, std::string> special{{eq, "Equal"},     {lt, "Less"},     {le, "LessOrEqual"},
+                                                       {select, "Where"}, {bit_not, "Not"}, {bit_and, "And"},
+                                                       {bit_or, "Or"},    {bit_xor, "Xor"}};
     const Scalar op = node.get<Scalar>("op");
     if (op == cast) return emit("Cast", operands, {{"to", onnx::element_type_of(node.dtype())}});
     if (op == ne) return emit("Not", {emit("Equal", operands)});
@@ -245,13 +256,16 @@ class GraphWriter {
     const Shape front = part(node.shape(), 0, batch);
     const Expr rows = sym::product(part(node.shape(), batch, node.rank() - 1));
     const Expr depth = sym::product(part(rhs->shape(), batch, rhs->rank() - 1));
-    const Name result = emit("MatMul", {reshaped(lhs, joined(front, {rows, depth})), reshaped(rhs, joined(front, {depth, node.extent(-1)}))});
+    const Name result = emit("MatMul", {reshaped(lhs, joined(front, {rows, depth})),
+                                        reshaped(rhs, joined(front, {depth, node.extent(-1)}))});
     return reshaped(result, joined(front, {rows, node.extent(-1)}), node.shape());
   }
 
   Name conv_of(const Node& node, std::vector<Name> operands) {
     const Exprs padding = joined(node.get<Exprs>("before"), node.get<Exprs>("after"));
-    Settings settings{{"strides", node.get<Ints>("strides")}, {"dilations", node.get<Ints>("dilations")}, {"group", node.get<Int>("groups")}};
+    Settings settings{{"strides", node.get<Ints>("strides")},
+                      {"dilations", node.get<Ints>("dilations")},
+                      {"group", node.get<Int>("groups")}};
     if (const auto pads = fixed_sizes(padding); pads && std::ranges::min(*pads) >= 0) {
       settings["pads"] = *pads;
     } else {
@@ -264,23 +278,27 @@ class GraphWriter {
     std::vector<Name> operands;
     for (const Value input : node.inputs) operands.push_back(of(input));
     if (node.is(op::constant)) return tensor(node.get<Tensor>("value"));
-    if (node.is(op::index)) return emit("Expand", {expression(node.get<Exprs>("value").front(), node.rank()), sizes(node.shape())});
+    if (node.is(op::index))
+      return emit("Expand", {expression(node.get<Exprs>("value").front(), node.rank()), sizes(node.shape())});
     if (node.is(op::contiguous)) return operands[0];
     if (node.is(op::map)) return map_of(node, operands);
     if (node.is(op::view)) return view_of_node(node);
     if (node.is(op::concat)) return emit("Concat", operands, {{"axis", node.get<Int>("axis")}});
-    if (node.is(op::gather)) return emit("Gather", {reshaped(node.input(0), {node.input(0)->elements()}), indexed(node, 1)});
+    if (node.is(op::gather))
+      return emit("Gather", {reshaped(node.input(0), {node.input(0)->elements()}), indexed(node, 1)});
     if (node.is(op::scatter)) return scatter_of(node);
     if (node.is(op::contract) && !node.find<DType>("dtype")) return product_of(node);
     if (node.is(op::conv)) return conv_of(node, operands);
     if (node.is(op::softmax)) return emit("Softmax", operands);
-    if (node.is(op::cumulative) && node.get<Scalar>("op") == Scalar::add) return emit("CumSum", {operands[0], integer(-1)});
+    if (node.is(op::cumulative) && node.get<Scalar>("op") == Scalar::add)
+      return emit("CumSum", {operands[0], integer(-1)});
     if (node.is(op::batch_norm) && operands.size() > 3)
       return emit("BatchNormalization", operands, {{"epsilon", static_cast<float>(node.get<double>("epsilon"))}});
     if (!node.is(op::reduce)) refuse(node, node.op->name);
     const Scalar combine = node.get<Scalar>("op");
     const std::string kind = combine == Scalar::add ? "Sum" : combine == Scalar::mul ? "Prod" : capitalized(combine);
-    return emit("Reduce" + kind, {operands[0], list(axes_from(node.rank(), node.get<Int>("depth")))}, {{"keepdims", Int{0}}});
+    return emit("Reduce" + kind, {operands[0], list(axes_from(node.rank(), node.get<Int>("depth")))},
+                {{"keepdims", Int{0}}});
   }
 
   [[noreturn]] static void refuse(const Node& node, std::string_view what) {
@@ -298,11 +316,18 @@ class GraphWriter {
 }  // namespace
 
 void write_as_onnx(const std::filesystem::path& path, const Graph& graph) {
-  if (!graph.states.empty()) fail("ONNX cannot hold the state '{}'. Export an artifact instead", name_of(graph.states.front().current));
-  const Graph plain = passes::simplify(decompose(passes::expand_attention(graph), {&op::conv, &op::softmax, &op::batch_norm}));
+  if (!graph.states.empty())
+    fail("ONNX cannot hold the state '{}'. Export an artifact instead", name_of(graph.states.front().current));
+  const Graph plain =
+      passes::simplify(decompose(passes::expand_attention(graph), {&op::conv, &op::softmax, &op::batch_norm}));
   OnnxFile file(path, 0);
   const std::string content = GraphWriter(plain, file).write();
-  file.write(Message().integer(1, ir_version).text(2, "Ferrule").text(7, content).text(8, Message().integer(2, opset).bytes).bytes);
+  file.write(Message()
+                 .integer(1, ir_version)
+                 .text(2, "Ferrule")
+                 .text(7, content)
+                 .text(8, Message().integer(2, opset).bytes)
+                 .bytes);
 }
 
 }  // namespace ferrule::train

@@ -27,7 +27,8 @@ Program::Program(const Draft& draft, const CompileOptions& options, const Store&
     : variant_(
           [&] {
             const ir::Graph& graph = draft.b.graph();
-            if (graph.inputs.size() != draft.given_ + draft.read_.size() || graph.states.size() != draft.updated_.size())
+            if (graph.inputs.size() != draft.given_ + draft.read_.size() ||
+                graph.states.size() != draft.updated_.size())
               fail("a loss or a metric cannot declare inputs, params or states. Put them in the model");
             return without_dead_nodes(graph);
           }(),

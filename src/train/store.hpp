@@ -11,8 +11,8 @@ class Store {
  public:
   explicit Store(Device where) : device(where) {}
 
-  /// One flat tensor of zeros, which an elementwise update or a sum between processes takes whole. Each port, all of one
-  /// type, is a part of it, under the key "kind/name".
+  /// One flat tensor of zeros, which an elementwise update or a sum between processes takes whole. Each port, all of
+  /// one type, is a part of it, under the key "kind/name".
   Tensor add_slab(std::string_view kind, std::span<const ir::Port> ports);
   const Tensor& at(std::string_view kind, std::string_view name) const { return parts.at(key(kind, name)); }
   static std::string key(std::string_view kind, std::string_view name) { return fmt::format("{}/{}", kind, name); }

@@ -20,9 +20,11 @@ const TrainerOptions& checked(const TrainerOptions& options) {
   const CompileOptions& compile = options.compile_options;
   if (compile.donated_args() != Names{"auto"})
     fail<OptionError>("a trainer updates its weights in place by itself, so option 'donated_args' must be auto");
-  for (const std::string& target : compiler::targets_of(compile)) compiler::Compiler(CompileOptions(compile).target(target)).report();
+  for (const std::string& target : compiler::targets_of(compile))
+    compiler::Compiler(CompileOptions(compile).target(target)).report();
   if (options.accumulate < 1) fail<OptionError>("`accumulate` must be at least 1, not {}", options.accumulate);
-  if (options.clip_norm && !(*options.clip_norm > 0)) fail<OptionError>("`clip_norm` must be positive, not {}", *options.clip_norm);
+  if (options.clip_norm && !(*options.clip_norm > 0))
+    fail<OptionError>("`clip_norm` must be positive, not {}", *options.clip_norm);
   check(options.optimizer);
   return options;
 }
@@ -46,7 +48,8 @@ class detail::Trainer {
     // Taken out again, since no checkpoint holds it.
     store.add_slab("totals", std::array{ir::Port{"", {DType::f64, {2 * (1 + std::ssize(measures.metrics))}}}});
     totals = store.parts.extract("totals/").mapped();
-    for (const ParamGroup& group : options.optimizer.groups) check_patterns("a group", group.params, learner.weight_names);
+    for (const ParamGroup& group : options.optimizer.groups)
+      check_patterns("a group", group.params, learner.weight_names);
     if (job) start_together();
   }
 
@@ -70,7 +73,8 @@ class detail::Trainer {
   /// The words that dropout draws from, and whether the gradients start afresh.
   Tensor step_words() const {
     Tensor words(DType::u32, {3});
-    std::ranges::copy(Ints{position.micro_batches, job ? job->rank : 0, position.pending == 0}, words.values<std::uint32_t>().begin());
+    std::ranges::copy(Ints{position.micro_batches, job ? job->rank : 0, position.pending == 0},
+                      words.values<std::uint32_t>().begin());
     return words;
   }
 
@@ -97,12 +101,14 @@ class detail::Trainer {
   double step(const Batch& batch, void* stream) {
     const auto outputs = gradient_program(batch).run(ir::joined(batch.tensors, {step_words()}), stream);
     std::vector<double> tally;
-    for (const Tensor& output : outputs) tally.push_back(to_double(element(store.on_host(output, stream), 0), output.dtype()));
+    for (const Tensor& output : outputs)
+      tally.push_back(to_double(element(store.on_host(output, stream), 0), output.dtype()));
     if (job) tally = job->meet(Occasion::step, tally);
     const double loss = tally[0] / std::max(tally[1], 1.0);
     if (!std::isfinite(loss)) {
       forget_pending();
-      fail<TrainingError>("the loss is {} in step {}. Lower the learning rate, clip, or check the batch", loss, position.steps + 1);
+      fail<TrainingError>("the loss is {} in step {}. Lower the learning rate, clip, or check the batch", loss,
+                          position.steps + 1);
     }
     ++position.micro_batches;
     position.pending_terms += tally[1];
@@ -129,11 +135,11 @@ class detail::Trainer {
 
   void evaluate(const Batch& batch, void* stream) {
     std::vector<Tensor> results = program("evaluation", batch.key(), options.compile_options, [&](Draft& draft) {
-      const auto [given, target] = declare(draft, batch);
-      const ir::Value output = learner.forward(draft, store, given, nullptr).output;
-      declare_loss(draft, output, target);
-      if (!measures.metrics.empty()) draft.b.declare_output("output", output);
-    }).run(batch.tensors, stream);
+                                    const auto [given, target] = declare(draft, batch);
+                                    const ir::Value output = learner.forward(draft, store, given, nullptr).output;
+                                    declare_loss(draft, output, target);
+                                    if (!measures.metrics.empty()) draft.b.declare_output("output", output);
+                                  }).run(batch.tensors, stream);
     if (batch.target && !measures.metrics.empty()) results.push_back(batch.tensors.back());
     metric_program(results).run(results, stream);
     // The target is the caller's, and the next call may come on another stream.
@@ -157,7 +163,8 @@ class detail::Trainer {
   void save(const std::filesystem::path& path, const std::string& notes) {
     position.notes = notes;
     if (!job) return write_checkpoint(path, store, identity, position);
-    if (position.pending > 0) fail<TrainingError>("a job can save only between optimizer steps. Call finish_step first");
+    if (position.pending > 0)
+      fail<TrainingError>("a job can save only between optimizer steps. Call finish_step first");
     if (job->rank == 0) write_checkpoint(path, store, identity, position);
     job->meet(Occasion::save);
   }
@@ -191,7 +198,8 @@ class detail::Trainer {
     updater.average(statistics, job->size);
   }
 
-  const Program& program(const std::string& name, const std::string& key, const CompileOptions& how, const std::function<void(Draft&)>& build) {
+  const Program& program(const std::string& name, const std::string& key, const CompileOptions& how,
+                         const std::function<void(Draft&)>& build) {
     if (const auto found = programs.find({name, key}); found != programs.end()) return found->second;
     Draft draft(name);
     build(draft);
@@ -222,25 +230,29 @@ class detail::Trainer {
       }
       ports.push_back({"output", type});
     }
-    if (results.size() > 3) ports.push_back({"(target)", target_type(results[3], ports[2].type.shape, {ports, std::span(results).first(3), {}})});
-    return program("metric", to_string(ports.back().type), in_full_precision(options.compile_options), [&](Draft& draft) {
-      ir::Builder& b = draft.b;
-      ir::Values given;
-      for (const auto& [name, type] : ports) given.push_back(draft.given(name, type));
-      ir::Values terms{given[0], given[1]};
-      for (const auto& [name, metric] : measures.metrics) {
-        b.set_source(name);
-        const auto [sum, count] = metric(draft, given[2], given.size() > 3 ? given[3] : nullptr);
-        terms.insert(terms.end(), {sum, count});
-      }
-      for (ir::Value& term : terms) term = reshape(b, cast(b, term, DType::f64), {1});
-      const ir::Value old = draft.updated("totals", totals);
-      b.set_next(old, add(b, old, concat(b, terms, 0)));
-    });
+    if (results.size() > 3)
+      ports.push_back(
+          {"(target)", target_type(results[3], ports[2].type.shape, {ports, std::span(results).first(3), {}})});
+    return program("metric", to_string(ports.back().type), in_full_precision(options.compile_options),
+                   [&](Draft& draft) {
+                     ir::Builder& b = draft.b;
+                     ir::Values given;
+                     for (const auto& [name, type] : ports) given.push_back(draft.given(name, type));
+                     ir::Values terms{given[0], given[1]};
+                     for (const auto& [name, metric] : measures.metrics) {
+                       b.set_source(name);
+                       const auto [sum, count] = metric(draft, given[2], given.size() > 3 ? given[3] : nullptr);
+                       terms.insert(terms.end(), {sum, count});
+                     }
+                     for (ir::Value& term : terms) term = reshape(b, cast(b, term, DType::f64), {1});
+                     const ir::Value old = draft.updated("totals", totals);
+                     b.set_next(old, add(b, old, concat(b, terms, 0)));
+                   });
   }
 };
 
-Trainer::Trainer(const Source& source, const TrainerOptions& options) : trainer_(std::make_shared<detail::Trainer>(source, options)) {}
+Trainer::Trainer(const Source& source, const TrainerOptions& options)
+    : trainer_(std::make_shared<detail::Trainer>(source, options)) {}
 
 double Trainer::step(const Feeds& feeds, const std::optional<Tensor>& target, const RunOptions& options) const {
   const std::scoped_lock lock(trainer_->mutex);
@@ -277,7 +289,8 @@ void Trainer::export_to(const std::filesystem::path& path, const Storage& storag
   const std::scoped_lock lock(trainer_->mutex);
   const Learner& learner = trainer_->learner;
   if (lower_case(path.extension().string()) != ".onnx") {
-    ferrule::detail::CompiledModel(learner.for_inference(trainer_->store), trainer_->options.compile_options).save(path, storage);
+    ferrule::detail::CompiledModel(learner.for_inference(trainer_->store), trainer_->options.compile_options)
+        .save(path, storage);
   } else if (learner.onnx_file()) {
     write_with_weights(path, *learner.onnx_file(), learner.weights_in(trainer_->store));
   } else {
@@ -297,7 +310,8 @@ const std::vector<TensorInfo>& Trainer::inputs() const { return trainer_->inputs
 
 TrainerStatus Trainer::status() const {
   const std::scoped_lock lock(trainer_->mutex);
-  return {trainer_->position.steps, trainer_->position.pending, trainer_->last_update.lr, trainer_->last_update.gradient_norm};
+  return {trainer_->position.steps, trainer_->position.pending, trainer_->last_update.lr,
+          trainer_->last_update.gradient_norm};
 }
 
 std::map<std::string, Report> Trainer::reports() const {

@@ -30,7 +30,8 @@ constexpr std::array fields{Field{"lr", &Hyperparameters::lr, 1e-3, endless, tru
 Hyperparameters completed(Hyperparameters own, const Optimizer& optimizer) {
   for (const Field& field : fields) {
     const bool decays = optimizer.kind == Kind::adamw && field.member == &Hyperparameters::weight_decay;
-    if (!(own.*field.member)) own.*field.member = (optimizer.hyperparameters.*field.member).value_or(decays ? 0.01 : field.usual);
+    if (!(own.*field.member))
+      own.*field.member = (optimizer.hyperparameters.*field.member).value_or(decays ? 0.01 : field.usual);
   }
   return own;
 }
@@ -41,7 +42,17 @@ Hyperparameters completed(Hyperparameters own, const Optimizer& optimizer) {
 //   first = keep_first * first + take_first * g            second = keep_second * second + take_second * g * g
 //   weight = shrink * weight - (along_first * first + along_g * g) / (root_scale * sqrt(second) + offset)
 enum Coefficient : std::uint8_t {
-  decay, shrink, keep_first, take_first, keep_second, take_second, along_first, along_g, root_scale, offset, coefficients
+  decay,
+  shrink,
+  keep_first,
+  take_first,
+  keep_second,
+  take_second,
+  along_first,
+  along_g,
+  root_scale,
+  offset,
+  coefficients
 };
 
 std::array<double, coefficients> coefficients_at(Int step, const Hyperparameters& all, const Optimizer& optimizer) {
@@ -49,7 +60,8 @@ std::array<double, coefficients> coefficients_at(Int step, const Hyperparameters
   for (std::size_t i = 0; const Field& field : fields) {
     const double value = values[i++] = (all.*field.member)->at(step);
     if (!(value >= 0 && value < field.limit))
-      fail<OptionError>("the schedule for {} gives {} at step {}, which is not in [0, {})", field.name, value, step, field.limit);
+      fail<OptionError>("the schedule for {} gives {} at step {}, which is not in [0, {})", field.name, value, step,
+                        field.limit);
   }
   const auto [lr, weight_decay, momentum, dampening, beta1, beta2, eps] = values;
   const bool is_decoupled = optimizer.kind == Kind::adamw || optimizer.decoupled_weight_decay;
@@ -78,7 +90,8 @@ std::array<double, coefficients> coefficients_at(Int step, const Hyperparameters
   const double length = longest - 2 * taken * (1 - second_bias) / second_bias;
   const bool is_trusted = length > 5;
   if (is_trusted)
-    c[along_first] *= std::sqrt(second_bias * (length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length));
+    c[along_first] *=
+        std::sqrt(second_bias * (length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length));
   c[root_scale] = is_trusted ? 1 : 0;
   c[offset] = is_trusted ? eps : 1;
   return c;
@@ -86,7 +99,9 @@ std::array<double, coefficients> coefficients_at(Int step, const Hyperparameters
 
 }  // namespace
 
-std::string_view name_of(Kind kind) { return std::array{"SGD", "Adam", "AdamW", "RAdam"}.at(static_cast<std::size_t>(kind)); }
+std::string_view name_of(Kind kind) {
+  return std::array{"SGD", "Adam", "AdamW", "RAdam"}.at(static_cast<std::size_t>(kind));
+}
 
 void check(const Optimizer& optimizer) {
   const bool is_sgd = optimizer.kind == Kind::sgd;
@@ -115,13 +130,15 @@ Updater::Updater(const TrainerOptions& options, const std::vector<ir::Port>& par
   const std::vector<ParamGroup> wanted = ir::joined(optimizer.groups, {{{"*"}}});
   std::map<std::pair<Int, DType>, std::vector<ir::Port>> members;
   for (const ir::Port& param : params) {
-    const auto group = std::ranges::find_if(wanted, [&](const ParamGroup& each) { return matches_any(each.params, param.name); });
+    const auto group =
+        std::ranges::find_if(wanted, [&](const ParamGroup& each) { return matches_any(each.params, param.name); });
     members[{group - wanted.begin(), param.type.dtype}].push_back(param);
   }
   for (const auto& [key, ports] : members) {
     Group& group = groups_.emplace_back(Group{completed(wanted[key.first].hyperparameters, optimizer)});
     Names kinds{"weights", "gradient"};
-    if (optimizer.kind != Kind::sgd || group.hyperparameters.momentum->constant != 0) kinds.emplace_back("first_moment");
+    if (optimizer.kind != Kind::sgd || group.hyperparameters.momentum->constant != 0)
+      kinds.emplace_back("first_moment");
     if (optimizer.kind != Kind::sgd) kinds.emplace_back("second_moment");
     if (optimizer.amsgrad) kinds.emplace_back("largest_second_moment");
     if (key.second == DType::f64) widest_ = DType::f64;
@@ -140,7 +157,8 @@ std::vector<Tensor> Updater::slabs_of(const std::string& kind) const {
   return slabs;
 }
 
-void Updater::update(Draft& draft, const Group& group, ir::Value gradient, const std::function<ir::Value(int)>& c) const {
+void Updater::update(Draft& draft, const Group& group, ir::Value gradient,
+                     const std::function<ir::Value(int)>& c) const {
   ir::Builder& b = draft.b;
   const auto state = [&](const std::string& kind) {
     return draft.updated(fmt::format("{} {}", kind, &group - groups_.data()), group.slabs.at(kind));
@@ -179,7 +197,8 @@ void Updater::compile() {
   const ir::Value table = draft.given("coefficients", {widest_, {std::ssize(groups_) * coefficients + 1}});
   const auto entry = [&](Int position) { return squeeze(b, slice(b, table, 0, position, 1), 0); };
   ir::Values gradients;
-  for (const Tensor& slab : slabs_of("gradient")) gradients.push_back(draft.read(fmt::format("gradient {}", gradients.size()), slab));
+  for (const Tensor& slab : slabs_of("gradient"))
+    gradients.push_back(draft.read(fmt::format("gradient {}", gradients.size()), slab));
 
   ir::Value scale = entry(std::ssize(groups_) * coefficients);
   if (options_.clip_norm) {
@@ -196,7 +215,8 @@ void Updater::compile() {
   b.set_source("update");
   for (Int i = 0; const Group& group : groups_) {
     const DType dtype = gradients[i]->dtype();
-    update(draft, group, mul(b, gradients[i], cast(b, scale, dtype)), [&](int which) { return cast(b, entry(i * coefficients + which), dtype); });
+    update(draft, group, mul(b, gradients[i], cast(b, scale, dtype)),
+           [&](int which) { return cast(b, entry(i * coefficients + which), dtype); });
     ++i;
   }
   for (const Tensor& slab : averaged_) {

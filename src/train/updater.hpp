@@ -35,7 +35,8 @@ class Updater {
   };
 
   void compile();
-  void update(Draft& draft, const Group& group, ir::Value gradient, const std::function<ir::Value(int)>& coefficient) const;
+  void update(Draft& draft, const Group& group, ir::Value gradient,
+              const std::function<ir::Value(int)>& coefficient) const;
 
   const TrainerOptions& options_;
   const Store& store_;

@@ -11,8 +11,7 @@ Value slope_of(Builder& b, Scalar op, const std::function<Value()>& x, const std
   const auto square = [&](Value value) { return mul(b, value, value); };
   const auto inverse_root = [&](Value value) { return div(b, 1, sqrt(b, value)); };
   switch (op) {
-    case Scalar::abs:
-      return sub(b, cast(b, less(b, 0, x()), x()->dtype()), cast(b, less(b, x(), 0), x()->dtype()));
+    case Scalar::abs: return sub(b, cast(b, less(b, 0, x()), x()->dtype()), cast(b, less(b, x(), 0), x()->dtype()));
     case Scalar::sqrt: return div(b, 0.5, y());
     case Scalar::exp: return y();
     case Scalar::log: return div(b, 1, x());
@@ -47,8 +46,8 @@ Value chosen_share(Tape& tape, const Node& node, int side, Value g) {
 Value sigmoid_exponent(const Node& quotient) {
   const auto is_one = [](Value x) { return uniform_value(x).value_or(Number{}).real == 1; };
   const Value sum = quotient.input(1);
-  const bool matches =
-      is_one(quotient.input(0)) && is_map(sum, Scalar::add) && is_one(sum->input(1)) && is_map(sum->input(0), Scalar::exp);
+  const bool matches = is_one(quotient.input(0)) && is_map(sum, Scalar::add) && is_one(sum->input(1)) &&
+                       is_map(sum->input(0), Scalar::exp);
   return matches ? sum->input(0)->input(0) : nullptr;
 }
 
@@ -64,11 +63,11 @@ void map_rule(Tape& tape, const Node& node, Value g) {
     case Scalar::cast: return give(0, [&] { return cast(b, g, node.input(0)->dtype()); });
     case Scalar::neg: return give(0, [&] { return neg(b, g); });
     case Scalar::add:
-    case Scalar::sub:
-      give(0, [&] { return g; });
-      return give(1, [&] { return op == Scalar::add ? g : neg(b, g); });
+    case Scalar::sub: give(0, [&] { return g; }); return give(1, [&] { return op == Scalar::add ? g : neg(b, g); });
     case Scalar::mul: {
-      const auto scaled = [&](Value factor) { return uniform_value(factor) ? mul(b, g, factor) : times_slope(b, g, factor); };
+      const auto scaled = [&](Value factor) {
+        return uniform_value(factor) ? mul(b, g, factor) : times_slope(b, g, factor);
+      };
       if (node.input(0) == node.input(1)) return give(0, [&] { return mul(b, scaled(x()), 2); });
       give(0, [&] { return scaled(z()); });
       return give(1, [&] { return scaled(x()); });

@@ -37,8 +37,10 @@ void branch_rule(Tape& tape, const Node& node, Value /*unused*/) {
       Values all;
       for (const int side : {0, 1}) {
         const Values captures = part(node.inputs, starts[side], starts[side + 1]);
-        if (side == taken) all = joined(all, pull_through(b, *regions[side], captures, wanted[side], tape.results_of(&node)));
-        for (const Int position : side == taken ? Ints{} : wanted[side]) all.push_back(zeros_like(b, captures[position]));
+        if (side == taken)
+          all = joined(all, pull_through(b, *regions[side], captures, wanted[side], tape.results_of(&node)));
+        for (const Int position : side == taken ? Ints{} : wanted[side])
+          all.push_back(zeros_like(b, captures[position]));
       }
       return all;
     };
@@ -54,7 +56,9 @@ void branch_rule(Tape& tape, const Node& node, Value /*unused*/) {
 Values history_of(Builder& b, const Node& node) {
   const Graph& body = *node.get<Subgraph>("body");
   const Int carried = node.get<Int>("carried");
-  const auto unless_true = [](Value flag) { return uniform_value(flag).value_or(Number{}).integer != 0 ? nullptr : flag; };
+  const auto unless_true = [](Value flag) {
+    return uniform_value(flag).value_or(Number{}).integer != 0 ? nullptr : flag;
+  };
   const Values results =
       loop(b, node.input(0), unless_true(node.input(1)), part(node.inputs, 2, 2 + carried),
            [&](Builder& inner, Value iteration, const Values& values) {
@@ -87,21 +91,25 @@ void loop_rule(Tape& tape, const Node& node, Value /*unused*/) {
 
   const Values history = history_of(b, node);
   const Value trips = index(b, {}, history[0]->extent(0));
-  const Values finals = loop(b, trips, nullptr, initial, [&](Builder& inner, Value from_end, const Values& sums) {
-    const Value iteration = sub(inner, sub(inner, trips, 1), from_end);
-    Values arguments = part(node.inputs, 1, std::ssize(node.inputs));
-    for (Int i = 0; i <= carried; ++i) arguments[i] = i == 0 ? iteration : take(inner, history[i], iteration, 0);
-    std::map<Int, Value> cotangents;
-    for (std::size_t i = 0; i < wanted.size() && wanted[i] <= carried; ++i) cotangents[wanted[i]] = sums[i];
-    for (const auto& [position, g] : given) {
-      if (position >= carried) cotangents[position + 1] = take(inner, g, iteration, 0);
-    }
-    Values next = pull_through(inner, body, arguments, wanted, cotangents);
-    for (std::size_t i = 0; i < wanted.size(); ++i) {
-      if (wanted[i] > carried) next[i] = add(inner, sums[i], next[i]);
-    }
-    return LoopStep{.carried = next};
-  });
+  const Values finals = history[0]->extent(0) == 0
+                            ? initial
+                            : loop(b, trips, nullptr, initial, [&](Builder& inner, Value from_end, const Values& sums) {
+                                const Value iteration = sub(inner, sub(inner, trips, 1), from_end);
+                                Values arguments = part(node.inputs, 1, std::ssize(node.inputs));
+                                for (Int i = 0; i <= carried; ++i)
+                                  arguments[i] = i == 0 ? iteration : take(inner, history[i], iteration, 0);
+                                std::map<Int, Value> cotangents;
+                                for (std::size_t i = 0; i < wanted.size() && wanted[i] <= carried; ++i)
+                                  cotangents[wanted[i]] = sums[i];
+                                for (const auto& [position, g] : given) {
+                                  if (position >= carried) cotangents[position + 1] = take(inner, g, iteration, 0);
+                                }
+                                Values next = pull_through(inner, body, arguments, wanted, cotangents);
+                                for (std::size_t i = 0; i < wanted.size(); ++i) {
+                                  if (wanted[i] > carried) next[i] = add(inner, sums[i], next[i]);
+                                }
+                                return LoopStep{.carried = next};
+                              });
   for (std::size_t i = 0; i < wanted.size(); ++i) tape.add(node.input(wanted[i] + 1), finals[i]);
 }
 

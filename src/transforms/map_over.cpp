@@ -72,9 +72,10 @@ class Mapper {
     const Values all = all_with_axis(b_, operands);
     if (node.is(op::view)) {
       const View how = view_of(&node);
-      return view(b_, all[0],
-                  {joined({count_}, how.shape), with_first(how.index, how.shape), shifted(how.guards, how.shape), how.fill,
-                   how.inverse ? std::optional(with_first(*how.inverse, node.input(0)->shape())) : std::nullopt});
+      return view(
+          b_, all[0],
+          {joined({count_}, how.shape), with_first(how.index, how.shape), shifted(how.guards, how.shape), how.fill,
+           how.inverse ? std::optional(with_first(*how.inverse, node.input(0)->shape())) : std::nullopt});
     }
     if (node.is(op::concat)) return concat(b_, all, node.get<Int>("axis") + 1);
     if (node.is(op::contract)) return over_contract(node, all, operands[1]);
@@ -101,7 +102,8 @@ class Mapper {
   Value over_contract(const Node& node, const Values& all, const Mapped& rhs) {
     const Int batch = node.get<Int>("batch_axes");
     if (!rhs.has_axis)
-      return move_axis(b_, b_.add(op::contract, {move_axis(b_, all[0], 0, batch), rhs.value}, node.attributes), batch, 0);
+      return move_axis(b_, b_.add(op::contract, {move_axis(b_, all[0], 0, batch), rhs.value}, node.attributes), batch,
+                       0);
     Attributes attributes = node.attributes;
     std::ranges::find(attributes, "batch_axes", &Attributes::value_type::first)->second = batch + 1;
     return b_.add(op::contract, all, attributes);
@@ -137,15 +139,16 @@ class Mapper {
                  ? nullptr
                  : limit.value;
     };
-    Values results = loop(b_, shared(operands[0]), shared(operands[1]), all_with_axis(b_, part(operands, 2, 2 + carried)),
-                          [&](Builder& inner, Value iteration, const Values& values) {
-                            MappedValues arguments = part(operands, 1, std::ssize(operands));
-                            arguments[0] = {iteration};
-                            for (Int i = 0; i < carried; ++i) arguments[i + 1] = {values[i], true};
-                            const MappedValues step = map_over(inner, *node.get<Subgraph>("body"), arguments, count_);
-                            return LoopStep{shared(step[0]), all_with_axis(inner, part(step, 1, 1 + carried)),
-                                            all_with_axis(inner, part(step, 1 + carried, std::ssize(step)))};
-                          });
+    Values results =
+        loop(b_, shared(operands[0]), shared(operands[1]), all_with_axis(b_, part(operands, 2, 2 + carried)),
+             [&](Builder& inner, Value iteration, const Values& values) {
+               MappedValues arguments = part(operands, 1, std::ssize(operands));
+               arguments[0] = {iteration};
+               for (Int i = 0; i < carried; ++i) arguments[i + 1] = {values[i], true};
+               const MappedValues step = map_over(inner, *node.get<Subgraph>("body"), arguments, count_);
+               return LoopStep{shared(step[0]), all_with_axis(inner, part(step, 1, 1 + carried)),
+                               all_with_axis(inner, part(step, 1 + carried, std::ssize(step)))};
+             });
     for (Value& collected : std::span(results).subspan(carried)) collected = move_axis(b_, collected, 1, 0);
     return results;
   }

@@ -81,7 +81,9 @@ class Solver {
     }
     for (const Expr guard : how_.guards) {
       // No element lies past an edge, so those guards hold already.
-      const auto is_edge = [&](std::size_t i) { return guard == how_.index[i] || guard == shape_[i] - 1 - how_.index[i]; };
+      const auto is_edge = [&](std::size_t i) {
+        return guard == how_.index[i] || guard == shape_[i] - 1 - how_.index[i];
+      };
       bool holds = false;
       for (std::size_t i = 0; i < elements.size(); ++i) holds = holds || is_edge(i);
       if (!holds) guards_.push_back(sym::substitute(guard, sym::at(solved_)));
@@ -218,7 +220,8 @@ void view_rule(Tape& tape, const Node& node, Value g) {
 
 void contiguous_rule(Tape& tape, const Node& node, Value g) {
   if (node.find<std::string>("kernel_edge"))
-    fail("{}: an index-style kernel is opaque to gradients. Set the options raise_kernels and raise_first", node.source);
+    fail("{}: an index-style kernel is opaque to gradients. Set the options raise_kernels and raise_first",
+         node.source);
   tape.add(node.input(0), g);
 }
 
@@ -234,9 +237,7 @@ void concat_rule(Tape& tape, const Node& node, Value g) {
 /// The positions of a gather or a scatter.
 struct Places {
   Places(Builder& builder, const Node& indexed)
-      : b(builder),
-        node(indexed),
-        indices(part(node.inputs, node.is(op::gather) ? 1 : 2, std::ssize(node.inputs))) {}
+      : b(builder), node(indexed), indices(part(node.inputs, node.is(op::gather) ? 1 : 2, std::ssize(node.inputs))) {}
 
   Value read(Value data) const {
     return gather(b, data, indices, node.get<Exprs>("extents"), node.get<Exprs>("shape"), node.get<Exprs>("index"));

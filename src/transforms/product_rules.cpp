@@ -36,12 +36,17 @@ void contract_rule(Tape& tape, const Node& node, Value g) {
         joined(joined(axes_between(0, batch), axes_between(rows_end, lhs->rank())), axes_between(batch, rows_end));
     Attributes attributes{{"batch_axes", batch}, {"depth", rows_end - batch}};
     if (!node.find<Int>("depth_is_outer")) attributes.emplace_back("depth_is_outer", Int{1});
+    // The gradient of a transposed matrix is computed the other way round, so that it is written row by row.
+    const bool is_turned =
+        batch == 0 && rhs->rank() == 2 &&
+        view_of(rhs).index == Exprs{coordinates_of(rhs->shape())[1], coordinates_of(rhs->shape())[0]};
+    if (is_turned) return move_axis(b, b.add(op::contract, {move_axis(b, g, -1, 0), lhs}, attributes), 0, 1);
     return b.add(op::contract, {transpose(b, lhs, order), g}, attributes);
   });
 }
 
-/// The gradient of a convolution's input. With a stride, the input's positions fall into phases that each meet their own
-/// few taps, so each phase is a plain convolution of the cotangent, and nothing is multiplied by an inserted zero.
+/// The gradient of a convolution's input. With a stride, the input's positions fall into phases that each meet their
+/// own few taps, so each phase is a plain convolution of the cotangent, and nothing is multiplied by an inserted zero.
 class InputGradient {
  public:
   InputGradient(Builder& builder, const Node& conv, Value g) : b_(builder), conv_(conv), g_(g) {}
@@ -52,7 +57,8 @@ class InputGradient {
     const Shape kernel = part(weights->shape(), 2, weights->rank());
     const Expr outputs = sym::floor_div(weights->extent(0), groups);
     const Value grouped = reshape(b_, weights, joined({groups, outputs, weights->extent(1)}, kernel));
-    return along(0, reshape(b_, move_axis(b_, grouped, 1, 2), joined({groups * weights->extent(1), outputs}, kernel)), {});
+    return along(0, reshape(b_, move_axis(b_, grouped, 1, 2), joined({groups * weights->extent(1), outputs}, kernel)),
+                 {});
   }
 
  private:
@@ -110,7 +116,8 @@ void conv_rule(Tape& tape, const Node& node, Value g) {
   tape.add(node.input(1), [&] { return through_decomposition(tape.b, node, 1, g); });
 }
 
-// Attention's gradients are attention-like products whose weights are computed again from the scores, a block at a time.
+// Attention's gradients are attention-like products whose weights are computed again from the scores, a block at a
+// time.
 
 /// `weights` with their last two axes exchanged, still elementwise in scores. Null if they hold none.
 Value transposed_scores(Builder& b, Value weights, std::map<Value, Value>& done) {
@@ -159,7 +166,8 @@ void scores_rule(Tape& tape, const Node& node, Value g) {
 }  // namespace
 
 GradientRules product_rules() {
-  return {{&op::contract, contract_rule}, {&op::conv, conv_rule}, {&op::attend, attend_rule}, {&op::scores, scores_rule}};
+  return {
+      {&op::contract, contract_rule}, {&op::conv, conv_rule}, {&op::attend, attend_rule}, {&op::scores, scores_rule}};
 }
 
 }  // namespace ferrule::transforms

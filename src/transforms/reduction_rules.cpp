@@ -24,7 +24,8 @@ void reduce_rule(Tape& tape, const Node& node, Value g) {
   const Value operand = node.input(0);
   const Ints axes = last_axes(node.get<Int>("depth"));
   const auto spread = [&](Value result) {
-    return view(b, result, {.shape = operand->shape(), .index = part(coordinates_of(operand->shape()), 0, node.rank())});
+    return view(b, result,
+                {.shape = operand->shape(), .index = part(coordinates_of(operand->shape()), 0, node.rank())});
   };
   const Scalar op = node.get<Scalar>("op");
   if (op == Scalar::add) return tape.add(operand, spread(g));
@@ -94,7 +95,8 @@ void batch_norm_rule(Tape& tape, const Node& node, Value g) {
   const Value covariance = channels.sum(mul(b, g, channels.centered()));
   tape.add(node.input(2), sum);
   tape.add(node.input(1), div(b, covariance, sqrt(b, variance)));
-  const Value along = mul(b, channels.centered(), channels.spread(div(b, covariance, mul(b, variance, channels.count()))));
+  const Value along =
+      mul(b, channels.centered(), channels.spread(div(b, covariance, mul(b, variance, channels.count()))));
   const Value free = sub(b, sub(b, g, channels.spread(div(b, sum, channels.count()))), along);
   tape.add(node.input(0), mul(b, free, channels.spread(div(b, node.input(1), sqrt(b, variance)))));
 }
@@ -110,9 +112,12 @@ void cross_entropy_rule(Tape& tape, const Node& node, Value g) {
 }  // namespace
 
 GradientRules reduction_rules() {
-  return {{&op::reduce, reduce_rule},         {&op::cumulative, cumulative_rule},
-          {&op::softmax, softmax_rule},       {&op::layer_norm, norm_rule},
-          {&op::rms_norm, norm_rule},         {&op::batch_norm, batch_norm_rule},
+  return {{&op::reduce, reduce_rule},
+          {&op::cumulative, cumulative_rule},
+          {&op::softmax, softmax_rule},
+          {&op::layer_norm, norm_rule},
+          {&op::rms_norm, norm_rule},
+          {&op::batch_norm, batch_norm_rule},
           {&op::cross_entropy, cross_entropy_rule}};
 }
 

@@ -152,12 +152,12 @@ Value through_decomposition(Builder& b, const Node& node, std::size_t operand, V
 
 Graph prepared(const Graph& graph, bool fuses_attention) {
   const Graph nested = with_subgraphs(graph, [](const Graph& inner) { return prepared(inner, false); });
-  const Graph unlabelled = rewrite(nested, [](Builder&, const Node& old, const Values& inputs) {
-    return old.is(op::block) ? inputs[0] : nullptr;
-  });
+  const Graph unlabelled = rewrite(
+      nested, [](Builder&, const Node& old, const Values& inputs) { return old.is(op::block) ? inputs[0] : nullptr; });
   const Graph plain = passes::simplify(passes::expand_attention(unlabelled));
   if (!fuses_attention) return plain;
-  return passes::recognize_attention(plain, {.fuses_attention = [](DType type, Int, Int) { return type == DType::f32; }});
+  return passes::recognize_attention(plain,
+                                     {.fuses_attention = [](DType type, Int, Int) { return type == DType::f32; }});
 }
 
 Values pull_back(Builder& b, const Values& outputs, const Values& cotangents, const Values& sources) {

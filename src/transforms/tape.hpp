@@ -1,4 +1,5 @@
-// One walk of reverse mode, as its rules see it. A rule gets a node and its cotangent, and adds to those of its operands.
+// One walk of reverse mode, as its rules see it. A rule gets a node and its cotangent, and adds to those of its
+// operands.
 #pragma once
 
 #include <map>

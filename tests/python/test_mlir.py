@@ -19,7 +19,8 @@ module @model attributes {{llvm.data_layout = "e-m:e", "onnx-mlir.symbol-postfix
       : (tensor<?x4xf32>, tensor<4x3xf32>, tensor<1x3xf32>) -> tensor<?x3xf32> loc(#loc)
     %top = onnx.Constant dense<1.5> : tensor<f32>
     %1 = "onnx.Clip"(%0, %none, %top) : (tensor<?x3xf32>, none, tensor<f32>) -> tensor<*xf32>
-    %2:2 = "onnx.SplitV11"(%0) {{axis = 1 : si64, split = [1, 2]}} : (tensor<?x3xf32>) -> (tensor<?x1xf32>, tensor<?x2xf32>)
+    %2:2 = "onnx.SplitV11"(%0) {{axis = 1 : si64, split = [1, 2]}}
+        : (tensor<?x3xf32>) -> (tensor<?x1xf32>, tensor<?x2xf32>)
     %3 = "onnx.Cast"(%2#1) {{saturate = 1 : si64, to = i64}} : (tensor<?x2xf32>) -> tensor<?x2xi64>
     onnx.Return %1, %3 : tensor<*xf32>, tensor<?x2xi64>
   }}
@@ -55,7 +56,8 @@ def test_regions():
       }) {input_names = ["i", "go", "sum"]} : (tensor<i64>, none, tensor<3xf32>) -> tensor<3xf32>
       onnx.Yield %0 : tensor<3xf32>
     }, {
-      %0 = "onnx.Custom"(%x) {function_name = "QuickGelu", domain_name = "com.microsoft", alpha = 0.0 : f32} : (tensor<3xf32>) -> tensor<3xf32>
+      %0 = "onnx.Custom"(%x) {function_name = "QuickGelu", domain_name = "com.microsoft", alpha = 0.0 : f32}
+        : (tensor<3xf32>) -> tensor<3xf32>
       "onnx.Yield"(%0) : (tensor<3xf32>) -> ()
     }) : (tensor<i1>) -> tensor<3xf32>"""
     model, x = ferrule.compile(function(body, "%x: tensor<3xf32>, %flag: tensor<i1>")), normal(3)

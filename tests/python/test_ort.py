@@ -7,7 +7,6 @@ import pytest
 from onnx import helper
 
 import ferrule
-
 from support import assert_close, embedding, mlp, node, normal, onnx_model, reference, tensor
 
 FEEDS = {"x": normal(5, 8)}

@@ -26,7 +26,8 @@ def compiled(request):
         except ferrule.InputError:
             return model
         except ferrule.DeviceError as error:
-            assert "cannot run code" in str(error) or not has_gpu()
+            if has_gpu() and "cannot run code" not in str(error):
+                raise
             ferrule._inspect(source, "code", **options, **settings)
             pytest.skip(f"code for {request.param} compiles, but cannot run here")
 

@@ -75,7 +75,7 @@ DEVICE void read_rows(const P& p, int column, Keep keep) {
         load_pack<8>(p.factors(0) + first_of(i), first_of(i) < P::depth);
   }
   wait_for_previous_kernel(P::is_brief);
- f32 anything = 0;
+  f32 anything = 0;
   asm volatile("" : "+f"(anything));
   const auto rehearsed = p.compute(0, 0, min(column, P::columns - 1), &anything);
   UNROLLED for (int row = 0; row < P::rows; ++row) {
@@ -106,7 +106,7 @@ DEVICE void read_rows(const P& p, int column, Keep keep) {
     }
   }
   // Any use will do to keep its loads.
- if (bit_cast<Pack<u8, sizeof rehearsed>>(rehearsed).at[0] == 1) asm volatile("nanosleep.u32 0;");
+  if (bit_cast<Pack<u8, sizeof rehearsed>>(rehearsed).at[0] == 1) asm volatile("nanosleep.u32 0;");
   __syncthreads();
 }
 

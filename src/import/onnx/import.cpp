@@ -68,9 +68,10 @@ std::vector<ir::Port> declared_inputs(const ModelProto& model) {
 
 Names weights_of(const ModelProto& model) {
   // For each of these ops, its inputs from this position on.
-  const std::map<Text, std::size_t> settings{{"Clip", 1},   {"DequantizeLinear", 1}, {"Dropout", 1},        {"OneHot", 1},
-                                             {"Pad", 1},    {"Pow", 1},              {"QuantizeLinear", 1}, {"Range", 0},
-                                             {"Resize", 1}, {"RotaryEmbedding", 1},  {"Upsample", 1}, {"NonMaxSuppression", 0}, {"STFT", 1}};
+  const std::map<Text, std::size_t> settings{
+      {"Clip", 1},     {"DequantizeLinear", 1},  {"Dropout", 1}, {"OneHot", 1}, {"Pad", 1},
+      {"Pow", 1},      {"QuantizeLinear", 1},    {"Range", 0},   {"Resize", 1}, {"RotaryEmbedding", 1},
+      {"Upsample", 1}, {"NonMaxSuppression", 0}, {"STFT", 1}};
   std::unordered_set<Text> is_setting;
   for (const NodeProto& node : model.graph.nodes) {
     const auto first = settings.find(node.op_type);

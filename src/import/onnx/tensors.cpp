@@ -85,9 +85,9 @@ Tensor read_undamaged(Read read) {
 constexpr auto element_types = [] {
   using enum DType;
   constexpr std::optional<DType> none;
-  return std::array<std::optional<DType>, 27>{
-      none, f32,  u8,   i8,     u16,        i16,    i32,        i64, none, boolean, f16,    f64, u32, u64,
-      none, none, bf16, f8e4m3, f8e4m3fnuz, f8e5m2, f8e5m2fnuz, u4,  i4,   f4e2m1,  f8e8m0, u2,  i2};
+  return std::array<std::optional<DType>, 27>{none,       f32,    u8,         i8,  u16, i16,    i32,    i64,  none,
+                                              boolean,    f16,    f64,        u32, u64, none,   none,   bf16, f8e4m3,
+                                              f8e4m3fnuz, f8e5m2, f8e5m2fnuz, u4,  i4,  f4e2m1, f8e8m0, u2,   i2};
 }();
 
 }  // namespace
@@ -97,7 +97,8 @@ Int element_type_of(DType dtype) { return std::ranges::find(element_types, dtype
 DType dtype_of(Int element_type) {
   if (element_type == 8) fail("strings are not supported");
   if (element_type == 14 || element_type == 15) fail("complex numbers are not supported");
-  const auto dtype = element_type >= 0 && element_type < std::ssize(element_types) ? element_types[element_type] : std::nullopt;
+  const auto dtype =
+      element_type >= 0 && element_type < std::ssize(element_types) ? element_types[element_type] : std::nullopt;
   if (!dtype) fail("element type {} is not supported", element_type);
   return *dtype;
 }

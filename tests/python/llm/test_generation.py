@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -159,7 +160,7 @@ def test_speculation_changes_no_token(device, tmp_path):
             outcomes.append(drafts[last - 1] == whole[last + 1])
             last += 1 + outcomes[-1]
         assert (llm.statistics.drafts, llm.statistics.accepted_drafts) == (len(outcomes), sum(outcomes))
-        verdicts |= set(zip(outcomes, outcomes[1:], strict=False))
+        verdicts |= set(itertools.pairwise(outcomes))
         # The state that speculation leaves serves the next prompt.
         assert list(llm.generate_tokens([*prompt, *tokens, 1], max_tokens=4)) == greedy(model, [*prompt, *tokens, 1], 4)
         assert llm.statistics.computed_prompt_tokens == 2

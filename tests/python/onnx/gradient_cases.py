@@ -15,8 +15,9 @@ from node_cases import as_array, data_sets, load_cases
 from workers import print_failures, run_isolated
 
 STEP = 1e-6
+HALVES = {TensorProto.FLOAT16, TensorProto.BFLOAT16}
 # These round to a narrower type or draw numbers, so differences mean nothing.
-NOT_SMOOTH = re.compile(r"test_(cast|bitcast|bernoulli|training_dropout|(dynamic)?quantize|range).*")
+NOT_SMOOTH = re.compile(r"test_(cast|bitcast|bernoulli|training_dropout|(dynamic|de)?quantize|range).*")
 # The inputs of these ops, from this position on, are settings.
 SETTINGS = {"Dropout": 1, "Resize": 1, "Upsample": 1, "OneHot": 0}
 
@@ -64,11 +65,17 @@ def in_f64(case):
 def check_derivatives(model, forward, feeds, outputs, compile_graph):
     random = np.random.default_rng(1)
     tangents = {name: random.standard_normal(x.shape) for name, x in feeds.items()}
-    ahead, behind = (forward({name: np.asarray(x + sign * tangents[name]) for name, x in feeds.items()}) for sign in (STEP, -STEP))
+    ahead, behind = (
+        forward({name: np.asarray(x + sign * tangents[name]) for name, x in feeds.items()}) for sign in (STEP, -STEP)
+    )
     slopes = {name: (ahead[name] - behind[name]) / (2 * STEP) for name in outputs}
-    pushed = compile_graph(ferrule.jvp(model, list(feeds)))(feeds | {f"tangent_{name}": t for name, t in tangents.items()})
+    pushed = compile_graph(ferrule.jvp(model, list(feeds)))(
+        feeds | {f"tangent_{name}": t for name, t in tangents.items()}
+    )
     for name, slope in slopes.items():
-        np.testing.assert_allclose(pushed[f"tangent_{name}"], slope, rtol=1e-4, atol=1e-5 * (1 + abs(slope).max()), err_msg="jvp")
+        np.testing.assert_allclose(
+            pushed[f"tangent_{name}"], slope, rtol=1e-4, atol=1e-5 * (1 + abs(slope).max()), err_msg="jvp"
+        )
     cotangents = {f"cotangent_{name}": random.standard_normal(y.shape) for name, y in outputs.items()}
     pulled = compile_graph(ferrule.grad(model, list(feeds), of=list(outputs), cotangents=True))(feeds | cotangents)
     terms = np.concatenate([(cotangents[f"cotangent_{name}"] * slope).ravel() for name, slope in slopes.items()])
@@ -118,15 +125,21 @@ def main():
     by_op = collections.defaultdict(list)
     for case in load_cases():
         types = {info.type.tensor_type.elem_type for info in case.model.graph.input}
-        is_wanted = re.search(arguments.only, case.name) and "expanded" not in case.name and not NOT_SMOOTH.match(case.name)
-        if is_wanted and types & {TensorProto.FLOAT, TensorProto.DOUBLE}:
+        is_wanted = (
+            re.search(arguments.only, case.name) and "expanded" not in case.name and not NOT_SMOOTH.match(case.name)
+        )
+        if is_wanted and types & {TensorProto.FLOAT, TensorProto.DOUBLE} and not types & HALVES:
             by_op[case.model.graph.node[-1].op_type].append(case)
     cases = [case for group in by_op.values() for case in group[: arguments.each]]
     runs = run_isolated(functools.partial(check, device=arguments.device), cases, arguments.jobs)
     results = {case.name: result for case, result in runs}
     failures = {name: result for name, result in results.items() if result[0] in ("wrong", "crashed", "refused")}
     print_failures(failures)
-    checked = {op for op, group in by_op.items() if any(results.get(case.name, ("",))[0].startswith("passed") for case in group)}
+    checked = {
+        op
+        for op, group in by_op.items()
+        if any(results.get(case.name, ("",))[0].startswith("passed") for case in group)
+    }
     print(f"{len(checked)} ops checked; {dict(collections.Counter(status for status, _ in results.values()))}")
     print("not checked:", *sorted(set(by_op) - checked))
     return 1 if failures else 0

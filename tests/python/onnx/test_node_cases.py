@@ -13,6 +13,7 @@ from node_cases import load_cases
 from support import CUDA
 
 LEAST_PASSED = 2112
+LEAST_DIFFERENTIATED = 140
 # NVRTC takes a while for each kernel, so only every so many cases are compiled without a GPU.
 CUDA_STRIDE = 41
 
@@ -22,6 +23,7 @@ def run_script(name, device, *arguments):
     command = [sys.executable, Path(__file__).with_name(name), f"--device={device}", f"--jobs={jobs}", *arguments]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
 
 def test_every_node_case_passes_or_is_refused_as_listed(device, tmp_path):
@@ -37,6 +39,10 @@ def test_node_cases_compile_for_cuda():
         with contextlib.suppress(ferrule.ModelError):
             compiled += "__global__" in ferrule._inspect(case.model, "code", **CUDA)
     assert compiled >= 40
+
+
+def test_each_op_has_the_derivatives_of_finite_differences_and_maps(device):
+    assert int(run_script("gradient_cases.py", device, "--each=2").split()[0]) >= LEAST_DIFFERENTIATED
 
 
 def test_random_models(device):

@@ -88,7 +88,8 @@ Item batch_normalization(Call& call) {
   }
   if (call.is_for_training() && is_per_channel) {
     Values operands{x};
-    for (const std::size_t i : {1, 2, 3, 4}) operands.push_back(reshape(b, cast(b, call.input(i), x->dtype()), {x->extent(1)}));
+    for (const std::size_t i : {1, 2, 3, 4})
+      operands.push_back(reshape(b, cast(b, call.input(i), x->dtype()), {x->extent(1)}));
     const ir::Attributes attributes{{"epsilon", call.real("epsilon", 1e-5)}, {"momentum", 1 - momentum}};
     return reshape(b, cast(b, b.add(ir::op::batch_norm, operands, attributes), given->dtype()), given->shape());
   }

@@ -1,0 +1,585 @@
+"""Core ATen, in the builder's ops.
+
+A rule takes the op's arguments, with values for tensors, after a `Call` that has the type which PyTorch gives the result.
+Rules may give a wider type, or a shape that broadcasts to it.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule._errors import ModelError
+from ferrule._native import Dim, Graph, Value
+
+Rule = Callable[..., Any]
+RULES: dict[str, Rule] = {}
+
+
+@dataclass(frozen=True)
+class Call:
+    graph: Graph
+    dtype: np.dtype[Any]
+    shape: list[Any]
+    """Both are of the first result."""
+    promoted: Callable[[], np.dtype[Any]]
+    """The type in which the first two arguments meet."""
+
+    @property
+    def wide(self) -> np.dtype[Any]:
+        """PyTorch computes halves in f32."""
+        return np.dtype(np.float32) if self.dtype.name in ("float16", "bfloat16") else self.dtype
+
+    def value(self, x: Any, dtype: Any = None) -> Value:
+        dtype = dtype or self.wide
+        if isinstance(x, Dim):
+            x = self.graph.size(x)
+        return ops.cast(x, dtype) if isinstance(x, Value) else self.graph.constant(np.asarray(x).astype(dtype))
+
+    def positions(self, shape: Sequence[Any]) -> list[Value]:
+        """The coordinates of each element, which broadcast to `shape`."""
+        return [along(self.graph.arange(size), axis, len(shape)) for axis, size in enumerate(shape)]
+
+
+def along(vector: Value, axis: int, rank: int) -> Value:
+    return ops.reshape(vector, [vector.shape[0] if each == axis else 1 for each in range(rank)])
+
+
+def rule(names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+def _elementwise(function: Callable[..., Value]) -> Rule:
+    return lambda call, *operands: function(*map(call.value, operands))
+
+
+def _comparison(function: Callable[..., Value]) -> Rule:
+    return lambda call, x, y: function(call.value(x, call.promoted()), call.value(y, call.promoted()))
+
+
+def _remainder(x: Value, y: Value) -> Value:
+    rest = ops.fmod(x, y)
+    return ops.where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
+
+
+def _trunc(x: Value) -> Value:
+    return ops.where(x < 0, ops.ceil(x), ops.floor(x))
+
+
+def _on_floats(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    return lambda x: x if x.dtype.kind in "iub" else function(x)
+
+
+def _log1p(x: Value) -> Value:
+    near = 1 + x
+    return ops.where(near == 1, x, ops.log(near) * ops.where(x < 1, x / (near - 1), 1))
+
+
+def _expm1(x: Value) -> Value:
+    power = ops.exp(x)
+    return ops.where(power == 1, x, (power - 1) * ops.where(abs(x) < 1, x / ops.log(power), 1))
+
+
+def _atan2(y: Value, x: Value) -> Value:
+    half_turn = ops.where((y < 0) | (1 / y < 0), -math.pi, y.graph.scalar(math.pi, y.dtype))
+    return ops.where((x == 0) & (y == 0), 0, ops.atan(y / x)) + ops.where((x < 0) | (1 / x < 0), half_turn, 0)
+
+
+_ELEMENTWISE: dict[str, Callable[..., Value]] = {
+    name: getattr(ops, name)
+    for names in (
+        "exp log sqrt erf sin cos tan asin acos atan",
+        "sinh cosh tanh asinh acosh atanh",
+        "relu sigmoid silu fmod",
+    )
+    for name in names.split()
+} | {
+    "abs": abs,
+    "neg": operator.neg,
+    "mul": lambda x, y: x & y if x.dtype == bool else x * y,
+    "minimum": ops.minimum,
+    "maximum": ops.maximum,
+    "remainder": _remainder,
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / ops.sqrt(x),
+    "log2": lambda x: ops.log(x) / math.log(2),
+    "log10": lambda x: ops.log(x) / math.log(10),
+    "log1p": _log1p,
+    "expm1": _expm1,
+    "exp2": lambda x: 2**x,
+    "erfc": lambda x: 1 - ops.erf(x),
+    "atan2": _atan2,
+    "sign": lambda x: ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype),
+    "floor": _on_floats(ops.floor),
+    "ceil": _on_floats(ops.ceil),
+    "round": _on_floats(ops.round),
+    "trunc": _on_floats(_trunc),
+    **dict.fromkeys(("bitwise_and", "logical_and"), operator.and_),
+    **dict.fromkeys(("bitwise_or", "logical_or"), operator.or_),
+    **dict.fromkeys(("bitwise_xor", "logical_xor"), operator.xor),
+    **dict.fromkeys(("bitwise_not", "logical_not"), operator.invert),
+}
+RULES |= {name: _elementwise(function) for name, function in _ELEMENTWISE.items()}
+RULES |= {name: _comparison(getattr(operator, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+
+
+@rule("add")
+def _add(call: Call, x: Any, y: Any, alpha: Any = 1) -> Value:
+    if call.dtype == bool:
+        return call.value(x) | call.value(y)
+    return call.value(x) + (call.value(y) if alpha == 1 else call.value(y) * call.value(alpha))
+
+
+@rule("sub")
+def _sub(call: Call, x: Any, y: Any, alpha: Any = 1) -> Value:
+    return call.value(x) - (call.value(y) if alpha == 1 else call.value(y) * call.value(alpha))
+
+
+@rule("div")
+def _div(call: Call, x: Any, y: Any, rounding_mode: str | None = None) -> Value:
+    x, y = call.value(x), call.value(y)
+    if rounding_mode == "floor":
+        return _on_floats(ops.round)((x - _remainder(x, y)) / y)
+    return _on_floats(_trunc)(x / y) if rounding_mode else x / y  # type: ignore[no-any-return]
+
+
+@rule("pow")
+def _pow(call: Call, x: Any, exponent: Any) -> Value:
+    if not isinstance(exponent, Value | Dim) and exponent in (1, 2, 3):
+        return functools.reduce(operator.mul, [call.value(x)] * int(exponent))
+    return call.value(x) ** call.value(exponent)
+
+
+@rule("clamp hardtanh")
+def _clamp(call: Call, x: Value, low: Any = None, high: Any = None) -> Value:
+    x = call.value(x) if low is None else ops.maximum(call.value(x), call.value(low))
+    return x if high is None else ops.minimum(x, call.value(high))
+
+
+@rule("elu")
+def _elu(call: Call, x: Value, alpha: float, scale: float, input_scale: float) -> Value:
+    x = call.value(x)
+    return ops.where(x > 0, x, _expm1(x * input_scale) * alpha) * scale
+
+
+RULES |= {
+    "where": lambda call, condition, x, y: ops.where(condition, call.value(x, call.dtype), call.value(y, call.dtype)),
+    "gelu": lambda call, x, approximate: ops.gelu(call.value(x), approximate == "tanh"),
+    "leaky_relu": lambda call, x, slope: ops.where(x > 0, call.value(x), call.value(x) * slope),
+    "isnan": lambda call, x: x != x,
+    "isinf": lambda call, x: abs(ops.cast(x, "f64" if x.dtype == np.float64 else "f32")) == math.inf,
+}
+
+# Making and moving.
+
+RULES |= dict.fromkeys(("clone", "alias", "detach", "_to_copy", "lift_fresh_copy", "expand"), lambda call, x, *_: x)
+RULES |= dict.fromkeys(("view", "_unsafe_view", "squeeze", "unsqueeze"), lambda call, x, *_: ops.reshape(x, call.shape))
+RULES |= dict.fromkeys(("empty", "empty_strided", "empty_permuted"), lambda call, *_: call.value(0, call.dtype))
+RULES |= dict.fromkeys(("full", "full_like", "fill"), lambda call, _, fill, *rest: call.value(fill, call.dtype))
+RULES |= {
+    "scalar_tensor": lambda call, fill, *_: call.value(fill, call.dtype),
+    "copy": lambda call, _, source, *rest: source,
+    "permute": lambda call, x, order: ops.transpose(x, order),
+    "embedding": lambda call, table, ids, *_: ops.gather(table, _refusing_negative(call, ids, table.shape[0])),
+    "index_select": lambda call, x, axis, ids: ops.gather(x, ops.reshape(ids, [-1]) if not ids.shape else ids, axis),
+}
+
+
+def _refusing_negative(call: Call, ids: Value, size: Any) -> Value:
+    return ops.where(ids < 0, call.value(size, ids.dtype), ids)
+
+
+@rule("arange")
+def _arange(call: Call, start: Any, _: Any, step: Any = 1, *rest: Any) -> Value:
+    exact = np.dtype(np.int64 if call.dtype.kind in "iu" else np.float64)
+    return call.value(call.graph.arange(call.shape[0]), exact) * call.value(step, exact) + call.value(start, exact)
+
+
+def _at(axis: int, x: Value, key: Any) -> Value:
+    return x[(slice(None),) * (axis % len(x.shape)) + (key,)]
+
+
+@rule("slice")
+def _slice(call: Call, x: Value, axis: int, start: Any, stop: Any, step: int) -> Value:
+    # PyTorch has worked the length out, and its form is the one that other shapes have.
+    if step == 1 and start in (None, 0):
+        return ops.narrow(x, axis, 0, call.shape[axis])
+    return _at(axis, x, slice(start, None if isinstance(stop, int) and stop >= 2**62 else stop, step))
+
+
+@rule("select")
+def _select(call: Call, x: Value, axis: int, index: Any) -> Value:
+    return _at(axis, x, index) if isinstance(index, int) else ops.gather(x, call.graph.size(index), axis)
+
+
+@rule("split_with_sizes")
+def _split(call: Call, x: Value, sizes: Sequence[Any], axis: int) -> list[Value]:
+    return [ops.narrow(x, axis, sum(sizes[:piece]), size) for piece, size in enumerate(sizes)]
+
+
+@rule("cat")
+def _cat(call: Call, pieces: Sequence[Value], axis: int) -> Value:
+    return ops.concat([call.value(piece, call.dtype) for piece in pieces if len(piece.shape) == len(call.shape)], axis)
+
+
+@rule("flip")
+def _flip(call: Call, x: Value, axes: Sequence[int]) -> Value:
+    return functools.reduce(lambda flipped, axis: _at(axis, flipped, slice(None, None, -1)), axes, x)
+
+
+@rule("repeat")
+def _repeat(call: Call, x: Value, counts: Sequence[Any]) -> Value:
+    sizes = [1] * (len(counts) - len(x.shape)) + list(x.shape)
+    spaced = ops.reshape(x, [each for size in sizes for each in (1, size)])
+    return ops.reshape(
+        ops.broadcast_to(spaced, [each for pair in zip(counts, sizes, strict=True) for each in pair]), call.shape
+    )
+
+
+@rule("constant_pad_nd")
+def _pad(call: Call, x: Value, amounts: Sequence[Any], fill: float) -> Value:
+    for back in range(len(amounts) // 2):
+        x = ops.pad(x, -1 - back, amounts[2 * back], amounts[2 * back + 1], fill)
+    return x
+
+
+@rule("diagonal")
+def _diagonal(call: Call, x: Value, offset: int, first: int, second: int) -> Value:
+    steps = call.graph.arange(call.shape[-1])
+    picked = ops.gather_at(_to_front(x, [first, second]), [steps + max(-offset, 0), steps + max(offset, 0)])
+    return ops.transpose(picked, [*range(1, len(call.shape)), 0])
+
+
+# Indexing.
+
+
+def _front_order(axes: Sequence[int], rank: int) -> list[int]:
+    front = [axis % rank for axis in axes]
+    return front + [axis for axis in range(rank) if axis not in front]
+
+
+def _to_front(x: Value, axes: Sequence[int]) -> Value:
+    return ops.transpose(x, _front_order(axes, len(x.shape)))
+
+
+def _from_front(x: Value, axes: Sequence[int]) -> Value:
+    return ops.transpose(x, np.argsort(_front_order(axes, len(x.shape))).tolist())
+
+
+def _given(indices: Sequence[Value | None]) -> tuple[list[int], list[Value], list[int]]:
+    """The indexed axes, their indices, and where NumPy's rules put the axes of those indices."""
+    axes = [axis for axis, index in enumerate(indices) if index is not None]
+    position = [index for index in indices if index is not None]
+    if any(index.dtype.itemsize == 1 for index in position):
+        raise ModelError("a mask gives a shape that depends on data. Use torch.where")
+    first = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+    return axes, position, list(range(first, first + max(len(index.shape) for index in position)))
+
+
+@rule("index _unsafe_index")
+def _index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
+    axes, position, placed = _given(indices)
+    return _from_front(ops.gather_at(_to_front(x, axes), position), placed)
+
+
+@rule("index_put _unsafe_index_put")
+def _index_put(call: Call, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool) -> Value:
+    mask = indices[-1]
+    if mask is not None and mask.dtype == bool and all(index is None for index in indices[:-1]) and not values.shape:
+        mask = ops.reshape(mask, [*mask.shape, *[1] * (len(x.shape) - len(mask.shape) - len(indices) + 1)])
+        return ops.where(mask, x + values if accumulate else values, x)
+    axes, position, placed = _given(indices)
+    missing = len(x.shape) - len(axes) + len(placed) - len(values.shape)
+    values = _to_front(ops.reshape(values, [*[1] * missing, *values.shape[max(-missing, 0) :]]), placed)
+    return _from_front(ops.scatter_at(_to_front(x, axes), position, values, "add" if accumulate else "replace"), axes)
+
+
+def _along_axis(call: Call, x: Value, axis: int, index: Value) -> list[Value]:
+    position = call.positions(index.shape)
+    position[axis] = _refusing_negative(call, index, x.shape[axis])
+    return position
+
+
+@rule("gather")
+def _gather(call: Call, x: Value, axis: int, index: Value, *_: Any) -> Value:
+    return ops.gather_at(x, _along_axis(call, x, axis, index))
+
+
+@rule("scatter")
+def _scatter(call: Call, x: Value, axis: int, index: Value, source: Any, combine: str = "replace") -> Value:
+    source = call.value(source, call.dtype)
+    for each, size in enumerate(index.shape if source.shape else ()):
+        source = ops.narrow(source, each, 0, size)
+    return ops.scatter_at(x, _along_axis(call, x, axis, index), source, combine)
+
+
+RULES["scatter_add"] = lambda call, *arguments: _scatter(call, *arguments, "add")
+
+
+@rule("scatter_reduce")
+def _scatter_reduce(
+    call: Call, x: Value, axis: int, index: Value, source: Value, kind: str, include_self: bool
+) -> Value:
+    combine = {"sum": "add", "mean": "add", "prod": "multiply", "amin": "minimum", "amax": "maximum"}[kind]
+    if not include_self:
+        x = _scatter(call, x, axis, index, {"add": 0, "multiply": 1}.get(combine, source))
+    result: Value = _scatter(call, x, axis, index, source, combine)
+    if kind != "mean":
+        return result
+    counts = _scatter(call, ops.broadcast_to(call.value(include_self, call.dtype), x.shape), axis, index, 1, "add")
+    return _div(call, result, ops.maximum(counts, 1), "floor" if call.dtype.kind in "iu" else None)  # type: ignore[no-any-return]
+
+
+@rule("slice_scatter")
+def _slice_scatter(call: Call, x: Value, source: Value, axis: int, start: Any, stop: Any, step: int) -> Value:
+    rows = call.graph.arange(x.shape[axis])[start : None if isinstance(stop, int) and stop >= 2**62 else stop : step]
+    return _from_front(
+        ops.scatter_at(_to_front(x, [axis]), [rows], _to_front(call.value(source, call.dtype), [axis])), [axis]
+    )
+
+
+@rule("select_scatter")
+def _select_scatter(call: Call, x: Value, source: Value, axis: int, index: Any) -> Value:
+    row = call.value(index, np.dtype(np.int64))
+    return _from_front(ops.scatter_at(_to_front(x, [axis]), [row], call.value(source, call.dtype)), [axis])
+
+
+# Along axes.
+
+
+def _reduction(function: Callable[..., Value]) -> Rule:
+    return lambda call, x, axes=None, keep=False, *_: function(
+        call.value(x), (axes if x.shape and axes != [] else None), keep
+    )
+
+
+RULES |= {name: _reduction(getattr(ops, name.removeprefix("a"))) for name in ("sum", "mean", "prod", "amin", "amax")}
+RULES |= {
+    "any": _reduction(lambda x, axes, keep: ops.max(ops.cast(x != 0, "u8"), axes, keep)),
+    "cumsum": lambda call, x, axis, *_: ops.cumsum(call.value(x), axis),
+    "_softmax": lambda call, x, axis, _: ops.softmax(call.value(x), axis),
+    "_log_softmax": lambda call, x, axis, _: ops.log_softmax(call.value(x), axis),
+}
+
+
+@rule("argmax")
+def _argmax(call: Call, x: Value, axis: int | None, keep: bool) -> Value:
+    return ops.argmax(ops.reshape(x, [-1]), 0) if axis is None else ops.argmax(x, axis, keep)
+
+
+@rule("argmin")
+def _argmin(call: Call, x: Value, axis: int | None, keep: bool) -> Value:
+    return _argmax(call, ~x if x.dtype.kind in "iub" else -x, axis, keep)  # type: ignore[no-any-return]
+
+
+def _extreme(reduce: Callable[..., Value], position: Rule) -> Rule:
+    def build(call: Call, x: Value, axis: int | None = None, keep: bool = False) -> Any:
+        return reduce(x) if axis is None else (reduce(x, axis, keep), position(call, x, axis, keep))
+
+    return build
+
+
+RULES |= {"min": _extreme(ops.min, _argmin), "max": _extreme(ops.max, _argmax)}
+
+
+@rule("var")
+def _var(call: Call, x: Value, axes: Any, correction: Any, keep: bool) -> Value:
+    x = call.value(x)
+    centered = x - ops.mean(x, axes or None, True)
+    count = call.value(math.prod(x.shape[axis] for axis in axes or range(len(x.shape))))  # type: ignore[misc]
+    return ops.sum(centered * centered, axes or None, keep) / ops.maximum(
+        count - call.value(1 if correction is None else correction), 0
+    )
+
+
+RULES["var_mean"] = lambda call, x, axes, correction, keep: (
+    _var(call, x, axes, correction, keep),
+    ops.mean(call.value(x), axes or None, keep),
+)
+
+
+@rule("topk")
+def _topk(call: Call, x: Value, count: Any, axis: int, largest: bool, *_: Any) -> tuple[Value, Value]:
+    order = ops.narrow(ops.argsort(x, axis, largest), axis, 0, count)
+    return _gather(call, x, axis, order), order
+
+
+@rule("sort")
+def _sort(call: Call, x: Value, *arguments: Any) -> Any:
+    axis, descending = arguments[-2:]
+    return _topk(call, x, x.shape[axis], axis, descending)
+
+
+# Layers.
+
+RULES |= dict.fromkeys(("mm", "bmm", "matmul"), lambda call, x, y: x @ y)
+
+
+@rule("_safe_softmax")
+def _safe_softmax(call: Call, x: Value, axis: int, *_: Any) -> Value:
+    weights = ops.softmax(call.value(x), axis)
+    return ops.where(weights != weights, 0, weights)
+
+
+@rule("linear")
+def _linear(call: Call, x: Value, weights: Value, bias: Value | None) -> Value:
+    product = x @ (ops.transpose(weights, [1, 0]) if len(weights.shape) == 2 else weights)
+    return product if bias is None else product + bias
+
+
+@rule("addmm")
+def _addmm(call: Call, bias: Value, x: Value, y: Value, beta: float, alpha: float) -> Value:
+    product = x @ y if alpha == 1 else (x @ y) * alpha
+    return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
+
+
+def _scaled_and_shifted(x: Value, gain: Value | None, bias: Value | None, shape: Sequence[Any]) -> Value:
+    x = x if gain is None else x * ops.reshape(ops.cast(gain, x.dtype), shape)
+    return x if bias is None else x + ops.reshape(ops.cast(bias, x.dtype), shape)
+
+
+def _normalised(rows: Value, epsilon: float) -> tuple[Value, Value, Value]:
+    """With the mean and the inverse deviation, which only a backward pass reads."""
+    mean = ops.mean(rows, -1, True)
+    return (
+        ops.layer_norm(rows, epsilon),
+        mean,
+        1 / ops.sqrt(ops.mean((rows - mean) * (rows - mean), -1, True) + epsilon),
+    )
+
+
+@rule("native_layer_norm")
+def _layer_norm(
+    call: Call, x: Value, shape: Sequence[Any], gain: Value | None, bias: Value | None, epsilon: float
+) -> Any:
+    outer = x.shape[: -len(shape)]
+    y, *moments = _normalised(ops.reshape(call.value(x), [*outer, math.prod(shape)]), epsilon)
+    return _scaled_and_shifted(ops.reshape(y, x.shape), gain, bias, shape), *(
+        ops.reshape(each, [*outer, *[1] * len(shape)]) for each in moments
+    )
+
+
+def _per_channel(x: Value) -> list[Any]:
+    return [x.shape[1], *[1] * (len(x.shape) - 2)]
+
+
+@rule("native_group_norm")
+def _group_norm(call: Call, x: Value, gain: Value | None, bias: Value | None, *settings: Any) -> Any:
+    batch, channels, area, groups, epsilon = settings
+    y, mean, factor = _normalised(ops.reshape(call.value(x), [batch, groups, channels // groups * area]), epsilon)
+    return _scaled_and_shifted(ops.reshape(y, x.shape), gain, bias, _per_channel(x)), mean[..., 0], factor[..., 0]
+
+
+@rule("_native_batch_norm_legit_no_training")
+def _batch_norm(
+    call: Call, x: Value, gain: Value | None, bias: Value | None, mean: Value, variance: Value, *settings: Any
+) -> Any:
+    factor = call.value(1 if gain is None else gain) / ops.sqrt(call.value(variance) + settings[-1])
+    offset = call.value(0 if bias is None else bias) - call.value(mean) * factor
+    return _scaled_and_shifted(call.value(x), factor, offset, _per_channel(x)), call.value(0), call.value(0)
+
+
+def _for_each_axis(numbers: Sequence[Any], x: Value) -> list[Any]:
+    return list(numbers) * (len(x.shape) - 2) if len(numbers) == 1 else list(numbers)
+
+
+@rule("convolution")
+def _convolution(call: Call, x: Value, weights: Value, bias: Value | None, *settings: Any) -> Value:
+    strides, padding, dilations, is_transposed, extra, groups = settings
+    strides, padding, dilations, extra = (_for_each_axis(each, x) for each in (strides, padding, dilations, extra))
+    if is_transposed:
+        # A plain convolution, with the kernel turned round, of the input with zeros between its elements.
+        inputs, outputs, *kernel = weights.shape
+        for axis, (taps, stride, edge, dilation, more) in enumerate(
+            zip(kernel, strides, padding, dilations, extra, strict=True), 2
+        ):
+            spaced = ops.pad(ops.unsqueeze(x, axis + 1), axis + 1, 0, stride - 1)
+            x = ops.reshape(spaced, [size * stride if each == axis else size for each, size in enumerate(x.shape)])
+            reach = (taps - 1) * dilation - edge
+            x = ops.pad(x, axis, reach, reach + more - (stride - 1))
+        grouped = _to_front(ops.reshape(weights, [groups, inputs // groups, outputs, *kernel]), [0, 2])
+        weights = _flip(
+            call, ops.reshape(grouped, [groups * outputs, inputs // groups, *kernel]), range(2, len(x.shape))
+        )
+        strides = padding = []
+    y = ops.conv(x, weights, strides=strides, padding=padding, dilations=dilations, groups=groups)
+    return _scaled_and_shifted(y, None, bias, _per_channel(y))
+
+
+def _pooled(
+    call: Call,
+    pool: Rule,
+    x: Value,
+    kernel: list[int],
+    strides: list[int],
+    padding: list[int],
+    ceil_mode: bool,
+    fill: float,
+) -> Value:
+    """`x` has a batch axis. With `ceil_mode`, windows may hang over the end."""
+    for axis, stride in enumerate(strides if ceil_mode else (), 2):
+        x = ops.pad(x, axis, 0, stride - 1, fill)
+    y: Value = pool(x, kernel, strides=strides, padding=padding)
+    for back in range(1, len(kernel) + 1) if ceil_mode else ():
+        y = ops.narrow(y, -back, 0, call.shape[-back])
+    return y
+
+
+def _pool_rule(rank: int, build: Rule) -> Rule:
+    def with_batch(call: Call, x: Value, kernel: Any, strides: Any, padding: Any, *settings: Any) -> Any:
+        images = call.value(x if len(x.shape) == rank + 2 else x[None])
+        y = build(
+            call, images, *(_for_each_axis(each, images) for each in (kernel, strides or kernel, padding)), *settings
+        )
+        return ops.reshape(y, call.shape)
+
+    return with_batch
+
+
+def _max_pool(call: Call, x: Value, kernel: Any, strides: Any, padding: Any, dilations: Any, ceil_mode: bool) -> Value:
+    if set(dilations) != {1}:
+        raise ModelError("a pool cannot be dilated")
+    return _pooled(call, ops.max_pool, x, kernel, strides, padding, ceil_mode, -math.inf)
+
+
+def _average_pool(
+    call: Call, x: Value, kernel: Any, strides: Any, padding: Any, ceil_mode: bool, counts_padding: bool, divisor: Any
+) -> Value:
+    mean = _pooled(call, ops.average_pool, x, kernel, strides, padding, ceil_mode, 0)
+    if divisor is not None:
+        return mean * float(math.prod(kernel) / divisor)
+    if not ceil_mode and (counts_padding or not any(padding)):
+        return mean
+    ones = ops.broadcast_to(call.value(1), [1, 1, *x.shape[2:]])
+    for axis, edge in enumerate(padding, 2):
+        ones = ops.pad(ones, axis, edge, edge, int(counts_padding))
+    return mean / _pooled(call, ops.average_pool, ones, kernel, strides, [], ceil_mode, 0)
+
+
+def _adaptive_pool(call: Call, x: Value, sizes: Sequence[Any]) -> Value:
+    """One axis at a time, as a product with the weights of its windows."""
+    x = call.value(x)
+    for axis, size in enumerate(sizes, len(x.shape) - len(sizes)):
+        length, count = (call.value(each, np.dtype(np.int64)) for each in (x.shape[axis], size))
+        inputs, outputs = call.graph.arange(x.shape[axis])[:, None], call.graph.arange(size)
+        is_inside = call.value((outputs * length / count <= inputs) & (inputs * count < (outputs + 1) * length))
+        order = [*range(axis), *range(axis + 1, len(x.shape)), axis]
+        x = ops.transpose(ops.transpose(x, order) @ (is_inside / ops.sum(is_inside, 0)), np.argsort(order).tolist())
+    return x
+
+
+for _rank in (2, 3):
+    RULES[f"avg_pool{_rank}d"] = _pool_rule(_rank, _average_pool)
+    RULES[f"max_pool{_rank}d_with_indices"] = _pool_rule(_rank, _max_pool)
+    RULES[f"_adaptive_avg_pool{_rank}d"] = _adaptive_pool
