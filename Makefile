@@ -19,6 +19,8 @@ LINT_PACKAGES := clang-format-19 clang-tidy-19
 CXX_FILES = $(shell find include src tools ort python tests examples -name '*.[ch]pp' -o -name '*.cuh' -o -name '*.cc' -o -name '*.[ch]')
 SYSTEM_NVRTC := $(shell /sbin/ldconfig -p | grep libnvrtc.so)
 
+FIND_NVRTC = $(if $(SYSTEM_NVRTC),,LD_LIBRARY_PATH="$$(realpath $(VENV)/lib/python*/site-packages/nvidia/cu13/lib)")
+
 export PYTHONPATH := $(abspath $(BUILD))/python
 
 # Asks for root only when a package is missing.
@@ -29,7 +31,7 @@ define install_packages
 	fi
 endef
 
-.PHONY: build demo test test-all docs bench bench-llm lint format configure packages lint-packages browser-packages
+.PHONY: build demo test test-all test-address test-threads fuzz docs bench bench-llm lint format configure packages lint-packages browser-packages sanitizer-packages
 .NOTPARALLEL:
 .SECONDARY:
 
@@ -41,8 +43,7 @@ demo: build $(VENV)/demo.installed
 
 # Without a GPU, CUDA kernels are still compiled, which takes NVRTC. The C++ tests find its wheel by the library path.
 test: build $(VENV)/test.installed $(if $(SYSTEM_NVRTC),,$(VENV)/nvrtc.installed)
-	$(if $(SYSTEM_NVRTC),,LD_LIBRARY_PATH="$$(realpath $(VENV)/lib/python*/site-packages/nvidia/cu13/lib)") \
-		ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(FIND_NVRTC) ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(PYTHON) -m pytest --numprocesses $(JOBS)
 
 # Also the tests that compare with PyTorch or drive a browser. PyTorch is a download of a few gigabytes.
@@ -57,6 +58,30 @@ bench-llm: build $(VENV)/llama.installed $(VENV)/bench.installed
 # For example: make bench ARGS="minilm bert:1x512 --threads 4"
 bench: build $(VENV)/bench.installed
 	$(PYTHON) bench/run.py $(ARGS)
+
+# Each has a build of its own. Python is not instrumented, so it needs the runtime preloaded, and its leaks are ignored.
+SANITIZED = $(MAKE) build BUILD=build-$(1) CMAKE_FLAGS="-DFERRULE_SANITIZE=$(2) -DFERRULE_ARTIFACT_ARCHITECTURES=x86_64 $(3)"
+ADDRESS_BUILD = $(call SANITIZED,address,address$(comma)undefined$(comma)fuzzer-no-link)
+comma := ,
+
+test-address: sanitizer-packages $(VENV)/test.installed
+	$(ADDRESS_BUILD)
+	$(FIND_NVRTC) ctest --test-dir build-address --parallel $(JOBS) --output-on-failure
+	PYTHONPATH=$(abspath build-address)/python ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		LD_PRELOAD="$$(clang-19 -print-file-name=libclang_rt.asan-x86_64.so) $$(clang-19 -print-file-name=libstdc++.so)" \
+		$(PYTHON) -m pytest --numprocesses $(JOBS) -m 'not unsanitized' $(ARGS)
+
+test-threads: sanitizer-packages
+	$(call SANITIZED,thread,thread,-DFERRULE_BUILD_PYTHON=OFF)
+	ctest --test-dir build-thread --tests-regex 'Concurrency|ThreadPool.(Runs|Serves)' --output-on-failure
+
+# For example: make fuzz READER=gguf
+READER ?= onnx
+fuzz: sanitizer-packages $(VENV)/test.installed build
+	$(ADDRESS_BUILD)
+	$(PYTHON) tests/fuzz/seeds.py build-address/corpus
+	build-address/tests/fuzz_$(READER) -max_total_time=600 -rss_limit_mb=2048 -timeout=60 -max_len=20000 \
+		-artifact_prefix=build-address/ build-address/corpus/$(READER)
 
 lint: build lint-packages $(VENV)/lint.installed
 	@clang-format-19 --dry-run --Werror $(CXX_FILES)
@@ -73,10 +98,13 @@ format: lint-packages $(VENV)/lint.installed
 configure: packages $(VENV)/build.installed $(if $(shell command -v micromamba),$(ORT_HEADERS))
 	cmake -S . -B $(BUILD) -G Ninja --toolchain cmake/clang.cmake --log-level WARNING \
 		-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DPython_EXECUTABLE=$(abspath $(PYTHON)) \
-		-DCMAKE_INCLUDE_PATH=$(abspath $(ORT_HEADERS))
+		-DCMAKE_INCLUDE_PATH=$(abspath $(ORT_HEADERS)) $(CMAKE_FLAGS)
 
 packages:
 	$(call install_packages,$(BUILD_PACKAGES))
+
+sanitizer-packages:
+	$(call install_packages,libclang-rt-19-dev)
 
 lint-packages:
 	$(call install_packages,$(LINT_PACKAGES))

@@ -60,10 +60,9 @@ def _ends_of(tensor: Any) -> list[Any]:
 class _CompiledGraph:
     """One graph of ATen ops. Weights are known only when it is called, so that is when it compiles."""
 
-    _boxed_call = True
-
     def __init__(self, module: Any, options: CompileOptions) -> None:
         check_ops(module.graph)
+        self._boxed_call = True  # Tells PyTorch to pass the arguments as one list.
         self._module = module
         self._inputs: list[Node] = module.graph.find_nodes(op="placeholder")
         self._results = module.graph.output_node().args[0]
@@ -116,6 +115,7 @@ class _CompiledGraph:
             importer.graph.output(
                 node.name, ops.transpose(value, order or []) if isinstance(value, Value) else importer.graph.size(value)
             )
+        importer.add_assertions()
         return _Frozen(
             _compiler.compile(importer.graph, self._options),
             {position: arguments[position] for position in self._weights},
@@ -149,7 +149,7 @@ class _CompiledGraph:
                 model = self._model_for(arguments)
                 feeds = {str(position): arguments[position].detach() for position in self._fed}
             feeds |= {str(position): np.empty((0, max(arguments[position], 0)), np.float32) for position in self._sizes}
-            for (node, order), array in zip(self._computed.items(), model.run(feeds).values(), strict=True):
+            for (node, order), array in zip(self._computed.items(), model.run(feeds).values(), strict=False):
                 values[node] = (
                     int(_to_torch(array, torch.int64)) if order is None else _laid_out(array, node.meta["val"], order)
                 )

@@ -14,14 +14,20 @@ import torch
 from numpy.typing import NDArray
 from torch.fx import Node
 
-from ferrule import ops
+from ferrule import _torch_layers, ops  # noqa: F401 (it adds to RULES)
 from ferrule._errors import ModelError
 from ferrule._native import Dim, Graph, Value
 from ferrule._torch_ops import RULES, Call
 
 aten = torch.ops.aten
-# PyTorch has already checked these, or turned them into conditions on sizes.
-_ASSERTIONS = ("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range", "sym_constrain_range_for_size")
+# All but the first are on sizes and types, which PyTorch has checked.
+_ASSERTIONS = (
+    "_assert_async",
+    "_assert_tensor_metadata",
+    "_assert_scalar",
+    "sym_constrain_range",
+    "sym_constrain_range_for_size",
+)
 
 
 @functools.cache
@@ -58,7 +64,7 @@ def to_numpy(tensor: Any) -> NDArray[Any]:
 
 
 def _name_of(target: Any) -> str:
-    return str(target._opname) if getattr(target, "namespace", "") == "aten" else str(target)
+    return str(target._opname) if getattr(target, "namespace", "") in ("aten", "prims") else str(target)
 
 
 def _is_size(node: Node) -> bool:
@@ -132,6 +138,17 @@ class Importer:
             elif node.op == "call_function" and not _is_size(node) and _name_of(node.target) not in _ASSERTIONS:
                 with _naming(node):
                     self.values[node] = self._call(node)
+
+    def add_assertions(self) -> None:
+        """As the last outputs. Each reads out of range if its condition is false, which fails the run."""
+        for node in self._module.graph.nodes:
+            if _name_of(node.target) == "_assert_async":
+                self.graph.output(node.name, self._checked(node))
+
+    def _checked(self, node: Node) -> Value:
+        position = ops.cast(~ops.cast(self.value(node.args[0]), "bool"), "i64")
+        label = str(node.args[1]) if len(node.args) > 1 else node.name
+        return self.graph.block(label, "assertion", lambda: ops.gather(self.graph.constant([0, 1]), 2 * position))
 
     def _call(self, node: Node) -> Any:
         if node.target is operator.getitem:
@@ -237,6 +254,7 @@ def graph_of(program: Any) -> Graph:
         if node is not None:
             value = importer.value(node) if isinstance(node, Node) else graph.constant(node)
             graph.output(name, value if isinstance(value, Value) else graph.size(value))
+    importer.add_assertions()
     return graph
 
 

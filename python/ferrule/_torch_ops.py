@@ -1,7 +1,7 @@
 """Core ATen, in the builder's ops.
 
-A rule takes the op's arguments, with values for tensors, after a `Call` that has the type which PyTorch gives the result.
-Rules may give a wider type, or a shape that broadcasts to it.
+A rule takes a `Call`, which has the type that PyTorch gives the result, and then the op's arguments, with values for
+tensors. Rules may give a wider type, or a shape that broadcasts to it.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from ferrule._native import Dim, Graph, Value
 
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
+_Function = TypeVar("_Function", bound=Rule)
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,8 @@ def along(vector: Value, axis: int, rank: int) -> Value:
     return ops.reshape(vector, [vector.shape[0] if each == axis else 1 for each in range(rank)])
 
 
-def rule(names: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
+def rule(names: str) -> Callable[[_Function], _Function]:
+    def register(function: _Function) -> _Function:
         RULES.update(dict.fromkeys(names.split(), function))
         return function
 
@@ -146,12 +147,12 @@ def _sub(call: Call, x: Any, y: Any, alpha: Any = 1) -> Value:
     return call.value(x) - (call.value(y) if alpha == 1 else call.value(y) * call.value(alpha))
 
 
-@rule("div")
+@rule("div true_divide")
 def _div(call: Call, x: Any, y: Any, rounding_mode: str | None = None) -> Value:
     x, y = call.value(x), call.value(y)
     if rounding_mode == "floor":
         return _on_floats(ops.round)((x - _remainder(x, y)) / y)
-    return _on_floats(_trunc)(x / y) if rounding_mode else x / y  # type: ignore[no-any-return]
+    return _on_floats(_trunc)(x / y) if rounding_mode else x / y
 
 
 @rule("pow")
@@ -183,7 +184,9 @@ RULES |= {
 
 # Making and moving.
 
-RULES |= dict.fromkeys(("clone", "alias", "detach", "_to_copy", "lift_fresh_copy", "expand"), lambda call, x, *_: x)
+RULES |= dict.fromkeys(
+    ("clone", "alias", "detach", "_to_copy", "convert_element_type", "lift_fresh_copy", "expand"), lambda call, x, *_: x
+)
 RULES |= dict.fromkeys(("view", "_unsafe_view", "squeeze", "unsqueeze"), lambda call, x, *_: ops.reshape(x, call.shape))
 RULES |= dict.fromkeys(("empty", "empty_strided", "empty_permuted"), lambda call, *_: call.value(0, call.dtype))
 RULES |= dict.fromkeys(("full", "full_like", "fill"), lambda call, _, fill, *rest: call.value(fill, call.dtype))
@@ -234,7 +237,7 @@ def _cat(call: Call, pieces: Sequence[Value], axis: int) -> Value:
 
 
 @rule("flip")
-def _flip(call: Call, x: Value, axes: Sequence[int]) -> Value:
+def flip(call: Call, x: Value, axes: Sequence[int]) -> Value:
     return functools.reduce(lambda flipped, axis: _at(axis, flipped, slice(None, None, -1)), axes, x)
 
 
@@ -254,10 +257,17 @@ def _pad(call: Call, x: Value, amounts: Sequence[Any], fill: float) -> Value:
     return x
 
 
+@rule("unfold")
+def _unfold(call: Call, x: Value, axis: int, size: int, step: int) -> Value:
+    axis %= len(x.shape)
+    windows = ops.gather(x, call.graph.arange(call.shape[axis])[:, None] * step + call.graph.arange(size), axis)
+    return ops.transpose(windows, [*range(axis + 1), *range(axis + 2, len(call.shape)), axis + 1])
+
+
 @rule("diagonal")
 def _diagonal(call: Call, x: Value, offset: int, first: int, second: int) -> Value:
     steps = call.graph.arange(call.shape[-1])
-    picked = ops.gather_at(_to_front(x, [first, second]), [steps + max(-offset, 0), steps + max(offset, 0)])
+    picked = ops.gather_at(to_front(x, [first, second]), [steps + max(-offset, 0), steps + max(offset, 0)])
     return ops.transpose(picked, [*range(1, len(call.shape)), 0])
 
 
@@ -269,7 +279,7 @@ def _front_order(axes: Sequence[int], rank: int) -> list[int]:
     return front + [axis for axis in range(rank) if axis not in front]
 
 
-def _to_front(x: Value, axes: Sequence[int]) -> Value:
+def to_front(x: Value, axes: Sequence[int]) -> Value:
     return ops.transpose(x, _front_order(axes, len(x.shape)))
 
 
@@ -290,7 +300,7 @@ def _given(indices: Sequence[Value | None]) -> tuple[list[int], list[Value], lis
 @rule("index _unsafe_index")
 def _index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
     axes, position, placed = _given(indices)
-    return _from_front(ops.gather_at(_to_front(x, axes), position), placed)
+    return _from_front(ops.gather_at(to_front(x, axes), position), placed)
 
 
 @rule("index_put _unsafe_index_put")
@@ -301,8 +311,8 @@ def _index_put(call: Call, x: Value, indices: Sequence[Value | None], values: Va
         return ops.where(mask, x + values if accumulate else values, x)
     axes, position, placed = _given(indices)
     missing = len(x.shape) - len(axes) + len(placed) - len(values.shape)
-    values = _to_front(ops.reshape(values, [*[1] * missing, *values.shape[max(-missing, 0) :]]), placed)
-    return _from_front(ops.scatter_at(_to_front(x, axes), position, values, "add" if accumulate else "replace"), axes)
+    values = to_front(ops.reshape(values, [*[1] * missing, *values.shape[max(-missing, 0) :]]), placed)
+    return _from_front(ops.scatter_at(to_front(x, axes), position, values, "add" if accumulate else "replace"), axes)
 
 
 def _along_axis(call: Call, x: Value, axis: int, index: Value) -> list[Value]:
@@ -324,7 +334,7 @@ def _scatter(call: Call, x: Value, axis: int, index: Value, source: Any, combine
     return ops.scatter_at(x, _along_axis(call, x, axis, index), source, combine)
 
 
-RULES["scatter_add"] = lambda call, *arguments: _scatter(call, *arguments, "add")
+RULES["scatter_add"] = functools.partial(_scatter, combine="add")
 
 
 @rule("scatter_reduce")
@@ -338,21 +348,21 @@ def _scatter_reduce(
     if kind != "mean":
         return result
     counts = _scatter(call, ops.broadcast_to(call.value(include_self, call.dtype), x.shape), axis, index, 1, "add")
-    return _div(call, result, ops.maximum(counts, 1), "floor" if call.dtype.kind in "iu" else None)  # type: ignore[no-any-return]
+    return _div(call, result, ops.maximum(counts, 1), "floor" if call.dtype.kind in "iu" else None)
 
 
 @rule("slice_scatter")
 def _slice_scatter(call: Call, x: Value, source: Value, axis: int, start: Any, stop: Any, step: int) -> Value:
     rows = call.graph.arange(x.shape[axis])[start : None if isinstance(stop, int) and stop >= 2**62 else stop : step]
     return _from_front(
-        ops.scatter_at(_to_front(x, [axis]), [rows], _to_front(call.value(source, call.dtype), [axis])), [axis]
+        ops.scatter_at(to_front(x, [axis]), [rows], to_front(call.value(source, call.dtype), [axis])), [axis]
     )
 
 
 @rule("select_scatter")
 def _select_scatter(call: Call, x: Value, source: Value, axis: int, index: Any) -> Value:
     row = call.value(index, np.dtype(np.int64))
-    return _from_front(ops.scatter_at(_to_front(x, [axis]), [row], call.value(source, call.dtype)), [axis])
+    return _from_front(ops.scatter_at(to_front(x, [axis]), [row], call.value(source, call.dtype)), [axis])
 
 
 # Along axes.
@@ -380,7 +390,7 @@ def _argmax(call: Call, x: Value, axis: int | None, keep: bool) -> Value:
 
 @rule("argmin")
 def _argmin(call: Call, x: Value, axis: int | None, keep: bool) -> Value:
-    return _argmax(call, ~x if x.dtype.kind in "iub" else -x, axis, keep)  # type: ignore[no-any-return]
+    return _argmax(call, ~x if x.dtype.kind in "iub" else -x, axis, keep)
 
 
 def _extreme(reduce: Callable[..., Value], position: Rule) -> Rule:
@@ -397,7 +407,7 @@ RULES |= {"min": _extreme(ops.min, _argmin), "max": _extreme(ops.max, _argmax)}
 def _var(call: Call, x: Value, axes: Any, correction: Any, keep: bool) -> Value:
     x = call.value(x)
     centered = x - ops.mean(x, axes or None, True)
-    count = call.value(math.prod(x.shape[axis] for axis in axes or range(len(x.shape))))  # type: ignore[misc]
+    count = call.value(math.prod(x.shape[axis] for axis in axes or range(len(x.shape))))
     return ops.sum(centered * centered, axes or None, keep) / ops.maximum(
         count - call.value(1 if correction is None else correction), 0
     )
@@ -419,167 +429,3 @@ def _topk(call: Call, x: Value, count: Any, axis: int, largest: bool, *_: Any) -
 def _sort(call: Call, x: Value, *arguments: Any) -> Any:
     axis, descending = arguments[-2:]
     return _topk(call, x, x.shape[axis], axis, descending)
-
-
-# Layers.
-
-RULES |= dict.fromkeys(("mm", "bmm", "matmul"), lambda call, x, y: x @ y)
-
-
-@rule("_safe_softmax")
-def _safe_softmax(call: Call, x: Value, axis: int, *_: Any) -> Value:
-    weights = ops.softmax(call.value(x), axis)
-    return ops.where(weights != weights, 0, weights)
-
-
-@rule("linear")
-def _linear(call: Call, x: Value, weights: Value, bias: Value | None) -> Value:
-    product = x @ (ops.transpose(weights, [1, 0]) if len(weights.shape) == 2 else weights)
-    return product if bias is None else product + bias
-
-
-@rule("addmm")
-def _addmm(call: Call, bias: Value, x: Value, y: Value, beta: float, alpha: float) -> Value:
-    product = x @ y if alpha == 1 else (x @ y) * alpha
-    return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
-
-
-def _scaled_and_shifted(x: Value, gain: Value | None, bias: Value | None, shape: Sequence[Any]) -> Value:
-    x = x if gain is None else x * ops.reshape(ops.cast(gain, x.dtype), shape)
-    return x if bias is None else x + ops.reshape(ops.cast(bias, x.dtype), shape)
-
-
-def _normalised(rows: Value, epsilon: float) -> tuple[Value, Value, Value]:
-    """With the mean and the inverse deviation, which only a backward pass reads."""
-    mean = ops.mean(rows, -1, True)
-    return (
-        ops.layer_norm(rows, epsilon),
-        mean,
-        1 / ops.sqrt(ops.mean((rows - mean) * (rows - mean), -1, True) + epsilon),
-    )
-
-
-@rule("native_layer_norm")
-def _layer_norm(
-    call: Call, x: Value, shape: Sequence[Any], gain: Value | None, bias: Value | None, epsilon: float
-) -> Any:
-    outer = x.shape[: -len(shape)]
-    y, *moments = _normalised(ops.reshape(call.value(x), [*outer, math.prod(shape)]), epsilon)
-    return _scaled_and_shifted(ops.reshape(y, x.shape), gain, bias, shape), *(
-        ops.reshape(each, [*outer, *[1] * len(shape)]) for each in moments
-    )
-
-
-def _per_channel(x: Value) -> list[Any]:
-    return [x.shape[1], *[1] * (len(x.shape) - 2)]
-
-
-@rule("native_group_norm")
-def _group_norm(call: Call, x: Value, gain: Value | None, bias: Value | None, *settings: Any) -> Any:
-    batch, channels, area, groups, epsilon = settings
-    y, mean, factor = _normalised(ops.reshape(call.value(x), [batch, groups, channels // groups * area]), epsilon)
-    return _scaled_and_shifted(ops.reshape(y, x.shape), gain, bias, _per_channel(x)), mean[..., 0], factor[..., 0]
-
-
-@rule("_native_batch_norm_legit_no_training")
-def _batch_norm(
-    call: Call, x: Value, gain: Value | None, bias: Value | None, mean: Value, variance: Value, *settings: Any
-) -> Any:
-    factor = call.value(1 if gain is None else gain) / ops.sqrt(call.value(variance) + settings[-1])
-    offset = call.value(0 if bias is None else bias) - call.value(mean) * factor
-    return _scaled_and_shifted(call.value(x), factor, offset, _per_channel(x)), call.value(0), call.value(0)
-
-
-def _for_each_axis(numbers: Sequence[Any], x: Value) -> list[Any]:
-    return list(numbers) * (len(x.shape) - 2) if len(numbers) == 1 else list(numbers)
-
-
-@rule("convolution")
-def _convolution(call: Call, x: Value, weights: Value, bias: Value | None, *settings: Any) -> Value:
-    strides, padding, dilations, is_transposed, extra, groups = settings
-    strides, padding, dilations, extra = (_for_each_axis(each, x) for each in (strides, padding, dilations, extra))
-    if is_transposed:
-        # A plain convolution, with the kernel turned round, of the input with zeros between its elements.
-        inputs, outputs, *kernel = weights.shape
-        for axis, (taps, stride, edge, dilation, more) in enumerate(
-            zip(kernel, strides, padding, dilations, extra, strict=True), 2
-        ):
-            spaced = ops.pad(ops.unsqueeze(x, axis + 1), axis + 1, 0, stride - 1)
-            x = ops.reshape(spaced, [size * stride if each == axis else size for each, size in enumerate(x.shape)])
-            reach = (taps - 1) * dilation - edge
-            x = ops.pad(x, axis, reach, reach + more - (stride - 1))
-        grouped = _to_front(ops.reshape(weights, [groups, inputs // groups, outputs, *kernel]), [0, 2])
-        weights = _flip(
-            call, ops.reshape(grouped, [groups * outputs, inputs // groups, *kernel]), range(2, len(x.shape))
-        )
-        strides = padding = []
-    y = ops.conv(x, weights, strides=strides, padding=padding, dilations=dilations, groups=groups)
-    return _scaled_and_shifted(y, None, bias, _per_channel(y))
-
-
-def _pooled(
-    call: Call,
-    pool: Rule,
-    x: Value,
-    kernel: list[int],
-    strides: list[int],
-    padding: list[int],
-    ceil_mode: bool,
-    fill: float,
-) -> Value:
-    """`x` has a batch axis. With `ceil_mode`, windows may hang over the end."""
-    for axis, stride in enumerate(strides if ceil_mode else (), 2):
-        x = ops.pad(x, axis, 0, stride - 1, fill)
-    y: Value = pool(x, kernel, strides=strides, padding=padding)
-    for back in range(1, len(kernel) + 1) if ceil_mode else ():
-        y = ops.narrow(y, -back, 0, call.shape[-back])
-    return y
-
-
-def _pool_rule(rank: int, build: Rule) -> Rule:
-    def with_batch(call: Call, x: Value, kernel: Any, strides: Any, padding: Any, *settings: Any) -> Any:
-        images = call.value(x if len(x.shape) == rank + 2 else x[None])
-        y = build(
-            call, images, *(_for_each_axis(each, images) for each in (kernel, strides or kernel, padding)), *settings
-        )
-        return ops.reshape(y, call.shape)
-
-    return with_batch
-
-
-def _max_pool(call: Call, x: Value, kernel: Any, strides: Any, padding: Any, dilations: Any, ceil_mode: bool) -> Value:
-    if set(dilations) != {1}:
-        raise ModelError("a pool cannot be dilated")
-    return _pooled(call, ops.max_pool, x, kernel, strides, padding, ceil_mode, -math.inf)
-
-
-def _average_pool(
-    call: Call, x: Value, kernel: Any, strides: Any, padding: Any, ceil_mode: bool, counts_padding: bool, divisor: Any
-) -> Value:
-    mean = _pooled(call, ops.average_pool, x, kernel, strides, padding, ceil_mode, 0)
-    if divisor is not None:
-        return mean * float(math.prod(kernel) / divisor)
-    if not ceil_mode and (counts_padding or not any(padding)):
-        return mean
-    ones = ops.broadcast_to(call.value(1), [1, 1, *x.shape[2:]])
-    for axis, edge in enumerate(padding, 2):
-        ones = ops.pad(ones, axis, edge, edge, int(counts_padding))
-    return mean / _pooled(call, ops.average_pool, ones, kernel, strides, [], ceil_mode, 0)
-
-
-def _adaptive_pool(call: Call, x: Value, sizes: Sequence[Any]) -> Value:
-    """One axis at a time, as a product with the weights of its windows."""
-    x = call.value(x)
-    for axis, size in enumerate(sizes, len(x.shape) - len(sizes)):
-        length, count = (call.value(each, np.dtype(np.int64)) for each in (x.shape[axis], size))
-        inputs, outputs = call.graph.arange(x.shape[axis])[:, None], call.graph.arange(size)
-        is_inside = call.value((outputs * length / count <= inputs) & (inputs * count < (outputs + 1) * length))
-        order = [*range(axis), *range(axis + 1, len(x.shape)), axis]
-        x = ops.transpose(ops.transpose(x, order) @ (is_inside / ops.sum(is_inside, 0)), np.argsort(order).tolist())
-    return x
-
-
-for _rank in (2, 3):
-    RULES[f"avg_pool{_rank}d"] = _pool_rule(_rank, _average_pool)
-    RULES[f"max_pool{_rank}d_with_indices"] = _pool_rule(_rank, _max_pool)
-    RULES[f"_adaptive_avg_pool{_rank}d"] = _adaptive_pool

@@ -28,6 +28,22 @@ def test_guide(block, tmp_path, monkeypatch):
         assert line in result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("page", ["builder.md", "reflection.md"])
-def test_examples_and_their_assertions(page):
+@pytest.mark.parametrize("page", ["builder.md", "reflection.md", "training.md", "pytorch.md"])
+def test_examples_and_their_assertions(page, tmp_path, monkeypatch):
+    if page == "pytorch.md":
+        pytest.importorskip("torch")
+    monkeypatch.chdir(tmp_path)
     exec("\n".join(blocks(page, "python")), {})
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda page: page.name
+)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        text = (page.parent / name if name else page).read_text()
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")
+            for title in re.findall("^#+ (.*)", text, re.MULTILINE)
+        ]

@@ -113,7 +113,7 @@ def growth(action, count):
     return resident_bytes() - before
 
 
-@pytest.mark.measures_memory
+@pytest.mark.unsanitized
 def test_memory_is_flat_over_random_shapes_and_compiles():
     model = ferrule.compile(graph_of(lambda x: ops.softmax(x @ ops.transpose(x, [1, 0])), x=["rows", "columns"]))
     data, sizes = normal(1600), np.random.default_rng(0).integers(1, 41, (100_000, 2))

@@ -202,6 +202,15 @@ def test_transformers_compile_once_for_all_sizes(name):
     assert ferrule.cache_stats() == before
 
 
+@pytest.mark.parametrize("norm_first", [False, True])
+@torch.no_grad()
+def test_the_fused_encoder_layer(norm_first):
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True, norm_first=norm_first).eval()
+    x, padding = torch.randn(2, 5, 16), torch.arange(10).view(2, 5) > 7
+    for masks in ({"src_key_padding_mask": padding}, {"src_mask": torch.ones(5, 5, dtype=torch.bool).triu(1)}):
+        assert_close(torch.compile(layer, backend="ferrule")(x, **masks), layer(x, **masks))
+
+
 @torch.no_grad()
 def test_weights_that_change_are_noticed(device):
     first, second = (torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU()).to(device) for _ in range(2))
@@ -251,6 +260,11 @@ class Counting(torch.nn.Module):
 def test_a_buffer_that_an_exported_program_changes_is_state():
     model = ferrule.compile(torch.export.export(Counting(), (torch.ones(2),)))
     assert [model(torch.ones(2))["output_0"].tolist() for _ in range(2)] == [[4, 4], [6, 6]]
+
+
+def test_an_assertion_on_values_fails_the_run():
+    with pytest.raises(ferrule.InputError, match="one_hot"):
+        torch.compile(lambda n: F.one_hot(n, 3), backend="ferrule")(torch.tensor([1, 3]))
 
 
 def test_missing_ops_and_bad_options_are_named():
