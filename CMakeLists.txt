@@ -29,6 +29,12 @@ if(FERRULE_SANITIZE)
   set(CMAKE_CXX_FLAGS_RELEASE "-O1 -gline-tables-only")
   add_compile_options(-fsanitize=${FERRULE_SANITIZE} -fno-sanitize-recover=all -fno-sanitize=function,vptr)
   add_link_options(-fsanitize=${FERRULE_SANITIZE} -fno-sanitize=function,vptr)
+  # Python preloads the runtime, and the programs that it starts inherit that.
+  if(FERRULE_SANITIZE MATCHES address)
+    execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libclang_rt.asan-x86_64.so OUTPUT_VARIABLE runtime)
+    cmake_path(GET runtime PARENT_PATH CMAKE_BUILD_RPATH)
+    add_link_options(-shared-libsan)
+  endif()
 endif()
 
 add_subdirectory(src)

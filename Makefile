@@ -60,7 +60,7 @@ bench: build $(VENV)/bench.installed
 	$(PYTHON) bench/run.py $(ARGS)
 
 # Each has a build of its own. Python is not instrumented, so it needs the runtime preloaded, and its leaks are ignored.
-SANITIZED = $(MAKE) build BUILD=build-$(1) CMAKE_FLAGS="-DFERRULE_SANITIZE=$(2) -DFERRULE_ARTIFACT_ARCHITECTURES=x86_64 $(3)"
+SANITIZED = $(MAKE) build BUILD=build-$(1) CMAKE_FLAGS="-DFERRULE_SANITIZE=$(2) $(3)"
 ADDRESS_BUILD = $(call SANITIZED,address,address$(comma)undefined$(comma)fuzzer-no-link)
 comma := ,
 

@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <cstring>
+#include <typeinfo>
 
 #include "api/source.hpp"
 #include "artifact/constants.hpp"
@@ -48,7 +48,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
   try {
     ferrule::read_as(READER, {data, size});
   } catch (const ferrule::Error& error) {
-    if (std::strstr(error.what(), "internal error")) throw;
+    if (typeid(error) == typeid(ferrule::Error)) throw;
   }
   return 0;
 }

@@ -10,6 +10,7 @@ import pytest
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+@pytest.mark.unsanitized
 @pytest.mark.parametrize("name", ["embed_sentences", "train_digits", "fine_tune_minilm", "ray_batches"])
 def test_example(name, tmp_path):
     # The model stays in the user's cache, and Ray keeps to this machine.

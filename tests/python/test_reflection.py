@@ -103,6 +103,7 @@ def test_inspect_json(mlp_file):
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="no Chromium")
+@pytest.mark.unsanitized
 def test_the_page_in_a_browser(tmp_path):
     model, name = mlp(), "</script><img src=x onerror=\"document.title='hacked'\"><!--"
     model.graph.node[1].name = name

@@ -88,6 +88,7 @@ print(peak() - before)
 """
 
 
+@pytest.mark.unsanitized
 def test_external_weights_are_not_resident_twice(tmp_path):
     layers, width = 16, 4096
     nodes = [node("MatMul", [f"y{i}", f"w{i}"], f"y{i + 1}") for i in range(layers)]

@@ -109,5 +109,6 @@ def test_every_format_version_resumes(path):
     resumed, whole = stateful_trainer(), stateful_trainer()
     resumed.resume(path)
     assert resumed.steps == 5
-    history = resumed.fit(batches(), epochs=2)
-    assert history[-1] == pytest.approx(whole.fit(batches(), epochs=2)[-1], rel=1e-3)
+    for trainer in (resumed, whole):
+        trainer.fit(batches(), epochs=2)
+    np.testing.assert_allclose(resumed.params()["head.weight"], whole.params()["head.weight"], atol=1e-4)
