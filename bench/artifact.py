@@ -31,7 +31,9 @@ def start(command: list[str | Path]) -> tuple[float, list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "onnxruntime", type=Path, help="a prefix with its headers and library, as conda-forge's onnxruntime-cpp has"
+        "onnxruntime",
+        type=Path,
+        help="a prefix with its headers and library, such as conda-forge's onnxruntime-cpp with its dependencies",
     )
     prefix = parser.parse_args().onnxruntime
     model = MODELS["minilm"]

@@ -41,7 +41,9 @@ def products(arguments: argparse.Namespace) -> None:
         x, weights = normal(rows, depth), normal(depth, columns)
         graph = ferrule.Graph()
         graph.output("y", graph.input("x", ["rows", depth]) @ graph.constant(weights))
-        (row,) = checked(graph, x, np.einsum("ik,kj", x[:4], weights), arguments).profile({"x": x})
+        model = checked(graph, x, np.einsum("ik,kj", x[:4], weights), arguments)
+        # The limit is the best of its runs, so the best round counts.
+        row = min((model.profile({"x": x})[0] for _ in range(10)), key=lambda row: row.seconds)
         rates = (f"{rate / 1e9:.0f}" for rate in (row.flops / row.seconds, row.peak_flops_per_second))
         table.row(f"{rows}, {depth}, {columns}", *rates, f"{row.share_of_limit:.0%}")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import ctypes
+import operator
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
@@ -23,6 +24,7 @@ from ferrule._torch_import import Importer, check_ops, decompositions, dense_ord
 # A weight that changes this often becomes an input, which costs a little in every call instead of a compile.
 _MAX_CHANGES = 2
 _SAMPLED_BYTES = 16
+_VERSION = operator.attrgetter("_version")
 
 
 class _Frozen:
@@ -30,21 +32,30 @@ class _Frozen:
 
     def __init__(self, model: Model, weights: Mapping[int, Any]) -> None:
         self.model = model
-        self._stamps = {position: _stamp(tensor) for position, tensor in weights.items()}
-        # A write through `.data` or NumPy leaves no stamp, so both ends of each tensor are compared too.
-        self._ends = {position: _ends_of(tensor) for position, tensor in weights.items()}
-        self._samples = {position: b"".join(ends) for position, ends in self._ends.items()}
+        self._positions = list(weights)
+        # A write through `.data` or NumPy leaves the version alone, so both ends of each tensor are compared too.
+        self._ends = [_ends_of(tensor) for tensor in weights.values()]
+        self._all_ends = [end for ends in self._ends for end in ends]
+        self._is_versioned = not any(tensor.is_inference() for tensor in weights.values())
+        self._stamps = self._stamps_of(list(weights.values()))
+        self._samples = [b"".join(ends) for ends in self._ends]
+        self._all_samples = b"".join(self._samples)
+
+    def _stamps_of(self, tensors: Sequence[Any]) -> list[tuple[int, int]]:
+        versions = (
+            map(_VERSION, tensors)
+            if self._is_versioned
+            else (0 if each.is_inference() else each._version for each in tensors)
+        )
+        return list(zip(map(torch.Tensor.data_ptr, tensors), versions, strict=True))
 
     def changed(self, arguments: Sequence[Any]) -> list[int]:
-        return [
-            position
-            for position, stamp in self._stamps.items()
-            if _stamp(arguments[position]) != stamp or b"".join(self._ends[position]) != self._samples[position]
-        ]
-
-
-def _stamp(tensor: Any) -> tuple[int, int]:
-    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+        stamps = self._stamps_of([arguments[position] for position in self._positions])
+        # The ends are read only where the memory is still the tensor's.
+        if stamps == self._stamps and b"".join(self._all_ends) == self._all_samples:
+            return []
+        rows = zip(self._positions, stamps, self._stamps, self._ends, self._samples, strict=True)
+        return [position for position, now, then, ends, sample in rows if now != then or b"".join(ends) != sample]
 
 
 def _ends_of(tensor: Any) -> list[Any]:

@@ -103,6 +103,9 @@ class Function {
 
   /// `offset` counts elements of `type`. A vector of offsets gives a vector of addresses.
   Operand address(const Operand& base, Type type, const Operand& offset);
+  /// The same address, with its origin hidden. In a loop that reads at many fixed offsets from an
+  /// outer loop's address, LLVM would keep a counter for each, and spill them.
+  Operand opaque(const Operand& at) { return call("llvm.ptrmask.p0.i64", pointer, {at, INT64_MAX}); }
   Operand load(Type type, const Operand& from);
   void store(const Operand& value, const Operand& to);
   /// Past the caches, to an address that is a multiple of 32. Other threads see it only after `fence`.

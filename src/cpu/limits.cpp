@@ -57,11 +57,14 @@ double flops_per_second(const Target& target, DType lhs, int threads) {
     if (uses_unit)
       return MatrixUnit::multiply(f, {lhs, f.scratch, depth_words * 4 + 64, rows, panel, depth_words, sums});
     Tile tile(f, lhs, rows, 2);
+    tile.load(sums);
+    // Fused multiplications can share their operands. Others would then be computed only once.
+    const int row_pitch = lhs == DType::i16 ? depth_words + 16 : 0;
     // Unrolled, its loads would be gathered in front and spill the sums.
     unrolled_loop(f, depth_words, depth_words, 1, [&](const Operand& base, int offset) {
       tile.accumulate(
           [&](int row) {
-            return f.load(word, f.address(f.address(f.scratch, word, base), word, offset + row * (depth_words + 16)));
+            return f.load(word, f.address(f.address(f.scratch, word, base), word, offset + row * row_pitch));
           },
           [&](int column) {
             return f.load(word.times(target.lanes), f.address(f.address(panel, word, f.mul(base, width)), word,

@@ -160,9 +160,6 @@ class OuterProductSchedule {
     });
   }
 
-  /// LLVM would otherwise keep a counter for each offset from the start of scratch memory, and spill them.
-  Operand opaque(const Operand& address) { return f_.call("llvm.ptrmask.p0.i64", pointer, {address, -4}); }
-
   void multiply(const Operand& count) {
     const Type vector = f32.times(f_.target.lanes);
     const Int rounds = (block_rows_ / product_.shape.rows) * panels_;
@@ -179,9 +176,9 @@ class OuterProductSchedule {
     f_.loop(0, row_count_, product_.shape.rows, [&](const Operand& row) {
       f_.loop(0, panel_count_, 1, [&](const Operand& panel) {
         Tile tile(f_, DType::f32, product_.shape.rows, product_.shape.vectors);
-        const Operand sums = opaque(sums_at(panel, row));
-        const Operand rows = opaque(f_.address(left_, f32, row));
-        const Operand columns = opaque(right_at(panel, 0));
+        const Operand sums = f_.opaque(sums_at(panel, row));
+        const Operand rows = f_.opaque(f_.address(left_, f32, row));
+        const Operand columns = f_.opaque(right_at(panel, 0));
         tile.load(sums);
         unrolled_loop(
             f_, count, std::nullopt, depth_unroll,

@@ -51,8 +51,9 @@ void PanelProduct::prefetch_during(const Operand& next, const Operand& bytes, co
   prefetched_ = f_.variable(next);
 }
 
-void PanelProduct::accumulate(Tile& tile, const Operands& starts, const Operand& panel, const Operand& count,
-                              Expr extent) {
+void PanelProduct::accumulate(Tile& tile, Operands starts, Operand panel, const Operand& count, Expr extent) {
+  for (Operand& start : starts) start = f_.opaque(start);
+  panel = f_.opaque(panel);
   const Type word = word_type(lhs_);
   // Beside f32, weights may be narrower, and are widened as they are read.
   const Type stored = lhs_ == DType::f32 ? memory_type(weights_) : word;
