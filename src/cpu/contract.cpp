@@ -3,6 +3,7 @@
 // The right operand is packed in panels as wide as a register tile. A task multiplies a block of rows, which stays in
 // the second-level cache, by one panel, which is read front to back while the next is prefetched. Where all the panels
 // fit in that cache, it is the rows that come from afar: a task then takes a few of them across every panel.
+// A panel that would crowd that cache is taken in pieces along its depth, with the block's sums in scratch memory.
 //
 // For vector registers the left operand is never packed: each row of a tile has a pointer, and a convolution's padding
 // points at zeros. The matrix unit takes evenly spaced rows, so a block is first copied to scratch memory, where it
@@ -45,7 +46,8 @@ class ContractSchedule {
         panels_(lir::vectorize(kernel, 2, product_.width)),
         epilogue_(lir::vectorize(kernel, 2, epilogue_lanes_)),
         words_(sym::round_up(words_from(3), uses_unit_ ? MatrixUnit::step : 1)),
-        panel_bytes_(words_ * (product_.width * elements_per_word(lhs_) * static_cast<Int>(size_of(weights_)))) {}
+        panel_bytes_(words_ * (product_.width * elements_per_word(lhs_) * static_cast<Int>(size_of(weights_)))),
+        pieces_(count_pieces()) {}
 
   Schedule build() {
     const Expr rows = kernel_.extents[1];
@@ -94,13 +96,27 @@ class ContractSchedule {
             .tasks = sym::product(task_extents),
             .cycles_per_task =
                 (sym::ceil_div(rows, sym::max(blocks, 1)) + 4) * cycles_per_row * (sweeps_panels ? panels : 1),
-            .scratch_bytes = uses_unit_ ? MatrixUnit::row_stride(words_) * (most_tiles * tile_rows) : 0,
+            .scratch_bytes = uses_unit_    ? MatrixUnit::row_stride(words_) * (most_tiles * tile_rows)
+                             : pieces_ > 1 ? most_tiles * tile_rows * product_.width * 4
+                                           : 0,
             .tasks_that_share = uses_unit_ ? tasks_across : 1};
   }
 
  private:
   Expr words_from(int axis) const {
     return sym::floor_div(sym::product(std::span(kernel_.extents).subspan(axis)), elements_per_word(lhs_));
+  }
+
+  /// Equal pieces of the depth's first axis.
+  Int count_pieces() const {
+    const auto bytes = panel_bytes_.constant();
+    if (uses_unit_ || !bytes || *bytes <= 3 * for_vectors.cached_bytes / 2) return 1;
+    const Int steps = *(kernel_.axes() == 4 ? words_ : kernel_.extents[3]).constant();
+    const Int least = (*bytes + for_vectors.cached_bytes - 1) / for_vectors.cached_bytes;
+    for (Int pieces = std::min(least, steps); pieces <= 2 * least; ++pieces) {
+      if (steps % pieces == 0) return pieces;
+    }
+    return 1;
   }
 
   void pack_rows(const Operand& batch, const Operand& first, const Operand& limit) {
@@ -137,18 +153,38 @@ class ContractSchedule {
     BodyEmitter emitter =
         BodyEmitter(f_, panels_, product_.width).with(kernel_.coordinate(0), batch).with(panels_.group, panel);
     const Operand weights = at_depth_zero(emitter, 3).address(panels_.kernel.streams[1]);
-    const auto finish = [&](const Operand& row, const Operand& count) { finish_rows(batch, panel, row, count); };
-    if (uses_unit_) return multiply_packed_rows(emitter, first, limit, weights, prefetches, finish);
-    if (prefetches) {
-      const Operand bytes = emitter.index(panel_bytes_);
-      product_.prefetch_during(f_.address(weights, i8, bytes), bytes, f_.sub(limit, first), emitter.index(words_));
+    if (uses_unit_) {
+      return multiply_packed_rows(
+          emitter, first, limit, weights, prefetches,
+          [&](const Operand& row, const Operand& count) { finish_rows(batch, panel, row, count, sums_); });
     }
-    const auto fill = [&](Tile& tile, const Operands& rows) {
-      for (const Operand& row : rows) prefetch_epilogue(emitter.with(kernel_.coordinate(1), row));
-      over_depth(tile, emitter, rows, 3);
-      tile.store(sums_);
+    const auto sums_of = [&](const Operand& row) {
+      return pieces_ == 1 ? sums_ : f_.opaque(f_.address(f_.scratch, f32, f_.mul(f_.sub(row, first), product_.width)));
     };
-    product_.for_each_tile(first, limit, kernel_.extents[1], fill, finish);
+    const auto multiply_piece = [&](const Operand& piece) {
+      const auto in_last_piece = [&](const std::function<void()>& work) {
+        pieces_ == 1 ? work() : f_.when(f_.less(pieces_ - 2, piece), work);
+      };
+      BodyEmitter at_piece = emitter;
+      if (prefetches) {
+        const Operand bytes = at_piece.index(sym::floor_div(panel_bytes_, pieces_));
+        product_.prefetch_during(f_.address(weights, i8, f_.mul(f_.add(piece, 1), bytes)), bytes, f_.sub(limit, first),
+                                 at_piece.index(sym::floor_div(words_, pieces_)));
+      }
+      const auto fill = [&](Tile& tile, const Operands& rows) {
+        in_last_piece([&] {
+          for (const Operand& row : rows) prefetch_epilogue(at_piece.with(kernel_.coordinate(1), row));
+        });
+        const Operand sums = sums_of(rows.front());
+        if (pieces_ > 1) f_.when(f_.less(0, piece), [&] { tile.load(sums); });
+        over_depth(tile, at_piece, rows, 3, piece);
+        tile.store(sums);
+      };
+      product_.for_each_tile(first, limit, kernel_.extents[1], fill, [&](const Operand& row, const Operand& count) {
+        in_last_piece([&] { finish_rows(batch, panel, row, count, sums_of(row)); });
+      });
+    };
+    pieces_ == 1 ? multiply_piece(0) : f_.loop(0, pieces_, 1, multiply_piece);
   }
 
   void multiply_packed_rows(BodyEmitter& emitter, const Operand& first, const Operand& limit, const Operand& weights,
@@ -192,29 +228,32 @@ class ContractSchedule {
     return axis == kernel_.axes() ? emitter : at_depth_zero(emitter.with(kernel_.coordinate(axis), 0), axis + 1);
   }
 
-  void over_depth(Tile& tile, BodyEmitter emitter, const Operands& rows, int axis) {
+  void over_depth(Tile& tile, BodyEmitter emitter, const Operands& rows, int axis, const Operand& piece) {
     const Expr extent = kernel_.extents[axis];
+    const Int pieces = axis == 3 ? pieces_ : 1;
+    const Operand length = emitter.index(sym::floor_div(extent, pieces));
+    const Operand first = pieces == 1 ? 0 : f_.mul(piece, length);
     if (axis + 1 < kernel_.axes()) {
-      return f_.loop(0, emitter.index(extent), 1, [&](const Operand& tap) {
-        over_depth(tile, emitter.with(kernel_.coordinate(axis), tap), rows, axis + 1);
+      return f_.loop(first, f_.add(length, first), 1, [&](const Operand& tap) {
+        over_depth(tile, emitter.with(kernel_.coordinate(axis), tap), rows, axis + 1, piece);
       });
     }
-    BodyEmitter start = at_depth_zero(emitter, axis);
+    BodyEmitter start = emitter.with(kernel_.coordinate(axis), first);
+    const Expr words = sym::floor_div(words_from(axis), pieces);
     Operands starts;
     for (const Operand& row : rows)
       starts.push_back(start.with(kernel_.coordinate(1), row).address_or_zeros(panels_.kernel.streams[0], extent));
-    product_.accumulate(tile, starts, start.address(panels_.kernel.streams[1]), start.index(words_from(axis)),
-                        words_from(axis));
+    product_.accumulate(tile, starts, start.address(panels_.kernel.streams[1]), start.index(words), words);
   }
 
-  void finish_rows(const Operand& batch, const Operand& panel, const Operand& first_row, const Operand& count) {
+  void finish_rows(const Operand& batch, const Operand& panel, const Operand& first_row, const Operand& count,
+                   const Operand& tile) {
     const BodyEmitter emitter = BodyEmitter(f_, epilogue_, epilogue_lanes_).with(kernel_.coordinate(0), batch);
     for_each_group_in_panel(f_, emitter, epilogue_.group, kernel_.extents[2], epilogue_lanes_, panel, product_.width,
                             [&](BodyEmitter& group, const Operand& column) {
                               f_.loop(0, count, 1, [&](const Operand& row) {
                                 BodyEmitter element = group.with(kernel_.coordinate(1), f_.add(first_row, row));
-                                const Operand sums =
-                                    f_.address(sums_, f32, f_.add(f_.mul(row, product_.width), column));
+                                const Operand sums = f_.address(tile, f32, f_.add(f_.mul(row, product_.width), column));
                                 element.set(kernel_.find(lir::Instruction::Kind::product),
                                             f_.load(sum_type(lhs_).times(epilogue_lanes_), sums));
                                 element.store();
@@ -233,6 +272,7 @@ class ContractSchedule {
   const lir::Vectorized epilogue_;
   const Expr words_;
   const Expr panel_bytes_;
+  const Int pieces_;
   Operand sums_;
 };
 

@@ -11,7 +11,7 @@ from support import CUDA, has_gpu, kernel_kinds, node, normal, onnx_model, tenso
 
 # AVX2; AVX-512 alone; with bf16 and VNNI; with AMX; and AVX2 with VNNI.
 PROCESSORS = ["x86-64-v3", "x86-64-v4", "cooperlake", "sapphirerapids", "alderlake", "cuda"]
-MATRICES = [(1, 64, 16), (7, 5, 7), (37, 130, 75), (300, 96, 48), (70, 1030, 700)]
+MATRICES = [(1, 64, 16), (7, 5, 7), (37, 130, 75), (300, 96, 48), (70, 1030, 700), (205, 6156, 100)]
 
 
 @pytest.fixture(params=PROCESSORS)
@@ -71,7 +71,7 @@ def test_bf16_matmul_of_two_inputs_of_any_depth(compiled):
         assert_near(model(a, b)["y"], a @ b, 1e-5)
 
 
-@pytest.mark.parametrize(("channels", "side", "stride"), [(3, 7, 2), (24, 3, 1), (64, 1, 2)])
+@pytest.mark.parametrize(("channels", "side", "stride"), [(3, 7, 2), (24, 3, 1), (64, 1, 2), (520, 3, 2)])
 def test_bf16_convolution(compiled, channels, side, stride):
     conv = node("Conv", ["x", "w"], "y", pads=[side // 2] * 4, strides=[stride] * 2)
     weights = {"w": rounded(normal(40, channels, side, side, seed=1))}
@@ -95,6 +95,7 @@ def test_bf16_attention(compiled, width):
     ("left", "right", "sizes"),
     [
         (np.uint8, np.int8, MATRICES[4]),
+        (np.uint8, np.int8, MATRICES[5]),
         (np.uint8, np.uint8, MATRICES[2]),
         (np.int8, np.int8, MATRICES[1]),
         (np.int8, np.uint8, MATRICES[3]),
