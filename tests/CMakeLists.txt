@@ -13,7 +13,7 @@ if(FERRULE_SANITIZE MATCHES fuzzer)
     add_executable(fuzz_${reader} fuzz/fuzz.cpp)
     target_compile_definitions(fuzz_${reader} PRIVATE READER="${reader}" FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
     target_link_libraries(fuzz_${reader} PRIVATE ferrule_objects)
-    target_link_options(fuzz_${reader} PRIVATE -fsanitize=fuzzer LINKER:--gc-sections)
+    target_link_options(fuzz_${reader} PRIVATE -fsanitize=fuzzer -static-libsan LINKER:--gc-sections)
   endforeach()
 else()
   # Compiled all the same, so that it is linted and stays whole.
