@@ -23,6 +23,10 @@ def as_dict(feeds: Mapping[str, Any]) -> dict[str, Any]:
     return dict(feeds)
 
 
+def as_names(names: str | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
 class Session:
     """A model with its own copy of the declared state, which starts as zeros. Runs that share state take turns."""
 
@@ -82,7 +86,7 @@ class Session:
         }
 
     def _checked_outputs(self, outputs: Iterable[str]) -> list[str]:
-        wanted = [outputs] if isinstance(outputs, str) else list(outputs)
+        wanted = as_names(outputs)
         known = [info.name for info in self.manifest.outputs]
         for name in wanted:
             if name not in known:

@@ -18,11 +18,11 @@ from ferrule._batches import Data, Prefetcher
 from ferrule._compiler import Source, _native_source, _prepare
 from ferrule._errors import InputError, ModelError, OptionError
 from ferrule._fit import LAST, Fit, Progress
+from ferrule._model import as_names
 from ferrule._native import Job, Value
 from ferrule._options import CompileOptions
 from ferrule._records import KernelProfile, Report, from_json
 from ferrule._training_log import PathLike, TrainingLog
-from ferrule._transforms import as_names
 from ferrule.optim import AdamW, Optimizer
 
 Measure = Callable[[Value, Any], Value]

@@ -6,12 +6,9 @@ from collections.abc import Iterable, Mapping
 
 from ferrule import _native
 from ferrule._compiler import Source, _native_source
+from ferrule._model import as_names
 from ferrule._native import Dim, Graph
 from ferrule._options import CompileOptions, resolve
-
-
-def as_names(names: str | Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
 
 
 def grad(

@@ -12,7 +12,7 @@ from typing import Any
 
 from ferrule import _native
 from ferrule._errors import OptionError
-from ferrule._transforms import as_names
+from ferrule._model import as_names
 
 __all__ = ["SGD", "Adam", "AdamW", "Optimizer", "RAdam", "cosine_schedule", "linear_schedule", "step_schedule"]
 

@@ -1,6 +1,8 @@
 // Checks that several shape rules share, and the named ops that no pass refers to.
 #pragma once
 
+#include <numeric>
+
 #include "ops/ops.hpp"
 
 namespace ferrule::ir {
@@ -14,6 +16,12 @@ extern const Op rms_norm;
 /// The same value under another spelling of its sizes, which the caller has required to be equal.
 inline Value with_shape(Builder& b, Value x, const Shape& shape) {
   return view(b, x, {.shape = shape, .index = coordinates_of(shape), .inverse = coordinates_of(x->shape())});
+}
+
+inline Ints axes_between(Int begin, Int end) {
+  Ints axes(end - begin);
+  std::iota(axes.begin(), axes.end(), begin);
+  return axes;
 }
 
 void expect_operands(const Node& node, std::size_t count);

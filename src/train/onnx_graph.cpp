@@ -45,12 +45,6 @@ std::string port_message(const std::string& name, const Type& type) {
   return Message().text(1, name).text(2, Message().text(1, tensor).bytes).bytes;
 }
 
-Ints axes_from(Int first, Int count) {
-  Ints axes(count);
-  std::iota(axes.begin(), axes.end(), first);
-  return axes;
-}
-
 /// The axes that `offset` walks, outermost first, if it walks all of a tensor of `elements` densely.
 std::optional<Ints> dense_order(Expr offset, const Shape& shape, Expr elements) {
   const Exprs position = coordinates_of(shape);
@@ -128,7 +122,7 @@ class GraphWriter {
     for (const Expr operand : leaf.operands) operands.push_back(expression(operand, rank, variables));
     if (leaf.kind == coordinate) {
       const Name range = emit("Range", {integer(0), operands[0], integer(1)});
-      return leaf.number + 1 == rank ? range : emit("Unsqueeze", {range, list(axes_from(1, rank - leaf.number - 1))});
+      return leaf.number + 1 == rank ? range : emit("Unsqueeze", {range, list(axes_between(1, rank - leaf.number))});
     }
     if (leaf.kind == mod) return emit("Mod", operands);
     if (leaf.kind == floor_div) return emit("Div", {emit("Sub", {operands[0], emit("Mod", operands)}), operands[1]});
@@ -168,7 +162,7 @@ class GraphWriter {
     if (std::ranges::is_sorted(order)) {
       x = reshaped(x, from, sparse);
     } else {
-      Ints permutation = axes_from(0, std::ssize(order));
+      Ints permutation = axes_between(0, std::ssize(order));
       std::ranges::sort(permutation, {}, [&](Int i) { return order[i]; });
       Shape turned;
       for (const Int i : permutation) turned.push_back(stored[i]);
@@ -269,7 +263,7 @@ class GraphWriter {
     if (const auto pads = fixed_sizes(padding); pads && std::ranges::min(*pads) >= 0) {
       settings["pads"] = *pads;
     } else {
-      operands[0] = emit("Pad", {operands[0], sizes(padding), "", list(axes_from(2, node.rank() - 2))});
+      operands[0] = emit("Pad", {operands[0], sizes(padding), "", list(axes_between(2, node.rank()))});
     }
     return emit("Conv", operands, settings);
   }
@@ -297,7 +291,7 @@ class GraphWriter {
     if (!node.is(op::reduce)) refuse(node, node.op->name);
     const Scalar combine = node.get<Scalar>("op");
     const std::string kind = combine == Scalar::add ? "Sum" : combine == Scalar::mul ? "Prod" : capitalized(combine);
-    return emit("Reduce" + kind, {operands[0], list(axes_from(node.rank(), node.get<Int>("depth")))},
+    return emit("Reduce" + kind, {operands[0], list(axes_between(node.rank(), node.input(0)->rank()))},
                 {{"keepdims", Int{0}}});
   }
 

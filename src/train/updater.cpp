@@ -36,6 +36,10 @@ Hyperparameters completed(Hyperparameters own, const Optimizer& optimizer) {
   return own;
 }
 
+bool decouples_decay(const Optimizer& optimizer) {
+  return optimizer.kind == Kind::adamw || optimizer.decoupled_weight_decay;
+}
+
 // Every optimizer here is one formula, whose coefficients the host works out for each step:
 //
 //   g = scale * gradient + decay * weight
@@ -64,7 +68,7 @@ std::array<double, coefficients> coefficients_at(Int step, const Hyperparameters
                         field.limit);
   }
   const auto [lr, weight_decay, momentum, dampening, beta1, beta2, eps] = values;
-  const bool is_decoupled = optimizer.kind == Kind::adamw || optimizer.decoupled_weight_decay;
+  const bool is_decoupled = decouples_decay(optimizer);
   std::array<double, coefficients> c{};
   c[decay] = is_decoupled ? 0 : weight_decay;
   c[shrink] = is_decoupled ? 1 - lr * weight_decay : 1;
@@ -172,8 +176,7 @@ void Updater::update(Draft& draft, const Group& group, ir::Value gradient,
     return next;
   };
   const ir::Value weight = state("weights");
-  const bool is_decoupled = options_.optimizer.kind == Kind::adamw || options_.optimizer.decoupled_weight_decay;
-  const bool adds_decay = !is_decoupled && group.hyperparameters.weight_decay->constant != 0;
+  const bool adds_decay = !decouples_decay(options_.optimizer) && group.hyperparameters.weight_decay->constant != 0;
   const ir::Value g = adds_decay ? add(b, gradient, mul(b, weight, c(decay))) : gradient;
   ir::Value change = mul(b, g, c(along_g));
   if (group.slabs.contains("first_moment")) {

@@ -8,12 +8,6 @@
 namespace ferrule::transforms {
 namespace {
 
-Ints axes_between(Int begin, Int end) {
-  Ints axes(end - begin);
-  std::iota(axes.begin(), axes.end(), begin);
-  return axes;
-}
-
 void contract_rule(Tape& tape, const Node& node, Value g) {
   Builder& b = tape.b;
   Value lhs = node.input(0);

@@ -1,17 +1,9 @@
 // Gradients of the ops along axes. Those of softmax, the norms and cross-entropy are one row kernel each.
-#include <numeric>
-
 #include "ops/rules.hpp"
 #include "transforms/tape.hpp"
 
 namespace ferrule::transforms {
 namespace {
-
-Ints last_axes(Int count) {
-  Ints axes(count);
-  std::iota(axes.begin(), axes.end(), -count);
-  return axes;
-}
 
 /// `x` as a value of the backward pass alone. What is computed from it is not shared with the forward pass, and so
 /// stays inside the row kernel that needs it.
@@ -22,7 +14,7 @@ Value own_copy(Tape& tape, Value x) {
 void reduce_rule(Tape& tape, const Node& node, Value g) {
   Builder& b = tape.b;
   const Value operand = node.input(0);
-  const Ints axes = last_axes(node.get<Int>("depth"));
+  const Ints axes = axes_between(-node.get<Int>("depth"), 0);
   const auto spread = [&](Value result) {
     return view(b, result,
                 {.shape = operand->shape(), .index = part(coordinates_of(operand->shape()), 0, node.rank())});
@@ -76,7 +68,7 @@ void softmax_rule(Tape& tape, const Node& node, Value g) {
 
 void norm_rule(Tape& tape, const Node& node, Value g) {
   Builder& b = tape.b;
-  const Ints axes = last_axes(node.get<Int>("depth"));
+  const Ints axes = axes_between(-node.get<Int>("depth"), 0);
   const DType wide = is_half(node.dtype()) ? DType::f32 : node.dtype();
   const auto centered = [&](Value x) { return node.is(op::layer_norm) ? sub(b, x, mean(b, x, axes, true)) : x; };
   const Value x = centered(cast(b, own_copy(tape, node.input(0)), wide));
