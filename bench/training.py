@@ -57,6 +57,57 @@ def print_profile(trainer: ferrule.Trainer, case: Case) -> None:
         table.row(kind, len(rows), f"{seconds * 1e3:.2f}", *rates, f"{moved / 1e6:.1f}")
 
 
+def ferrule_step(case: Case, arguments: argparse.Namespace) -> functools.partial[float]:
+    options = {name: getattr(arguments, name) for name in ("device", "precision", "threads")} | {"cache_max_bytes": 0}
+    trainer = ferrule.Trainer(case.graph, "cross_entropy", ferrule.optim.AdamW(LEARNING_RATE), options)
+    batch = (torch.from_numpy(array).to(arguments.device) for array in (case.inputs, case.labels))
+    return functools.partial(trainer.step, *batch)
+
+
+def gpu_bytes(engine: str, is_peak: bool) -> int:
+    """Ferrule is charged all that the driver has handed out, and PyTorch only its tensors."""
+    if not torch.cuda.is_available():
+        return 0
+    if engine == "Ferrule":
+        return -int(torch.cuda.mem_get_info()[0])
+    if not is_peak:
+        torch.cuda.reset_peak_memory_stats()
+    return int(torch.cuda.max_memory_allocated())
+
+
+def compare(name: str, arguments: argparse.Namespace) -> None:
+    torch.manual_seed(0)
+    case = CASES[name]()
+    steps: dict[str, Any] = {}
+    losses, costs = {}, {}
+    for engine in ["Ferrule", "eager"] + ([] if arguments.no_torch_compile else ["torch.compile"]):
+        before, start = gpu_bytes(engine, is_peak=False), time.perf_counter()
+        if engine == "Ferrule":
+            steps[engine] = ferrule_step(case, arguments)
+        else:
+            steps[engine] = torch_step(case, arguments.device, arguments.precision, engine != "eager")
+        losses[engine] = [steps[engine]()]
+        seconds = time.perf_counter() - start
+        losses[engine] += [steps[engine]() for _ in range(CHECKED_STEPS - 1)]
+        used = gpu_bytes(engine, is_peak=True) - before
+        costs[engine] = f"{seconds:.1f}", f"{used / 1e9:.2f}" if arguments.device == "cuda" else ""
+    tolerance = 1e-3 if arguments.precision == "f32" else 2e-3
+    pairs = zip(losses["Ferrule"], losses["eager"], strict=True)
+    if not all(abs(ours / theirs - 1) < tolerance for ours, theirs in pairs):
+        raise SystemExit(f"{name}: the losses differ: {losses}")
+
+    times: dict[str, list[float]] = {engine: [] for engine in steps}
+    for _ in range(arguments.rounds):
+        for engine, step in steps.items():
+            times[engine] += time_calls(step, 0.5, least=2)
+    medians = {engine: statistics.median(samples) for engine, samples in times.items()}
+    table = Table(name, "ms a step", "over Ferrule's", "s to the first step", "GB on the GPU")
+    for engine, median in medians.items():
+        table.row(engine, f"{median:.1f}", f"{median / medians['Ferrule']:.2f}", *costs[engine])
+    if arguments.profile:
+        print_profile(steps["Ferrule"].func.__self__, case)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["gpt", "resnet18"], help=", ".join(CASES))
@@ -68,39 +119,8 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="print the gradient program's slowest kernels")
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
-    options = {name: getattr(arguments, name) for name in ("device", "precision", "threads")} | {"cache_max_bytes": 0}
     for name in arguments.models:
-        torch.manual_seed(0)
-        case = CASES[name]()
-        start = time.perf_counter()
-        trainer = ferrule.Trainer(case.graph, "cross_entropy", ferrule.optim.AdamW(LEARNING_RATE), options)
-        setup = {"Ferrule": time.perf_counter() - start}
-        steps: dict[str, Callable[[], float]] = {"Ferrule": functools.partial(trainer.step, case.inputs, case.labels)}
-        for peer in ["eager"] if arguments.no_torch_compile else ["eager", "torch.compile"]:
-            steps[peer] = torch_step(case, arguments.device, arguments.precision, peer != "eager")
-        losses = {}
-        for engine, step in steps.items():
-            start = time.perf_counter()
-            losses[engine] = [step()]
-            setup[engine] = setup.get(engine, 0) + time.perf_counter() - start
-            losses[engine] += [step() for _ in range(CHECKED_STEPS - 1)]
-        tolerance = 1e-3 if arguments.precision == "f32" else 2e-2
-        if not all(
-            abs(ours / theirs - 1) < tolerance for ours, theirs in zip(losses["Ferrule"], losses["eager"], strict=True)
-        ):
-            raise SystemExit(f"{name}: the losses differ: {losses}")
-        times: dict[str, list[float]] = {engine: [] for engine in steps}
-        for _ in range(arguments.rounds):
-            for engine, step in steps.items():
-                times[engine] += time_calls(step, 0.5, least=2)
-        table = Table(name, "ms a step", "over Ferrule's", "s to the first step")
-        for engine, samples in times.items():
-            median = statistics.median(samples)
-            table.row(
-                engine, f"{median:.1f}", f"{median / statistics.median(times['Ferrule']):.2f}", f"{setup[engine]:.1f}"
-            )
-        if arguments.profile:
-            print_profile(trainer, case)
+        compare(name, arguments)
 
 
 if __name__ == "__main__":

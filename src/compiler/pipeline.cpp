@@ -276,7 +276,8 @@ bool Compiler::stays_fused(const ir::Node& attend) const {
   return has_form && settings_.option_against_attention().empty() &&
          std::ranges::all_of(scores, [&](ir::Value product) {
            const auto key_width = product->input(0)->extent(-1).constant();
-           const auto value_width = attend.extent(-1).constant();
+           const auto value_width =
+               weighing_of(attend) == ir::Weighing::statistics ? key_width : attend.extent(-1).constant();
            return key_width && value_width && !product->is_static() && traits_.type_of(*product, true) == type &&
                   traits_.fuses_attention(type, *key_width, *value_width);
          });

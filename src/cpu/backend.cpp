@@ -41,7 +41,7 @@ class CpuBackend final : public runtime::Backend {
                      std::max(key_width, value_width) <= max_head_width;
             },
         .fuses_attention_gradient = [](DType stored) { return stored == DType::f32; },
-        .takes_outer_depth = true,
+        .takes_outer_depth = [](DType stored) { return stored == DType::f32; },
         // Its transforms magnify the rounding of weights, which half precision cannot afford.
         .has_winograd = narrow == DType::f32,
         .block_layout = [target = target_](const BlockFormat& format) { return block_layout_for(format, target); },

@@ -61,6 +61,8 @@ class CudaBackend final : public runtime::Backend {
                   return is_half(storage(product)) && key_width % 8 == 0 && value_width % 8 == 0 &&
                          std::min(key_width, value_width) > 0 && std::max(key_width, value_width) <= max_head_width;
                 },
+            .fuses_attention_gradient = is_half,
+            .takes_outer_depth = is_half,
             .block_layout = block_layout_for,
             .takes_prologue = [target = target_](Expr rows, Expr depth) { return suits_matvec(rows, depth, target); }};
   }
@@ -100,6 +102,7 @@ class CudaBackend final : public runtime::Backend {
         return schedule_contract(kernel, target_, breadth_for(options_));
       case lir::Kernel::Kind::attention: return {schedule_attention(kernel)};
       default:
+        if (adds_rows(kernel)) return {schedule_added_rows(kernel)};
         return {kernel.region && options_.effort() == 0 ? schedule_region(*kernel.region) : schedule_loops(kernel)};
     }
   }

@@ -16,8 +16,9 @@ inline bool runs_cubins_for(const Gpu& gpu, int capability) {
 
 /// Whether attention has so few queries that the blocks of a cluster share its keys.
 inline bool splits_keys(const lir::Kernel& kernel) {
-  return kernel.kind == lir::Kernel::Kind::attention && kernel.extents[1].constant().value_or(0) > 0 &&
-         kernel.extents[1].range().high <= 8 && kernel.extents[2] == kernel.extents[4];
+  return kernel.kind == lir::Kernel::Kind::attention && kernel.weighing == ir::Weighing::softmax &&
+         kernel.extents[1].constant().value_or(0) > 0 && kernel.extents[1].range().high <= 8 &&
+         kernel.extents[2] == kernel.extents[4];
 }
 
 struct LoadedKernel {

@@ -20,6 +20,8 @@ constexpr int block_threads = 256;
 constexpr Int max_held_groups = 4;
 constexpr Int max_brief_elements = 16 << 10;
 constexpr Int max_row_threads = 1024;
+// Where a reduction runs down columns, this many neighbouring threads take neighbouring groups, and so whole sectors.
+constexpr Int columns_abreast = 4;
 constexpr Int max_unrolled_taps = 64;
 // Of the square that a block transposes. Two of them in f32 fit in the shared memory that every kernel may have.
 constexpr int square_side = 64;
@@ -241,22 +243,25 @@ class LoopSchedule {
   Schedule share_rows() {
     const bool lanes_are_inner = axis_ && *axis_ >= kernel_.outer_axes;
     const auto groups = sym::product(inner_).constant();
-    const bool is_held = groups && *groups > 0 && *groups <= max_row_threads * max_held_groups;
+    const Int abreast =
+        axis_ && !lanes_are_inner && sym::estimate(outer_.back()) >= columns_abreast ? columns_abreast : 1;
+    const Int most_threads = max_row_threads / abreast;
+    const bool is_held = groups && *groups > 0 && *groups <= most_threads * max_held_groups;
     const auto threads_for = [](Int count) {
       return static_cast<Int>(std::bit_ceil(static_cast<std::uint64_t>(count)));
     };
     const Int threads = !groups    ? block_threads / 2
-                        : !is_held ? max_row_threads
+                        : !is_held ? most_threads
                                    : std::max(threads_for((*groups + max_held_groups - 1) / max_held_groups),
                                               std::min<Int>(threads_for(*groups), lanes_are_inner ? 32 : 8));
-    const Int rows_per_block = threads <= 32 ? 64 / threads : 1;
+    const Int rows_per_block = std::max(64 / threads / abreast, Int{1}) * abreast;
     const Expr rows = sym::product(outer_);
 
     // Spare threads repeat the last row, since they must take part in the shuffles.
     BodyPrinter sizes(code_, body_, lanes_);
-    code_.line("const int member = threadIdx.x % {};", threads);
-    code_.line("const i64 row = blockIdx.x * i64({}) + threadIdx.x / {}, rows = {};", rows_per_block, threads,
-               sizes.index(rows));
+    code_.line("const int member = threadIdx.x / {} % {};", abreast, threads);
+    code_.line("const i64 row = blockIdx.x * i64({0}) + threadIdx.x / {1} * {2} + threadIdx.x % {2}, rows = {3};",
+               rows_per_block, threads * abreast, abreast, sizes.index(rows));
     BodyPrinter row = at_offset(sizes, "min(row, rows - 1)", outer_, 0);
     print_shared_values(row, 0);
     std::vector<BodyPrinter> held;
@@ -277,11 +282,12 @@ class LoopSchedule {
         };
         if (lanes_are_inner)
           row.each_lane(fmt::format("if (lane > 0) {}[0] = {};", total, combined(total + "[0]", total + "[lane]")));
-        if (!lanes_are_inner && threads > 32)
+        if (!lanes_are_inner && threads * abreast > 32)
           code_.line("UNROLLED for (int lane = 0; lane < {}; ++lane, __syncthreads())", lanes_);
-        if (!lanes_are_inner && threads <= 32) code_.line("UNROLLED for (int lane = 0; lane < {}; ++lane)", lanes_);
+        if (!lanes_are_inner && threads * abreast <= 32)
+          code_.line("UNROLLED for (int lane = 0; lane < {}; ++lane)", lanes_);
         const std::string mine = total + (lanes_are_inner ? "[0]" : "[lane]");
-        code_.line("{0} = across_row<{1}>({0}, [](auto a, auto b) {{ return {2}; }});", mine, threads,
+        code_.line("{0} = across_row<{1}, {2}>({0}, [](auto a, auto b) {{ return {3}; }});", mine, threads, abreast,
                    combined("a", "b"));
         row.set(id, lanes_ == 1 ? total + "[0]" : mine);
       }

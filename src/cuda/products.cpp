@@ -1,4 +1,4 @@
-// Describes a product or attention to its skeleton, and estimates which tiling suits which sizes.
+// Describes a product to its skeleton, in each tiling that some sizes would choose.
 #include <algorithm>
 
 #include "base/check.hpp"
@@ -12,11 +12,6 @@ namespace {
 using lir::Instruction;
 using lir::Kernel;
 
-// These repeat the skeletons' constants.
-
-constexpr int attention_rows = 64;
-constexpr int attention_threads = 128;
-constexpr int few_queries_threads = 256;
 // Narrow tiles pay only while there are too few wide ones to fill the GPU.
 constexpr Int few_rows = 1024;
 // The largest tile has a core to itself, so nothing hides its start and its end. Only a long depth pays for them.
@@ -38,7 +33,7 @@ int blocks_per_core(const Kernel& kernel, const Tiling& tiling, const Target& ta
 }
 
 /// Hopper's instruction names every one of its sums, so its text depends on the tile.
-void print_warpgroup_multiply(Code& code, DType element, int columns) {
+void print_warpgroup_multiply(Code& code, DType element, int columns, bool depth_is_outer = false) {
   const int count = columns / 2;
   const bool is_integer = element == DType::u8;
   std::vector<std::string> registers;
@@ -54,7 +49,7 @@ void print_warpgroup_multiply(Code& code, DType element, int columns) {
   code.line("static DEVICE void multiply_async(Sum (&sums)[{}], u64 a, u64 b) {{", count);
   code.line(R"(asm volatile("wgmma.mma_async.sync.aligned.m64n{}{} {{{}}}, %{}, %{}, 1{};")", columns, types,
             fmt::join(registers, ", "), count, count + 1,
-            is_half(element) ? ", 1, 1, 0, 0"
+            is_half(element) ? fmt::format(", 1, 1, {0:d}, {0:d}", depth_is_outer)
             : is_integer     ? ""
                              : ", 1, 1");
   code.line(R"(  : {} : "l"(a), "l"(b));)", fmt::join(operands, ", "));
@@ -63,7 +58,7 @@ void print_warpgroup_multiply(Code& code, DType element, int columns) {
 
 void print_operands(Code& code, const Kernel& kernel) {
   // The skeleton walks the depth as one axis, a 16-byte piece at a time.
-  const Int piece = 16 / static_cast<Int>(size_of(element_of(kernel)));
+  const Int piece = kernel.depth_is_outer ? 1 : 16 / static_cast<Int>(size_of(element_of(kernel)));
   const Expr k = sym::coordinate(3, sym::floor_div(depth_of(kernel), piece));
   const Exprs position = ir::joined(ir::coordinates_of(std::span(kernel.extents).first(3)),
                                     ir::unflatten(k * piece, std::span(kernel.extents).subspan(3)));
@@ -95,7 +90,7 @@ Schedule schedule_tiles(const Kernel& kernel, const Target& target, const Tiling
   open_problem(code, kernel, lanes);
   code.line("using Element = {};", memory_type(element));
   code.line("using Sum = {};", element == DType::u8 ? "i32" : "f32");
-  code.line("static constexpr bool is_f8 = {};", element == DType::f8e4m3);
+  code.line("static constexpr bool is_f8 = {}, depth_is_outer = {};", element == DType::f8e4m3, kernel.depth_is_outer);
   code.line("static constexpr int tile_rows = {}, tile_columns = {}, stages = {};", tiling.rows, tiling.columns,
             tiling.stages);
   code.line("static constexpr bool is_batched = {}, has_constant_rhs = {};", kernel.extents[0] != 1,
@@ -105,7 +100,8 @@ Schedule schedule_tiles(const Kernel& kernel, const Target& target, const Tiling
   print_operands(code, kernel);
   print_epilogue(code, kernel, lanes);
   const bool uses_tensor_cores = element != DType::f32 || target.allows_tf32;
-  if (uses_tensor_cores && target.has_warpgroups()) print_warpgroup_multiply(code, element, tiling.columns);
+  if (uses_tensor_cores && target.has_warpgroups())
+    print_warpgroup_multiply(code, element, tiling.columns, kernel.depth_is_outer);
   const int threads = tiling.rows * 2;
   close_problem(code, kernel, threads, blocks_per_core(kernel, tiling, target),
                 fmt::format("contract<{}<Problem>>(problem);", uses_tensor_cores ? "TensorCores" : "PlainCores"));
@@ -146,7 +142,7 @@ std::vector<Schedule> schedule_contract(const Kernel& kernel, const Target& targ
   const bool has_many_columns = kernel.extents[2].range().high > 64;
   if (has_many_rows && breadth > Breadth::one) tilings.push_back({128, has_many_columns ? 128 : 64, is_f8 ? 6 : 3});
   if (breadth > Breadth::one && !is_f32) {
-    if (kernel.extents[1].range().low <= few_rows) tilings.push_back({64, 32, 8});
+    if (kernel.extents[1].range().low <= few_rows && !kernel.depth_is_outer) tilings.push_back({64, 32, 8});
     const bool is_wide = has_many_rows && kernel.extents[2].range().high >= 256;
     if (is_wide && (breadth == Breadth::all || is_f8)) tilings.push_back({128, 192, 5});
     // Two sets of sums for 8-bit floats leave no registers for this one.
@@ -172,8 +168,9 @@ Schedule schedule_multiply_alone(DType element, const Target& target, int steps)
   code.add("struct Problem {");
   code.line("using Element = {};", memory_type(element));
   code.line("using Sum = {};", element == DType::u8 ? "i32" : "f32");
-  code.line("static constexpr int tile_rows = {}, tile_columns = {}, stages = 4, is_f8 = false;", tiling.rows,
-            tiling.columns);
+  code.line(
+      "static constexpr int tile_rows = {}, tile_columns = {}, stages = 4, is_f8 = false, depth_is_outer = false;",
+      tiling.rows, tiling.columns);
   if (element != DType::f32 && target.has_warpgroups()) print_warpgroup_multiply(code, element, tiling.columns);
   code.add("};");
   code.line(R"(extern "C" __global__ void __launch_bounds__({}, 2) kernel(Problem::Sum* unused) {{)", tiling.rows * 2);
@@ -181,46 +178,6 @@ Schedule schedule_multiply_alone(DType element, const Target& target, int steps)
             steps);
   code.add("}");
   return {code.text(), 0, tiling.rows * 2, (tiling.rows + tiling.columns) * stage_row_bytes, tiling};
-}
-
-Schedule schedule_attention(const Kernel& kernel) {
-  const auto value_width = static_cast<int>(*kernel.extents[2].constant());
-  const auto key_width = static_cast<int>(*kernel.extents[4].constant());
-  Code code;
-  code.line("#include \"{}.cuh\"", splits_keys(kernel) ? "few_queries" : "attention");
-  open_problem(code, kernel, 2);
-  code.line("using Element = {};", memory_type(element_of(kernel)));
-  code.line("static constexpr int key_width = {}, value_width = {};", key_width, value_width);
-  code.line("static constexpr bool zero_masked_rows = {};", kernel.zero_masked_rows);
-  if (splits_keys(kernel)) code.line("static constexpr int query_count = {};", kernel.extents[1]);
-  const lir::Vectorized body = lir::vectorize(kernel, std::nullopt, 1);
-  BodyPrinter printer = BodyPrinter(code, body, 1)
-                            .with(kernel.coordinate(0), "head", true)
-                            .with(kernel.coordinate(1), "query", true)
-                            .with(kernel.coordinate(2), "0", true)
-                            .with(kernel.coordinate(3), "key", true)
-                            .with(kernel.coordinate(4), "0", true);
-  code.line("DEVICE int queries() const {{ return {}; }}", printer.index(kernel.extents[1]));
-  code.line("DEVICE int keys() const {{ return {}; }}", printer.index(kernel.extents[3]));
-  for (int i = 0; i < 3; ++i) {
-    code.line("DEVICE const Element* {}(int head, int {}) const {{ return b{} + {}; }}", "qkv"[i],
-              i == 0 ? "query" : "key", kernel.streams[i].buffer, printer.index(kernel.streams[i].offset));
-  }
-  code.add("DEVICE f32 logit(int head, int query, int key, f32 score) const {");
-  printer.set(kernel.find(Instruction::Kind::score), "score");
-  code.line("return {};", printer.value(kernel.logit()));
-  code.add("}");
-  print_epilogue(code, kernel, 2);
-  if (splits_keys(kernel)) {
-    close_problem(code, kernel, few_queries_threads, 1, "attention(problem);");
-    // A part for each warp, and for each block of the cluster.
-    return {code.text(), kernel.extents[0], few_queries_threads,
-            static_cast<int>(*kernel.extents[1].constant()) * 16 * (value_width + 4) * 4};
-  }
-  close_problem(code, kernel, attention_threads, value_width <= 64 ? 3 : 1, "attention(problem);");
-  const auto tile_bytes = [](int width) { return attention_rows * ((width + 15) / 16 * 32 + 16); };
-  return {code.text(), kernel.extents[0] * sym::ceil_div(kernel.extents[1], attention_rows), attention_threads,
-          3 * tile_bytes(key_width) + 2 * tile_bytes(value_width)};
 }
 
 }  // namespace ferrule::cuda

@@ -20,6 +20,8 @@ using runtime::Tiling;
 using Schedule = runtime::GpuSchedule;
 
 Schedule schedule_loops(const lir::Kernel& kernel);
+bool adds_rows(const lir::Kernel& kernel);
+Schedule schedule_added_rows(const lir::Kernel& kernel);
 Schedule schedule_attention(const lir::Kernel& kernel);
 enum class Breadth : std::uint8_t { one, few, all };
 /// Several, since the best tile depends on sizes that are known only at bind.

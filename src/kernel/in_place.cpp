@@ -22,12 +22,7 @@ std::optional<int> copied_buffer(const Launch& launch, const std::vector<Buffer>
 bool reads_only_what_it_writes(const Launch& launch, int buffer) {
   const Kernel& kernel = launch.kernel;
   const auto is_buffer = [&](const Access& access) { return launch.buffers[access.buffer] == buffer; };
-  // A row's one result is stored after all its reads. Its elements may be read again in a later walk.
-  const bool stores_in_walk = kernel.kind == Kernel::Kind::row &&
-                              std::ranges::any_of(kernel.store.access.offset.leaves(), [&](const sym::Atom* leaf) {
-                                return leaf->kind == sym::Atom::Kind::coordinate && leaf->number >= kernel.outer_axes;
-                              });
-  return !stores_in_walk && !kernel.has(Instruction::Kind::check) && std::ranges::none_of(kernel.streams, is_buffer) &&
+  return !kernel.has(Instruction::Kind::check) && std::ranges::none_of(kernel.streams, is_buffer) &&
          std::ranges::all_of(accesses_of(kernel), [&](const Access& access) {
            return !is_buffer(access) || access.offset == kernel.store.access.offset;
          });
@@ -79,6 +74,39 @@ void remove_copies(std::vector<Launch>& launches, const std::vector<Buffer>& buf
     if (!is_removed[i]) kept.push_back(std::move(launches[i]));
   }
   launches = std::move(kept);
+}
+
+void overwrite_spent_rows(std::vector<Launch>& launches, const std::vector<Buffer>& buffers) {
+  std::vector<std::size_t> first_use(buffers.size(), launches.size());
+  std::vector<std::size_t> last_use(buffers.size());
+  for (std::size_t i = 0; i < launches.size(); ++i) {
+    for (const int buffer : launches[i].buffers) {
+      first_use[buffer] = std::min(first_use[buffer], i);
+      last_use[buffer] = i;
+    }
+  }
+  for (std::size_t i = 0; i < launches.size(); ++i) {
+    const Launch& launch = launches[i];
+    const int target = launch.written();
+    const Buffer& result = buffers[target];
+    const auto is_spent = [&](int source) {
+      return source != target && last_use[source] == i && buffers[source].kind == Buffer::Kind::temporary &&
+             buffers[source].dtype == result.dtype && buffers[source].elements == result.elements &&
+             reads_only_what_it_writes(launch, source);
+    };
+    // A profile repeats each launch, which must not make indices run away, as a scan or integers could.
+    if (launch.kernel.kind != Kernel::Kind::row || launch.kernel.has(Instruction::Kind::scan) ||
+        !is_float(result.dtype) || result.kind != Buffer::Kind::temporary || first_use[target] != i ||
+        sym::product(launch.kernel.extents) != result.elements) {
+      continue;
+    }
+    const auto found = std::ranges::find_if(launch.buffers, is_spent);
+    if (found == launch.buffers.end()) continue;
+    const int source = *found;
+    last_use[source] = last_use[target];
+    for (std::size_t later = i; later <= last_use[source]; ++later)
+      std::ranges::replace(launches[later].buffers, target, source);
+  }
 }
 
 std::map<int, int> find_donors(const std::vector<Launch>& launches, const Program& program,

@@ -46,6 +46,7 @@ class Lowerer {
       if (current != next) launches.push_back(state_copy(results[graph_.outputs.size() + i], current));
     }
     remove_copies(launches, program.buffers, choices_.updates_in_place);
+    overwrite_spent_rows(launches, program.buffers);
     program.donors = find_donors(launches, program, choices_.donated_inputs);
     note_copied_states(launches);
     for (Launch& launch : launches) add_step(std::move(launch));

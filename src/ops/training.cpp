@@ -71,7 +71,8 @@ const Op op::batch_norm{"batch_norm", infer_batch_norm, decompose_batch_norm};
 const Op op::cross_entropy{"cross_entropy", infer_cross_entropy, decompose_cross_entropy};
 const Op op::straight_through{"straight_through", infer_pair, [](Builder&, const Node& node) { return node.input(0); }};
 const Op op::times_slope{"times_slope", infer_pair, [](Builder& b, const Node& node) {
-                           return where(b, equal(b, node.input(0), 0), 0, mul(b, node.input(0), node.input(1)));
+                           return where(b, recomputed(b, equal(b, node.input(0), 0)), 0,
+                                        mul(b, node.input(0), node.input(1)));
                          }};
 
 Value dropout_factors(Builder& b, Value x, double ratio) {

@@ -76,9 +76,15 @@ bool is_row_major(const Shape& shape, int innermost) {
 bool is_product(const Node& node) { return node.is(op::contract) || node.is(op::winograd) || node.is(op::linear); }
 
 bool has_outer_depth(const Node& node, const Traits& traits) {
-  return node.find<Int>("depth_is_outer") && traits.takes_outer_depth && !multiplies_codes(node) &&
-         node.rank() > node.get<Int>("batch_axes") + 1 &&
-         traits.activation_storage(traits.type_of(node, false)) == DType::f32;
+  if (!node.find<Int>("depth_is_outer") || !traits.takes_outer_depth || multiplies_codes(node) ||
+      node.rank() <= node.get<Int>("batch_axes") + 1) {
+    return false;
+  }
+  const DType storage = traits.activation_storage(traits.type_of(node, false));
+  // Padding these axes would change the result's shape.
+  const Int piece = traits.piece_of(storage);
+  return traits.takes_outer_depth(storage) && node.extent(-1).divisor() % piece == 0 &&
+         node.extent(-2).divisor() % piece == 0;
 }
 
 std::optional<Padding> as_padding(const Shape& operand, View how) {
@@ -109,10 +115,9 @@ std::vector<Streamed> streamed_operands(const Node& node, const Traits& traits) 
   };
   if (node.is_static()) return {};
   if (node.is(op::scores)) return {rows_of(0), rows_of(1)};
-  if (node.is(op::attend)) return {rows_of(1)};
+  if (node.is(op::attend) && weighing_of(node) != Weighing::statistics) return {rows_of(1)};
   if (!is_product(node)) return {};
-  if (has_outer_depth(node, traits))
-    return {{0, node.rank() - 2, DType::f32}, {1, node.input(1)->rank() - 1, DType::f32}};
+  if (has_outer_depth(node, traits)) return {{0, node.rank() - 2, rows_of(0).storage}, rows_of(1)};
   std::vector<Streamed> streams{rows_of(0)};
   if (node.inputs.size() > 2 && !node.find<double>("epsilon")) streams.push_back(rows_of(2));
   if (node.is(op::linear) && layout_of(node)) return streams;

@@ -80,7 +80,9 @@ class Arranger {
       : traits_(traits), was_fixed_(fixed_in_memory(graph)), was_wide_(wide_residuals(graph, traits)) {}
 
   Value visit(Builder& b, const Node& old, Values inputs) {
-    const Value value = arranged(b, old, std::move(inputs));
+    const bool is_moved = !inputs.empty() && old.is(op::view) && moved_.contains(inputs[0]);
+    for (Value& input : inputs) input = moved_.contains(input) ? moved_.at(input) : input;
+    const Value value = is_moved ? view(b, inputs[0], view_of(&old)) : arranged(b, old, std::move(inputs));
     if (was_fixed_[old.id]) fixed_.insert(value);
     if (was_wide_[old.id]) wide_.insert(value);
     return value;
@@ -126,13 +128,21 @@ class Arranger {
     return claims_.emplace(source, wanted).first->second == wanted;
   }
 
+  /// Attention writes its heads side by side for the product after it. Later readers then use that one copy too.
+  Value moved(Builder& b, Value operand, Value copy) {
+    if (const auto inverse = view_of(operand).inverse)
+      moved_.emplace(viewed(operand), view(b, copy, {.shape = viewed(operand)->shape(), .index = *inverse}));
+    return copy;
+  }
+
   /// Pads `axis` with zeros to a whole number of aligned pieces.
   Value streamable(Builder& b, Value operand, int axis, DType storage) {
-    const Int piece = std::max<Int>(traits_.operand_alignment / static_cast<Int>(size_of(storage)), 1);
+    const Int piece = traits_.piece_of(storage);
     const Expr extent = operand->extent(axis);
     const Expr padded = sym::round_up(extent, piece);
     const auto plain_copy = [&] { return copied(b, pad_axis(b, operand, axis, padded), axis); };
     const auto innermost = layout_for_streaming(operand, axis);
+    if (!innermost && padded == extent && viewed(operand)->is(op::attend)) return moved(b, operand, plain_copy());
     if (!innermost || viewed(operand)->is_static()) return plain_copy();
 
     const Value source = viewed(operand);
@@ -172,6 +182,7 @@ class Arranger {
   std::vector<bool> was_wide_;
   std::set<Value> fixed_;
   std::set<Value> wide_;
+  std::map<Value, Value> moved_;
   std::map<Value, std::pair<int, DType>> claims_;
 };
 

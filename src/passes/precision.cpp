@@ -46,12 +46,13 @@ Makeup makeup_of(const Node& node, const std::vector<Makeup>& before) {
   };
   const auto is_statistic = [&](Value input) { return !input->uses_inputs || before[input->id].is_statistic; };
   const bool passes_on = node.is(op::map) || node.is(op::view) || node.is(op::gather) || node.is(op::concat);
-  const bool keeps_size = node.is(op::map) || node.find<Exprs>("inverse") != nullptr;
+  const bool stays_small = node.is(op::map) || (node.is(op::view) && sym::estimate(node.elements()) <=
+                                                                         sym::estimate(node.input(0)->elements()));
   return {(number && std::abs(number->real) > largest_narrow) || (passes_on && any(&Makeup::may_be_huge)),
           is_float(node.dtype()) &&
               (node.is(op::input) || node.is(op::gather) || is_product(node) || any(&Makeup::is_activation)),
-          node.is(op::reduce) ||
-              (keeps_size && any(&Makeup::is_statistic) && std::ranges::all_of(node.inputs, is_statistic))};
+          node.is(op::reduce) || weighing_of(node) == Weighing::statistics ||
+              (stays_small && any(&Makeup::is_statistic) && std::ranges::all_of(node.inputs, is_statistic))};
 }
 
 }  // namespace

@@ -31,8 +31,8 @@ struct Traits {
   std::function<bool(DType product, Int key_width, Int value_width)> fuses_attention;
   /// Whether attention on operands stored in this type can also weigh as its gradient needs.
   std::function<bool(DType stored)> fuses_attention_gradient;
-  /// Whether a product of f32 operands can take them with their depth outermost.
-  bool takes_outer_depth = false;
+  /// Whether a product can take operands that are stored in this type with their depth outermost.
+  std::function<bool(DType stored)> takes_outer_depth;
   bool has_winograd = false;
   std::function<BlockLayout(const BlockFormat&)> block_layout;
   /// Whether a product of these sizes can normalise or gate its rows. Without this function none can.
@@ -47,6 +47,9 @@ struct Traits {
   };
   /// Whether a contraction must run as a plain reduction.
   std::function<bool(const ir::Node& product)> is_decomposed = [](const ir::Node&) { return false; };
+
+  /// The elements in one aligned piece of an operand.
+  Int piece_of(DType stored) const { return std::max<Int>(operand_alignment / static_cast<Int>(size_of(stored)), 1); }
 };
 
 }  // namespace ferrule::passes

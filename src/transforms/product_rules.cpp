@@ -141,14 +141,16 @@ void attend_rule(Tape& tape, const Node& node, Value g) {
   const Value statistics = attend(b, logits, unused, Weighing::statistics);
   const Value total = slice(b, statistics, -1, 1, 1);
   const auto unless_masked = [&](Value x) {
-    return node.get<Int>("zero_masked_rows") != 0 ? where(b, is_nan(b, total), 0, x) : x;
+    return node.get<Int>("zero_masked_rows") != 0 ? where(b, recomputed(b, is_nan(b, total)), 0, x) : x;
   };
   const Value peak = unless_masked(slice(b, statistics, -1, 0, 1));
-  const Value weights = mul(b, exp(b, sub(b, logits, peak)), unless_masked(div(b, 1, total)));
-  tape.add(values, [&] { return weighed_by_transpose(b, weights, g); });
+  // The cotangent is divided by the total in place of the weights, which are many more.
+  const Value weights = exp(b, sub(b, logits, peak));
+  const Value share = mul(b, g, unless_masked(div(b, 1, total)));
+  tape.add(values, [&] { return weighed_by_transpose(b, weights, share); });
   tape.add(logits, [&] {
-    const Value expected = reduce(b, Scalar::add, mul(b, g, &node), {-1}, true);
-    return mul(b, weights, sub(b, b.add(op::scores, {g, values}), expected));
+    const Value expected = reduce(b, Scalar::add, mul(b, share, &node), {-1}, true);
+    return mul(b, weights, sub(b, b.add(op::scores, {share, values}), expected));
   });
 }
 

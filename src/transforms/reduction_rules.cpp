@@ -66,16 +66,32 @@ void softmax_rule(Tape& tape, const Node& node, Value g) {
   tape.add(node.input(0), times_slope(b, sub(b, g, expected), &node));
 }
 
+/// The parts of a norm, for the backward pass.
+struct Norm {
+  Norm(Tape& tape, const Node& norm)
+      : b(tape.b),
+        node(norm),
+        axes(axes_between(-norm.get<Int>("depth"), 0)),
+        x(centered(wide(own_copy(tape, norm.input(0))))) {}
+
+  Value wide(Value y) const { return is_half(y->dtype()) ? recomputed(b, cast(b, y, DType::f32)) : y; }
+  Value average(Value y) const { return mean(b, y, axes, true); }
+  Value centered(Value y) const { return node.is(op::layer_norm) ? recomputed(b, sub(b, y, average(y))) : y; }
+  Value factor() const { return div(b, 1, sqrt(b, add(b, average(mul(b, x, x)), node.get<double>("epsilon")))); }
+  Value result() const { return recomputed(b, mul(b, x, factor())); }
+
+  Builder& b;
+  const Node& node;
+  const Ints axes;
+  const Value x;
+};
+
 void norm_rule(Tape& tape, const Node& node, Value g) {
   Builder& b = tape.b;
-  const Ints axes = axes_between(-node.get<Int>("depth"), 0);
-  const DType wide = is_half(node.dtype()) ? DType::f32 : node.dtype();
-  const auto centered = [&](Value x) { return node.is(op::layer_norm) ? sub(b, x, mean(b, x, axes, true)) : x; };
-  const Value x = centered(cast(b, own_copy(tape, node.input(0)), wide));
-  g = cast(b, g, wide);
-  const Value variance = add(b, mean(b, mul(b, x, x), axes, true), node.get<double>("epsilon"));
-  const Value along = mul(b, x, div(b, mean(b, mul(b, g, x), axes, true), variance));
-  tape.add(node.input(0), cast(b, mul(b, sub(b, centered(g), along), div(b, 1, sqrt(b, variance))), node.dtype()));
+  const Norm norm(tape, node);
+  g = norm.wide(g);
+  const Value along = mul(b, norm.result(), norm.average(mul(b, g, norm.result())));
+  tape.add(node.input(0), cast(b, mul(b, sub(b, norm.centered(g), along), norm.factor()), node.dtype()));
 }
 
 void batch_norm_rule(Tape& tape, const Node& node, Value g) {
@@ -102,6 +118,8 @@ void cross_entropy_rule(Tape& tape, const Node& node, Value g) {
 }
 
 }  // namespace
+
+Value normalized_again(Tape& tape, const Node& norm) { return cast(tape.b, Norm(tape, norm).result(), norm.dtype()); }
 
 GradientRules reduction_rules() {
   return {{&op::reduce, reduce_rule},

@@ -4,6 +4,7 @@
 
 #include "ops/blocks.hpp"
 #include "ops/host.hpp"
+#include "ops/rules.hpp"
 #include "passes/passes.hpp"
 
 namespace ferrule::transforms {
@@ -91,6 +92,8 @@ Value Tape::total(const Pending& pending) {
 }
 
 Value Tape::saved(Value value) {
+  if ((value->is(op::layer_norm) || value->is(op::rms_norm)) && is_active(value))
+    return normalized_again(*this, *value);
   std::map<int, Value> chain;
   std::set<Value> read;
   int cost = 0;

@@ -70,6 +70,8 @@ GradientRules reduction_rules();
 GradientRules product_rules();
 GradientRules host_rules();
 
+/// A norm's result, from its operand and two numbers for each row.
+Value normalized_again(Tape& tape, const Node& norm);
 /// The same value as a new node, which can be a source.
 Value as_source(Builder& b, Value x);
 /// The cotangent of one operand, through the node's decomposition.

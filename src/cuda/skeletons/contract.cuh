@@ -1,23 +1,18 @@
 // Matrix products and convolutions.
 //
-// A block computes one tile of the result. Both operands are contiguous along the depth, and pass through a ring of
-// stages in shared memory, 128 bytes of depth at a time. The problem gives the address of each 16-byte piece, so a
-// convolution's windows and padding cost no copy. Where tiles are too few to fill the GPU, the blocks of a cluster
-// split the depth, and add their parts through each other's shared memory. The finished tile goes through shared memory
-// to the epilogue, which so reads and writes whole rows.
+// A block computes one tile of the result. Both operands are contiguous along the depth, or for a weight's gradient
+// both across it. They pass through a ring of stages in shared memory, 128 bytes of depth at a time. The problem gives
+// the address of each 16-byte piece, so a convolution's windows and padding cost no copy. Where tiles are too few to
+// fill the GPU, the blocks of a cluster split the depth, and add their parts through each other's shared memory. The
+// finished tile goes through shared memory to the epilogue, which so reads and writes whole rows.
 //
-// A problem `P` has: Element, Sum, is_f8; tile_rows, tile_columns, stages, lanes, has_constant_rhs; rows(), columns(),
-// depth(); lhs(), lhs_exists(), rhs(); compute() and store(); has_blocks, with Format if so; and on Hopper,
-// multiply_async().
+// A problem `P` has: Element, Sum, is_f8; tile_rows, tile_columns, stages, lanes, has_constant_rhs, depth_is_outer;
+// rows(), columns(), depth(); lhs(), lhs_exists(), rhs(); compute() and store(); has_blocks, with Format if so; and on
+// Hopper, multiply_async().
 #pragma once
 
 #include "blocks.cuh"
 #include "tiles.cuh"
-
-constexpr int row_bytes = 128;
-
-// The pieces of a row are permuted, so that a column of pieces touches every bank. Hopper's instructions expect this.
-DEVICE u32 swizzled(int row, int piece) { return row * row_bytes + (piece ^ row % 8) * 16; }
 
 template <class P>
 struct TensorCores {
@@ -40,49 +35,39 @@ struct TensorCores {
     await<stages_in_use - 1>();
   }
 
+  template <int Pending>
+  DEVICE void await() {
+    await_products<Pending>();
+    if constexpr (Pending == 0) pin(sums);
+  }
+
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
   // Where the ring is long enough, one stage is still being read while the next begins.
   static constexpr int stages_in_use = P::stages > 3 ? 2 : 1;
-  static DEVICE u64 descriptor(u32 tile) {
-    return (tile & 0x3ffff) >> 4 | u64(1) << 16 | u64(8 * row_bytes >> 4) << 32 | u64(1) << 62;
-  }
-  static DEVICE void publish_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
   DEVICE void start(u32 lhs, u32 rhs) {
-    const u64 a = descriptor(lhs + threadIdx.x / 128 * 64 * row_bytes);
-    const u64 b = descriptor(rhs);
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-    UNROLLED for (int step = 0; step < 4; ++step) P::multiply_async(sums, a + 2 * step, b + 2 * step);
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-  }
-
-  // Keeps the compiler from reading a sum before the wait.
-  static DEVICE void pin(f32& sum) { asm volatile("" : "+f"(sum)::"memory"); }
-  static DEVICE void pin(i32& sum) { asm volatile("" : "+r"(sum)::"memory"); }
-
-  template <int Pending>
-  DEVICE void await() {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
-    if constexpr (Pending == 0) {
-      UNROLLED for (int i = 0; i < count; ++i) pin(sums[i]);
+    begin_products();
+    UNROLLED for (int step = 0; step < 4; ++step) {
+      P::multiply_async(sums, descriptor<P::depth_is_outer>(lhs + threadIdx.x / 128 * panel_bytes, step),
+                        descriptor<P::depth_is_outer>(rhs, step));
     }
+    commit_products();
   }
 #else
   static constexpr int stages_in_use = 1;
-  static DEVICE void publish_copies() {}
-  template <int Pending>
-  DEVICE void await() {}
 
   DEVICE void start(u32 lhs, u32 rhs) {
-    const int lane = threadIdx.x % 32;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     UNROLLED for (int step = 0; step < 4; ++step) {
-      u32 a[4], b[4];
-      load_matrices(a, lhs + swizzled(threadIdx.x / 32 * 16 + lane % 16, 2 * step + lane / 16));
-      UNROLLED for (int pair = 0; pair < P::tile_columns / 16; ++pair) {
-        load_matrices(b, rhs + swizzled(pair * 16 + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
-        multiply_16x8(typename P::Element(), sums + 8 * pair, a, b[0], b[1]);
-        multiply_16x8(typename P::Element(), sums + 8 * pair + 4, a, b[2], b[3]);
+      u32 a[4];
+      if constexpr (P::depth_is_outer) {
+        load_matrices_transposed(a, lhs + warp / 4 * panel_bytes +
+                                        swizzled(step * 16 + lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2));
+      } else {
+        load_matrices(a, lhs + swizzled(warp * 16 + lane % 16, 2 * step + lane / 16));
       }
+      UNROLLED for (int pair = 0; pair < P::tile_columns / 16; ++pair)
+          multiply_16x16<P::depth_is_outer>(typename P::Element(), sums, a, rhs, step, pair);
     }
   }
 #endif
@@ -108,7 +93,6 @@ struct PlainCores {
   static constexpr int columns = P::tile_columns / 16;
   f32 sums[8][columns] = {};
 
-  static DEVICE void publish_copies() {}
   DEVICE void end_step(int) {}
 
   static DEVICE float4 piece_at(u32 address) { return *static_cast<const float4*>(__cvta_shared_to_generic(address)); }
@@ -232,7 +216,23 @@ DEVICE void contract(const P& p) {
   const auto depth_at = [&](int step) {
     return (first_step + step) * stage_depth + int(threadIdx.x % 8) * piece_elements;
   };
+  // With the depth outermost, a row in shared memory is one term of 64 rows or columns.
+  const auto copy_panels = [&](int step, u32 to, int first, int count, int limit, auto copy_piece) {
+    UNROLLED for (int i = 0; i < stage_depth; i += rows_per_pass) {
+      const int k = (first_step + step) * stage_depth + my_row + i;
+      UNROLLED for (int panel = 0; panel < count / 64; ++panel) {
+        copy_piece(to + panel * panel_bytes + i * row_bytes,
+                   min(first + panel * 64 + int(threadIdx.x % 8) * 8, limit - 8), min(k, p.depth() - 1), k < p.depth());
+      }
+    }
+  };
   const auto copy_lhs = [&](int step, int stage) {
+    if constexpr (P::depth_is_outer) {
+      return copy_panels(step, my_place + stage * stage_bytes, first_row, P::tile_rows, p.rows(),
+                         [&](u32 to, int row, int k, bool exists) {
+                           copy_async(to, p.lhs(batch, row, k), exists && p.lhs_exists(batch, row, k));
+                         });
+    }
     const int k = min(depth_at(step), p.depth() - piece_elements);
     UNROLLED for (int i = 0; i < P::tile_rows; i += rows_per_pass) {
       const int row = min(first_row + my_row + i, p.rows() - 1);
@@ -241,6 +241,11 @@ DEVICE void contract(const P& p) {
     }
   };
   const auto copy_rhs = [&](int step, int stage) {
+    if constexpr (P::depth_is_outer) {
+      return copy_panels(
+          step, my_place + stage * stage_bytes + P::tile_rows * row_bytes, first_column, P::tile_columns, p.columns(),
+          [&](u32 to, int column, int k, bool exists) { copy_async(to, p.rhs(batch, column, k), exists); });
+    }
     if constexpr (P::has_blocks)
       return decode_stage(p, shared + stage * stage_bytes, first_column, (first_step + step) * stage_depth);
     const int k = min(depth_at(step), p.depth() - piece_elements);
@@ -255,7 +260,7 @@ DEVICE void contract(const P& p) {
   if constexpr (!P::has_constant_rhs) wait_for_previous_kernel();
   _Pragma("unroll 1") for (int step = 0; step < min(ahead, steps); ++step) copy_rhs(step, step);
   if constexpr (P::has_constant_rhs) {
-    if (first_row == 0 && !P::has_blocks) {
+    if (first_row == 0 && !P::has_blocks && !P::depth_is_outer) {
       for (int line = ahead * P::tile_columns + threadIdx.x; line < steps * P::tile_columns; line += blockDim.x) {
         const int column = min(first_column + line % P::tile_columns, p.columns() - 1);
         prefetch(p.rhs(batch, column, (first_step + line / P::tile_columns) * stage_depth));
@@ -271,7 +276,7 @@ DEVICE void contract(const P& p) {
   Cores cores;
   _Pragma("unroll 1") for (int step = 0, read = 0, write = ahead; step < steps; ++step) {
     await_copies<ahead - 1>();
-    Cores::publish_copies();
+    publish_copies();
     __syncthreads();
     cores.start(ring + read * stage_bytes, ring + read * stage_bytes + P::tile_rows * row_bytes);
     if (step + ahead < steps) {
@@ -301,7 +306,7 @@ DEVICE void multiply_alone(int steps, typename P::Sum* unused) {
   // Varied, finite numbers in every type. Zeros would use less power, and so run faster.
   for (u32 i = threadIdx.x; i < (P::tile_rows + P::tile_columns) * row_bytes; i += blockDim.x)
     shared[i] = i * 2654435761u >> 24 & 0xb7;
-  Cores::publish_copies();
+  publish_copies();
   __syncthreads();
   Cores cores;
   _Pragma("unroll 1") for (int step = 0; step < steps; ++step) {

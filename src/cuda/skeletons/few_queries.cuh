@@ -12,9 +12,8 @@
 constexpr int few_queries_threads = 256;
 constexpr int max_parts = 8;
 
-DEVICE f32 minus_infinity() { return __uint_as_float(0xff800000); }
 // Keys that are all masked must weigh 0, not NaN.
-DEVICE f32 weight_of(f32 logit, f32 peak) { return __expf(logit - (peak == minus_infinity() ? 0 : peak)); }
+DEVICE f32 weight_of(f32 logit, f32 peak) { return quick_exp(logit - (peak == minus_infinity() ? 0 : peak)); }
 
 // One query's result over some of the keys, before it is divided by the total.
 template <int Width>

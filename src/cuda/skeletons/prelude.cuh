@@ -15,9 +15,16 @@ using f64 = double;
 #define DEVICE __device__ __forceinline__
 #define UNROLLED _Pragma("unroll")
 
+// Two instructions. Subnormal results become 0.
+DEVICE f32 quick_exp(f32 x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+  return x;
+}
 #if APPROXIMATES
-#define expf __expf
+#define expf quick_exp
 #endif
+
+DEVICE f32 minus_infinity() { return __uint_as_float(0xff800000); }
 
 // Types that exist only in memory. In registers they are f32 or bool.
 struct f16 {
@@ -182,19 +189,23 @@ DEVICE void update_atomically(T* element, Combine combine) {
   }
 }
 
-// Combines a value over the `Threads` that share a row: part of a warp, or a whole block.
-template <int Threads, class T, class Combine>
+// Combines a value over the `Threads` that share a row: part of a warp, or all of a block. The threads of `Rows` rows
+// may take turns.
+template <int Threads, int Rows = 1, class T, class Combine>
 DEVICE T across_row(T value, Combine combine) {
-  UNROLLED for (int distance = (Threads < 32 ? Threads : 32) / 2; distance > 0; distance /= 2) {
+  constexpr int warps = Threads * Rows / 32;
+  UNROLLED for (int distance = (warps > 0 ? 32 : Threads * Rows) / 2; distance >= Rows; distance /= 2) {
     value = combine(value, T(__shfl_xor_sync(~0u, value, distance)));
   }
-  if constexpr (Threads > 32) {
+  if constexpr (warps > 1) {
     // Each call has a `Combine` of its own, and so an array of its own.
-    __shared__ T partial[Threads / 32];
-    if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = value;
+    __shared__ T partial[warps * Rows];
+    if (threadIdx.x % 32 < Rows) partial[threadIdx.x / 32 * Rows + threadIdx.x % 32] = value;
     __syncthreads();
-    value = partial[0];
-    UNROLLED for (int warp = 1; warp < Threads / 32; ++warp) value = combine(value, partial[warp]);
+    constexpr int sharing = warps * Rows < 32 ? warps : 32 / Rows;
+    value = partial[threadIdx.x % (sharing * Rows)];
+    UNROLLED for (int at = 32; at < warps * Rows; at += 32) value = combine(value, partial[at + threadIdx.x % 32]);
+    value = across_row<sharing, Rows>(value, combine);
   }
   return value;
 }

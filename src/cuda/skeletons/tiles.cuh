@@ -1,9 +1,16 @@
-// Asynchronous copies into shared memory, the warp-wide matrix instructions, and clusters.
+// Asynchronous copies into shared memory, the matrix instructions, and clusters.
 #pragma once
 
 #include "prelude.cuh"
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Operands lie in shared memory as rows of 128 bytes. Wider ones are cut into panels of 64 such rows.
+constexpr int row_bytes = 128;
+constexpr int panel_bytes = 64 * row_bytes;
+
+// The pieces of a row are permuted, so that a column of pieces touches every bank. Hopper's instructions expect this.
+DEVICE u32 swizzled(int row, int piece) { return row * row_bytes + (piece ^ row % 8) * 16; }
 
 // Copies 16 bytes, or writes zeros.
 DEVICE void copy_async(u32 to, const void* from, bool exists) {
@@ -65,6 +72,80 @@ DEVICE void multiply_16x8(u8, f32* sums, const u32 (&a)[4], u32 b0, u32 b1) {
       "%3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// 16 more columns of a warp's sums, from a right operand whose rows are its columns, or else its depth.
+template <bool DepthIsOuter, class T, class Sum>
+DEVICE void multiply_16x16(T type, Sum* sums, const u32 (&a)[4], u32 rhs, int step, int pair) {
+  const int lane = threadIdx.x % 32;
+  u32 b[4];
+  if constexpr (DepthIsOuter)
+    load_matrices_transposed(b,
+                             rhs + pair / 4 * panel_bytes + swizzled(step * 16 + lane % 16, pair % 4 * 2 + lane / 16));
+  else
+    load_matrices(b, rhs + swizzled(pair * 16 + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
+  multiply_16x8(type, sums + 8 * pair, a, b[0], b[1]);
+  multiply_16x8(type, sums + 8 * pair + 4, a, b[2], b[3]);
+}
+
+// On Hopper, four warps multiply together, straight from shared memory, and go on while the product is computed.
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#define ON_HOPPER(...) asm volatile(__VA_ARGS__)
+
+// Of the 16 terms (32 bytes) from `step` on.
+template <bool DepthIsOuter>
+DEVICE u64 descriptor(u32 tile, int step) {
+  const u32 start = ((tile & 0x3ffff) >> 4) + step * (DepthIsOuter ? 16 * row_bytes : 32) / 16;
+  return start | u64(DepthIsOuter ? panel_bytes >> 4 : 1) << 16 | u64(8 * row_bytes >> 4) << 32 | u64(1) << 62;
+}
+
+#define EIGHT_SUMS(at)                                                                                               \
+  "+f"(s[at]), "+f"(s[at + 1]), "+f"(s[at + 2]), "+f"(s[at + 3]), "+f"(s[at + 4]), "+f"(s[at + 5]), "+f"(s[at + 6]), \
+      "+f"(s[at + 7])
+#define DEFINE_STEP(type)                                                                                        \
+  template <bool DepthIsOuter>                                                                                   \
+  DEVICE void multiply_step(type, f32(&s)[32], const u32(&a)[4], u32 rhs, int step) {                            \
+    asm volatile(                                                                                                \
+        "wgmma.mma_async.sync.aligned.m64n64k16.f32." #type "." #type                                            \
+        " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, " \
+        "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, {%32, %33, %34, %35}, %36, 1, 1, 1, %37;"            \
+        : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24)                                           \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor<DepthIsOuter>(rhs, step)),                  \
+          "n"(int(DepthIsOuter)));                                                                               \
+  }
+DEFINE_STEP(f16)
+DEFINE_STEP(bf16)
+#else
+#define ON_HOPPER(...)
+
+template <bool DepthIsOuter, class T>
+DEVICE void multiply_step(T type, f32 (&sums)[32], const u32 (&a)[4], u32 rhs, int step) {
+  UNROLLED for (int pair = 0; pair < 4; ++pair) multiply_16x16<DepthIsOuter>(type, sums, a, rhs, step, pair);
+}
+#endif
+
+DEVICE void publish_copies() { ON_HOPPER("fence.proxy.async.shared::cta;" :: : "memory"); }
+DEVICE void begin_products() { ON_HOPPER("wgmma.fence.sync.aligned;" :: : "memory"); }
+DEVICE void commit_products() { ON_HOPPER("wgmma.commit_group.sync.aligned;" :: : "memory"); }
+template <int Pending>
+DEVICE void await_products() {
+  ON_HOPPER("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+// Keeps the compiler from moving the use of a register into the time in which a product has it.
+DEVICE void pin(f32& x) { ON_HOPPER("" : "+f"(x)::"memory"); }
+DEVICE void pin(i32& x) { ON_HOPPER("" : "+r"(x)::"memory"); }
+DEVICE void pin(u32& x) { ON_HOPPER("" : "+r"(x)::"memory"); }
+template <class T, int N>
+DEVICE void pin(T (&all)[N]) {
+  UNROLLED for (int i = 0; i < N; ++i) pin(all[i]);
+}
+
+// Adds to 64 columns of sums. The left operand is in registers, 16 rows in each warp.
+template <bool DepthIsOuter, class T, int Steps>
+DEVICE void multiply_64x64(T type, f32 (&sums)[32], const u32 (&lhs)[Steps][4], u32 rhs) {
+  UNROLLED for (int step = 0; step < Steps; ++step)
+      multiply_step<DepthIsOuter>(type, sums, lhs[step], rhs + step / 4 * panel_bytes, step % 4);
 }
 
 struct Cluster {

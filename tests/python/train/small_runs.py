@@ -58,13 +58,18 @@ def fit_shuffled(folder, epochs, on_batch=lambda: None):
     return trainer, history
 
 
-def parallel_trainer(job=None):
+def parallel_trainer(job=None, device="cpu"):
     return ferrule.Trainer(
-        classifier(), optimizer=optim.SGD(0.1, 0.9), accumulate=2, clip_norm=1, job=job, compile_options={"threads": 1}
+        classifier(),
+        optimizer=optim.SGD(0.1, 0.9),
+        accumulate=2,
+        clip_norm=1,
+        job=job,
+        compile_options={"threads": 1, "device": device},
     )
 
 
-def run_rank(folder, fault):
+def run_rank(folder, fault, device):
     job = ferrule.Job.join(timeout_seconds=2 if fault == "stall" else 60)
 
     def share(data):
@@ -75,14 +80,14 @@ def run_rank(folder, fault):
                     "raise": lambda: 1 / 0,
                     "stall": lambda: time.sleep(60),
                 }[fault]()
-            rows = slice(0, 3) if job.rank == 0 else slice(3, None)
+            rows = slice(3 * job.rank, None if job.rank == job.size - 1 else 3)
             yield x[rows], y[rows]
 
-    trainer = parallel_trainer(job)
+    trainer = parallel_trainer(job, device)
     history = trainer.fit(lambda _: share(batches(48)), lambda _: share(batches(48, seed=1)), 2, checkpoints=folder)
     np.savez(folder / f"rank{job.rank}.npz", **trainer.params())
     (folder / f"rank{job.rank}.json").write_text(json.dumps(history))
-    normalised = stateful_trainer(job=job)
+    normalised = stateful_trainer(job=job, compile_options={"device": device})
     normalised.fit(share(batches(48)))
     np.savez(folder / f"normalised{job.rank}.npz", **normalised.params())
 
@@ -92,8 +97,9 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--epochs", type=int)
     parser.add_argument("--fault", default="")
+    parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     if arguments.epochs:
         fit_shuffled(arguments.folder, arguments.epochs, lambda: print(flush=True))
     else:
-        run_rank(arguments.folder, arguments.fault)
+        run_rank(arguments.folder, arguments.fault, arguments.device)

@@ -13,8 +13,9 @@ import safetensors.numpy
 
 import ferrule
 import small_runs
-from ferrule import ops, optim
+from ferrule import nn, ops, optim
 from small_runs import batches, classifier, fit_shuffled, stateful_trainer
+from support import normal
 
 EPOCHS = 16
 
@@ -45,6 +46,20 @@ def test_a_run_that_is_killed_or_interrupted_resumes_to_the_same_bits(tmp_path):
     np.testing.assert_equal(
         *(safetensors.numpy.load_file(tmp_path / run / "best.safetensors") for run in ("parts", "whole"))
     )
+
+
+def test_a_transformer_resumes_to_the_same_bits(device, tmp_path):
+    graph = ferrule.Graph()
+    x = ops.gather(graph.param("table", normal(11, 64)), graph.input("ids", ["batch", 1, "length"], "i64"))
+    x = ops.dropout(ops.layer_norm(nn.linear(x, "mix", 64)), 0.1)
+    graph.output("logits", nn.linear(x + ops.attention(x, x, x, causal=True), "head", 16))
+    text = np.random.default_rng(0).integers(0, 11, (4, 6, 1, 200))
+    whole, resumed = (ferrule.Trainer(graph, compile_options={"device": device, "precision": "bf16"}) for _ in range(2))
+    whole.step(text[0], text[0])
+    whole.save(tmp_path / "one.safetensors")
+    resumed.resume(tmp_path / "one.safetensors")
+    assert [resumed.step(ids, ids) for ids in text] == [whole.step(ids, ids) for ids in text]
+    np.testing.assert_equal(resumed.params(), whole.params())
 
 
 def test_ctrl_c_saves_between_micro_batches(tmp_path):

@@ -10,18 +10,20 @@ import pytest
 
 import small_runs
 from small_runs import batches, parallel_trainer
+from support import has_gpu
 
 pytestmark = pytest.mark.skipif(shutil.which("mpirun") is None, reason="no Open MPI")
 
 
-def mpirun(*arguments):
+def mpirun(*arguments, ranks=2, settings=()):
     loopback = ["--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo", "--mca", "pml", "ob1"]
     command = [
         "mpirun",
         "--allow-run-as-root",
         "--oversubscribe",
         "-n",
-        "2",
+        str(ranks),
+        *settings,
         *loopback,
         sys.executable,
         small_runs.__file__,
@@ -41,6 +43,17 @@ def test_two_ranks_match_one_process_with_the_whole_batch(tmp_path):
     assert json.loads((tmp_path / "rank1.json").read_text()) == [pytest.approx(record, rel=1e-5) for record in history]
     alone.resume(tmp_path / "last.safetensors")
     np.testing.assert_equal(alone.params(), dict(np.load(tmp_path / "rank0.npz")))
+
+
+@pytest.mark.skipif(not has_gpu(), reason="no CUDA device")
+def test_one_gpu_sums_through_nccl(tmp_path):
+    result = mpirun(tmp_path, "--device", "cuda", ranks=1, settings=["-x", "NCCL_DEBUG=INFO"])
+    assert result.returncode == 0, result.stderr
+    assert "NCCL INFO" in result.stdout
+    alone = parallel_trainer()
+    alone.fit(batches(48), batches(48, seed=1), 2)
+    for name, array in alone.params().items():
+        np.testing.assert_allclose(np.load(tmp_path / "rank0.npz")[name], array, atol=1e-5)
 
 
 @pytest.mark.parametrize(
