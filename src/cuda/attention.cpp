@@ -17,7 +17,7 @@ constexpr int block_threads = 128;
 constexpr int block_rows = 64;
 constexpr int panel_bytes = 64 * stage_row_bytes;
 // For addresses and logits. With more, fewer blocks share a core, and with fewer they spill.
-constexpr int spare_registers = 40;
+constexpr int spare_registers = 56;
 
 constexpr std::array stream_names{"q", "k", "v", "q2", "k2"};
 
@@ -120,11 +120,11 @@ Schedule schedule_blocks(const Kernel& kernel) {
 
   const auto panels = [&](int axis) { return (width_of(kernel, axis) + 63) / 64; };
   const int value_panels = kernel.weighing == ir::Weighing::statistics ? 0 : panels(2);
-  // For the queries, the scores and the result.
-  const int registers = 16 * (panels(4) + panels(5)) + 32 * (kernel.axes() - 4 + value_panels) + spare_registers;
+  // For the scores and the result.
+  const int registers = 32 * (kernel.axes() - 4 + value_panels) + spare_registers;
   close_problem(code, kernel, block_threads, std::max(65536 / block_threads / registers, 1), "attention(problem);");
   return {code.text(), kernel.extents[0] * sym::ceil_div(kernel.extents[1], block_rows), block_threads,
-          2 * (panels(4) + panels(5) + (values_are_keys(kernel) ? 0 : value_panels)) * panel_bytes};
+          (3 * (panels(4) + panels(5)) + (values_are_keys(kernel) ? 0 : 2 * value_panels)) * panel_bytes};
 }
 
 }  // namespace

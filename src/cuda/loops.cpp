@@ -251,10 +251,11 @@ class LoopSchedule {
       return static_cast<Int>(std::bit_ceil(static_cast<std::uint64_t>(count)));
     };
     const Int threads = !groups    ? block_threads / 2
-                        : !is_held ? most_threads
+                        : !is_held ? (getenv("X_T") ? atoi(getenv("X_T")) : most_threads)
                                    : std::max(threads_for((*groups + max_held_groups - 1) / max_held_groups),
                                               std::min<Int>(threads_for(*groups), lanes_are_inner ? 32 : 8));
-    const Int rows_per_block = std::max(64 / threads / abreast, Int{1}) * abreast;
+    const Int rows_per_block =
+        threads * abreast > 32 ? abreast : (threads < 32 ? block_threads : block_threads / 2) / threads;
     const Expr rows = sym::product(outer_);
 
     // Spare threads repeat the last row, since they must take part in the shuffles.

@@ -51,7 +51,10 @@ BodyPrinter::Index BodyPrinter::atom(const sym::Atom& atom) {
                             is_mod ? '%' : '/', next.text),
                 is_narrow};
     } else {
-      result = {fmt::format("{}({}, {})", is_mod ? "modulo" : "quotient", result.text, next.text), false};
+      const bool is_narrow = result.is_narrow && sym::known_nonnegative(atom.operands.front());
+      result = {fmt::format("{}{}({}, {})", is_narrow ? "narrow_" : "", is_mod ? "modulo" : "quotient", result.text,
+                            next.text),
+                is_narrow};
     }
   }
   if (!result.is_narrow && fits_int(Expr::of(&atom))) return {fmt::format("int({})", result.text), true};

@@ -16,6 +16,7 @@ using lir::Kernel;
 constexpr Int few_rows = 1024;
 // The largest tile has a core to itself, so nothing hides its start and its end. Only a long depth pays for them.
 constexpr Int long_depth = 2048;
+constexpr std::size_t long_epilogue = 32;
 
 DType element_of(const Kernel& kernel) { return kernel.buffers[kernel.streams[0].buffer]; }
 Expr depth_of(const Kernel& kernel) { return sym::product(std::span(kernel.extents).subspan(3)); }
@@ -96,6 +97,7 @@ Schedule schedule_tiles(const Kernel& kernel, const Target& target, const Tiling
   code.line("static constexpr bool is_batched = {}, has_constant_rhs = {};", kernel.extents[0] != 1,
             kernel.constant_bytes[kernel.streams[1].buffer] > 0);
   code.line("static constexpr bool has_blocks = {};", kernel.blocks.has_value());
+  code.line("static constexpr bool has_long_epilogue = {};", kernel.body.size() > long_epilogue);
   if (kernel.blocks) print_format(code, *kernel.blocks);
   print_operands(code, kernel);
   print_epilogue(code, kernel, lanes);

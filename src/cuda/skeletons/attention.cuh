@@ -1,6 +1,6 @@
 // Attention that never stores its scores, and the products of the same form that make its gradient.
 //
-// A block has 64 queries in its registers, and walks the keys 64 at a time while the next ones are
+// A block has 64 queries, and walks the keys 64 at a time while the next ones are
 // copied. Each query keeps its largest logit and its sum of weights so far, and rescales its result whenever the
 // largest grows. The scores come out of the first product in the very layout that the second one takes. Keys that a
 // mask hides from all of a block's queries are never read.
@@ -24,7 +24,6 @@ struct Rows {
   static constexpr int steps = (Width + 15) / 16;
   static constexpr int panels = (Width + 63) / 64;
   static constexpr int bytes = panels * panel_bytes;
-  using Registers = u32[steps > 0 ? steps : 1][4];
 
   template <class RowAt>
   static DEVICE void copy(u32 to, int first, int count, RowAt row_at) {
@@ -40,11 +39,9 @@ struct Rows {
   }
 
   template <class T>
-  static DEVICE void load(Registers& to, const T* upper, const T* lower) {
-    UNROLLED for (int i = 0; i < steps * 4; ++i) {
-      const T* pair = (i % 2 == 0 ? upper : lower) + i / 2 * 8 + threadIdx.x % 4 * 2;
-      to[i / 4][i % 4] = i / 2 * 8 < Width ? *reinterpret_cast<const u32*>(pair) : 0;
-    }
+  static DEVICE void multiply(T type, f32 (&scores)[32], u32 queries, u32 keys) {
+    UNROLLED for (int step = 0; step < steps; ++step)
+        multiply_step(type, scores, queries + step / 4 * panel_bytes, keys + step / 4 * panel_bytes, step % 4);
   }
 };
 
@@ -105,7 +102,10 @@ DEVICE void attention(const P& p) {
   constexpr u32 band = 32;
   const typename P::Element type{};
   extern __shared__ __align__(1024) u8 shared[];
-  const auto stage_of = [&](int first_key) { return shared_address(shared) + first_key / key_block % 2 * stage_bytes; };
+  const u32 queries = shared_address(shared);
+  const auto stage_of = [&](int first_key) {
+    return queries + Keys::bytes + Second::bytes + u32(first_key) / key_block % 2 * stage_bytes;
+  };
 
   const u32 blocks = (p.queries() + block_rows - 1) / block_rows;
   const u32 band_start = blockIdx.x / (band * blocks) * band;
@@ -137,11 +137,12 @@ DEVICE void attention(const P& p) {
   int first = 0;
   while (first < p.keys() && !is_seen(first)) first += key_block;
   bool has_more = first < p.keys();
-  if (has_more) copy_keys(first);
-  typename Keys::Registers queries;
-  typename Second::Registers second_queries;
-  Keys::load(queries, p.q(head, mine[0]), p.q(head, mine[1]));
-  if constexpr (P::second_width > 0) Second::load(second_queries, p.q2(head, mine[0]), p.q2(head, mine[1]));
+  if (has_more) {
+    Keys::copy(queries, first_query, p.queries(), [&](int query) { return p.q(head, query); });
+    if constexpr (P::second_width > 0)
+      Second::copy(queries + Keys::bytes, first_query, p.queries(), [&](int query) { return p.q2(head, query); });
+    copy_keys(first);
+  }
 
   RunningSoftmax softmax;
   f32 result[Values::panels][32] = {};
@@ -153,9 +154,8 @@ DEVICE void attention(const P& p) {
     pin(scores);
     if constexpr (P::second_width > 0) pin(second_scores);
     begin_products();
-    multiply_64x64<false>(type, scores, queries, stage_of(first));
-    if constexpr (P::second_width > 0)
-      multiply_64x64<false>(type, second_scores, second_queries, stage_of(first) + Keys::bytes);
+    Keys::multiply(type, scores, queries, stage_of(first));
+    Second::multiply(type, second_scores, queries + Keys::bytes, stage_of(first) + Keys::bytes);
     commit_products();
     has_more = is_seen(first + key_block);
     if (has_more) copy_keys(first + key_block);
@@ -182,8 +182,8 @@ DEVICE void attention(const P& p) {
       pin(weights);
       pin(result);
       begin_products();
-      UNROLLED for (int panel = 0; panel < Values::panels; ++panel)
-          multiply_64x64<true>(type, result[panel], weights, stage_of(first) + values_at + panel * panel_bytes);
+      UNROLLED for (int i = 0; i < 4 * Values::panels; ++i)
+          multiply_step(type, result[i / 4], weights[i % 4], stage_of(first) + values_at + i / 4 * panel_bytes, i % 4);
       commit_products();
       await_products<0>();
       pin(result);

@@ -64,7 +64,7 @@ struct TensorCores {
         load_matrices_transposed(a, lhs + warp / 4 * panel_bytes +
                                         swizzled(step * 16 + lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2));
       } else {
-        load_matrices(a, lhs + swizzled(warp * 16 + lane % 16, 2 * step + lane / 16));
+        load_rows(a, lhs, step);
       }
       UNROLLED for (int pair = 0; pair < P::tile_columns / 16; ++pair)
           multiply_16x16<P::depth_is_outer>(typename P::Element(), sums, a, rhs, step, pair);
@@ -126,8 +126,8 @@ DEVICE void finish_tile(const P& p, const Cluster& cluster, const typename P::Su
                         int first_row, int first_column) {
   constexpr int groups = P::tile_columns / P::lanes;
   constexpr int threads = P::tile_rows * 2;
-  // Every load of a round is in flight before its first store.
-  constexpr int round = 4;
+  // Every load of a round is in flight before its first store. A long epilogue has registers for fewer.
+  constexpr int round = P::has_long_epilogue ? 2 : 4;
   const int share = P::tile_rows / cluster.size * groups;
   const int end = min(share * (cluster.rank + 1), (p.rows() - first_row) * groups);
   const int last_group = (p.columns() - first_column) / P::lanes - 1;

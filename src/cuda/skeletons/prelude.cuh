@@ -120,6 +120,8 @@ DEVICE i64 quotient(i64 a, i64 d) {
   return d <= 0 ? 0 : (a | d) >> 32 == 0 ? i64(u32(a) / u32(d)) : a / d - (a % d < 0);
 }
 DEVICE i64 modulo(i64 a, i64 d) { return d <= 0 ? 0 : a - quotient(a, d) * d; }
+DEVICE int narrow_quotient(u32 a, i64 d) { return d <= 0 || d >> 32 != 0 ? 0 : a / u32(d); }
+DEVICE int narrow_modulo(u32 a, i64 d) { return d <= 0 ? 0 : a - narrow_quotient(a, d) * u32(d); }
 DEVICE i64 first_not_one(i64 a, i64 b) { return a == 1 ? b : a; }
 
 // The scalar ops that C++ spells otherwise, or leaves undefined.

@@ -74,6 +74,11 @@ DEVICE void multiply_16x8(u8, f32* sums, const u32 (&a)[4], u32 b0, u32 b1) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// 16 terms of a warp's 16 rows.
+DEVICE void load_rows(u32 (&to)[4], u32 tile, int step) {
+  load_matrices(to, tile + swizzled(threadIdx.x / 32 * 16 + threadIdx.x % 16, 2 * step + threadIdx.x % 32 / 16));
+}
+
 // 16 more columns of a warp's sums, from a right operand whose rows are its columns, or else its depth.
 template <bool DepthIsOuter, class T, class Sum>
 DEVICE void multiply_16x16(T type, Sum* sums, const u32 (&a)[4], u32 rhs, int step, int pair) {
@@ -88,6 +93,10 @@ DEVICE void multiply_16x16(T type, Sum* sums, const u32 (&a)[4], u32 rhs, int st
   multiply_16x8(type, sums + 8 * pair + 4, a, b[2], b[3]);
 }
 
+// `multiply_step` adds 16 terms to 64 x 64 sums, 16 rows in each warp. It takes two tiles whose rows run along the
+// depth, or else registers, and a tile whose depth is outermost. Those registers must be new at every use: ptxas 13.0
+// overwrites them even where the next turn of a loop needs them.
+//
 // On Hopper, four warps multiply together, straight from shared memory, and go on while the product is computed.
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 #define ON_HOPPER(...) asm volatile(__VA_ARGS__)
@@ -102,25 +111,36 @@ DEVICE u64 descriptor(u32 tile, int step) {
 #define EIGHT_SUMS(at)                                                                                               \
   "+f"(s[at]), "+f"(s[at + 1]), "+f"(s[at + 2]), "+f"(s[at + 3]), "+f"(s[at + 4]), "+f"(s[at + 5]), "+f"(s[at + 6]), \
       "+f"(s[at + 7])
-#define DEFINE_STEP(type)                                                                                        \
-  template <bool DepthIsOuter>                                                                                   \
-  DEVICE void multiply_step(type, f32(&s)[32], const u32(&a)[4], u32 rhs, int step) {                            \
-    asm volatile(                                                                                                \
-        "wgmma.mma_async.sync.aligned.m64n64k16.f32." #type "." #type                                            \
-        " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, " \
-        "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, {%32, %33, %34, %35}, %36, 1, 1, 1, %37;"            \
-        : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24)                                           \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor<DepthIsOuter>(rhs, step)),                  \
-          "n"(int(DepthIsOuter)));                                                                               \
+#define MULTIPLY_64x64(type, operands, ...)                                                                    \
+  asm volatile(                                                                                                \
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32." #type "." #type                                            \
+      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, " \
+      "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, " operands                                           \
+      : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24)                                           \
+      : __VA_ARGS__)
+#define DEFINE_STEPS(type)                                                                                     \
+  DEVICE void multiply_step(type, f32(&s)[32], u32 lhs, u32 rhs, int step) {                                   \
+    MULTIPLY_64x64(type, "%32, %33, 1, 1, 1, 0, 0;", "l"(descriptor<false>(lhs, step)),                        \
+                   "l"(descriptor<false>(rhs, step)));                                                         \
+  }                                                                                                            \
+  DEVICE void multiply_step(type, f32(&s)[32], const u32(&a)[4], u32 rhs, int step) {                          \
+    MULTIPLY_64x64(type, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), \
+                   "l"(descriptor<true>(rhs, step)));                                                          \
   }
-DEFINE_STEP(f16)
-DEFINE_STEP(bf16)
+DEFINE_STEPS(f16)
+DEFINE_STEPS(bf16)
 #else
 #define ON_HOPPER(...)
 
-template <bool DepthIsOuter, class T>
+template <class T>
+DEVICE void multiply_step(T type, f32 (&sums)[32], u32 lhs, u32 rhs, int step) {
+  u32 a[4];
+  load_rows(a, lhs, step);
+  UNROLLED for (int pair = 0; pair < 4; ++pair) multiply_16x16<false>(type, sums, a, rhs, step, pair);
+}
+template <class T>
 DEVICE void multiply_step(T type, f32 (&sums)[32], const u32 (&a)[4], u32 rhs, int step) {
-  UNROLLED for (int pair = 0; pair < 4; ++pair) multiply_16x16<DepthIsOuter>(type, sums, a, rhs, step, pair);
+  UNROLLED for (int pair = 0; pair < 4; ++pair) multiply_16x16<true>(type, sums, a, rhs, step, pair);
 }
 #endif
 
@@ -139,13 +159,6 @@ DEVICE void pin(u32& x) { ON_HOPPER("" : "+r"(x)::"memory"); }
 template <class T, int N>
 DEVICE void pin(T (&all)[N]) {
   UNROLLED for (int i = 0; i < N; ++i) pin(all[i]);
-}
-
-// Adds to 64 columns of sums. The left operand is in registers, 16 rows in each warp.
-template <bool DepthIsOuter, class T, int Steps>
-DEVICE void multiply_64x64(T type, f32 (&sums)[32], const u32 (&lhs)[Steps][4], u32 rhs) {
-  UNROLLED for (int step = 0; step < Steps; ++step)
-      multiply_step<DepthIsOuter>(type, sums, lhs[step], rhs + step / 4 * panel_bytes, step % 4);
 }
 
 struct Cluster {

@@ -37,7 +37,8 @@ def test_first_nan(device):
 def test_first_difference(device):
     """The reference sums in f64, so it keeps the small terms that f32 loses between the large ones."""
     model = parse("g (float[n] x) => (y) { a = Neg(x) b = ReduceSum(a) y = Abs(b) }")
-    result = ferrule.verify(model, {"x": floats([1e9] * 256 + [1] * 256 + [-1e9] * 256)}, device=device)
+    terms = np.random.default_rng(0).permutation([1e9, 1, -1e9] * 256)
+    result = ferrule.verify(model, {"x": floats(terms)}, device=device)
     assert (result.verdict, result.node) == ("differs", "ReduceSum:b")
     assert result.error > result.tolerance
 
