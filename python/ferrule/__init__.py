@@ -36,6 +36,8 @@ from ferrule._reflection import manifest_difference, probe_specialization, refle
 from ferrule._trainer import Trainer
 from ferrule._transforms import grad, jvp, vmap
 
+__version__ = "0.1.0"
+
 __all__ = [
     "ArtifactError",
     "Binding",

@@ -135,7 +135,7 @@ def test_cache(mlp_file, cache_dir):
 
 def test_the_package_starts_the_program():
     started = subprocess.run([sys.executable, "-m", "ferrule", "--version"], capture_output=True, text=True, check=True)
-    assert started.stdout == cli("--version").stdout
+    assert started.stdout == cli("--version").stdout == f"ferrule {ferrule.__version__}\n"
 
 
 @pytest.mark.parametrize(
