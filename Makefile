@@ -97,8 +97,7 @@ format: lint-packages $(VENV)/lint.installed
 
 configure: packages $(VENV)/build.installed $(if $(shell command -v micromamba),$(ORT_HEADERS))
 	cmake -S . -B $(BUILD) -G Ninja --toolchain cmake/clang.cmake --log-level WARNING \
-		-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DPython_EXECUTABLE=$(abspath $(PYTHON)) \
-		-DCMAKE_INCLUDE_PATH=$(abspath $(ORT_HEADERS)) $(CMAKE_FLAGS)
+		-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DPython_EXECUTABLE=$(abspath $(PYTHON)) $(CMAKE_FLAGS)
 
 packages:
 	$(call install_packages,$(BUILD_PACKAGES))
@@ -123,6 +122,6 @@ $(VENV)/%.installed: pyproject.toml $(VENV)/pip.ready
 	$(PYTHON) -m pip install --quiet --group $*
 	@touch $@
 
-# For the ONNX Runtime plugin. The Python wheel has none.
+# ort/CMakeLists.txt looks here, under pip too. ONNX Runtime's own wheel has no headers.
 $(ORT_HEADERS): | $(VENV)/pip.ready
 	micromamba create --quiet --yes --no-deps --prefix $(abspath $(@D)) --channel conda-forge 'onnxruntime-cpp=1.24'

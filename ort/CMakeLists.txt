@@ -1,7 +1,9 @@
 # The execution provider needs only ONNX Runtime's headers: the process that loads it supplies the functions.
-find_path(ONNXRUNTIME_INCLUDE_DIR onnxruntime_ep_c_api.h PATH_SUFFIXES onnxruntime onnxruntime/core/session)
+find_path(ONNXRUNTIME_INCLUDE_DIR onnxruntime_ep_c_api.h PATH_SUFFIXES onnxruntime onnxruntime/core/session
+          HINTS ${PROJECT_SOURCE_DIR}/.venv/onnxruntime/include)
 if(NOT ONNXRUNTIME_INCLUDE_DIR)
-  message(WARNING "The ONNX Runtime plugin is left out, since the headers of ONNX Runtime 1.23 or newer were not found")
+  message(WARNING "The ONNX Runtime plugin is left out, since the headers of ONNX Runtime 1.24 or newer were not found. "
+                  "Set ONNXRUNTIME_INCLUDE_DIR to the folder that holds onnxruntime_ep_c_api.h")
   return()
 endif()
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from ferrule._errors import Error
 
+__all__ = ["PROVIDER_NAME", "library_path"]
+
 PROVIDER_NAME = "FerruleExecutionProvider"
 
 
@@ -14,6 +16,9 @@ def library_path() -> str:
     path = Path(__file__).parent / "lib" / "libferrule_ort.so"
     if not path.exists():
         raise Error(
-            "this build of Ferrule has no ONNX Runtime plugin. Build it again with ONNX Runtime's headers installed"
+            "this Ferrule was built without ONNX Runtime's C headers, so it has no plugin. They are in conda-forge's "
+            "onnxruntime-cpp and in ONNX Runtime's release archives, from 1.24 on. Build it again with their folder:\n"
+            "  pip install . --force-reinstall --no-deps -C cmake.define.ONNXRUNTIME_INCLUDE_DIR=FOLDER\n"
+            "FOLDER holds onnxruntime_ep_c_api.h"
         )
     return str(path.resolve())

@@ -118,6 +118,11 @@ def test_index_out_of_range(index, device):
     assert_close(model.run(feeds), reference(embedding(), feeds))
 
 
+def test_a_build_without_the_plugin_says_how_to_get_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(ferrule.ort, "__file__", str(tmp_path / "ort.py"))
+    assert_mentions(message(ferrule.Error, ferrule.ort.library_path), "pip install", "ONNXRUNTIME_INCLUDE_DIR")
+
+
 @pytest.mark.skipif(has_gpu(), reason="there is a CUDA device")
 def test_cuda_without_a_gpu():
     assert_mentions(message(ferrule.DeviceError, ferrule.compile, mlp(), device="cuda"), "CUDA")
