@@ -38,7 +38,7 @@ class Origin:
         settings = {name: getattr(self.options, name) for name in _OF_THE_MACHINE}
         if self.files:
             return _restore, ([file[:] for file in self.files.values()], list(self.files), settings, self.params)
-        names = ["model.bc" if self.options.output_mode == "LLVM_IR" else "model.so", self.options.constants_file]
+        names = ["model.bc" if self.options.output_mode == "llvm_ir" else "model.so", self.options.constants_file]
         with tempfile.TemporaryDirectory() as folder:
             model.save(Path(folder, names[0]))
             return _restore, ([Path(folder, name).read_bytes() for name in names], names, settings, {})

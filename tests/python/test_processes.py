@@ -33,6 +33,11 @@ def test_a_model_pickles_without_compiling_again(device):
     assert_close(pickle.loads(pickle.dumps(copy)).run(X), model.run(X), 0)
 
 
+def test_a_model_pickles_in_the_format_that_it_saves_in():
+    model = ferrule.compile(mlp(), output_mode="LLVM_IR", constants_file="inner/weights.bin")
+    assert_close(pickle.loads(pickle.dumps(model)).run(X), model.run(X), 0)
+
+
 def test_a_model_whose_structure_depends_on_inputs_pickles():
     inputs = [tensor("x", [3, 8]), tensor("axes", [1], np.int64)]
     model = ferrule.compile(
