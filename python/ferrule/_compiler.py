@@ -14,7 +14,7 @@ from ferrule import _native, _nvrtc
 from ferrule._errors import ModelError, OptionError
 from ferrule._model import Model, as_dict
 from ferrule._native import Graph
-from ferrule._options import CompileOptions, resolve
+from ferrule._options import OF_THE_MACHINE, CompileOptions, resolve
 from ferrule._pickling import Origin, mapped
 from ferrule._records import CacheStats, Verification
 
@@ -89,11 +89,16 @@ def load(
 ) -> Model:
     """Opens an artifact of either format. Its constants file is beside it, or in `constants_dir`.
 
-    The options that count are those of the machine, such as `threads`, and `device` for which GPU.
+    The options that count are those of the machine, such as `threads`, and `device` for which GPU. A keyword that
+    contradicts what the artifact was compiled with is refused.
     """
     resolved = resolve(options, fields)
     model = _native.load(os.fspath(path), resolved._native, os.fspath(constants_dir))
-    constants = json.loads(model.metadata())["constants_file"]
+    metadata = json.loads(model.metadata())
+    for name, compiled_in in metadata["options"].items():
+        if name in fields and name not in (*OF_THE_MACHINE, "opt_level") and getattr(resolved, name) != compiled_in:
+            raise OptionError(f"option '{name}' cannot be changed: {path} was compiled with {compiled_in!r}")
+    constants = metadata["constants_file"]
     files = {Path(path).name: Path(path), constants: Path(constants_dir or Path(path).parent, constants)}
     origin = Origin(resolved, files={name: mapped(file) for name, file in files.items()})
     return Model(model, json.loads(model.report())["donated_inputs"], origin)

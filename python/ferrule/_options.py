@@ -13,6 +13,9 @@ import numpy as np
 from ferrule import _native
 from ferrule._errors import InputError, OptionError
 
+# The options that say how an artifact runs, whatever it was compiled with.
+OF_THE_MACHINE = ("device", "threads", "disable_device_graph", "effort", "autotune_level", "exhaustive_tiling_search")
+
 
 def _to_json_value(value: object) -> object:
     if isinstance(value, os.PathLike):

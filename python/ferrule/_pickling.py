@@ -9,13 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ferrule._options import CompileOptions
+from ferrule._options import OF_THE_MACHINE, CompileOptions
 
 if TYPE_CHECKING:
     from ferrule._model import Model
-
-# The options that count when an artifact is loaded.
-_OF_THE_MACHINE = ("device", "threads", "disable_device_graph", "effort", "autotune_level", "exhaustive_tiling_search")
 
 
 @dataclass
@@ -35,7 +32,7 @@ class Origin:
 
         if self.source is not None:
             return compile, (self.source, self.options)
-        settings = {name: getattr(self.options, name) for name in _OF_THE_MACHINE}
+        settings = {name: getattr(self.options, name) for name in OF_THE_MACHINE}
         if self.files:
             return _restore, ([file[:] for file in self.files.values()], list(self.files), settings, self.params)
         names = ["model.bc" if self.options.output_mode == "llvm_ir" else "model.so", self.options.constants_file]

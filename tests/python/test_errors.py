@@ -118,6 +118,13 @@ def test_index_out_of_range(index, device):
     assert_close(model.run(feeds), reference(embedding(), feeds))
 
 
+def test_an_artifact_keeps_the_options_that_it_was_compiled_with(tmp_path):
+    ferrule.compile(mlp(), precision="f16").save(path := tmp_path / "model.so")
+    ferrule.load(path, precision="F16", threads=1)
+    assert_mentions(message(ferrule.OptionError, ferrule.load, path, precision="f32"), "'precision'", "f16")
+    assert_mentions(message(ferrule.OptionError, ferrule.load, path, dim_binding={"batch": 2}), "'dim_binding'")
+
+
 def test_a_build_without_the_plugin_says_how_to_get_it(tmp_path, monkeypatch):
     monkeypatch.setattr(ferrule.ort, "__file__", str(tmp_path / "ort.py"))
     assert_mentions(message(ferrule.Error, ferrule.ort.library_path), "pip install", "ONNXRUNTIME_INCLUDE_DIR")
