@@ -24,7 +24,10 @@ def as_dict(feeds: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def as_names(names: str | Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
+    listed: list[Any] = [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
+    if not all(isinstance(name, str) for name in listed):
+        raise TypeError(f"expected a name or several, not {names!r}")
+    return listed
 
 
 class Session:

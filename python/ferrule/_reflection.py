@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Literal, overload
 
 from ferrule import _native
 from ferrule._compiler import Source, _native_source, _prepare
 from ferrule._errors import OptionError
+from ferrule._model import as_names
 from ferrule._options import CompileOptions
 from ferrule._records import (
     BlockChoice,
@@ -76,6 +77,8 @@ def reflect_component(
     return dataclasses.replace(from_json(Component, text), name=name)
 
 
-def run_passes(source: Source, passes: Sequence[str], options: CompileOptions | None = None, **fields: object) -> str:
+def run_passes(
+    source: Source, passes: str | Iterable[str], options: CompileOptions | None = None, **fields: object
+) -> str:
     """The graph as text after just these passes, in this order."""
-    return _native.run_passes(_native_source(source), passes, _prepare(options, fields))
+    return _native.run_passes(_native_source(source), as_names(passes), _prepare(options, fields))

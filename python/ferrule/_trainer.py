@@ -5,10 +5,12 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
+from types import UnionType
 from typing import Any, Literal
 
 from numpy.typing import NDArray
@@ -44,10 +46,28 @@ def _checked(name: str, measure: Measure) -> Measure:
     return build
 
 
+def _check_kind(kind: type | UnionType, description: str, **values: object) -> None:
+    for name, value in values.items():
+        if not isinstance(value, kind):
+            raise OptionError(f"`{name}` must be {description}, not {reprlib.repr(value)}")
+
+
 def _check_counts(least: int, **counts: object) -> None:
     for name, count in counts.items():
-        if count is not None and (not isinstance(count, Integral) or int(count) < least):
+        if not isinstance(count, Integral) or int(count) < least:
             raise OptionError(f"`{name}` must be a whole number of at least {least}, not {count!r}")
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _check_data(**values: object) -> None:
+    for name, data in values.items():
+        if isinstance(data, Mapping | str) or not (isinstance(data, Iterable) or callable(data)):
+            raise InputError(
+                f"`{name}` must be an iterable of batches, or a function of the epoch, not {type(data).__name__}"
+            )
 
 
 class Trainer:
@@ -76,8 +96,11 @@ class Trainer:
         options = (
             _prepare(None, compile_options) if isinstance(compile_options, Mapping) else _prepare(compile_options, {})
         )
-        if not isinstance(optimizer, Optimizer | None):
-            raise OptionError(f"the optimizer must come from ferrule.optim, and is {type(optimizer).__name__}")
+        _check_kind(Optimizer | None, "an optimizer from ferrule.optim", optimizer=optimizer)
+        _check_kind(str, "the name of an output", output=output)
+        _check_kind(Mapping | None, "a mapping from names to functions", metrics=metrics)
+        _check_kind(Real | None, "a number", clip_norm=clip_norm)
+        _check_kind(Job | None, "the result of ferrule.Job.join()", job=job)
         _check_counts(1, accumulate=accumulate)
         self._trainer = _native.Trainer(
             _native_source(source),
@@ -128,6 +151,7 @@ class Trainer:
 
     def evaluate(self, data: Data, *, prefetch: int = 2) -> dict[str, float]:
         """The loss and each metric, as means over all of the data."""
+        _check_data(data=data)
         _check_counts(0, prefetch=prefetch)
         try:
             with closing(Prefetcher(_batches.batches_of(data, 0), prefetch)) as batches:
@@ -169,12 +193,14 @@ class Trainer:
         best.safetensors whenever the metric `monitor` improves. If it holds a last one, the run goes on from there.
         The run stops once `patience` validations in a row have not improved by `min_delta`.
         """
-        _check_counts(0, epochs=epochs, max_steps=max_steps, prefetch=prefetch)
-        _check_counts(1, save_every=save_every, validate_every=validate_every, patience=patience)
+        _check_data(train=train, **_given(validation=validation))
+        _check_counts(0, epochs=epochs, prefetch=prefetch, **_given(max_steps=max_steps))
+        _check_counts(1, **_given(save_every=save_every, validate_every=validate_every, patience=patience))
+        _check_kind(Real, "a number", min_delta=min_delta)
         if mode not in (None, "min", "max"):
             raise OptionError(f"`mode` must be 'min' or 'max', not {mode!r}")
-        if validation is None and (patience or validate_every):
-            raise OptionError("`patience` and `validate_every` need validation data")
+        if validation is None and (patience or validate_every or monitor != "loss" or mode or min_delta):
+            raise OptionError("`validate_every`, `monitor`, `mode`, `patience` and `min_delta` need validation data")
         if checkpoints is None and save_every:
             raise OptionError("`save_every` needs a folder in `checkpoints`")
         folder = None if checkpoints is None else Path(checkpoints)
@@ -217,6 +243,8 @@ class Trainer:
 
     def export(self, path: PathLike, *, constants_dir: PathLike = "") -> None:
         """Writes the model for inference, as `.onnx`, or with the same options as a `.so` or `.bc` artifact."""
+        if constants_dir and Path(path).suffix.lower() == ".onnx":
+            raise OptionError("`constants_dir` is for an artifact, and an ONNX file holds its own weights")
         self._trainer.export(os.fspath(path), os.fspath(constants_dir))
 
     def _save(self, path: Path, progress: Progress) -> None:

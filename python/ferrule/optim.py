@@ -6,9 +6,10 @@ as `{"params": ["*.bias"], "weight_decay": 0}`: a param takes the values of the 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, SupportsFloat
 
 from ferrule import _native
 from ferrule._errors import OptionError
@@ -16,9 +17,16 @@ from ferrule._model import as_names
 
 __all__ = ["SGD", "Adam", "AdamW", "Optimizer", "RAdam", "cosine_schedule", "linear_schedule", "step_schedule"]
 
-Schedule = Callable[[int], float]
-_Scheduled = float | Schedule
+_Schedule = Callable[[int], float]
+_Scheduled = float | _Schedule
 _Groups = Iterable[Mapping[str, Any]]
+
+
+def _scheduled(name: str, schedule: Callable[[int], Any], step: int) -> float:
+    value = schedule(step)
+    if not isinstance(value, SupportsFloat):
+        raise OptionError(f"the schedule for {name} gives {value!r} at step {step}, which is not a number")
+    return float(value)
 
 
 def _numbers(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -29,7 +37,9 @@ def _numbers(settings: Mapping[str, Any]) -> dict[str, Any]:
             raise OptionError(f"betas must be a pair, not {betas!r}")
         numbers["beta1"], numbers["beta2"] = betas
     for name, value in numbers.items():
-        if not callable(value) and not isinstance(value, Real):
+        if callable(value):
+            numbers[name] = value if isinstance(value, _native.Schedule) else functools.partial(_scheduled, name, value)
+        elif not isinstance(value, Real):
             raise OptionError(f"{name} must be a number or a function of the step, not {value!r}")
     return numbers
 
@@ -116,16 +126,16 @@ class RAdam(Optimizer):
         super().__init__("radam", settings, groups, maximize=maximize, decoupled_weight_decay=decoupled_weight_decay)
 
 
-def cosine_schedule(peak: float, total: int, warmup: int = 0, last: float = 0) -> Schedule:
+def cosine_schedule(peak: float, total: int, warmup: int = 0, last: float = 0) -> _Schedule:
     """Rises to `peak` over `warmup` steps, falls to `last` at step `total` along half a cosine, and stays there."""
     return _native.cosine_schedule(peak, total, warmup, last)
 
 
-def linear_schedule(peak: float, total: int, warmup: int = 0, last: float = 0) -> Schedule:
+def linear_schedule(peak: float, total: int, warmup: int = 0, last: float = 0) -> _Schedule:
     """Rises to `peak` over `warmup` steps, falls to `last` at step `total` along a line, and stays there."""
     return _native.linear_schedule(peak, total, warmup, last)
 
 
-def step_schedule(first: float, interval: int, factor: float = 0.1) -> Schedule:
+def step_schedule(first: float, interval: int, factor: float = 0.1) -> _Schedule:
     """Multiplies by `factor` after each `interval` steps."""
     return _native.step_schedule(first, interval, factor)

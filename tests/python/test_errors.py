@@ -118,6 +118,28 @@ def test_index_out_of_range(index, device):
     assert_close(model.run(feeds), reference(embedding(), feeds))
 
 
+@pytest.mark.parametrize(
+    "wrong",
+    [{"accumulate": None}, {"clip_norm": "1"}, {"output": 0}, {"metrics": ["accuracy"]}, {"job": True}],
+    ids=str,
+)
+def test_wrong_arguments_of_a_trainer(wrong):
+    assert_mentions(message(ferrule.OptionError, ferrule.Trainer, mlp(), **wrong), *wrong)
+
+
+def test_wrong_calls_of_a_trainer(tmp_path):
+    trainer = ferrule.Trainer(mlp(), optimizer=ferrule.optim.SGD(lambda step: None))
+    batch = {"x": normal(2, 8), "labels": np.array([0, 1])}
+    for wrong in ({"epochs": None}, {"min_delta": "0"}, {"monitor": "accuracy"}):
+        assert_mentions(message(ferrule.OptionError, trainer.fit, [batch], **wrong), *wrong)
+    assert_mentions(message(ferrule.InputError, trainer.fit, [batch], 3), "validation", "int")
+    assert_mentions(message(ferrule.InputError, trainer.evaluate, batch), "batches", "dict")
+    assert_mentions(message(ferrule.OptionError, trainer.fit, [batch]), "schedule for lr", "None")
+    assert_mentions(message(ferrule.OptionError, trainer.export, tmp_path / "a.onnx", constants_dir=tmp_path), "ONNX")
+    with pytest.raises(TypeError, match="a name or several"):
+        ferrule.Trainer(mlp(), frozen=[1])
+
+
 def test_an_artifact_keeps_the_options_that_it_was_compiled_with(tmp_path):
     ferrule.compile(mlp(), precision="f16").save(path := tmp_path / "model.so")
     ferrule.load(path, precision="F16", threads=1)
