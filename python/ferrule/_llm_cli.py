@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import operator
 import random
 import statistics
 import sys
@@ -11,6 +12,8 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+
+from tqdm import tqdm
 
 from ferrule import _native, llm
 from ferrule._errors import Error, InputError, OptionError
@@ -66,29 +69,25 @@ def _options(arguments: argparse.Namespace) -> CompileOptions:
     options = CompileOptions.from_env()
     if arguments.options:
         try:
-            options._native = options._native.with_json(arguments.options.read_text("utf-8-sig"))
+            content = arguments.options.read_text("utf-8-sig")
+            options._apply(lambda native: native.with_json(content))
         except (OSError, UnicodeError, OptionError) as error:
             raise OptionError(f"{arguments.options}: {error}") from None
     for name, text in vars(arguments).items():
         if name.startswith("option "):
-            options._native = options._native.with_text(name.removeprefix("option "), text)
+            options._apply(operator.methodcaller("with_text", name.removeprefix("option "), text))
     return options
 
 
 def _load(arguments: argparse.Namespace) -> llm.LanguageModel:
-    with llm._needing_extra():
-        from tqdm import tqdm
     options = _options(arguments)
-    explicit = {"precision": options.precision} if "option precision" in arguments else {}
     with tqdm(total=1, desc="Loading", bar_format="{l_bar}{bar}| {elapsed}", leave=False, disable=None) as bar:
         return llm.load(
             arguments.model,
             options,
             context=arguments.context,
-            sequences=1,
             speculate=not arguments.no_speculate,
             progress=lambda share: bar.update(share - bar.n),
-            **explicit,
         )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -69,11 +69,13 @@ class CompileOptions:
     `ferrule options` lists them all.
     """
 
-    __slots__ = ("_native",)
+    __slots__ = ("_has_precision", "_native")
     _native: _native.Options
+    _has_precision: bool
+    """Whether it was given. A language model treats an explicit f32 differently from the default."""
 
     def __init__(self, **fields: object) -> None:
-        self._native = _overlay(_native.Options(), fields)
+        self.__setstate__(fields)
 
     @classmethod
     def baseline(cls) -> CompileOptions:
@@ -87,18 +89,25 @@ class CompileOptions:
 
     def apply_env(self) -> CompileOptions:
         """Overlays the `FERRULE_UPPER_CASE` variables, and returns this object."""
-        self._native = self._native.with_env()
+        self._apply(_native.Options.with_env)
         return self
 
     def replace(self, **fields: object) -> CompileOptions:
         """A copy with `fields` changed."""
         copy = CompileOptions.__new__(CompileOptions)
         copy._native = _overlay(self._native, fields)
+        copy._has_precision = self._has_precision or "precision" in fields
         return copy
 
     def to_dict(self) -> dict[str, Any]:
         fields: dict[str, Any] = json.loads(self._native.to_json())
         return fields
+
+    def _apply(self, change: Callable[[_native.Options], _native.Options]) -> None:
+        self._native = change(self._native)
+        # A change to f32 shows only against another precision.
+        other = _native.Options().with_text("precision", "f16")
+        self._has_precision |= change(other).to_json("precision") != other.to_json("precision")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name not in _native.option_names():
@@ -106,7 +115,11 @@ class CompileOptions:
         return json.loads(self._native.to_json(name))
 
     def __setattr__(self, name: str, value: object) -> None:
-        object.__setattr__(self, "_native", value if name == "_native" else _overlay(self._native, {name: value}))
+        if name in self.__slots__:
+            object.__setattr__(self, name, value)
+        else:
+            self._native = _overlay(self._native, {name: value})
+            self._has_precision |= name == "precision"
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *_native.option_names()]
@@ -115,10 +128,14 @@ class CompileOptions:
         return isinstance(other, CompileOptions) and self.to_dict() == other.to_dict()
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.to_dict()
+        fields = self.to_dict()
+        if not self._has_precision and fields["precision"] == "f32":
+            del fields["precision"]
+        return fields
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         self._native = _overlay(_native.Options(), fields)
+        self._has_precision = "precision" in fields
 
     def __repr__(self) -> str:
         return f"CompileOptions({', '.join(f'{name}={value!r}' for name, value in self.to_dict().items())})"

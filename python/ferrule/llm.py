@@ -20,7 +20,7 @@ from ferrule import _native
 from ferrule._compiler import _prepare
 from ferrule._errors import Error, InputError, ModelError
 from ferrule._model import Model
-from ferrule._options import CompileOptions
+from ferrule._options import CompileOptions, resolve
 
 if TYPE_CHECKING:
     from ferrule._tokenizer import Tokenizer
@@ -191,10 +191,11 @@ def load(
 
     `context` is the most tokens in a sequence, by default what the model was trained for, up to 4096. `sequences` is
     how many `generate_batch` runs at once. `progress` gets the share of the weights that is ready. Other keywords are
-    compile options. The keyword `precision="f32"` keeps a GPU from bf16, and quantized products from 8-bit activations.
+    compile options. An explicit `precision="f32"` keeps a GPU from bf16, and quantized products from 8-bit activations.
     """
-    native_options = _prepare(options, fields)
-    keeps_f32 = "precision" in fields and json.loads(native_options.to_json("precision")) == "f32"
+    resolved = resolve(options, fields)
+    native_options = _prepare(resolved, {})
+    keeps_f32 = resolved._has_precision and resolved.precision == "f32"
 
     def report(share: float) -> None:
         if progress:

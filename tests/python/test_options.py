@@ -377,3 +377,12 @@ def test_scan_unroll_max_length():
     for limit, is_looped in ((3, False), (2, True)):
         kernels = ferrule.compile(model, scan_unroll_max_length=limit).report.kernels
         assert any(kernel.kind == "host" for kernel in kernels) == is_looped
+
+
+def test_an_explicit_precision_is_told_from_the_default(monkeypatch):
+    assigned = CompileOptions()
+    assigned.precision = "f32"
+    for options, is_given in [(CompileOptions.from_env().replace(threads=1), False), (assigned, True)]:
+        assert options._has_precision == pickle.loads(pickle.dumps(options))._has_precision == is_given
+    monkeypatch.setenv("FERRULE_PRECISION", "f32")
+    assert CompileOptions.from_env()._has_precision

@@ -32,7 +32,7 @@ def test_narrow_weights_stay_narrow(kind, device, tmp_path):
         if weight.ndim == 2:
             weight.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), stored), stored)))
     expected = logits_of(model, PROMPT)
-    exact = ferrule.llm.load(path, device=device, precision="f32")
+    exact = ferrule.llm.load(path, ferrule.CompileOptions(precision="f32"), device=device)
     np.testing.assert_allclose(exact.logits(PROMPT), expected, atol=1e-3, rtol=0)
 
     usual = ferrule.llm.load(path, device=device)
