@@ -68,7 +68,7 @@ next(tokens)
 seconds = time.perf_counter() - start
 list(tokens)
 peak = 1024 * int(pathlib.Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
-caches = sum(math.prod(each.shape) * each.dtype.itemsize for each in model.model.manifest.states)
+caches = sum(math.prod(each.shape) * each.dtype.itemsize for each in model._model.manifest.states)
 print(json.dumps([seconds, peak, caches]))
 """
 
@@ -111,7 +111,7 @@ def on_cpu(arguments: argparse.Namespace, prompt: list[int]) -> None:
         ours, *theirs = np.median(rounds, 0)
         best = np.min(theirs, 0)
         # A step reads the weights and the caches. The limit is the best of its runs, so the best round counts.
-        read = model.model.report.weight_bytes + caches * (len(prompt) + arguments.tokens / 2) / CONTEXT
+        read = model.report.weight_bytes + caches * (len(prompt) + arguments.tokens / 2) / CONTEXT
         table.row(
             f"{arguments.size} {mix}",
             f"{difference:.1e}",
@@ -134,7 +134,7 @@ def on_gpu(arguments: argparse.Namespace, prompt: list[int]) -> None:
             raise ValueError(f"the logits differ from the CPU's by {difference:.1e}")
         rounds = [with_ferrule(model)(prompt, arguments.tokens) for _ in range(arguments.rounds + 1)][1:]
         prefill, token = map(statistics.median, zip(*rounds, strict=True))
-        rate = model.model.report.weight_bytes / token / 1e9
+        rate = model.report.weight_bytes / token / 1e9
         table.row(
             f"{arguments.size} {mix}",
             f"{difference:.1e}",

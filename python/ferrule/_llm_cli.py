@@ -138,7 +138,7 @@ def _bench(arguments: argparse.Namespace) -> None:
         runs.append(model.statistics)
     results = {
         "load_seconds": loaded,
-        "weight_megabytes": model.model.report.weight_bytes / 1e6,
+        "weight_megabytes": model.report.weight_bytes / 1e6,
         "prefill_tokens_per_second": statistics.median(run.prompt_tokens / run.prefill_seconds for run in runs[1:]),
         "decode_tokens_per_second": statistics.median(
             (run.generated_tokens - 1) / run.decode_seconds for run in runs[1:]

@@ -13,6 +13,8 @@ from onnx.backend import base
 
 import ferrule
 
+__all__ = ["Backend", "BackendRep", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
 
 class BackendRep(base.BackendRep):
     """A compiled model."""

@@ -21,6 +21,7 @@ from ferrule._compiler import _prepare
 from ferrule._errors import Error, InputError, ModelError
 from ferrule._model import Model
 from ferrule._options import CompileOptions, resolve
+from ferrule._records import Report
 
 if TYPE_CHECKING:
     from ferrule._tokenizer import Tokenizer
@@ -82,14 +83,17 @@ class LanguageModel:
         self.vocabulary: int = self._description["vocabulary"]
         self.context: int = self._description["context"]
         self.stop_tokens: tuple[int, ...] = tuple(self._description["stop_tokens"])
-        self.model = Model(native.model())
-        """The compiled program, for its report."""
+        self._model = Model(native.model())
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
         with _needing_extra():
             from ferrule._tokenizer import Tokenizer
         return Tokenizer(self._description["tokenizer"])
+
+    @property
+    def report(self) -> Report:
+        return self._model.report
 
     @property
     def statistics(self) -> Statistics:
@@ -140,7 +144,7 @@ class LanguageModel:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes an artifact, `.so` or `.bc`, that `load` opens. It holds the tokenizer too."""
-        self.model.save(path)
+        self._model.save(path)
 
     def _start(
         self,

@@ -20,7 +20,7 @@ def test_logits_and_decoding_match_transformers(variant, container, device, tmp_
     llm = ferrule.llm.load(path, device=device, precision="f32")
     np.testing.assert_allclose(llm.logits(PROMPT), logits_of(model, PROMPT), atol=1e-3, rtol=0)
     assert list(llm.generate_tokens(PROMPT[:13], max_tokens=6)) == greedy(model, PROMPT[:13], 6)
-    assert not llm.model.report.copied_states
+    assert not llm.report.copied_states
 
 
 @pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_1"])
@@ -36,7 +36,7 @@ def test_narrow_weights_stay_narrow(kind, device, tmp_path):
     np.testing.assert_allclose(exact.logits(PROMPT), expected, atol=1e-3, rtol=0)
 
     usual = ferrule.llm.load(path, device=device)
-    assert usual.model.report.weight_bytes < 1.35 * path.stat().st_size
+    assert usual.report.weight_bytes < 1.35 * path.stat().st_size
     assert np.linalg.norm(usual.logits(PROMPT) - expected) < 0.05 * np.linalg.norm(expected)
     # Decoding has kernels of its own. Its choices must be among the best of the reference.
     tokens = list(usual.generate_tokens(PROMPT, max_tokens=40))
@@ -68,6 +68,6 @@ def test_a_sharded_folder_in_half_precision(tmp_path):
 @pytest.mark.parametrize(("variant", "kind"), [("qwen3", "Q8_0"), ("qwen3_5", "BF16")])
 def test_a_model_compiles_for_a_gpu_without_one(variant, kind, tmp_path):
     path = save_gguf(random_model(variant, **EVEN), tmp_path / "model.gguf", kind)
-    report = ferrule.llm.load(path, device="cuda", target="sm_90", effort=0).model.report
+    report = ferrule.llm.load(path, device="cuda", target="sm_90", effort=0).report
     assert "attention" in {kernel.kind for kernel in report.kernels}
     assert not report.copied_states

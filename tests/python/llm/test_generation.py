@@ -147,7 +147,7 @@ def test_speculation_changes_no_token(device, tmp_path):
     head = PredictionHead(model)
     path = save_folder(model, tmp_path, {f"mtp.{name}": weight for name, weight in head.named_parameters()})
     llm = ferrule.llm.load(path, device=device, precision="f32")
-    assert not llm.model.report.copied_states
+    assert not llm.report.copied_states
     verdicts = set()
     for length in (5, 70):
         prompt = random_tokens(length, 3, seed=length)
