@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import operator
+import os
 import random
 import statistics
 import sys
@@ -43,8 +44,9 @@ def _parser() -> argparse.ArgumentParser:
         )
 
     generate = command("generate", "Continues a text.", loading, sampling)
-    generate.add_argument("text", nargs="?", help="the prompt (default: standard input)")
-    generate.add_argument("-p", "--prompt", help="the same, as a flag")
+    prompt = generate.add_mutually_exclusive_group()
+    prompt.add_argument("text", nargs="?", help="the prompt, right after the model (default: standard input)")
+    prompt.add_argument("-p", "--prompt", help="the same, as a flag")
     command("chat", "Answers each line of standard input.", loading, sampling).add_argument(
         "--system", help="a system message"
     )
@@ -57,11 +59,20 @@ def _parser() -> argparse.ArgumentParser:
         "-o", "--output", required=True, metavar="FILE.so|FILE.bc"
     )
     for each in commands.choices.values():
-        for name, is_switch in _native.option_flags():
-            settings: dict[str, Any] = {"action": "store_const", "const": "true"} if is_switch else {}
-            hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
-            each.add_argument(f"--{name.replace('_', '-')}", dest=f"option {name}", **hidden, **settings)
+        for name, _ in _native.option_flags():
+            each.add_argument(_flag(name), dest=f"option {name}", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     return parser
+
+
+def _flag(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
+
+
+def _with_switches_spelt_out(words: list[str]) -> list[str]:
+    """A switch takes a value only after "=", as in --dce=false, which argparse has no way to say."""
+    switches = [_flag(name) for name, is_switch in _native.option_flags() if is_switch]
+    end = words.index("--") if "--" in words else len(words)
+    return [f"{word}=true" if word in switches else word for word in words[:end]] + words[end:]
 
 
 def _options(arguments: argparse.Namespace) -> CompileOptions:
@@ -153,7 +164,7 @@ def _save(arguments: argparse.Namespace) -> None:
 
 
 def main() -> int:
-    arguments = _parser().parse_args()
+    arguments = _parser().parse_args(_with_switches_spelt_out(sys.argv[1:]))
     try:
         {"generate": _generate, "chat": _chat, "bench": _bench, "save": _save}[arguments.command](arguments)
     except Error as error:
@@ -161,6 +172,10 @@ def main() -> int:
         return 2 if isinstance(error, OptionError) else 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:
+        # A reader such as `head` has had enough. Python would flush to it again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     return 0
 
 

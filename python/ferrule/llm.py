@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from ferrule import _native
 from ferrule._compiler import _prepare
-from ferrule._errors import Error, InputError, ModelError
+from ferrule._errors import Error, InputError, ModelError, OptionError
 from ferrule._model import Model
 from ferrule._options import CompileOptions, resolve
 from ferrule._records import Report
@@ -105,7 +105,11 @@ class LanguageModel:
         return self._tokenizer.encode(text)
 
     def decode(self, tokens: Iterable[int]) -> str:
-        return "".join(self._tokenizer.stream(_token_list(tokens)))
+        """Leaves out special tokens."""
+        ids = _token_list(tokens)
+        if wrong := [token for token in ids if not 0 <= token < self.vocabulary]:
+            raise InputError(f"the token {wrong[0]} is not in the vocabulary of {self.vocabulary}")
+        return "".join(self._tokenizer.stream(ids))
 
     def logits(self, token_ids: Iterable[int]) -> NDArray[np.float32]:
         """[tokens, vocabulary], from an empty cache."""
@@ -113,7 +117,7 @@ class LanguageModel:
 
     def generate_tokens(self, prompt: Iterable[int], **sampling: Unpack[Sampling]) -> Iterator[int]:
         """Yields token ids as they come."""
-        return (token for _, token in self._start([_token_list(prompt)], **sampling))
+        return (token for _, token in self._start([_token_list(prompt)], sampling))
 
     def generate(self, prompt: str | Iterable[int], **sampling: Unpack[Sampling]) -> Iterator[str]:
         """Yields the text that continues the prompt, as it comes."""
@@ -131,7 +135,7 @@ class LanguageModel:
         given = list(prompts)
         tokens = [self.encode(prompt) if isinstance(prompt, str) else _token_list(prompt) for prompt in given]
         results: list[list[int]] = [[] for _ in given]
-        for position, token in self._start(tokens, **sampling):
+        for position, token in self._start(tokens, sampling):
             results[position].append(token)
         return [
             "".join(self._tokenizer.stream(result, after=before)) if isinstance(prompt, str) else result
@@ -146,20 +150,18 @@ class LanguageModel:
         """Writes an artifact, `.so` or `.bc`, that `load` opens. It holds the tokenizer too."""
         self._model.save(path)
 
-    def _start(
-        self,
-        prompts: list[list[int]],
-        max_tokens: int = 256,
-        temperature: float = 0,
-        top_k: int = 0,
-        top_p: float = 1,
-        seed: int | None = None,
-        stop_tokens: Iterable[int] | None = None,
-    ) -> Iterator[tuple[int, int]]:
-        stops = None if stop_tokens is None else _token_list(stop_tokens)
-        seed = None if seed is None else seed % 2**64
+    def _start(self, prompts: list[list[int]], sampling: Sampling) -> Iterator[tuple[int, int]]:
+        if unknown := [name for name in sampling if name not in Sampling.__annotations__]:
+            raise OptionError(f"generation has no '{unknown[0]}'. It takes {', '.join(Sampling.__annotations__)}")
+        seed, stops = sampling.get("seed"), sampling.get("stop_tokens")
         self._generation = generation = self._native.generate(
-            prompts, max_tokens, temperature, top_k, top_p, seed, stops
+            prompts,
+            sampling.get("max_tokens", 256),
+            sampling.get("temperature", 0),
+            sampling.get("top_k", 0),
+            sampling.get("top_p", 1),
+            None if seed is None else operator.index(seed) % 2**64,
+            None if stops is None else _token_list(stops),
         )
         return (token for tokens in iter(generation.next, []) for token in tokens)
 

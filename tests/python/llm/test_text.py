@@ -95,6 +95,10 @@ def test_an_artifact_holds_the_model_and_its_tokenizer(small, suffix, device, tm
     llm = ferrule.llm.load(small, device=device)
     assert [PIECES[token] for token in llm.encode("abc ab é")] == ["<s>", "▁abc", "▁a", "b", "▁", "<0xC3>", "<0xA9>"]
     assert llm.decode(llm.encode("abc ab é")) == "abc ab é"
+    with pytest.raises(ferrule.InputError, match="vocabulary"):
+        llm.decode([len(PIECES)])
+    with pytest.raises(ferrule.OptionError, match="takes max_tokens"):
+        llm.generate("abc", max_new_tokens=3)
     llm.save(artifact := tmp_path / "saved" / f"model.{suffix}")
     small.unlink()
     assert list(ferrule.llm.load(artifact).chat(QUESTION, max_tokens=30)) == list(llm.chat(QUESTION, max_tokens=30))
@@ -121,7 +125,8 @@ def test_the_command_line(small):
 
     llm = ferrule.llm.load(small)
     expected = "".join(llm.generate("abc", max_tokens=9, temperature=1, seed=4)) + "\n"
-    assert run("generate", small, "abc", "--max-tokens", 9, "--temperature", 1, "--seed", 4, "--threads", 1) == expected
+    flags = "--max-tokens", 9, "--temperature", 1, "--seed", 4, "--threads", 1, "--no-nan=false"
+    assert run("generate", "--dce", small, "abc", *flags) == expected
     assert (
         run("chat", small, "--max-tokens", 9, typed=b"abc\r\n")
         == "".join(llm.chat([{"role": "user", "content": "abc"}], max_tokens=9)) + "\n"
