@@ -16,6 +16,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import Node
 
 from ferrule import _compiler, ops
+from ferrule._errors import OptionError
 from ferrule._model import Model
 from ferrule._native import Value
 from ferrule._options import CompileOptions, resolve
@@ -203,6 +204,10 @@ def _laid_out(array: Any, example: Any, order: list[int]) -> Any:
 
 def backend(module: Any, examples: Sequence[Any], options: Mapping[str, object] | None = None) -> Any:
     resolved = resolve(None, options or {})
+    if "device" in (options or {}):
+        devices = {str(each.device) for each in examples if isinstance(each, torch.Tensor)}
+        if resolved.device not in devices | {device.partition(":")[0] for device in devices}:
+            raise OptionError(f"option 'device' is {resolved.device}, but torch.compile runs where the tensors are")
     compiler = aot_autograd(
         fw_compiler=lambda graph, _: _CompiledGraph(graph, resolved), decompositions=decompositions()
     )

@@ -64,6 +64,8 @@ def to_numpy(tensor: Any) -> NDArray[Any]:
 
 
 def _name_of(target: Any) -> str:
+    if target is aten.view.dtype:  # It shares only its name with the other overload.
+        return str(target)
     return str(target._opname) if getattr(target, "namespace", "") in ("aten", "prims") else str(target)
 
 
@@ -215,7 +217,7 @@ def _naming(node: Node) -> Iterator[None]:
         yield
     except ModelError as error:
         raise ModelError(f"{node.name} ({node.target}): {error}") from None
-    except TypeError as error:
+    except (TypeError, IndexError, ZeroDivisionError) as error:
         raise ModelError(f"{node.name}: this form of {node.target} is not supported") from error
 
 

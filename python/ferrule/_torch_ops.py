@@ -92,7 +92,14 @@ def _expm1(x: Value) -> Value:
     return ops.where(power == 1, x, (power - 1) * ops.where(abs(x) < 1, x / ops.log(power), 1))
 
 
+def _in_f64(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    """For a formula that would cancel, or miss a result that is a whole number."""
+    return lambda x: function(ops.cast(x, "f64"))
+
+
 def _atan2(y: Value, x: Value) -> Value:
+    are_infinite = (abs(x) == math.inf) & (abs(y) == math.inf)
+    x, y = (ops.where(are_infinite, ops.maximum(ops.minimum(each, 1), -1), each) for each in (x, y))
     half_turn = ops.where((y < 0) | (1 / y < 0), -math.pi, y.graph.scalar(math.pi, y.dtype))
     return ops.where((x == 0) & (y == 0), 0, ops.atan(y / x)) + ops.where((x < 0) | (1 / x < 0), half_turn, 0)
 
@@ -114,12 +121,12 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "remainder": _remainder,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / ops.sqrt(x),
-    "log2": lambda x: ops.log(x) / math.log(2),
-    "log10": lambda x: ops.log(x) / math.log(10),
+    "log2": _in_f64(lambda x: ops.log(x) / math.log(2)),
+    "log10": _in_f64(lambda x: ops.log(x) / math.log(10)),
     "log1p": _log1p,
     "expm1": _expm1,
     "exp2": lambda x: 2**x,
-    "erfc": lambda x: 1 - ops.erf(x),
+    "erfc": _in_f64(lambda x: 1 - ops.erf(x)),
     "atan2": _atan2,
     "sign": lambda x: ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype),
     "floor": _on_floats(ops.floor),
@@ -138,7 +145,7 @@ RULES |= {name: _comparison(getattr(operator, name)) for name in ("eq", "ne", "l
 @rule("add")
 def _add(call: Call, x: Any, y: Any, alpha: Any = 1) -> Value:
     if call.dtype == bool:
-        return call.value(x) | call.value(y)
+        return call.value(x) | (call.value(y) & call.value(alpha))
     return call.value(x) + (call.value(y) if alpha == 1 else call.value(y) * call.value(alpha))
 
 
@@ -151,13 +158,18 @@ def _sub(call: Call, x: Any, y: Any, alpha: Any = 1) -> Value:
 def _div(call: Call, x: Any, y: Any, rounding_mode: str | None = None) -> Value:
     x, y = call.value(x), call.value(y)
     if rounding_mode == "floor":
-        return _on_floats(ops.round)((x - _remainder(x, y)) / y)
+        if x.dtype.kind != "f":
+            return (x - _remainder(x, y)) / y
+        rest = ops.fmod(x, y)
+        quotient = ops.round((x - rest) / y) - ops.cast((rest != 0) & ((rest < 0) != (y < 0)), x.dtype)
+        return ops.where(y == 0, x / y, quotient)
     return _on_floats(_trunc)(x / y) if rounding_mode else x / y
 
 
 @rule("pow")
 def _pow(call: Call, x: Any, exponent: Any) -> Value:
-    if not isinstance(exponent, Value | Dim) and exponent in (1, 2, 3):
+    most = 3 if call.wide.kind == "f" else 63  # The builder has no power of integers.
+    if not isinstance(exponent, Value | Dim) and exponent in range(1, most + 1):
         return functools.reduce(operator.mul, [call.value(x)] * int(exponent))
     return call.value(x) ** call.value(exponent)
 
@@ -376,11 +388,16 @@ def _reduction(function: Callable[..., Value]) -> Rule:
 
 RULES |= {name: _reduction(getattr(ops, name.removeprefix("a"))) for name in ("sum", "mean", "prod", "amin", "amax")}
 RULES |= {
-    "any": _reduction(lambda x, axes, keep: ops.max(ops.cast(x != 0, "u8"), axes, keep)),
     "cumsum": lambda call, x, axis, *_: ops.cumsum(call.value(x), axis),
     "_softmax": lambda call, x, axis, _: ops.softmax(call.value(x), axis),
     "_log_softmax": lambda call, x, axis, _: ops.log_softmax(call.value(x), axis),
 }
+
+
+@rule("any")
+def _any(call: Call, x: Value, axes: Any = None, keep: bool = False) -> Value:
+    """Unlike the other reductions, it takes an empty list for no axis."""
+    return ops.max(ops.cast(ops.cast(x, "bool"), "u8"), axes if x.shape else None, keep)
 
 
 @rule("argmax")

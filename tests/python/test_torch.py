@@ -167,6 +167,19 @@ def test_ops_with_a_dynamic_size(function, device):
         assert_close(compiled(*inputs), function(*inputs))
 
 
+def test_edges_of_the_ops():
+    def function(powers, special, n):
+        pairs = special[:, None], special
+        return [
+            *(powers.log2().floor(), powers.log2().ceil(), (n / 2).erfc().log(), n**5),
+            *(torch.atan2(*pairs), torch.div(*pairs, rounding_mode="floor")),
+            *((n > 2).any(dim=()), torch.add(n > 2, n < 2, alpha=False)),
+        ]
+
+    inputs = 2.0 ** torch.arange(-30, 40), torch.tensor([torch.inf, -torch.inf, 1, -2.5, 0]), torch.arange(9)
+    assert_close(torch.compile(function, backend="ferrule", fullgraph=True)(*inputs), function(*inputs))
+
+
 def transformer(name):
     transformers = pytest.importorskip("transformers")
     if name == "bert":
@@ -270,10 +283,14 @@ def test_an_assertion_on_values_fails_the_run():
 def test_missing_ops_and_bad_options_are_named():
     class Special(torch.nn.Module):
         def forward(self, x):
-            return torch.lgamma(x) + torch.digamma(x)
+            return torch.lgamma(x) + torch.digamma(x) + x.view(torch.int32)
 
-    with pytest.raises(ferrule.ModelError, match=r"aten.lgamma.*aten.digamma"):
+    with pytest.raises(ferrule.ModelError, match=r"aten.lgamma.*aten.digamma.*aten.view.dtype"):
         ferrule.compile(torch.export.export(Special(), (torch.ones(2),)))
-    for options, message in [({}, "aten.lgamma"), ({"precison": "f16"}, "Did you mean 'precision'")]:
+    for options, message in [
+        ({"device": "cpu"}, "aten.lgamma"),
+        ({"precison": "f16"}, "Did you mean 'precision'"),
+        ({"device": "cuda"}, "where the tensors are"),
+    ]:
         with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message):
             torch.compile(Special(), backend="ferrule", options=options)(torch.ones(2))
