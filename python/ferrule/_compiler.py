@@ -49,7 +49,7 @@ def _native_source(source: Source) -> str | bytes | Graph:
     if isinstance(source, _Proto):
         return source.SerializeToString()
     if isinstance(source, _ExportedProgram):
-        from ferrule._torch_import import graph_of
+        from ferrule._torch_export import graph_of
 
         return graph_of(source)
     raise ModelError(

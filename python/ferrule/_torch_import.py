@@ -20,7 +20,7 @@ from ferrule._native import Dim, Graph, Value
 from ferrule._torch_ops import RULES, Call
 
 aten = torch.ops.aten
-# All but the first are on sizes and types, which PyTorch has checked.
+# All but the first are on sizes and types, which the guards of torch.compile or `_torch_export` check.
 _ASSERTIONS = (
     "_assert_async",
     "_assert_tensor_metadata",
@@ -219,53 +219,3 @@ def _naming(node: Node) -> Iterator[None]:
         raise ModelError(f"{node.name} ({node.target}): {error}") from None
     except (TypeError, IndexError, ZeroDivisionError) as error:
         raise ModelError(f"{node.name}: this form of {node.target} is not supported") from error
-
-
-def graph_of(program: Any) -> Graph:
-    """For a `torch.export.ExportedProgram`. Weights become constants, and buffers that it changes become states."""
-    table = torch.export.default_decompositions()
-    table.update(decompositions())
-    for op in (aten.linear.default, aten.matmul.default, aten._safe_softmax.default, aten.silu.default):
-        table.pop(op, None)
-    with plain_attention():
-        program = program.run_decompositions(table)
-    check_ops(program.graph)
-    signature, importer = program.graph_signature, Importer(program.graph_module)
-    graph, tensors, states = importer.graph, program.state_dict | program.constants, {}
-    if signature.user_inputs_to_mutate:
-        raise ModelError(f"the program writes to its inputs: {', '.join(signature.user_inputs_to_mutate.values())}")
-    for spec, node in zip(signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True):
-        if spec.target in signature.buffers_to_mutate.values():
-            first = graph.constant(to_numpy(tensors[spec.target]))
-            states[spec.target] = graph.state(spec.target, first.shape, first.dtype)
-            has_run = graph.state(f"{spec.target} has run", [], "bool")
-            graph.update(has_run, graph.scalar(1, "bool"))
-            importer.values[node] = ops.where(has_run, states[spec.target], first)
-        elif spec.target is not None:
-            importer.add_constant(node, tensors[spec.target])
-        elif isinstance(node.meta["val"], torch.Tensor):
-            importer.add_input(node, node.name)
-    importer.add_ops()
-    results = []
-    for spec, node in zip(signature.output_specs, program.graph.output_node().args[0], strict=True):
-        if spec.target in states:
-            graph.update(states[spec.target], importer.value(node))
-        else:
-            results.append(node)
-    for name, node in zip(_output_names(program, len(results)), results, strict=True):
-        if node is not None:
-            value = importer.value(node) if isinstance(node, Node) else graph.constant(node)
-            graph.output(name, value if isinstance(value, Value) else graph.size(value))
-    importer.add_assertions()
-    return graph
-
-
-def _output_names(program: Any, count: int) -> list[str]:
-    """Such as "logits" for a field or a key, "output" for a lone tensor, and "output_1" for one in a tuple."""
-    tree = torch.utils._pytree
-    paths = [
-        path
-        for path, _ in tree.tree_flatten_with_path(tree.tree_unflatten(range(count), program.call_spec.out_spec))[0]
-    ]
-    keys = [[getattr(key, "key", getattr(key, "name", getattr(key, "idx", ""))) for key in path] for path in paths]
-    return ["_".join(map(str, each if each and isinstance(each[0], str) else ["output", *each])) for each in keys]

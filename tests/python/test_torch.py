@@ -212,6 +212,7 @@ def test_transformers_compile_once_for_all_sizes(name):
             expected = dict(module(**feeds))
             assert_close(dict(compiled(**feeds)), expected)
             assert_close({key: torch.from_numpy(array) for key, array in exported.run(feeds).items()}, expected)
+        assert_close(torch.from_numpy(exported(**(one := tokens(1, 1)))[next(iter(expected))]), module(**one)[0])
     assert ferrule.cache_stats() == before
 
 
@@ -273,6 +274,30 @@ class Counting(torch.nn.Module):
 def test_a_buffer_that_an_exported_program_changes_is_state():
     model = ferrule.compile(torch.export.export(Counting(), (torch.ones(2),)))
     assert [model(torch.ones(2))["output_0"].tolist() for _ in range(2)] == [[4, 4], [6, 6]]
+
+
+class Choosing(torch.nn.Module):
+    def __init__(self, holds):
+        super().__init__()
+        self.holds = holds
+
+    def forward(self, x):
+        return x + 1 if self.holds(x.shape[0]) else x - 1
+
+
+@pytest.mark.parametrize(
+    ("holds", "size"),
+    [
+        (lambda n: n <= 10, torch.export.Dim("n", max=10)),
+        (lambda n: n % 2 == 0, torch.export.Dim.AUTO),
+        (lambda n: n != 11, torch.export.Dim.AUTO),
+    ],
+)
+def test_an_exported_program_refuses_sizes_that_its_trace_does_not_hold_for(holds, size):
+    model = ferrule.compile(torch.export.export(Choosing(holds), (torch.zeros(4),), dynamic_shapes=[{0: size}]))
+    assert model(torch.zeros(6))["output"].tolist() == [1] * 6
+    with pytest.raises(ferrule.InputError, match="exported for"):
+        model(torch.zeros(11))
 
 
 def test_an_assertion_on_values_fails_the_run():
