@@ -12,6 +12,7 @@ import numpy as np
 
 from ferrule import _native
 from ferrule._errors import InputError, OptionError
+from ferrule._native import Options
 
 # The options that say how an artifact runs, whatever it was compiled with.
 OF_THE_MACHINE = ("device", "threads", "disable_device_graph", "effort", "autotune_level", "exhaustive_tiling_search")
@@ -29,11 +30,11 @@ def _to_json_value(value: object) -> object:
     raise TypeError(f"a value of type {type(value).__name__}")
 
 
-def _with_json(options: _native.Options, name: str, value: object) -> _native.Options:
+def _with_json(options: Options, name: str, value: object) -> Options:
     return options.with_json(json.dumps({name: value}, default=_to_json_value, allow_nan=False))
 
 
-def _with_blocks(options: _native.Options, bindings: Mapping[str, Any]) -> _native.Options:
+def _with_blocks(options: Options, bindings: Mapping[str, Any]) -> Options:
     """Each binding is `{"format": ..., "data": ...}`, or those two as a pair."""
     settings, arrays = {}, {}
     for name, binding in bindings.items():
@@ -47,7 +48,7 @@ def _with_blocks(options: _native.Options, bindings: Mapping[str, Any]) -> _nati
     return _with_json(options, "quant_param_bindings", settings).with_blocks(arrays)
 
 
-def _overlay(options: _native.Options, fields: Mapping[str, object]) -> _native.Options:
+def _overlay(options: Options, fields: Mapping[str, object]) -> Options:
     for name, value in fields.items():
         try:
             if name == "param_bindings" and isinstance(value, Mapping):
@@ -70,7 +71,7 @@ class CompileOptions:
     """
 
     __slots__ = ("_has_precision", "_native")
-    _native: _native.Options
+    _native: Options
     _has_precision: bool
     """Whether it was given. A language model treats an explicit f32 differently from the default."""
 
@@ -89,7 +90,7 @@ class CompileOptions:
 
     def apply_env(self) -> CompileOptions:
         """Overlays the `FERRULE_UPPER_CASE` variables, and returns this object."""
-        self._apply(_native.Options.with_env)
+        self._apply(Options.with_env)
         return self
 
     def replace(self, **fields: object) -> CompileOptions:
@@ -103,10 +104,10 @@ class CompileOptions:
         fields: dict[str, Any] = json.loads(self._native.to_json())
         return fields
 
-    def _apply(self, change: Callable[[_native.Options], _native.Options]) -> None:
+    def _apply(self, change: Callable[[Options], Options]) -> None:
         self._native = change(self._native)
         # A change to f32 shows only against another precision.
-        other = _native.Options().with_text("precision", "f16")
+        other = Options().with_text("precision", "f16")
         self._has_precision |= change(other).to_json("precision") != other.to_json("precision")
 
     def __getattr__(self, name: str) -> Any:
@@ -134,7 +135,7 @@ class CompileOptions:
         return fields
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        self._native = _overlay(_native.Options(), fields)
+        self._native = _overlay(Options(), fields)
         self._has_precision = "precision" in fields
 
     def __repr__(self) -> str:

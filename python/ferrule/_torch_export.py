@@ -104,7 +104,8 @@ def _require(importer: Importer, condition: Any) -> None:
     except ModelError:
         return  # Such as one on floats, which sizes cannot express.
     # PyTorch assumes of every dynamic size that it is at least 2, and lets 0 and 1 pass all the same.
-    for symbol in condition.free_symbols:
+    is_real_minimum = getattr(condition, "rel_op", "") == ">=" and condition.rhs.is_Integer and condition.rhs > 2
+    for symbol in () if is_real_minimum and condition.lhs.is_Symbol else condition.free_symbols:
         margin = ops.max_size(margin, 1 - importer.size(symbol))
     graph = importer.graph
     # Taking a negative number of elements fails the run, even though nothing reads them.

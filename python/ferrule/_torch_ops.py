@@ -82,6 +82,12 @@ def _on_floats(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
     return lambda x: x if x.dtype.kind in "iub" else function(x)
 
 
+def _floor_divide(x: Value, y: Value) -> Value:
+    rest = ops.fmod(x, y)
+    whole = _on_floats(ops.round)((x - rest) / y) - ops.cast((rest != 0) & ((rest < 0) != (y < 0)), x.dtype)
+    return ops.where(y == 0, x / y, whole)
+
+
 def _log1p(x: Value) -> Value:
     near = 1 + x
     return ops.where(near == 1, x, ops.log(near) * ops.where(x < 1, x / (near - 1), 1))
@@ -156,14 +162,10 @@ def _sub(call: Call, x: Any, y: Any, alpha: Any = 1) -> Value:
 
 @rule("div true_divide")
 def _div(call: Call, x: Any, y: Any, rounding_mode: str | None = None) -> Value:
-    x, y = call.value(x), call.value(y)
     if rounding_mode == "floor":
-        if x.dtype.kind != "f":
-            return (x - _remainder(x, y)) / y
-        rest = ops.fmod(x, y)
-        quotient = ops.round((x - rest) / y) - ops.cast((rest != 0) & ((rest < 0) != (y < 0)), x.dtype)
-        return ops.where(y == 0, x / y, quotient)
-    return _on_floats(_trunc)(x / y) if rounding_mode else x / y
+        return _floor_divide(call.value(x), call.value(y))
+    quotient = call.value(x) / call.value(y)
+    return _on_floats(_trunc)(quotient) if rounding_mode else quotient
 
 
 @rule("pow")
@@ -387,11 +389,9 @@ def _reduction(function: Callable[..., Value]) -> Rule:
 
 
 RULES |= {name: _reduction(getattr(ops, name.removeprefix("a"))) for name in ("sum", "mean", "prod", "amin", "amax")}
-RULES |= {
-    "cumsum": lambda call, x, axis, *_: ops.cumsum(call.value(x), axis),
-    "_softmax": lambda call, x, axis, _: ops.softmax(call.value(x), axis),
-    "_log_softmax": lambda call, x, axis, _: ops.log_softmax(call.value(x), axis),
-}
+RULES["cumsum"] = lambda call, x, axis, *_: ops.cumsum(call.value(x), axis)
+RULES["_softmax"] = lambda call, x, axis, _: ops.softmax(call.value(x), axis)
+RULES["_log_softmax"] = lambda call, x, axis, _: ops.log_softmax(call.value(x), axis)
 
 
 @rule("any")

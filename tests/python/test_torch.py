@@ -286,18 +286,18 @@ class Choosing(torch.nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("holds", "size"),
+    ("holds", "size", "other"),
     [
-        (lambda n: n <= 10, torch.export.Dim("n", max=10)),
-        (lambda n: n % 2 == 0, torch.export.Dim.AUTO),
-        (lambda n: n != 11, torch.export.Dim.AUTO),
+        (lambda n: n <= 10, torch.export.Dim("n", max=10), 11),
+        (lambda n: n % 2 == 0, torch.export.Dim.AUTO, 11),
+        (lambda n: n > 3, torch.export.Dim.AUTO, 1),
     ],
 )
-def test_an_exported_program_refuses_sizes_that_its_trace_does_not_hold_for(holds, size):
+def test_an_exported_program_refuses_sizes_that_its_trace_does_not_hold_for(holds, size, other):
     model = ferrule.compile(torch.export.export(Choosing(holds), (torch.zeros(4),), dynamic_shapes=[{0: size}]))
     assert model(torch.zeros(6))["output"].tolist() == [1] * 6
     with pytest.raises(ferrule.InputError, match="exported for"):
-        model(torch.zeros(11))
+        model(torch.zeros(other))
 
 
 def test_an_assertion_on_values_fails_the_run():
