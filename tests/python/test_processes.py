@@ -128,21 +128,19 @@ def test_memory_is_flat_over_random_shapes_and_compiles():
 
 
 USES = {
-    "ferrule": "g = ferrule.Graph(); g.output('y', g.input('x', [1]) + 1); assert ferrule.compile(g)(ones)['y'] == 2",
+    "ferrule": "assert ferrule.compile(sys.argv[1], cache_dir='').run(feeds)['hidden'].any()",
     "numba": "assert numba.njit(lambda x: x + 1)(1) == 2",
-    "onnxruntime": "onnxruntime.SessionOptions()",
+    "onnxruntime": "assert onnxruntime.InferenceSession(sys.argv[1]).run(['hidden'], feeds)[0].any()",
     "torch": "assert torch.ones(1) + 1 == 2",
     "triton": "import triton._C.libtriton as native; native.llvm.init_targets(); native.llvm.context()",
 }
 
 
 @pytest.mark.parametrize("step", [1, -1])
-def test_other_compilers_share_the_process_in_either_order(step):
-    for name in ("numba", "triton"):
+def test_other_compilers_share_the_process_in_either_order(step, mlp_file):
+    """Between them, the two orders have every pair both ways round. Each is used before and after the later ones."""
+    for name in USES:
         if not importlib.util.find_spec(name):
             pytest.skip(f"no {name}")
-    names = list(USES)[::step]
-    uses = [USES[name] for name in names]
-    fresh_python(
-        "\n".join(["import numpy; ones = numpy.ones(1, 'f')", *(f"import {name}" for name in names), *uses, *uses])
-    )
+    uses = [f"import {name}; {USES[name]}" for name in list(USES)[::step]]
+    fresh_python("\n".join(["import sys, numpy; feeds = {'x': numpy.ones((2, 8), 'f')}", *uses, *uses]), mlp_file)
