@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -136,6 +137,7 @@ def test_cache(mlp_file, cache_dir):
 def test_the_package_starts_the_program():
     started = subprocess.run([sys.executable, "-m", "ferrule", "--version"], capture_output=True, text=True, check=True)
     assert started.stdout == cli("--version").stdout == f"ferrule {ferrule.__version__}\n"
+    assert f'version = "{ferrule.__version__}"' in (Path(__file__).parents[2] / "pyproject.toml").read_text()
 
 
 @pytest.mark.parametrize(
