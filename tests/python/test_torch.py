@@ -167,6 +167,19 @@ def test_ops_with_a_dynamic_size(function, device):
         assert_close(compiled(*inputs), function(*inputs))
 
 
+def test_edges_of_the_ops():
+    def function(powers, special, n):
+        pairs = special[:, None], special
+        return [
+            *(powers.log2().floor(), powers.log2().ceil(), (n / 2).erfc().log(), n**5),
+            *(torch.atan2(*pairs), torch.div(*pairs, rounding_mode="floor")),
+            *((n > 2).any(dim=()), torch.add(n > 2, n < 2, alpha=False)),
+        ]
+
+    inputs = 2.0 ** torch.arange(-30, 40), torch.tensor([torch.inf, -torch.inf, 1, -2.5, 0]), torch.arange(9)
+    assert_close(torch.compile(function, backend="ferrule", fullgraph=True)(*inputs), function(*inputs))
+
+
 def transformer(name):
     transformers = pytest.importorskip("transformers")
     if name == "bert":
@@ -199,6 +212,7 @@ def test_transformers_compile_once_for_all_sizes(name):
             expected = dict(module(**feeds))
             assert_close(dict(compiled(**feeds)), expected)
             assert_close({key: torch.from_numpy(array) for key, array in exported.run(feeds).items()}, expected)
+        assert_close(torch.from_numpy(exported(**(one := tokens(1, 1)))[next(iter(expected))]), module(**one)[0])
     assert ferrule.cache_stats() == before
 
 
@@ -262,6 +276,30 @@ def test_a_buffer_that_an_exported_program_changes_is_state():
     assert [model(torch.ones(2))["output_0"].tolist() for _ in range(2)] == [[4, 4], [6, 6]]
 
 
+class Choosing(torch.nn.Module):
+    def __init__(self, holds):
+        super().__init__()
+        self.holds = holds
+
+    def forward(self, x):
+        return x + 1 if self.holds(x.shape[0]) else x - 1
+
+
+@pytest.mark.parametrize(
+    ("holds", "size", "other"),
+    [
+        (lambda n: n <= 10, torch.export.Dim("n", max=10), 11),
+        (lambda n: n % 2 == 0, torch.export.Dim.AUTO, 11),
+        (lambda n: n > 3, torch.export.Dim.AUTO, 1),
+    ],
+)
+def test_an_exported_program_refuses_sizes_that_its_trace_does_not_hold_for(holds, size, other):
+    model = ferrule.compile(torch.export.export(Choosing(holds), (torch.zeros(4),), dynamic_shapes=[{0: size}]))
+    assert model(torch.zeros(6))["output"].tolist() == [1] * 6
+    with pytest.raises(ferrule.InputError, match="exported for"):
+        model(torch.zeros(other))
+
+
 def test_an_assertion_on_values_fails_the_run():
     with pytest.raises(ferrule.InputError, match="one_hot"):
         torch.compile(lambda n: F.one_hot(n, 3), backend="ferrule")(torch.tensor([1, 3]))
@@ -270,10 +308,14 @@ def test_an_assertion_on_values_fails_the_run():
 def test_missing_ops_and_bad_options_are_named():
     class Special(torch.nn.Module):
         def forward(self, x):
-            return torch.lgamma(x) + torch.digamma(x)
+            return torch.lgamma(x) + torch.digamma(x) + x.view(torch.int32)
 
-    with pytest.raises(ferrule.ModelError, match=r"aten.lgamma.*aten.digamma"):
+    with pytest.raises(ferrule.ModelError, match=r"aten.lgamma.*aten.digamma.*aten.view.dtype"):
         ferrule.compile(torch.export.export(Special(), (torch.ones(2),)))
-    for options, message in [({}, "aten.lgamma"), ({"precison": "f16"}, "Did you mean 'precision'")]:
+    for options, message in [
+        ({"device": "cpu"}, "aten.lgamma"),
+        ({"precison": "f16"}, "Did you mean 'precision'"),
+        ({"device": "cuda"}, "where the tensors are"),
+    ]:
         with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message):
             torch.compile(Special(), backend="ferrule", options=options)(torch.ones(2))
