@@ -125,8 +125,7 @@ std::shared_ptr<const Variant> CompiledModel::variant_for(std::span<const Tensor
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       if (!decided_.inputs.contains(manifest.inputs[i].name)) continue;
       const Tensor values = on_host(inputs[i], stream);
-      text += fmt::format("{}{}", values.shape(),
-                          std::string_view(static_cast<const char*>(values.data()), values.bytes()));
+      text += fmt::format("{}{}", values.shape(), raw_bytes(values));
     }
     return std::pair(decided_.inputs.size() + decided_.symbols.size(), text);
   };

@@ -2,7 +2,6 @@
 // valid for as long as it keeps them.
 #include "api/custom_ops.hpp"
 
-#include <cstring>
 #include <mutex>
 
 #include "api/access.hpp"
@@ -35,10 +34,7 @@ OpAttribute attribute_of(onnx::Call& call, onnx::Text name, const onnx::Attribut
   }
   if (!proto.tensor && !proto.sparse_tensor) return call.integers(name);
   // The model's own bytes are read-only, and may be misaligned.
-  const Tensor shared = call.tensor(name);
-  Tensor copy(shared.dtype(), shared.shape());
-  if (copy.bytes() > 0) std::memcpy(copy.data(), shared.data(), copy.bytes());
-  return copy;
+  return copy_of(call.tensor(name));
 }
 
 onnx::Item convert(onnx::Call& call, const OpDefinition& definition) {

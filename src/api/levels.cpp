@@ -101,7 +101,7 @@ std::string cache_key_of(const Analysis& analysis, const CompileOptions& options
   }));
   for_each_node(analysis.hir, [&](const ir::Node& node) {
     const auto* weights = node.find<Tensor>("value");
-    if (weights) key += runtime::content_hash({static_cast<const char*>(weights->data()), weights->bytes()});
+    if (weights) key += runtime::content_hash(raw_bytes(*weights));
   });
   // Bound params are in the graph already.
   const CompileOptions unbound = CompileOptions(options).param_bindings({}).quant_param_bindings({});

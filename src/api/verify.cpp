@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstring>
 
 #include "api/reference.hpp"
 #include "api/source.hpp"
@@ -75,10 +74,8 @@ Verification compare(const Tensor& actual, const Tensor& expected, double tolera
 
 Tensors fresh_states(const ir::Graph& graph) {
   Tensors states;
-  for (const ir::State& state : graph.states) {
-    const Tensor& zeros = states.emplace_back(state.current->dtype(), *ir::fixed_sizes(state.current->shape()));
-    std::memset(zeros.data(), 0, zeros.bytes());
-  }
+  for (const ir::State& state : graph.states)
+    states.push_back(zeroed_tensor(state.current->dtype(), *ir::fixed_sizes(state.current->shape())));
   return states;
 }
 

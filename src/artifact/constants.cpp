@@ -1,7 +1,5 @@
 #include "artifact/constants.hpp"
 
-#include <cstring>
-
 #include "base/memory.hpp"
 
 namespace ferrule::artifact {
@@ -16,8 +14,6 @@ struct ConstantsHeader {
   std::uint64_t id = 0;
   Int bytes = 0;
 };
-
-std::string_view bytes_of(const Tensor& tensor) { return {static_cast<const char*>(tensor.data()), tensor.bytes()}; }
 
 std::optional<ConstantsHeader> header_of(const File& file) {
   ConstantsHeader header;
@@ -34,9 +30,9 @@ ConstantsLayout lay_out_constants(std::span<runtime::Plan> plans, const std::str
   // Branches share weights, and targets share those that they do not pack differently.
   std::map<std::uint64_t, runtime::Constant> placed;
   const auto place = [&](runtime::Constant& constant) {
-    const std::uint64_t hash = hash_of(bytes_of(constant.value));
+    const std::uint64_t hash = hash_of(raw_bytes(constant.value));
     contents += fmt::format(" {}", hash);
-    if (placed.contains(hash) && bytes_of(placed.at(hash).value) == bytes_of(constant.value)) {
+    if (placed.contains(hash) && raw_bytes(placed.at(hash).value) == raw_bytes(constant.value)) {
       constant.offset = placed.at(hash).offset;
       return;
     }
@@ -55,7 +51,7 @@ void write_constants(const ConstantsLayout& layout, const File& file) {
   Int end = sizeof header;
   for (const auto& [value, offset] : layout.distinct) {
     file.write(std::string(offset - end, '\0'));
-    file.write(bytes_of(value));
+    file.write(raw_bytes(value));
     end = offset + static_cast<Int>(value.bytes());
   }
 }

@@ -1,7 +1,6 @@
 #include "artifact/instance.hpp"
 
 #include <algorithm>
-#include <cstring>
 
 #include "cpu/executable.hpp"
 #include "cuda/executable.hpp"
@@ -107,11 +106,8 @@ std::vector<Tensor> Instance::run(std::span<const Tensor> inputs, SessionState& 
 
 std::vector<Tensor> Instance::zeroed_states(void* stream) const {
   std::vector<Tensor> states;
-  for (const auto& [name, type] : plan.states) {
-    const Tensor zeros(type.dtype, *ir::fixed_sizes(type.shape));
-    std::memset(zeros.data(), 0, zeros.bytes());
-    states.push_back(transfer(zeros, device, stream));
-  }
+  for (const auto& [name, type] : plan.states)
+    states.push_back(transfer(zeroed_tensor(type.dtype, *ir::fixed_sizes(type.shape)), device, stream));
   return states;
 }
 

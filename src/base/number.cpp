@@ -160,6 +160,18 @@ Tensor copy_of(const Tensor& tensor) {
   return copy;
 }
 
+Tensor zeroed_tensor(DType dtype, const Ints& shape) {
+  Tensor zeros(dtype, shape);
+  std::memset(zeros.data(), 0, zeros.bytes());
+  return zeros;
+}
+
+Tensor i64_tensor(const Ints& values, const Ints& shape) {
+  Tensor tensor(DType::i64, shape);
+  std::ranges::copy(values, tensor.values<Int>().begin());
+  return tensor;
+}
+
 Tensor scalar_tensor(DType dtype, Number value) {
   Tensor tensor(dtype, {});
   store_element(dtype, tensor.data(), 0, value);

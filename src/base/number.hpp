@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 #include <vector>
 
 #include "ferrule/tensor.hpp"
@@ -58,5 +59,12 @@ Number highest_of(DType dtype);
 Tensor scalar_tensor(DType dtype, Number value);
 /// A host tensor's elements, in memory of their own.
 Tensor copy_of(const Tensor& tensor);
+Tensor zeroed_tensor(DType dtype, const Ints& shape);
+/// `values` must fill `shape`.
+Tensor i64_tensor(const Ints& values, const Ints& shape);
+/// A host tensor's memory, to write, hash or compare.
+inline std::string_view raw_bytes(const Tensor& tensor) {
+  return {static_cast<const char*>(tensor.data()), tensor.bytes()};
+}
 
 }  // namespace ferrule

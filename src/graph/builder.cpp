@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <charconv>
-#include <cstring>
 
 #include "base/interrupt.hpp"
 
@@ -13,11 +12,9 @@ namespace {
 // Constants up to this size are compared by content, and larger ones by address.
 constexpr std::size_t compared_bytes = 256;
 
-std::string_view bytes_of(const Tensor& tensor) { return {static_cast<const char*>(tensor.data()), tensor.bytes()}; }
-
 struct AttributeHash {
   std::size_t operator()(const Tensor& tensor) const {
-    return tensor.bytes() <= compared_bytes ? (*this)(bytes_of(tensor)) : (*this)(tensor.data());
+    return tensor.bytes() <= compared_bytes ? (*this)(raw_bytes(tensor)) : (*this)(tensor.data());
   }
   std::size_t operator()(Expr e) const { return (*this)(e.identity()); }
   template <class T>
@@ -35,7 +32,7 @@ struct AttributeHash {
 struct AttributeEqual {
   bool operator()(const Tensor& a, const Tensor& b) const {
     if (a.dtype() != b.dtype() || a.shape() != b.shape()) return false;
-    return a.bytes() <= compared_bytes ? bytes_of(a) == bytes_of(b) : a.data() == b.data();
+    return a.bytes() <= compared_bytes ? raw_bytes(a) == raw_bytes(b) : a.data() == b.data();
   }
   bool operator()(double a, double b) const { return std::bit_cast<Int>(a) == std::bit_cast<Int>(b); }
   template <class A, class B>

@@ -10,12 +10,6 @@ namespace {
 // Of the description, and of the inputs and outputs that it implies.
 constexpr int decoder_version = 1;
 
-Tensor tensor_of(const Tokens& values, const Ints& shape) {
-  const Tensor tensor(DType::i64, shape);
-  std::ranges::copy(values, tensor.values<Int>().begin());
-  return tensor;
-}
-
 Tokens tokens_in(const Tensor& tensor) { return {tensor.values<Int>().begin(), tensor.values<Int>().end()}; }
 
 }  // namespace
@@ -97,14 +91,14 @@ Answer Engine::run(const Request& request) {
   const Int span =
       std::min((std::ranges::max(starts) + length + span_step_ - 1) / span_step_ * span_step_, capacity.context);
   std::vector<Tensor> inputs{
-      tensor_of(tokens, {batch, length}), tensor_of(starts, {batch}),
+      i64_tensor(tokens, {batch, length}), i64_tensor(starts, {batch}),
       Tensor(DType::u8,
              {0, request.first, request.copies, span, request.wanted, request.shows_logits ? request.wanted : 0},
              nullptr),
       Tensor(DType::f32, {request.sampling.empty() ? 0 : 1, batch, sampling_fields},
              const_cast<void*>(static_cast<const void*>(request.sampling.data())))};
-  if (is_recurrent) inputs.push_back(tensor_of(banks, {batch}));
-  if (capacity.speculates) inputs.push_back(tensor_of(following, {batch, length}));
+  if (is_recurrent) inputs.push_back(i64_tensor(banks, {batch}));
+  if (capacity.speculates) inputs.push_back(i64_tensor(following, {batch, length}));
 
   // A run that fails leaves its caches unknown.
   const std::span written = std::span(caches_).subspan(request.first, batch * request.copies);

@@ -13,12 +13,6 @@ namespace {
 
 using Operands = std::span<const Tensor>;
 
-Tensor tensor_of(const Ints& values, const Ints& shape) {
-  Tensor tensor(DType::i64, shape);
-  std::ranges::copy(values, tensor.values<Int>().begin());
-  return tensor;
-}
-
 Tensor read_sizes(Operands operands) {
   Ints shape{0};
   for (Int i = 0; i < operands[0].size(); ++i) {
@@ -34,7 +28,7 @@ Tensor true_offsets(Operands operands) {
   for (Int i = 0; i < std::ssize(mask); ++i) {
     if (mask[i] != 0) offsets.push_back(i);
   }
-  return tensor_of(offsets, {std::ssize(offsets)});
+  return i64_tensor(offsets, {std::ssize(offsets)});
 }
 
 /// An integer that orders as the number does.
@@ -98,7 +92,7 @@ Tensor suppress_boxes(Operands operands) {
       selected.insert(selected.end(), {row / shape[1], row % shape[1], box});
     }
   }
-  return tensor_of(selected, {std::ssize(selected) / 3, 3});
+  return i64_tensor(selected, {std::ssize(selected) / 3, 3});
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ std::string as_file(std::string_view bytes) {
   return fmt::format("/proc/self/fd/{}", file);
 }
 
-void touch(const Tensor& tensor) { artifact::hash_of({static_cast<const char*>(tensor.data()), tensor.bytes()}); }
+void touch(const Tensor& tensor) { artifact::hash_of(raw_bytes(tensor)); }
 
 void read_model(const std::string& bytes) { detail::LoadedSource(std::as_bytes(std::span(bytes)), {}).import(); }
 

@@ -174,8 +174,7 @@ Tensor TensorReader::read_sparse(Text message) {
     const Ints extents = indices.shape().size() == 1 ? Ints{count} : shape;
     if (indices.size() != values.size() * std::ssize(extents))
       fail("a sparse tensor's indices do not match its values");
-    Tensor dense(values.dtype(), shape);
-    std::memset(dense.data(), 0, dense.bytes());
+    Tensor dense = zeroed_tensor(values.dtype(), shape);
     for (Int i = 0, next = 0; i < values.size(); ++i) {
       Int offset = 0;
       for (const Int extent : extents) {

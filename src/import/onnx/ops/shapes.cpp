@@ -15,9 +15,7 @@ Item convert_constant(Call& call) {
   if (call.has_attribute("value_int")) return index(call.b, {}, call.integer("value_int"));
   if (call.has_attribute("value_ints")) {
     const Ints values = call.integers("value_ints");
-    const Tensor tensor(DType::i64, {std::ssize(values)});
-    std::ranges::copy(values, tensor.values<Int>().begin());
-    return constant(call.b, tensor);
+    return constant(call.b, i64_tensor(values, {std::ssize(values)}));
   }
   if (!call.has_attribute("value_floats")) fail("it has no numeric value");
   const std::vector<double> values = call.reals("value_floats");
