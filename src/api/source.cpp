@@ -16,15 +16,6 @@
 namespace ferrule::detail {
 namespace {
 
-template <class Action>
-auto naming_file(const std::string& prefix, Action action) {
-  try {
-    return action();
-  } catch (const ModelError& error) {
-    fail("{}{}", prefix, error.what());
-  }
-}
-
 void check_binding(const DimBinding& binding, const std::vector<ir::Port>& inputs) {
   std::set<std::string> symbols;
   for (const ir::Port& port : inputs) {
@@ -118,7 +109,7 @@ LoadedSource::LoadedSource(const Source& source, const CompileOptions& options) 
     const auto* path = std::get_if<std::filesystem::path>(&source);
     const Bytes bytes = path ? map_file(*path) : Bytes{std::get<std::span<const std::byte>>(source)};
     if (path) prefix_ = path->string() + ": ";
-    naming_file(prefix_, [&] {
+    prefixing_errors(prefix_, [&] {
       if (artifact::looks_like_artifact(bytes.text()))
         fail("it is compiled code, not a model. Open an artifact with `load`");
       constexpr std::string_view byte_order_mark = "\xef\xbb\xbf";
@@ -136,7 +127,7 @@ LoadedSource::LoadedSource(const Source& source, const CompileOptions& options) 
     });
   }
   if (graph_ && !options.dce()) graph_ = with_unused_as_outputs(*graph_);
-  inputs_ = naming_file(prefix_, [&] { return graph_ ? fed_by_caller(*graph_) : declared_inputs(*proto_); });
+  inputs_ = prefixing_errors(prefix_, [&] { return graph_ ? fed_by_caller(*graph_) : declared_inputs(*proto_); });
   if (proto_) check_initializers(import_options.params, *proto_);
   check_binding(import_options.sizes, inputs_);
   for (ir::Port& port : inputs_) port.type.shape = sym::substitute(port.type.shape, sizes_from(import_options.sizes));
@@ -152,7 +143,7 @@ std::variant<ir::Graph, onnx::Undecided> LoadedSource::import(const onnx::Undeci
       if (decided.inputs.contains(inputs_[i].name)) options.fixed_inputs[inputs_[i].name] = inputs[i];
     }
   }
-  return naming_file(prefix_, [&] {
+  return prefixing_errors(prefix_, [&] {
     auto imported =
         graph_ ? without_dead_nodes(substitute(*graph_, sizes_from(options.sizes))) : import_model(*proto_, options);
     if (auto* graph = std::get_if<ir::Graph>(&imported)) {
@@ -207,7 +198,8 @@ std::vector<ir::Graph> LoadedSource::special_cases(const ir::Graph& general) con
 
 Manifest LoadedSource::manifest(const std::variant<ir::Graph, onnx::Undecided>& imported) const {
   const auto* graph = std::get_if<ir::Graph>(&imported);
-  if (!graph) return {infos_of(inputs_), infos_of(naming_file(prefix_, [&] { return declared_outputs(*proto_); }))};
+  if (!graph)
+    return {infos_of(inputs_), infos_of(prefixing_errors(prefix_, [&] { return declared_outputs(*proto_); }))};
   std::vector<ir::Port> outputs;
   ir::Values states;
   for (const auto& [name, value] : graph->outputs) {

@@ -15,6 +15,16 @@ template <class Kind = ModelError, class... Args>
   throw Kind(fmt::format(format, std::forward<Args>(args)...));
 }
 
+/// Puts `prefix`, such as the name of a file, before the message of a `ModelError` from `action`.
+template <class Action>
+auto prefixing_errors(std::string_view prefix, Action action) {
+  try {
+    return action();
+  } catch (const ModelError& error) {
+    fail("{}{}", prefix, error.what());
+  }
+}
+
 [[noreturn]] void internal_error(std::string_view what, const char* file = __builtin_FILE(),
                                  int line = __builtin_LINE());
 

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <memory>
 #include <span>
+#include <string_view>
 
 namespace ferrule {
 
@@ -25,6 +26,9 @@ struct Bytes {
 
   std::string_view text() const { return {reinterpret_cast<const char*>(span.data()), span.size()}; }
 };
+
+/// What a checkout without Git LFS has in place of a large file.
+inline bool is_git_lfs_pointer(std::string_view file) { return file.starts_with("version https://git-lfs"); }
 
 Bytes map_file(const std::filesystem::path& path);
 /// If the bytes are part of a mapped file, they stop being resident until they are read again.

@@ -132,8 +132,7 @@ Int count_in(const Json& metadata, const char* key, Int otherwise) {
 }
 
 File parse(const Bytes& bytes) {
-  if (bytes.text().starts_with("version https://git-lfs"))
-    fail("it is a Git LFS pointer, not the model. Fetch that with `git lfs pull`");
+  if (is_git_lfs_pointer(bytes.text())) fail("it is a Git LFS pointer, not the model. Fetch that with `git lfs pull`");
   if (!bytes.text().starts_with("GGUF")) fail("it is not a GGUF file");
   Reader reader(bytes.text().substr(4));
   if (const auto version = reader.number<std::uint32_t>(); version != 2 && version != 3) {
@@ -171,17 +170,8 @@ File parse(const Bytes& bytes) {
   return file;
 }
 
-template <class Action>
-auto about(const std::filesystem::path& path, Action action) {
-  try {
-    return action();
-  } catch (const ModelError& error) {
-    fail("{}: {}", path.string(), error.what());
-  }
-}
-
 File read_part(const std::filesystem::path& path) {
-  return about(path, [bytes = map_file(path)] { return parse(bytes); });
+  return prefixing_errors(path.string() + ": ", [bytes = map_file(path)] { return parse(bytes); });
 }
 
 }  // namespace
@@ -189,7 +179,7 @@ File read_part(const std::filesystem::path& path) {
 File read(const std::filesystem::path& path) {
   File given = read_part(path);
   const auto count = [&](const File& file, const char* key, Int otherwise) {
-    return about(path, [&] { return count_in(file.metadata, key, otherwise); });
+    return prefixing_errors(path.string() + ": ", [&] { return count_in(file.metadata, key, otherwise); });
   };
   const Int parts = count(given, "split.count", 1);
   if (parts <= 1) return given;

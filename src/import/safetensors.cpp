@@ -42,7 +42,7 @@ Tensor tensor_in(const Bytes& data, const std::string& name, const Json& entry) 
 File read(const std::filesystem::path& path) {
   const Bytes bytes = map_file(path);
   try {
-    if (bytes.text().starts_with("version https://git-lfs"))
+    if (is_git_lfs_pointer(bytes.text()))
       fail("it is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`");
     std::uint64_t length = max_header_bytes;
     if (bytes.span.size() >= sizeof length) std::memcpy(&length, bytes.span.data(), sizeof length);

@@ -55,14 +55,12 @@ std::shared_ptr<Engine> compile_checkpoint(const std::filesystem::path& path, Co
                           .rounds_activations = !loading.keeps_f32,
                           .search_bits = is_on_gpu ? 4 : 2,
                           .merges_gate_and_up = is_on_gpu};
-  try {
+  return prefixing_errors(path.string() + ": ", [&] {
     Graph graph = build_decoder(checkpoint, capacity, numerics);
     std::string description = Engine::describe(checkpoint, capacity, is_on_gpu);
     graph.set_notes(description);
     return std::make_shared<Engine>(compile(graph, options, loading.progress), std::move(description));
-  } catch (const ModelError& error) {
-    fail("{}: {}", path.string(), error.what());
-  }
+  });
 }
 
 }  // namespace

@@ -55,13 +55,11 @@ std::vector<ir::Port> declared_inputs(const ModelProto& model) {
   std::vector<ir::Port> ports;
   for (const ValueInfoProto& info : model.graph.inputs) {
     if (initialized.contains(info.name)) continue;
-    try {
+    prefixing_errors(fmt::format("input '{}': ", info.name), [&] {
       if (info.kind != "tensor") fail("it is of {} type, and only tensors can be fed", info.kind);
       if (!info.shape) fail("it has no shape. Give it one, with a name for each size that varies");
       ports.push_back(port_of(info));
-    } catch (const ModelError& error) {
-      fail("input '{}': {}", info.name, error.what());
-    }
+    });
   }
   return ports;
 }

@@ -132,7 +132,7 @@ FunctionProto parse_function(Text message) {
 
 void refuse_other_formats(Text file) {
   if (file.empty()) fail("the file is empty");
-  if (file.starts_with("version https://git-lfs")) {
+  if (is_git_lfs_pointer(file)) {
     fail("this is a Git LFS pointer, not the model itself. Fetch the model with `git lfs pull`");
   }
   for (const auto& [magic, what] : {std::pair("PK\3\4", "a zip archive, such as a PyTorch checkpoint"),

@@ -127,8 +127,7 @@ Bytes TensorReader::external_data(Text name, const std::map<Text, Text>& entries
   const std::size_t length = number("length", file.span.size() - std::min(offset, file.span.size()));
   if (offset > file.span.size() || length > file.span.size() - offset) {
     fail("'{}' is {}: tensor '{}' needs {} bytes from offset {}, and the file has {}", location,
-         file.text().starts_with("version https://git-lfs") ? "a Git LFS pointer" : "truncated", name, length, offset,
-         file.span.size());
+         is_git_lfs_pointer(file.text()) ? "a Git LFS pointer" : "truncated", name, length, offset, file.span.size());
   }
   return {file.span.subspan(offset, length), file.owner};
 }
