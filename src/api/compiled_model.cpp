@@ -93,14 +93,7 @@ void CompiledModel::save(const std::filesystem::path& path, const Storage& stora
         "those inputs constants",
         fmt::join(report.specialized_on, ", "));
   }
-  const artifact::FileSystem constants = file_system_for(path, storage);
-  for (const std::filesystem::path& file :
-       {path, storage.file_system ? path : std::filesystem::path(constants.prefix + options.constants_file())}) {
-    std::error_code error;
-    if (file.has_parent_path()) std::filesystem::create_directories(file.parent_path(), error);
-    if (error) fail<ArtifactError>("cannot make the folder {}: {}", file.parent_path().string(), error.message());
-  }
-  artifact::save(only_->plans_to_save(), path, constants, options);
+  artifact::save(only_->plans_to_save(), path, file_system_for(path, storage), options);
 }
 
 std::string CompiledModel::metadata() const {

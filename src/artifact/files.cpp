@@ -25,10 +25,21 @@ struct DiskFile {
 
 DiskFile& disk_file(void* file) { return *static_cast<DiskFile*>(file); }
 
+// `std::filesystem` would grow every NATIVE artifact.
+int make_folders_for(const std::string& path) {
+  for (std::size_t end = path.find('/', 1); end != std::string::npos; end = path.find('/', end + 1)) {
+    if (mkdir(path.substr(0, end).c_str(), 0777) != 0 && errno != EEXIST) return errno;
+  }
+  return 0;
+}
+
 int disk_open(void* folder, const char* name, int for_writing, void** file) {
   static std::atomic<int> drafts;
   auto opened = std::make_unique<DiskFile>(DiskFile{*static_cast<const std::string*>(folder) + name});
-  if (for_writing != 0) opened->draft = fmt::format("{}.{}-{}.part", opened->path, getpid(), drafts++);
+  if (for_writing != 0) {
+    if (const int status = make_folders_for(opened->path); status != 0) return status;
+    opened->draft = fmt::format("{}.{}-{}.part", opened->path, getpid(), drafts++);
+  }
   opened->descriptor = for_writing != 0 ? open(opened->draft.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)
                                         : open(opened->path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (opened->descriptor < 0) return errno;

@@ -25,7 +25,7 @@ class File {
  public:
   /// Nothing if it does not exist.
   static std::optional<File> open(const FileSystem& system, const std::string& name);
-  /// It replaces an older file only at `commit`.
+  /// It replaces an older file only at `commit`. On disk, missing folders are made.
   static File create(const FileSystem& system, const std::string& name);
 
   std::uint64_t size() const;
