@@ -1,4 +1,5 @@
-/* Ferrule's C interface. No exception crosses it. Options are a JSON object, or NULL for the defaults. */
+/* Ferrule's C interface. No exception crosses it. Options are NULL or a JSON object, which overrides the defaults and
+   the FERRULE_ variables of the environment. */
 #ifndef FERRULE_H
 #define FERRULE_H
 

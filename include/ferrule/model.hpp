@@ -1,8 +1,8 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -20,7 +20,7 @@ struct FerruleFileSystem;
 
 namespace ferrule {
 
-/// A file (ONNX or graph text), the bytes of one, or a built graph. Bytes are needed only during the call.
+/// A file (ONNX, MLIR or graph text), the bytes of one, or a built graph. Bytes are needed only during the call.
 using Source = std::variant<std::filesystem::path, std::span<const std::byte>, Graph>;
 
 /// Gets the share of a model's weights that has been prepared.
@@ -69,7 +69,7 @@ class FERRULE_API Session {
   void reset() const;
   const Manifest& manifest() const;
 
- protected:
+ private:
   explicit Session(std::shared_ptr<const detail::CompiledModel> model);
 
   std::shared_ptr<const detail::CompiledModel> model_;
@@ -93,7 +93,7 @@ class FERRULE_API Model : public Session {
   std::vector<KernelProfile> profile(const Feeds& feeds) const;
 
  private:
-  using Session::Session;
+  explicit Model(std::shared_ptr<const detail::CompiledModel> model) : Session(std::move(model)) {}
   friend FERRULE_API Model compile(const Source& source, const CompileOptions& options, const Progress& progress);
   friend FERRULE_API Model load(const std::filesystem::path& path, const CompileOptions& options,
                                 const Storage& storage);
@@ -116,7 +116,8 @@ enum class Level : std::uint8_t {
   code,  ///< LLVM IR or CUDA source. It is also compiled, so a CUDA `target` is checked without a GPU.
 };
 
-/// The program as text at one level. Runs nothing and needs no GPU. `hir` and `mir` can be compiled again.
+/// The program as text at one level. Runs nothing and needs no GPU. `hir` and `mir` can be compiled again, unless they
+/// have a constant too large to print.
 FERRULE_API std::string inspect(const Source& source, Level level,
                                 const CompileOptions& options = CompileOptions::from_env());
 
