@@ -118,10 +118,8 @@ nb::tuple interpret_arrays(nb::handle model, const nb::dict& arrays) {
   Stream stream;
   const Source source = to_source(model);
   const Feeds feeds = to_feeds(arrays, stream);
-  if (stream) throw InputError("the interpreter takes no CUDA inputs");
-  // Its results may share memory with the inputs or the model.
   return tuple_of(without_gil([&] { return interpret(source, feeds); }),
-                  [](const Tensor& tensor) { return to_numpy(tensor).attr("copy")(); });
+                  [](const Tensor& tensor) { return to_numpy(tensor); });
 }
 
 nb::object verification_record(nb::handle model, const nb::dict& arrays, const CompileOptions& options) {

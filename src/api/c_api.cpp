@@ -68,9 +68,7 @@ FerruleErrorCode ferrule_run(FerruleModel* model, const FerruleRun* run, Ferrule
 }
 
 void ferrule_reset(FerruleModel* model) {
-  if (!model) return;
-  const std::scoped_lock lock(model->state.mutex);
-  model->state.tensors.clear();
+  if (model) model->state.reset();
 }
 
 const char* ferrule_get_metadata_json(const FerruleModel* model) { return model ? model->metadata.c_str() : nullptr; }

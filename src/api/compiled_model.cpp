@@ -20,6 +20,10 @@ artifact::FileSystem file_system_for(const std::filesystem::path& path, const St
   return artifact::FileSystem::folder(storage.constants_dir.empty() ? path.parent_path() : storage.constants_dir);
 }
 
+Tensor on_host(const Tensor& tensor, void* stream) {
+  return tensor.device() == Device() ? tensor : cuda::Gpu::at(tensor.device().index).transfer(tensor, {}, stream);
+}
+
 }  // namespace
 
 CompiledModel::CompiledModel(const Source& source, const CompileOptions& given, const Progress& progress)
@@ -65,10 +69,6 @@ std::vector<Tensor> CompiledModel::run(std::span<const Tensor> inputs, SessionSt
                                        const runtime::RunContext& context) const {
   if (only_) return only_->instance().run(inputs, state, context);
   return variant_for(inputs, context.stream)->instance().run(inputs, state, context);
-}
-
-Tensor CompiledModel::on_host(const Tensor& tensor, void* stream) const {
-  return tensor.device() == Device() ? tensor : cuda::Gpu::at(tensor.device().index).transfer(tensor, {}, stream);
 }
 
 std::vector<Tensor> CompiledModel::spared(std::vector<Tensor> inputs) const {

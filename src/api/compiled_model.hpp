@@ -31,7 +31,6 @@ class CompiledModel {
 
  private:
   std::shared_ptr<const Variant> variant_for(std::span<const Tensor> inputs, void* stream) const;
-  Tensor on_host(const Tensor& tensor, void* stream) const;
 
   std::optional<Variant> only_;
   std::optional<std::string> loaded_metadata_;

@@ -1,9 +1,8 @@
-#include <algorithm>
-#include <mutex>
 #include "api/compiled_model.hpp"
 #include "artifact/storage.hpp"
 
 namespace ferrule {
+
 Session::Session(std::shared_ptr<const detail::CompiledModel> model)
     : model_(std::move(model)), state_(std::make_shared<detail::SessionState>()) {}
 
@@ -15,10 +14,7 @@ std::vector<Tensor> Session::run(const Feeds& feeds, const RunOptions& options) 
   return run(detail::in_order(feeds, manifest().inputs), options);
 }
 
-void Session::reset() const {
-  const std::scoped_lock lock(state_->mutex);
-  state_->tensors.clear();
-}
+void Session::reset() const { state_->reset(); }
 
 const Manifest& Session::manifest() const { return model_->manifest; }
 

@@ -9,6 +9,7 @@
 #include "runtime/kernel_cache.hpp"
 
 namespace ferrule {
+
 std::string inspect(const Source& source, Level level, const CompileOptions& options) {
   if (level == Level::hir) return print(detail::LoadedSource(source, options).import_whole());
   compiler::Compiler compiler(options);

@@ -53,21 +53,6 @@ sym::Substitution sizes_from(const DimBinding& binding) {
   };
 }
 
-}  // namespace
-
-ir::Graph raised_first(const ir::Graph& graph, const CompileOptions& options) {
-  if (!options.raise_first()) return graph;
-  if (options.raise_kernels().names.empty()) fail<OptionError>("option 'raise_first' needs raise_kernels");
-  const ir::Graph nested = with_subgraphs(graph, [&](const ir::Graph& inner) { return raised_first(inner, options); });
-  return passes::raise_kernels(nested, options.raise_kernels().names);
-}
-
-std::vector<TensorInfo> infos_of(const std::vector<ir::Port>& ports) {
-  std::vector<TensorInfo> infos;
-  for (const auto& [name, type] : ports) infos.push_back({name, type.dtype, Access::dims(type.shape)});
-  return infos;
-}
-
 std::vector<ir::Port> fed_by_caller(const ir::Graph& graph) {
   ir::Values inputs = graph.inputs;
   std::erase_if(inputs, ir::is_param);
@@ -90,6 +75,21 @@ ir::Graph with_initial_params(const ir::Graph& graph) {
     if (!initial) fail("the param '{}' has no value. Give it one with param_bindings", name_of(&param));
     return constant(b, *initial);
   });
+}
+
+}  // namespace
+
+ir::Graph raised_first(const ir::Graph& graph, const CompileOptions& options) {
+  if (!options.raise_first()) return graph;
+  if (options.raise_kernels().names.empty()) fail<OptionError>("option 'raise_first' needs raise_kernels");
+  const ir::Graph nested = with_subgraphs(graph, [&](const ir::Graph& inner) { return raised_first(inner, options); });
+  return passes::raise_kernels(nested, options.raise_kernels().names);
+}
+
+std::vector<TensorInfo> infos_of(const std::vector<ir::Port>& ports) {
+  std::vector<TensorInfo> infos;
+  for (const auto& [name, type] : ports) infos.push_back({name, type.dtype, Access::dims(type.shape)});
+  return infos;
 }
 
 LoadedSource::LoadedSource(const Source& source, const CompileOptions& options) : options_(options) {

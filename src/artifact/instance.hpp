@@ -21,6 +21,11 @@ struct LoadSettings {
 struct SessionState {
   std::mutex mutex;
   std::vector<Tensor> tensors;  ///< Empty until the first run.
+
+  void reset() {
+    const std::scoped_lock lock(mutex);
+    tensors.clear();
+  }
 };
 
 /// The position of the first plan that can run on this machine. Throws `DeviceError`, with each one's reason, if none

@@ -3,6 +3,7 @@
 
 #include <limits>
 
+#include "base/block_format.hpp"
 #include "base/check.hpp"
 #include "base/number.hpp"
 #include "base/spelling.hpp"
@@ -19,7 +20,9 @@ inline Names choices(Dispatch) { return {"prefer_native", "force_common", "force
 inline Names choices(ScaledQuant::Layout) { return {"per_tensor", "per_row", "mx", "nvfp4"}; }
 inline Names choices(Rng::Backend) { return {"philox", "ort", "zero"}; }
 inline Names choices(PackedBlocks::Format) {
-  return {"q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl"};
+  Names names;
+  for (const BlockFormat& format : gguf_formats()) names.push_back(format.name);
+  return names;
 }
 inline Names choices(Policy::Preset) {
   return {"none", "always_f32", "always_f16", "auto_mixed", "auto_mixed_bf16", "auto_mixed_conservative"};

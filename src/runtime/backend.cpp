@@ -1,8 +1,7 @@
 #include "runtime/backend.hpp"
 
-#include <numeric>
-
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 namespace ferrule::runtime {

@@ -14,7 +14,6 @@
 #include "base/check.hpp"
 #include "base/interrupt.hpp"
 #include "runtime/cores.hpp"
-#include "runtime/thread_pool.hpp"
 
 namespace ferrule::runtime {
 namespace {

@@ -1,6 +1,5 @@
 // Quantized ops. Integer products accumulate in i32, so they are exact on every processor.
 #include <array>
-
 #include <bit>
 #include <cstring>
 
@@ -206,7 +205,6 @@ Value bit_fields(Builder& b, Value bytes, Int bits, Expr count, bool is_high_fir
   return slice(b, reshape(b, fields, with_extent(bytes->shape(), -1, bytes->extent(-1) * per_byte)), -1, 0, count);
 }
 
-/// The weights are decoded once, with the model's other constants.
 /// The weights of a MatMulNBits as blocks that kernels read in place. Nothing if no format suits them.
 std::optional<std::pair<BlockFormat, Tensor>> as_blocks(Call& call, Int bits, Int size, Int columns, Int depth) {
   const auto is_stored = [&](std::size_t i) { return !call.has(i) || call.input(i)->is(op::constant); };
@@ -258,6 +256,7 @@ Item matmul_bits(Call& call) {
     const Value product = matmul(b, cast(b, call.input(0), DType::f32), weights);
     return plus(b, cast(b, product, call.input(0)->dtype()), call.optional(5));
   }
+  // Other layouts are decoded once, with the model's other constants.
   const Int blocks = (depth + block - 1) / block;
   const auto by_column = [&](std::size_t i) {
     return reshape(b, call.input(i), {columns, sym::floor_div(call.input(i)->elements(), columns)});
