@@ -29,9 +29,10 @@ class Staged final : public Executable {
     Tensors results = run_sequence(sequence_, fed, Sizes(sequence_.ports, fed, {}), context);
     for (std::size_t i = 0; i < results.size(); ++i) {
       const bool is_state = i + states.size() >= results.size();
-      // A result that is an input must not share its memory.
-      const auto shares = [&](const Tensor& input) { return input.data() == results[i].data(); };
-      if (std::ranges::any_of(fed, shares)) results[i] = stacked({results[i]}, results[i].shape(), context);
+      // The caller may write to an output, so each result needs memory of its own.
+      const auto shares = [&](const Tensor& other) { return other.data() == results[i].data(); };
+      if (std::ranges::any_of(fed, shares) || std::ranges::any_of(std::span(results).subspan(i + 1), shares))
+        results[i] = stacked({results[i]}, results[i].shape(), context);
       results[i] = transfer_(results[i], is_state ? device_ : context.outputs_on, context.stream);
     }
     std::ranges::move(std::span(results).last(states.size()), states.begin());

@@ -1,0 +1,30 @@
+"""Small cases that once gave a wrong result, or ignored what they were asked."""
+
+import numpy as np
+import onnx
+import pytest
+
+import ferrule
+from ferrule import ops
+from support import cli, mlp, node, onnx_model, tensor
+
+
+def result_of(build, x, shape=None):
+    graph = ferrule.Graph()
+    graph.output("y", build(graph.input("x", shape or list(x.shape), x.dtype)))
+    return ferrule.compile(graph)(x)["y"]
+
+
+def test_results_of_a_loop_share_no_memory(device):
+    graph = ferrule.Graph()
+    state = graph.state("total", [2])
+    (total,), _ = ops.scan(lambda carried, rows: ([carried[0] + rows[0]], []), [state], [graph.input("x", ["n", 2])])
+    graph.update(state, total)
+    graph.output("a", total)
+    graph.output("b", total)
+    model, x = ferrule.compile(graph, device=device), np.ones((3, 2), np.float32)
+    outputs = model(x)
+    outputs["a"][:] = 100
+    assert outputs["b"].tolist() == [3, 3]
+    outputs["b"][:] = 100
+    assert model(x)["a"].tolist() == [6, 6]
