@@ -211,6 +211,12 @@ Manifest LoadedSource::manifest(const std::variant<ir::Graph, onnx::Undecided>& 
 }
 
 void LoadedSource::outlive_call() {
+  ParamBindings arrays = options_.param_bindings();
+  for (auto& [name, array] : arrays) array = copy_of(array);
+  QuantParamBindings packed = options_.quant_param_bindings();
+  for (auto& [name, blocks] : packed) blocks.data = copy_of(blocks.data);
+  options_.param_bindings(arrays).quant_param_bindings(packed);
+
   if (!proto_ || proto_->bytes.owner) return;
   const std::span lent = proto_->bytes.span;
   const auto copy = allocate(lent.size());

@@ -27,7 +27,7 @@ class LoadedSource {
   Names weight_names() const { return proto_ ? weights_of(*proto_) : Names{}; }
   /// Null unless the source is an ONNX file.
   const onnx::ModelProto* onnx_file() const { return proto_ && !is_mlir_ ? &*proto_ : nullptr; }
-  /// Copies bytes that the caller only lent.
+  /// Copies what the caller only lent: the bytes of the model, and the values of bound params.
   void outlive_call();
 
   onnx::ImportOptions import_options;

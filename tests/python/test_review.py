@@ -28,3 +28,14 @@ def test_results_of_a_loop_share_no_memory(device):
     assert outputs["b"].tolist() == [3, 3]
     outputs["b"][:] = 100
     assert model(x)["a"].tolist() == [6, 6]
+
+
+def test_bound_params_are_copied_when_the_compile_comes_later():
+    weights = np.ones(4, np.float32)
+    nodes = [node("Mul", ["x", "w"], "product"), node("ReduceSum", ["product", "axes"], "y")]
+    inputs = [tensor("x", [4]), tensor("axes", [1], np.int64)]
+    source = onnx_model(nodes, inputs, [tensor("y", [1])], {"w": weights})
+    model = ferrule.compile(source, param_bindings={"w": weights})
+    assert model.report.specialized_on
+    weights[:] = 9
+    assert model(np.ones(4, np.float32), np.array([0]))["y"].tolist() == [4]
