@@ -93,7 +93,14 @@ void CompiledModel::save(const std::filesystem::path& path, const Storage& stora
         "those inputs constants",
         fmt::join(report.specialized_on, ", "));
   }
-  artifact::save(only_->plans_to_save(), path, file_system_for(path, storage), options);
+  const artifact::FileSystem constants = file_system_for(path, storage);
+  const auto place_of = [](const std::filesystem::path& file) {
+    std::error_code ignored;
+    return std::filesystem::absolute(file, ignored).lexically_normal();
+  };
+  if (!storage.file_system && place_of(constants.prefix + options.constants_file()) == place_of(path))
+    fail<OptionError>("option 'constants_file' names the artifact itself, {}", path.string());
+  artifact::save(only_->plans_to_save(), path, constants, options);
 }
 
 std::string CompiledModel::metadata() const {

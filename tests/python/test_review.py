@@ -39,3 +39,9 @@ def test_bound_params_are_copied_when_the_compile_comes_later():
     assert model.report.specialized_on
     weights[:] = 9
     assert model(np.ones(4, np.float32), np.array([0]))["y"].tolist() == [4]
+
+
+def test_an_artifact_cannot_be_its_own_constants_file(tmp_path):
+    with pytest.raises(ferrule.OptionError, match="names the artifact itself"):
+        ferrule.compile(mlp(), constants_file="model.bc").save(tmp_path / "out" / "model.bc")
+    assert not (tmp_path / "out").exists()
