@@ -45,3 +45,18 @@ def test_an_artifact_cannot_be_its_own_constants_file(tmp_path):
     with pytest.raises(ferrule.OptionError, match="names the artifact itself"):
         ferrule.compile(mlp(), constants_file="model.bc").save(tmp_path / "out" / "model.bc")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("key", ["offset", "length"])
+def test_external_data_at_a_number_too_large_to_read_is_refused(tmp_path, key):
+    weights = np.ones(2, np.float32)
+    source = onnx_model([node("Add", ["x", "w"], "y")], [tensor("x", [2])], [tensor("y", [2])], {"w": weights})
+    stored = source.graph.initializer[0]
+    stored.ClearField("raw_data")
+    stored.data_location = onnx.TensorProto.EXTERNAL
+    stored.external_data.add(key="location", value="w.bin")
+    stored.external_data.add(key=key, value="9" * 20)
+    weights.tofile(tmp_path / "w.bin")
+    (tmp_path / "model.onnx").write_bytes(source.SerializeToString())
+    with pytest.raises(ferrule.ModelError, match="no byte count"):
+        ferrule.compile(tmp_path / "model.onnx")

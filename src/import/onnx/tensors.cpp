@@ -118,7 +118,8 @@ Bytes TensorReader::external_data(Text name, const std::map<Text, Text>& entries
   const Bytes& file = files_[location];
   const auto number = [&](Text key, std::size_t value) {
     const Text text = entries.contains(key) ? entries.at(key) : "";
-    if (!text.empty() && std::from_chars(text.begin(), text.end(), value).ptr != text.end()) {
+    const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
+    if (!text.empty() && (error != std::errc() || end != text.end())) {
       fail("tensor '{}' has the {} '{}', which is no byte count", name, key, text);
     }
     return value;
