@@ -60,3 +60,13 @@ def test_external_data_at_a_number_too_large_to_read_is_refused(tmp_path, key):
     (tmp_path / "model.onnx").write_bytes(source.SerializeToString())
     with pytest.raises(ferrule.ModelError, match="no byte count"):
         ferrule.compile(tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize(
+    ("op", "opset", "setting"), [("Clip", 10, np.array(3, np.float32)), ("ReduceMax", 17, np.array([1]))]
+)
+def test_an_input_of_a_later_opset_is_refused(op, opset, setting):
+    inputs, outputs = [tensor("x", [2, 2])], [tensor("y", None)]
+    source = onnx_model([node(op, ["x", "setting"], "y")], inputs, outputs, {"setting": setting}, opset)
+    with pytest.raises(ferrule.ModelError, match="input 1 is not supported"):
+        ferrule.compile(source)

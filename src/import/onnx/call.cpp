@@ -42,6 +42,7 @@ Call::Call(Importer& importer, const Scope& scope, const NodeProto& node, Items 
 
 const Item& Call::item(std::size_t i) const {
   static const Item absent;
+  asked_inputs_ = std::max(asked_inputs_, i + 1);
   return i < inputs_.size() ? inputs_[i] : absent;
 }
 
@@ -186,6 +187,9 @@ Builder& Call::top_builder() const { return importer_.builder; }
 Items Call::finish(Item first) {
   for (const auto& [name, value] : attributes_) {
     if (!used_.contains(name)) fail("the attribute '{}' is not supported", name);
+  }
+  for (std::size_t i = asked_inputs_; i < inputs_.size(); ++i) {
+    if (has(i)) fail("input {} is not supported at this opset", i);
   }
   outputs_[0] = std::move(first);
   Items outputs(output_count());

@@ -32,7 +32,7 @@ struct Item {
 using Items = std::vector<Item>;
 
 /// Converters throw `ModelError` through `fail`; the importer adds the node's name. An attribute that a converter never
-/// asks for is refused afterwards.
+/// asks for is refused afterwards, and so is an input past the last that it asks about.
 class Call {
  public:
   Call(Importer& importer, const Scope& scope, const NodeProto& node, Items inputs, Int opset);
@@ -117,6 +117,7 @@ class Call {
   const Scope& scope_;
   const NodeProto& node_;
   Items inputs_;
+  mutable std::size_t asked_inputs_ = 0;
   std::map<std::size_t, Item> outputs_;
   std::map<Text, const AttributeProto*> attributes_;
   std::set<Text> used_;

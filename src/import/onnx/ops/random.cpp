@@ -135,6 +135,7 @@ Item multinomial(Call& call) {
 }
 
 Item switchable_dropout(Call& call) {
+  call.item(2);  // The trainer decides the mode.
   call.ignore("seed");
   const double ratio = call.has(1) ? call.fixed_reals(scalar_input(call, 1)).front() : call.real("ratio", 0.5);
   const Value factors = dropout_factors(call.b, call.input(0), ratio);
