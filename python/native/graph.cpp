@@ -62,7 +62,7 @@ Value sliced(const Value& x, std::int64_t axis, nb::handle range) {
 
 Value picked(const Value& x, std::int64_t axis, nb::handle index) {
   std::int64_t position = 0;
-  if (!nb::try_cast(index, position)) {
+  if (nb::isinstance<nb::bool_>(index) || !nb::try_cast(index, position)) {
     throw ModelError("a subscript holds integers, slices, None and one '...'; for a tensor of indices, use ops.gather");
   }
   const Value piece = slice(x, axis, position, position == -1 ? std::nullopt : std::optional(Dim(position) + 1));

@@ -47,12 +47,16 @@ Value Operation::build(const std::function<ir::Value(ir::Builder&)>& make, bool 
   }
 }
 
-ir::Value exact_scalar(ir::Builder& b, double number, DType dtype) {
+void check_exact(double number, DType dtype) {
   // From here on, a double no longer tells neighbouring integers apart.
   constexpr double exact_limit = 0x1p53;
   if (!is_float(dtype) && (!(std::abs(number) < exact_limit) || to_double(number_of(number, dtype), dtype) != number)) {
     fail("the number {} cannot be given exactly as {}; use a cast or a constant", number, name_of(dtype));
   }
+}
+
+ir::Value exact_scalar(ir::Builder& b, double number, DType dtype) {
+  check_exact(number, dtype);
   return ir::scalar(b, number, dtype);
 }
 

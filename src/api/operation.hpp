@@ -42,6 +42,7 @@ class Scope {
 };
 
 /// Refuses a number that `dtype` would silently change, rounding of floats aside.
+void check_exact(double number, DType dtype);
 ir::Value exact_scalar(ir::Builder& b, double number, DType dtype);
 
 }  // namespace ferrule::detail

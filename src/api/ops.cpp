@@ -1,6 +1,7 @@
 #include "ferrule/ops.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "api/operation.hpp"
 #include "ops/host.hpp"
@@ -170,7 +171,10 @@ Value slice(const Value& x, std::int64_t axis, std::optional<Dim> start, std::op
     const Expr extent = node->extent(ir::checked_axis(axis, node->rank()));
     const Expr first = start ? Access::expression(*start) : Expr(step > 0 ? 0 : -1);
     const Expr end = stop ? Access::expression(*stop) : (step > 0 ? extent : -extent - 1);
-    return ir::slice_range(b, node, axis, first, end, step);
+    const ir::Value taken = ir::slice_range(b, node, axis, first, end, step);
+    if (step > 0 || first.range().low >= -1) return taken;
+    // Going backwards from before the front, ONNX takes the first element and Python takes none.
+    return ir::slice(b, taken, axis, 0, sym::min(taken->extent(axis), sym::max(first + extent + 1, 0)));
   });
 }
 
@@ -178,6 +182,8 @@ Value pad(const Value& x, std::int64_t axis, Dim before, Dim after, double fill)
   return lifted(
       "pad",
       [&](ir::Builder& b, ir::Value node) {
+        // An infinity stands for the end of an integer's range, as the padding of a maximum needs.
+        if (!std::isinf(fill)) detail::check_exact(fill, node->dtype());
         Exprs front(node->rank(), 0);
         Exprs back(node->rank(), 0);
         const int along = ir::checked_axis(axis, node->rank());
@@ -236,7 +242,9 @@ Value max(const Value& x, const Axes& axes, bool keep_axes) {
 
 Value argmax(const Value& x, std::int64_t axis, bool keep_axis) {
   return Operation("argmax", x).build([&](ir::Builder& b) {
-    return ir::arg_extremum(b, Scalar::max, Access::node(x), axis, keep_axis);
+    const ir::Value node = Access::node(x);
+    b.require(node->extent(ir::checked_axis(axis, node->rank())) - 1, "an empty axis has no maximum");
+    return ir::arg_extremum(b, Scalar::max, node, axis, keep_axis);
   });
 }
 
@@ -315,6 +323,7 @@ Value attention(const Value& q, const Value& k, const Value& v, const AttentionO
   const Operation operation("attention", q);
   return operation.build([&](ir::Builder& b) {
     if (options.window < 0 || !(options.soft_cap >= 0)) fail("the window and the soft cap cannot be negative");
+    if (std::isinf(options.soft_cap)) fail("the soft cap must be finite. Give 0 for none");
     const ir::Value mask = whole_mask(b, operation, operation.node(q), operation.node(k), options);
     return ir::attention(b, operation.node(q), operation.node(k), operation.node(v),
                          {.scale = options.scale,

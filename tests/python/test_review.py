@@ -70,3 +70,24 @@ def test_an_input_of_a_later_opset_is_refused(op, opset, setting):
     source = onnx_model([node(op, ["x", "setting"], "y")], inputs, outputs, {"setting": setting}, opset)
     with pytest.raises(ferrule.ModelError, match="input 1 is not supported"):
         ferrule.compile(source)
+
+
+@pytest.mark.parametrize("shape", [[3], ["n"]])
+@pytest.mark.parametrize("start", [-(2**63), -5, -4, -3, -2, 2**63 - 1])
+def test_a_backward_slice_is_pythons(shape, start):
+    x = np.arange(3, dtype=np.float32)
+    np.testing.assert_array_equal(result_of(lambda value: value[start::-1], x, shape), x[start::-1], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda x: ops.pad(x, 0, 1, 0, 300), "cannot be given exactly as u8"),
+        (lambda x: ops.argmax(x[:0], 0), "an empty axis"),
+        (lambda x: x[True], "a subscript holds integers"),
+        (lambda x: ops.attention(*[ops.cast(x[None], "f32")] * 3, soft_cap=np.inf), "must be finite"),
+    ],
+)
+def test_the_builder_refuses_what_has_no_right_result(build, message):
+    with pytest.raises(ferrule.ModelError, match=message):
+        result_of(build, np.ones(2, np.uint8))
