@@ -141,9 +141,11 @@ using sym::Expr;
 using sym::Exprs;
 }  // namespace ferrule
 
+// Deriving from the formatter of strings would put quotes around each size in a list.
 template <>
-struct fmt::formatter<ferrule::Expr> : fmt::formatter<std::string> {
+struct fmt::formatter<ferrule::Expr> {
+  constexpr auto parse(fmt::format_parse_context& context) { return context.begin(); }
   auto format(ferrule::Expr e, fmt::format_context& context) const {
-    return fmt::formatter<std::string>::format(ferrule::sym::to_string(e), context);
+    return fmt::format_to(context.out(), "{}", ferrule::sym::to_string(e));
   }
 };

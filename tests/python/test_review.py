@@ -91,3 +91,8 @@ def test_a_backward_slice_is_pythons(shape, start):
 def test_the_builder_refuses_what_has_no_right_result(build, message):
     with pytest.raises(ferrule.ModelError, match=message):
         result_of(build, np.ones(2, np.uint8))
+
+
+def test_errors_print_shapes_without_quotes():
+    with pytest.raises(ferrule.ModelError, match=r"to \[n, 3\]"):
+        ops.broadcast_to(ferrule.Graph().input("x", [2]), ["n", 3])
