@@ -79,22 +79,23 @@ Tensors fresh_states(const ir::Graph& graph) {
   return states;
 }
 
-/// The first output at fault.
+/// The first output, or next value of a state, that is at fault.
 Verification check_outputs(const ir::Graph& graph, const Tensors& inputs, const CompileOptions& options) {
   Tensors states = fresh_states(graph);
-  const Tensors expected = detail::reference_for(graph)->run(inputs, states, {});
+  Tensors expected = detail::reference_for(graph)->run(inputs, states, {});
+  expected.insert(expected.end(), states.begin(), states.end());
+  const detail::Variant compiled(graph, CompileOptions(options).donated_args({"auto"}).dce(true));
   artifact::SessionState fresh;
-  const Tensors actual = detail::Variant(graph, CompileOptions(options).donated_args({"auto"}).dce(true))
-                             .instance()
-                             .run(inputs, fresh, {});
+  Tensors actual = compiled.instance().run(inputs, fresh, {});
+  for (const Tensor& state : fresh.tensors) actual.push_back(compiled.instance().transfer(state, {}, nullptr));
 
   const Precision precision = passes::StoragePolicy(options).coarsest_precision();
   Verification all{.tolerance = tolerance_for(graph, precision)};
   const std::vector<bool> may_be_infinite = given_infinities(graph, inputs);
-  for (std::size_t i = 0; i < expected.size(); ++i) {
-    const Verification one =
-        compare(actual[i], expected[i], all.tolerance, precision, may_be_infinite[graph.outputs[i].value->id]);
-    if (one.verdict != Verdict::agrees) return {one.verdict, graph.outputs[i].value->source, one.error, all.tolerance};
+  const ir::Values results = graph.results();
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    const Verification one = compare(actual[i], expected[i], all.tolerance, precision, may_be_infinite[results[i]->id]);
+    if (one.verdict != Verdict::agrees) return {one.verdict, results[i]->source, one.error, all.tolerance};
     all.error = std::max(all.error, one.error);
   }
   return all;
@@ -103,7 +104,7 @@ Verification check_outputs(const ir::Graph& graph, const Tensors& inputs, const 
 /// The graph with an output, in order, for each value that passes from one of the user's nodes to another.
 ir::Graph with_every_result(ir::Graph graph) {
   std::vector<ir::Values> users = users_of(graph);
-  for (const ir::Output& output : graph.outputs) users[output.value->id].push_back(nullptr);
+  for (const ir::Value result : graph.results()) users[result->id].push_back(nullptr);
   graph.outputs.clear();
   for (const ir::Node& node : graph.nodes()) {
     if (node.is(ir::op::input) || node.is(ir::op::constant) || node.is(ir::op::branch) || node.is(ir::op::loop))

@@ -96,3 +96,14 @@ def test_the_builder_refuses_what_has_no_right_result(build, message):
 def test_errors_print_shapes_without_quotes():
     with pytest.raises(ferrule.ModelError, match=r"to \[n, 3\]"):
         ops.broadcast_to(ferrule.Graph().input("x", [2]), ["n", 3])
+
+
+def test_verify_checks_the_next_state(device):
+    graph = ferrule.Graph()
+    state = graph.state("last", [2])
+    graph.update(state, ops.log(graph.input("x", [2])) + 1)
+    graph.output("y", state)
+    assert ferrule.verify(graph, {"x": np.ones(2, np.float32)}, device=device).verdict == "agrees"
+    result = ferrule.verify(graph, {"x": -np.ones(2, np.float32)}, device=device)
+    assert result.verdict == "nan"
+    assert result.node.startswith("log")
