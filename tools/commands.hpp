@@ -25,7 +25,11 @@ struct Call {
   std::filesystem::path constants_dir;
 
   bool names_artifact() const { return model.extension() == ".so" || model.extension() == ".bc"; }
-  Model open() const { return names_artifact() ? load(model, options, {constants_dir}) : compile(model, options); }
+  Model open() const {
+    if (names_artifact()) return load(model, options, {constants_dir});
+    if (!constants_dir.empty()) throw UsageError("--constants-dir is for an artifact, whose name ends in .so or .bc");
+    return compile(model, options);
+  }
 };
 
 /// Where the inputs of a run come from.

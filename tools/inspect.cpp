@@ -48,10 +48,14 @@ Json reflection_of(const Call& call, const InspectFlags& flags) {
 }  // namespace
 
 void inspect_command(const Call& call, const InputFlags& inputs, const InspectFlags& flags) {
-  if (call.names_artifact() && flags.html.empty()) return print_json(Json::parse(artifact_metadata(call.model)));
   if (!flags.html.empty()) return write_page(call, inputs, flags);
   if (!inputs.dims.empty() || !inputs.files.empty())
     throw UsageError("inputs and --dim are for --html. To fix sizes, use --dim-binding");
+  if (call.names_artifact()) {
+    if (flags.level != InspectFlags().level)
+      throw UsageError("an artifact has only its metadata to show, not a --level");
+    return print_json(Json::parse(artifact_metadata(call.model)));
+  }
   const std::map<std::string, Level> levels{
       {"hir", Level::hir}, {"mir", Level::mir}, {"lir", Level::lir}, {"code", Level::code}};
   const std::string text = inspect(call.model, levels.at(flags.level), call.options);

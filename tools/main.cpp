@@ -153,11 +153,13 @@ int dispatch(int argc, char** argv) {
   verify->callback([&] { verify_command(resolve(common), inputs); });
 
   CLI::App* inspect = add_model_command(app, "inspect", "Print a model at one stage of compilation.", common);
-  inspect->add_option("--level", view.level, "Named ops, primitives, kernels and buffers, or generated code.")
-      ->check(CLI::IsMember({"hir", "mir", "lir", "code"}))
-      ->capture_default_str();
-  CLI::Option* html =
-      inspect->add_option("--html", view.html, "Write one web page about all stages instead.")->type_name("FILE");
+  CLI::Option* level =
+      inspect->add_option("--level", view.level, "Named ops, primitives, kernels and buffers, or generated code.")
+          ->check(CLI::IsMember({"hir", "mir", "lir", "code"}))
+          ->capture_default_str();
+  CLI::Option* html = inspect->add_option("--html", view.html, "Write one web page about all stages instead.")
+                          ->type_name("FILE")
+                          ->excludes(level);
   inspect->add_flag("--profile", view.profile, "Run the model, and put each kernel's time on the page.")->needs(html);
   add_input_flags(*inspect, inputs);
   inspect->callback([&] { inspect_command(resolve(common), inputs, view); });

@@ -107,3 +107,12 @@ def test_verify_checks_the_next_state(device):
     result = ferrule.verify(graph, {"x": -np.ones(2, np.float32)}, device=device)
     assert result.verdict == "nan"
     assert result.node.startswith("log")
+
+
+def test_flags_that_would_do_nothing_are_refused(mlp_file, tmp_path):
+    artifact = tmp_path / "model.bc"
+    cli("compile", mlp_file, "-o", artifact)
+    assert "--level" in cli("inspect", artifact, "--level", "code", status=2).stderr
+    assert "--dim" in cli("inspect", artifact, "--dim", "batch=2", status=2).stderr
+    assert "--level" in cli("inspect", mlp_file, "--html", tmp_path / "page.html", "--level", "mir", status=2).stderr
+    assert "--constants-dir" in cli("run", mlp_file, "--constants-dir", tmp_path, status=2).stderr
