@@ -20,6 +20,10 @@ artifact::FileSystem file_system_for(const std::filesystem::path& path, const St
   return artifact::FileSystem::folder(storage.constants_dir.empty() ? path.parent_path() : storage.constants_dir);
 }
 
+Tensor on_host(const Tensor& tensor, void* stream) {
+  return tensor.device() == Device() ? tensor : cuda::Gpu::at(tensor.device().index).transfer(tensor, {}, stream);
+}
+
 }  // namespace
 
 CompiledModel::CompiledModel(const Source& source, const CompileOptions& given, const Progress& progress)
@@ -67,10 +71,6 @@ std::vector<Tensor> CompiledModel::run(std::span<const Tensor> inputs, SessionSt
   return variant_for(inputs, context.stream)->instance().run(inputs, state, context);
 }
 
-Tensor CompiledModel::on_host(const Tensor& tensor, void* stream) const {
-  return tensor.device() == Device() ? tensor : cuda::Gpu::at(tensor.device().index).transfer(tensor, {}, stream);
-}
-
 std::vector<Tensor> CompiledModel::spared(std::vector<Tensor> inputs) const {
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const auto is_donated = [&](const Names& names) { return std::ranges::count(names, manifest.inputs[i].name) > 0; };
@@ -94,12 +94,12 @@ void CompiledModel::save(const std::filesystem::path& path, const Storage& stora
         fmt::join(report.specialized_on, ", "));
   }
   const artifact::FileSystem constants = file_system_for(path, storage);
-  for (const std::filesystem::path& file :
-       {path, storage.file_system ? path : std::filesystem::path(constants.prefix + options.constants_file())}) {
-    std::error_code error;
-    if (file.has_parent_path()) std::filesystem::create_directories(file.parent_path(), error);
-    if (error) fail<ArtifactError>("cannot make the folder {}: {}", file.parent_path().string(), error.message());
-  }
+  const auto place_of = [](const std::filesystem::path& file) {
+    std::error_code ignored;
+    return std::filesystem::absolute(file, ignored).lexically_normal();
+  };
+  if (!storage.file_system && place_of(constants.prefix + options.constants_file()) == place_of(path))
+    fail<OptionError>("option 'constants_file' names the artifact itself, {}", path.string());
   artifact::save(only_->plans_to_save(), path, constants, options);
 }
 
@@ -125,8 +125,7 @@ std::shared_ptr<const Variant> CompiledModel::variant_for(std::span<const Tensor
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       if (!decided_.inputs.contains(manifest.inputs[i].name)) continue;
       const Tensor values = on_host(inputs[i], stream);
-      text += fmt::format("{}{}", values.shape(),
-                          std::string_view(static_cast<const char*>(values.data()), values.bytes()));
+      text += fmt::format("{}{}", values.shape(), raw_bytes(values));
     }
     return std::pair(decided_.inputs.size() + decided_.symbols.size(), text);
   };

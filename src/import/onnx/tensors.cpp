@@ -118,7 +118,8 @@ Bytes TensorReader::external_data(Text name, const std::map<Text, Text>& entries
   const Bytes& file = files_[location];
   const auto number = [&](Text key, std::size_t value) {
     const Text text = entries.contains(key) ? entries.at(key) : "";
-    if (!text.empty() && std::from_chars(text.begin(), text.end(), value).ptr != text.end()) {
+    const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
+    if (!text.empty() && (error != std::errc() || end != text.end())) {
       fail("tensor '{}' has the {} '{}', which is no byte count", name, key, text);
     }
     return value;
@@ -127,8 +128,7 @@ Bytes TensorReader::external_data(Text name, const std::map<Text, Text>& entries
   const std::size_t length = number("length", file.span.size() - std::min(offset, file.span.size()));
   if (offset > file.span.size() || length > file.span.size() - offset) {
     fail("'{}' is {}: tensor '{}' needs {} bytes from offset {}, and the file has {}", location,
-         file.text().starts_with("version https://git-lfs") ? "a Git LFS pointer" : "truncated", name, length, offset,
-         file.span.size());
+         is_git_lfs_pointer(file.text()) ? "a Git LFS pointer" : "truncated", name, length, offset, file.span.size());
   }
   return {file.span.subspan(offset, length), file.owner};
 }
@@ -174,8 +174,7 @@ Tensor TensorReader::read_sparse(Text message) {
     const Ints extents = indices.shape().size() == 1 ? Ints{count} : shape;
     if (indices.size() != values.size() * std::ssize(extents))
       fail("a sparse tensor's indices do not match its values");
-    Tensor dense(values.dtype(), shape);
-    std::memset(dense.data(), 0, dense.bytes());
+    Tensor dense = zeroed_tensor(values.dtype(), shape);
     for (Int i = 0, next = 0; i < values.size(); ++i) {
       Int offset = 0;
       for (const Int extent : extents) {
