@@ -32,6 +32,10 @@ Json to_json(const std::vector<ir::Port>& ports) {
 }
 
 bool is_native(const std::filesystem::path& path, OutputMode mode) {
+  for (const char* ending : {".onnx", ".mlir", ".gguf", ".safetensors"}) {
+    if (path.extension() == ending)
+      fail<ArtifactError>("{} is the name of a model. End that of an artifact in .so or .bc", path.string());
+  }
   const bool is_library = path.extension() == ".so";
   if (mode == OutputMode::automatic) return is_library;
   if (path.extension() == (mode == OutputMode::native ? ".bc" : ".so")) {

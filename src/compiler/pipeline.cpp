@@ -1,18 +1,13 @@
 #include "compiler/pipeline.hpp"
 
 #include <algorithm>
-#include <cstring>
-#include <future>
 #include <utility>
 
-#include "base/interrupt.hpp"
-#include "base/memory.hpp"
 #include "base/spelling.hpp"
 #include "compiler/hoisting.hpp"
 #include "compiler/reports.hpp"
 #include "compiler/stages.hpp"
 #include "cpu/backend.hpp"
-#include "cpu/executable.hpp"
 #include "cuda/backend.hpp"
 #include "graph/text.hpp"
 #include "ops/blocks.hpp"
@@ -20,38 +15,9 @@
 #include "ops/params.hpp"
 #include "ops/winograd.hpp"
 #include "passes/passes.hpp"
-#include "runtime/cores.hpp"
 
 namespace ferrule::compiler {
 namespace {
-
-// Enough for any access that a CPU or a GPU makes.
-constexpr std::size_t constant_alignment = 256;
-// Weights are packed about this many bytes at a time, so that their file is never resident beside them in full.
-constexpr std::size_t packing_batch_bytes = std::size_t{256} << 20;
-
-void release_source(const Tensor& weights) {
-  release_pages({{static_cast<const std::byte*>(weights.data()), weights.bytes()}, weights.owner()});
-}
-
-CompileOptions for_host(const CompileOptions& options) {
-  return CompileOptions()
-      .threads(options.threads())
-      .opt_level(options.opt_level())
-      .cache_dir(options.cache_dir())
-      .cache_max_bytes(options.cache_max_bytes());
-}
-
-/// For a graph of constants, which needs no passes.
-runtime::Stretch generate_plainly(runtime::Backend& backend, const ir::Graph& graph) {
-  const passes::Traits traits = backend.traits();
-  const ir::Graph arranged = passes::arrange_operands(decompose(graph), traits);
-  lir::Lowered lowered = lir::lower(arranged, traits);
-  runtime::Stretch stretch = backend.generate(std::move(lowered.program));
-  for (const lir::Constant& constant : lowered.constants)
-    stretch.constants.push_back({constant.value->get<Tensor>("value")});
-  return stretch;
-}
 
 bool has(const ir::Graph& graph, const ir::Op& op) { return std::ranges::count(graph.nodes(), &op, &ir::Node::op) > 0; }
 
@@ -121,7 +87,7 @@ Compiler::Compiler(const CompileOptions& options)
       settings_(options),
       backend_((options.device().kind == Device::Kind::cuda ? cuda::make_backend
                                                             : cpu::make_backend)(settings_.for_backend())),
-      host_(cpu::make_backend(for_host(options))),
+      constants_(options),
       plan_(backend_->empty_plan()),
       traits_(settings_.restricted(backend_->traits())) {
   for (const std::string& name : options.optimize().names) {
@@ -221,7 +187,8 @@ Stretch& Compiler::lower_stretch(const ir::Graph& hir) {
 
 runtime::Stretch Compiler::build(Stretch& stretch) {
   const ir::Graph hoisted = options_.cache_param_invariant() ? split_off_hoisted(stretch.lowered) : ir::Graph();
-  std::vector<runtime::Constant> constants = prepare(stretch.lowered.constants);
+  std::vector<runtime::Constant> constants = constants_.prepare(stretch.lowered.constants, progress_);
+  report_.weight_bytes = constants_.bytes();
   log("prepare constants", fmt::format("{} bytes", report_.weight_bytes));
   runtime::Stretch code = backend_->generate(std::move(stretch.lowered.program));
   code.constants = std::move(constants);
@@ -329,86 +296,6 @@ std::string Compiler::inspect(const ir::Graph& graph, Level level) {
   describe_host_ops();
   if (report_.fusion) fmt::print(stderr, "{}", describe(*report_.fusion));
   return text;
-}
-
-int Compiler::host_threads() const { return options_.threads() > 0 ? options_.threads() : runtime::allowed_threads(); }
-
-void Compiler::pack_on_host(const ir::Node& pack, const Tensor& into) const {
-  const Int parts = std::min(host_threads(), runtime::allowed_threads());
-  std::vector<std::future<void>> others;
-  for (Int part = 1; part < parts; ++part)
-    others.push_back(std::async([&, part] { compute_pack(pack, into, part, parts); }));
-  compute_pack(pack, into, 0, parts);
-  for (auto& other : others) other.get();
-}
-
-void Compiler::compute_on_host(const ir::Values& values, const std::vector<Tensor>& into) {
-  ir::Graph graph = constants_.graph();
-  for (const ir::Value value : values) graph.outputs.push_back({std::to_string(value->id), value});
-  const runtime::Stretch code = generate_plainly(*host_, graph);
-  const runtime::Allocator place = [&](std::size_t position, DType, const Ints&, Device) { return into[position]; };
-  try {
-    cpu::make_executable(code, host_threads())->run({}, {}, {.allocate = &place});
-  } catch (const InputError& error) {
-    fail("{}", error.what());
-  }
-  std::ranges::for_each(code.constants, release_source, &runtime::Constant::value);
-}
-
-std::vector<runtime::Constant> Compiler::prepare(const std::vector<lir::Constant>& constants) {
-  ir::Values wanted;
-  std::vector<std::pair<ir::Value, std::size_t>> offsets;
-  std::size_t bytes = 0;
-  for (const auto& [value, storage] : constants) {
-    constants_.set_source(value->source);
-    // Narrowing before a copy, and not after it, spares a wide temporary.
-    const bool is_copy = value->is(ir::op::contiguous);
-    const ir::Value narrow = cast(constants_, constants_.local(is_copy ? value->input(0) : value), storage);
-    wanted.push_back(is_copy ? constants_.add(ir::op::contiguous, {narrow}) : narrow);
-    if (!prepared_.emplace(wanted.back(), Tensor()).second) continue;
-    offsets.emplace_back(wanted.back(), bytes);
-    const std::size_t size = *value->elements().constant() * size_of(storage);
-    bytes += (size + constant_alignment - 1) / constant_alignment * constant_alignment;
-  }
-  const auto slice = [](const Tensor& block, ir::Value value, std::size_t offset) {
-    return Tensor(value->dtype(), *ir::fixed_sizes(value->shape()), static_cast<std::byte*>(block.data()) + offset,
-                  block.owner(), block.device());
-  };
-
-  if (!offsets.empty()) {
-    // Even a weight that needs no packing is copied: its file may change, and its bytes may be misaligned.
-    const Tensor block(DType::u8, {static_cast<Int>(bytes)});
-    ir::Values computed;
-    std::vector<Tensor> into;
-    std::size_t pending_bytes = 0;
-    for (const auto& [value, offset] : offsets) {
-      allow_interrupt();
-      const Tensor place = slice(block, value, offset);
-      if (progress_)
-        progress_(static_cast<double>(offset - pending_bytes) / static_cast<double>(std::max<std::size_t>(bytes, 1)));
-      if (value->is(ir::op::pack)) {
-        pack_on_host(*value, place);
-        continue;
-      }
-      if (value->is(ir::op::constant)) {
-        if (place.bytes() > 0) std::memcpy(place.data(), value->get<Tensor>("value").data(), place.bytes());
-        release_source(value->get<Tensor>("value"));
-        continue;
-      }
-      computed.push_back(value);
-      into.push_back(place);
-      if ((pending_bytes += place.bytes()) < packing_batch_bytes) continue;
-      compute_on_host(std::exchange(computed, {}), std::exchange(into, {}));
-      pending_bytes = 0;
-    }
-    if (!computed.empty()) compute_on_host(computed, into);
-    for (const auto& [value, offset] : offsets) prepared_[value] = slice(block, value, offset);
-    report_.weight_bytes += bytes;
-    if (progress_) progress_(1);
-  }
-  std::vector<runtime::Constant> tensors;
-  for (const ir::Value value : wanted) tensors.push_back({prepared_.at(value)});
-  return tensors;
 }
 
 void Compiler::log(std::string_view step, const std::string& result) {

@@ -2,12 +2,10 @@
 
 #include <chrono>
 #include <deque>
-#include <map>
 
+#include "compiler/constants.hpp"
 #include "compiler/settings.hpp"
 #include "ferrule/model.hpp"
-#include "graph/builder.hpp"
-#include "runtime/backend.hpp"
 
 namespace ferrule::compiler {
 
@@ -57,11 +55,6 @@ class Compiler {
   runtime::Sequence lower(const ir::Graph& graph, const std::function<runtime::Stretch(Stretch&)>& finish);
   Stretch& lower_stretch(const ir::Graph& hir);
   runtime::Stretch build(Stretch& stretch);
-  /// Computes constants on the host, in one block of memory.
-  std::vector<runtime::Constant> prepare(const std::vector<lir::Constant>& constants);
-  void pack_on_host(const ir::Node& pack, const Tensor& into) const;
-  int host_threads() const;
-  void compute_on_host(const ir::Values& values, const std::vector<Tensor>& into);
 
   /// With `verbose`, prints what was done since the last call.
   void log(std::string_view step, const std::string& result);
@@ -69,12 +62,9 @@ class Compiler {
   const CompileOptions options_;
   Settings settings_;
   std::unique_ptr<runtime::Backend> backend_;
-  std::unique_ptr<runtime::Backend> host_;
+  Constants constants_;
   runtime::Plan plan_;
   passes::Traits traits_;
-  /// Every constant of the model. Equal ones are one node, so branches share their weights.
-  ir::Builder constants_{"constants", true};
-  std::map<ir::Value, Tensor> prepared_;
   /// `constants_` remembers nodes of these by address.
   std::deque<Stretch> stretches_;
   std::vector<MissedFusion> missed_;

@@ -6,6 +6,7 @@
 #include "base/spelling.hpp"
 #include "cuda/backend.hpp"
 #include "kernel/region.hpp"
+#include "ops/params.hpp"
 #include "passes/layouts.hpp"
 
 namespace ferrule::compiler {
@@ -38,7 +39,7 @@ void Settings::meet(const ir::Graph& hir) {
   if (is_keyword(options_.donated_args())) return;
   Names inputs;
   for (const ir::Value input : hir.inputs) {
-    if (!input->find<Int>("is_param")) inputs.push_back(name_of(input));
+    if (!is_param(input)) inputs.push_back(name_of(input));
   }
   for (const std::string& name : options_.donated_args()) {
     if (std::ranges::count(inputs, name) > 0) continue;

@@ -7,6 +7,8 @@
 // In bf16, a word holds two neighbours along the depth. The second product runs along the keys, so each head's values
 // are first transposed in scratch memory, where they stay for the next task, as do its keys.
 //
+// Keys that a mask hides from the whole block are left out at both ends.
+//
 // Gradients use the same loops, in f32. They may have a second product of queries and keys, and skip the softmax.
 #include <algorithm>
 #include <limits>
@@ -14,6 +16,7 @@
 #include "cpu/matrix_unit.hpp"
 #include "cpu/schedules.hpp"
 #include "cpu/tile.hpp"
+#include "kernel/masks.hpp"
 
 namespace ferrule::cpu {
 namespace {
@@ -69,7 +72,9 @@ class AttentionSchedule {
     const Expr padded_keys = sym::round_up(kernel_.extents[3], block_);
     const int result_rows = (value_width_ + block_ - 1) / block_ * block_;
     const Expr value_stride = MatrixUnit::row_stride(sym::floor_div(padded_keys, 2));
-    const Expr square_bytes = (padded_keys + tile_rows_ + round_up(key_words_) + result_rows) * (block_ * 4);
+    const int near_rows = is_narrow ? 0 : key_block * round_up(value_width_) / block_;
+    const Expr square_bytes =
+        (padded_keys + tile_rows_ + round_up(key_words_) + result_rows + near_rows) * (block_ * 4);
     const Expr second_bytes =
         second_words_ > 0 ? (padded_keys + tile_rows_ + round_up(second_words_)) * (block_ * 4) : 0;
     const Expr key_bytes = padded_keys * (round_up(key_words_) * 4);
@@ -81,10 +86,12 @@ class AttentionSchedule {
       head_ = position[0];
       first_query_ = f_.mul(position[1], block_);
       query_count_ = f_.min(f_.sub(sizes.index(kernel_.extents[1]), first_query_), block_);
-      keys_ = sizes.index(kernel_.extents[3]);
+      all_keys_ = sizes.index(kernel_.extents[3]);
+      find_seen_keys();
       queries_ = f_.scratch;
       results_ = row_of(queries_, round_up(key_words_));
-      scores_ = row_of(results_, result_rows);
+      near_values_ = row_of(results_, result_rows);
+      scores_ = row_of(near_values_, near_rows);
       gather_queries(0, key_words_, queries_);
       if (!is_narrow) {
         multiply_keys(1, key_words_, queries_, scores_);
@@ -98,19 +105,20 @@ class AttentionSchedule {
         return finish(kernel_.weighing == ir::Weighing::statistics ? keep_statistics(peak) : multiply_by_values(peak));
       }
 
-      const Operand pairs = sizes.index(sym::floor_div(padded_keys, 2));
-      const Packed keys{f_.address(f_.scratch, i8, sizes.index(square_bytes)), round_up(key_words_) * 4, keys_,
+      const Packed keys{f_.address(f_.scratch, i8, sizes.index(square_bytes)), round_up(key_words_) * 4, all_keys_,
                         round_up(key_words_)};
       const Packed values{f_.address(keys.start, i8, sizes.index(key_bytes)), sizes.index(value_stride), value_width_,
-                          pairs};
+                          sizes.index(sym::floor_div(padded_keys, 2))};
       f_.when(f_.compare("icmp ne", f_.get(packed_head), head_), [&] {
         pack_keys(keys);
         pack_values(values);
       });
       f_.set(packed_head, head_);
-      multiply_packed(keys, queries_, scores_);
+      const Operand pairs = f_.mul(f_.binary("udiv", f_.add(keys_, block_ - 1), block_), block_ / 2);
+      multiply_packed({packed_row(keys, first_key_), keys.stride, keys_, keys.words}, queries_, scores_);
       const Operand total = pair_weights(compute_logits(position[1]), pairs);
-      multiply_packed(values, scores_, results_);
+      multiply_packed({f_.address(values.start, i8, f_.mul(first_key_, 2)), values.stride, values.rows, pairs}, scores_,
+                      results_);
       finish(total);
     };
     const auto run_tasks = [&] { f_.loop(f_.begin, f_.end, 1, run_task); };
@@ -132,6 +140,34 @@ class AttentionSchedule {
   };
 
   int round_up(int width) const { return (width + lanes_ - 1) / lanes_ * lanes_; }
+
+  void find_seen_keys() {
+    first_key_ = 0;
+    keys_ = all_keys_;
+    const std::vector<lir::Mask> masks = lir::masks_of(kernel_);
+    if (masks.empty()) return;
+    const Variable first = f_.variable(all_keys_);
+    const Variable limit = f_.variable(0);
+    const Operand last_query = f_.add(first_query_, f_.sub(query_count_, 1));
+    f_.loop(0, all_keys_, block_, [&](const Operand& start) {
+      const Operand end = f_.min(f_.add(start, block_), all_keys_);
+      Operand is_seen = integer(1, i1);
+      for (const lir::Mask& mask : masks) {
+        const Operand outcome = BodyEmitter(f_, plain_, 1)
+                                    .with(kernel_.coordinate(0), head_)
+                                    .with(kernel_.coordinate(1), mask.favours_late_queries ? last_query : first_query_)
+                                    .with(kernel_.coordinate(3), mask.favours_late_keys ? f_.sub(end, 1) : start)
+                                    .value(mask.test);
+        is_seen = f_.binary("and", is_seen, f_.compare("icmp eq", outcome, integer(mask.shows_if, i1)));
+      }
+      f_.set(first, f_.select(is_seen, f_.min(f_.get(first), start), f_.get(first)));
+      f_.set(limit, f_.select(is_seen, end, f_.get(limit)));
+    });
+    // Queries that see nothing still take some keys, and so come out as they would have from all.
+    const Operand sees_any = f_.less(0, f_.get(limit));
+    first_key_ = f_.select(sees_any, f_.get(first), 0);
+    keys_ = f_.select(sees_any, f_.sub(f_.get(limit), first_key_), f_.min(all_keys_, 1));
+  }
 
   /// A vector from a row of `width` elements, with zeros past its end.
   Operand load_within(Type type, const Operand& row, const Operand& column, int width) {
@@ -189,7 +225,14 @@ class AttentionSchedule {
   }
 
   void multiply_keys(int stream, int words, const Operand& queries, const Operand& sums) {
-    multiply_rows([&](const Operand& key) { return stream_row(stream, key); }, keys_, queries, words, words, sums);
+    const auto row_at = [&](const Operand& key) {
+      // Rows lie too far apart for the hardware to foresee them.
+      const Operand later =
+          stream_row(stream, f_.add(f_.min(f_.add(key, 2 * tile_rows_), f_.sub(keys_, 1)), first_key_));
+      for (int word = 0; word < words && !getenv("X_NOPF"); word += 16) f_.prefetch(f_.address(later, f32, word));
+      return stream_row(stream, f_.add(key, first_key_));
+    };
+    multiply_rows(row_at, keys_, queries, words, words, sums);
   }
 
   Operand packed_row(const Packed& packed, const Operand& row) {
@@ -208,7 +251,7 @@ class AttentionSchedule {
   }
 
   void pack_keys(const Packed& keys) {
-    f_.loop(0, keys_, 1, [&](const Operand& key) {
+    f_.loop(0, all_keys_, 1, [&](const Operand& key) {
       const Operand from = stream_row(1, key);
       for (int word = 0; word < key_words_; word += lanes_) {
         f_.store(load_within(i32, from, word, key_words_), f_.address(packed_row(keys, key), i32, word));
@@ -226,7 +269,7 @@ class AttentionSchedule {
     f_.loop(0, values.words, lanes_, [&](const Operand& first_pair) {
       f_.loop(0, lanes_ * 2, 1, [&](const Operand& i) {
         const Operand key = f_.add(f_.mul(first_pair, 2), i);
-        f_.store(f_.select(f_.less(key, keys_), stream_row(2, key), f_.zeros(Int{value_width_} * 2)),
+        f_.store(f_.select(f_.less(key, all_keys_), stream_row(2, key), f_.zeros(Int{value_width_} * 2)),
                  f_.address(starts, pointer, i));
       });
       f_.loop(0, value_width_, lanes_, [&](const Operand& column) {
@@ -268,12 +311,13 @@ class AttentionSchedule {
   Operand compute_logits(const Operand& query_block) {
     const BodyEmitter whole =
         BodyEmitter(f_, by_query_, block_).with(kernel_.coordinate(0), head_).with(by_query_.group, query_block);
-    const Variable peak = f_.variable(real(-std::numeric_limits<double>::infinity(), f32.times(block_)));
+    const Operand lowest = real(-std::numeric_limits<double>::infinity(), f32.times(block_));
+    const Variable peak = f_.variable(lowest);
     for_each_group(
         f_, whole, 0, kernel_.extents[1], block_, query_block, f_.add(query_block, 1),
         [&](BodyEmitter& group, const Operand&) {
           f_.loop(0, keys_, 1, [&](const Operand& key) {
-            BodyEmitter emitter = group.with(kernel_.coordinate(3), key);
+            BodyEmitter emitter = group.with(kernel_.coordinate(3), f_.add(key, first_key_));
             for (int id = 0; id < std::ssize(kernel_.body); ++id) {
               if (kernel_.body[id].kind != Instruction::Kind::score) continue;
               emitter.set(id, f_.load(peak.type, row_of(kernel_.body[id].site == 0 ? scores_ : second_scores_, key)));
@@ -283,22 +327,22 @@ class AttentionSchedule {
             f_.set(peak, f_.select(f_.compare("fcmp ogt", logit, f_.get(peak)), logit, f_.get(peak)));
           });
         });
-    return f_.get(peak);
+    if (kernel_.zeroing != ir::Zeroing::masked) return f_.get(peak);
+    // Keys that are all masked then weigh 0, and not NaN.
+    return f_.select(f_.compare("fcmp oeq", f_.get(peak), lowest), real(0), f_.get(peak));
   }
 
-  /// Replaces logits by their weights, and adds those to `total`.
-  void exponentiate(const Operand& first_key, const Operand& limit, const Operand& peak, const Variable& total) {
-    f_.loop(first_key, limit, 1, [&](const Operand& key) {
-      const Operand weight = exponential(f_, f_.binary("fsub", f_.load(peak.type, row_of(scores_, key)), peak));
-      f_.store(weight, row_of(scores_, key));
-      f_.set(total, f_.binary("fadd", f_.get(total), weight));
-    });
+  /// Replaces a key's logits by their weights, and adds those to `total`.
+  void exponentiate(const Operand& key, const Operand& peak, const Variable& total) {
+    const Operand weight = exponential(f_, f_.binary("fsub", f_.load(peak.type, row_of(scores_, key)), peak));
+    f_.store(weight, row_of(scores_, key));
+    f_.set(total, f_.binary("fadd", f_.get(total), weight));
   }
 
   /// This and the next leave the result in scratch memory, and give what to divide it by.
   Operand keep_statistics(const Operand& peak) {
     const Variable total = f_.variable(real(0, peak.type));
-    exponentiate(0, keys_, peak, total);
+    f_.loop(0, keys_, 1, [&](const Operand& key) { exponentiate(key, peak, total); });
     f_.store(peak, row_of(results_, 0));
     f_.store(f_.get(total), row_of(results_, 1));
     return real(1, peak.type);
@@ -310,12 +354,21 @@ class AttentionSchedule {
     f_.loop(0, value_width_, 1, [&](const Operand& row) { f_.store(real(0, peak.type), row_of(results_, row)); });
     f_.loop(0, keys_, key_block, [&](const Operand& first_key) {
       const Operand limit = f_.min(f_.add(first_key, key_block), keys_);
-      if (is_softmax) exponentiate(first_key, limit, peak, total);
+      // Where they lie, the rows would share a few sets of the cache.
+      const auto copy_of = [&](const Operand& key) {
+        return f_.address(near_values_, f32, f_.mul(f_.sub(key, first_key), round_up(value_width_)));
+      };
+      f_.loop(first_key, limit, 1, [&](const Operand& key) {
+        const Operand from = stream_row(2, f_.add(key, first_key_));
+        for (int column = 0; column < value_width_; column += lanes_)
+          f_.store(load_within(f32, from, column, value_width_), f_.address(copy_of(key), f32, column));
+        if (is_softmax) exponentiate(key, peak, total);
+      });
       const auto multiply = [&](const Operand& first_column, int rows) {
         Tile tile(f_, element_, rows, query_vectors_);
         tile.load(row_of(results_, first_column));
         f_.loop(first_key, limit, 1, [&](const Operand& key) {
-          const Operand values = f_.address(stream_row(2, key), f32, first_column);
+          const Operand values = f_.address(copy_of(key), f32, first_column);
           tile.accumulate([&](int column) { return f_.load(f32, f_.address(values, f32, column)); },
                           [&](int column) { return vector_at(row_of(scores_, key), column); });
         });
@@ -343,8 +396,9 @@ class AttentionSchedule {
             for (int i = 0; i < lanes_; ++i) {
               const Operand row = row_of(row_of(results_, f_.mul(number, lanes_)), i);
               const Operand scaled = f_.binary("fmul", f_.load(scale.type, f_.address(row, f32, first)), scale);
-              square.push_back(
-                  kernel_.zero_masked_rows ? f_.select(f_.compare("fcmp uno", scale, scale), real(0), scaled) : scaled);
+              square.push_back(kernel_.zeroing == ir::Zeroing::nan
+                                   ? f_.select(f_.compare("fcmp uno", scale, scale), real(0), scaled)
+                                   : scaled);
             }
             square = transposed(f_, square);
             for (int i = 0; i < lanes_; ++i) f_.store(square[i], f_.address(square_rows, f32, i * lanes_));
@@ -374,9 +428,13 @@ class AttentionSchedule {
   Operand head_;
   Operand first_query_;
   Operand query_count_;
+  Operand all_keys_;
+  /// The run of them that this block sees. Rows of scores count from its start.
+  Operand first_key_;
   Operand keys_;
   Operand queries_;
   Operand results_;
+  Operand near_values_;
   Operand scores_;
   Operand second_scores_;
 };

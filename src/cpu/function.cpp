@@ -166,7 +166,7 @@ Operand Function::address(const Operand& base, Type type, const Operand& offset)
               fmt::format("getelementptr {}, {}, {}", type.element, base.typed(), offset.typed()));
 }
 
-// Weights are read straight from their file, at any alignment.
+// The caller's arrays, and weights in their file while they are packed, may have any alignment.
 Operand Function::load(Type type, const Operand& from) {
   return emit(type, fmt::format("load {}, {}, align 1", type.text(), from.typed()));
 }

@@ -88,7 +88,12 @@ std::optional<Schedule> schedule_window(const Kernel& kernel, const Target& targ
         pixel.set(reduction, f.get(totals[i]));
         pixel.value(kernel.store.value);
       }
-      for (BodyEmitter& pixel : finished) pixel.store();
+      // The overlap is stored only once, since the result may overwrite an operand.
+      for (Int i = 0; i < pixels; ++i) {
+        const auto store = [&] { finished[i].store(); };
+        *row.constant() % pixels == 0 ? store()
+                                      : f.when(f.less(f.mul(position.back(), pixels), f.add(first, i + 1)), store);
+      }
     };
     for_each_group(f, at_run, body.group, kernel.extents[channel_axis], lanes, 0,
                    sizes.index(body.kernel.extents[channel_axis]), compute);

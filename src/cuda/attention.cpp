@@ -42,7 +42,8 @@ class AttentionPrinter {
     code.line("using Element = {};", memory_type(kernel.buffers[kernel.streams[0].buffer]));
     code.line("static constexpr int key_width = {}, value_width = {}, second_width = {};", width_of(kernel, 4),
               width_of(kernel, 2), width_of(kernel, 5));
-    code.line("static constexpr bool zero_masked_rows = {};", kernel.zero_masked_rows);
+    code.line("static DEVICE bool is_zeroed(f32 total) {{ return {}; }}",
+              std::array{"false", "total == 0", "!(total > 0)"}.at(static_cast<int>(kernel.zeroing)));
     BodyPrinter printer = at("query", "key");
     code.line("DEVICE int queries() const {{ return {}; }}", printer.index(kernel.extents[1]));
     code.line("DEVICE int keys() const {{ return {}; }}", printer.index(kernel.extents[3]));

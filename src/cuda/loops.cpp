@@ -20,6 +20,8 @@ constexpr int block_threads = 256;
 constexpr Int max_held_groups = 4;
 constexpr Int max_brief_elements = 16 << 10;
 constexpr Int max_row_threads = 1024;
+// With more long rows than this, two smaller blocks share a core, and one reads while the other combines.
+constexpr Int few_rows = 128;
 // Where a reduction runs down columns, this many neighbouring threads take neighbouring groups, and so whole sectors.
 constexpr Int columns_abreast = 4;
 constexpr Int max_unrolled_taps = 64;
@@ -251,7 +253,7 @@ class LoopSchedule {
       return static_cast<Int>(std::bit_ceil(static_cast<std::uint64_t>(count)));
     };
     const Int threads = !groups    ? block_threads / 2
-                        : !is_held ? (getenv("X_T") ? atoi(getenv("X_T")) : most_threads)
+                        : !is_held ? most_threads / (sym::product(outer_).range().high > few_rows ? 2 : 1)
                                    : std::max(threads_for((*groups + max_held_groups - 1) / max_held_groups),
                                               std::min<Int>(threads_for(*groups), lanes_are_inner ? 32 : 8));
     const Int rows_per_block =

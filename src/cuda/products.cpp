@@ -14,7 +14,7 @@ using lir::Kernel;
 
 // Narrow tiles pay only while there are too few wide ones to fill the GPU.
 constexpr Int few_rows = 1024;
-// The largest tile has a core to itself, so nothing hides its start and its end. Only a long depth pays for them.
+// The largest tiles have a core to themselves, so nothing hides their start and end. Only a long depth pays for them.
 constexpr Int long_depth = 2048;
 constexpr std::size_t long_epilogue = 32;
 
@@ -83,6 +83,25 @@ void print_operands(Code& code, const Kernel& kernel) {
             printer.index_split_by(rhs.offset, k));
 }
 
+/// For what the epilogue reads beside each sum, such as a residual.
+void print_prefetch(Code& code, const Kernel& kernel) {
+  const lir::Vectorized body = lir::vectorize(kernel, std::nullopt, 1);
+  BodyPrinter printer = BodyPrinter(code, body, 1)
+                            .with(kernel.coordinate(0), "batch", true)
+                            .with(kernel.coordinate(1), "row", true)
+                            .with(kernel.coordinate(2), "column", true);
+  code.add("DEVICE void prefetch_epilogue(int batch, int row, int column) const {");
+  for (const Instruction& load : kernel.body) {
+    const Expr offset = load.access.offset;
+    if (load.kind == Instruction::Kind::load && load.dependencies().empty() && load.access.guards.empty() &&
+        offset.depends_on(kernel.coordinate(1)) && offset.depends_on(kernel.coordinate(2)) &&
+        sym::stride_along(offset, kernel.coordinate(2)) == 1 && !getenv("X_NOPF")) {
+      code.line("prefetch(b{} + {});", load.access.buffer, printer.index(offset));
+    }
+  }
+  code.add("}");
+}
+
 Schedule schedule_tiles(const Kernel& kernel, const Target& target, const Tiling& tiling) {
   const DType element = element_of(kernel);
   const int lanes = lanes_for(kernel, 2);
@@ -97,10 +116,13 @@ Schedule schedule_tiles(const Kernel& kernel, const Target& target, const Tiling
   code.line("static constexpr bool is_batched = {}, has_constant_rhs = {};", kernel.extents[0] != 1,
             kernel.constant_bytes[kernel.streams[1].buffer] > 0);
   code.line("static constexpr bool has_blocks = {};", kernel.blocks.has_value());
-  code.line("static constexpr bool has_long_epilogue = {};", kernel.body.size() > long_epilogue);
+  const bool lacks_registers =
+      kernel.body.size() > long_epilogue && tiling.rows * blocks_per_core(kernel, tiling, target) >= 256;
+  code.line("static constexpr int epilogue_round = {};", lacks_registers ? 2 : 4);
   if (kernel.blocks) print_format(code, *kernel.blocks);
   print_operands(code, kernel);
   print_epilogue(code, kernel, lanes);
+  print_prefetch(code, kernel);
   const bool uses_tensor_cores = element != DType::f32 || target.allows_tf32;
   if (uses_tensor_cores && target.has_warpgroups())
     print_warpgroup_multiply(code, element, tiling.columns, kernel.depth_is_outer);
@@ -146,10 +168,10 @@ std::vector<Schedule> schedule_contract(const Kernel& kernel, const Target& targ
   if (breadth > Breadth::one && !is_f32) {
     if (kernel.extents[1].range().low <= few_rows && !kernel.depth_is_outer) tilings.push_back({64, 32, 8});
     const bool is_wide = has_many_rows && kernel.extents[2].range().high >= 256;
-    if (is_wide && (breadth == Breadth::all || is_f8)) tilings.push_back({128, 192, 5});
+    const bool is_deep = breadth == Breadth::all || depth_of(kernel).range().high >= long_depth;
+    if (is_wide && (is_deep || is_f8)) tilings.push_back({128, 192, 5});
     // Two sets of sums for 8-bit floats leave no registers for this one.
-    if (is_wide && !is_f8 && (breadth == Breadth::all || depth_of(kernel).range().high >= long_depth))
-      tilings.push_back({128, 256, 4});
+    if (is_wide && is_deep && !is_f8) tilings.push_back({128, 256, 4});
   }
   if (breadth == Breadth::all && !is_f32) {
     tilings.push_back({64, 64, 3});

@@ -34,6 +34,12 @@ std::vector<const sym::Atom*> symbols_of(const Node& node) {
   return symbols;
 }
 
+std::vector<Values> uses_of(const Graph& graph) {
+  std::vector<Values> users = users_of(graph);
+  for (const Value result : graph.results()) users[result->id].push_back(result);
+  return users;
+}
+
 std::vector<Values> users_of(const Graph& graph) {
   std::vector<Values> users(graph.nodes().size());
   for (const Node& node : graph.nodes()) {

@@ -135,6 +135,8 @@ std::vector<const sym::Atom*> symbols_of(const Node& node);
 
 /// For each node, its users: once for each operand that it is.
 std::vector<Values> users_of(const Graph& graph);
+/// The same, with each result also a user of itself. A rewrite that changes a value for its only user needs this.
+std::vector<Values> uses_of(const Graph& graph);
 
 /// Such as "f32[batch, 384]".
 std::string to_string(const Type& type);

@@ -190,13 +190,16 @@ void run_attend(Call& call) {
     const std::span row = weights.values<double>().subspan(start, keys);
     for (Int key = 0; key < keys; ++key) row[key] = element(logits, start + key).real;
     const double peak = *std::ranges::max_element(row);
+    const bool is_masked = std::ranges::count(row, -INFINITY) == keys;
     double total = 0;
     for (double& weight : row) total += weight = std::exp(weight - peak);
     if (gives_statistics) {
       call.set(start / keys * 2, {.real = peak});
       call.set(start / keys * 2 + 1, {.real = total});
     }
-    const bool is_zeroed = std::isnan(total) && call.node.get<Int>("zero_masked_rows") != 0;
+    const bool is_zeroed = zeroing_of(call.node) == Zeroing::nan
+                               ? std::isnan(total)
+                               : zeroing_of(call.node) == Zeroing::masked && is_masked;
     for (double& weight : row) weight = is_zeroed ? 0 : weight / total;
   }
   if (!gives_statistics) multiply(call, weights, call.node.rank() - 2, false);

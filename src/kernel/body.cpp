@@ -108,7 +108,7 @@ class BodyBuilder {
       product.operands = {pull(heavy.input(0), joined(rows, depth))};
       kernel().streams.insert(kernel().streams.begin() + 2, access(heavy.input(1), right));
       kernel().weighing = weighing_of(heavy);
-      kernel().zero_masked_rows = heavy.get<Int>("zero_masked_rows") != 0;
+      kernel().zeroing = zeroing_of(heavy);
     }
     note_source(heavy);
     product_ = emit(product);

@@ -55,10 +55,12 @@ void remove_copies(std::vector<Launch>& launches, const std::vector<Buffer>& buf
     auto last_read = touched_by[*source].rbegin();
     const bool is_replaced_state = from == Buffer::Kind::state && is_written[*source];
     if (is_replaced_state && *last_read != i && launches[*last_read].written() == *source) ++last_read;
+    // A copy that is read after its state has been overwritten must stay a copy.
+    const bool ends_in_time = is_replaced_state && *touched_by[target].rbegin() <= *touched_by[*source].rbegin();
 
     if (*source == target) {
       is_removed[i] = true;
-    } else if (to == Buffer::Kind::temporary && (from == to || is_replaced_state) && *last_read == i) {
+    } else if (to == Buffer::Kind::temporary && (from == to || ends_in_time) && *last_read == i) {
       is_removed[i] = true;
       rename(target, *source);
     } else if (to == Buffer::Kind::state && from == Buffer::Kind::temporary) {

@@ -128,7 +128,7 @@ std::string to_string(const Kernel& kernel) {
   std::string text =
       fmt::format("{} [{} | {}] ({}){}\n", name_of(kernel.kind), fmt::join(extents.first(kernel.outer_axes), ", "),
                   fmt::join(extents.subspan(kernel.outer_axes), ", "), fmt::join(types, ", "),
-                  kernel.zero_masked_rows ? " zero_masked_rows" : "");
+                  std::array{"", " zero_masked_rows", " zero_nan_rows"}.at(static_cast<int>(kernel.zeroing)));
   if (kernel.blocks)
     text += fmt::format("  weights {}{}\n", kernel.blocks->format.name, kernel.rounds_rows ? ", rows rounded" : "");
   if (kernel.weighing != ir::Weighing::softmax)

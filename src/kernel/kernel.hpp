@@ -76,7 +76,7 @@ struct Kernel {
   std::vector<Access> streams;
   std::vector<Instruction> body;
   Store store;
-  bool zero_masked_rows = false;
+  ir::Zeroing zeroing = ir::Zeroing::none;
   ir::Weighing weighing = ir::Weighing::softmax;
   /// For a product whose operands are contiguous along its rows and its columns, and not along its depth.
   bool depth_is_outer = false;

@@ -34,7 +34,7 @@ extern const Op cumulative;
 extern const Op contract;
 /// q[batch..., queries, d] times k[batch..., keys, d]. It appears only under an `attend`, and is never stored.
 extern const Op scores;
-/// (logits, v) {zero_masked_rows, weighing if not the first}: softmax(logits) times v[batch..., keys, d], with logits
+/// (logits, v) {zeroing, weighing if not the first}: softmax(logits) times v[batch..., keys, d], with logits
 /// elementwise in `scores`.
 extern const Op attend;
 
@@ -80,6 +80,15 @@ enum class Weighing : std::uint8_t {
 inline Weighing weighing_of(const Node& attend) {
   return attend.find<Int>("weighing") ? static_cast<Weighing>(attend.get<Int>("weighing")) : Weighing::softmax;
 }
+/// The queries whose weights are 0 instead of NaN.
+enum class Zeroing : std::uint8_t {
+  none,
+  masked,  ///< Those whose logits are all minus infinity.
+  nan,     ///< All of them, as exported graphs have it.
+};
+inline Zeroing zeroing_of(const Node& attend) { return static_cast<Zeroing>(attend.get<Int>("zeroing")); }
+/// The softmax along the last axis, with those queries zeroed.
+Value attention_weights(Builder& b, Value logits, Zeroing zeroing);
 Value attend(Builder& b, Value logits, Value values, Weighing weighing);
 
 Value contiguous(Builder& b, Value x);

@@ -7,6 +7,8 @@
 namespace ferrule::ir {
 namespace {
 
+constexpr double masked = -std::numeric_limits<double>::infinity();
+
 [[noreturn]] void mismatch(const Node& node) {
   fail("{} cannot multiply {} by {}", node.op->name, to_string(node.input(0)->type), to_string(node.input(1)->type));
 }
@@ -63,14 +65,22 @@ const Op op::contract{"contract", infer_contract};
 const Op op::scores{"scores", [](const Node& node) { return infer_batched(node, -1); }};
 const Op op::attend{
     "attend", [](const Node& node) {
-      node.get<Int>("zero_masked_rows");
+      axis_count(node, "zeroing", 2);
       if (node.find<Int>("weighing") && axis_count(node, "weighing", 2) == 2 && node.input(1)->extent(-1) != 2)
         mismatch(node);
       return infer_batched(node, -2);
     }};
 
+Value attention_weights(Builder& b, Value logits, Zeroing zeroing) {
+  const Value weights = softmax(b, logits, -1);
+  if (zeroing == Zeroing::none) return weights;
+  const Value is_zeroed =
+      zeroing == Zeroing::nan ? is_nan(b, weights) : equal(b, reduce(b, Scalar::max, logits, {-1}, true), masked);
+  return where(b, is_zeroed, 0, weights);
+}
+
 Value attend(Builder& b, Value logits, Value values, Weighing weighing) {
-  return b.add(op::attend, {logits, values}, {{"zero_masked_rows", Int{0}}, {"weighing", static_cast<Int>(weighing)}});
+  return b.add(op::attend, {logits, values}, {{"zeroing", Int{0}}, {"weighing", static_cast<Int>(weighing)}});
 }
 
 Value contract(Builder& b, Value lhs, Value rhs, Int batch_axes, Int depth, std::optional<DType> sums) {
@@ -98,7 +108,6 @@ Value matmul(Builder& b, Value lhs, Value rhs) {
 }
 
 Value attention_logits(Builder& b, Value q, Value k, const AttentionOptions& options) {
-  constexpr double masked = -std::numeric_limits<double>::infinity();
   Value logits = matmul(b, q, move_axis(b, share_heads(b, k, q), -1, -2));
   logits = options.scale ? mul(b, logits, *options.scale)
                          : mul(b, logits, div(b, 1, sqrt(b, cast(b, index(b, {}, q->extent(-1)), q->dtype()))));
@@ -118,9 +127,8 @@ Value attention_logits(Builder& b, Value q, Value k, const AttentionOptions& opt
 Value attention(Builder& b, Value q, Value k, Value v, const AttentionOptions& options) {
   if (q->rank() < 2 || k->rank() < 2 || v->rank() < 2) fail("attention needs operands with at least 2 axes");
   // A query that sees no key gives zeros, as in PyTorch.
-  const Value weights = softmax(b, attention_logits(b, q, k, options), -1);
-  const bool is_masked = options.mask != nullptr || options.causal;
-  return matmul(b, is_masked ? where(b, is_nan(b, weights), 0, weights) : weights, share_heads(b, v, q));
+  const Zeroing zeroing = options.mask != nullptr || options.causal ? Zeroing::masked : Zeroing::none;
+  return matmul(b, attention_weights(b, attention_logits(b, q, k, options), zeroing), share_heads(b, v, q));
 }
 
 }  // namespace ferrule::ir

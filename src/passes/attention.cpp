@@ -1,5 +1,6 @@
 // softmax(f(q k^T)) v  ->  attend(f(scores(q, k)), v), for any elementwise f: scales, masks, biases and caps.
 #include <algorithm>
+#include <cmath>
 #include <unordered_map>
 
 #include "passes/passes.hpp"
@@ -41,7 +42,7 @@ class Matcher {
 
   Value match() {
     Reading weights{product_->input(0), position_};
-    bool zeroes_nan = false;
+    Zeroing zeroing = Zeroing::none;
     while (!weights.value->is(op::softmax)) {
       const Value value = weights.value;
       if (use_count(value) != 1) return nullptr;
@@ -49,28 +50,39 @@ class Matcher {
         weights = weights.through_view();
       } else if (is_map(value, Scalar::cast) && is_float(value->input(0)->dtype())) {
         weights.value = value->input(0);
-      } else if (is_nan_to_zero(value)) {
+      } else if (zeroing = zeroing_in(value); zeroing != Zeroing::none) {
         weights.value = value->input(2);
-        zeroes_nan = true;
       } else {
         return nullptr;
       }
     }
-    // Testing for NaN reads the weights twice more.
-    if (use_count(weights.value) != (zeroes_nan ? 3 : 1) || !reads_whole(weights, 1)) return nullptr;
-    const Value logits = with_scores({weights.value->input(0), weights.index}, 0);
+    // Testing for NaN reads the weights twice more, and testing for a masked row reads the logits.
+    if (use_count(weights.value) != (zeroing == Zeroing::nan ? 3 : 1) || !reads_whole(weights, 1)) return nullptr;
+    const Value logits = with_scores({weights.value->input(0), weights.index}, 0, zeroing == Zeroing::masked ? 2 : 1);
     if (!logits || logits->dtype() == DType::f64) return nullptr;
-    return b_.add(op::attend, {logits, product_->input(1)}, {{"zero_masked_rows", Int{zeroes_nan ? 1 : 0}}});
+    return b_.add(op::attend, {logits, product_->input(1)}, {{"zeroing", static_cast<Int>(zeroing)}});
   }
 
  private:
   std::size_t use_count(Value value) const { return uses_.contains(value) ? uses_.at(value) : 0; }
 
-  static bool is_nan_to_zero(Value value) {
-    if (!is_map(value, Scalar::select) || !value->input(2)->is(op::softmax)) return false;
-    const auto replacement = uniform_value(value->input(1));
-    return replacement && replacement->real == 0 && is_map(value->input(0), Scalar::ne) &&
-           value->input(0)->inputs == Values{value->input(2), value->input(2)};
+  /// Finds what `attention_weights` builds.
+  static Zeroing zeroing_in(Value value) {
+    const auto is_number = [](Value x, double number) { return uniform_value(x) && uniform_value(x)->real == number; };
+    if (!is_map(value, Scalar::select) || !value->input(2)->is(op::softmax) || !is_number(value->input(1), 0))
+      return Zeroing::none;
+    const Value weights = value->input(2);
+    if (is_map(value->input(0), Scalar::ne) && value->input(0)->inputs == Values{weights, weights}) return Zeroing::nan;
+    const Value test = viewed(value->input(0));
+    if (!is_map(test, Scalar::eq) || !is_number(test->input(1), -INFINITY)) return Zeroing::none;
+    const Value peak = viewed(test->input(0));
+    const View spread = view_of(value->input(0));
+    const View kept = view_of(test->input(0));
+    const bool is_own_peak = peak->is(op::reduce) && peak->get<Scalar>("op") == Scalar::max &&
+                             peak->input(0) == weights->input(0) && spread.guards.empty() && kept.guards.empty() &&
+                             sym::substitute(kept.index, sym::at(spread.index)) ==
+                                 part(coordinates_of(value->shape()), 0, value->rank() - 1);
+    return is_own_peak ? Zeroing::masked : Zeroing::none;
   }
 
   /// Whether the last `count` axes of the value are the last `count` axes of the weights, and no others move with them.
@@ -125,9 +137,9 @@ class Matcher {
   }
 
   /// The value in the weights' shape, with a product in it turned into `scores`. Null if it holds none.
-  Value with_scores(const Reading& reading, int depth) {
+  Value with_scores(const Reading& reading, int depth, std::size_t uses = 1) {
     const Value value = reading.value;
-    if (use_count(value) != 1 || depth == max_chain) return nullptr;
+    if (use_count(value) != uses || depth == max_chain) return nullptr;
     if (is_batched_product(value)) return scores_of(reading);
     if (only_rearranges(value)) return with_scores(reading.through_view(), depth + 1);
     if (!value->is(op::map)) return nullptr;
@@ -154,8 +166,7 @@ class Matcher {
 
 Graph recognize_attention(const Graph& graph, const Traits& traits) {
   if (std::ranges::count(graph.nodes(), &op::softmax, &Node::op) == 0) return graph;
-  std::vector<Values> users = users_of(graph);
-  for (const Value result : graph.results()) users[result->id].push_back(nullptr);
+  const std::vector<Values> users = uses_of(graph);
   std::unordered_map<Value, std::size_t> uses;
   return rewrite(graph, [&](Builder& b, const Node& old, const Values& inputs) {
     Value value = b.add(*old.op, inputs, old.attributes);

@@ -15,8 +15,7 @@ Value expanded(Builder& b, const Node& attend, Value logits, Value values) {
     const Value peak = reduce(b, Scalar::max, logits, {-1}, true);
     return concat(b, {peak, reduce(b, Scalar::add, exp(b, sub(b, logits, peak)), {-1}, true)}, -1);
   }
-  Value weights = softmax(b, logits, -1);
-  if (attend.get<Int>("zero_masked_rows") != 0) weights = where(b, is_nan(b, weights), 0, weights);
+  const Value weights = attention_weights(b, logits, zeroing_of(attend));
   return contract(b, cast(b, weights, values->dtype()), values, batch_axes, 1);
 }
 

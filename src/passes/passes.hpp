@@ -1,4 +1,4 @@
-// The graph-to-graph passes, in the order that the pipeline runs them. Each has a file of its own.
+// The graph-to-graph passes. `compiler/pipeline.cpp` has their order.
 #pragma once
 
 #include "ferrule/options.hpp"

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "base/scaled_format.hpp"
+#include "ops/rules.hpp"
 #include "ops/training.hpp"
 #include "passes/passes.hpp"
 
@@ -46,12 +47,6 @@ Value scale_for(Builder& b, Value x, const Ints& axes, double largest) {
   return where(b, less_equal(b, most, 0), 1, maximum(b, div(b, most, largest), 0x1p-127));
 }
 
-Ints every_axis(Value x) {
-  Ints axes;
-  for (Int axis = 0; axis < x->rank(); ++axis) axes.push_back(axis);
-  return axes;
-}
-
 /// The operand is about `values * scale`. The scale is constant along the last axis, so it can wait for the product.
 struct Quantized {
   Value values;
@@ -79,7 +74,7 @@ Quantized in_blocks(Builder& b, Value x, const ScaledFormat& format, Layout layo
   } else {
     const ScaledFormat scale_format = *scaled_format_named("f8e4m3");
     largest = format.largest * scale_format.largest;
-    whole = scale_for(b, x, every_axis(x), largest);
+    whole = scale_for(b, x, axes_between(0, x->rank()), largest);
     scales = rounded(b, div(b, scales, whole), scale_format);
   }
   // A block whose scale rounds to zero is all zeros.
@@ -92,7 +87,8 @@ Quantized quantized(Builder& b, Value x, const std::string& format_name, Layout 
   const ScaledFormat format = *scaled_format_named(format_name);
   x = cast(b, x, DType::f32);
   if (layout == Layout::mx || layout == Layout::nvfp4) return in_blocks(b, x, format, layout);
-  const Value scale = scale_for(b, x, layout == Layout::per_row ? Ints{-1} : every_axis(x), format.largest);
+  const Value scale =
+      scale_for(b, x, layout == Layout::per_row ? Ints{-1} : axes_between(0, x->rank()), format.largest);
   const Value scaled = div(b, x, scale);
   if (!format.dtype) return with_headroom(b, rounded(b, scaled, format), scale, format.largest);
   const Value in_range =

@@ -60,7 +60,7 @@ Value merged_product(Builder& b, Value lhs, const std::vector<Sibling>& family) 
 }  // namespace
 
 Graph merge_siblings(const Graph& graph) {
-  const std::vector<Values> users = users_of(graph);
+  const std::vector<Values> users = uses_of(graph);
   std::map<std::pair<int, Int>, std::vector<Sibling>> families;
   for (const Node& node : graph.nodes()) {
     if (const auto sibling = as_sibling(node, users))

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "ops/host.hpp"
+#include "ops/training.hpp"
 #include "passes/passes.hpp"
 
 namespace ferrule::passes {
@@ -29,6 +30,11 @@ std::optional<Int> known_trips(const Node& loop) {
   return trips->is(op::index) ? trips->get<Exprs>("value").front().constant() : std::nullopt;
 }
 
+/// Each step drops other elements, even of the same value.
+Value draw_afresh(Builder& b, const Node& node, const Values& operands) {
+  return node.is(op::dropout_factors) ? dropout_factors(b, operands[0], node.get<double>("ratio")) : nullptr;
+}
+
 Values unrolled(Builder& b, const Node& loop, const Values& operands, Int trips) {
   const Graph& body = *loop.get<Subgraph>("body");
   if (trips * std::ssize(body.nodes()) > max_unrolled_nodes) {
@@ -40,7 +46,7 @@ Values unrolled(Builder& b, const Node& loop, const Values& operands, Int trips)
   std::vector<Values> collected(body.outputs.size() - 1 - carried);
   for (Int iteration = 0; iteration < trips; ++iteration) {
     arguments[0] = index(b, {}, iteration);
-    const Values step = inlined(b, body, arguments);
+    const Values step = inlined(b, body, arguments, draw_afresh);
     std::copy_n(step.begin() + 1, carried, arguments.begin() + 1);
     for (std::size_t i = 0; i < collected.size(); ++i) collected[i].push_back(unsqueeze(b, step[1 + carried + i], 0));
   }

@@ -15,9 +15,7 @@ constexpr int max_chain = 24;
 class Propagator {
  public:
   Propagator(const Graph& graph, Direction transposes, Direction reshapes)
-      : users_(users_of(graph)), transposes_(transposes), reshapes_(reshapes) {
-    for (const Value result : graph.results()) users_[result->id].push_back(nullptr);
-  }
+      : users_(uses_of(graph)), transposes_(transposes), reshapes_(reshapes) {}
 
   Value visit(Builder& b, const Node& old, const Values& inputs) {
     Value value = old.is(op::view) ? view(b, inputs[0], view_of(&old)) : b.add(*old.op, inputs, old.attributes);

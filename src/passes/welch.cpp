@@ -16,8 +16,7 @@ constexpr double least_saved_bytes = 4096;
 
 Graph fuse_welch_peaks(const Graph& graph) {
   if (std::ranges::count(graph.nodes(), &op::segment_power, &Node::op) == 0) return graph;
-  std::vector<Values> users = users_of(graph);
-  for (const Value result : graph.results()) users[result->id].push_back(result);
+  const std::vector<Values> users = uses_of(graph);
   const auto fuses = [&](Value node) {
     return node->is(op::host_call) && node->get<std::string>("function") == "fourier" && users[node->id].size() == 1 &&
            users[node->id][0]->is(op::segment_power) &&

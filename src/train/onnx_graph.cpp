@@ -75,6 +75,8 @@ class GraphWriter {
       if (!node.is(op::input)) names_[node.id] = translate(node);
     }
     for (const auto& [name, value] : graph_.outputs) {
+      if (std::ranges::count(graph_.inputs, name, [](Value input) { return name_of(input); }) > 0)
+        fail("in ONNX, an input and an output cannot both be named '{}'", name);
       out_.text(1, Message().text(1, of(value)).text(2, name).text(4, "Identity").bytes);
       out_.text(12, port_message(name, value->type));
     }

@@ -10,12 +10,6 @@ namespace {
 // Enough for any access that a CPU or a GPU makes.
 constexpr Int part_alignment = 256;
 
-Tensor zeros(DType dtype, const Ints& shape) {
-  Tensor tensor(dtype, shape);
-  std::memset(tensor.data(), 0, tensor.bytes());
-  return tensor;
-}
-
 }  // namespace
 
 Tensor Store::add_slab(std::string_view kind, std::span<const ir::Port> ports) {
@@ -24,7 +18,7 @@ Tensor Store::add_slab(std::string_view kind, std::span<const ir::Port> ports) {
   Ints starts{0};
   for (const ir::Port& port : ports)
     starts.push_back(starts.back() + *sym::round_up(sym::product(port.type.shape) * width, part_alignment).constant());
-  Tensor slab = zeros(dtype, {starts.back() / width});
+  Tensor slab = zeroed_tensor(dtype, {starts.back() / width});
   if (device != Device()) cuda::Gpu::at(device.index).move_here({&slab});
   for (std::size_t i = 0; const auto& [name, type] : ports) {
     parts[key(kind, name)] = {dtype, *ir::fixed_sizes(type.shape), static_cast<std::byte*>(slab.data()) + starts[i++],
@@ -45,7 +39,7 @@ void Store::copy(const Tensor& from, const Tensor& to, void* stream) const {
   cuda::driver().synchronize(stream);
 }
 
-void Store::zero(const Tensor& tensor) const { copy(zeros(tensor.dtype(), tensor.shape()), tensor); }
+void Store::zero(const Tensor& tensor) const { copy(zeroed_tensor(tensor.dtype(), tensor.shape()), tensor); }
 
 Tensor Store::on_host(const Tensor& tensor, void* stream) const {
   return tensor.device() == Device() ? tensor : cuda::Gpu::at(tensor.device().index).transfer(tensor, {}, stream);

@@ -141,7 +141,7 @@ void attend_rule(Tape& tape, const Node& node, Value g) {
   const Value statistics = attend(b, logits, unused, Weighing::statistics);
   const Value total = slice(b, statistics, -1, 1, 1);
   const auto unless_masked = [&](Value x) {
-    return node.get<Int>("zero_masked_rows") != 0 ? where(b, recomputed(b, is_nan(b, total)), 0, x) : x;
+    return zeroing_of(node) != Zeroing::none ? where(b, recomputed(b, is_nan(b, total)), 0, x) : x;
   };
   const Value peak = unless_masked(slice(b, statistics, -1, 0, 1));
   // The cotangent is divided by the total in place of the weights, which are many more.

@@ -185,3 +185,26 @@ def test_both_operands_may_be_padded(device):
     model.graph.node.insert(0, node("Transpose", ["c"], "b"))
     feeds = {"a": normal(5, 8), "c": normal(6, 8, seed=1)}
     assert_like_reference(model, ferrule.compile(model, device=device), feeds, 1e-5)
+
+
+def test_a_product_that_is_an_output_keeps_its_own_value(device):
+    graph = ferrule.Graph()
+    x = graph.input("x", ["rows", 8])
+    first, second = (x @ graph.constant(np.full((8, 4), value, np.float32)) for value in (1, 2))
+    graph.output("plain", first)
+    graph.output("shifted", (first + graph.constant(np.full(4, 100, np.float32)))[:, :2])
+    graph.output("sibling", second[:, :2])
+    outputs = ferrule.compile(graph, device=device)(np.ones((3, 8), np.float32))
+    assert [np.unique(array).tolist() for array in outputs.values()] == [[8], [108], [16]]
+
+
+@pytest.mark.parametrize("precision", ["f32", "bf16"])
+@pytest.mark.parametrize("queries", [3, "queries"])
+def test_a_query_that_sees_nothing_gives_zeros_and_nan_stays_nan(device, precision, queries):
+    graph = ferrule.Graph()
+    keys = graph.input("keys", [2, 16])
+    graph.output("y", ops.attention(graph.input("q", [queries, 16]), keys, keys, causal=True))
+    q = normal(3, 16)
+    q[2, 5] = np.nan
+    y = ferrule.compile(graph, device=device, precision=precision)(q=q, keys=rounded(normal(2, 16, seed=1)))["y"]
+    np.testing.assert_allclose(y, [np.zeros(16), rounded(normal(2, 16, seed=1))[0], np.full(16, np.nan)], rtol=1e-6)

@@ -5,7 +5,7 @@
 // largest grows. The scores come out of the first product in the very layout that the second one takes. Keys that a
 // mask hides from all of a block's queries are never read.
 //
-// A problem `P` has: Element, weighing; key_width, value_width, second_width; zero_masked_rows,
+// A problem `P` has: Element, weighing; key_width, value_width, second_width; is_zeroed(),
 // values_are_keys, favours_late_queries; queries(), keys(); q(), k(), v(), and q2() and k2() for a second product;
 // shows_any(), shows_all() and logit(); compute() and store(), two lanes wide.
 #pragma once
@@ -78,7 +78,7 @@ DEVICE void finish_query(const P& p, int head, int query, int row, const Running
     const f32 pair[2] = {softmax.peak[row], total + (softmax.peak[row] - softmax.peak[row])};
     if (threadIdx.x % 4 == 0) p.store(head, query, 0, pair, p.compute(head, query, 0, pair));
   } else {
-    const bool is_zero = p.keys() == 0 || (P::zero_masked_rows && !(total > 0));
+    const bool is_zero = p.keys() == 0 || P::is_zeroed(total);
     const f32 scale = P::weighing == Weighing::softmax ? 1 / total : 1;
     UNROLLED for (int i = 0; i < P::value_width / 8; ++i) {
       const f32* sums = result[i / 8] + i % 8 * 4 + 2 * row;

@@ -6,9 +6,9 @@
 // fill the GPU, the blocks of a cluster split the depth, and add their parts through each other's shared memory. The
 // finished tile goes through shared memory to the epilogue, which so reads and writes whole rows.
 //
-// A problem `P` has: Element, Sum, is_f8; tile_rows, tile_columns, stages, lanes, has_constant_rhs, depth_is_outer;
-// rows(), columns(), depth(); lhs(), lhs_exists(), rhs(); compute() and store(); has_blocks, with Format if so; and on
-// Hopper, multiply_async().
+// A problem `P` has: Element, Sum, is_f8; tile_rows, tile_columns, stages, lanes, epilogue_round, has_constant_rhs,
+// depth_is_outer; rows(), columns(), depth(); lhs(), lhs_exists(), rhs(); prefetch_epilogue(), compute() and store();
+// has_blocks, with Format if so; and on Hopper, multiply_async().
 #pragma once
 
 #include "blocks.cuh"
@@ -126,8 +126,8 @@ DEVICE void finish_tile(const P& p, const Cluster& cluster, const typename P::Su
                         int first_row, int first_column) {
   constexpr int groups = P::tile_columns / P::lanes;
   constexpr int threads = P::tile_rows * 2;
-  // Every load of a round is in flight before its first store. A long epilogue has registers for fewer.
-  constexpr int round = P::has_long_epilogue ? 2 : 4;
+  // Every load of a round is in flight before its first store.
+  constexpr int round = P::epilogue_round;
   const int share = P::tile_rows / cluster.size * groups;
   const int end = min(share * (cluster.rank + 1), (p.rows() - first_row) * groups);
   const int last_group = (p.columns() - first_column) / P::lanes - 1;
@@ -271,6 +271,11 @@ DEVICE void contract(const P& p) {
   _Pragma("unroll 1") for (int step = 0; step < ahead; ++step) {
     if (step < steps) copy_lhs(step, step);
     commit_copies();
+  }
+
+  for (int at = threadIdx.x * 32; at < P::tile_rows * P::tile_columns; at += P::tile_rows * 64) {
+    p.prefetch_epilogue(batch, min(first_row + at / P::tile_columns, p.rows() - 1),
+                        min(first_column + at % P::tile_columns, p.columns() - 1));
   }
 
   Cores cores;

@@ -116,7 +116,7 @@ DEVICE void attention(const P& p) {
   cluster.size > 1 ? cluster.synchronize() : __syncthreads();
   for (int at = threadIdx.x * 2; at < queries * width && cluster.rank == 0; at += few_queries_threads * 2) {
     const Part<2> all = merged(of_blocks + at / width * max_parts, cluster.size, at % width);
-    const bool is_zero = p.keys() == 0 || (P::zero_masked_rows && !(all.total > 0));
+    const bool is_zero = p.keys() == 0 || P::is_zeroed(all.total);
     const f32 pair[2] = {is_zero ? 0 : all.result[0] / all.total, is_zero ? 0 : all.result[1] / all.total};
     p.store(head, at / width, at % width / 2, pair, p.compute(head, at / width, at % width / 2, pair));
   }

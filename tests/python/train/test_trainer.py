@@ -56,6 +56,16 @@ def test_dropout_draws_afresh_for_each_step_layer_and_seed(device):
     np.testing.assert_array_equal(masks(), drawn[:4])
 
 
+def test_dropout_draws_afresh_in_each_step_of_a_scan():
+    graph = ferrule.Graph()
+    weights = graph.param("weights", np.zeros(4000, np.float32))
+    _, [y] = ops.scan(lambda _, step: ([], [step[0] * ops.dropout(weights, 0.5)]), [], [graph.input("x", [2, 1])])
+    graph.output("y", y)
+    trainer = ferrule.Trainer(graph, "none", optim.SGD(4000))
+    trainer.step(np.ones((2, 1), np.float32))
+    assert np.unique(trainer.params()["weights"].round()).tolist() == [-2, -1, 0]
+
+
 def test_bf16_keeps_f32_weights(device):
     runs = [
         ferrule.Trainer(

@@ -1,4 +1,4 @@
-"""The GPU kernels that gradients need, and attention under masks, with Hopper's instructions and with Ampere's."""
+"""The kernels that gradients need, and attention under masks. On a GPU, in Hopper's instructions and in Ampere's."""
 
 import ml_dtypes
 import numpy as np
@@ -61,6 +61,14 @@ def masked_attention(mask, key_width, value_width):
     return ferrule.grad(graph, cotangents=True, keep_outputs=True)
 
 
+def check_attention(model, mask, key_width, value_width, tolerance):
+    for queries, keys in [(1, 1), (37, 300), (256, 256), (333, 130)]:
+        shapes = [(queries, key_width), (keys, key_width), (keys, value_width), (queries, value_width)]
+        arrays = [rounded(35, *shape, seed=seed) for seed, shape in enumerate(shapes)]
+        is_seen = MASKS[mask](np.arange(queries)[:, None], np.arange(keys))
+        assert_near(model(*arrays), attention_and_gradients(*arrays, is_seen), tolerance)
+
+
 @pytest.mark.parametrize(
     ("mask", "key_width", "value_width"),
     [("none", 24, 72), ("causal", 64, 64), ("window", 128, 128), ("future", 32, 8)],
@@ -68,11 +76,14 @@ def masked_attention(mask, key_width, value_width):
 def test_attention(compiled, mask, key_width, value_width):
     model = compiled(masked_attention(mask, key_width, value_width))
     assert [kernel.kind for kernel in model.report.kernels].count("attention") == 5
-    for queries, keys in [(1, 1), (37, 300), (256, 256), (333, 130)]:
-        shapes = [(queries, key_width), (keys, key_width), (keys, value_width), (queries, value_width)]
-        arrays = [rounded(35, *shape, seed=seed) for seed, shape in enumerate(shapes)]
-        is_seen = MASKS[mask](np.arange(queries)[:, None], np.arange(keys))
-        assert_near(model(*arrays), attention_and_gradients(*arrays, is_seen), 1.5e-2)
+    check_attention(model, mask, key_width, value_width, 1.5e-2)
+
+
+@pytest.mark.parametrize("precision", ["f32", "bf16"])
+@pytest.mark.parametrize("mask", ["causal", "window", "future"])
+def test_attention_on_the_cpu(mask, precision):
+    model = ferrule.compile(masked_attention(mask, 24, 40), precision=precision)
+    check_attention(model, mask, 24, 40, 1e-5 if precision == "f32" else 1.5e-2)
 
 
 @pytest.mark.parametrize(("mask", "tests"), [("none", 0), ("causal", 1), ("window", 2), ("future", 1)])

@@ -1,0 +1,41 @@
+"""Writing over a state, a donated input or a spent buffer changes no result."""
+
+import numpy as np
+import pytest
+
+import ferrule
+from ferrule import ops
+from support import normal
+
+
+def test_a_state_takes_the_old_value_of_another(device):
+    graph = ferrule.Graph()
+    first, second = graph.state("first", [3]), graph.state("second", [3])
+    graph.update(first, graph.input("x", [3]))
+    graph.update(second, first)
+    graph.output("y", second * 2)
+    model = ferrule.compile(graph, device=device)
+    assert [model(np.full(3, step, np.float32))["y"][0] for step in (1, 2, 3, 4)] == [0, 0, 2, 4]
+
+
+@pytest.mark.parametrize("width", [11, 13, 14])
+def test_a_window_adds_to_each_pixel_once(width, device):
+    graph = ferrule.Graph()
+    x, total = graph.input("x", [1, 4, width, 32]), graph.input("total", [1, 4, width, 32])
+    pooled = ops.max_pool(ops.transpose(x, [0, 3, 1, 2]), [3, 3], strides=[1, 1], padding=[1, 1])
+    graph.output("y", total + ops.transpose(pooled, [0, 2, 3, 1]))
+    model = ferrule.compile(graph, device=device, donated_args=["total"])
+    assert model.report.donated_inputs == ("total",)
+    ones = np.ones((1, 4, width, 32), np.float32)
+    np.testing.assert_array_equal(model(ones, ones * 0)["y"], ones)
+
+
+@pytest.mark.parametrize("width", [5, 100, 40_000])
+def test_a_row_is_written_over_its_spent_operand(width, device):
+    graph = ferrule.Graph()
+    logits = graph.input("x", ["rows", 8]) @ graph.constant(normal(8, width, seed=1))
+    graph.output("y", ops.softmax(logits) @ graph.constant(normal(width, 8, seed=2)))
+    assert ferrule.reflect(graph, "lir", dim_binding={"rows": 64}).arena_bytes < 1.5 * 64 * width * 4
+    weights = np.exp(normal(67, 8) @ normal(8, width, seed=1), dtype=np.float64)
+    expected = weights / weights.sum(-1, keepdims=True) @ normal(width, 8, seed=2)
+    np.testing.assert_allclose(ferrule.compile(graph, device=device)(normal(67, 8))["y"], expected, atol=1e-4)
