@@ -23,13 +23,11 @@ struct Call {
   CompileOptions options;
   bool json = false;
   std::filesystem::path constants_dir;
+  Names flagged;  ///< The options that were given as flags.
 
   bool names_artifact() const { return model.extension() == ".so" || model.extension() == ".bc"; }
-  Model open() const {
-    if (names_artifact()) return load(model, options, {constants_dir});
-    if (!constants_dir.empty()) throw UsageError("--constants-dir is for an artifact, whose name ends in .so or .bc");
-    return compile(model, options);
-  }
+  /// Loads an artifact, or compiles anything else.
+  Model open() const;
 };
 
 /// Where the inputs of a run come from.

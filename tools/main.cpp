@@ -39,8 +39,9 @@ Call resolve(const CommonFlags& flags) {
       throw OptionError(flags.options_file + ": " + error.what());
     }
   }
-  for (const auto& [name, text] : flags.options) options.set(name, text);
-  return {flags.model, options, flags.json, flags.constants_dir};
+  Names flagged;
+  for (const auto& [name, text] : flags.options) options.set(flagged.emplace_back(name), text);
+  return {flags.model, options, flags.json, flags.constants_dir, flagged};
 }
 
 void add_option_flag(CLI::App& command, const OptionInfo& option, CommonFlags& flags) {

@@ -28,6 +28,15 @@ constexpr int unroll = 4;
 // The values of this many keys stay in the first-level cache while every tile of the result reads them.
 constexpr int key_block = 64;
 
+// Every block reads all the keys and values, which come from afar once there are about this many.
+constexpr Int many_queries = 512;
+
+int query_vectors_for(const Kernel& kernel, const Target& target) {
+  if (kernel.buffers[kernel.streams[0].buffer] != DType::f32) return 2;
+  const auto [fewest, most] = kernel.extents[1].range();
+  return most <= target.lanes ? 1 : fewest >= many_queries && target.registers >= 32 ? 4 : 2;
+}
+
 /// Transposes a square of vectors, by exchanging ever larger blocks across the diagonal.
 Operands transposed(Function& f, Operands rows) {
   const int size = static_cast<int>(rows.size());
@@ -53,10 +62,9 @@ class AttentionSchedule {
   AttentionSchedule(const Kernel& kernel, const Target& target)
       : kernel_(kernel),
         lanes_(target.lanes),
-        query_vectors_(
-            kernel.extents[1].range().high <= lanes_ && kernel.buffers[kernel.streams[0].buffer] == DType::f32 ? 1 : 2),
+        query_vectors_(query_vectors_for(kernel, target)),
         block_(query_vectors_ * lanes_),
-        tile_rows_(target.registers >= 32 || query_vectors_ == 1 ? 8 : 6),
+        tile_rows_(std::min(8, (target.registers >= 32 ? 16 : 12) / query_vectors_)),
         value_width_(static_cast<int>(*kernel.extents[2].constant())),
         element_(kernel.buffers[kernel.streams[0].buffer]),
         key_words_(static_cast<int>(*kernel.extents[4].constant()) / elements_per_word(element_)),
@@ -72,7 +80,7 @@ class AttentionSchedule {
     const Expr padded_keys = sym::round_up(kernel_.extents[3], block_);
     const int result_rows = (value_width_ + block_ - 1) / block_ * block_;
     const Expr value_stride = MatrixUnit::row_stride(sym::floor_div(padded_keys, 2));
-    const int near_rows = is_narrow ? 0 : key_block * round_up(value_width_) / block_;
+    const int near_rows = is_narrow ? 0 : (key_block * round_up(value_width_) + block_ - 1) / block_;
     const Expr square_bytes =
         (padded_keys + tile_rows_ + round_up(key_words_) + result_rows + near_rows) * (block_ * 4);
     const Expr second_bytes =
@@ -211,13 +219,15 @@ class AttentionSchedule {
     const Type word = word_type(element_);
     f_.loop(0, count, tile_rows_, [&](const Operand& first) {
       Operands starts;
-      for (int i = 0; i < tile_rows_; ++i) starts.push_back(row_at(f_.min(f_.add(first, i), f_.sub(count, 1))));
+      for (int i = 0; i < tile_rows_; ++i)
+        starts.push_back(f_.opaque(row_at(f_.min(f_.add(first, i), f_.sub(count, 1)))));
+      const Operand columns = f_.opaque(matrix);
       Tile tile(f_, element_, tile_rows_, query_vectors_);
       unrolled_loop(f_, words, known_words, unroll, [&](const Operand& base, int offset) {
         tile.accumulate(
             [&](int row) { return f_.load(word, f_.address(f_.address(starts[row], word, base), word, offset)); },
             [&](int column) {
-              return f_.reinterpret(vector_at(row_of(row_of(matrix, base), offset), column), word.times(lanes_));
+              return f_.reinterpret(vector_at(row_of(row_of(columns, base), offset), column), word.times(lanes_));
             });
       });
       tile.store(row_of(sums, first));
@@ -225,13 +235,7 @@ class AttentionSchedule {
   }
 
   void multiply_keys(int stream, int words, const Operand& queries, const Operand& sums) {
-    const auto row_at = [&](const Operand& key) {
-      // Rows lie too far apart for the hardware to foresee them.
-      const Operand later =
-          stream_row(stream, f_.add(f_.min(f_.add(key, 2 * tile_rows_), f_.sub(keys_, 1)), first_key_));
-      for (int word = 0; word < words && !getenv("X_NOPF"); word += 16) f_.prefetch(f_.address(later, f32, word));
-      return stream_row(stream, f_.add(key, first_key_));
-    };
+    const auto row_at = [&](const Operand& key) { return stream_row(stream, f_.add(key, first_key_)); };
     multiply_rows(row_at, keys_, queries, words, words, sums);
   }
 
@@ -332,45 +336,50 @@ class AttentionSchedule {
     return f_.select(f_.compare("fcmp oeq", f_.get(peak), lowest), real(0), f_.get(peak));
   }
 
-  /// Replaces a key's logits by their weights, and adds those to `total`.
-  void exponentiate(const Operand& key, const Operand& peak, const Variable& total) {
-    const Operand weight = exponential(f_, f_.binary("fsub", f_.load(peak.type, row_of(scores_, key)), peak));
-    f_.store(weight, row_of(scores_, key));
-    f_.set(total, f_.binary("fadd", f_.get(total), weight));
+  /// Replaces logits by their weights, and adds those to `total`. Several at once hide each other's latency.
+  void exponentiate(const Operand& first_key, const Operand& limit, const Operand& peak, const Variable& total) {
+    const Operand logits = f_.opaque(row_of(scores_, first_key));
+    unrolled_loop(f_, f_.sub(limit, first_key), std::nullopt, unroll, [&](const Operand& base, int offset) {
+      const Operand row = row_of(row_of(logits, base), offset);
+      const Operand weight = exponential(f_, f_.binary("fsub", f_.load(peak.type, row), peak));
+      f_.store(weight, row);
+      f_.set(total, f_.binary("fadd", f_.get(total), weight));
+    });
   }
 
   /// This and the next leave the result in scratch memory, and give what to divide it by.
   Operand keep_statistics(const Operand& peak) {
     const Variable total = f_.variable(real(0, peak.type));
-    f_.loop(0, keys_, 1, [&](const Operand& key) { exponentiate(key, peak, total); });
+    exponentiate(0, keys_, peak, total);
     f_.store(peak, row_of(results_, 0));
     f_.store(f_.get(total), row_of(results_, 1));
     return real(1, peak.type);
   }
 
   Operand multiply_by_values(const Operand& peak) {
+    const int near_stride = round_up(value_width_);
     const bool is_softmax = kernel_.weighing == ir::Weighing::softmax;
     const Variable total = f_.variable(real(is_softmax ? 0 : 1, peak.type));
     f_.loop(0, value_width_, 1, [&](const Operand& row) { f_.store(real(0, peak.type), row_of(results_, row)); });
     f_.loop(0, keys_, key_block, [&](const Operand& first_key) {
       const Operand limit = f_.min(f_.add(first_key, key_block), keys_);
       // Where they lie, the rows would share a few sets of the cache.
-      const auto copy_of = [&](const Operand& key) {
-        return f_.address(near_values_, f32, f_.mul(f_.sub(key, first_key), round_up(value_width_)));
-      };
       f_.loop(first_key, limit, 1, [&](const Operand& key) {
         const Operand from = stream_row(2, f_.add(key, first_key_));
+        const Operand to = f_.opaque(f_.address(near_values_, f32, f_.mul(f_.sub(key, first_key), near_stride)));
         for (int column = 0; column < value_width_; column += lanes_)
-          f_.store(load_within(f32, from, column, value_width_), f_.address(copy_of(key), f32, column));
-        if (is_softmax) exponentiate(key, peak, total);
+          f_.store(load_within(f32, from, column, value_width_), f_.address(to, f32, column));
       });
+      if (is_softmax) exponentiate(first_key, limit, peak, total);
       const auto multiply = [&](const Operand& first_column, int rows) {
         Tile tile(f_, element_, rows, query_vectors_);
         tile.load(row_of(results_, first_column));
-        f_.loop(first_key, limit, 1, [&](const Operand& key) {
-          const Operand values = f_.address(copy_of(key), f32, first_column);
-          tile.accumulate([&](int column) { return f_.load(f32, f_.address(values, f32, column)); },
-                          [&](int column) { return vector_at(row_of(scores_, key), column); });
+        const Operand values = f_.opaque(f_.address(near_values_, f32, first_column));
+        const Operand weights = f_.opaque(row_of(scores_, first_key));
+        unrolled_loop(f_, f_.sub(limit, first_key), std::nullopt, unroll, [&](const Operand& base, int offset) {
+          const Operand row = f_.address(values, f32, f_.mul(base, near_stride));
+          tile.accumulate([&](int column) { return f_.load(f32, f_.address(row, f32, offset * near_stride + column)); },
+                          [&](int column) { return vector_at(row_of(row_of(weights, base), offset), column); });
         });
         tile.store(row_of(results_, first_column));
       };

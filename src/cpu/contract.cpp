@@ -32,6 +32,8 @@ struct Blocking {
 constexpr Blocking for_vectors{192 << 10, 192, 384, 24};
 // Every processor with a matrix unit has 2 MB of that cache.
 constexpr Blocking for_matrix_unit{640 << 10, 128, 256, MatrixUnit::side};
+// With as many bytes of rows, this fills the first-level cache.
+constexpr Int large_panel_bytes = 24 << 10;
 
 class ContractSchedule {
  public:
@@ -208,7 +210,8 @@ class ContractSchedule {
       f_.loop(0, count, 1,
               [&](const Operand& i) { prefetch_epilogue(emitter.with(kernel_.coordinate(1), f_.add(row, i))); });
       const Operand rows = f_.address(f_.scratch, i8, f_.mul(f_.sub(row, first), stride));
-      MatrixUnit::multiply(f_, {lhs_, rows, stride, count, weights, words, sums_, prefetch});
+      MatrixUnit::multiply(f_, {lhs_, rows, stride, count, weights, words, sums_, prefetch,
+                                panel_bytes_.range().high > large_panel_bytes});
       finish(row, count);
     });
   }

@@ -32,6 +32,7 @@ class MatrixUnit {
     Operand words;
     Operand sums;
     std::function<void()> each_step;
+    bool panel_is_large = false;  ///< It then leaves the first-level cache to the rows.
   };
   static void multiply(Function& f, const Product& product);
 };

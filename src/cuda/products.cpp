@@ -83,25 +83,6 @@ void print_operands(Code& code, const Kernel& kernel) {
             printer.index_split_by(rhs.offset, k));
 }
 
-/// For what the epilogue reads beside each sum, such as a residual.
-void print_prefetch(Code& code, const Kernel& kernel) {
-  const lir::Vectorized body = lir::vectorize(kernel, std::nullopt, 1);
-  BodyPrinter printer = BodyPrinter(code, body, 1)
-                            .with(kernel.coordinate(0), "batch", true)
-                            .with(kernel.coordinate(1), "row", true)
-                            .with(kernel.coordinate(2), "column", true);
-  code.add("DEVICE void prefetch_epilogue(int batch, int row, int column) const {");
-  for (const Instruction& load : kernel.body) {
-    const Expr offset = load.access.offset;
-    if (load.kind == Instruction::Kind::load && load.dependencies().empty() && load.access.guards.empty() &&
-        offset.depends_on(kernel.coordinate(1)) && offset.depends_on(kernel.coordinate(2)) &&
-        sym::stride_along(offset, kernel.coordinate(2)) == 1 && !getenv("X_NOPF")) {
-      code.line("prefetch(b{} + {});", load.access.buffer, printer.index(offset));
-    }
-  }
-  code.add("}");
-}
-
 Schedule schedule_tiles(const Kernel& kernel, const Target& target, const Tiling& tiling) {
   const DType element = element_of(kernel);
   const int lanes = lanes_for(kernel, 2);
@@ -122,7 +103,6 @@ Schedule schedule_tiles(const Kernel& kernel, const Target& target, const Tiling
   if (kernel.blocks) print_format(code, *kernel.blocks);
   print_operands(code, kernel);
   print_epilogue(code, kernel, lanes);
-  print_prefetch(code, kernel);
   const bool uses_tensor_cores = element != DType::f32 || target.allows_tf32;
   if (uses_tensor_cores && target.has_warpgroups())
     print_warpgroup_multiply(code, element, tiling.columns, kernel.depth_is_outer);

@@ -61,9 +61,6 @@ Position checked_position(safetensors::File& file, const Store& store, const Ide
 }  // namespace
 
 void write_file(const std::filesystem::path& path, const std::function<void(const artifact::File&)>& write) {
-  std::error_code error;
-  if (path.has_parent_path()) std::filesystem::create_directories(path.parent_path(), error);
-  if (error) fail<ArtifactError>("cannot make the folder {}: {}", path.parent_path().string(), error.message());
   const auto file = artifact::File::create(artifact::FileSystem::folder(path.parent_path()), path.filename());
   write(file);
   file.commit();
@@ -84,7 +81,7 @@ void write_checkpoint(const std::filesystem::path& path, const Store& store, con
   content.metadata["checksum"] = checksum_of(content);
   write_file(path, [&](const artifact::File& file) {
     file.write(header_of(content));
-    for (const auto& [key, tensor] : content.tensors) file.write(bytes_of(tensor));
+    for (const auto& [key, tensor] : content.tensors) file.write(raw_bytes(tensor));
   });
 }
 

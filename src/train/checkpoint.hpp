@@ -30,8 +30,4 @@ Position read_checkpoint(const std::filesystem::path& path, const Store& store, 
 /// Makes the folder, and replaces an older file only once `write` has returned.
 void write_file(const std::filesystem::path& path, const std::function<void(const artifact::File&)>& write);
 
-inline std::string_view bytes_of(const Tensor& tensor) {
-  return {static_cast<const char*>(tensor.data()), tensor.bytes()};
-}
-
 }  // namespace ferrule::train

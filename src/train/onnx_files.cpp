@@ -19,8 +19,7 @@ constexpr std::size_t min_external_bytes = 1024;
 Tensor packed(const Tensor& value) {
   const int bits = value.dtype() == DType::boolean ? 8 : bits_of(value.dtype());
   if (bits >= 8) return value;
-  Tensor bytes(DType::u8, {(value.size() * bits + 7) / 8});
-  std::memset(bytes.data(), 0, bytes.bytes());
+  Tensor bytes = zeroed_tensor(DType::u8, {(value.size() * bits + 7) / 8});
   for (Int i = 0; i < value.size(); ++i)
     bytes.values<std::uint8_t>()[i * bits / 8] |= (value.values<std::uint8_t>()[i] & ((1 << bits) - 1))
                                                   << (i * bits % 8);
@@ -96,7 +95,7 @@ std::string OnnxFile::tensor(std::string_view name, const Tensor& value) {
   const Tensor raw = packed(value);
   const Int type = onnx::element_type_of(value.dtype());
   if (raw.bytes() < min_external_bytes || (inline_bytes_ += raw.bytes()) <= max_inline_bytes)
-    return onnx::tensor_message(name, type, value.shape(), bytes_of(raw));
+    return onnx::tensor_message(name, type, value.shape(), raw_bytes(raw));
   external_.push_back(raw);
   const std::size_t offset = std::exchange(external_bytes_, external_bytes_ + raw.bytes());
   return onnx::tensor_message(name, type, value.shape(), "",
@@ -110,7 +109,7 @@ void OnnxFile::write(const std::string& model) const {
     file.write(model);
     if (external_.empty()) return;
     write_file(path_.string() + ".data", [&](const artifact::File& data) {
-      for (const Tensor& tensor : external_) data.write(bytes_of(tensor));
+      for (const Tensor& tensor : external_) data.write(raw_bytes(tensor));
     });
   });
 }

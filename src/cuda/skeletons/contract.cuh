@@ -7,7 +7,7 @@
 // finished tile goes through shared memory to the epilogue, which so reads and writes whole rows.
 //
 // A problem `P` has: Element, Sum, is_f8; tile_rows, tile_columns, stages, lanes, epilogue_round, has_constant_rhs,
-// depth_is_outer; rows(), columns(), depth(); lhs(), lhs_exists(), rhs(); prefetch_epilogue(), compute() and store();
+// depth_is_outer; rows(), columns(), depth(); lhs(), lhs_exists(), rhs(); compute() and store();
 // has_blocks, with Format if so; and on Hopper, multiply_async().
 #pragma once
 
@@ -271,11 +271,6 @@ DEVICE void contract(const P& p) {
   _Pragma("unroll 1") for (int step = 0; step < ahead; ++step) {
     if (step < steps) copy_lhs(step, step);
     commit_copies();
-  }
-
-  for (int at = threadIdx.x * 32; at < P::tile_rows * P::tile_columns; at += P::tile_rows * 64) {
-    p.prefetch_epilogue(batch, min(first_row + at / P::tile_columns, p.rows() - 1),
-                        min(first_column + at % P::tile_columns, p.columns() - 1));
   }
 
   Cores cores;

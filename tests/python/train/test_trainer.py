@@ -168,6 +168,13 @@ def test_a_built_model_exports_to_onnx_and_to_an_artifact(tmp_path):
         assert trainer.evaluate([(x, np.zeros(len(x), int))])["first"] == pytest.approx(logits[:, 0].mean(), abs=1e-5)
 
 
+def test_onnx_cannot_name_an_output_like_an_input(tmp_path):
+    graph = ferrule.Graph()
+    graph.output("x", graph.input("x", [2]) * graph.param("scale", np.ones(2, np.float32)))
+    with pytest.raises(ferrule.Error, match="both be named 'x'"):
+        ferrule.Trainer(graph, "mse").export(tmp_path / "model.onnx")
+
+
 def test_an_onnx_export_keeps_its_types_brings_external_data_and_does_not_drop(tmp_path):
     nodes = [
         node("MatMul", ["x", "frozen"], "a"),

@@ -113,6 +113,14 @@ def test_flags_that_would_do_nothing_are_refused(mlp_file, tmp_path):
     artifact = tmp_path / "model.bc"
     cli("compile", mlp_file, "-o", artifact)
     assert "--level" in cli("inspect", artifact, "--level", "code", status=2).stderr
+    assert "compiled with" in cli("run", artifact, "--precision", "f16", status=2).stderr
+    cli("run", artifact, "--precision", "f32", "--threads", "1", "--effort", "2")
     assert "--dim" in cli("inspect", artifact, "--dim", "batch=2", status=2).stderr
     assert "--level" in cli("inspect", mlp_file, "--html", tmp_path / "page.html", "--level", "mir", status=2).stderr
     assert "--constants-dir" in cli("run", mlp_file, "--constants-dir", tmp_path, status=2).stderr
+
+
+def test_an_artifact_does_not_replace_its_model(mlp_file):
+    before = mlp_file.read_bytes()
+    assert ".so or .bc" in cli("compile", mlp_file, "-o", mlp_file, status=1).stderr
+    assert mlp_file.read_bytes() == before
