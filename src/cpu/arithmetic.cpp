@@ -28,6 +28,14 @@ Operand library_call(Function& f, std::string_view name, const Operands& operand
   return result;
 }
 
+/// Only the missing lanes take the library's result, so that none depends on its neighbours.
+Operand completed(Function& f, const Partial& partial, std::string_view name, const Operands& operands) {
+  const Variable result = f.variable(partial.value);
+  f.when(across_lanes(f, Scalar::bit_or, DType::boolean, partial.is_missing),
+         [&] { f.set(result, f.select(partial.is_missing, library_call(f, name, operands), partial.value)); });
+  return f.get(result);
+}
+
 Operand cast(Function& f, const Operand& x, DType from, DType to) {
   const Type target = register_type(to);
   if (to == DType::boolean) return f.compare(is_float(from) ? "fcmp une" : "icmp ne", x, constant({}, from));
@@ -69,12 +77,14 @@ Operand apply_to_floats(Function& f, Scalar op, DType dtype, const Operand& a, c
     case Scalar::log: return is_single ? logarithm(f, a) : library_call(f, "log", {a});
     case Scalar::tanh: return is_single ? hyperbolic_tangent(f, a) : library_call(f, "tanh", {a});
     case Scalar::erf: return is_single ? error_function(f, a) : library_call(f, "erf", {a});
+    case Scalar::sin: return is_single ? completed(f, sine(f, a), "sin", {a}) : library_call(f, "sin", {a});
+    case Scalar::cos: return is_single ? completed(f, cosine(f, a), "cos", {a}) : library_call(f, "cos", {a});
     case Scalar::add: return f.binary("fadd", a, b);
     case Scalar::sub: return f.binary("fsub", a, b);
     case Scalar::mul: return f.binary("fmul", a, b);
     case Scalar::div: return f.binary("fdiv", a, b);
     case Scalar::rem: return library_call(f, "fmod", {a, b});
-    case Scalar::pow: return library_call(f, "pow", {a, b});
+    case Scalar::pow: return is_single ? completed(f, power(f, a, b), "pow", {a, b}) : library_call(f, "pow", {a, b});
     case Scalar::min: return extreme("fcmp olt");
     case Scalar::max: return extreme("fcmp ogt");
     case Scalar::eq: return f.compare("fcmp oeq", a, b);

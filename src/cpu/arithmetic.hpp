@@ -26,4 +26,13 @@ Operand logarithm(Function& f, const Operand& x);
 Operand hyperbolic_tangent(Function& f, const Operand& x);
 Operand error_function(Function& f, const Operand& x);
 
+/// Of a formula that leaves rare arguments, such as huge angles and negative bases, to the C library.
+struct Partial {
+  Operand value;
+  Operand is_missing;
+};
+Partial sine(Function& f, const Operand& x);
+Partial cosine(Function& f, const Operand& x);
+Partial power(Function& f, const Operand& x, const Operand& y);
+
 }  // namespace ferrule::cpu
