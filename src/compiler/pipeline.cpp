@@ -29,6 +29,7 @@ std::vector<Compiler::Pass> Compiler::model_passes() {
   return {
       {"fuse_welch_peaks", optimization,
        [this](const Graph& g) { return options_.no_io_peaks_output() ? g : passes::fuse_welch_peaks(g); }},
+      {"shorten_sorts", optimization, passes::shorten_sorts},
       {"hoist_params", lowering,
        [this](const Graph& g) { return options_.cache_param_invariant() ? with_params_hoisted(g) : g; }},
   };

@@ -37,26 +37,6 @@ int query_vectors_for(const Kernel& kernel, const Target& target) {
   return most <= target.lanes ? 1 : fewest >= many_queries && target.registers >= 32 ? 4 : 2;
 }
 
-/// Transposes a square of vectors, by exchanging ever larger blocks across the diagonal.
-Operands transposed(Function& f, Operands rows) {
-  const int size = static_cast<int>(rows.size());
-  for (int block = 1; block < size; block *= 2) {
-    std::vector<int> upper;
-    std::vector<int> lower;
-    for (int lane = 0; lane < size; ++lane) {
-      upper.push_back((lane & block) != 0 ? size + lane - block : lane);
-      lower.push_back((lane & block) != 0 ? size + lane : lane + block);
-    }
-    for (int row = 0; row < size; ++row) {
-      if ((row & block) != 0) continue;
-      const Operand first = rows[row];
-      rows[row] = f.shuffle(first, rows[row + block], upper);
-      rows[row + block] = f.shuffle(first, rows[row + block], lower);
-    }
-  }
-  return rows;
-}
-
 class AttentionSchedule {
  public:
   AttentionSchedule(const Kernel& kernel, const Target& target)

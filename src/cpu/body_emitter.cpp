@@ -94,7 +94,17 @@ std::optional<Operand> BodyEmitter::both(const std::optional<Operand>& a, const 
 
 std::optional<Operand> BodyEmitter::passes(const Exprs& guards) {
   std::optional<Operand> all;
-  for (const Expr guard : guards) all = both(all, f_.less(-1, index(guard)));
+  for (const Expr guard : guards) {
+    const Int step = body_.stride_of(guard).value_or(0).constant().value_or(0);
+    if (step == 0 || std::abs(step) > INT32_MAX / lanes_) {
+      all = both(all, f_.less(-1, index(guard)));
+      continue;
+    }
+    // One comparison of narrow lanes, with all else scalar.
+    const Int reach = std::abs(step) * lanes_;
+    const Operand least = f_.max(f_.min(index(-body_.first_lane(guard)), reach), -reach);
+    all = both(all, f_.compare("icmp sge", lane_numbers(i32.times(lanes_), step), f_.convert("trunc", least, "i32")));
+  }
   return all;
 }
 

@@ -25,13 +25,6 @@ constexpr Int max_kept_elements = 1 << 16;
 constexpr Int streamed_bytes = 64 << 20;
 constexpr Int prefetch_distance = 4096;
 
-int cost_of(const Kernel& kernel) {
-  int cost = 1;
-  for (const Instruction& step : kernel.body)
-    cost += step.kind == Instruction::Kind::scalar ? info_of(step.op).cost : 1;
-  return cost;
-}
-
 /// A reduction waits for its last addition, so it is given several registers' worth of lanes to work on.
 int lanes_for(const Kernel& kernel, std::optional<int> axis, const Target& target) {
   if (!axis) return 1;
@@ -231,6 +224,13 @@ class LoopSchedule {
 
 }  // namespace
 
+int cost_of(const Kernel& kernel) {
+  int cost = 1;
+  for (const Instruction& step : kernel.body)
+    cost += step.kind == Instruction::Kind::scalar ? info_of(step.op).cost : 1;
+  return cost;
+}
+
 void for_each_group(Function& f, const BodyEmitter& outside, Expr group, Expr extent, int lanes, const Operand& first,
                     const Operand& limit, const std::function<void(BodyEmitter&, const Operand&)>& body) {
   BodyEmitter emitter = outside;
@@ -264,6 +264,7 @@ Operands split_task(Function& f, BodyEmitter& emitter, Operand task, const Exprs
 Schedule schedule_loops(const Kernel& kernel, const Target& target) {
   if (auto window = schedule_window(kernel, target)) return std::move(*window);
   if (auto interleaved = schedule_interleaved(kernel, target)) return std::move(*interleaved);
+  if (auto transposing = schedule_transposing(kernel, target)) return std::move(*transposing);
   // A few channels cannot fill the lanes, so the pixels do.
   const int last = kernel.outer_axes - 1;
   if (last > 0 && kernel.extents[last].range().high <= 4 && sym::estimate(kernel.extents[last - 1]) >= target.lanes &&

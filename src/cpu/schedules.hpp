@@ -11,7 +11,8 @@ namespace ferrule::cpu {
 using Schedule = runtime::CpuSchedule;
 
 Schedule schedule_loops(const lir::Kernel& kernel, const Target& target);
-/// Both give nothing unless the kernel is of that form.
+/// These three give nothing unless the kernel is of that form.
+std::optional<Schedule> schedule_transposing(const lir::Kernel& kernel, const Target& target);
 std::optional<Schedule> schedule_interleaved(const lir::Kernel& kernel, const Target& target);
 std::optional<Schedule> schedule_window(const lir::Kernel& kernel, const Target& target);
 Schedule schedule_winograd(const lir::Kernel& kernel, const Target& target);
@@ -36,6 +37,12 @@ void for_each_group(Function& f, const BodyEmitter& outside, Expr group, Expr ex
 void for_each_group_in_panel(Function& f, BodyEmitter outside, Expr group, Expr columns, int lanes,
                              const Operand& panel, int width,
                              const std::function<void(BodyEmitter&, const Operand& column)>& body);
+
+/// Roughly the cycles that the body takes for one vector.
+int cost_of(const lir::Kernel& kernel);
+
+/// For a square of vectors.
+Operands transposed(Function& f, Operands rows);
 
 /// The position of each task along `extents`, in row-major order.
 Operands split_task(Function& f, BodyEmitter& emitter, Operand task, const Exprs& extents);

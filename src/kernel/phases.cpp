@@ -57,8 +57,8 @@ std::optional<int> vector_axis_of(const Kernel& kernel) {
       });
       total += (stride == 1 ? 1 : stride == 0 ? 0 : -1) * (is_inner ? 1 : 0.25);
     }
-    // Short rows leave lanes empty.
-    return sym::estimate(kernel.extents[axis]) < 8 ? total - 2.5 : total;
+    // Short rows leave lanes empty, in however many accesses.
+    return sym::estimate(kernel.extents[axis]) < 8 ? std::min(total, 2.5) - 2.5 : total;
   };
   std::optional<int> best;
   if (kernel.outer_axes > 0) best = kernel.outer_axes - 1;

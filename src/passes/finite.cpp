@@ -32,8 +32,9 @@ std::vector<bool> near_masks(const Graph& graph) {
     const bool is_mask = node.is(op::constant) && std::ranges::none_of(users[node.id], is_product) &&
                          holds_non_finite(node.get<Tensor>("value"));
     const bool inherits = std::ranges::any_of(node.inputs, [&](Value input) { return is_reached[input->id]; });
-    is_reached[node.id] = is_mask || node.is(op::softmax) || (fill && std::isinf(*fill)) ||
-                          (inherits && !is_product(&node) && !compares(&node));
+    const bool is_logits = std::ranges::any_of(users[node.id], [](Value user) { return user->is(op::softmax); });
+    is_reached[node.id] =
+        is_mask || is_logits || (fill && std::isinf(*fill)) || (inherits && !is_product(&node) && !compares(&node));
     if (is_reached[node.id]) is_near[node.id] = true;
   }
   return is_near;

@@ -18,6 +18,7 @@ Graph unroll_loops(const Graph& graph, Int max_trips);
 Graph quantize_products(const Graph& graph, const ScaledQuant& how, bool keeps_gradients = false);
 /// Sums the power of an FFT as it is computed, where nothing else needs the spectrum.
 Graph fuse_welch_peaks(const Graph& graph);
+Graph shorten_sorts(const Graph& graph);
 std::vector<Finding> lint_numerics(const Graph& graph, const Traits& traits);
 
 // On each stretch of compiled code.

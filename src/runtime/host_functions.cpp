@@ -40,19 +40,49 @@ Int sort_key(Number value, DType dtype) {
   return value.real < 0 ? -magnitude : magnitude;
 }
 
+Int sort_key(float value) {
+  const Int magnitude = std::bit_cast<std::int32_t>(std::abs(value));
+  return std::isnan(value) ? INT64_MAX : std::signbit(value) ? -magnitude : magnitude;
+}
+
+/// Fills each row of `order` with the positions of the least of `width` keys, in order. Ties go to the earlier.
+void order_rows(const Tensor& order, Int width, const auto& key_at) {
+  const Int count = order.shape().back();
+  std::vector<std::pair<Int, Int>> kept;
+  for (Int row = 0; row * count < order.size(); ++row) {
+    kept.clear();
+    Int i = 0;
+    for (; i < count; ++i) kept.emplace_back(key_at(row * width + i), i);
+    // The heap's top is the key to beat, and few do.
+    if (count < width) std::ranges::make_heap(kept);
+    for (Int limit = kept.front().first; i < width; ++i) {
+      const Int key = key_at(row * width + i);
+      if (key >= limit) continue;
+      std::ranges::pop_heap(kept);
+      kept.back() = {key, i};
+      std::ranges::push_heap(kept);
+      limit = kept.front().first;
+    }
+    std::ranges::sort(kept);
+    std::ranges::transform(kept, order.values<Int>().begin() + row * count, &std::pair<Int, Int>::second);
+  }
+}
+
+/// A second operand says how many places of each row are wanted.
 template <bool descending>
 Tensor argsort(Operands operands) {
   const Tensor& x = operands[0];
-  Tensor order(DType::i64, x.shape());
-  const Int width = x.shape().back();
-  std::vector<std::pair<Int, Int>> row(width);
-  for (Int start = 0, size = x.size(); start < size; start += width) {
-    for (Int i = 0; i < width; ++i) {
-      const Int key = sort_key(element(x, start + i), x.dtype());
-      row[i] = {descending ? ~key : key, i};
-    }
-    std::ranges::sort(row);
-    std::ranges::transform(row, order.values<Int>().begin() + start, [](const auto& entry) { return entry.second; });
+  Ints shape = x.shape();
+  const Int width = shape.back();
+  if (operands.size() > 1) shape.back() = element(operands[1], 0).integer;
+  if (shape.back() < 0 || shape.back() > width)
+    fail<InputError>("{} of {} elements cannot be chosen", shape.back(), width);
+  Tensor order(DType::i64, shape);
+  constexpr Int flip = descending ? -1 : 0;
+  if (x.dtype() == DType::f32) {
+    order_rows(order, width, [values = x.values<float>()](Int i) { return sort_key(values[i]) ^ flip; });
+  } else {
+    order_rows(order, width, [&](Int i) { return sort_key(element(x, i), x.dtype()) ^ flip; });
   }
   return order;
 }
@@ -102,7 +132,9 @@ HostFunction host_function(const std::string& name, std::size_t operands) {
       {{"read_sizes", 1}, read_sizes},
       {{"true_offsets", 1}, true_offsets},
       {{"argsort", 1}, argsort<false>},
+      {{"argsort", 2}, argsort<false>},
       {{"argsort_descending", 1}, argsort<true>},
+      {{"argsort_descending", 2}, argsort<true>},
       {{"fourier", 1}, [](Operands x) { return fourier_transform(x[0], false); }},
       {{"inverse_fourier", 1}, [](Operands x) { return fourier_transform(x[0], true); }},
       {{"fourier_power", 1}, [](Operands x) { return fourier_power(x[0]); }},

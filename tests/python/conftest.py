@@ -1,9 +1,14 @@
 import os
 
+import numpy as np
 import onnx
 import pytest
 
-from support import has_gpu, mlp
+import ferrule
+from support import CUDA, has_gpu, mlp
+
+# AVX2; AVX-512 alone; with bf16 and VNNI; with AMX; and AVX2 with VNNI.
+PROCESSORS = ["x86-64-v3", "x86-64-v4", "cooperlake", "sapphirerapids", "alderlake", "cuda"]
 
 
 @pytest.fixture(autouse=True)
@@ -20,6 +25,26 @@ def device(request):
     if request.param == "cuda" and not has_gpu():
         pytest.skip("no CUDA device")
     return request.param
+
+
+@pytest.fixture(params=PROCESSORS)
+def compiled(request):
+    """Code is generated for every processor, and run for those that this machine can stand in for."""
+    options = {"target": request.param} if request.param != "cuda" else {"device": "cuda"} if has_gpu() else CUDA
+
+    def compile_or_skip(source, **settings):
+        try:
+            model = ferrule.compile(source, **options, **settings)
+            model.set_param("absent", np.zeros(1))
+        except ferrule.InputError:
+            return model
+        except ferrule.DeviceError as error:
+            if has_gpu() and "cannot run code" not in str(error):
+                raise
+            ferrule._inspect(source, "code", **options, **settings)
+            pytest.skip(f"code for {request.param} compiles, but cannot run here")
+
+    return compile_or_skip
 
 
 @pytest.fixture

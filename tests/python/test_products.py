@@ -7,31 +7,9 @@ from onnx.reference import ReferenceEvaluator
 
 import ferrule
 from ferrule import ops
-from support import CUDA, has_gpu, kernel_kinds, node, normal, onnx_model, tensor
+from support import CUDA, kernel_kinds, node, normal, onnx_model, tensor
 
-# AVX2; AVX-512 alone; with bf16 and VNNI; with AMX; and AVX2 with VNNI.
-PROCESSORS = ["x86-64-v3", "x86-64-v4", "cooperlake", "sapphirerapids", "alderlake", "cuda"]
 MATRICES = [(1, 64, 16), (7, 5, 7), (37, 130, 75), (300, 96, 48), (70, 1030, 700), (205, 6156, 100)]
-
-
-@pytest.fixture(params=PROCESSORS)
-def compiled(request):
-    """Code is generated for every processor, and run for those that this machine can stand in for."""
-    options = {"target": request.param} if request.param != "cuda" else {"device": "cuda"} if has_gpu() else CUDA
-
-    def compile_or_skip(source, **settings):
-        try:
-            model = ferrule.compile(source, **options, **settings)
-            model.set_param("absent", np.zeros(1))
-        except ferrule.InputError:
-            return model
-        except ferrule.DeviceError as error:
-            if has_gpu() and "cannot run code" not in str(error):
-                raise
-            ferrule._inspect(source, "code", **options, **settings)
-            pytest.skip(f"code for {request.param} compiles, but cannot run here")
-
-    return compile_or_skip
 
 
 def codes(dtype, *shape, seed=0):

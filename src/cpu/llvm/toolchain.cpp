@@ -1,5 +1,6 @@
 #include "cpu/llvm/toolchain.hpp"
 
+#include <llvm/Analysis/TargetTransformInfo.h>
 #include <llvm/AsmParser/Parser.h>
 #include <llvm/Config/llvm-config.h>
 #include <llvm/ExecutionEngine/RTDyldMemoryManager.h>
@@ -47,6 +48,8 @@ std::string features_of(const Target& target) {
   std::string text = target.is_x86() ? "-prefer-256-bit" : "+neon";
   // A processor's name implies features, which a virtual machine may have taken away.
   if (target.is_x86()) text += ",-sse3,-gfni,-amx-tile,-bmi,-bmi2,-lzcnt,-movbe,-tbm";
+  // Scalar loads beat the gather instructions on AMD's processors, and on Intel's with the microcode against Downfall.
+  if (target.is_x86()) text += ",+prefer-no-gather,+prefer-no-scatter";
   for (const std::string& feature : target.processor.features) text += ",+" + feature;
   return text;
 }
@@ -140,6 +143,8 @@ std::string compile_to_object(const std::string& llvm_ir, const Target& target, 
   llvm::SmallString<0> object;
   llvm::raw_svector_ostream stream(object);
   llvm::legacy::PassManager passes;
+  // Without this, passes take the machine to have no masked loads or stores, and split each into scalar branches.
+  passes.add(llvm::createTargetTransformInfoWrapperPass(machine->getTargetIRAnalysis()));
   add_cleanup(passes, opt_level);
   ensure(!machine->addPassesToEmitFile(passes, stream, nullptr, llvm::CodeGenFileType::ObjectFile),
          "LLVM cannot emit objects");

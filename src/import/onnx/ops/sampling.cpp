@@ -106,8 +106,10 @@ Item roi_align(Call& call) {
   const bool is_centered = call.opset >= 16 && call.choice("coordinate_transformation_mode",
                                                            {"half_pixel", "output_half_pixel"}) == "half_pixel";
   const Int ratio = call.integer("sampling_ratio", 0);
-  Shape shape{regions->extent(0), x->extent(1), count_attribute(call, "output_height", 1),
-              count_attribute(call, "output_width", 1)};
+  // Channels share their positions, so with those last each tap is a run of memory.
+  Shape shape{regions->extent(0), count_attribute(call, "output_height", 1), count_attribute(call, "output_width", 1),
+              x->extent(1)};
+  const Value image = move_axis(b, contiguous(b, move_axis(b, x, 1, -1)), -1, 1);
   std::vector<Taps> axes;
   Value is_used = nullptr;
   Value total = scalar(b, 1, real);
@@ -115,13 +117,13 @@ Item roi_align(Call& call) {
     const auto corner = [&](int column) { return along(b, pick(b, regions, 1, Expr(column)), 0, 6); };
     const Value start = sub(b, corner(1 - i), is_centered ? 0.5 : 0);
     const Value length = sub(b, corner(3 - i), corner(1 - i));
-    const Value bin = div(b, is_centered ? length : maximum(b, length, 1), number(b, shape[2 + i], real));
+    const Value bin = div(b, is_centered ? length : maximum(b, length, 1), number(b, shape[1 + i], real));
     // Each region has its own number of samples. All take the largest, and mask the rest.
     const Value count = ratio > 0 ? number(b, ratio, real) : relu(b, ceil(b, bin));
     const Value most = reduce(b, Scalar::max, cast(b, count, DType::i64), axis_range(0, count->rank()));
     shape.push_back(call.sizes(maximum(b, most, 1)).front());
     const Value step = along(b, arange(b, shape.back(), real), 4 + i, 6);
-    const Value cell = mul(b, along(b, arange(b, shape[2 + i], real), 2 + i, 6), bin);
+    const Value cell = mul(b, along(b, arange(b, shape[1 + i], real), 1 + i, 6), bin);
     const Value position = add(b, add(b, start, cell), div(b, mul(b, add(b, step, 0.5), bin), maximum(b, count, 1)));
     const Value size = number(b, x->extent(2 + i), real);
     const Value near_image = where(b, between(b, position, -1, size), clamp(b, position, 0, sub(b, size, 1)), -2);
@@ -130,13 +132,13 @@ Item roi_align(Call& call) {
     is_used = both(b, is_used, less(b, step, count));
     total = mul(b, total, count);
   }
-  const Places places{along(b, call.input(2), 0, 6), coordinates_of(shape)[1]};
+  const Places places{along(b, call.input(2), 0, 6), coordinates_of(shape)[3]};
   const Scalar combine = call.choice("mode", {"avg", "max"}) == "avg" ? Scalar::add : Scalar::max;
   const Value samples =
-      where(b, is_used, sample(b, x, shape, places, axes, combine), combine == Scalar::add ? 0 : -infinity);
+      where(b, is_used, sample(b, image, shape, places, axes, combine), combine == Scalar::add ? 0 : -infinity);
   const Value pooled = reduce(b, combine, samples, {4, 5}, true);
   const Value y = where(b, less(b, 0, total), combine == Scalar::add ? div(b, pooled, total) : pooled, 0);
-  return cast(b, reshape(b, y, part(shape, 0, 4)), call.input(0)->dtype());
+  return cast(b, move_axis(b, contiguous(b, reshape(b, y, part(shape, 0, 4))), -1, 1), call.input(0)->dtype());
 }
 
 /// A masked maximum over each axis in turn.
