@@ -39,6 +39,14 @@ struct KernelNode {
   Handle context = nullptr;
 };
 
+/// Zeros make a node wait for the end of the one before it.
+struct Edge {
+  std::uint8_t from_port = 0;
+  std::uint8_t to_port = 0;
+  std::uint8_t type = 0;
+  std::array<std::uint8_t, 5> reserved{};
+};
+
 struct PoolProperties {
   int allocation_type = 1;  ///< Pinned to a device.
   int handle_types = 0;
@@ -86,18 +94,17 @@ struct Driver {
   Checked<void*, Handle> free_on_stream{library, "cuMemFreeAsync"};
   Checked<void*, const void*, std::size_t, Handle> copy{library, "cuMemcpyAsync"};
 
-  Checked<Handle*, unsigned> create_stream{library, "cuStreamCreate"};
-  Checked<Handle> destroy_stream{library, "cuStreamDestroy_v2"};
   Checked<Handle> synchronize{library, "cuStreamSynchronize"};
   Checked<Handle*, unsigned> create_event{library, "cuEventCreate"};
   Checked<Handle> destroy_event{library, "cuEventDestroy_v2"};
   Checked<Handle, Handle> record_event{library, "cuEventRecord"};
   Checked<float*, Handle, Handle> milliseconds_between{library, "cuEventElapsedTime"};
 
-  Checked<Handle, int> begin_capture{library, "cuStreamBeginCapture_v2"};
-  Checked<Handle, int*, std::uint64_t*, Handle*, const Handle**, const void**, std::size_t*> capture_state{
-      library, "cuStreamGetCaptureInfo_v3"};
-  Checked<Handle, Handle*> end_capture{library, "cuStreamEndCapture"};
+  Checked<Handle*, unsigned> create_graph{library, "cuGraphCreate"};
+  Checked<Handle*, Handle, const Handle*, std::size_t, const KernelNode*> add_node{library, "cuGraphAddKernelNode_v2"};
+  Checked<Handle, int, const void*> set_node_attribute{library, "cuGraphKernelNodeSetAttribute"};
+  Checked<Handle, const Handle*, const Handle*, const Edge*, std::size_t> add_edges{library,
+                                                                                    "cuGraphAddDependencies_v2"};
   Checked<Handle*, Handle, unsigned long long> instantiate{library, "cuGraphInstantiateWithFlags"};
   Checked<Handle, Handle, const KernelNode*> update_node{library, "cuGraphExecKernelNodeSetParams_v2"};
   Checked<Handle, Handle> launch_graph{library, "cuGraphLaunch"};

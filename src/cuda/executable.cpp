@@ -326,7 +326,7 @@ class CudaExecutable final : public runtime::Executable {
     const lir::ArenaPlan arena = lir::plan_arena(program_, binding.sizes, program_.arena_alignment);
     if (arena.bytes > workspace.arena_bytes) {
       // Every graph holds addresses in the old arena.
-      driver().synchronize_device();
+      driver().synchronize(*workspace.busy_on);
       bindings.clear();
       workspace.arena_bytes = 0;
       workspace.arena.reset();

@@ -15,8 +15,7 @@ constexpr int major_attribute = 75;
 constexpr int minor_attribute = 76;
 constexpr int shared_bytes_attribute = 97;
 constexpr int release_threshold_attribute = 4;
-constexpr unsigned non_blocking_stream = 1;
-constexpr int relaxed_capture = 2;
+constexpr Edge programmatic_edge{.from_port = 1, .type = 1};
 
 // Freed outputs up to this size stay with the pool, so that a run does not wait for the system's allocator.
 constexpr std::uint64_t kept_pool_bytes = std::uint64_t{4} << 30;
@@ -27,6 +26,10 @@ void* open_driver() {
     fail<DeviceError>("device=cuda needs an NVIDIA GPU and its driver, but no CUDA driver is installed ({})",
                       dlerror());
   return library;
+}
+
+LaunchAttribute cluster_of(const Launch& launch) {
+  return {LaunchAttribute::cluster_dimension, {static_cast<std::uint32_t>(launch.cluster), 1, 1}};
 }
 
 }  // namespace
@@ -154,9 +157,7 @@ void Gpu::move_here(const std::vector<Tensor*>& tensors) const {
 }
 
 void enqueue(const Launch& launch, Handle stream) {
-  const std::array attributes{
-      LaunchAttribute{LaunchAttribute::programmatic_serialization, {1}},
-      LaunchAttribute{LaunchAttribute::cluster_dimension, {static_cast<std::uint32_t>(launch.cluster), 1, 1}}};
+  const std::array attributes{LaunchAttribute{LaunchAttribute::programmatic_serialization, {1}}, cluster_of(launch)};
   const LaunchConfig config{launch.shape, stream, attributes.data(),
                             launch.cluster > 1 ? 2U
                             : launch.overlaps  ? 1U
@@ -165,23 +166,23 @@ void enqueue(const Launch& launch, Handle stream) {
   driver().launch(&config, launch.function, &problem, nullptr);
 }
 
+// Built node by node. Capturing a stream would fail whenever another thread waited for the whole GPU.
 LaunchGraph::LaunchGraph(const Gpu& gpu, std::span<const Launch> launches) {
   Handle handle = nullptr;
-  driver().create_stream(&handle, non_blocking_stream);
-  const Resource stream = gpu.own(handle, driver().destroy_stream);
-  driver().begin_capture(stream.get(), relaxed_capture);
-  for (const Launch& launch : launches) {
-    enqueue(launch, stream.get());
-    int status = 0;
-    const Handle* last = nullptr;
-    const void* edges = nullptr;
-    std::size_t count = 0;
-    driver().capture_state(stream.get(), &status, nullptr, nullptr, &last, &edges, &count);
-    ensure(count == 1, "a captured launch is not one node");
-    nodes_.push_back(*last);
-  }
-  driver().end_capture(stream.get(), &handle);
+  driver().create_graph(&handle, 0);
   graph_ = gpu.own(handle, driver().destroy_graph);
+  for (const Launch& launch : launches) {
+    void* problem = const_cast<Int*>(launch.arguments.data());
+    const KernelNode node{launch.function, launch.shape, &problem};
+    driver().add_node(&handle, graph_.get(), nullptr, 0, &node);
+    if (launch.cluster > 1) {
+      const LaunchAttribute cluster = cluster_of(launch);
+      driver().set_node_attribute(handle, cluster.id, cluster.value.data());
+    }
+    const Edge edge = launch.overlaps ? programmatic_edge : Edge();
+    if (!nodes_.empty()) driver().add_edges(graph_.get(), &nodes_.back(), &handle, &edge, 1);
+    nodes_.push_back(handle);
+  }
   driver().instantiate(&handle, graph_.get(), 0);
   instance_ = gpu.own(handle, driver().destroy_instance);
 }

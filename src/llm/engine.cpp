@@ -23,7 +23,7 @@ std::string Engine::describe(const Checkpoint& checkpoint, const Capacity& capac
                    {"sequences", capacity.sequences},
                    {"chunk", capacity.chunk},
                    {"speculates", capacity.speculates},
-                   // Each new span binds the program again, which on a GPU captures a graph.
+                   // Each new span binds the program again, which on a GPU builds a graph.
                    {"span_step", is_on_gpu ? 256 : 16},
                    {"is_recurrent", std::ranges::any_of(config.layers, &LayerConfig::is_recurrent)},
                    {"stop_tokens", config.stop_tokens},

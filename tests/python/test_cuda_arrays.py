@@ -1,5 +1,7 @@
 """Inputs and outputs that stay on the GPU. PyTorch stands for the caller."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -19,6 +21,18 @@ def torch():
 
 def on_host(torch, outputs):
     return {name: torch.from_dlpack(array).cpu().numpy() for name, array in outputs.items()}
+
+
+def test_new_shapes_run_while_another_thread_waits_for_the_gpu(torch):
+    model = ferrule.compile(mlp(), device="cuda")
+    assert len(model.report.kernels) > 2, "fewer kernels are launched without a graph"
+    inputs = [normal(rows, 8) for rows in range(1, 200)]
+    with ThreadPoolExecutor(1) as pool:
+        results = pool.submit(lambda: [model(x) for x in inputs])
+        while not results.done():
+            torch.cuda.synchronize()
+    for x, outputs in zip(inputs, results.result(), strict=True):
+        assert_close(outputs, reference(mlp(), {"x": x}))
 
 
 def test_cuda_inputs_give_cuda_outputs(torch):
