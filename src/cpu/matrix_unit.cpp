@@ -46,8 +46,8 @@ void MatrixUnit::multiply(Function& f, const Product& product) {
         instruction(f, "tileloadd64", {first_left + row}, {from, product.stride});
         for (int column = 0; column < 2; ++column) {
           if (row == 0)
-            instruction(f, product.panel_is_large && !getenv("X_T0") ? "tileloaddt164" : "tileloadd64",
-                        {first_right + column}, {f.address(right, i8, column * register_row_bytes), panel_stride});
+            instruction(f, product.panel_is_large ? "tileloaddt164" : "tileloadd64", {first_right + column},
+                        {f.address(right, i8, column * register_row_bytes), panel_stride});
           instruction(f, product.lhs == DType::bf16 ? "tdpbf16ps" : "tdpbusd",
                       {2 * row + column, first_left + row, first_right + column});
         }

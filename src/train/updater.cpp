@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/training.hpp"
 #include "train/learner.hpp"
 
 namespace ferrule::train {
@@ -177,7 +178,9 @@ void Updater::update(Draft& draft, const Group& group, ir::Value gradient,
   };
   const ir::Value weight = state("weights");
   const bool adds_decay = !decouples_decay(options_.optimizer) && group.hyperparameters.weight_decay->constant != 0;
-  const ir::Value g = adds_decay ? add(b, gradient, mul(b, weight, c(decay))) : gradient;
+  // Each kernel works this out for itself. Stored, it would be as large as the model.
+  ir::Value g = recomputed(b, gradient);
+  if (adds_decay) g = recomputed(b, add(b, g, recomputed(b, mul(b, weight, c(decay)))));
   ir::Value change = mul(b, g, c(along_g));
   if (group.slabs.contains("first_moment")) {
     const ir::Value along = mul(b, moment("first_moment", keep_first, take_first, g), c(along_first));
