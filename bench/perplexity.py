@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import ctypes
 import json
 import sys
@@ -74,7 +75,9 @@ def surprise(logits: Any, tokens: list[int]) -> float:
 
 
 def main() -> None:
-    paths = {mix: quantized(mix) for mix in sys.argv[1:] or ("Q8_0", "Q4_K_M", "Q2_K")}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("mixes", nargs="*", default=["Q8_0", "Q4_K_M", "Q2_K"], help="as llama.cpp names them")
+    paths = {mix: quantized(mix) for mix in parser.parse_args().mixes}
     table = Table("SmolLM2-135M", "Ferrule", "llama.cpp", "difference")
     for mix, path in paths.items():
         model = ferrule.llm.load(path, context=LENGTH)

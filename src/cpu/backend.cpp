@@ -32,6 +32,7 @@ class CpuBackend final : public runtime::Backend {
         .panel_for = [target = target_](DType lhs, Int columns) { return panel_for(lhs, columns, target); },
         // Without VNNI, the only instruction for bytes saturates, and that for 16 bits does not.
         .integer_operands = target_.has_byte_dot ? std::pair(DType::u8, DType::i8) : std::pair(DType::i16, DType::i16),
+        .multiplies_small_bytes = target_.is_x86() && !target_.has_byte_dot,
         .operand_alignment = 4,
         .fuses_attention =
             [=](DType product, Int key_width, Int value_width) {

@@ -134,6 +134,11 @@ Operand Function::call(const std::string& callee, Type result, const Operands& o
   return emit(result, fmt::format("call {} @{}({})", result.text(), callee, fmt::join(values, ", ")));
 }
 
+Operand Function::pinned(const Operand& vector) {
+  return emit(vector.type, fmt::format(R"(call {} asm sideeffect "", "=v,0"({}) nounwind memory(none))",
+                                       vector.type.text(), vector.typed()));
+}
+
 Operand Function::splat(const Operand& a, int lanes) {
   if (a.type.lanes == lanes) return a;
   ensure(a.type.lanes == 1, "vectors of different widths meet");

@@ -106,6 +106,9 @@ class Function {
   /// The same address, with its origin hidden. In a loop that reads at many fixed offsets from an
   /// outer loop's address, LLVM would keep a counter for each, and spill them.
   Operand opaque(const Operand& at) { return call("llvm.ptrmask.p0.i64", pointer, {at, INT64_MAX}); }
+  /// The same x86 vector, finished here and in a register. LLVM would regroup a run of integer sums, and spill the
+  /// terms.
+  Operand pinned(const Operand& vector);
   Operand load(Type type, const Operand& from);
   void store(const Operand& value, const Operand& to);
   /// Past the caches, to an address that is a multiple of 32. Other threads see it only after `fence`.

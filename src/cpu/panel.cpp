@@ -14,7 +14,7 @@ constexpr int depth_unroll = 4;
 TileShape tile_for(DType lhs, Int columns, const Target& target) {
   if (MatrixUnit::multiplies(lhs, target)) return {MatrixUnit::side, MatrixUnit::side / target.lanes};
   // Without a fused instruction, each product needs a register on its way to the sum.
-  if (lhs == DType::i16 && target.registers < 32) return {6, 2};
+  if (!is_float(lhs) && !target.has_byte_dot && target.registers < 32) return {4, 2};
   const std::vector<TileShape> shapes = target.registers >= 32
                                             ? std::vector<TileShape>{{8, 3}, {6, 4}, {12, 2}, {12, 1}}
                                             : std::vector<TileShape>{{6, 2}, {4, 3}, {8, 1}};

@@ -25,15 +25,25 @@ Operand Tile::multiply_add(const Operand& left, const Operand& right, const Oper
   const auto halves = [&](const Operand& words, std::string_view element) {
     return f_.reinterpret(words, {element, bits / 16});
   };
+  const auto add_pairs = [&](const Operand& a, const Operand& b) {
+    const char* name = bits == 512 ? "llvm.x86.avx512.pmaddw.d.512" : "llvm.x86.avx2.pmadd.wd";
+    return f_.pinned(f_.add(sum, f_.call(name, sum.type, {a, b})));
+  };
   switch (lhs_) {
     case DType::bf16:
       return f_.call("llvm.x86.avx512bf16.dpbf16ps.512", sum.type,
                      {sum, halves(left, "bfloat"), halves(right, "bfloat")});
-    case DType::u8: return f_.call(fmt::format("llvm.x86.avx512.vpdpbusd.{}", bits), sum.type, {sum, left, right});
+    case DType::u8: {
+      if (f_.target.has_byte_dot)
+        return f_.call(fmt::format("llvm.x86.avx512.vpdpbusd.{}", bits), sum.type, {sum, left, right});
+      const Type bytes = i8.times(bits / 8);
+      const Operand pairs = f_.call(bits == 512 ? "llvm.x86.avx512.pmaddubs.w.512" : "llvm.x86.avx2.pmadd.ub.sw",
+                                    {"i16", bits / 16}, {f_.reinterpret(left, bytes), f_.reinterpret(right, bytes)});
+      return add_pairs(pairs, integer(1, pairs.type));
+    }
     case DType::i16:
       if (!f_.target.is_x86()) return f_.add(sum, pairs_summed(f_, halves(left, "i16"), halves(right, "i16")));
-      return f_.add(sum, f_.call(bits == 512 ? "llvm.x86.avx512.pmaddw.d.512" : "llvm.x86.avx2.pmadd.wd", sum.type,
-                                 {halves(left, "i16"), halves(right, "i16")}));
+      return add_pairs(halves(left, "i16"), halves(right, "i16"));
     default: return f_.fma(left, right, sum);
   }
 }

@@ -92,7 +92,9 @@ class Arranger {
   bool is_native(const Node& product) const {
     const std::pair operands(product.input(0)->dtype(), product.input(1)->dtype());
     if (!multiplies_codes(product)) return is_float(product.dtype()) && product.dtype() != DType::f64;
-    return is_float(product.dtype()) ? traits_.multiplies_f8 : operands == traits_.integer_operands;
+    if (is_float(product.dtype())) return traits_.multiplies_f8;
+    const bool is_small = operands == std::pair(DType::u8, DType::i8) && product.find<Int>("rhs_is_small");
+    return operands == traits_.integer_operands || (is_small && traits_.multiplies_small_bytes);
   }
 
   Value arranged(Builder& b, const Node& old, Values inputs) {

@@ -78,6 +78,23 @@ bool is_code(Value value, DType codes) {
   return is_map(value, Scalar::round);
 }
 
+/// A shift that brings constant codes within 64 of zero, as those of 7 bits are. A pair of products with bytes then
+/// fits in an i16.
+std::optional<int> small_shift(Value codes) {
+  if (!view_of(codes).guards.empty() || !viewed(codes)->is(op::constant)) return std::nullopt;
+  const auto& tensor = viewed(codes)->get<Tensor>("value");
+  const bool is_signed = tensor.dtype() == DType::i8;
+  const std::uint8_t flip = is_signed ? 128 : 0;
+  std::uint8_t low = 255;
+  std::uint8_t high = 0;
+  for (const std::uint8_t code : std::span(static_cast<const std::uint8_t*>(tensor.data()), tensor.bytes())) {
+    low = std::min<std::uint8_t>(low, code ^ flip);
+    high = std::max<std::uint8_t>(high, code ^ flip);
+  }
+  if (high < low || high - low > 128) return std::nullopt;
+  return std::clamp(128, high - 64, low + 64) - flip;
+}
+
 /// An operand that is `(codes - zero_point) * scale`, read through `how`.
 struct Decoded {
   View how;
@@ -138,6 +155,7 @@ class Rewriter {
         activations_.insert(root_of(lhs->codes));
       }
     }
+    if (traits.multiplies_small_bytes) find_small_shifts();
   }
 
   bool has_work() const { return !products_.empty(); }
@@ -164,6 +182,19 @@ class Rewriter {
   static int shift_of(Value codes) { return codes->dtype() == DType::i8 ? 128 : 0; }
   static bool is_centered(const Decoded& lhs) { return equals(lhs.zero_point, -shift_of(lhs.codes)); }
 
+  /// For all products or for none, since they may share their left operands.
+  void find_small_shifts() {
+    for (const auto& [product, sides] : products_) {
+      const auto shift = small_shift(sides.second.codes);
+      if (!shift) return small_shifts_.clear();
+      small_shifts_[product] = *shift;
+    }
+  }
+
+  std::pair<DType, DType> operand_types() const {
+    return small_shifts_.empty() ? *traits_.integer_operands : std::pair(DType::u8, DType::i8);
+  }
+
   bool is_integer_product(const Node& node, const Decoded& lhs, const Decoded& rhs) const {
     const Expr depth = sym::product(std::span(lhs.how.shape).subspan(node.rank() - 1));
     return traits_.integer_operands && is_byte(lhs.codes->dtype()) && is_byte(rhs.codes->dtype()) &&
@@ -189,7 +220,7 @@ class Rewriter {
     const Value root = root_of(codes);
     Value stored = renamed_[root->id];
     if (shift_of(codes) != 0) stored = add(b, cast(b, stored, DType::i32), shift_of(codes));
-    stored = cast(b, stored, traits_.integer_operands->first);
+    stored = cast(b, stored, operand_types().first);
     return root == codes ? stored : view(b, stored, view_of(codes));
   }
 
@@ -227,14 +258,16 @@ class Rewriter {
     const Value left = left_operand(b, lhs, left_zero);
 
     // A wide right operand has room for its zero point. A byte has room only for a shift to signed codes.
-    const DType right_type = traits_.integer_operands->second;
+    const DType right_type = operand_types().second;
     const Value codes = cast(b, renamed_[rhs.codes->id], DType::i32);
     const Value centered = sub(b, codes, zero_point_of(b, rhs));
-    const int shift = 128 - shift_of(rhs.codes);
+    const int shift = small_shifts_.empty() ? 128 - shift_of(rhs.codes) : small_shifts_.at(&old);
     const bool is_absorbed = size_of(right_type) > 1 || equals(rhs.zero_point, shift);
     const Value right = view(b, cast(b, is_absorbed ? centered : sub(b, codes, shift), right_type), rhs.how);
 
     Value sums = contract(b, left, right, batch, depth, DType::i32);
+    if (!small_shifts_.empty())
+      sums = b.add(op::contract, sums->inputs, joined(sums->attributes, {{"rhs_is_small", Int{1}}}));
     if (!is_centered(lhs)) {
       sums = sub(
           b, sums,
@@ -265,6 +298,7 @@ class Rewriter {
   std::vector<bool> follows_product_;
   std::map<Value, std::pair<Decoded, Decoded>> products_;
   std::set<Value> activations_;
+  std::map<Value, int> small_shifts_;
 };
 
 }  // namespace

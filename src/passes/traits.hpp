@@ -25,6 +25,8 @@ struct Traits {
   std::function<Panel(DType lhs, Int columns)> panel_for;
   /// The types of the fastest exact product of integers: unsigned codes on the left, and signed ones on the right.
   std::optional<std::pair<DType, DType>> integer_operands;
+  /// Whether u8 times i8 is faster than that, and exact for a right operand within 64 of zero.
+  bool multiplies_small_bytes = false;
   bool multiplies_f8 = false;
   /// Operands are read in aligned pieces of this many bytes.
   Int operand_alignment = 1;

@@ -89,6 +89,28 @@ def test_integer_matmul_is_exact(compiled, left, right, sizes):
     assert_like_reference(model, compiled(model), {"x": codes(left, rows, depth), "x_zero": np.array(37, left)})
 
 
+@pytest.mark.parametrize(
+    ("dtype", "low", "high", "zero", "is_small"),
+    [
+        (np.int8, -64, 64, 0, True),
+        (np.int8, -128, 0, 3, True),
+        (np.uint8, 0, 127, 61, True),
+        (np.uint8, 127, 255, 191, True),
+        (np.int8, -64, 65, 0, False),
+    ],
+)
+def test_weights_of_seven_bits_multiply_as_bytes_and_never_saturate(compiled, dtype, low, high, zero, is_small):
+    w = np.random.default_rng(0).integers(low, high, (70, 37), endpoint=True).astype(dtype)
+    w[:, 0], w[:, 1] = low, high
+    product = node("MatMulInteger", ["x", "w", "", "w_zero"], "y")
+    weights = {"w": w, "w_zero": np.array(zero, dtype)}
+    model = onnx_model([product], [tensor("x", ["rows", 70], np.uint8)], [tensor("y", None, np.int32)], weights)
+    assert ("i8 const" in ferrule._inspect(model, "lir", target="x86-64-v3")) == is_small
+    x = codes(np.uint8, 9, 70)
+    x[0] = 255
+    np.testing.assert_array_equal(compiled(model)(x)["y"], x.astype(np.int32) @ (w.astype(np.int32) - zero))
+
+
 @pytest.mark.parametrize(("dtype", "zero", "channels"), [(np.uint8, 0, 32), (np.int8, -128, 18), (np.uint8, 114, 3)])
 def test_a_convolution_of_decoded_operands_multiplies_their_codes(compiled, dtype, zero, channels):
     nodes = [
