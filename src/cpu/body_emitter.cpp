@@ -128,6 +128,7 @@ Operand BodyEmitter::scattered_addresses(const lir::Access& access) {
 }
 
 Operand BodyEmitter::load(const lir::Instruction& instruction) {
+  for (const int check : instruction.operands) value(check);
   const lir::Access& access = instruction.access;
   const DType stored = body_.kernel.buffers[access.buffer];
   const auto exists = passes(access.guards);

@@ -28,7 +28,7 @@ class BodyBuilder {
       const Int axis = owner->get<Int>("axis");
       for (int i = 0; i < group_.part; ++i) written[axis] += owner->input(i)->extent(axis);
     } else if (group_.owner && owner->is(op::scatter) && group_.part == 1) {
-      written = indexed(*owner, 2, position);
+      written = indexed(*owner, checks_of(*owner, 2, position), position);
       store.condition = all_in_range(*owner, position);
       if (const auto* combine = owner->find<Scalar>("op")) store.combine = *combine;
     }
@@ -156,26 +156,35 @@ class BodyBuilder {
     return found;
   }
 
-  int load(Value value, const Exprs& position) {
-    return emit({.kind = Kind::load,
-                 .dtype = value->dtype(),
-                 .access = access(value, position),
-                 .number = number_of(view_of(value).fill, value->dtype())});
+  int load(Value value, const Exprs& position, std::vector<int> checks = {}) {
+    Instruction instruction{.kind = Kind::load,
+                            .dtype = value->dtype(),
+                            .access = access(value, position),
+                            .number = number_of(view_of(value).fill, value->dtype())};
+    // An index drops out of the address if its axis has one element or repeats one, but it must still be checked.
+    for (const int used : instruction.dependencies()) std::erase(checks, used);
+    instruction.operands = std::move(checks);
+    return emit(instruction);
+  }
+
+  /// One for each tensor of indices of a gather or a scatter.
+  std::vector<int> checks_of(const Node& node, std::size_t first_operand, const Exprs& position) {
+    std::vector<int> checks;
+    for (const Expr extent : node.get<Exprs>("extents")) {
+      const int given = pull(node.input(first_operand + checks.size()), position);
+      const int site = static_cast<int>(launch_.sites.size());
+      launch_.sites.push_back(node.source);
+      checks.push_back(emit(
+          {.kind = Kind::check, .dtype = DType::i64, .operands = {given}, .access = {.offset = extent}, .site = site}));
+    }
+    return checks;
   }
 
   /// The position that a gather reads or a scatter writes.
-  Exprs indexed(const Node& node, std::size_t first_operand, const Exprs& position) {
-    Exprs variables;
-    for (const Expr extent : node.get<Exprs>("extents")) {
-      const int given = pull(node.input(first_operand + variables.size()), position);
-      const int site = static_cast<int>(launch_.sites.size());
-      launch_.sites.push_back(node.source);
-      const int check = emit(
-          {.kind = Kind::check, .dtype = DType::i64, .operands = {given}, .access = {.offset = extent}, .site = site});
-      variables.push_back(sym::variable(check, extent));
-    }
-    return sym::substitute(node.get<Exprs>("index"), [&](const sym::Atom& leaf) {
-      return leaf.kind == sym::Atom::Kind::variable ? variables[leaf.number] : sym::at(position)(leaf);
+  static Exprs indexed(const Node& node, const std::vector<int>& checks, const Exprs& position) {
+    return sym::substitute(node.get<Exprs>("index"), [&](const sym::Atom& leaf) -> std::optional<Expr> {
+      if (leaf.kind != sym::Atom::Kind::variable) return sym::at(position)(leaf);
+      return sym::variable(checks[leaf.number], node.get<Exprs>("extents")[leaf.number]);
     });
   }
 
@@ -223,7 +232,8 @@ class BodyBuilder {
           access(node.input(1), joined(part(position, 0, rank - 2), {position.back(), width.front()})));
       instruction.kind = Kind::score;
     } else if (node.is(op::gather)) {
-      const int loaded = load(node.input(0), indexed(node, 1, position));
+      const std::vector<int> checks = checks_of(node, 1, position);
+      const int loaded = load(node.input(0), indexed(node, checks, position), checks);
       note_source(node);
       return loaded;
     } else {

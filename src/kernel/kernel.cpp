@@ -39,7 +39,9 @@ std::string text_of(const Instruction& instruction) {
   switch (instruction.kind) {
     case Kind::constant: return number;
     case Kind::index: return fmt::format("index {}", instruction.access.offset);
-    case Kind::load: return text_of(instruction.access) + (instruction.access.guards.empty() ? "" : " else " + number);
+    case Kind::load:
+      return text_of(instruction.access) + (instruction.access.guards.empty() ? "" : " else " + number) +
+             (operands.empty() ? "" : " after" + operands);
     case Kind::scalar: return fmt::format("{}{}", op, operands);
     case Kind::check:
       return fmt::format("check{} below {} site {}", operands, instruction.access.offset, instruction.site);

@@ -25,7 +25,7 @@ struct Instruction {
   enum class Kind : std::uint8_t {
     constant,  ///< `number`
     index,     ///< `access.offset`, as a value.
-    load,      ///< `access`, or `number` where it is guarded.
+    load,      ///< `access`, or `number` where it is guarded. Its operands are checks that only have to run.
     scalar,    ///< `op` of the operands.
     check,     ///< The operand as a position below `access.offset`. Expressions call it variable <its own number>.
                ///< A bad one is reported as `site`, and gives 0.

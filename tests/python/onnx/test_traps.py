@@ -159,6 +159,33 @@ def test_negative_index_counts_from_the_end_and_a_wild_one_is_an_error(device, o
     assert_array_equal(compiled.run(feeds)["y0"], expected)
 
 
+TABLES_OF_EQUAL_ROWS = {
+    "uniform": "shape = Constant<value_ints = [3, 32]>() table = ConstantOfShape<value = float[1] {2}>(shape)",
+    "repeated": "shape = Constant<value_ints = [3, 32]>() table = Expand(row, shape)",
+    "single": "table = Relu(row)",
+}
+LOOK_UPS = {
+    "alone": "y = Gather(table, ids)",
+    "elements": "axis = Constant<value_ints = [1]>() at = Unsqueeze(ids, axis) y = GatherElements(table, at)",
+    "reduced": "rows = Gather(table, ids) y = ReduceSum(rows)",
+    "epilogue": "rows = Gather(table, ids) product = MatMul(x, w) y = Add(product, rows)",
+}
+
+
+@pytest.mark.parametrize("table", TABLES_OF_EQUAL_ROWS)
+@pytest.mark.parametrize("look_up", LOOK_UPS)
+def test_wild_index_is_an_error_though_every_row_is_the_same(device, table, look_up):
+    model = parse(f"""g (float[1, 32] row, int64[n] ids, float[n, 32] x, float[32, 32] w) => (float[a, b] y) {{
+        {TABLES_OF_EQUAL_ROWS[table]} {LOOK_UPS[look_up]} }}""")
+    compiled = ferrule.compile(model, device=device)
+    for n in (1, 5, 40):
+        feeds = {"row": normal(1, 32), "ids": np.full(n, -1), "x": normal(n, 32), "w": normal(32, 32)}
+        assert_allclose(compiled.run(feeds)["y"], reference(model, feeds)["y"], rtol=1e-4, atol=1e-4)
+        feeds["ids"][-1] = 3
+        with pytest.raises(ferrule.InputError, match="index 3 is out of range"):
+            compiled.run(feeds)
+
+
 def test_one_hot_counts_from_the_end_and_leaves_a_wild_index_cold(device):
     y = run("OneHot", [-1, 3, -4], Weight(3), floats([0, 1]), device=device)
     assert_array_equal(y, [[0, 0, 1], [0, 0, 0], [0, 0, 0]])
