@@ -42,20 +42,21 @@ class _Frozen:
         self._samples = [b"".join(ends) for ends in self._ends]
         self._all_samples = b"".join(self._samples)
 
-    def _stamps_of(self, tensors: Sequence[Any]) -> list[tuple[int, int]]:
+    def _stamps_of(self, tensors: Sequence[Any]) -> tuple[list[int], list[int]]:
         versions = (
             map(_VERSION, tensors)
             if self._is_versioned
             else (0 if each.is_inference() else each._version for each in tensors)
         )
-        return list(zip(map(torch.Tensor.data_ptr, tensors), versions, strict=True))
+        return list(map(torch.Tensor.data_ptr, tensors)), list(versions)
 
-    def changed(self, arguments: Sequence[Any]) -> list[int]:
-        stamps = self._stamps_of([arguments[position] for position in self._positions])
+    def changed(self, weights: Sequence[Any]) -> list[int]:
+        stamps = self._stamps_of(weights)
         # The ends are read only where the memory is still the tensor's.
         if stamps == self._stamps and b"".join(self._all_ends) == self._all_samples:
             return []
-        rows = zip(self._positions, stamps, self._stamps, self._ends, self._samples, strict=True)
+        each_now, each_then = zip(*stamps, strict=True), zip(*self._stamps, strict=True)
+        rows = zip(self._positions, each_now, each_then, self._ends, self._samples, strict=True)
         return [position for position, now, then, ends, sample in rows if now != then or b"".join(ends) != sample]
 
 
@@ -87,6 +88,7 @@ class _CompiledGraph:
         self._weights = [position for position in static if _has_fixed_shape(self._inputs[position])]
         self._changes: collections.Counter[int] = collections.Counter()
         self._computed: dict[Node, list[int] | None] = {}
+        self._passed_on: dict[Node, int] = {}
         torch.fx.node.map_arg(self._results, self._plan)
         self._sizes = [
             position for position, node in enumerate(self._inputs) if isinstance(node.meta.get("val"), torch.SymInt)
@@ -99,7 +101,9 @@ class _CompiledGraph:
         """Views at the end are left to PyTorch, since a result must share memory with what it is a view of."""
         if is_view(node):
             torch.fx.node.map_arg((node.args, node.kwargs), self._plan)
-        elif node.op != "placeholder":
+        elif node.op == "placeholder":
+            self._passed_on[node] = self._inputs.index(node)
+        else:
             example = node.meta["val"]
             self._computed[node] = dense_order(example) if isinstance(example, torch.Tensor) else None
 
@@ -135,12 +139,10 @@ class _CompiledGraph:
 
     def _model_for(self, arguments: Sequence[Any]) -> Model:
         """Modules of one class share a graph, so there is a model for each set of weights, for as long as they live."""
-        key = (
-            *(id(arguments[position]) for position in self._weights),
-            *(min(arguments[position], 0) for position in self._sizes),
-        )
+        weights = [arguments[position] for position in self._weights]
+        key = (*map(id, weights), *(min(arguments[position], 0) for position in self._sizes))
         known = self._models.get(key)
-        changed = known.changed(arguments) if known else []
+        changed = known.changed(weights) if known else []
         if known and not changed:
             return known.model
         self._changes.update(changed)
@@ -155,7 +157,7 @@ class _CompiledGraph:
         return self._models[key].model
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
-        values = dict(zip(self._inputs, arguments, strict=True))
+        values = {node: arguments[position] for node, position in self._passed_on.items()}
         if self._computed:
             with self._lock:
                 model = self._model_for(arguments)
