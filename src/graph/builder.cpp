@@ -175,7 +175,7 @@ Value Builder::add(const Op& op, Values inputs, Attributes attributes) {
   }
   node.type = op.infer(node);
   if (node.rank() > max_rank) fail("a tensor has {} axes, and the limit is {}", node.rank(), max_rank);
-  for (const Expr extent : node.shape()) {
+  for (const Expr& extent : node.shape()) {
     if (extent.range().high < 0) fail("{} has a negative size", to_string(node.type));
   }
   if (node.elements().range().low > Int{1} << 48) fail("{} is too large to exist", to_string(node.type));

@@ -20,7 +20,7 @@ Values Graph::results() const {
 std::vector<const sym::Atom*> symbols_of(const Node& node) {
   std::vector<const sym::Atom*> symbols;
   const auto note = [&](const Exprs& list) {
-    for (const Expr e : list) {
+    for (const Expr& e : list) {
       for (const sym::Atom* leaf : e.leaves()) {
         if (leaf->kind == sym::Atom::Kind::symbol && std::ranges::count(symbols, leaf) == 0) symbols.push_back(leaf);
       }
@@ -54,7 +54,7 @@ std::string to_string(const Type& type) {
 
 Exprs coordinates_of(std::span<const Expr> shape, int first) {
   Exprs coordinates;
-  for (const Expr extent : shape) coordinates.push_back(sym::coordinate(first++, extent));
+  for (const Expr& extent : shape) coordinates.push_back(sym::coordinate(first++, extent));
   return coordinates;
 }
 
@@ -77,7 +77,7 @@ Exprs unflatten(Expr offset, std::span<const Expr> shape) {
 
 std::optional<Ints> fixed_sizes(std::span<const Expr> shape) {
   Ints sizes;
-  for (const Expr extent : shape) {
+  for (const Expr& extent : shape) {
     const auto size = extent.constant();
     if (!size) return std::nullopt;
     sizes.push_back(*size);

@@ -111,13 +111,32 @@ class Parser {
     return make(axis, extents[axis]);
   }
 
+  Expr derived_size() {
+    const auto position = number<std::size_t>();
+    if (position >= derived_sizes_.size()) fail("${} is not defined here", position);
+    return derived_sizes_[position];
+  }
+
+  Expr let_expression() {
+    while (accept(fmt::format("${} =", derived_sizes_.size()))) {
+      derived_sizes_.push_back(expression(1));
+      expect(",");
+    }
+    const Expr result = expression(1);
+    expect(")");
+    derived_sizes_.clear();
+    return result;
+  }
+
   Expr factor(int depth) {
     if (at_digit()) return number<Int>();
     if (peek() == '"') return sym::symbol(string());
     if (accept("#")) return position_in(domain_, sym::coordinate);
     if (accept("?")) return position_in(variable_extents_, sym::variable);
+    if (accept("$")) return derived_size();
     const std::string name(word());
     if (!accept("(")) return sym::symbol(name);
+    if (name == "let" && depth == 0) return let_expression();
     static const std::map<std::string, Expr (*)(Expr, Expr)> functions{{"div", sym::floor_div},
                                                                        {"mod", sym::mod},
                                                                        {"min", sym::min},
@@ -248,6 +267,7 @@ class Parser {
   std::map<std::string_view, Value> values_;
   Exprs domain_;
   Exprs variable_extents_;
+  Exprs derived_sizes_;
 };
 
 }  // namespace

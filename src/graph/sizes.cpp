@@ -53,7 +53,7 @@ void Sizes::check(std::span<const Requirement> requirements) const {
 }
 
 Int Sizes::of(const sym::Atom& symbol) const {
-  const auto found = std::ranges::find(values_, &symbol, [](const auto& entry) { return entry.first; });
+  const auto found = std::ranges::find(values_, &symbol, [](const auto& entry) { return &*entry.first; });
   ensure(found != values_.end(), "a symbol has no value");
   return found->second;
 }
@@ -64,7 +64,7 @@ Int Sizes::of(Expr e) const {
 
 Ints Sizes::of(const Shape& shape) const {
   Ints sizes;
-  for (const Expr extent : shape) sizes.push_back(of(extent));
+  for (const Expr& extent : shape) sizes.push_back(of(extent));
   return sizes;
 }
 

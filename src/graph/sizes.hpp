@@ -31,7 +31,7 @@ class Sizes {
  private:
   std::string describe(Expr e) const;
 
-  std::vector<std::pair<const sym::Atom*, Int>> values_;
+  std::vector<std::pair<sym::Ref<sym::Atom>, Int>> values_;
 };
 
 }  // namespace ferrule::ir

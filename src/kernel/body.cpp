@@ -26,7 +26,9 @@ class BodyBuilder {
     Exprs written = position;
     if (group_.owner && owner->is(op::concat)) {
       const Int axis = owner->get<Int>("axis");
-      for (int i = 0; i < group_.part; ++i) written[axis] += owner->input(i)->extent(axis);
+      Exprs earlier;
+      for (int i = 0; i < group_.part; ++i) earlier.push_back(owner->input(i)->extent(axis));
+      written[axis] += sym::sum(earlier);
     } else if (group_.owner && owner->is(op::scatter) && group_.part == 1) {
       written = indexed(*owner, checks_of(*owner, 2, position), position);
       store.condition = all_in_range(*owner, position);
@@ -58,7 +60,7 @@ class BodyBuilder {
     kernel().kind = group_.inner ? Kernel::Kind::row : Kernel::Kind::loop;
     kernel().outer_axes = static_cast<int>(order.size());
     Exprs renamed(group_.value->rank() + inner.size(), 0);
-    for (const Expr along : joined(order, inner))
+    for (const Expr& along : joined(order, inner))
       renamed[along.atom()->number] = add_axis({along.atom()->extent()}).front();
     inner_ = sym::substitute(inner, sym::at(renamed));
     return part(renamed, 0, group_.value->rank());
@@ -70,7 +72,8 @@ class BodyBuilder {
     kernel().extents = joined(heavy.shape(), part(heavy.input(0)->shape(), 1, 6));
     const Exprs at = coordinates_of(kernel().extents);
     kernel().streams = {access(heavy.input(0), joined({at[0]}, part(at, 4, 9))),
-                        access(heavy.input(1), joined(part(at, 6, 9), {at[3]}))};
+                        access(heavy.input(1), joined(part(at, 6, 9), {at[3]})),
+                        access(heavy.input(2), joined(part(at, 6, 9), {at[3]}))};
     note_source(heavy);
     product_ = emit({Kind::product, heavy.dtype()});
     return group_.destination;
@@ -170,7 +173,7 @@ class BodyBuilder {
   /// One for each tensor of indices of a gather or a scatter.
   std::vector<int> checks_of(const Node& node, std::size_t first_operand, const Exprs& position) {
     std::vector<int> checks;
-    for (const Expr extent : node.get<Exprs>("extents")) {
+    for (const Expr& extent : node.get<Exprs>("extents")) {
       const int given = pull(node.input(first_operand + checks.size()), position);
       const int site = static_cast<int>(launch_.sites.size());
       launch_.sites.push_back(node.source);
@@ -196,7 +199,7 @@ class BodyBuilder {
     };
     std::optional<int> all;
     std::size_t operand = 2;
-    for (const Expr extent : scatter.get<Exprs>("extents")) {
+    for (const Expr& extent : scatter.get<Exprs>("extents")) {
       const int given = pull(scatter.input(operand++), position);
       const int fits =
           flag(Scalar::bit_and, flag(Scalar::le, number(-extent), given), flag(Scalar::lt, given, number(extent)));
@@ -250,13 +253,15 @@ class BodyBuilder {
       return emit({.kind = Kind::constant, .dtype = value->dtype(), .number = *number});
     if (is_stored_[value->id] && !value->is(op::view)) return load(value, position);
     std::vector<const void*> key{value};
-    for (const Expr e : position) key.push_back(e.identity());
-    if (!pulled_.contains(key)) {
-      const int id = compute(value, position);
-      pulled_[key] = id;
-    }
-    return pulled_[key];
+    for (const Expr& e : position) key.push_back(e.identity());
+    if (!pulled_.contains(key)) pulled_.emplace(key, Pulled{compute(value, position), position});
+    return pulled_.at(key).instruction;
   }
+
+  struct Pulled {
+    int instruction;
+    Exprs position;  ///< Keeps alive what the key points at.
+  };
 
   const Group& group_;
   const std::vector<bool>& is_stored_;
@@ -264,7 +269,7 @@ class BodyBuilder {
   Launch launch_;
   Exprs inner_;
   int product_ = 0;
-  std::map<std::vector<const void*>, int> pulled_;
+  std::map<std::vector<const void*>, Pulled> pulled_;
 };
 
 int complexity_of(Kernel kernel) {

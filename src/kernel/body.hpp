@@ -19,7 +19,8 @@ struct Launch {
   std::vector<int> buffers;
   std::vector<std::string> sources;
   std::vector<std::string> sites;
-  const Group* group = nullptr;  ///< Null for the copy of a state.
+  const Group* group = nullptr;         ///< Null for the copy of a state.
+  std::map<std::string, Expr> offsets;  ///< The value of each symbol that `share_offsets` made up.
 
   int written() const { return buffers[kernel.store.access.buffer]; }
 };

@@ -14,6 +14,9 @@ using namespace ir;
 constexpr double small_share = 16;
 constexpr int max_repeated_cost = 8;
 constexpr int max_repeated_scalar_cost = 40;
+// A sine or a logarithm is dozens of instructions, and code generators take more than linear time in a kernel's length.
+constexpr int long_function_cost = 16;
+constexpr int max_long_functions = 16;
 // Keeps the coordinates of attention's logits apart from those of its result.
 constexpr int first_logit_axis = 2 * max_rank;
 
@@ -55,6 +58,10 @@ std::vector<Facts> facts_of(const Graph& graph) {
   return all;
 }
 
+bool is_long_function(const Node& node) {
+  return node.is(op::map) && info_of(node.get<Scalar>("op")).cost >= long_function_cost;
+}
+
 bool is_heavy(const Node& node) { return passes::is_product(node) || node.is(op::attend); }
 
 Exprs non_unit(const Exprs& list, Expr unit) {
@@ -65,7 +72,7 @@ Exprs non_unit(const Exprs& list, Expr unit) {
 
 Exprs extents_of(const Exprs& coordinates) {
   Exprs extents;
-  for (const Expr coordinate : coordinates) extents.push_back(coordinate.atom()->extent());
+  for (const Expr& coordinate : coordinates) extents.push_back(coordinate.atom()->extent());
   return extents;
 }
 
@@ -181,6 +188,8 @@ class Fuser {
     const int group = uses.front().group;
     if (fusion_.groups[group].size >= rules_.max_steps)
       return Boundary{"its reader's kernel has reached its most steps", "raise fusion_opts.max_steps"};
+    if (is_long_function(node) && fusion_.groups[group].long_functions >= max_long_functions)
+      return Boundary{"its reader's kernel would take too long to compile"};
     if (std::ssize(operands_with(node, group)) > rules_.max_inputs)
       return Boundary{"its reader's kernel has reached its most inputs", "raise fusion_opts.max_inputs"};
     return absorb(node, uses.front());
@@ -192,11 +201,16 @@ class Fuser {
       const View how = view_of(&node);
       if (!how.guards.empty()) return read_from_memory(node.input(0), "it is read with padding");
       Use through{use.group, sym::substitute(how.index, sym::at(use.position)), use.times};
-      if (use.destination && how.inverse)
+      if (is_too_intricate(through.position) && !facts_[node.id].follows_scores)
+        return read_from_memory(node.input(0), "the views that read it make too long an index");
+      if (use.destination && how.inverse) {
         through.destination = sym::substitute(*use.destination, sym::at(*how.inverse));
+        if (is_too_intricate(*through.destination)) through.destination.reset();
+      }
       return read(node.input(0), through);
     }
     ++group.size;
+    if (is_long_function(node)) ++group.long_functions;
     operands_[use.group] = operands_with(node, use.group);
     if (node.is(op::reduce)) {
       return read(node.input(0), {use.group, reduced_position(node, use.position, group.inner.value_or(Exprs{})),

@@ -40,6 +40,7 @@ struct Group {
 
   bool is_closed = false;  ///< To reductions and products.
   int size = 0;
+  int long_functions = 0;
   Boundary why{"it is a result"};
 };
 

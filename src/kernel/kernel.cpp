@@ -17,7 +17,7 @@ Exprs expressions_of(const Access& access) {
 }
 
 std::vector<int> with_variables(std::vector<int> list, const Access& access) {
-  for (const Expr e : expressions_of(access)) {
+  for (const Expr& e : expressions_of(access)) {
     for (const sym::Atom* leaf : e.leaves()) {
       if (leaf->kind == sym::Atom::Kind::variable) list.push_back(leaf->number);
     }

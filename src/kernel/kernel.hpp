@@ -67,6 +67,7 @@ struct Kernel {
     attention,  ///< Axes are [batch, queries, value width | keys, key width], and `streams` are q, k and v.
                 ///< A gradient may have a second pair of q and k after those, and their width as a last axis.
     winograd,   ///< Axes are [batch, height, width, outputs | tile rows, tile columns, side, side, channels].
+                ///< `streams` are the tiles, the transformed kernels and the plain ones.
   };
   Kind kind = Kind::loop;
   Exprs extents;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "kernel/arguments.hpp"
 #include "kernel/in_place.hpp"
 #include "kernel/region.hpp"
 #include "passes/layouts.hpp"
@@ -49,6 +50,7 @@ class Lowerer {
     overwrite_spent_rows(launches, program.buffers);
     program.donors = find_donors(launches, program, choices_.donated_inputs);
     note_copied_states(launches);
+    share_offsets(launches);
     for (Launch& launch : launches) add_step(std::move(launch));
     return std::move(lowered_);
   }
@@ -139,16 +141,10 @@ class Lowerer {
     std::optional<Region> region = launch.group ? region_of(launch.kernel, launch.group->value->shape()) : std::nullopt;
     program.sites.insert(program.sites.end(), launch.sites.begin(), launch.sites.end());
     merge_axes(launch.kernel);
-    const sym::Substitution rename = [&](const sym::Atom& leaf) -> std::optional<Expr> {
-      if (leaf.kind != sym::Atom::Kind::symbol) return std::nullopt;
-      const auto number = std::ranges::find(step.sizes, Expr::of(&leaf)) - step.sizes.begin();
-      if (number == std::ssize(step.sizes)) step.sizes.push_back(Expr::of(&leaf));
-      return parameter(static_cast<int>(number));
-    };
-    const Exprs extents = sym::substitute(launch.kernel.extents, rename);
-    Kernel kernel = substituted(std::move(launch.kernel), rename);
-    kernel.extents = extents;
-    if (region) kernel.region = std::make_shared<const Region>(substituted(*region, rename));
+    Arguments arguments(launch);
+    Kernel kernel = arguments.renamed(std::move(launch.kernel));
+    if (region) kernel.region = std::make_shared<const Region>(substituted(*region, arguments.renaming()));
+    step.sizes = arguments.values;
     kernel.symbols = static_cast<int>(step.sizes.size());
     for (const int number : step.buffers) {
       const Buffer& buffer = program.buffers[number];

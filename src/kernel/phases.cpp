@@ -45,6 +45,13 @@ Phases phases_of(const Kernel& kernel) {
   return phases;
 }
 
+bool is_long_sum(const Instruction& reduction, Expr terms) {
+  const bool is_held_in_f32 = reduction.dtype == DType::f32 || is_half(reduction.dtype);
+  return reduction.op == Scalar::add && is_held_in_f32 && terms.range().high > max_plain_terms;
+}
+
+bool is_long_depth(Expr terms) { return terms.range().high > 16 * max_plain_terms; }
+
 std::optional<int> vector_axis_of(const Kernel& kernel) {
   if (kernel.store.combine) return std::nullopt;
   const auto merit = [&](int axis) {

@@ -17,6 +17,14 @@ struct Phases {
 };
 Phases phases_of(const Kernel& kernel);
 
+/// An f32 total rounds each term to its own last place, and equal terms all round the same way. With more than this
+/// many, the error could pass 1e-5.
+constexpr Int max_plain_terms = 512;
+/// Whether a reduction or a scan may add more than that to one total, and so needs more than f32 to do it.
+bool is_long_sum(const Instruction& reduction, Expr terms);
+/// The same for the depth of a product. Its terms seldom share a sign, so it is allowed more.
+bool is_long_depth(Expr terms);
+
 /// The axis to put in vector lanes: the last outer or the last inner one, whichever is contiguous in more accesses.
 /// Nothing if the kernel must go element by element.
 std::optional<int> vector_axis_of(const Kernel& kernel);

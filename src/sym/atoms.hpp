@@ -7,9 +7,12 @@ namespace ferrule::sym {
 
 /// Interns an atom as it is, with no simplification.
 Expr make_atom(Atom atom);
+/// The terms must be in canonical order.
+Expr make_sum(std::vector<Term> terms);
 /// A total order that depends on structure alone, so that generated code is the same in every process.
 bool precedes(Expr a, Expr b);
 
+double estimate(const Atom& atom);
 Interval range_of(const Atom& atom);
 Interval range_of(std::span<const Term> terms);
 

@@ -1,7 +1,6 @@
 // What can be proved about an expression's value: numeric intervals first, then symbolic bounds.
 #include <algorithm>
 #include <limits>
-#include <unordered_map>
 
 #include "sym/atoms.hpp"
 
@@ -115,7 +114,7 @@ Interval range_of(const Atom& atom) {
               range.high == unbounded ? unbounded : floor_divide(range.high, range.high < 0 ? most : least)};
     }
     default:
-      for (const Expr operand : atom.operands) {
+      for (const Expr& operand : atom.operands) {
         const Interval next = operand.range();
         range.low = atom.kind == Kind::max ? std::max(range.low, next.low) : std::min(range.low, next.low);
         range.high = atom.kind == Kind::min ? std::min(range.high, next.high) : std::max(range.high, next.high);
@@ -136,9 +135,10 @@ Interval range_of(std::span<const Term> terms) {
 
 bool known_nonnegative(Expr e) {
   // The simplifier asks the same few questions again and again.
-  thread_local std::unordered_map<const Sum*, bool> answers;
-  const auto found = answers.find(e.identity());
-  return found != answers.end() ? found->second : answers[e.identity()] = prove(e, proof_depth);
+  enum Proof : std::uint8_t { untried, found, failed };
+  std::atomic<int>& proof = e.identity()->proof.value;
+  if (proof == untried) proof = prove(e, proof_depth) ? found : failed;
+  return proof == found;
 }
 
 }  // namespace ferrule::sym

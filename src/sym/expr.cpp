@@ -1,81 +1,18 @@
-// Interning, the canonical order, and the ring operations.
+// The canonical order, and the ring operations.
 #include <algorithm>
-#include <mutex>
+#include <array>
 #include <numeric>
-#include <unordered_set>
 
 #include "base/check.hpp"
 #include "sym/atoms.hpp"
 
 namespace ferrule::sym {
-
-struct Sum {
-  std::vector<Term> terms;
-  std::vector<const Atom*> leaves;
-  Interval range{};
-  int complexity = 0;
-};
-
 namespace {
 
 // Products of sums can grow exponentially. Real shapes and indices stay far below this.
 constexpr std::size_t max_terms = 4096;
 
-std::size_t mix(std::size_t seed, std::size_t value) { return (seed ^ value) * 0x9e3779b97f4a7c15 + (seed >> 29); }
-
-struct Structure {
-  std::size_t operator()(const Sum& sum) const {
-    std::size_t seed = 1;
-    for (const Term& term : sum.terms) {
-      seed = mix(seed, term.coefficient);
-      for (const Atom* factor : term.factors) seed = mix(seed, std::hash<const void*>{}(factor));
-    }
-    return seed;
-  }
-  std::size_t operator()(const Atom& atom) const {
-    std::size_t seed = mix(std::hash<std::string>{}(atom.name), atom.number * 8 + static_cast<int>(atom.kind));
-    for (const Expr operand : atom.operands) seed = mix(seed, std::hash<const void*>{}(operand.identity()));
-    return seed;
-  }
-  bool operator()(const Sum& a, const Sum& b) const { return a.terms == b.terms; }
-  bool operator()(const Atom& a, const Atom& b) const {
-    return a.kind == b.kind && a.number == b.number && a.name == b.name && a.operands == b.operands;
-  }
-};
-
-/// `complete` fills in what follows from the structure. Entries live as long as the process.
-template <class T, class Complete>
-const T* intern(T value, Complete complete) {
-  static auto* const table = new std::unordered_set<T, Structure, Structure>;
-  static std::mutex mutex;
-  const std::scoped_lock lock(mutex);
-  if (const auto found = table->find(value); found != table->end()) return &*found;
-  complete(value);
-  return &*table->insert(std::move(value)).first;
-}
-
-void complete_sum(Sum& sum) {
-  sum.range = range_of(sum.terms);
-  const auto note = [&](const Atom* leaf) {
-    if (std::ranges::find(sum.leaves, leaf) == sum.leaves.end()) sum.leaves.push_back(leaf);
-  };
-  for (const Term& term : sum.terms) {
-    for (const Atom* factor : term.factors) {
-      if (factor->is_leaf()) {
-        note(factor);
-        continue;
-      }
-      ++sum.complexity;
-      for (const Expr operand : factor->operands) {
-        std::ranges::for_each(operand.leaves(), note);
-        // Shared parts count each time, which can grow exponentially.
-        sum.complexity = std::min(sum.complexity + complexity(operand), 1 << 20);
-      }
-    }
-  }
-}
-
-const Sum* intern_constant(Int value) { return intern(value == 0 ? Sum{} : Sum{.terms = {{value, {}}}}, complete_sum); }
+Expr constant_sum(Int value) { return make_sum(value == 0 ? std::vector<Term>{} : std::vector<Term>{{value, {}}}); }
 
 bool atom_precedes(const Atom* a, const Atom* b) {
   if (a == b) return false;
@@ -100,34 +37,29 @@ bool precedes(Expr a, Expr b) {
   return a != b && std::ranges::lexicographical_compare(a.terms(), b.terms(), term_precedes);
 }
 
-Expr make_atom(Atom atom) {
-  return Expr::of(intern(std::move(atom), [](Atom& fresh) { fresh.range = range_of(fresh); }));
-}
-
-Expr::Expr(Int value) {
-  static const Sum* const zero = intern_constant(0);
-  static const Sum* const one = intern_constant(1);
-  sum_ = value == 0 ? zero : value == 1 ? one : intern_constant(value);
-}
+Expr::Expr(Int value)
+    : Expr([value] {
+        static const auto* const small = new std::array{constant_sum(0), constant_sum(1)};
+        return value == 0 || value == 1 ? small->at(value) : constant_sum(value);
+      }()) {}
 
 Expr Expr::sum_of(std::vector<Term> terms) {
   std::ranges::sort(terms, term_precedes);
-  Sum sum;
+  std::vector<Term> merged;
   for (Term& term : terms) {
-    if (sum.terms.empty() || sum.terms.back().factors != term.factors) {
-      sum.terms.push_back(std::move(term));
-    } else if (Int& total = sum.terms.back().coefficient; __builtin_add_overflow(total, term.coefficient, &total)) {
+    if (merged.empty() || merged.back().factors != term.factors) {
+      merged.push_back(std::move(term));
+    } else if (Int& total = merged.back().coefficient; __builtin_add_overflow(total, term.coefficient, &total)) {
       overflow();
     }
   }
-  std::erase_if(sum.terms, [](const Term& term) { return term.coefficient == 0; });
-  return Expr(intern(std::move(sum), complete_sum));
+  std::erase_if(merged, [](const Term& term) { return term.coefficient == 0; });
+  return make_sum(std::move(merged));
 }
 
-std::span<const Term> Expr::terms() const { return sum_->terms; }
-std::span<const Atom* const> Expr::leaves() const { return sum_->leaves; }
-Interval Expr::range() const { return sum_->range; }
-int complexity(Expr e) { return e.identity()->complexity; }
+int complexity(std::span<const Expr> list) {
+  return std::transform_reduce(list.begin(), list.end(), 0, std::plus(), [](const Expr& e) { return complexity(e); });
+}
 
 std::optional<Int> Expr::constant() const {
   if (!sum_->leaves.empty()) return std::nullopt;
@@ -163,9 +95,7 @@ Expr variable(int number, Expr extent) {
 
 Expr operator+(Expr a, Expr b) {
   if (a == 0 || b == 0) return a == 0 ? b : a;
-  std::vector<Term> terms(a.terms().begin(), a.terms().end());
-  terms.insert(terms.end(), b.terms().begin(), b.terms().end());
-  return Expr::sum_of(std::move(terms));
+  return sum(std::array{a, b});
 }
 
 Expr operator-(Expr a) { return a * -1; }
@@ -182,6 +112,12 @@ Expr operator*(Expr a, Expr b) {
       std::ranges::merge(left.factors, right.factors, std::back_inserter(term.factors), atom_precedes);
     }
   }
+  return Expr::sum_of(std::move(terms));
+}
+
+Expr sum(std::span<const Expr> summands) {
+  std::vector<Term> terms;
+  for (const Expr& each : summands) terms.insert(terms.end(), each.terms().begin(), each.terms().end());
   return Expr::sum_of(std::move(terms));
 }
 

@@ -2,26 +2,31 @@
 //
 // An expression is a sum of products of atoms, kept in one canonical order and interned, so `==` compares pointers.
 // Equal expressions always have equal values; the reverse holds only as far as the simplifier can see.
+//
+// Each layer of a model may use the size of the one before it several times. Interning keeps such a chain small, but as
+// a tree it is exponential. So an atom that has grown intricate becomes a *derived size*, which counts as one step: it
+// is evaluated once, printed once, and reaches kernels as an argument.
 #pragma once
 
 #include <fmt/format.h>
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "base/number.hpp"
+#include "sym/reference.hpp"
 
 namespace ferrule::sym {
 
 struct Atom;
-struct Sum;
 
 struct Term {
   Int coefficient;
-  std::vector<const Atom*> factors;  ///< Sorted. Empty in the constant term.
+  std::vector<Ref<Atom>> factors;  ///< Sorted. Empty in the constant term.
 
   bool operator==(const Term&) const = default;
 };
@@ -32,33 +37,43 @@ struct Interval {
   Int high;
 };
 
+/// What an `Expr` points at. All but the terms follows from those.
+struct Sum {
+  std::vector<Term> terms;
+  std::vector<const Atom*> leaves;
+  Interval range{};
+  int complexity = 0;
+  Tally proof;  ///< What `known_nonnegative` found.
+  Tally references;
+};
+
 class Expr {
  public:
   Expr() : Expr(Int{0}) {}
   Expr(Int value);
   Expr(int value) : Expr(Int{value}) {}
-  explicit Expr(const Sum* sum) : sum_(sum) {}
+  explicit Expr(const Ref<Sum>& sum) : sum_(sum) {}
   /// Sorts and merges the terms.
   static Expr sum_of(std::vector<Term> terms);
   static Expr of(const Atom* atom) { return sum_of({{1, {atom}}}); }
   static Expr of(const Term& term) { return sum_of({term}); }
 
-  std::span<const Term> terms() const;
+  std::span<const Term> terms() const [[clang::lifetimebound]] { return sum_->terms; }
   std::optional<Int> constant() const;
   /// The atom, if the expression is exactly one. Otherwise null.
-  const Atom* atom() const;
+  const Atom* atom() const [[clang::lifetimebound]];
   /// The symbols, coordinates and variables in it, each once, in order of appearance.
-  std::span<const Atom* const> leaves() const;
+  std::span<const Atom* const> leaves() const [[clang::lifetimebound]] { return sum_->leaves; }
   bool depends_on(Expr leaf) const;
-  Interval range() const;
+  Interval range() const { return sum_->range; }
   /// The greatest number known to divide it; 0 for zero.
   Int divisor() const;
   const Sum* identity() const { return sum_; }
 
-  bool operator==(const Expr&) const = default;
+  bool operator==(const Expr& other) const { return identity() == other.identity(); }
 
  private:
-  const Sum* sum_;
+  Ref<Sum> sum_;
 };
 
 using Exprs = std::vector<Expr>;
@@ -78,11 +93,18 @@ struct Atom {
   int number = 0;
   std::string name;
   Exprs operands;
+  // These follow from the above.
   Interval range{};
+  double typical = 0;
+  bool is_derived_size = false;
+  Tally references;
 
   bool is_leaf() const { return kind <= Kind::symbol; }
   Expr extent() const { return operands.front(); }
 };
+
+template <class Value>
+using AtomMap = std::map<Ref<Atom>, Value, std::less<const Atom*>>;
 
 Expr symbol(const std::string& name);
 Expr coordinate(int axis, Expr extent);
@@ -104,13 +126,14 @@ Expr min(Expr a, Expr b);
 Expr max(Expr a, Expr b);
 inline Expr clamp(Expr a, Expr low, Expr high) { return min(max(a, low), high); }
 Expr broadcast(Expr a, Expr b);
+Expr sum(std::span<const Expr> summands);
 Expr product(std::span<const Expr> factors);
 
 /// True only if it holds for every value of the leaves. False means "not proved".
 bool known_nonnegative(Expr e);
 inline bool known_at_most(Expr a, Expr b) { return known_nonnegative(b - a); }
 
-/// Gives a leaf its replacement, or nothing to keep it.
+/// Gives a leaf or a derived size its replacement, or nothing to keep it.
 using Substitution = std::function<std::optional<Expr>(const Atom&)>;
 Expr substitute(Expr e, const Substitution& replacement);
 Exprs substitute(std::span<const Expr> list, const Substitution& replacement);
@@ -119,17 +142,19 @@ Substitution at(std::span<const Expr> coordinates);
 Substitution replacing(Expr leaf, Expr replacement);
 /// Joins `(x / d) * d + x % d` back into `x`, wherever that makes the expression smaller.
 Expr recombine(Expr e);
-/// How many divisions, remainders, minima and so on it takes to compute.
-int complexity(Expr e);
+/// How many divisions, remainders, minima and so on it takes to compute. A derived size counts as one.
+inline int complexity(const Expr& e) { return e.identity()->complexity; }
+int complexity(std::span<const Expr> list);
 /// How much `e` grows when `leaf` grows by 1, if that does not depend on `leaf`.
 std::optional<Expr> stride_along(Expr e, Expr leaf);
 
 /// Throws `InputError` on overflow.
-Int evaluate(Expr e, const std::function<Int(const Atom&)>& leaf_value);
+Int evaluate(const Expr& e, const std::function<Int(const Atom&)>& leaf_value);
 /// A typical value, for cost decisions.
-double estimate(Expr e);
+double estimate(const Expr& e);
 
-/// Symbols print by name, coordinates as `#0` and variables as `?0`.
+/// Symbols print by name, coordinates as `#0` and variables as `?0`. Derived sizes are defined first, as in
+/// `let($0 = max(n - 2, 0), min($0, 4) + $0)`.
 std::string to_string(Expr e);
 /// A string literal that the graph's parser reads back.
 std::string quoted(std::string_view text);

@@ -11,14 +11,14 @@ namespace {
 
 using Kind = Atom::Kind;
 
-const Atom* atom_of_kind(Expr e, Kind kind) { return e.atom() && e.atom()->kind == kind ? e.atom() : nullptr; }
+const Atom* atom_of_kind(const Expr& e, Kind kind) { return e.atom() && e.atom()->kind == kind ? e.atom() : nullptr; }
 
 std::optional<Term> divide_exactly(Term term, const Term& divisor) {
   if (divisor.coefficient == -1 ? term.coefficient == INT64_MIN : term.coefficient % divisor.coefficient != 0)
     return {};
   term.coefficient /= divisor.coefficient;
   for (const Atom* factor : divisor.factors) {
-    const auto found = std::ranges::find(term.factors, factor);
+    const auto found = std::find(term.factors.begin(), term.factors.end(), factor);
     if (found == term.factors.end()) return std::nullopt;
     term.factors.erase(found);
   }
@@ -83,9 +83,9 @@ Expr extremum(Kind kind, Expr a, Expr b) {
   if (is_no_worse(a, b)) return a;
   if (is_no_worse(b, a)) return b;
   Exprs kept;
-  for (const Expr side : {a, b}) {
+  for (const Expr& side : {a, b}) {
     const Atom* nested = atom_of_kind(side, kind);
-    for (const Expr candidate : nested ? nested->operands : Exprs{side}) {
+    for (const Expr& candidate : nested ? nested->operands : Exprs{side}) {
       if (std::ranges::any_of(kept, [&](Expr other) { return is_no_worse(other, candidate); })) continue;
       std::erase_if(kept, [&](Expr other) { return is_no_worse(candidate, other); });
       kept.push_back(candidate);
@@ -117,9 +117,16 @@ struct Substituter {
   const Substitution& replacement;
   std::map<const Atom*, Expr> rebuilt;
 
+  bool changes_any(std::span<const Atom* const> symbols) const {
+    return std::ranges::any_of(symbols, [&](const Atom* symbol) { return replacement(*symbol).has_value(); });
+  }
+
   Expr in_atom(const Atom& atom) {
-    if (const auto replaced = atom.is_leaf() ? replacement(atom) : std::nullopt) return *replaced;
+    const bool is_offered = atom.is_leaf() || atom.is_derived_size;
+    if (const auto replaced = is_offered ? replacement(atom) : std::nullopt) return *replaced;
     if (const auto found = rebuilt.find(&atom); found != rebuilt.end()) return found->second;
+    // Most substitutions are of positions, and need not walk a long chain of sizes.
+    if (const Expr whole = Expr::of(&atom); atom.is_derived_size && !changes_any(whole.leaves())) return whole;
     const Exprs operands = in_list(atom.operands);
     return rebuilt[&atom] = operands == atom.operands ? Expr::of(&atom) : rebuild(atom, operands);
   }
@@ -137,7 +144,7 @@ struct Substituter {
 
   Exprs in_list(std::span<const Expr> list) {
     Exprs result;
-    for (const Expr e : list) result.push_back(in_sum(e));
+    for (const Expr& e : list) result.push_back(in_sum(e));
     return result;
   }
 };
@@ -187,9 +194,9 @@ Expr max(Expr a, Expr b) { return extremum(Kind::max, a, b); }
 
 Expr broadcast(Expr a, Expr b) {
   Exprs sizes;
-  for (const Expr side : {a, b}) {
+  for (const Expr& side : {a, b}) {
     const Atom* nested = atom_of_kind(side, Kind::broadcast);
-    for (const Expr size : nested ? nested->operands : Exprs{side}) {
+    for (const Expr& size : nested ? nested->operands : Exprs{side}) {
       if (size != 1 && std::ranges::find(sizes, size) == sizes.end()) sizes.push_back(size);
     }
   }
@@ -220,7 +227,7 @@ Expr recombine(Expr e) {
           candidates.push_back(without + weight * (mod(x, d * digit->operands[1]) - Expr::of(digit) * d));
         }
       }
-      for (const Expr candidate : candidates) {
+      for (const Expr& candidate : candidates) {
         if (complexity(candidate) < before) return recombine(candidate);
       }
     }

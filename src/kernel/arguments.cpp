@@ -1,0 +1,114 @@
+#include "kernel/arguments.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+namespace ferrule::lir {
+namespace {
+
+constexpr std::size_t max_unshared_launches = 8;
+// No schedule cares for a coarser alignment, in elements.
+constexpr Int widest_alignment = 64;
+
+/// The store's first.
+std::vector<Access*> accesses_in(Kernel& kernel) {
+  std::vector<Access*> accesses{&kernel.store.access};
+  for (Instruction& instruction : kernel.body) {
+    if (instruction.kind == Instruction::Kind::load) accesses.push_back(&instruction.access);
+  }
+  return accesses;
+}
+
+/// The terms of an offset that hold no position. An argument is never negative, so 0 if they may be.
+Expr start_of(const Access& access) {
+  std::vector<sym::Term> terms;
+  for (const sym::Term& term : access.offset.terms()) {
+    const Expr part = Expr::of(term);
+    const auto is_symbol = [](const sym::Atom* leaf) { return leaf->kind == sym::Atom::Kind::symbol; };
+    if (std::ranges::all_of(part.leaves(), is_symbol)) terms.push_back(term);
+  }
+  const Expr start = Expr::sum_of(std::move(terms));
+  return start.range().low >= 0 ? start : 0;
+}
+
+std::string text_without_starts(const Launch& launch) {
+  Kernel kernel = launch.kernel;
+  for (Access* access : accesses_in(kernel)) access->offset += -start_of(*access);
+  kernel.constant_bytes.resize(kernel.buffers.size());
+  return to_string(Arguments(launch).renamed(std::move(kernel)));
+}
+
+void pass_starts_as_arguments(const std::vector<Launch*>& alike) {
+  for (std::size_t which = 0; which < accesses_in(alike.front()->kernel).size(); ++which) {
+    Exprs starts;
+    for (Launch* launch : alike) starts.push_back(start_of(*accesses_in(launch->kernel)[which]));
+    if (std::ranges::count(starts, starts.front()) == std::ssize(starts)) continue;
+    Int unit = widest_alignment;
+    for (const Expr& start : starts) unit = std::gcd(unit, start.divisor());
+    const std::string name = fmt::format("(offset {})", which);
+    for (std::size_t i = 0; Launch * launch : alike) {
+      const Expr& start = starts[i++];
+      accesses_in(launch->kernel)[which]->offset += sym::symbol(name) * unit - start;
+      launch->offsets.emplace(name, sym::floor_div(start, unit));
+    }
+  }
+}
+
+}  // namespace
+
+void share_offsets(std::vector<Launch>& launches) {
+  if (launches.size() <= max_unshared_launches) return;
+  std::map<std::string, std::vector<Launch*>> alike;
+  for (Launch& launch : launches) {
+    if (launch.kernel.streams.empty()) alike[text_without_starts(launch)].push_back(&launch);
+  }
+  for (const auto& [text, group] : alike) {
+    std::set<std::string> distinct;
+    for (Launch* launch : group) {
+      std::string starts;
+      for (const Access* access : accesses_in(launch->kernel)) starts += to_string(start_of(*access)) + ',';
+      if (distinct.insert(starts); distinct.size() > max_unshared_launches) break;
+    }
+    if (distinct.size() > max_unshared_launches) pass_starts_as_arguments(group);
+  }
+}
+
+Kernel Arguments::renamed(Kernel kernel) {
+  const Exprs extents = sym::substitute(kernel.extents, renaming());
+  kernel = substituted(std::move(kernel), renaming());
+  kernel.extents = extents;
+  return kernel;
+}
+
+sym::Substitution Arguments::renaming() {
+  return [this](const sym::Atom& atom) -> std::optional<Expr> {
+    if (atom.is_derived_size) return in_place_of_derived(atom);
+    if (atom.kind != sym::Atom::Kind::symbol) return std::nullopt;
+    return parameter_for(Expr::of(&atom));
+  };
+}
+
+Expr Arguments::parameter_for(const Expr& value) {
+  const auto number = std::ranges::find(keys_, value) - keys_.begin();
+  if (number == std::ssize(keys_)) {
+    keys_.push_back(value);
+    const auto offset = value.atom() ? offsets_.find(value.atom()->name) : offsets_.end();
+    values.push_back(offset == offsets_.end() ? value : offset->second);
+  }
+  return parameter(static_cast<int>(number));
+}
+
+/// A parameter is never negative, and the schedules must know no less of the size's range than the passes did.
+Expr Arguments::in_place_of_derived(const sym::Atom& size) {
+  const Expr value = Expr::of(&size);
+  const auto [low, high] = size.range;
+  if (low < INT32_MIN) {
+    const Expr positive = parameter_for(sym::max(value, 0));
+    return positive - parameter_for(sym::max(-value, 0));
+  }
+  const Expr shifted = parameter_for(value - low) + low;
+  return high <= INT32_MAX ? sym::min(shifted, high) : shifted;
+}
+
+}  // namespace ferrule::lir
