@@ -47,8 +47,8 @@ struct Policy {
 struct ScaledQuant {
   enum class Layout : std::uint8_t { per_tensor, per_row, mx, nvfp4 };
   std::string format;
-  Layout layout = Layout::per_tensor;
-  std::string lhs_format;  ///< Wins over `format`.
+  std::optional<Layout> layout;  ///< By default `per_row` with int8, and otherwise `per_tensor`.
+  std::string lhs_format;        ///< Wins over `format`.
   std::string rhs_format;
 };
 

@@ -18,14 +18,21 @@ Operand library_call(Function& f, std::string_view name, const Operands& operand
   int lanes = 1;
   for (const Operand& operand : operands) lanes = std::max(lanes, operand.type.lanes);
   const Type type = operands[0].type.times(lanes);
-  Operand result{type, "poison"};
-  for (int lane = 0; lane < lanes; ++lane) {
+  const auto call = [&](const Operands& scalars) {
     Operands arguments;
-    for (const Operand& operand : operands) arguments.push_back(f.convert("fpext", f.extract(operand, lane), "double"));
-    result =
-        f.insert(result, f.convert("fptrunc", f.call(std::string(name), {"double"}, arguments), type.element), lane);
-  }
-  return result;
+    for (const Operand& scalar : scalars) arguments.push_back(f.convert("fpext", scalar, "double"));
+    return f.convert("fptrunc", f.call(std::string(name), {"double"}, arguments), type.element);
+  };
+  if (lanes == 1) return call(operands);
+  // A loop over the lanes in memory. A call for each would make long kernels slow to compile.
+  std::vector<Variable> copies;
+  for (const Operand& operand : operands) copies.push_back(f.variable(f.splat(operand, lanes)));
+  f.loop(0, lanes, 1, [&](const Operand& lane) {
+    Operands scalars;
+    for (const Variable& copy : copies) scalars.push_back(f.load(type.times(1), f.address(copy.address, type, lane)));
+    f.store(call(scalars), f.address(copies.front().address, type, lane));
+  });
+  return f.get(copies.front());
 }
 
 /// Only the missing lanes take the library's result, so that none depends on its neighbours.

@@ -319,18 +319,22 @@ class AttentionSchedule {
   /// Replaces logits by their weights, and adds those to `total`. Several at once hide each other's latency.
   void exponentiate(const Operand& first_key, const Operand& limit, const Operand& peak, const Variable& total) {
     const Operand logits = f_.opaque(row_of(scores_, first_key));
+    // Summed by itself first, a block loses less to rounding.
+    const Variable subtotal = f_.variable(real(0, peak.type));
     unrolled_loop(f_, f_.sub(limit, first_key), std::nullopt, unroll, [&](const Operand& base, int offset) {
       const Operand row = row_of(row_of(logits, base), offset);
       const Operand weight = exponential(f_, f_.binary("fsub", f_.load(peak.type, row), peak));
       f_.store(weight, row);
-      f_.set(total, f_.binary("fadd", f_.get(total), weight));
+      f_.set(subtotal, f_.binary("fadd", f_.get(subtotal), weight));
     });
+    f_.set(total, f_.binary("fadd", f_.get(total), f_.get(subtotal)));
   }
 
   /// This and the next leave the result in scratch memory, and give what to divide it by.
   Operand keep_statistics(const Operand& peak) {
     const Variable total = f_.variable(real(0, peak.type));
-    exponentiate(0, keys_, peak, total);
+    f_.loop(0, keys_, key_block,
+            [&](const Operand& first) { exponentiate(first, f_.min(f_.add(first, key_block), keys_), peak, total); });
     f_.store(peak, row_of(results_, 0));
     f_.store(f_.get(total), row_of(results_, 1));
     return real(1, peak.type);
@@ -353,7 +357,6 @@ class AttentionSchedule {
       if (is_softmax) exponentiate(first_key, limit, peak, total);
       const auto multiply = [&](const Operand& first_column, int rows) {
         Tile tile(f_, element_, rows, query_vectors_);
-        tile.load(row_of(results_, first_column));
         const Operand values = f_.opaque(f_.address(near_values_, f32, first_column));
         const Operand weights = f_.opaque(row_of(scores_, first_key));
         unrolled_loop(f_, f_.sub(limit, first_key), std::nullopt, unroll, [&](const Operand& base, int offset) {
@@ -361,7 +364,7 @@ class AttentionSchedule {
           tile.accumulate([&](int column) { return f_.load(f32, f_.address(row, f32, offset * near_stride + column)); },
                           [&](int column) { return vector_at(row_of(row_of(weights, base), offset), column); });
         });
-        tile.store(row_of(results_, first_column));
+        tile.add_to(row_of(results_, first_column));
       };
       const int whole = value_width_ / tile_rows_ * tile_rows_;
       f_.loop(0, whole, tile_rows_, [&](const Operand& first_column) { multiply(first_column, tile_rows_); });

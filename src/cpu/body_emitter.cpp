@@ -62,7 +62,7 @@ Operand BodyEmitter::atom(const sym::Atom& atom) {
   ensure(atom.kind != AtomKind::coordinate, "a coordinate is used outside its loop");
   if (atom.kind == AtomKind::floor_div || atom.kind == AtomKind::mod) return atoms_[&atom] = divide(atom);
   Operand result = index(atom.operands.front());
-  for (const Expr operand : std::span(atom.operands).subspan(1)) {
+  for (const Expr& operand : std::span(atom.operands).subspan(1)) {
     const Operand next = index(operand);
     result = atom.kind == AtomKind::min   ? f_.min(result, next)
              : atom.kind == AtomKind::max ? f_.max(result, next)
@@ -94,7 +94,7 @@ std::optional<Operand> BodyEmitter::both(const std::optional<Operand>& a, const 
 
 std::optional<Operand> BodyEmitter::passes(const Exprs& guards) {
   std::optional<Operand> all;
-  for (const Expr guard : guards) {
+  for (const Expr& guard : guards) {
     const Int step = body_.stride_of(guard).value_or(0).constant().value_or(0);
     if (step == 0 || std::abs(step) > INT32_MAX / lanes_) {
       all = both(all, f_.less(-1, index(guard)));
@@ -197,6 +197,8 @@ Operand BodyEmitter::accumulate(int id, const Operand& total) {
   const lir::Instruction& reduction = body_.kernel.body[id];
   const int operand = reduction.operands.front();
   const lir::Instruction& term = body_.kernel.body[operand];
+  if (total.type.element != register_type(reduction.dtype).element)
+    return f_.binary("fadd", total, f_.convert("fpext", value(operand), total.type.element));
   const bool is_fresh_product =
       term.kind == Kind::scalar && term.op == Scalar::mul && is_float(term.dtype) && !values_.contains(operand);
   if (reduction.op == Scalar::add && is_fresh_product)

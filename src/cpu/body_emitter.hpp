@@ -26,7 +26,7 @@ class BodyEmitter {
   Operand index(Expr e);
   Operand value(int instruction);
   void set(int instruction, const Operand& value) { values_[instruction] = value; }
-  /// `total` with one more term of a reduction or a scan.
+  /// `total` with one more term of a reduction or a scan. That of a sum may be wider than its terms.
   Operand accumulate(int reduction, const Operand& total);
   /// What `store` would write, for each lane.
   Operand stored_lanes();
@@ -52,7 +52,7 @@ class BodyEmitter {
   const lir::Vectorized& body_;
   int lanes_;
   std::optional<Operand> mask_;
-  std::map<const sym::Atom*, Operand> atoms_;
+  sym::AtomMap<Operand> atoms_;
   std::map<int, Operand> values_;
 };
 

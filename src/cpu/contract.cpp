@@ -179,7 +179,7 @@ class ContractSchedule {
         });
         const Operand sums = sums_of(rows.front());
         if (pieces_ > 1) f_.when(f_.less(0, piece), [&] { tile.load(sums); });
-        over_depth(tile, at_piece, rows, 3, piece);
+        over_whole_depth(tile, at_piece, rows, piece);
         tile.store(sums);
       };
       product_.for_each_tile(first, limit, kernel_.extents[1], fill, [&](const Operand& row, const Operand& count) {
@@ -231,22 +231,56 @@ class ContractSchedule {
     return axis == kernel_.axes() ? emitter : at_depth_zero(emitter.with(kernel_.coordinate(axis), 0), axis + 1);
   }
 
-  void over_depth(Tile& tile, BodyEmitter emitter, const Operands& rows, int axis, const Operand& piece) {
+  /// Where a long depth keeps its totals, and how many terms the registers have taken since they last went there.
+  struct WideTotals {
+    Operand place;
+    Variable terms;
+  };
+
+  void over_whole_depth(Tile& tile, BodyEmitter emitter, const Operands& rows, const Operand& piece) {
+    if (lhs_ != DType::f32 || !lir::is_long_depth(words_)) return over_depth(tile, emitter, rows, 3, piece, nullptr);
+    const WideTotals totals{f_.stack(tile.wide_bytes()), f_.variable(0)};
+    const Operand uses_totals = f_.less(lir::max_plain_terms - 1, emitter.index(words_));
+    f_.when(uses_totals, [&] {
+      tile.clear_wide(totals.place);
+      tile.move_to_wide(totals.place);  // The sums of earlier pieces.
+    });
+    over_depth(tile, emitter, rows, 3, piece, &totals);
+    f_.when(uses_totals, [&] {
+      tile.move_to_wide(totals.place);
+      tile.load_wide(totals.place);
+    });
+  }
+
+  void over_depth(Tile& tile, BodyEmitter emitter, const Operands& rows, int axis, const Operand& piece,
+                  const WideTotals* totals) {
     const Expr extent = kernel_.extents[axis];
     const Int pieces = axis == 3 ? pieces_ : 1;
     const Operand length = emitter.index(sym::floor_div(extent, pieces));
     const Operand first = pieces == 1 ? 0 : f_.mul(piece, length);
     if (axis + 1 < kernel_.axes()) {
       return f_.loop(first, f_.add(length, first), 1, [&](const Operand& tap) {
-        over_depth(tile, emitter.with(kernel_.coordinate(axis), tap), rows, axis + 1, piece);
+        over_depth(tile, emitter.with(kernel_.coordinate(axis), tap), rows, axis + 1, piece, totals);
       });
     }
-    BodyEmitter start = emitter.with(kernel_.coordinate(axis), first);
+    const auto accumulate = [&](const Operand& from, const Operand& count, std::optional<Int> known_count) {
+      BodyEmitter start = emitter.with(kernel_.coordinate(axis), from);
+      Operands starts;
+      for (const Operand& row : rows)
+        starts.push_back(start.with(kernel_.coordinate(1), row).address_or_zeros(panels_.kernel.streams[0], extent));
+      product_.accumulate(tile, starts, start.address(panels_.kernel.streams[1]), count, known_count);
+    };
     const Expr words = sym::floor_div(words_from(axis), pieces);
-    Operands starts;
-    for (const Operand& row : rows)
-      starts.push_back(start.with(kernel_.coordinate(1), row).address_or_zeros(panels_.kernel.streams[0], extent));
-    product_.accumulate(tile, starts, start.address(panels_.kernel.streams[1]), start.index(words), words);
+    if (!totals) return accumulate(first, emitter.index(words), words.constant());
+    f_.loop(0, length, lir::max_plain_terms, [&](const Operand& done) {
+      const Operand count = f_.min(f_.sub(length, done), lir::max_plain_terms);
+      accumulate(f_.add(done, first), count, std::nullopt);
+      f_.set(totals->terms, f_.add(f_.get(totals->terms), count));
+      f_.when(f_.less(lir::max_plain_terms - 1, f_.get(totals->terms)), [&] {
+        tile.move_to_wide(totals->place);
+        f_.set(totals->terms, 0);
+      });
+    });
   }
 
   void finish_rows(const Operand& batch, const Operand& panel, const Operand& first_row, const Operand& count,

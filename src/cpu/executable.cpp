@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <map>
 #include <utility>
 
 #include "base/memory.hpp"
 #include "kernel/arena.hpp"
+#include "runtime/guard_pages.hpp"
 #include "runtime/workspaces.hpp"
 
 namespace ferrule::cpu {
@@ -38,10 +38,10 @@ struct Workspace {
   int threads = 1;
   std::shared_ptr<std::byte> memory;
   Int capacity = 0;
+  Int needed_bytes = 0;
   std::byte* scratch = nullptr;
   Int scratch_bytes = 0;
   lir::IndexError error;
-  std::map<int, Tensor> guarded;  ///< See `guards_buffers`.
 };
 
 Int word(const void* address) { return reinterpret_cast<Int>(address); }
@@ -59,8 +59,10 @@ class CpuExecutable final : public runtime::Executable {
                           const runtime::RunContext& context) const override {
     const runtime::Workspaces<Workspace>::Loan loan(workspaces_);
     Workspace& workspace = *loan;
-    if (!workspace.bound_to || !std::ranges::equal(*workspace.bound_to, inputs, runtime::has_same_type))
-      bind(workspace, inputs);
+    const bool has_new_sizes =
+        !workspace.bound_to || !std::ranges::equal(*workspace.bound_to, inputs, runtime::has_same_type);
+    if (has_new_sizes) bind(workspace, inputs);
+    loan.note_need(workspace.needed_bytes);
 
     std::vector<Tensor> outputs;
     outputs.reserve(program_.outputs.size());
@@ -82,6 +84,8 @@ class CpuExecutable final : public runtime::Executable {
     }
     if (context.profile) {
       profile(workspace, *context.profile);
+    } else if (has_new_sizes && uses_guard_pages_) {
+      run_with_rehearsals(workspace);
     } else {
       runtime::run_steps(workspace.steps, workspace.threads, workspace.scratch, workspace.scratch_bytes);
     }
@@ -152,13 +156,22 @@ class CpuExecutable final : public runtime::Executable {
     }
   }
 
-  const Tensor& guarded(Workspace& workspace, int number) const {
-    const Buffer& buffer = program_.buffers[number];
-    const auto [entry, is_new] = workspace.guarded.try_emplace(number);
-    if (!is_new) return entry->second;
-    return entry->second = buffer.kind == Buffer::Kind::constant
-                               ? copy_of(constants_[buffer.position].value)
-                               : Tensor(buffer.dtype, {workspace.sizes.of(buffer.elements)});
+  void run_with_rehearsals(Workspace& workspace) const {
+    thread_local std::vector<Bytes> blocks;
+    for (std::size_t i = 0; const lir::Step& step : program_.steps) {
+      const runtime::Work& work = workspace.steps[i++];
+      const Ints parameters = parameters_of(step, workspace);
+      // The scratch memory goes first, as one more buffer.
+      const Ints arguments = ir::joined({word(workspace.scratch)},
+                                        Ints(work.arguments, work.arguments + step.buffers.size() + parameters.size()));
+      const Ints bytes = ir::joined({runtime::evaluate_for(kernels_[step.kernel].scratch_bytes, parameters)},
+                                    runtime::buffer_bytes_of(program_, step, workspace.sizes));
+      if (work.tasks == 0) continue;
+      runtime::rehearse(runtime::guarded_host(), blocks, arguments, bytes, [&](const Ints& moved) {
+        work.function(&moved[1], 0, work.tasks, reinterpret_cast<void*>(moved[0]));
+      });
+      runtime::run_steps({&work, 1}, workspace.threads, workspace.scratch, workspace.scratch_bytes);
+    }
   }
 
   void bind(Workspace& workspace, std::span<const Tensor> inputs) const {
@@ -171,12 +184,12 @@ class CpuExecutable final : public runtime::Executable {
     share_out(workspace);
     const lir::ArenaPlan arena = lir::plan_arena(program_, workspace.sizes, program_.arena_alignment);
     const Int alignment = std::max(program_.arena_alignment, cache_line);
-    if (const Int bytes = arena.bytes + workspace.scratch_bytes * workspace.threads + 2 * alignment;
-        bytes > workspace.capacity) {
+    workspace.needed_bytes = arena.bytes + workspace.scratch_bytes * workspace.threads + 2 * alignment;
+    if (workspace.needed_bytes > workspace.capacity) {
       workspace.capacity = 0;
       workspace.memory.reset();
-      workspace.memory = allocate(bytes);
-      workspace.capacity = bytes;
+      workspace.memory = allocate(workspace.needed_bytes);
+      workspace.capacity = workspace.needed_bytes;
     }
     const auto aligned = [&](std::byte* address) { return address + (-word(address) & (alignment - 1)); };
     std::byte* const start = aligned(workspace.memory.get());
@@ -185,7 +198,6 @@ class CpuExecutable final : public runtime::Executable {
     Ints& arguments = workspace.arguments;
     arguments.clear();
     workspace.patches.clear();
-    workspace.guarded.clear();
     std::vector<std::size_t> starts;
     for (const lir::Step& step : program_.steps) {
       starts.push_back(arguments.size());
@@ -194,8 +206,6 @@ class CpuExecutable final : public runtime::Executable {
         if (buffer.kind < Buffer::Kind::constant) workspace.patches.emplace_back(arguments.size(), &buffer);
         arguments.push_back(word(buffer.kind == Buffer::Kind::constant ? constants_[buffer.position].value.data()
                                                                        : start + arena.offsets[number]));
-        if (guards_buffers && buffer.kind >= Buffer::Kind::constant)
-          arguments.back() = word(guarded(workspace, number).data());
       }
       std::ranges::copy(parameters_of(step, workspace), std::back_inserter(arguments));
     }
@@ -208,6 +218,7 @@ class CpuExecutable final : public runtime::Executable {
   const std::vector<runtime::Constant>& constants_;
   const int threads_;
   const runtime::LimitsFor limits_;
+  const bool uses_guard_pages_ = runtime::uses_guard_pages();
   mutable runtime::Workspaces<Workspace> workspaces_;
 };
 

@@ -50,12 +50,11 @@ class LoopSchedule {
         f_(target) {}
 
   Schedule build() {
-    const Expr inner_size = sym::product(std::span(body_.kernel.extents).subspan(kernel_.outer_axes));
     Exprs task_extents = ir::part(body_.kernel.extents, 0, kernel_.outer_axes);
     Int groups_per_task = 1;
     if (lanes_are_outer_) {
       groups_per_task =
-          std::max<Int>(task_elements / lanes_ / std::max<Int>(static_cast<Int>(sym::estimate(inner_size)), 1), 1);
+          std::max<Int>(task_elements / lanes_ / std::max<Int>(static_cast<Int>(sym::estimate(inner_size())), 1), 1);
       task_extents.back() = sym::ceil_div(task_extents.back(), groups_per_task);
     }
     plan_kept_values();
@@ -77,12 +76,14 @@ class LoopSchedule {
     const Expr groups = lanes_are_outer_ ? sym::min(body_.kernel.extents[*axis_], groups_per_task) : 1;
     return {.llvm_ir = f_.text(),
             .tasks = sym::product(task_extents),
-            .cycles_per_task = groups * inner_size * cost_of(kernel_) * std::max(lanes_ / 16, 1) + 20,
+            .cycles_per_task = groups * inner_size() * cost_of(kernel_) * std::max(lanes_ / 16, 1) + 20,
             .scratch_bytes = kept_row_bytes_ * Int{std::ssize(kept_)},
             .is_serial = kernel_.store.combine.has_value()};
   }
 
  private:
+  Expr inner_size() const { return sym::product(std::span(body_.kernel.extents).subspan(kernel_.outer_axes)); }
+
   void plan_kept_values() {
     if (lanes_are_outer_ || !axis_ || kernel_.axes() != kernel_.outer_axes + 1 ||
         kernel_.extents.back().range().low > max_kept_elements)
@@ -160,9 +161,12 @@ class LoopSchedule {
     std::vector<Variable> totals;
     for (const int id : combined) {
       const Instruction& instruction = kernel_.body[id];
-      totals.push_back(
-          f_.variable(f_.splat(constant(identity_of(instruction.op, instruction.dtype), instruction.dtype), lanes_)));
+      const DType held_in = is_long_sum(instruction, inner_size()) ? DType::f64 : instruction.dtype;
+      totals.push_back(f_.variable(f_.splat(constant(identity_of(instruction.op, held_in), held_in), lanes_)));
     }
+    const auto in_own_type = [&](std::size_t i, const Operand& total) {
+      return f_.convert("fptrunc", total, register_type(kernel_.body[combined[i]].dtype).element);
+    };
     for_each_inner(outside, kernel_.outer_axes, [&](BodyEmitter& emitter) {
       for (std::size_t slot = 0; slot < kept_.size(); ++slot) {
         const auto [id, computed_in] = kept_[slot];
@@ -176,13 +180,13 @@ class LoopSchedule {
         const Operand before = f_.get(totals[i]);
         const Operand after = emitter.accumulate(combined[i], before);
         f_.set(totals[i], emitter.mask() && !lanes_are_outer_ ? f_.select(*emitter.mask(), after, before) : after);
-        emitter.set(combined[i], after);
+        emitter.set(combined[i], in_own_type(i, after));
       }
       if (number == 1) prefetch_ahead(emitter);
       if (stores) store(emitter);
     });
     Operands results;
-    for (const Variable& total : totals) results.push_back(f_.get(total));
+    for (std::size_t i = 0; i < totals.size(); ++i) results.push_back(in_own_type(i, f_.get(totals[i])));
     return results;
   }
 

@@ -179,7 +179,6 @@ class OuterProductSchedule {
         const Operand sums = f_.opaque(sums_at(panel, row));
         const Operand rows = f_.opaque(f_.address(left_, f32, row));
         const Operand columns = f_.opaque(right_at(panel, 0));
-        tile.load(sums);
         unrolled_loop(
             f_, count, std::nullopt, depth_unroll,
             [&](const Operand& base, int offset) {
@@ -192,7 +191,7 @@ class OuterProductSchedule {
                               });
             },
             fetch);
-        tile.store(sums);
+        tile.add_to(sums);
       });
     });
   }

@@ -51,7 +51,8 @@ void PanelProduct::prefetch_during(const Operand& next, const Operand& bytes, co
   prefetched_ = f_.variable(next);
 }
 
-void PanelProduct::accumulate(Tile& tile, Operands starts, Operand panel, const Operand& count, Expr extent) {
+void PanelProduct::accumulate(Tile& tile, Operands starts, Operand panel, const Operand& count,
+                              std::optional<Int> known_count) {
   for (Operand& start : starts) start = f_.opaque(start);
   panel = f_.opaque(panel);
   const Type word = word_type(lhs_);
@@ -67,7 +68,7 @@ void PanelProduct::accumulate(Tile& tile, Operands starts, Operand panel, const 
           return lhs_ == DType::f32 ? from_memory(f_, loaded, weights_) : loaded;
         });
   };
-  unrolled_loop(f_, count, extent.constant(), depth_unroll, step, [&] {
+  unrolled_loop(f_, count, known_count, depth_unroll, step, [&] {
     if (!prefetched_) return;
     // With few rows a step is longer than a cache line. The hardware fetches what these leave out.
     const Operand next = f_.get(*prefetched_);

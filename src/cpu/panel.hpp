@@ -25,7 +25,7 @@ class PanelProduct {
   void prefetch_during(const Operand& next, const Operand& bytes, const Operand& rows, const Operand& words);
 
   /// Adds the products of rows that start at `starts` with a panel, over `count` words, which is `extent`.
-  void accumulate(Tile& tile, Operands starts, Operand panel, const Operand& count, Expr extent);
+  void accumulate(Tile& tile, Operands starts, Operand panel, const Operand& count, std::optional<Int> known_count);
 
   /// Covers rows `first` to `limit` with tiles. `fill` gets a tile and its rows, of which spare ones repeat the last,
   /// and `finish` gets the first of them and how many are real. `all_rows` says which tile heights are worth having.

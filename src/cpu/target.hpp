@@ -13,6 +13,7 @@ struct Target {
   bool has_byte_dot = false;     ///< VNNI.
   bool has_matrix_unit = false;  ///< AMX, for bf16 and for bytes.
 
+  bool has_mask_registers() const { return is_x86() && registers == 32; }
   bool is_x86() const { return processor.architecture == "x86_64"; }
 };
 

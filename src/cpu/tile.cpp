@@ -68,4 +68,26 @@ void Tile::store(const Operand& to) {
   for (std::size_t i = 0; i < sums_.size(); ++i) f_.store(f_.get(sums_[i]), place(to, i));
 }
 
+void Tile::add_to(const Operand& totals) {
+  for (std::size_t i = 0; i < sums_.size(); ++i)
+    f_.store(f_.binary("fadd", f_.load(sums_[i].type, place(totals, i)), f_.get(sums_[i])), place(totals, i));
+}
+
+void Tile::clear_wide(const Operand& totals) {
+  for (std::size_t i = 0; i < sums_.size(); ++i) f_.store(real(0, wide()), wide_place(totals, i));
+}
+
+void Tile::move_to_wide(const Operand& totals) {
+  for (std::size_t i = 0; i < sums_.size(); ++i) {
+    const Operand at = wide_place(totals, i);
+    f_.store(f_.binary("fadd", f_.load(wide(), at), f_.convert("fpext", f_.get(sums_[i]), wide().element)), at);
+    f_.set(sums_[i], real(0));
+  }
+}
+
+void Tile::load_wide(const Operand& totals) {
+  for (std::size_t i = 0; i < sums_.size(); ++i)
+    f_.set(sums_[i], f_.convert("fptrunc", f_.load(wide(), wide_place(totals, i)), f32.element));
+}
+
 }  // namespace ferrule::cpu

@@ -22,12 +22,22 @@ class Tile {
   /// To or from dense, row-major memory.
   void load(const Operand& from);
   void store(const Operand& to);
+  /// Adds the sums to those in memory. A long sum that goes block by block in this way rounds less.
+  void add_to(const Operand& totals);
+
+  /// For totals in f64. Moving the sums there leaves zeros.
+  Int wide_bytes() const { return std::ssize(sums_) * f_.target.lanes * 8; }
+  void clear_wide(const Operand& totals);
+  void move_to_wide(const Operand& totals);
+  void load_wide(const Operand& totals);
 
  private:
   Operand multiply_add(const Operand& left, const Operand& right, const Operand& sum);
   Operand place(const Operand& base, std::size_t i) {
     return f_.address(base, f32, static_cast<Int>(i) * f_.target.lanes);
   }
+  Type wide() const { return {"double", f_.target.lanes}; }
+  Operand wide_place(const Operand& base, std::size_t i) { return place(base, 2 * i); }
 
   Function& f_;
   DType lhs_;

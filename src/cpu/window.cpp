@@ -137,7 +137,10 @@ std::optional<Schedule> schedule_window(const Kernel& kernel, const Target& targ
       pixels_at_once(kernel.extents[channel_axis - 1]) < 2 || kernel.has(lir::Instruction::Kind::check)) {
     return std::nullopt;
   }
-  return WindowSchedule(kernel, phases.reductions[0][0], target).build();
+  const int reduction = phases.reductions[0][0];
+  if (is_long_sum(kernel.body[reduction], sym::product(std::span(kernel.extents).subspan(kernel.outer_axes))))
+    return {};
+  return WindowSchedule(kernel, reduction, target).build();
 }
 
 }  // namespace ferrule::cpu

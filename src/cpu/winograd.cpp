@@ -2,7 +2,8 @@
 //
 // A task is a block of tiles and one panel of output channels. The block's transformed input is kept in scratch memory
 // for as long as the next task has the same block. Each point of the transformed tile is then one small product over
-// the input channels, and the transform back feeds the epilogue.
+// the input channels, and the transform back feeds the epilogue. A tile whose results are not all finite is computed
+// again, directly.
 #include "cpu/panel.hpp"
 #include "cpu/schedules.hpp"
 
@@ -15,6 +16,8 @@ using lir::Kernel;
 constexpr Int block_tiles = 24;
 
 enum Axis : std::uint8_t { image, height, width, outputs, tile_row, tile_column, point_row, point_column, channels };
+enum Stream : std::uint8_t { input_tiles, transformed_kernels, plain_kernels };
+constexpr int kernel_side = 3;
 
 class WinogradSchedule {
  public:
@@ -23,7 +26,7 @@ class WinogradSchedule {
         lanes_(target.lanes),
         side_(static_cast<int>(*kernel.extents[point_row].constant())),
         channels_(*kernel.extents[channels].constant()),
-        weights_(kernel.buffers[kernel.streams[1].buffer]),
+        weights_(kernel.buffers[kernel.streams[transformed_kernels].buffer]),
         f_(target),
         product_(f_, kernel.extents[outputs], DType::f32, weights_),
         panels_(lir::vectorize(kernel, outputs, product_.width)),
@@ -113,20 +116,22 @@ class WinogradSchedule {
     }
   }
 
+  BodyEmitter at_tile(const BodyEmitter& emitter, const Operands& place) const {
+    return emitter.with({kernel_.coordinate(image), kernel_.coordinate(tile_row), kernel_.coordinate(tile_column)},
+                        place);
+  }
+
   void transform_input() {
     const Operand starts = f_.stack(points() * 8);
     f_.loop(0, count_, 1, [&](const Operand& tile) {
       BodyEmitter sizes(f_, panels_, product_.width);
       const Operands place = split_task(f_, sizes, f_.add(first_tile_, tile), tile_extents_);
-      const BodyEmitter emitter = sizes.with(kernel_.coordinate(image), place[0])
-                                      .with(kernel_.coordinate(tile_row), place[1])
-                                      .with(kernel_.coordinate(tile_column), place[2])
-                                      .with(kernel_.coordinate(channels), 0);
+      const BodyEmitter emitter = at_tile(sizes, place).with(kernel_.coordinate(channels), 0);
       f_.loop(0, side_, 1, [&](const Operand& row) {
         for (int column = 0; column < side_; ++column) {
           BodyEmitter point =
               emitter.with(kernel_.coordinate(point_row), row).with(kernel_.coordinate(point_column), column);
-          f_.store(point.address_or_zeros(kernel_.streams[0], channels_),
+          f_.store(point.address_or_zeros(kernel_.streams[input_tiles], channels_),
                    f_.address(starts, pointer, f_.add(f_.mul(row, side_), column)));
         }
       });
@@ -151,7 +156,7 @@ class WinogradSchedule {
                                 .with(kernel_.coordinate(point_row), 0)
                                 .with(kernel_.coordinate(point_column), 0)
                                 .with(kernel_.coordinate(channels), 0)
-                                .address(panels_.kernel.streams[1]);
+                                .address(panels_.kernel.streams[transformed_kernels]);
     const Int bytes = channels_ * product_.width * static_cast<Int>(size_of(weights_));
     f_.loop(0, points(), 1, [&](const Operand& point) {
       const Operand slice = f_.address(weights, i8, f_.mul(point, bytes));
@@ -166,6 +171,25 @@ class WinogradSchedule {
     });
   }
 
+  /// One vector of outputs, for the pixel at this row and column of a tile.
+  Operand convolve_directly(const BodyEmitter& tile, const Operand& row, const Operand& column) {
+    const Type vector = f32.times(lanes_);
+    const Exprs point{kernel_.coordinate(point_row), kernel_.coordinate(point_column), kernel_.coordinate(channels)};
+    const Variable sum = f_.variable(real(0, vector));
+    f_.loop(0, kernel_side * kernel_side, 1, [&](const Operand& tap) {
+      const Operand down = f_.binary("udiv", tap, kernel_side);
+      const Operand across = f_.binary("urem", tap, kernel_side);
+      const Operand pixel = tile.with(point, {f_.add(row, down), f_.add(column, across), 0})
+                                .address_or_zeros(kernel_.streams[input_tiles], channels_);
+      f_.loop(0, channels_, 1, [&](const Operand& channel) {
+        const Operand from = tile.with(point, {down, across, channel}).address(epilogue_.kernel.streams[plain_kernels]);
+        const Operand weights = tile.mask() ? f_.masked_load(vector, from, *tile.mask()) : f_.load(vector, from);
+        f_.set(sum, f_.fma(f_.load(f32, f_.address(pixel, f32, channel)), weights, f_.get(sum)));
+      });
+    });
+    return f_.get(sum);
+  }
+
   void transform_output(const Operand& panel) {
     const int size = side_ - 2;
     const Operand results = f_.stack(Int{size} * size * lanes_ * 4);
@@ -178,20 +202,33 @@ class WinogradSchedule {
       const Operand columns = f_.min(f_.sub(sizes.index(kernel_.extents[width]), left), size);
       const auto finish = [&](BodyEmitter& group, const Operand& channel) {
         const Operand sums = f_.address(output_at(0, tile), f32, channel);
+        const auto result_at = [&](const Operand& row, const Operand& column) {
+          return f_.address(results, f32, f_.mul(f_.add(f_.mul(row, size), column), lanes_));
+        };
+        const auto for_each_pixel = [&](const std::function<void(const Operand&, const Operand&)>& visit) {
+          f_.loop(0, rows, 1, [&](const Operand& row) {
+            f_.loop(0, columns, 1, [&](const Operand& column) { visit(row, column); });
+          });
+        };
+        // Zero times a result is NaN unless that is finite.
+        Operand poison = real(0);
         both_ways(
             &WinogradSchedule::backward,
             [&](int point) { return f_.load(f32.times(lanes_), f_.address(sums, f32, point * output_plane())); },
             [&](int row, int column, const Operand& value) {
               f_.store(value, f_.address(results, f32, (row * size + column) * lanes_));
+              poison = plus(poison, 0, value);
             });
-        f_.loop(0, rows, 1, [&](const Operand& row) {
-          f_.loop(0, columns, 1, [&](const Operand& column) {
-            BodyEmitter pixel = group.with(kernel_.coordinate(height), f_.add(top, row))
-                                    .with(kernel_.coordinate(width), f_.add(left, column));
-            const Operand result = f_.address(results, f32, f_.mul(f_.add(f_.mul(row, size), column), lanes_));
-            pixel.set(kernel_.find(lir::Instruction::Kind::product), f_.load(f32.times(lanes_), result));
-            pixel.store();
+        f_.when(across_lanes(f_, Scalar::bit_or, DType::boolean, f_.compare("fcmp uno", poison, poison)), [&] {
+          for_each_pixel([&](const Operand& row, const Operand& column) {
+            f_.store(convolve_directly(at_tile(group, place), row, column), result_at(row, column));
           });
+        });
+        for_each_pixel([&](const Operand& row, const Operand& column) {
+          BodyEmitter pixel = group.with(kernel_.coordinate(height), f_.add(top, row))
+                                  .with(kernel_.coordinate(width), f_.add(left, column));
+          pixel.set(kernel_.find(lir::Instruction::Kind::product), f_.load(f32.times(lanes_), result_at(row, column)));
+          pixel.store();
         });
       };
       for_each_group_in_panel(f_, sizes.with(kernel_.coordinate(image), place[0]), epilogue_.group,

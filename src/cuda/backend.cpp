@@ -24,6 +24,7 @@ Target target_of(const CompileOptions& options) {
       fail<DeviceError>("the {} is sm_{}, and Ferrule needs sm_{} or newer", gpu.name, gpu.capability,
                         oldest_capability);
     }
+    check_driver_suits_nvrtc();
     return {gpu.capability, target.allows_tf32};
   }
   const char* end = name.data() + name.size();

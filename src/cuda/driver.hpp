@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 
 #include "cuda/shared_library.hpp"
 
@@ -55,6 +56,20 @@ struct PoolProperties {
   std::array<std::uint64_t, 9> reserved{};
 };
 
+struct MemoryProperties {
+  int allocation_type = 1;  ///< Pinned to a device.
+  int handle_types = 0;
+  int location_type = 1;  ///< A device.
+  int device = 0;
+  std::array<std::uint64_t, 2> reserved{};
+};
+
+struct MemoryAccess {
+  int location_type = 1;
+  int device = 0;
+  int flags = 3;  ///< Reading and writing.
+};
+
 /// Throws `DeviceError` unless `status` is success.
 void check(int status, const char* function);
 
@@ -93,6 +108,15 @@ struct Driver {
   Checked<void**, std::size_t, Handle, Handle> allocate_on_stream{library, "cuMemAllocFromPoolAsync"};
   Checked<void*, Handle> free_on_stream{library, "cuMemFreeAsync"};
   Checked<void*, const void*, std::size_t, Handle> copy{library, "cuMemcpyAsync"};
+  Checked<Handle, std::size_t> trim_pool{library, "cuMemPoolTrimTo"};
+
+  Checked<void**, std::size_t, std::size_t, void*, std::uint64_t> reserve_addresses{library, "cuMemAddressReserve"};
+  Checked<void*, std::size_t> free_addresses{library, "cuMemAddressFree"};
+  Checked<Handle*, std::size_t, const MemoryProperties*, std::uint64_t> create_pages{library, "cuMemCreate"};
+  Checked<Handle> release_pages{library, "cuMemRelease"};
+  Checked<void*, std::size_t, std::size_t, Handle, std::uint64_t> map{library, "cuMemMap"};
+  Checked<void*, std::size_t> unmap{library, "cuMemUnmap"};
+  Checked<void*, std::size_t, const MemoryAccess*, std::size_t> set_access{library, "cuMemSetAccess"};
 
   Checked<Handle> synchronize{library, "cuStreamSynchronize"};
   Checked<Handle*, unsigned> create_event{library, "cuEventCreate"};
@@ -112,7 +136,17 @@ struct Driver {
   Checked<Handle> destroy_instance{library, "cuGraphExecDestroy"};
 };
 
-/// Throws `DeviceError` if there is no driver.
+/// A release of CUDA.
+struct Version {
+  int major;
+  int minor;
+
+  auto operator<=>(const Version&) const = default;
+};
+/// The newest that the driver supports. Nothing if there is no driver.
+std::optional<Version> driver_version();
+
+/// Throws `DeviceError` if there is no driver, or it is too old.
 const Driver& driver();
 
 }  // namespace ferrule::cuda

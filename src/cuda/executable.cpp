@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cstring>
 #include <list>
+#include <map>
 
 #include "cuda/regions.hpp"
 #include "kernel/arena.hpp"
+#include "runtime/guard_pages.hpp"
 #include "runtime/workspaces.hpp"
 
 namespace ferrule::cuda {
@@ -42,7 +44,9 @@ struct Binding {
   };
   std::vector<Patch> patches;
   std::optional<LaunchGraph> graph;
+  Int needed_bytes = 0;  ///< For the arena, the inputs and the outputs.
   bool is_tuned = false;
+  bool is_rehearsed = false;
 };
 
 struct Workspace {
@@ -55,6 +59,7 @@ struct Workspace {
   Resource host_mailbox;  ///< Inputs, then outputs.
   Resource device_mailbox;
   std::optional<Handle> busy_on;  ///< The stream of a run that may not have finished.
+  Resource farewell;              ///< Destroyed first: it waits for that run, and gives the pool's spare memory back.
 };
 
 Int word(const void* address) { return reinterpret_cast<Int>(address); }
@@ -89,6 +94,7 @@ class CudaExecutable final : public runtime::Executable {
     if (workspace.busy_on.value_or(stream) != stream) driver().synchronize_device();
     workspace.busy_on = stream;
     Binding& binding = binding_for(workspace, given);
+    loan.note_need(binding.needed_bytes);
 
     const bool returns_to_host = context.outputs_on.kind == Device::Kind::cpu;
     std::vector<Tensor> outputs = fresh_outputs(workspace, binding, returns_to_host, stream);
@@ -100,6 +106,8 @@ class CudaExecutable final : public runtime::Executable {
 
     if (context.profile) {
       profile(binding, stream, *context.profile);
+    } else if (uses_guard_pages_ && !std::exchange(binding.is_rehearsed, true)) {
+      run_with_rehearsals(binding, stream);
     } else if (placement_.uses_graphs && binding.launches.size() > max_direct_launches) {
       if (!binding.graph) binding.graph.emplace(gpu_, binding.launches);
       binding.graph->replay(stream);
@@ -127,7 +135,7 @@ class CudaExecutable final : public runtime::Executable {
     constexpr int shared_carveout_attribute = 9;
     const bool is_native = runs_cubins_for(gpu_, placement_.compiled_for);
     Handle handle = nullptr;
-    driver().load_module(&handle, (is_native ? schedule.cubin : schedule.ptx).c_str());
+    load_module(&handle, is_native ? schedule.cubin : schedule.ptx);
     modules_.push_back(gpu_.own(handle, driver().unload_module));
     driver().find_function(&handle, handle, "kernel");
     driver().set_function_attribute(handle, max_dynamic_shared_attribute, schedule.shared_bytes);
@@ -274,6 +282,22 @@ class CudaExecutable final : public runtime::Executable {
     binding.is_tuned = true;
   }
 
+  void run_with_rehearsals(const Binding& binding, Handle stream) const {
+    thread_local std::map<int, std::vector<Bytes>> blocks;
+    const runtime::GuardedDevice device{
+        [&](std::size_t bytes) { return gpu_.allocate_between_guards(bytes); },
+        [&](void* to, const void* from, std::size_t bytes) { driver().copy(to, from, bytes, stream); },
+        input_alignment};
+    for (std::size_t i = 0; const Launch& launch : binding.launches) {
+      const Ints bytes = runtime::buffer_bytes_of(program_, *binding.steps[i++], binding.sizes);
+      runtime::rehearse(device, blocks[gpu_.index], launch.arguments, bytes, [&](const Ints& moved) {
+        enqueue({launch.function, launch.shape, launch.cluster, false, moved}, stream);
+        driver().synchronize(stream);
+      });
+      enqueue(launch, stream);
+    }
+  }
+
   void profile(const Binding& binding, Handle stream, std::vector<KernelProfile>& kernels) const {
     for (std::size_t i = 0; i < binding.launches.size(); ++i) {
       kernels.push_back(runtime::describe_step(program_, *binding.steps[i], binding.sizes, placement_.limits));
@@ -287,7 +311,7 @@ class CudaExecutable final : public runtime::Executable {
     const LoadedKernel& loaded = kernels_[step.kernel];
     const Ints sizes = binding.sizes.of(step.sizes);
     if (runtime::writes_nothing(kernel, sizes)) return;
-    for (const Expr extent : kernel.extents) {
+    for (const Expr& extent : kernel.extents) {
       if (kernel.streams.empty() || runtime::evaluate_for(extent, sizes) <= INT32_MAX / 2) continue;
       fail<InputError>("{}: on a GPU, a product may have at most 2^30 rows, columns or terms", step.sources.front());
     }
@@ -324,6 +348,11 @@ class CudaExecutable final : public runtime::Executable {
     for (const ir::Port& output : program_.outputs)
       binding.output_shapes.push_back(binding.sizes.of(output.type.shape));
     const lir::ArenaPlan arena = lir::plan_arena(program_, binding.sizes, program_.arena_alignment);
+    binding.needed_bytes = arena.bytes;
+    for (const Buffer& buffer : program_.buffers) {
+      if (buffer.kind == Buffer::Kind::input || buffer.kind == Buffer::Kind::output)
+        binding.needed_bytes += binding.sizes.of(buffer.bytes());
+    }
     if (arena.bytes > workspace.arena_bytes) {
       // Every graph holds addresses in the old arena.
       driver().synchronize(*workspace.busy_on);
@@ -338,6 +367,7 @@ class CudaExecutable final : public runtime::Executable {
       workspace.device_mailbox = gpu_.allocate(mailbox_bytes);
       workspace.error = gpu_.allocate_pinned(sizeof(lir::IndexError));
       new (workspace.error.get()) lir::IndexError;
+      workspace.farewell = Resource(nullptr, [&gpu = gpu_](void*) { gpu.release_spare_memory(); });
     }
     for (const lir::Step& step : program_.steps) add_launch(binding, step, arena, workspace);
     if (bindings.size() == max_bindings) bindings.pop_back();
@@ -350,6 +380,7 @@ class CudaExecutable final : public runtime::Executable {
   const std::vector<runtime::Constant>& constants_;
   const bool updates_atomically_ =
       std::ranges::any_of(program_.kernels, [](const lir::Kernel& kernel) { return kernel.store.combine.has_value(); });
+  const bool uses_guard_pages_ = runtime::uses_guard_pages();
   std::vector<LoadedKernel> kernels_;
   std::vector<Resource> modules_;
   mutable runtime::Workspaces<Workspace> workspaces_;

@@ -20,11 +20,22 @@ constexpr Edge programmatic_edge{.from_port = 1, .type = 1};
 // Freed outputs up to this size stay with the pool, so that a run does not wait for the system's allocator.
 constexpr std::uint64_t kept_pool_bytes = std::uint64_t{4} << 30;
 
+constexpr std::array code_is_unreadable{200, 209, 218, 222};  // An invalid image or PTX, or one of a later version.
+
+// Graphs with programmatic edges begin here.
+constexpr Version oldest_driver{12, 3};
+constexpr const char* driver_file = "libcuda.so.1";
+
 void* open_driver() {
-  void* library = dlopen("libcuda.so.1", RTLD_NOW);
+  void* library = dlopen(driver_file, RTLD_NOW);
   if (!library)
     fail<DeviceError>("device=cuda needs an NVIDIA GPU and its driver, but no CUDA driver is installed ({})",
                       dlerror());
+  if (const Version version = driver_version().value(); version < oldest_driver) {
+    fail<DeviceError>(
+        "the NVIDIA driver is for CUDA {}.{}, and Ferrule needs {}.{} or newer. Install driver 545 or later",
+        version.major, version.minor, oldest_driver.major, oldest_driver.minor);
+  }
   return library;
 }
 
@@ -33,6 +44,14 @@ LaunchAttribute cluster_of(const Launch& launch) {
 }
 
 }  // namespace
+
+std::optional<Version> driver_version() {
+  void* const library = dlopen(driver_file, RTLD_NOW);
+  if (!library) return std::nullopt;
+  int number = 0;
+  Imported<int(int*)>(library, "cuDriverGetVersion")(&number);
+  return Version{number / 1000, number % 1000 / 10};
+}
 
 const Driver& driver() {
   static const Driver loaded{open_driver()};
@@ -96,6 +115,33 @@ void Gpu::finish_all() const noexcept {
   driver().pop_context.unchecked(&ignored);
 }
 
+void Gpu::release_spare_memory() const noexcept {
+  finish_all();
+  driver().trim_pool.unchecked(pool_, 0);
+}
+
+Bytes Gpu::allocate_between_guards(std::size_t bytes) const {
+  constexpr std::size_t page = std::size_t{2} << 20;
+  constexpr std::size_t guard = 32 * page;
+  const std::size_t usable = (bytes / page + 1) * page;
+  void* addresses = nullptr;
+  driver().reserve_addresses(&addresses, usable + 2 * guard, page, nullptr, 0);
+  std::byte* const start = static_cast<std::byte*>(addresses) + guard;
+  const Resource owner(addresses, [=](void*) {
+    driver().unmap.unchecked(start, usable);
+    driver().free_addresses.unchecked(addresses, usable + 2 * guard);
+  });
+  const MemoryProperties properties{.device = index};
+  const MemoryAccess access{.device = index};
+  Handle pages = nullptr;
+  driver().create_pages(&pages, usable, &properties, 0);
+  // The mapping keeps them alive.
+  const Resource until_mapped = own(pages, driver().release_pages);
+  driver().map(start, usable, 0, pages, 0);
+  driver().set_access(start, usable, &access, 1);
+  return {{start, usable}, owner};
+}
+
 Resource Gpu::allocate(std::size_t bytes) const {
   void* memory = nullptr;
   const int status = driver().allocate.unchecked(&memory, std::max<std::size_t>(bytes, 1));
@@ -154,6 +200,19 @@ void Gpu::move_here(const std::vector<Tensor*>& tensors) const {
     *tensor = Tensor(tensor->dtype(), tensor->shape(), start + offsets.at({tensor->data(), tensor->bytes()}), block,
                      {Device::Kind::cuda, index});
   }
+}
+
+void load_module(Handle* module, const std::string& code) {
+  const int status = driver().load_module.unchecked(module, code.c_str());
+  if (std::ranges::count(code_is_unreadable, status) > 0) {
+    const auto [major, minor] = driver_version().value();
+    fail<DeviceError>(
+        "the NVIDIA driver, which is for CUDA {0}.{1}, cannot load kernels from a later CUDA (error {2}). Install a "
+        "newer "
+        "driver, or compile the model with the NVRTC of CUDA {0}.{1}",
+        major, minor, status);
+  }
+  check(status, driver().load_module.name);
 }
 
 void enqueue(const Launch& launch, Handle stream) {

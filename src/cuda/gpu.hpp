@@ -4,6 +4,7 @@
 #include <memory>
 #include <span>
 
+#include "base/memory.hpp"
 #include "base/number.hpp"
 #include "cuda/driver.hpp"
 
@@ -33,6 +34,8 @@ class Gpu {
   Resource allocate(std::size_t bytes) const;
   /// Host memory that kernels can write and the copy engines can read.
   Resource allocate_pinned(std::size_t bytes) const;
+  /// See `runtime/guard_pages.hpp`.
+  Bytes allocate_between_guards(std::size_t bytes) const;
   /// Allocated and freed in the order of `stream`, which must outlive it.
   Tensor tensor(DType dtype, const Ints& shape, Handle stream) const;
   /// A copy that has finished, unless the tensor is there already. It makes the context current itself.
@@ -43,6 +46,8 @@ class Gpu {
   void move_here(const std::vector<Tensor*>& tensors) const;
   /// Waits for all work on the GPU, and reports nothing. It makes the context current itself.
   void finish_all() const noexcept;
+  /// The same, and then gives the memory of freed tensors back to the system.
+  void release_spare_memory() const noexcept;
 
   int index = 0;
   std::string name;
@@ -56,6 +61,9 @@ class Gpu {
   Handle context_ = nullptr;
   Handle pool_ = nullptr;
 };
+
+/// From a cubin or PTX. If the driver is too old for it, the error says what to install.
+void load_module(Handle* module, const std::string& code);
 
 /// One kernel launch. Its arguments are the words of the kernel's `Problem`.
 struct Launch {

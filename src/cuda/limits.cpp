@@ -13,7 +13,7 @@ namespace {
 double seconds_for(const Gpu& gpu, const Schedule& schedule, Int blocks, const Ints& arguments) {
   Launch launch{.arguments = arguments};
   Handle module = nullptr;
-  driver().load_module(&module, compile(schedule.source, {gpu.capability}).data());
+  load_module(&module, compile(schedule.source, {gpu.capability}));
   const Resource owner = gpu.own(module, driver().unload_module);
   driver().find_function(&launch.function, module, "kernel");
   launch.shape.grid[0] = blocks;

@@ -72,21 +72,34 @@ class LoopSchedule {
     return *bound;
   }
 
-  std::string start_total(int id) {
+  /// A thread's part of a reduction, for each lane.
+  struct Total {
+    std::string name;
+    std::string lost;  ///< If it is a long sum: what it has lost to rounding, as in Kahan summation.
+  };
+
+  Total start_total(int id, Expr terms) {
     const Instruction& reduction = kernel_.body[id];
-    const std::string name = code_.fresh_name();
-    code_.line("{} {}[{}];", register_type(reduction.dtype), name, lanes_);
+    Total total{code_.fresh_name()};
+    code_.line("{} {}[{}];", register_type(reduction.dtype), total.name, lanes_);
     BodyPrinter(code_, body_, lanes_)
-        .each_lane(
-            fmt::format("{}[lane] = {};", name, literal(identity_of(reduction.op, reduction.dtype), reduction.dtype)));
-    return name;
+        .each_lane(fmt::format("{}[lane] = {};", total.name,
+                               literal(identity_of(reduction.op, reduction.dtype), reduction.dtype)));
+    if (is_long_sum(reduction, terms)) {
+      total.lost = code_.fresh_name();
+      code_.line("f32 {}[{}] = {{}};", total.lost, lanes_);
+    }
+    return total;
   }
 
-  void accumulate(BodyPrinter& printer, int id, const std::string& total, const std::string& condition) {
+  void accumulate(BodyPrinter& printer, int id, const Total& total, const std::string& condition) {
     const Instruction& reduction = kernel_.body[id];
     const std::string term = printer.value(reduction.operands.front());
-    printer.each_lane(fmt::format("{}{}[lane] = {};", condition, total,
-                                  operation(reduction.op, reduction.dtype, reduction.dtype, {total + "[lane]", term})));
+    const std::string old = total.name + "[lane]";
+    const std::string next = total.lost.empty()
+                                 ? operation(reduction.op, reduction.dtype, reduction.dtype, {old, term})
+                                 : fmt::format("add_compensated({}, {}, {}[lane])", old, term, total.lost);
+    printer.each_lane(fmt::format("{}{} = {};", condition, old, next));
   }
 
   void print_shared_values(BodyPrinter& printer, std::size_t level) {
@@ -110,21 +123,21 @@ class LoopSchedule {
     for (std::size_t level = 0; level < phases_.reductions.size(); ++level) {
       print_shared_values(printer, level);
       for (const int id : phases_.reductions[level]) {
-        const std::string total = start_total(id);
+        const Total total = start_total(id, sym::product(inner_));
         walk_alone(printer, [&](BodyPrinter& inside) { accumulate(inside, id, total, ""); });
-        printer.set(id, total + (lanes_ == 1 ? "[0]" : "[lane]"));
+        printer.set(id, total.name + (lanes_ == 1 ? "[0]" : "[lane]"));
       }
     }
     print_shared_values(printer, phases_.reductions.size());
     if (!phases_.stores_inner) return printer.store(printer.result());
-    std::map<int, std::string> scans;
+    std::map<int, Total> scans;
     for (int id = 0; id < std::ssize(kernel_.body); ++id) {
-      if (kernel_.body[id].kind == Instruction::Kind::scan) scans[id] = start_total(id);
+      if (kernel_.body[id].kind == Instruction::Kind::scan) scans[id] = start_total(id, sym::product(inner_));
     }
     walk_alone(printer, [&](BodyPrinter& inside) {
       for (const auto& [id, total] : scans) {
         accumulate(inside, id, total, "");
-        inside.set(id, total + (lanes_ == 1 ? "[0]" : "[lane]"));
+        inside.set(id, total.name + (lanes_ == 1 ? "[0]" : "[lane]"));
       }
       inside.store(inside.result());
     });
@@ -273,12 +286,14 @@ class LoopSchedule {
           at_offset(row, fmt::format("min(member + {}, {})", first, *groups - 1), inner_, kernel_.outer_axes));
     }
     for (std::size_t level = 0; level < phases_.reductions.size(); ++level) {
-      std::map<int, std::string> totals;
-      for (const int id : phases_.reductions[level]) totals[id] = start_total(id);
+      std::map<int, Total> totals;
+      for (const int id : phases_.reductions[level])
+        totals[id] = start_total(id, sym::ceil_div(sym::product(inner_), threads));
       walk_shared(row, held, threads, [&](BodyPrinter& group, const std::string& condition) {
         for (const auto& [id, total] : totals) accumulate(group, id, total, condition);
       });
-      for (const auto& [id, total] : totals) {
+      for (const auto& [id, part] : totals) {
+        const std::string& total = part.name;
         const Instruction& reduction = kernel_.body[id];
         const auto combined = [&](const std::string& a, const std::string& b) {
           return operation(reduction.op, reduction.dtype, reduction.dtype, {a, b});

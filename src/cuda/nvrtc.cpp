@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "cuda/shared_library.hpp"
+#include "cuda/driver.hpp"
 #include "runtime/kernel_cache.hpp"
 
 namespace ferrule::cuda {
@@ -16,13 +16,22 @@ constexpr Skeleton skeletons[] = {
 #include "skeletons.inc"
 };
 
+const char* package_for(const std::optional<Version>& driver) {
+  return driver && driver->major == 12 ? "nvidia-cuda-nvrtc-cu12" : "nvidia-cuda-nvrtc";
+}
+
+/// A driver loads the code of its own major release and of earlier ones. A later NVRTC can still make artifacts.
 void* open_nvrtc() {
-  for (const char* name : {"libnvrtc.so.13", "libnvrtc.so.12", "/usr/local/cuda/lib64/libnvrtc.so"}) {
+  const std::optional<Version> driver = driver_version();
+  std::array names{"libnvrtc.so.13", "libnvrtc.so.12", "/usr/local/cuda/lib64/libnvrtc.so"};
+  if (driver && driver->major == 12) std::swap(names[0], names[1]);
+  for (const char* name : names) {
     if (void* library = dlopen(name, RTLD_NOW)) return library;
   }
   fail<DeviceError>(
       "cannot find NVRTC (libnvrtc.so.13 or .12), which compiles CUDA kernels. Install the CUDA toolkit, or `pip "
-      "install nvidia-cuda-nvrtc`");
+      "install {}`",
+      package_for(driver));
 }
 
 struct Nvrtc {
@@ -45,6 +54,12 @@ const Nvrtc& nvrtc() {
   return loaded;
 }
 
+Version nvrtc_version() {
+  Version version{};
+  nvrtc().version(&version.major, &version.minor);
+  return version;
+}
+
 // Contraction stays off: a value that is computed twice must come out the same, or x - max(x) need not be 0.
 std::vector<std::string> options_for(const Recipe& recipe) {
   const auto [capability, approximates, is_portable] = recipe;
@@ -61,11 +76,18 @@ std::vector<std::string> options_for(const Recipe& recipe) {
 
 }  // namespace
 
+void check_driver_suits_nvrtc() {
+  const Version driver = driver_version().value();
+  if (nvrtc_version().major <= driver.major) return;
+  fail<DeviceError>(
+      "the NVIDIA driver is for CUDA {}.{}, and cannot load what NVRTC {} compiles. Run `pip install {}`, or install a "
+      "driver for CUDA {}",
+      driver.major, driver.minor, nvrtc_version().major, package_for(driver), nvrtc_version().major);
+}
+
 std::vector<std::string> compile_all(const std::vector<std::string>& sources, const Recipe& recipe,
                                      const runtime::KernelCache& cache) {
-  int major = 0;
-  int minor = 0;
-  nvrtc().version(&major, &minor);
+  const auto [major, minor] = nvrtc_version();
   std::string all;
   for (const Skeleton& skeleton : skeletons) all += skeleton.text;
   const std::string key =

@@ -12,6 +12,9 @@ struct Recipe {
   bool is_portable = false;
 };
 
+/// Throws `DeviceError`, which says what to install, if this machine's driver could not load NVRTC's code.
+void check_driver_suits_nvrtc();
+
 /// Thread-safe.
 std::string compile(const std::string& source, const Recipe& recipe);
 std::vector<std::string> compile_all(const std::vector<std::string>& sources, const Recipe& recipe,

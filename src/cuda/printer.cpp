@@ -39,7 +39,7 @@ BodyPrinter::Index BodyPrinter::atom(const sym::Atom& atom) {
   if (atom.kind == AtomKind::variable) return {value(atom.number), false};
   ensure(atom.kind != AtomKind::coordinate, "a coordinate is used outside its loop");
   Index result = sum(atom.operands.front());
-  for (const Expr operand : std::span(atom.operands).subspan(1)) {
+  for (const Expr& operand : std::span(atom.operands).subspan(1)) {
     const Index next = sum(operand);
     const bool is_mod = atom.kind == AtomKind::mod;
     if (atom.kind != AtomKind::floor_div && !is_mod) {
@@ -100,7 +100,7 @@ void BodyPrinter::each_lane(const std::string& statement) {
 
 std::string BodyPrinter::all_pass(const Exprs& guards) {
   std::vector<std::string> tests;
-  for (const Expr guard : guards) tests.push_back(index(guard) + " >= 0");
+  for (const Expr& guard : guards) tests.push_back(index(guard) + " >= 0");
   return tests.empty() ? "true" : fmt::to_string(fmt::join(tests, " && "));
 }
 

@@ -68,7 +68,7 @@ class BodyPrinter {
   Code& code_;
   const lir::Vectorized& body_;
   int lanes_;
-  std::map<const sym::Atom*, Index> coordinates_;
+  sym::AtomMap<Index> coordinates_;
   std::map<int, std::string> values_;
 };
 

@@ -72,7 +72,7 @@ void print_operands(Code& code, const Kernel& kernel) {
   const lir::Access& lhs = flat.kernel.streams[0];
   const lir::Access& rhs = flat.kernel.streams[1];
   std::vector<std::string> tests{"true"};
-  for (const Expr guard : lhs.guards) tests.push_back(fmt::format("({} >= 0)", printer.index_split_by(guard, k)));
+  for (const Expr& guard : lhs.guards) tests.push_back(fmt::format("({} >= 0)", printer.index_split_by(guard, k)));
   code.line("DEVICE int rows() const {{ return {}; }}", printer.index(kernel.extents[1]));
   code.line("DEVICE int columns() const {{ return {}; }}", printer.index(kernel.extents[2]));
   code.line("DEVICE int depth() const {{ return {}; }}", printer.index(depth_of(kernel)));
@@ -107,8 +107,11 @@ Schedule schedule_tiles(const Kernel& kernel, const Target& target, const Tiling
   if (uses_tensor_cores && target.has_warpgroups())
     print_warpgroup_multiply(code, element, tiling.columns, kernel.depth_is_outer);
   const int threads = tiling.rows * 2;
+  const std::string cores = uses_tensor_cores
+                                ? "TensorCores<Problem>"
+                                : fmt::format("PlainCores<Problem, {}>", lir::is_long_depth(depth_of(kernel)));
   close_problem(code, kernel, threads, blocks_per_core(kernel, tiling, target),
-                fmt::format("contract<{}<Problem>>(problem);", uses_tensor_cores ? "TensorCores" : "PlainCores"));
+                fmt::format("contract<{}>(problem);", cores));
   return {code.text(),
           kernel.extents[0] * sym::ceil_div(kernel.extents[1], tiling.rows) *
               sym::ceil_div(kernel.extents[2], tiling.columns),

@@ -25,7 +25,7 @@ extern "C" __global__ void kernel(const __grid_constant__ Region region) {
 void describe_region(Ints& arguments, const Region& region, std::span<const Int> sizes) {
   const auto append = [&](Exprs list, std::size_t length, Expr filler) {
     list.resize(length, filler);
-    for (const Expr e : list) arguments.push_back(runtime::evaluate_for(e, sizes));
+    for (const Expr& e : list) arguments.push_back(runtime::evaluate_for(e, sizes));
   };
   const auto append_operand = [&](const Region::Operand& operand) {
     arguments.insert(arguments.end(), {operand.buffer, std::bit_cast<std::uint32_t>(operand.number)});

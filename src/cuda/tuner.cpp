@@ -77,7 +77,7 @@ class TimingTuner final : public Tuner {
     }
     if (is_verbose_) {
       Ints extents;
-      for (const Expr extent : kernel.kernel.extents) extents.push_back(runtime::evaluate_for(extent, sizes));
+      for (const Expr& extent : kernel.kernel.extents) extents.push_back(runtime::evaluate_for(extent, sizes));
       fmt::print(stderr, "ferrule: tuned {}, in microseconds:{}\n", extents, log);
     }
     result = fmt::format("{} {} {}", choices.size(), best.schedule, best.split);

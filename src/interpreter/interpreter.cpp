@@ -52,7 +52,7 @@ struct Call {
 
   void read_variables(std::size_t first_operand, Int offset) {
     variables.clear();
-    for (const Expr bound : node.get<Exprs>("extents")) {
+    for (const Expr& bound : node.get<Exprs>("extents")) {
       const Int extent = sizes.of(bound);
       const Int at = element(operands[first_operand + variables.size()], offset).integer;
       if (at < -extent || at >= extent) {
@@ -145,10 +145,11 @@ void run_reduce_or_cumulative(Call& call) {
   const std::span shape = call.operands[0].shape();
   const std::size_t outer = keeps_each ? shape.size() - 1 : call.node.rank();
   const Int width = count_of(shape.subspan(outer));
+  const DType held_in = is_float(call.node.dtype()) ? DType::f64 : call.node.dtype();
   for (Int row = 0, rows = count_of(shape.first(outer)); row < rows; ++row) {
     Number total = identity_of(op, call.node.dtype());
     for (Int i = row * width; i < (row + 1) * width; ++i) {
-      total = call.combine(op, total, element(call.operands[0], i));
+      total = evaluate(op, held_in, held_in, std::array{total, element(call.operands[0], i)});
       if (keeps_each) call.set(i, total);
     }
     if (!keeps_each) call.set(row, total);

@@ -24,7 +24,7 @@ Shape window_positions(const Type& x, const Shape& kernel, const Window& window)
 }
 
 void require_room(Builder& b, Value x, const Shape& kernel, const Window& window) {
-  for (const Expr count : window_positions(x->type, kernel, window)) {
+  for (const Expr& count : window_positions(x->type, kernel, window)) {
     b.require(count, fmt::format("{} is smaller than the window {}", to_string(x->type), kernel));
   }
 }

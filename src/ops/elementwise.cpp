@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "ops/rules.hpp"
+#include "ops/training.hpp"
 
 namespace ferrule::ir {
 namespace {
@@ -34,6 +35,8 @@ Type infer_map(const Node& node) {
   }
   return {is_comparison(scalar) ? DType::boolean : result, last.shape};
 }
+
+bool is_one(Value x) { return uniform_value(x).value_or(Number{}).real == 1; }
 
 Value widen(Builder& b, Value x) {
   const DType from = x->dtype();
@@ -113,6 +116,46 @@ Value cast(Builder& b, Value x, DType to) {
 
 Value bitcast(Builder& b, Value x, DType to) {
   return x->dtype() == to ? x : b.add(op::map, {x}, {{"op", Scalar::bitcast}, {"dtype", to}});
+}
+
+Value log1p(Builder& b, Value x) {
+  const Value sum = add(b, x, 1);
+  const Value correction = where(b, less(b, x, 1), div(b, x, sub(b, sum, 1)), 1);
+  // The correction's own gradient would be rounding noise.
+  return straight_through(b, where(b, equal(b, sum, 1), x, mul(b, log(b, sum), correction)), log(b, sum));
+}
+
+Value expm1(Builder& b, Value x) {
+  const Value power = exp(b, x);
+  const Value correction = where(b, less(b, map(b, Scalar::abs, {x}), 1), div(b, x, log(b, power)), 1);
+  return straight_through(b, where(b, equal(b, power, 1), x, mul(b, sub(b, power, 1), correction)), power);
+}
+
+// Both terms take the same side at 0, which keeps the gradient there right.
+Value softplus(Builder& b, Value x) {
+  const Value is_positive = less(b, 0, x);
+  return add(b, where(b, is_positive, x, 0), log1p(b, exp(b, where(b, is_positive, neg(b, x), x))));
+}
+
+Value stable_log(Builder& b, Value x) {
+  const bool is_complement = is_map(x, Scalar::sub) && is_one(x->input(0));
+  Value chance = is_complement ? x->input(1) : x;
+  if (is_map(chance, Scalar::cast) && is_half(chance->dtype())) chance = chance->input(0);
+  const Value u = sigmoid_exponent(chance);
+  if (!u) return log(b, x);
+  return cast(b, neg(b, softplus(b, is_complement ? neg(b, u) : u)), x->dtype());
+}
+
+Value fair_extremum(Builder& b, Scalar combine, Value x, Value y) {
+  const Value plain = map(b, combine, {x, y});
+  return b.add(op::map, plain->inputs, joined(plain->attributes, {{"shares_ties", Int{1}}}));
+}
+
+Value sigmoid_exponent(Value x) {
+  if (!is_map(x, Scalar::div) || !is_one(x->input(0))) return nullptr;
+  const Value sum = x->input(1);
+  const bool matches = is_map(sum, Scalar::add) && is_one(sum->input(1)) && is_map(sum->input(0), Scalar::exp);
+  return matches ? sum->input(0)->input(0) : nullptr;
 }
 
 Value sigmoid(Builder& b, Value x) { return div(b, 1, add(b, exp(b, neg(b, x)), 1)); }

@@ -9,15 +9,15 @@ namespace {
 Type infer_concat(const Node& node) {
   Type type = node.input(0)->type;
   const int axis = axis_count(node, "axis", node.input(0)->rank() - 1);
-  Expr total = 0;
+  Exprs lengths;
   for (const Value piece : node.inputs) {
     if (piece->rank() == node.input(0)->rank()) type.shape[axis] = piece->extent(axis);
     if (piece->type != type) {
       fail("cannot join {} and {} along axis {}", to_string(node.input(0)->type), to_string(piece->type), axis);
     }
-    total += piece->extent(axis);
+    lengths.push_back(piece->extent(axis));
   }
-  type.shape[axis] = total;
+  type.shape[axis] = sym::sum(lengths);
   return type;
 }
 
@@ -60,7 +60,7 @@ Value indexed(Builder& b, const Op& op, Values operands, const Values& indices, 
     operands.push_back(broadcast_to(b, cast(b, tensor, DType::i64), shape));
   }
   // A bad index is replaced by 0 until the run ends, so 0 must be safe.
-  for (const Expr extent : extents) {
+  for (const Expr& extent : extents) {
     b.require(sym::max(extent - 1, -sym::product(shape)), "an index is out of range, since its axis is empty");
   }
   Attributes attributes{{"shape", shape}, {"extents", extents}, {"index", index}};

@@ -56,7 +56,16 @@ inline Value log(Builder& b, Value x) { return map(b, Scalar::log, {x}); }
 inline Value sqrt(Builder& b, Value x) { return map(b, Scalar::sqrt, {x}); }
 inline Value tanh(Builder& b, Value x) { return map(b, Scalar::tanh, {x}); }
 inline Value relu(Builder& b, Value x) { return maximum(b, x, 0); }
+Value log1p(Builder& b, Value x);
+Value expm1(Builder& b, Value x);
+Value softplus(Builder& b, Value x);
+/// As `log`. That of a sigmoid, or of 1 less one, stays finite where the sigmoid itself rounds to 0 or 1.
+Value stable_log(Builder& b, Value x);
+/// As `minimum` or `maximum`, but a tie shares the gradient even with a constant, where a ReLU's gets none.
+Value fair_extremum(Builder& b, Scalar op, Value x, Value y);
 Value sigmoid(Builder& b, Value x);
+/// For 1 / (exp(u) + 1), the value `u`. Null for anything else.
+Value sigmoid_exponent(Value x);
 Value silu(Builder& b, Value x);
 Value gelu(Builder& b, Value x, bool tanh_approximation = false);
 
@@ -87,6 +96,8 @@ Value update_slice(Builder& b, Value data, Value values, Value position, Int axi
 
 // Along axes. `op` is add, mul, min or max.
 Value reduce(Builder& b, Scalar op, Value x, const Ints& axes, bool keep_axes = false);
+/// As `reduce` by min or max. But of equal elements the first gets the whole gradient, where otherwise all share it.
+Value first_extremum(Builder& b, Scalar op, Value x, const Ints& axes, bool keep_axes = false);
 Value mean(Builder& b, Value x, const Ints& axes, bool keep_axes = false);
 Value cumulative(Builder& b, Scalar op, Value x, Int axis);
 /// The position of the first, or else the last, minimum or maximum.
@@ -123,5 +134,10 @@ struct Window {
 Value windows(Builder& b, Value x, const Shape& kernel, const Window& window, double fill);
 /// x is [batch, channels, positions...], and weights are [outputs, channels / groups, kernel...].
 Value conv(Builder& b, Value x, Value weights, const Window& window, Int groups = 1);
+/// The reverse of `windows`: each element of the result, whose last axes are `lengths`, sums the taps that fall on it.
+/// The window's `after` follows from those, and is not read.
+Value overlap_add(Builder& b, Value patches, const Shape& lengths, const Window& window);
+/// The reverse of `conv`, with weights [channels, outputs / groups, kernel...]. The rest is as for `overlap_add`.
+Value conv_transpose(Builder& b, Value x, Value weights, const Shape& lengths, const Window& window, Int groups);
 
 }  // namespace ferrule::ir

@@ -24,7 +24,7 @@ extern const Op concat;
 extern const Op gather;
 /// (data, updates, indices...) {shape, extents, index, op to combine with}: the reverse, over the shape of `updates`.
 extern const Op scatter;
-/// {op, depth}: combines the last `depth` axes away.
+/// {op, depth, first_wins: see `first_extremum`}: combines the last `depth` axes away.
 extern const Op reduce;
 /// {op}: the running combination along the last axis, each element included.
 extern const Op cumulative;
@@ -68,6 +68,9 @@ struct View {
 View view_of(Value value);
 /// The operand of a view node, or any other node itself.
 inline Value viewed(Value value) { return value->is(op::view) ? value->input(0) : value; }
+/// Each reshape of a transpose may double an index. Past this, storing the elements is cheaper than computing where
+/// they are.
+inline bool is_too_intricate(std::span<const Expr> position) { return sym::complexity(position) > 200; }
 /// Composes with a view underneath, and disappears if it changes nothing.
 Value view(Builder& b, Value x, View how);
 

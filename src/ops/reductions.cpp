@@ -58,15 +58,7 @@ Value norm(Builder& b, const Op& op, Value x, Int first_axis, double epsilon) {
   return b.add(op, {x}, {{"depth", Int{x->rank() - checked_axis(first_axis, x->rank())}}, {"epsilon", epsilon}});
 }
 
-}  // namespace
-
-const Op op::reduce{"reduce", infer_reduce};
-const Op op::cumulative{"cumulative", infer_cumulative};
-const Op op::softmax{"softmax", infer_normalization, decompose_softmax};
-const Op op::layer_norm{"layer_norm", infer_normalization, decompose_norm};
-const Op op::rms_norm{"rms_norm", infer_normalization, decompose_norm};
-
-Value reduce(Builder& b, Scalar combine, Value x, const Ints& axes, bool keep_axes) {
+Value reduce_with(Builder& b, Attributes attributes, Value x, const Ints& axes, bool keep_axes) {
   if (axes.empty()) return x;
   std::vector<bool> is_reduced(x->rank());
   for (const Int axis : axes) is_reduced[checked_axis(axis, x->rank())] = true;
@@ -77,9 +69,25 @@ Value reduce(Builder& b, Scalar combine, Value x, const Ints& axes, bool keep_ax
     (is_reduced[axis] ? reduced : kept).push_back(axis);
     if (is_reduced[axis]) with_ones[axis] = 1;
   }
-  const Value result = b.add(op::reduce, {transpose(b, x, joined(kept, reduced))},
-                             {{"op", combine}, {"depth", Int{std::ssize(reduced)}}});
+  attributes.emplace_back("depth", Int{std::ssize(reduced)});
+  const Value result = b.add(op::reduce, {transpose(b, x, joined(kept, reduced))}, std::move(attributes));
   return keep_axes ? reshape(b, result, with_ones) : result;
+}
+
+}  // namespace
+
+const Op op::reduce{"reduce", infer_reduce};
+const Op op::cumulative{"cumulative", infer_cumulative};
+const Op op::softmax{"softmax", infer_normalization, decompose_softmax};
+const Op op::layer_norm{"layer_norm", infer_normalization, decompose_norm};
+const Op op::rms_norm{"rms_norm", infer_normalization, decompose_norm};
+
+Value reduce(Builder& b, Scalar combine, Value x, const Ints& axes, bool keep_axes) {
+  return reduce_with(b, {{"op", combine}}, x, axes, keep_axes);
+}
+
+Value first_extremum(Builder& b, Scalar combine, Value x, const Ints& axes, bool keep_axes) {
+  return reduce_with(b, {{"op", combine}, {"first_wins", Int{1}}}, x, axes, keep_axes);
 }
 
 Value mean(Builder& b, Value x, const Ints& axes, bool keep_axes) {

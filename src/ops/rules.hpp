@@ -9,6 +9,8 @@ namespace ferrule::ir {
 
 namespace op {
 extern const Op conv;
+/// {lengths, strides, dilations, before}
+extern const Op overlap_add;
 extern const Op layer_norm;
 extern const Op rms_norm;
 }  // namespace op

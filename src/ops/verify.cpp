@@ -14,10 +14,10 @@ void verify_within(const Graph& graph, std::set<const sym::Atom*> known) {
   for (const State& state : graph.states) declared.insert(state.current);
   for (const Value input : declared) {
     if (!input->is(op::input)) fail("a {} is declared as an input", input->op->name);
-    for (const Expr extent : input->shape()) known.insert(extent.atom());
+    for (const Expr& extent : input->shape()) known.insert(extent.atom());
   }
   const auto check_symbols = [&](std::span<const Expr> list, bool allows_positions) {
-    for (const Expr e : list) {
+    for (const Expr& e : list) {
       for (const sym::Atom* leaf : e.leaves()) {
         if (leaf->kind != sym::Atom::Kind::symbol && !allows_positions) fail("the size {} depends on a position", e);
         if (leaf->kind == sym::Atom::Kind::symbol && !known.contains(leaf)) {
@@ -29,7 +29,7 @@ void verify_within(const Graph& graph, std::set<const sym::Atom*> known) {
   for (const Node& node : graph.nodes()) {
     if (node.is(op::input) && !declared.contains(&node)) fail("the input '{}' is not declared", name_of(&node));
     if (node.op->is_external) {
-      for (const Expr extent : node.shape()) known.insert(extent.atom());
+      for (const Expr& extent : node.shape()) known.insert(extent.atom());
     }
     check_symbols(node.shape(), false);
     for (const auto& [name, value] : node.attributes) {

@@ -52,9 +52,14 @@ bool is_capped(Expr size, Expr other) {
          std::ranges::all_of(atom->operands, [&](Expr limit) { return limit == other || limit.range().low > 1; });
 }
 
+/// Whether `size` is `max(other, 0)`, as the length of a slice is. `other` is a size too, so they are equal.
+bool is_floored(Expr size, Expr other) { return size == sym::max(other, 0); }
+
+bool is_same_size(Expr size, Expr other) { return is_capped(size, other) || is_floored(size, other); }
+
 bool may_be_one(Expr size) { return size.range().low <= 1 && size.range().high >= 1 && size.divisor() == 1; }
 
-bool must_equal(Expr size, Expr target) { return size == target || !may_be_one(size) || is_capped(size, target); }
+bool must_equal(Expr size, Expr target) { return !may_be_one(size) || is_same_size(size, target); }
 
 /// `position` counted from the back if it is negative. Where the sign is unknown, it is decided at bind.
 Expr from_either_end(Expr position, Expr extent) {
@@ -84,11 +89,17 @@ View view_of(Value value) {
 }
 
 Value view(Builder& b, Value x, View how) {
-  if (x->is(op::view) && can_compose(how, view_of(x))) return view(b, x->input(0), compose(how, view_of(x)));
   std::erase_if(how.guards, sym::known_nonnegative);
   if (how.guards.empty() && how.shape == x->shape() && how.index == coordinates_of(how.shape)) return x;
-  if (how.guards.empty() && x->is(op::index)) {
-    return index(b, how.shape, sym::substitute(x->get<Exprs>("value").front(), sym::at(how.index)));
+  if (x->is(op::view) && can_compose(how, view_of(x))) {
+    View both = compose(how, view_of(x));
+    if (both.inverse && is_too_intricate(*both.inverse)) both.inverse.reset();
+    if (!is_too_intricate(joined(both.index, both.guards))) return view(b, x->input(0), both);
+    x = contiguous(b, x);
+  } else if (how.guards.empty() && x->is(op::index)) {
+    const Exprs value = sym::substitute(x->get<Exprs>("value"), sym::at(how.index));
+    if (!is_too_intricate(value)) return index(b, how.shape, value.front());
+    x = contiguous(b, x);
   }
   Attributes attributes{{"shape", how.shape}, {"index", how.index}, {"guards", how.guards}};
   if (!how.guards.empty()) attributes.emplace_back("fill", how.fill);
@@ -107,7 +118,7 @@ Shape broadcast_shapes(Builder& b, const Shape& x, const Shape& y) {
     Expr& size = shape[shape.size() - back];
     if (left == 1 || right == 1 || left == right) {
       size = left == 1 ? right : left;
-    } else if (is_capped(left, right) || is_capped(right, left) || (!may_be_one(left) && !may_be_one(right))) {
+    } else if (is_same_size(left, right) || is_same_size(right, left) || (!may_be_one(left) && !may_be_one(right))) {
       size = b.unify(left, right, fmt::format("cannot broadcast {} with {}", x, y));
     } else {
       size = !may_be_one(left) ? left : !may_be_one(right) ? right : sym::broadcast(left, right);
@@ -210,7 +221,7 @@ Value slice(Builder& b, Value x, Int axis, Expr start, Expr length, Int step) {
   const std::string complaint =
       fmt::format("cannot take {} elements from {} along axis {} of {}", length, start, axis, to_string(x->type));
   b.require(length, complaint);
-  for (const Expr end : {start, start + (length - 1) * step}) {
+  for (const Expr& end : {start, start + (length - 1) * step}) {
     const Expr margin = sym::min(end, x->extent(along) - 1 - end);
     if (!sym::known_nonnegative(margin)) b.require(sym::max(margin, -length), complaint);
   }
@@ -222,10 +233,17 @@ Value slice_range(Builder& b, Value x, Int axis, Expr start, Expr stop, Int step
   step = std::clamp(step, -(Int{1} << 32), Int{1} << 32);
   const int along = checked_axis(axis, x->rank());
   const Expr extent = x->extent(along);
-  const Int lowest = step > 0 ? 0 : -1;
-  // Going backwards, a start before the front still takes the first element, as ONNX has it.
-  start = sym::clamp(from_either_end(start, extent), 0, extent + lowest);
-  stop = sym::clamp(from_either_end(stop, extent), lowest, extent + lowest);
+  start = from_either_end(start, extent);
+  stop = from_either_end(stop, extent);
+  if (step > 0) {
+    // A start past the end, or a stop before the front, leaves nothing whether it is clamped or not.
+    start = sym::max(start, 0);
+    stop = sym::min(stop, extent);
+  } else {
+    // Going backwards, a start before the front still takes the first element, as ONNX has it.
+    start = sym::clamp(start, 0, extent - 1);
+    stop = sym::clamp(stop, -1, extent - 1);
+  }
   const Expr distance = sym::max(step > 0 ? stop - start : start - stop, 0);
   return strided(b, x, along, start, sym::ceil_div(distance, std::abs(step)), step);
 }

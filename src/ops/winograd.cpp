@@ -4,6 +4,9 @@
 //   y = A [(G g G^T) * (B d B^T)] A^T,  with * elementwise and summed over the input channels.
 //
 // The points are 0, 1, -1 and infinity for m = 2, and also 2 and -2 for m = 4.
+//
+// The transforms mix a whole tile, so an infinity, a NaN or an overflow would reach results whose windows do not hold
+// it. The op therefore keeps the plain kernels too, and means the direct convolution, which such a tile falls back on.
 #include "ops/winograd.hpp"
 
 #include <algorithm>
@@ -15,12 +18,6 @@ namespace {
 
 using Matrix = std::vector<std::vector<double>>;
 
-Matrix input_matrix(Int tile) {
-  if (tile == 2) return {{1, 0, -1, 0}, {0, 1, 1, 0}, {0, -1, 1, 0}, {0, 1, 0, -1}};
-  return {{4, 0, -5, 0, 1, 0},  {0, -4, -4, 1, 1, 0}, {0, 4, -4, -1, 1, 0},
-          {0, -2, -1, 2, 1, 0}, {0, 2, -1, -2, 1, 0}, {0, 4, 0, -5, 0, 1}};
-}
-
 Matrix kernel_matrix(Int tile) {
   if (tile == 2) return {{1, 0, 0}, {0.5, 0.5, 0.5}, {0.5, -0.5, 0.5}, {0, 0, 1}};
   return {{1.0 / 4, 0, 0},
@@ -31,13 +28,8 @@ Matrix kernel_matrix(Int tile) {
           {0, 0, 1}};
 }
 
-Matrix output_matrix(Int tile) {
-  if (tile == 2) return {{1, 1, 1, 0}, {0, 1, -1, -1}};
-  return {{1, 1, 1, 1, 1, 0}, {0, 1, -1, 2, -2, 0}, {0, 1, 1, 4, 4, 0}, {0, 1, -1, 8, -8, 1}};
-}
-
-/// M x M^T over `axis` and the next.
-Value sandwiched(Builder& b, const Matrix& matrix, Value x, int axis) {
+/// M x M^T over the first two axes.
+Value sandwiched(Builder& b, const Matrix& matrix, Value x) {
   const Int rows = std::ssize(matrix);
   const Int columns = std::ssize(matrix.front());
   const Tensor factors(DType::f32, {rows, rows, columns, columns});
@@ -47,17 +39,16 @@ Value sandwiched(Builder& b, const Matrix& matrix, Value x, int axis) {
     ++i;
   }
   Shape shape = x->shape();
-  shape[axis] = shape[axis + 1] = rows;
+  shape[0] = shape[1] = rows;
   const Exprs position = coordinates_of(shape);
   // Written out, the sum is elementwise, and so fuses with the packing of its result.
   Value sum = nullptr;
   for (Int term = 0; term < columns * columns; ++term) {
     Exprs read = position;
-    read[axis] = term / columns;
-    read[axis + 1] = term % columns;
+    read[0] = term / columns;
+    read[1] = term % columns;
     const Value weights =
-        view(b, constant(b, factors),
-             {.shape = shape, .index = {position[axis], position[axis + 1], read[axis], read[axis + 1]}});
+        view(b, constant(b, factors), {.shape = shape, .index = {position[0], position[1], read[0], read[1]}});
     const Value product = mul(b, view(b, x, {.shape = shape, .index = read}), weights);
     sum = sum ? add(b, sum, product) : product;
   }
@@ -65,7 +56,7 @@ Value sandwiched(Builder& b, const Matrix& matrix, Value x, int axis) {
 }
 
 Type infer_winograd(const Node& node) {
-  expect_operands(node, 2);
+  expect_operands(node, 3);
   const Value tiles = node.input(0);
   const Value kernels = node.input(1);
   const auto& size = node.get<Exprs>("size");
@@ -75,7 +66,8 @@ Type infer_winograd(const Node& node) {
            part(tiles->shape(), 1, 6) == Shape{sym::ceil_div(size[0], side - 2), sym::ceil_div(size[1], side - 2), side,
                                                side, kernels->extent(2)};
   };
-  if ((!fits(4) && !fits(6)) || tiles->dtype() != DType::f32 || kernels->dtype() != DType::f32) {
+  if ((!fits(4) && !fits(6)) || tiles->dtype() != DType::f32 || kernels->dtype() != DType::f32 ||
+      node.input(2)->type != Type{DType::f32, {3, 3, kernels->extent(2), kernels->extent(3)}}) {
     fail("winograd cannot combine {} and {}", to_string(tiles->type), to_string(kernels->type));
   }
   return {DType::f32, {tiles->extent(0), size[0], size[1], kernels->extent(3)}};
@@ -83,13 +75,13 @@ Type infer_winograd(const Node& node) {
 
 Value decompose_winograd(Builder& b, const Node& node) {
   const Int tile = *node.input(1)->extent(0).constant() - 2;
-  const Value points = transpose(b, sandwiched(b, input_matrix(tile), node.input(0), 3), {3, 4, 0, 1, 2, 5});
-  const Value results = sandwiched(b, output_matrix(tile), contract(b, points, node.input(1), 2, 1), 0);
-  const Exprs at = coordinates_of(node.shape());
-  return view(b, results,
-              {.shape = node.shape(),
-               .index = {sym::mod(at[1], tile), sym::mod(at[2], tile), at[0], sym::floor_div(at[1], tile),
-                         sym::floor_div(at[2], tile), at[3]}});
+  const Shape shape = joined(part(node.shape(), 0, 3), part(node.input(2)->shape(), 0, 3));
+  const Exprs at = coordinates_of(shape);
+  const Value patches = view(b, node.input(0),
+                             {.shape = shape,
+                              .index = {at[0], sym::floor_div(at[1], tile), sym::floor_div(at[2], tile),
+                                        sym::mod(at[1], tile) + at[3], sym::mod(at[2], tile) + at[4], at[5]}});
+  return contract(b, patches, node.input(2), 0, 3);
 }
 
 }  // namespace
@@ -107,8 +99,9 @@ Value winograd_conv(Builder& b, const Node& conv, Value x, Value weights, Int ti
     tiles.index.push_back(at[1 + i] * tile + at[3 + i] - before[i]);
     tiles.guards.insert(tiles.guards.end(), {tiles.index.back(), x->extent(2 + i) - 1 - tiles.index.back()});
   }
-  const Value kernels = sandwiched(b, kernel_matrix(tile), contiguous(b, transpose(b, weights, {2, 3, 1, 0})), 0);
-  return move_axis(b, b.add(op::winograd, {view(b, x, tiles), kernels}, {{"size", size}}), -1, 1);
+  const Value plain = contiguous(b, transpose(b, weights, {2, 3, 1, 0}));
+  const Values operands{view(b, x, tiles), sandwiched(b, kernel_matrix(tile), plain), plain};
+  return move_axis(b, b.add(op::winograd, operands, {{"size", size}}), -1, 1);
 }
 
 }  // namespace ferrule::ir

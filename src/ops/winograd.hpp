@@ -5,8 +5,9 @@
 namespace ferrule::ir {
 
 namespace op {
-/// (tiles[batch, tile rows, tile columns, side, side, channels], transformed kernels[side, side, channels, outputs])
-/// {size}: a 3 x 3 convolution, as [batch, size..., outputs]. A back end that asks for it keeps it whole.
+/// (tiles[batch, tile rows, tile columns, side, side, channels], transformed kernels[side, side, channels, outputs],
+/// plain kernels[3, 3, channels, outputs]) {size}: a 3 x 3 convolution, as [batch, size..., outputs]. A back end that
+/// asks for it keeps it whole.
 extern const Op winograd;
 }  // namespace op
 

@@ -99,10 +99,16 @@ void settle(ScaledQuant& quant) {
     fail<OptionError>("option 'scaled_quant' has no format '{}'. {}, and any fNeXmY with X >= 1 and N = 1 + X + Y <= 8",
                       *format, suggestion(*format, named, "formats"));
   }
-  const bool is_off = quant.lhs_format.empty() && quant.rhs_format.empty() && quant.layout == ScaledQuant().layout;
+  using enum ScaledQuant::Layout;
+  const bool is_off =
+      quant.lhs_format.empty() && quant.rhs_format.empty() && quant.layout.value_or(per_tensor) == per_tensor;
   if (quant.format.empty() && !is_off && (quant.lhs_format.empty() || quant.rhs_format.empty())) {
     fail<OptionError>("option 'scaled_quant' needs a format, or both an lhs_format and an rhs_format");
   }
+  if (quant.layout || (quant.format.empty() && is_off)) return;
+  // Integers have no exponent to absorb the outliers of other rows.
+  const auto is_int8 = [&](const std::string& own) { return (own.empty() ? quant.format : own) == "int8"; };
+  quant.layout = is_int8(quant.lhs_format) || is_int8(quant.rhs_format) ? per_row : per_tensor;
 }
 
 void settle(PackedBlocks& blocks) {

@@ -51,6 +51,25 @@ std::optional<int> follow_operands(const Node& node, const std::vector<Layout>& 
   return std::nullopt;
 }
 
+struct Ends {
+  Expr least;
+  Expr greatest;
+};
+
+/// Of an index over a shape. Nothing unless it moves by a step of known sign along each axis.
+std::optional<Ends> ends_of(Expr index, const Shape& shape) {
+  Exprs lowest(shape.size(), 0);
+  Exprs highest = lowest;
+  for (std::size_t axis = 0; const Expr& along : coordinates_of(shape)) {
+    const auto stride = sym::stride_along(index, along);
+    const bool rises = stride && sym::known_nonnegative(*stride);
+    if (!rises && !(stride && sym::known_at_most(*stride, 0))) return std::nullopt;
+    (rises ? highest : lowest)[axis] = shape[axis] - 1;
+    ++axis;
+  }
+  return Ends{sym::substitute(index, sym::at(lowest)), sym::substitute(index, sym::at(highest))};
+}
+
 /// The half-precision type that an f32 value was only widened and moved from, or else f32.
 DType exact_type_of(Value value) {
   while (value->is(op::contiguous) || (value->is(op::view) && view_of(value).fill == 0)) value = value->input(0);
@@ -88,21 +107,27 @@ bool has_outer_depth(const Node& node, const Traits& traits) {
 }
 
 std::optional<Padding> as_padding(const Shape& operand, View how) {
-  Exprs last;
-  for (const Expr extent : how.shape) last.push_back(extent - 1);
-  const Exprs first(last.size(), 0);
+  const Exprs guards = how.guards;
+  const auto take_guard = [&](Expr edge) {
+    std::erase(how.guards, edge);
+    return std::ranges::count(guards, edge) > 0;
+  };
   Exprs before(operand.size(), 0);
   Exprs after(operand.size(), 0);
   for (std::size_t axis = 0; axis < operand.size(); ++axis) {
     const Expr read = how.index[axis];
     const Expr room = operand[axis] - 1 - read;
-    if (std::erase(how.guards, read) > 0) before[axis] = sym::max(-sym::substitute(read, sym::at(first)), 0);
-    if (std::erase(how.guards, room) > 0) after[axis] = sym::max(-sym::substitute(room, sym::at(last)), 0);
-    if (before[axis] == 0 && after[axis] == 0) continue;
-    for (const Expr along : coordinates_of(how.shape)) {
-      const auto stride = sym::stride_along(read, along);
-      if (!stride || !sym::known_nonnegative(*stride)) return std::nullopt;
-    }
+    const bool guards_start = take_guard(read);
+    const bool guards_end = take_guard(room);
+    // Where another axis's guard fails, this index may be anything.
+    const bool moves_with_a_guard = std::ranges::any_of(coordinates_of(how.shape), [&](Expr along) {
+      return read.depends_on(along) && std::ranges::any_of(guards, [&](Expr e) { return e.depends_on(along); });
+    });
+    if (!guards_start && !guards_end && !moves_with_a_guard) continue;
+    const auto ends = ends_of(read, how.shape);
+    if (!ends) return std::nullopt;
+    before[axis] = sym::max(-ends->least, 0);
+    after[axis] = sym::max(ends->greatest + 1 - operand[axis], 0);
     how.index[axis] += before[axis];
   }
   return how.guards.empty() ? std::optional(Padding{before, after, how}) : std::nullopt;

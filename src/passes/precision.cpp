@@ -86,11 +86,16 @@ Precision StoragePolicy::shared_precision() const {
   return policy_.ops.empty() && policy_.nodes.empty() ? precision_of(*policy_.compute, for_f32_) : for_f32_;
 }
 
-Precision StoragePolicy::coarsest_precision() const {
+bool StoragePolicy::stores_in(DType dtype) const {
   std::set<std::optional<DType>> used{policy_.compute, policy_.reduction, policy_.elementwise, policy_.movement};
-  for (const auto& [name, dtype] : policy_.ops) used.insert(dtype);
-  for (const auto& [name, dtype] : policy_.nodes) used.insert(dtype);
-  return used.contains(DType::bf16) ? Precision::bf16 : used.contains(DType::f16) ? Precision::f16 : for_f32_;
+  for (const auto& [name, each] : policy_.ops) used.insert(each);
+  for (const auto& [name, each] : policy_.nodes) used.insert(each);
+  return used.contains(dtype);
+}
+
+Precision StoragePolicy::coarsest_precision() const {
+  if (stores_in(DType::bf16)) return Precision::bf16;
+  return stores_in(DType::f16) ? Precision::f16 : for_f32_;
 }
 
 std::optional<DType> StoragePolicy::chosen_for(const Node& node, std::string_view kind, OpClass op_class) const {

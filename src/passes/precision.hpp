@@ -16,6 +16,7 @@ class StoragePolicy {
   Precision shared_precision() const;
   /// The one that loses most.
   Precision coarsest_precision() const;
+  bool stores_in(DType dtype) const;
   bool names_node(const ir::Node& node) const { return policy_.nodes.contains(node.source); }
 
   /// The type of a product's operands, when it runs as an op of `kind`.

@@ -105,9 +105,10 @@ Graph quantize_products(const Graph& graph, const ScaledQuant& how, bool keeps_g
   return rewrite(nested, [&](Builder& b, const Node& old, const Values& inputs) -> Value {
     if (!old.is(op::contract) || inputs[1]->rank() != 2 || old.get<Int>("batch_axes") != 0 || !is_float(old.dtype()))
       return nullptr;
-    const Quantized lhs = quantized(b, inputs[0], how.lhs_format.empty() ? how.format : how.lhs_format, how.layout);
-    const Quantized rhs =
-        quantized(b, move_axis(b, inputs[1], 0, 1), how.rhs_format.empty() ? how.format : how.rhs_format, how.layout);
+    const Quantized lhs =
+        quantized(b, inputs[0], how.lhs_format.empty() ? how.format : how.lhs_format, how.layout.value());
+    const Quantized rhs = quantized(b, move_axis(b, inputs[1], 0, 1),
+                                    how.rhs_format.empty() ? how.format : how.rhs_format, how.layout.value());
     const Value product = contract(b, lhs.values, move_axis(b, rhs.values, 0, 1), 0, 1);
     const Value result = cast(b, mul(b, product, mul(b, lhs.scale, squeeze(b, rhs.scale, -1))), old.dtype());
     if (!keeps_gradients) return result;

@@ -56,11 +56,7 @@ class Propagator {
     const View how = view_of(value);
     std::map<Value, Value> moved;
     bool cancels = false;
-    const auto complexity = [](Value node) {
-      int total = 0;
-      for (const Expr e : view_of(node).index) total += sym::complexity(e);
-      return total;
-    };
+    const auto complexity = [](Value node) { return sym::complexity(view_of(node).index); };
     const std::function<Value(Value)> move = [&](Value node) -> Value {
       if (moved.contains(node)) return moved[node];
       if (moved.size() >= max_chain) return nullptr;

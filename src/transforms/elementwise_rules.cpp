@@ -1,4 +1,5 @@
 // Gradients of the scalar ops. At a kink they choose as PyTorch does.
+#include <cmath>
 #include <numbers>
 
 #include "transforms/tape.hpp"
@@ -37,18 +38,16 @@ Value chosen_share(Tape& tape, const Node& node, int side, Value g) {
   Builder& b = tape.b;
   const Value other = tape.saved(node.input(1 - side));
   const auto beats = [&](Value x) { return is_map(&node, Scalar::max) ? less(b, other, x) : less(b, x, other); };
-  if (uniform_value(other)) return where(b, beats(tape.saved(&node)), g, 0);
+  if (uniform_value(other) && !node.find<Int>("shares_ties")) return where(b, beats(tape.saved(&node)), g, 0);
   const Value own = tape.saved(node.input(side));
   return where(b, beats(own), g, where(b, equal(b, own, other), mul(b, g, 0.5), 0));
 }
 
-/// For 1 / (exp(u) + 1), the node `u`. Step by step, its gradient would overflow where the sigmoid is flat.
-Value sigmoid_exponent(const Node& quotient) {
-  const auto is_one = [](Value x) { return uniform_value(x).value_or(Number{}).real == 1; };
-  const Value sum = quotient.input(1);
-  const bool matches = is_one(quotient.input(0)) && is_map(sum, Scalar::add) && is_one(sum->input(1)) &&
-                       is_map(sum->input(0), Scalar::exp);
-  return matches ? sum->input(0)->input(0) : nullptr;
+/// The cotangent of a power of `x`. A norm or a deviation of 0 has an infinite slope in each square, and each square
+/// has a slope of 0. As in PyTorch, they come to 0 together.
+Value finite_at_zero(Builder& b, Value g, Value x) {
+  const Value is_infinite = recomputed(b, equal(b, recomputed(b, map(b, Scalar::abs, {g})), INFINITY));
+  return where(b, recomputed(b, map(b, Scalar::bit_and, {is_infinite, recomputed(b, equal(b, x, 0))})), 0, g);
 }
 
 void map_rule(Tape& tape, const Node& node, Value g) {
@@ -68,12 +67,16 @@ void map_rule(Tape& tape, const Node& node, Value g) {
       const auto scaled = [&](Value factor) {
         return uniform_value(factor) ? mul(b, g, factor) : times_slope(b, g, factor);
       };
-      if (node.input(0) == node.input(1)) return give(0, [&] { return mul(b, scaled(x()), 2); });
+      if (node.input(0) == node.input(1))
+        return give(0, [&] { return mul(b, times_slope(b, finite_at_zero(b, g, x()), x()), 2); });
+      const bool is_cube = is_map(node.input(0), Scalar::mul) && node.input(0)->inputs == Values(2, node.input(1));
+      if (is_cube) g = finite_at_zero(b, g, z());
       give(0, [&] { return scaled(z()); });
       return give(1, [&] { return scaled(x()); });
     }
     case Scalar::div:
-      if (const Value u = sigmoid_exponent(node))
+      // Step by step, the gradient of a sigmoid would overflow where it is flat.
+      if (const Value u = sigmoid_exponent(&node))
         return tape.add(u, [&] { return times_slope(b, g, mul(b, y(), sub(b, y(), 1))); });
       give(0, [&] { return times_slope(b, g, div(b, 1, z())); });
       return give(1, [&] { return times_slope(b, g, neg(b, div(b, y(), z()))); });
@@ -81,7 +84,10 @@ void map_rule(Tape& tape, const Node& node, Value g) {
       give(0, [&] { return g; });
       return give(1, [&] { return times_slope(b, g, map(b, Scalar::round, {div(b, sub(b, y(), x()), z())})); });
     case Scalar::pow:
-      give(0, [&] { return times_slope(b, g, times_slope(b, z(), map(b, Scalar::pow, {x(), sub(b, z(), 1)}))); });
+      give(0, [&] {
+        const Value slope = times_slope(b, z(), map(b, Scalar::pow, {x(), sub(b, z(), 1)}));
+        return times_slope(b, finite_at_zero(b, g, slope), slope);
+      });
       return give(1, [&] { return times_slope(b, g, mul(b, y(), log(b, where(b, equal(b, x(), 0), 1, x())))); });
     case Scalar::min:
     case Scalar::max:

@@ -79,7 +79,7 @@ class Solver {
     for (std::size_t axis = 0; axis < given_.size(); ++axis) {
       if (given_[axis] != 0 && !uses(how_.index, given_[axis])) solved_[axis] = summed(how_.shape[axis]);
     }
-    for (const Expr guard : how_.guards) {
+    for (const Expr& guard : how_.guards) {
       // No element lies past an edge, so those guards hold already.
       const auto is_edge = [&](std::size_t i) {
         return guard == how_.index[i] || guard == shape_[i] - 1 - how_.index[i];
@@ -173,13 +173,13 @@ struct Run {
 std::optional<Run> run_of(const View& how, const Shape& source) {
   const Exprs first = sym::substitute(how.index, sym::at(Exprs(how.shape.size(), 0)));
   Exprs ends;
-  for (const Expr extent : how.shape) ends.push_back(extent - 1);
+  for (const Expr& extent : how.shape) ends.push_back(extent - 1);
   const Exprs last = sym::substitute(how.index, sym::at(ends));
   std::optional<Run> run;
   for (int axis = 0; axis < std::ssize(source); ++axis) {
     const Expr length = last[axis] - first[axis] + 1;
     if (length == source[axis]) continue;
-    for (const Expr along : coordinates_of(how.shape)) {
+    for (const Expr& along : coordinates_of(how.shape)) {
       const auto stride = along == 0 ? 0 : sym::stride_along(how.index[axis], along);
       if (!stride || !sym::known_nonnegative(*stride)) return std::nullopt;
     }

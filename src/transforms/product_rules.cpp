@@ -110,6 +110,17 @@ void conv_rule(Tape& tape, const Node& node, Value g) {
   tape.add(node.input(1), [&] { return through_decomposition(tape.b, node, 1, g); });
 }
 
+void overlap_add_rule(Tape& tape, const Node& node, Value g) {
+  const Value patches = node.input(0);
+  const Shape kernel = part(patches->shape(), node.rank(), patches->rank());
+  Window window{node.get<Ints>("strides"), node.get<Ints>("dilations"), node.get<Exprs>("before")};
+  for (int i = 0; i < std::ssize(kernel); ++i) {
+    const Expr covered = (patches->extent(2 + i) - 1) * window.strides[i] + (kernel[i] - 1) * window.dilations[i] + 1;
+    window.after.push_back(covered - window.before[i] - node.extent(2 + i));
+  }
+  tape.add(patches, with_shape(tape.b, windows(tape.b, g, kernel, window, 0), patches->shape()));
+}
+
 // Attention's gradients are attention-like products whose weights are computed again from the scores, a block at a
 // time.
 
@@ -162,8 +173,11 @@ void scores_rule(Tape& tape, const Node& node, Value g) {
 }  // namespace
 
 GradientRules product_rules() {
-  return {
-      {&op::contract, contract_rule}, {&op::conv, conv_rule}, {&op::attend, attend_rule}, {&op::scores, scores_rule}};
+  return {{&op::contract, contract_rule},
+          {&op::conv, conv_rule},
+          {&op::overlap_add, overlap_add_rule},
+          {&op::attend, attend_rule},
+          {&op::scores, scores_rule}};
 }
 
 }  // namespace ferrule::transforms

@@ -23,6 +23,16 @@ void reduce_rule(Tape& tape, const Node& node, Value g) {
   if (op == Scalar::add) return tape.add(operand, spread(g));
   const Value x = tape.saved(operand);
   const auto count = [&](Value condition) { return reduce(b, Scalar::add, cast(b, condition, x->dtype()), axes); };
+  if (node.find<Int>("first_wins")) {
+    const Shape reduced = part(x->shape(), node.rank(), x->rank());
+    const DType narrowest = sym::product(reduced).range().high <= INT32_MAX ? DType::i32 : DType::i64;
+    const Value place =
+        cast(b, index(b, x->shape(), flatten(coordinates_of(reduced, node.rank()), reduced)), narrowest);
+    const Value is_best = map(b, Scalar::bit_or, {equal(b, x, spread(&node)), is_nan(b, x)});
+    const Value past_all = cast(b, index(b, {}, sym::product(reduced)), narrowest);
+    const Value first = reduce(b, Scalar::min, where(b, is_best, place, past_all), axes);
+    return tape.add(operand, where(b, equal(b, place, spread(first)), spread(g), 0));
+  }
   if (op != Scalar::mul) {
     const Value wins = recomputed(b, equal(b, x, spread(&node)));
     return tape.add(operand, where(b, wins, spread(div(b, g, count(wins))), 0));

@@ -1,6 +1,8 @@
 """A GPU at its limits: of memory, of 32-bit offsets, and of what is installed."""
 
+import re
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -48,10 +50,37 @@ def test_a_run_that_finds_no_memory_leaves_the_model_usable(is_output):
     np.testing.assert_array_equal(model(np.zeros(3, np.float32))["y"], np.ones((3, 3)) if is_output else np.zeros(3))
 
 
-def test_an_old_driver_is_named_and_the_process_goes_on(tmp_path, mlp_file, monkeypatch):
-    source = "int cuInit(unsigned flags) { return 0; }"
-    command = ["cc", "-shared", "-x", "c", "-", "-o", tmp_path / "libcuda.so.1"]
-    subprocess.run(command, input=source, text=True, check=True)
+def fake_library(path, functions):
+    """Every function of CUDA's that Ferrule names succeeds and does nothing, but for these."""
+    library = Path(re.search(r"/\S*libferrule\.so", Path("/proc/self/maps").read_text())[0])
+    names = set(re.findall(rb"\0((?:cu|nvrtc)[A-Z]\w+)(?=\0)", library.read_bytes()))
+    stubs = [f"int {name}() {{ return 0; }}" for name in map(bytes.decode, names) if f" {name}(" not in functions]
+    subprocess.run(
+        ["cc", "-shared", "-xc", "-", "-o", path], input="\n".join([functions, *stubs]), text=True, check=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("driver", "nvrtc", "advice"),
+    [
+        (12020, 12, "for CUDA 12.2, and Ferrule needs 12.3 or newer. Install driver 545"),
+        (12040, 13, "for CUDA 12.4, and cannot load what NVRTC 13 compiles. Run `pip install nvidia-cuda-nvrtc-cu12`"),
+        (12040, 12, "for CUDA 12.4, cannot load kernels from a later CUDA"),
+    ],
+)
+def test_an_old_driver_is_named_and_the_process_goes_on(tmp_path, mlp_file, monkeypatch, driver, nvrtc, advice):
+    """In the last case NVRTC 12 is chosen over 13, and the driver refuses the code as it would an artifact's."""
+    fake_library(
+        tmp_path / "libcuda.so.1",
+        f"""
+        int cuDriverGetVersion(int* version) {{ *version = {driver}; return 0; }}
+        int cuDeviceGetCount(int* count) {{ *count = 1; return 0; }}
+        int cuDeviceGetAttribute(int* value, int which, int device) {{ *value = which == 75 ? 9 : 0; return 0; }}
+        int cuModuleLoadData(void* module, void* code) {{ return 200; }}
+        """,
+    )
+    version = f"int nvrtcVersion(int* major, int* minor) {{ *major = {nvrtc}; *minor = 0; return 0; }}"
+    fake_library(tmp_path / "libnvrtc.so.12", version)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=":")
     code = """
 import sys, ferrule
@@ -62,5 +91,5 @@ except ferrule.DeviceError as error:
 print(ferrule.compile(sys.argv[1]).manifest.inputs[0].name)
 """
     message, name = fresh_python(code, mlp_file).splitlines()
-    assert "too old" in message
+    assert advice in message
     assert name == "x"

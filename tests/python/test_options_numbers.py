@@ -289,3 +289,17 @@ def test_masks_and_possible_faults_are_no_findings():
 
     for graph in (bert_layer(), graph_of(suspicious, x=[4])):
         assert ferrule.compile(graph, precision="f16", lint_numerics=True).report.findings == ()
+
+
+def test_int8_is_scaled_by_rows_unless_told_otherwise(device):
+    """Transformers have tokens whose activations are far larger than the others'."""
+    x, weights = normal(8, 64) * np.float32([[100], *[[1]] * 7]), normal(64, 32, seed=1)
+    graph = graph_of(lambda x: x @ x.graph.constant(weights), x=["rows", 64])
+
+    def error(scaled_quant):
+        y = ferrule.compile(graph, device=device, scaled_quant=scaled_quant)(x)["y"]
+        return np.linalg.norm((y - x @ weights)[1:]) / np.linalg.norm((x @ weights)[1:])
+
+    assert error("int8") == error({"lhs_format": "int8", "rhs_format": "int8"}) < 0.02
+    assert error({"format": "int8", "layout": "per_tensor"}) > 0.2
+    assert ferrule.CompileOptions(scaled_quant="f8e4m3").scaled_quant["layout"] == "per_tensor"

@@ -24,12 +24,15 @@
 #include <map>
 
 #include "base/check.hpp"
+#include "cpu/llvm/masks.hpp"
 
 namespace ferrule::cpu {
 namespace {
 
 const llvm::Target& machine_for(const std::string& triple) {
   [[maybe_unused]] static const bool is_registered = [] {
+    // LLVM would end the process.
+    llvm::install_bad_alloc_error_handler([](void*, const char*, bool) { throw std::bad_alloc(); });
     LLVMInitializeX86TargetInfo();
     LLVMInitializeX86Target();
     LLVMInitializeX86TargetMC();
@@ -64,6 +67,17 @@ void add_cleanup(llvm::legacy::PassManager& passes, int opt_level) {
   passes.add(llvm::createLICMPass());
   if (opt_level >= 3) passes.add(llvm::createEarlyCSEPass());
 }
+
+/// LLVM is not written for exceptions. One that a failed allocation throws leaves its objects half made, so they are
+/// then leaked, and not destroyed.
+struct DeleteUnlessThrown {
+  int exceptions = std::uncaught_exceptions();
+  void operator()(auto* object) const {
+    if (std::uncaught_exceptions() == exceptions) delete object;
+  }
+};
+template <class T>
+using Owned = std::unique_ptr<T, DeleteUnlessThrown>;
 
 /// One mapping holds all the sections of an object, since its code reaches its constants with 32-bit offsets.
 class Memory : public llvm::RTDyldMemoryManager {
@@ -124,9 +138,11 @@ class Memory : public llvm::RTDyldMemoryManager {
 std::string llvm_version() { return LLVM_VERSION_STRING; }
 
 std::string compile_to_object(const std::string& llvm_ir, const Target& target, int opt_level) {
-  llvm::LLVMContext context;
+  const std::string triple = target.processor.architecture + "-unknown-linux-gnu";
+  const llvm::Target& architecture = machine_for(triple);
+  const Owned<llvm::LLVMContext> context(new llvm::LLVMContext);
   llvm::SMDiagnostic diagnostic;
-  const auto module = llvm::parseAssemblyString(llvm_ir, diagnostic, context);
+  const Owned<llvm::Module> module(llvm::parseAssemblyString(llvm_ir, diagnostic, *context).release());
   if (!module)
     internal_error(fmt::format("{} in {}", diagnostic.getMessage().str(), diagnostic.getLineContents().str()));
   std::string faults;
@@ -134,21 +150,28 @@ std::string compile_to_object(const std::string& llvm_ir, const Target& target, 
   ensure(!llvm::verifyModule(*module, &fault_stream), faults);
 
   const auto level = static_cast<llvm::CodeGenOptLevel>(opt_level);
-  const std::string triple = target.processor.architecture + "-unknown-linux-gnu";
-  const std::unique_ptr<llvm::TargetMachine> machine(machine_for(triple).createTargetMachine(
+  const Owned<llvm::TargetMachine> machine(architecture.createTargetMachine(
       triple, target.processor.name, features_of(target), {}, llvm::Reloc::PIC_, llvm::CodeModel::Small, level));
   module->setTargetTriple(triple);
   module->setDataLayout(machine->createDataLayout());
 
+  const auto new_passes = [&] {
+    Owned<llvm::legacy::PassManager> passes(new llvm::legacy::PassManager);
+    // Without this, passes take the machine to have no masked loads or stores, and split each into scalar branches.
+    passes->add(llvm::createTargetTransformInfoWrapperPass(machine->getTargetIRAnalysis()));
+    return passes;
+  };
+  const auto cleanup = new_passes();
+  add_cleanup(*cleanup, opt_level);
+  cleanup->run(*module);
+  if (target.is_x86() && !target.has_mask_registers()) hide_computed_masks(*module);
+
   llvm::SmallString<0> object;
   llvm::raw_svector_ostream stream(object);
-  llvm::legacy::PassManager passes;
-  // Without this, passes take the machine to have no masked loads or stores, and split each into scalar branches.
-  passes.add(llvm::createTargetTransformInfoWrapperPass(machine->getTargetIRAnalysis()));
-  add_cleanup(passes, opt_level);
-  ensure(!machine->addPassesToEmitFile(passes, stream, nullptr, llvm::CodeGenFileType::ObjectFile),
+  const auto passes = new_passes();
+  ensure(!machine->addPassesToEmitFile(*passes, stream, nullptr, llvm::CodeGenFileType::ObjectFile),
          "LLVM cannot emit objects");
-  passes.run(*module);
+  passes->run(*module);
   return std::string(object);
 }
 

@@ -18,6 +18,8 @@ template <class P>
 struct TensorCores {
   static constexpr int count = P::tile_columns / 2;
   using Sum = typename P::Sum;
+  using Totals = int;  // See `PlainCores`.
+  Totals& totals;
   // Each warp has 16 rows.
   Sum sums[count] = {};
   // Products of 8-bit floats are summed with fewer bits than f32 has, so their sums are moved out now and then.
@@ -87,13 +89,29 @@ struct TensorCores {
 };
 
 // f32 means f32, so it does not go through the tensor cores. A thread has 8 rows, and every 16th column.
-template <class P>
+template <class P, bool has_long_depth = false>
 struct PlainCores {
   static constexpr int stages_in_use = 1;
   static constexpr int columns = P::tile_columns / 16;
+  // A long depth is summed in blocks, which rounds less. `volatile` keeps their totals out of the registers.
+  static constexpr int steps_per_block = 16;
+  using Totals = volatile f32[has_long_depth ? 8 * columns : 1];
+  Totals& totals;
+  bool has_totals = false;
   f32 sums[8][columns] = {};
 
-  DEVICE void end_step(int) {}
+  DEVICE void end_step(int step) {
+    if constexpr (has_long_depth) {
+      if (step % steps_per_block != steps_per_block - 1) return;
+      UNROLLED for (int i = 0; i < 8 * columns; ++i) {
+        totals[i] = sum_at(i / columns, i % columns);
+        sums[i / columns][i % columns] = 0;
+      }
+      has_totals = true;
+    }
+  }
+
+  DEVICE f32 sum_at(int i, int j) const { return has_totals ? totals[i * columns + j] + sums[i][j] : sums[i][j]; }
 
   static DEVICE float4 piece_at(u32 address) { return *static_cast<const float4*>(__cvta_shared_to_generic(address)); }
 
@@ -115,7 +133,7 @@ struct PlainCores {
     __syncthreads();
     UNROLLED for (int i = 0; i < 8; ++i) {
       UNROLLED for (int j = 0; j < columns; ++j) tile[(threadIdx.x / 16 * 8 + i) * stride + threadIdx.x % 16 + 16 * j] =
-          sums[i][j];
+          sum_at(i, j);
     }
   }
 };
@@ -273,7 +291,8 @@ DEVICE void contract(const P& p) {
     commit_copies();
   }
 
-  Cores cores;
+  typename Cores::Totals totals;
+  Cores cores{totals};
   _Pragma("unroll 1") for (int step = 0, read = 0, write = ahead; step < steps; ++step) {
     await_copies<ahead - 1>();
     publish_copies();
@@ -308,7 +327,8 @@ DEVICE void multiply_alone(int steps, typename P::Sum* unused) {
     shared[i] = i * 2654435761u >> 24 & 0xb7;
   publish_copies();
   __syncthreads();
-  Cores cores;
+  typename Cores::Totals totals;
+  Cores cores{totals};
   _Pragma("unroll 1") for (int step = 0; step < steps; ++step) {
     cores.start(shared_address(shared), shared_address(shared) + P::tile_rows * row_bytes);
     cores.end_step(step);

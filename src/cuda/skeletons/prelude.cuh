@@ -26,6 +26,15 @@ DEVICE f32 quick_exp(f32 x) {
 
 DEVICE f32 minus_infinity() { return __uint_as_float(0xff800000); }
 
+// Kahan summation. An infinite sum has lost nothing, though the difference would be NaN.
+DEVICE f32 add_compensated(f32 total, f32 term, f32& lost) {
+  const f32 corrected = term + lost;
+  const f32 sum = total + corrected;
+  const f32 error = corrected - (sum - total);
+  lost = fabsf(error) < -minus_infinity() ? error : 0;
+  return sum;
+}
+
 // Types that exist only in memory. In registers they are f32 or bool.
 struct f16 {
   u16 bits;

@@ -63,7 +63,7 @@ Exprs Call::signed_sizes(Value x) const { return read_once(importer_, b, x, true
 
 Exprs Call::sizes(Value x) const {
   Exprs list = read_once(importer_, b, x, false);
-  for (const Expr size : list) b.require(size, fmt::format("{} cannot be a size", size));
+  for (const Expr& size : list) b.require(size, fmt::format("{} cannot be a size", size));
   return list;
 }
 

@@ -41,6 +41,8 @@ class Call {
   const Int opset;  ///< Of the node's domain.
 
   Text op_type() const { return node_.op_type; }
+  /// Whether PyTorch's exporter says that the node came from this op.
+  bool is_traced_from(Text op) const { return node_.traced_from.find(op) != Text::npos; }
 
   // Inputs. One that is left out, or named "", is absent.
   std::size_t input_count() const { return inputs_.size(); }

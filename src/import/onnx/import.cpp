@@ -64,28 +64,6 @@ std::vector<ir::Port> declared_inputs(const ModelProto& model) {
   return ports;
 }
 
-Names weights_of(const ModelProto& model) {
-  // For each of these ops, its inputs from this position on.
-  const std::map<Text, std::size_t> settings{
-      {"Clip", 1},     {"DequantizeLinear", 1},  {"Dropout", 1}, {"OneHot", 1}, {"Pad", 1},
-      {"Pow", 1},      {"QuantizeLinear", 1},    {"Range", 0},   {"Resize", 1}, {"RotaryEmbedding", 1},
-      {"Upsample", 1}, {"NonMaxSuppression", 0}, {"STFT", 1}};
-  std::unordered_set<Text> is_setting;
-  for (const NodeProto& node : model.graph.nodes) {
-    const auto first = settings.find(node.op_type);
-    if (first == settings.end() || first->second >= node.inputs.size()) continue;
-    is_setting.insert(node.inputs.begin() + static_cast<Int>(first->second), node.inputs.end());
-  }
-  TensorReader reader(model);
-  Names names;
-  for (const auto& [name, message, is_sparse] : model.graph.initializers) {
-    if (is_sparse || is_setting.contains(name)) continue;
-    const Tensor value = reader.read(message);
-    if (contains(Domain::floats, value.dtype()) && !value.shape().empty() && value.size() > 0) names.emplace_back(name);
-  }
-  return names;
-}
-
 std::vector<ir::Port> declared_outputs(const ModelProto& model) {
   std::vector<ir::Port> ports;
   for (ValueInfoProto info : model.graph.outputs) {

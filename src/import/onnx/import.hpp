@@ -37,10 +37,6 @@ struct Undecided {
 /// Throws one `ModelError` that lists every node which cannot be converted.
 std::variant<ir::Graph, Undecided> import_model(const ModelProto& model, const ImportOptions& options);
 
-/// The floating-point initializers that are learnt, as opposed to single numbers and settings such as a resize's
-/// scales.
-Names weights_of(const ModelProto& model);
-
 /// The inputs as declared. Each unnamed size is a symbol of its own.
 std::vector<ir::Port> declared_inputs(const ModelProto& model);
 /// The outputs as declared, which may be stale: only for a model that cannot be imported yet.

@@ -257,7 +257,7 @@ Value Knowledge::canonical(Builder& b, Value value) {
     return constant(b, known);
   }
   Values pieces;
-  for (const Expr e : *list) pieces.push_back(index(b, {1}, e));
+  for (const Expr& e : *list) pieces.push_back(index(b, {1}, e));
   return cast(b, reshape(b, concat(b, pieces, 0), value->shape()), value->dtype());
 }
 

@@ -38,6 +38,10 @@ AttributeProto parse_attribute(Text message, int depth) {
   return attribute;
 }
 
+std::pair<Text, Text> metadata_entry(Text message) {
+  return {find_field(message, 1).value_or(""), find_field(message, 2).value_or("")};
+}
+
 NodeProto parse_node(Text message, int depth) {
   NodeProto node;
   for_each_field(message, [&](unsigned tag, Reader& reader) {
@@ -49,6 +53,11 @@ NodeProto parse_node(Text message, int depth) {
       case 5: node.attributes.push_back(parse_attribute(text_field(reader), depth)); break;
       case 7: node.domain = plain_domain(text_field(reader)); break;
       case 8: node.overload = text_field(reader); break;
+      case 9: {
+        const auto [key, value] = metadata_entry(text_field(reader));
+        if (key == "pkg.torch.onnx.fx_node") node.traced_from = value;
+        break;
+      }
       default: return false;
     }
     return true;
@@ -99,7 +108,9 @@ GraphProto parse_graph(Text message, int depth) {
       case 5: add_initializer(text_field(reader), false); break;
       case 11: graph.inputs.push_back(parse_value_info(text_field(reader))); break;
       case 12: graph.outputs.push_back(parse_value_info(text_field(reader))); break;
+      case 13: graph.value_infos.push_back(text_field(reader)); break;
       case 15: add_initializer(text_field(reader), true); break;
+      case 16: graph.metadata.insert(metadata_entry(text_field(reader))); break;
       default: return false;
     }
     return true;
@@ -145,6 +156,15 @@ void refuse_other_formats(Text file) {
 }
 
 }  // namespace
+
+Metadata metadata_in(Text message, unsigned field) {
+  Metadata entries;
+  for_each_field(message, [&](unsigned tag, Reader& reader) {
+    if (tag == field) entries.insert(metadata_entry(text_field(reader)));
+    return tag == field;
+  });
+  return entries;
+}
 
 ModelProto parse_model(Bytes bytes, std::optional<std::filesystem::path> directory) {
   const Text file = bytes.text();

@@ -19,6 +19,8 @@ constexpr int max_nesting = 32;
 
 struct GraphProto;
 
+using Metadata = std::map<Text, Text>;
+
 struct AttributeProto {
   Text name;
   Text reference;  ///< In a function: the caller's attribute to use.
@@ -41,7 +43,8 @@ struct NodeProto {
   std::vector<Text> inputs;
   std::vector<Text> outputs;
   std::vector<AttributeProto> attributes;
-  Int opset = 0;  ///< Its own, where MLIR gives it one.
+  Int opset = 0;     ///< Its own, where MLIR gives it one.
+  Text traced_from;  ///< The call in PyTorch's graph, if its exporter has noted that.
 };
 
 struct DimensionProto {
@@ -68,6 +71,8 @@ struct GraphProto {
   std::vector<InitializerProto> initializers;
   std::vector<ValueInfoProto> inputs;
   std::vector<ValueInfoProto> outputs;
+  std::vector<Text> value_infos;  ///< Still encoded. Their shapes may be stale, so only their metadata is read.
+  Metadata metadata;
 };
 
 /// Domain to version. The default domain is "".
@@ -88,7 +93,14 @@ struct ModelProto {
   GraphProto graph;
   Opsets opsets;
   std::vector<FunctionProto> functions;
+  /// External data that has been read already, by its location.
+  std::map<std::string, Bytes, std::less<>> external_files;
 };
+
+/// The entries of a message that are in this field.
+Metadata metadata_in(Text message, unsigned field);
+/// Fills `external_files` with copies, so that the model no longer depends on its folder.
+void copy_external_files(ModelProto& model);
 
 /// Throws `ModelError`, saying what the bytes are instead where that can be told.
 ModelProto parse_model(Bytes bytes, std::optional<std::filesystem::path> directory);
@@ -103,6 +115,8 @@ class TensorReader {
   explicit TensorReader(const ModelProto& model) : model_(model) {}
   Tensor read(Text message);
   Tensor read_sparse(Text message);
+  /// A whole file of external data. Throws `ModelError` unless it is in the model's folder.
+  const Bytes& external_file(Text tensor_name, Text location);
 
  private:
   Bytes external_data(Text name, const std::map<Text, Text>& entries);

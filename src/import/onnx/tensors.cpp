@@ -2,6 +2,7 @@
 #include <array>
 #include <charconv>
 #include <cstring>
+#include <functional>
 
 #include "base/check.hpp"
 #include "import/onnx/wire.hpp"
@@ -11,6 +12,8 @@ namespace {
 
 // A sparse tensor is made dense, so a few bytes of a model could ask for all memory.
 constexpr Int max_sparse_elements = Int{1} << 30;
+
+constexpr unsigned external_data_field = 13;
 
 struct TensorProto {
   Text name;
@@ -36,7 +39,7 @@ TensorProto parse_tensor(Text message) {
       case 8: tensor.name = text_field(reader); break;
       case 9: tensor.raw = text_field(reader); break;
       case 10: append_reals<double>(reader, tensor.reals); break;
-      case 13: {
+      case external_data_field: {
         const Text entry = text_field(reader);
         tensor.external[find_field(entry, 1).value_or("")] = find_field(entry, 2).value_or("");
         break;
@@ -73,7 +76,7 @@ Bytes bytes_of_fields(const TensorProto& tensor, DType dtype) {
 }
 
 template <class Read>
-Tensor read_undamaged(Read read) {
+auto read_undamaged(Read read) {
   try {
     return read();
   } catch (const protozero::exception&) {
@@ -103,8 +106,37 @@ DType dtype_of(Int element_type) {
   return *dtype;
 }
 
-Bytes TensorReader::external_data(Text name, const std::map<Text, Text>& entries) {
-  const Text location = entries.contains("location") ? entries.at("location") : "";
+void copy_external_files(ModelProto& model) {
+  TensorReader reader(model);
+  const auto copy = [&](Text message, bool is_sparse) {
+    const std::vector<Text> parts =
+        is_sparse ? std::vector{find_field(message, 1).value_or(""), find_field(message, 2).value_or("")}
+                  : std::vector{message};
+    for (const Text part : parts) {
+      const Text location = metadata_in(part, external_data_field)["location"];
+      if (location.empty() || model.external_files.contains(location)) continue;
+      model.external_files.emplace(location, copy_of(reader.external_file(find_field(part, 8).value_or(""), location)));
+    }
+  };
+  const std::function<void(const GraphProto&)> visit = [&](const GraphProto& graph) {
+    for (const InitializerProto& initializer : graph.initializers) copy(initializer.message, initializer.is_sparse);
+    for (const NodeProto& node : graph.nodes) {
+      for (const AttributeProto& attribute : node.attributes) {
+        if (attribute.tensor) copy(*attribute.tensor, false);
+        if (attribute.sparse_tensor) copy(*attribute.sparse_tensor, true);
+        if (attribute.graph) visit(*attribute.graph);
+      }
+    }
+  };
+  read_undamaged([&] {
+    visit(model.graph);
+    for (const FunctionProto& function : model.functions) visit(function.body);
+  });
+}
+
+const Bytes& TensorReader::external_file(Text name, Text location) {
+  if (const auto found = model_.external_files.find(location); found != model_.external_files.end())
+    return found->second;
   // Only the text is checked. The Hugging Face cache makes every file a link to another folder.
   const std::filesystem::path relative = std::filesystem::path(location).lexically_normal();
   if (location.empty() || relative.is_absolute() || *relative.begin() == "..") {
@@ -115,7 +147,12 @@ Bytes TensorReader::external_data(Text name, const std::map<Text, Text>& entries
          location);
   }
   if (!files_.contains(location)) files_[location] = map_file(*model_.directory / relative);
-  const Bytes& file = files_[location];
+  return files_[location];
+}
+
+Bytes TensorReader::external_data(Text name, const std::map<Text, Text>& entries) {
+  const Text location = entries.contains("location") ? entries.at("location") : "";
+  const Bytes& file = external_file(name, location);
   const auto number = [&](Text key, std::size_t value) {
     const Text text = entries.contains(key) ? entries.at(key) : "";
     const auto [end, error] = std::from_chars(text.begin(), text.end(), value);

@@ -278,3 +278,23 @@ def test_attribute_passes_through_nested_functions():
 def test_unknown_attribute_is_refused_by_name():
     with pytest.raises(ferrule.ModelError, match=r"the_node .* the attribute 'steepness' is not supported"):
         run("Relu", normal(2), steepness=2.0)
+
+
+def test_a_computed_zero_in_a_reshape_is_not_taken_for_a_size(device):
+    """ONNX would copy the 2 of the input, and give [0, 2, 3]."""
+    nodes = [node("Shape", ["like"], "sizes"), node("Reshape", ["x", "sizes"], "y")]
+    inputs = [tensor("x", ["n", 2, 3]), tensor("like", ["n", "m", 3])]
+    model = ferrule.compile(onnx_model(nodes, inputs, [tensor("y", None)]), device=device)
+    assert model(normal(0, 2, 3), normal(0, 5, 3))["y"].shape == (0, 5, 3)
+    with pytest.raises(ferrule.InputError, match="allowzero"):
+        model(normal(0, 2, 3), normal(0, 0, 3))
+
+
+def test_the_cotangent_of_an_output_whose_size_depends_on_data(device):
+    nodes = [node("Compress", ["x", "keep"], "kept"), node("Concat", ["kept", "kept"], "y", axis=0)]
+    model = onnx_model(nodes, [tensor("x", [3]), tensor("keep", [3], np.bool_)], [tensor("y", None)])
+    gradient = ferrule.compile(ferrule.grad(model, cotangents=True), device=device)
+    x, keep = floats([1, 2, 3]), np.array([True, False, True])
+    assert_array_equal(gradient(x, keep, floats([1, 2, 3, 4]))["grad_x"], [4, 0, 6])
+    with pytest.raises(ferrule.InputError, match="shape of its output"):
+        gradient(x, keep, floats([1, 2]))

@@ -9,14 +9,11 @@ namespace {
 
 Value logistic(Builder& b, Value x, double alpha) { return sigmoid(b, alpha == 1 ? x : mul(b, x, alpha)); }
 Value swish(Builder& b, Value x, double alpha) { return mul(b, x, logistic(b, x, alpha)); }
-// Both terms take the same side at 0, which keeps the gradient there right.
-Value softplus(Builder& b, Value x) {
-  const Value is_positive = less(b, 0, x);
-  return add(b, where(b, is_positive, x, 0), log1p(b, exp(b, where(b, is_positive, neg(b, x), x))));
-}
 Value affine(Builder& b, Value x, double alpha, double beta) { return add(b, mul(b, x, alpha), beta); }
 Value hard_sigmoid(Builder& b, Value x, double alpha, double beta) { return clamp(b, affine(b, x, alpha, beta), 0, 1); }
-Value elu(Builder& b, Value x, double alpha) { return where(b, less(b, x, 0), mul(b, expm1(b, x), alpha), x); }
+/// 0 counts as negative, which gives it PyTorch's gradient.
+Value rectified(Builder& b, Value x, Value if_negative) { return where(b, less_equal(b, x, 0), if_negative, x); }
+Value elu(Builder& b, Value x, double alpha) { return rectified(b, x, mul(b, expm1(b, x), alpha)); }
 
 struct Parameter {
   Text name;
@@ -36,7 +33,7 @@ const std::vector<Formula>& formulas() {
       {"Affine", affine, {"alpha", 1}, {"beta", 0}},
       {"Celu",
        [](Builder& b, Value x, double alpha, double) {
-         return where(b, less(b, x, 0), mul(b, expm1(b, div(b, x, alpha)), alpha), x);
+         return rectified(b, x, mul(b, expm1(b, div(b, x, alpha)), alpha));
        },
        {"alpha", 1}},
       {"Elu", [](Builder& b, Value x, double alpha, double) { return elu(b, x, alpha); }, {"alpha", 1}},
@@ -44,7 +41,7 @@ const std::vector<Formula>& formulas() {
       {"HardSigmoid", hard_sigmoid, {"alpha", 0.2}, {"beta", 0.5}},
       {"HardSwish", [](Builder& b, Value x, double, double) { return mul(b, x, hard_sigmoid(b, x, 1.0 / 6, 0.5)); }},
       {"LeakyRelu",
-       [](Builder& b, Value x, double alpha, double) { return where(b, less(b, x, 0), mul(b, x, alpha), x); },
+       [](Builder& b, Value x, double alpha, double) { return rectified(b, x, mul(b, x, alpha)); },
        {"alpha", 0.01}},
       {"Log1p", [](Builder& b, Value x, double, double) { return log1p(b, x); }},
       {"Mish", [](Builder& b, Value x, double, double) { return mul(b, x, tanh(b, softplus(b, x))); }},
@@ -90,7 +87,7 @@ Item by_formula(Call& call) {
 Item prelu(Call& call) {
   Builder& b = call.b;
   const Value x = call.input(0);
-  return where(b, less(b, x, 0), mul(b, x, broadcast_to(b, call.input(1), x->shape())), x);
+  return rectified(b, x, mul(b, x, broadcast_to(b, call.input(1), x->shape())));
 }
 
 Item shrink(Call& call) {

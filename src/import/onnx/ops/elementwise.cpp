@@ -21,6 +21,13 @@ Item folded(Call& call) {
   return result;
 }
 
+template <Scalar op>
+Item extremum(Call& call) {
+  Value result = nullptr;
+  for (const Value next : call.inputs()) result = result ? fair_extremum(call.b, op, result, next) : next;
+  return result;
+}
+
 Item power(Call& call) {
   const Value base = call.input(0);
   const DType real = is_float(base->dtype()) ? widened(call.b, base)->dtype() : DType::f64;
@@ -112,10 +119,10 @@ OpRows elementwise_ops() {
       {"IsNaN", [](Call& call) -> Item { return is_nan(call.b, comparable(call)); }},
       {"Less", direct<Scalar::lt>},
       {"LessOrEqual", direct<Scalar::le>},
-      {"Log", direct<Scalar::log>},
-      {"Max", folded<Scalar::max>},
+      {"Log", [](Call& call) -> Item { return stable_log(call.b, call.input(0)); }},
+      {"Max", extremum<Scalar::max>},
       {"Mean", average},
-      {"Min", folded<Scalar::min>},
+      {"Min", extremum<Scalar::min>},
       {"Mod", modulo},
       {"Mul", direct<Scalar::mul>},
       {"Neg", direct<Scalar::neg>},

@@ -49,7 +49,7 @@ Item projected_attention(Call& call) {
   const Exprs widths = given.empty() ? Exprs(3, sym::floor_div(all->extent(2), 3)) : Exprs(given.begin(), given.end());
   Values parts;
   Expr start = 0;
-  for (const Expr width : widths) {
+  for (const Expr& width : widths) {
     parts.push_back(split_heads(b, slice(b, all, 2, start, width), count_attribute(call, "num_heads")));
     start += width;
   }

@@ -20,6 +20,16 @@ Item plain(Call& call) {
   return reduced<op>(call, call.input(0));
 }
 
+/// At a tie, PyTorch's `max(dim)` and pools differ from `amax` in their gradients. Where the exporter does not say which
+/// it was, one axis means `max(dim)`.
+template <Scalar op>
+Item extremum(Call& call) {
+  const bool has_one_axis = axes_of(call, 18).value_or(Ints{}).size() == 1;
+  const bool is_amax = call.is_traced_from(op == Scalar::max ? "aten.amax" : "aten.amin");
+  if (!call.is_traced_from("aten.adaptive_max_pool") && (is_amax || !has_one_axis)) return plain<op>(call);
+  return first_extremum(call.b, op, call.input(0), reduced_axes(call), call.flag("keepdims", true));
+}
+
 Item reduce_mean(Call& call) { return mean(call.b, call.input(0), reduced_axes(call), call.flag("keepdims", true)); }
 
 Value unchanged(Builder&, Value x) { return x; }
@@ -113,9 +123,9 @@ OpRows reduction_ops() {
       {"ReduceL2", sum_between<square, sqrt>},
       {"ReduceLogSum", sum_between<unchanged, log>},
       {"ReduceLogSumExp", log_sum_exp},
-      {"ReduceMax", plain<Scalar::max>},
+      {"ReduceMax", extremum<Scalar::max>},
       {"ReduceMean", reduce_mean},
-      {"ReduceMin", plain<Scalar::min>},
+      {"ReduceMin", extremum<Scalar::min>},
       {"ReduceProd", plain<Scalar::mul>},
       {"ReduceSum", plain<Scalar::add>},
       {"ReduceSumSquare", sum_between<square, unchanged>},

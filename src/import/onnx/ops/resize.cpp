@@ -83,12 +83,21 @@ Value interpolated(Call& call, const Method& method, const Axis& axis, Value x, 
 
   if (method.antialiases) {
     const Shape spread = joined(weights->shape(), Shape(x->rank() - 1 - axis.number, 1));
-    return reduce(b, Scalar::add, mul(b, take(b, x, indices, axis.number), reshape(b, weights, spread)), {axis.number});
+    // The table has more taps than most positions need, and those must not bring in an infinity.
+    const Value weight = reshape(b, weights, spread);
+    const Value terms = where(b, equal(b, weight, 0), 0, mul(b, take(b, x, indices, axis.number), weight));
+    return reduce(b, Scalar::add, terms, {axis.number});
   }
+  // Nor must the neighbours along an axis that turns out to keep its size, such as the batch.
+  const Value keeps_size = equal(b, axis.grown, axis.original);
+  const auto known = call.known(keeps_size);
+  const bool may_keep_size = !known || element(*known, 0).integer != 0;
   Value sum = nullptr;
   for (int tap = 0; tap < 2 * radius; ++tap) {
     const Value weight = along(b, pick(b, weights, 0, Expr(tap)), axis.number, x->rank());
-    sum = plus(b, sum, mul(b, take(b, x, pick(b, indices, 0, Expr(tap)), axis.number), weight));
+    Value term = mul(b, take(b, x, pick(b, indices, 0, Expr(tap)), axis.number), weight);
+    if (may_keep_size) term = where(b, both(b, keeps_size, equal(b, weight, 0)), 0, term);
+    sum = plus(b, sum, term);
   }
   return sum;
 }

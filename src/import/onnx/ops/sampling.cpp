@@ -8,13 +8,13 @@ namespace {
 struct Tap {
   Value index;
   Value weight;
+  Value is_inside;
 };
 using Taps = std::vector<Tap>;
 
-/// A tap outside the axis weighs nothing.
 Tap tap_at(Builder& b, Value position, Value weight, Expr size) {
   const Value is_inside = between(b, position, 0, number(b, size - 1, position->dtype()));
-  return {cast(b, where(b, is_inside, position, 0), DType::i64), where(b, is_inside, weight, 0)};
+  return {cast(b, where(b, is_inside, position, 0), DType::i64), weight, is_inside};
 }
 
 Taps linear_taps(Builder& b, Value position, Expr size) {
@@ -29,7 +29,9 @@ Value sample(Builder& b, Value x, const Shape& shape, const Places& places, std:
   if (axes.empty()) return gather_at(b, x, shape, places);
   Value result = nullptr;
   for (const Tap& tap : axes.front()) {
-    const Value term = mul(b, sample(b, x, shape, joined(places, {tap.index}), axes.subspan(1), combine), tap.weight);
+    const Value pixel = sample(b, x, shape, joined(places, {tap.index}), axes.subspan(1), combine);
+    // A tap outside the axis reads some other pixel, which may be infinite. So a weight of 0 would not do.
+    const Value term = where(b, tap.is_inside, mul(b, pixel, tap.weight), 0);
     result = result ? map(b, combine, {result, term}) : term;
   }
   return result;

@@ -63,7 +63,7 @@ Item split(Call& call) {
   }
   Values pieces;
   Expr start = 0;
-  for (const Expr length : lengths) {
+  for (const Expr& length : lengths) {
     pieces.push_back(keeps_axis ? slice(b, x, axis, start, length) : pick(b, x, axis, start));
     start += length;
   }

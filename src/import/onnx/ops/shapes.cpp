@@ -66,21 +66,37 @@ Shape read_shape(Call& call, Value x, Value sizes, bool allows_zero) {
   return call.sizes(where(b, is_free, div(b, index(b, {}, x->elements()), others), sizes));
 }
 
+/// To ONNX, a computed size that turns out to be 0 also copies the input's. Allowing for that would hide from the
+/// compiler how the axes of nearly every model line up. So a run fails if it would make a difference.
+void refuse_copied_sizes(Builder& b, Value x, const Shape& shape) {
+  const auto is_zero = [](const Expr& size) { return size.constant() ? Expr(size == 0) : 1 - sym::min(size, 1); };
+  Expr copies = 0;
+  Expr stays_empty = static_cast<Int>(std::ranges::count(shape, Expr(-1)));
+  for (int axis = 0; axis < std::min<Int>(x->rank(), std::ssize(shape)); ++axis) {
+    const Expr given = x->extent(axis);
+    if (shape[axis] != given) copies = sym::max(copies, sym::min(is_zero(shape[axis]), given));
+    stays_empty = sym::max(stays_empty, sym::min(is_zero(shape[axis]), is_zero(given)));
+  }
+  // Otherwise ONNX has no result, or the counts of elements differ.
+  b.require(-sym::min(copies, stays_empty),
+            "a size is computed as 0, which without allowzero=1 stands for the input's size. Set that attribute");
+}
+
 Item convert_reshape(Call& call) {
   const Value x = call.input(0);
   const bool allows_zero = call.flag("allowzero");
   auto shape = call.known_integers(call.input(1));
   if (!shape) return reshape(call.b, x, read_shape(call, x, call.input(1), allows_zero));
   if (std::ranges::count(*shape, -1) > 1) fail("the shape {} has more than one -1", *shape);
-  // A symbolic size that turns out to be 0 stays 0: exporters that compute it mean that.
   for (int axis = 0; axis < std::ssize(*shape) && !allows_zero; ++axis) {
     if ((*shape)[axis] == 0) (*shape)[axis] = x->extent(checked_axis(axis, x->rank()));
   }
+  if (!allows_zero) refuse_copied_sizes(call.b, x, *shape);
   if (const auto free = std::ranges::find(*shape, -1); free != shape->end()) {
     *free = 1;
     *free = sym::floor_div(x->elements(), sym::product(*shape));
   }
-  for (const Expr size : *shape) call.b.require(size, fmt::format("{} cannot be a size", size));
+  for (const Expr& size : *shape) call.b.require(size, fmt::format("{} cannot be a size", size));
   return reshape(call.b, x, *shape);
 }
 
@@ -166,7 +182,7 @@ Item split(Call& call) {
   if (std::ssize(lengths) != count) fail("{} lengths are given for {} outputs", lengths.size(), count);
   Items pieces;
   Expr start = 0;
-  for (const Expr length : lengths) {
+  for (const Expr& length : lengths) {
     pieces.emplace_back(slice(call.b, x, axis, start, length));
     start += length;
   }

@@ -77,19 +77,6 @@ Shape with_extent(Shape shape, int axis, Expr extent) {
 }
 
 // In both, the second factor cancels the rounding error of the first.
-Value log1p(Builder& b, Value x) {
-  const Value sum = add(b, x, 1);
-  const Value correction = where(b, less(b, x, 1), div(b, x, sub(b, sum, 1)), 1);
-  // The correction's own gradient would be rounding noise.
-  return straight_through(b, where(b, equal(b, sum, 1), x, mul(b, log(b, sum), correction)), log(b, sum));
-}
-
-Value expm1(Builder& b, Value x) {
-  const Value power = exp(b, x);
-  const Value correction = where(b, less(b, abs(b, x), 1), div(b, x, log(b, power)), 1);
-  return straight_through(b, where(b, equal(b, power, 1), x, mul(b, sub(b, power, 1), correction)), power);
-}
-
 Value saturating_cast(Builder& b, Value x, DType to) {
   if (!is_float(to)) return cast(b, clamp(b, x, to_double(lowest_of(to), to), to_double(highest_of(to), to)), to);
   const int code = format_of(to).largest_code;
@@ -99,7 +86,7 @@ Value saturating_cast(Builder& b, Value x, DType to) {
 
 Value vector_of(Builder& b, const Exprs& elements) {
   Values pieces{full(b, {0}, 0, DType::i64)};
-  for (const Expr e : elements) pieces.push_back(index(b, {1}, e));
+  for (const Expr& e : elements) pieces.push_back(index(b, {1}, e));
   return concat(b, pieces, 0);
 }
 

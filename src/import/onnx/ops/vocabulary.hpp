@@ -54,8 +54,6 @@ inline Value widened(Builder& b, Value x) { return is_half(x->dtype()) ? cast(b,
 inline Value number(Builder& b, Expr size, DType dtype = DType::i64) { return cast(b, index(b, {}, size), dtype); }
 /// 0, 1... as a vector.
 inline Value arange(Builder& b, Expr length, DType dtype = DType::i64) { return cast(b, iota(b, {length}, 0), dtype); }
-Value log1p(Builder& b, Value x);
-Value expm1(Builder& b, Value x);
 /// The weight of a pixel at this distance, in cubic convolution.
 Value cubic_weight(Builder& b, Value distance, double coefficient);
 /// Clamps to the finite range of `to`, and casts.

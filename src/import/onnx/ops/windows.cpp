@@ -43,74 +43,34 @@ Shape kernel_of_weights(Call& call, Value weights) {
 
 Value with_bias(Call& call, Value y) { return call.has(2) ? add(call.b, y, per_channel(call.b, call.input(2), y)) : y; }
 
-/// Along each axis, output `q * stride + p` sees only the taps `t * stride + p`. So the phases `p` become more output
-/// channels of an ordinary convolution, and a view interleaves them. No inserted zero is ever multiplied.
 Item transposed_convolution(Call& call) {
   Builder& b = call.b;
   const Value x = call.input(0);
   const Value weights = input_of_rank(call, 1, x->rank());
   const Shape kernel = kernel_of_weights(call, weights);
   const int rank = static_cast<int>(kernel.size());
-  const Window given = explicit_window(call, rank);
+  Window window = explicit_window(call, rank);
   const Text mode = padding_mode(call);
   const Ints extra = steps_attribute(call, "output_padding", rank, 0);
   const Ints wanted = call.integers("output_shape", Ints{});
   if (!wanted.empty() && std::ssize(wanted) != rank && std::ssize(wanted) != rank + 2) {
     fail("output_shape {} does not fit {}", wanted, to_string(x->type));
   }
-  const Int groups = count_attribute(call, "group", 1);
-  const Expr inputs = sym::floor_div(weights->extent(0), groups);
-  const Expr outputs = weights->extent(1);
-  b.unify(inputs * groups, weights->extent(0), "the groups must divide the channels");
-  const Shape phases(given.strides.begin(), given.strides.end());
-
   Shape lengths;
-  Shape taps;
-  Exprs skipped;  // Positions of the first phases that the padding crops.
-  Window window{.strides = Ints(rank, 1)};
   for (int i = 0; i < rank; ++i) {
-    const Int stride = given.strides[i];
+    const Int stride = window.strides[i];
     const Expr size = x->extent(2 + i);
-    const Expr whole = (size - 1) * stride + span_of(kernel, given, i) + extra[i];
-    Expr cropped = mode == "NOTSET" ? given.before[i] : 0;
-    lengths.push_back(mode == "NOTSET" ? whole - cropped - given.after[i] : whole);
+    const Expr whole = (size - 1) * stride + span_of(kernel, window, i) + extra[i];
+    Expr& cropped = window.before[i];
+    if (mode != "NOTSET") cropped = window.after[i] = 0;
+    lengths.push_back(whole - cropped - window.after[i]);
     if (!wanted.empty() || mode.starts_with("SAME")) {
       lengths[i] = wanted.empty() ? size * stride : wanted.end()[i - rank];
       cropped = sym::floor_div(sym::max(whole - lengths[i], 0) + (mode == "SAME_UPPER" ? 0 : 1), 2);
     }
     b.require(lengths[i], "the padding crops more than the result has");
-    taps.push_back(stride == 1 ? kernel[i] : sym::ceil_div(span_of(kernel, given, i), stride));
-    skipped.push_back(sym::mod(cropped, stride));
-    window.dilations.push_back(stride == 1 ? given.dilations[i] : 1);
-    const Expr reach = span_of(taps, window, i) - 1;
-    window.before.push_back(reach - sym::floor_div(cropped, stride));
-    window.after.push_back(sym::ceil_div(skipped[i] + lengths[i], stride) + reach - size - window.before[i]);
   }
-
-  View by_phase{.shape = joined(joined(joined({groups}, phases), {outputs, inputs}), taps)};
-  const Exprs at = coordinates_of(by_phase.shape);
-  by_phase.index = {at[0] * inputs + at[rank + 2], at[rank + 1]};
-  for (int i = 0; i < rank; ++i) {
-    const Int spacing = given.dilations[i] / window.dilations[i];
-    const Expr tap = (taps[i] - 1 - at[rank + 3 + i]) * phases[i] + at[1 + i];
-    by_phase.index.push_back(sym::floor_div(tap, spacing));
-    by_phase.guards.insert(by_phase.guards.end(), {-sym::mod(tap, spacing), kernel[i] - 1 - by_phase.index.back()});
-  }
-  const Shape channels = joined(joined({groups}, phases), {outputs});
-  const Value filters = reshape(b, view(b, weights, by_phase), joined({sym::product(channels), inputs}, taps));
-  const Value y = conv(b, x, filters, window, groups);
-
-  View interleaved{.shape = joined({x->extent(0), outputs * groups}, lengths)};
-  interleaved.index = coordinates_of(interleaved.shape);
-  Exprs channel{sym::floor_div(interleaved.index[1], outputs)};
-  for (int i = 0; i < rank; ++i) {
-    const Expr position = interleaved.index[2 + i] + skipped[i];
-    channel.push_back(sym::mod(position, phases[i]));
-    interleaved.index[2 + i] = sym::floor_div(position, phases[i]);
-  }
-  channel.push_back(sym::mod(interleaved.index[1], outputs));
-  interleaved.index[1] = flatten(channel, channels);
-  return with_bias(call, view(b, y, interleaved));
+  return with_bias(call, conv_transpose(b, x, weights, lengths, window, count_attribute(call, "group", 1)));
 }
 
 Item causal_convolution(Call& call) {
@@ -165,7 +125,7 @@ Item max_pool(Call& call) {
   const Pool pool = pool_of(call);
   const bool is_column_major = call.flag("storage_order");
   const Value patches = pool.over(b, x, to_double(lowest_of(x->dtype()), x->dtype()));
-  const Value y = reduce(b, Scalar::max, patches, pool.axes());
+  const Value y = first_extremum(b, Scalar::max, patches, pool.axes());
   if (!call.wants(1)) return y;
 
   constexpr double nowhere = 0x1p62;
@@ -232,7 +192,6 @@ Item max_unpool(Call& call) {
   return reshape(b, scatter_at(b, zeros, x, {call.input(1)}), shape);
 }
 
-/// Each pixel sums the columns that cover it, which needs no scatter.
 Item col2im(Call& call) {
   Builder& b = call.b;
   const Value x = input_of_rank(call, 0, 3);
@@ -243,23 +202,16 @@ Item col2im(Call& call) {
   const Window window = explicit_window(call, rank);
   const Expr channels = sym::floor_div(x->extent(1), sym::product(kernel));
   b.unify(channels * sym::product(kernel), x->extent(1), "the block size must divide axis 1");
-  View how{.shape = joined(joined({x->extent(0), channels}, image), kernel)};
-  const Exprs at = coordinates_of(how.shape);
-  const Exprs tap = part(at, std::ssize(image) + 2, std::ssize(at));
   Shape blocks;
-  Exprs block;
   for (std::size_t i = 0; i < rank; ++i) {
-    const Int stride = window.strides[i];
-    blocks.push_back(
-        sym::floor_div(image[i] + window.before[i] + window.after[i] - span_of(kernel, window, i), stride) + 1);
+    const Expr room = image[i] + window.before[i] + window.after[i] - span_of(kernel, window, i);
+    blocks.push_back(sym::floor_div(room, window.strides[i]) + 1);
     b.require(blocks[i], "the image is smaller than a block");
-    const Expr start = at[2 + i] + window.before[i] - tap[i] * window.dilations[i];
-    block.push_back(sym::floor_div(start, stride));
-    how.guards.insert(how.guards.end(), {start, -sym::mod(start, stride), blocks[i] - 1 - block[i]});
   }
   b.unify(sym::product(blocks), x->extent(2), "the number of blocks must fit the image");
-  how.index = {at[0], at[1] * sym::product(kernel) + flatten(tap, kernel), flatten(block, blocks)};
-  return reduce(b, Scalar::add, view(b, x, how), axis_range(-std::ssize(kernel), 0));
+  const Value by_block =
+      move_axis(b, reshape(b, x, {x->extent(0), channels, sym::product(kernel), x->extent(2)}), 2, 3);
+  return overlap_add(b, reshape(b, by_block, joined(joined({x->extent(0), channels}, blocks), kernel)), image, window);
 }
 
 }  // namespace
@@ -293,7 +245,7 @@ OpRows window_ops() {
       {"GlobalAveragePool", [](Call& call) -> Item { return mean(call.b, call.input(0), spatial_axes(call), true); }},
       {"GlobalLpPool", [](Call& call) -> Item { return lp_norm(call, call.input(0), spatial_axes(call), true); }},
       {"GlobalMaxPool",
-       [](Call& call) -> Item { return reduce(call.b, Scalar::max, call.input(0), spatial_axes(call), true); }},
+       [](Call& call) -> Item { return first_extremum(call.b, Scalar::max, call.input(0), spatial_axes(call), true); }},
       {"LpPool", lp_pool},
       {"MaxPool", max_pool},
       {"MaxUnpool", max_unpool},
