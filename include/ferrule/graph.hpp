@@ -37,7 +37,7 @@ class FERRULE_API Dim {
 
  private:
   Dim() = default;
-  const void* expression_ = nullptr;
+  std::shared_ptr<const void> expression_;
   friend struct detail::Access;
 };
 

@@ -78,6 +78,9 @@ class FERRULE_API Session {
   friend class Model;
 };
 
+/// Names and contents.
+using Files = std::vector<std::pair<std::string, std::string>>;
+
 /// Compiled code for every input size, with a default session. Several threads may run it at once.
 class FERRULE_API Model : public Session {
  public:
@@ -89,6 +92,9 @@ class FERRULE_API Model : public Session {
   void save(const std::filesystem::path& path, const Storage& storage = {}) const;
   /// JSON with the targets, the options, and the names, types and shapes of inputs and outputs.
   std::string metadata() const;
+  /// For a model that cannot be saved, since it was loaded or its structure depends on its inputs: the files that it
+  /// was read from, as they were then. The main one is first. Nothing for any other model.
+  Files source_files() const;
   /// Times each kernel over a few runs on fresh state, and gives the medians in launch order.
   std::vector<KernelProfile> profile(const Feeds& feeds) const;
 

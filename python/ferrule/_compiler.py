@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal, Protocol, runtime_checkable
 
 from numpy.typing import NDArray
@@ -15,7 +14,7 @@ from ferrule._errors import ModelError, OptionError
 from ferrule._model import Model, as_dict
 from ferrule._native import Graph
 from ferrule._options import OF_THE_MACHINE, CompileOptions, resolve
-from ferrule._pickling import Origin, mapped
+from ferrule._pickling import Origin
 from ferrule._records import CacheStats, Verification
 
 
@@ -72,12 +71,10 @@ def compile(source: Source, options: CompileOptions | None = None, **fields: obj
     `ExportedProgram`, or a `Graph`. Keywords such as `device="cuda"` override `options`, which by default are
     `CompileOptions.from_env()`.
     """
-    resolved, native_source = resolve(options, fields), _native_source(source)
-    model = _native.compile(native_source, _prepare(resolved, {}))
-    origin = Origin(resolved)
-    if json.loads(model.report())["specialized_on"]:
-        origin.source = Path(native_source).absolute() if isinstance(native_source, str) else native_source
-    return Model(model, () if resolved.donated_args in (["auto"], ["none"]) else resolved.donated_args, origin)
+    resolved = resolve(options, fields)
+    model = _native.compile(_native_source(source), _prepare(resolved, {}))
+    donated = () if resolved.donated_args in (["auto"], ["none"]) else resolved.donated_args
+    return Model(model, donated, Origin(resolved))
 
 
 def load(
@@ -98,10 +95,7 @@ def load(
     for name, compiled_in in metadata["options"].items():
         if name in fields and name not in (*OF_THE_MACHINE, "opt_level") and getattr(resolved, name) != compiled_in:
             raise OptionError(f"option '{name}' cannot be changed: {path} was compiled with {compiled_in!r}")
-    constants = metadata["constants_file"]
-    files = {Path(path).name: Path(path), constants: Path(constants_dir or Path(path).parent, constants)}
-    origin = Origin(resolved, files={name: mapped(file) for name, file in files.items()})
-    return Model(model, json.loads(model.report())["donated_inputs"], origin)
+    return Model(model, json.loads(model.report())["donated_inputs"], Origin(resolved, is_loaded=True))
 
 
 def verify(

@@ -109,7 +109,7 @@ class Model(Session):
         self._origin = origin or Origin()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._origin.reduce(self)
+        return self._origin.reduce(self, self._model.source_files())
 
     @functools.cached_property
     def report(self) -> Report:
@@ -127,7 +127,7 @@ class Model(Session):
     def set_param(self, name: str, array: Any) -> None:
         """Copies a new value for a param, which every session sees from its next run."""
         self._model.set_param(name, array)
-        if self._origin.files:
+        if self._origin.is_loaded:
             self._origin.params[name] = copy.deepcopy(array)
 
     def session(self) -> Session:

@@ -6,16 +6,15 @@ import importlib.util
 from pathlib import Path
 
 
-def wheel_library() -> Path | None:
-    """The newest libnvrtc that a wheel installed."""
+def wheel_libraries() -> list[Path]:
+    """Each libnvrtc that a wheel installed. The library takes the one that suits the driver."""
     package = importlib.util.find_spec("nvidia")
     folders = (package and package.submodule_search_locations) or []
-    libraries = [library for folder in folders for library in Path(folder).glob("*/lib/libnvrtc.so.*")]
-    return max(libraries, key=lambda library: library.name, default=None)
+    return [library for folder in folders for library in Path(folder).glob("*/lib/libnvrtc.so.*")]
 
 
 @functools.cache
 def preload() -> None:
-    """Once it is in the process, the library's own `dlopen` finds it by name."""
-    if library := wheel_library():
+    """Once they are in the process, the library's own `dlopen` finds them by name."""
+    for library in wheel_libraries():
         ctypes.CDLL(str(library))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import mmap
+import contextlib
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,42 +20,47 @@ class Origin:
     """Where a model came from."""
 
     options: CompileOptions = field(default_factory=CompileOptions)
-    source: Any = None
-    """Of a model that has no one program to save, since its structure depends on its inputs."""
-    files: dict[str, mmap.mmap] = field(default_factory=dict)
-    """Of one that was loaded: the artifact, then its constants. They stay readable if the names are replaced."""
+    is_loaded: bool = False
     params: dict[str, Any] = field(default_factory=dict)
-    """Those that have been set since."""
+    """Those that have been set since it was loaded."""
 
-    def reduce(self, model: Model) -> tuple[Any, ...]:
-        from ferrule._compiler import compile
-
-        if self.source is not None:
-            return compile, (self.source, self.options)
+    def reduce(self, model: Model, files: Mapping[str, bytes]) -> tuple[Any, ...]:
+        """`files` are those that the model was read from, if it has no program to save."""
+        if files and not self.is_loaded:
+            return _compile, (list(files.values()), list(files), self.options)
         settings = {name: getattr(self.options, name) for name in OF_THE_MACHINE}
-        if self.files:
-            return _restore, ([file[:] for file in self.files.values()], list(self.files), settings, self.params)
+        if files:
+            return _restore, (list(files.values()), list(files), settings, self.params)
         names = ["model.bc" if self.options.output_mode == "llvm_ir" else "model.so", self.options.constants_file]
         with tempfile.TemporaryDirectory() as folder:
             model.save(Path(folder, names[0]))
             return _restore, ([Path(folder, name).read_bytes() for name in names], names, settings, {})
 
 
-def mapped(path: Path) -> mmap.mmap:
-    with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-
-
-def _restore(contents: list[bytes], names: list[str], settings: Mapping[str, Any], params: Mapping[str, Any]) -> Model:
-    """Pickles name this function, so it keeps its place and its arguments."""
-    from ferrule._compiler import load
-
+@contextlib.contextmanager
+def _written(contents: list[bytes], names: list[str]) -> Iterator[Path]:
+    """Gives the path of the first."""
     with tempfile.TemporaryDirectory() as folder:
         for name, content in zip(names, contents, strict=True):
             path = Path(folder, name)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
-        model = load(Path(folder, names[0]), **settings)
+        yield Path(folder, names[0])
+
+
+# Pickles name these two functions, so they keep their place and their arguments.
+def _compile(contents: list[bytes], names: list[str], options: CompileOptions) -> Model:
+    from ferrule._compiler import compile
+
+    with _written(contents, names) as path:
+        return compile(path, options)
+
+
+def _restore(contents: list[bytes], names: list[str], settings: Mapping[str, Any], params: Mapping[str, Any]) -> Model:
+    from ferrule._compiler import load
+
+    with _written(contents, names) as path:
+        model = load(path, **settings)
     for name, array in params.items():
         model.set_param(name, array)
     return model

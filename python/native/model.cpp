@@ -175,6 +175,13 @@ void bind_model(nb::module_& module) {
       .def("report", [](const Model& self) { return to_json(self.report()); })
       .def("set_param", set_param)
       .def("metadata", &Model::metadata)
+      .def("source_files",
+           [](const Model& self) {
+             nb::dict files;
+             for (const auto& [name, content] : without_gil([&] { return self.source_files(); }))
+               files[to_str(name)] = nb::bytes(content.data(), content.size());
+             return files;
+           })
       .def("save",
            [](const Model& self, const std::filesystem::path& path, const std::filesystem::path& constants_dir) {
              without_gil([&] { self.save(path, {constants_dir}); });

@@ -31,6 +31,8 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
     set_error("TrainingError", error);
   } catch (const Error& error) {
     set_error("Error", error);
+  } catch (const std::bad_alloc&) {
+    set_error("DeviceError", DeviceError("out of memory"));
   }
 }
 

@@ -23,15 +23,15 @@ struct GraphState {
 };
 
 struct Access {
-  static Expr expression(Dim dim) { return Expr(static_cast<const sym::Sum*>(dim.expression_)); }
-  static Dim dim(Expr expression) {
+  static Expr expression(const Dim& dim) { return Expr(sym::Ref(static_cast<const sym::Sum*>(dim.expression_.get()))); }
+  static Dim dim(const Expr& expression) {
     Dim result;
-    result.expression_ = expression.identity();
+    result.expression_ = {std::make_shared<Expr>(expression), expression.identity()};
     return result;
   }
   static std::vector<Dim> dims(const Exprs& shape) {
     std::vector<Dim> result;
-    for (const Expr extent : shape) result.push_back(dim(extent));
+    for (const Expr& extent : shape) result.push_back(dim(extent));
     return result;
   }
 

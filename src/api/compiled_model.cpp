@@ -4,7 +4,6 @@
 #include <chrono>
 
 #include "api/access.hpp"
-#include "artifact/storage.hpp"
 #include "compiler/pipeline.hpp"
 
 namespace ferrule::detail {
@@ -12,16 +11,9 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Each holds its own copy of the weights.
-constexpr std::size_t max_variants = 16;
-
 artifact::FileSystem file_system_for(const std::filesystem::path& path, const Storage& storage) {
   if (storage.file_system) return artifact::FileSystem::of(*storage.file_system);
   return artifact::FileSystem::folder(storage.constants_dir.empty() ? path.parent_path() : storage.constants_dir);
-}
-
-Tensor on_host(const Tensor& tensor, void* stream) {
-  return tensor.device() == Device() ? tensor : cuda::Gpu::at(tensor.device().index).transfer(tensor, {}, stream);
 }
 
 }  // namespace
@@ -40,11 +32,10 @@ CompiledModel::CompiledModel(const Source& source, const CompileOptions& given, 
   } else {
     if (!options.params().empty())
       fail<OptionError>("option 'params' cannot serve a model whose structure depends on its inputs");
-    decided_ = std::get<onnx::Undecided>(imported);
-    report.specialized_on.assign(decided_.inputs.begin(), decided_.inputs.end());
-    report.specialized_on.insert(report.specialized_on.end(), decided_.symbols.begin(), decided_.symbols.end());
-    loaded.outlive_call();
-    source_ = std::move(loaded);
+    const auto& decided = std::get<onnx::Undecided>(imported);
+    report.specialized_on.assign(decided.inputs.begin(), decided.inputs.end());
+    report.specialized_on.insert(report.specialized_on.end(), decided.symbols.begin(), decided.symbols.end());
+    specializations_.emplace(std::move(loaded), options, decided);
   }
   report.compile_seconds = std::chrono::duration<double>(Clock::now() - start).count();
 }
@@ -56,19 +47,18 @@ CompiledModel::CompiledModel(const ir::Graph& graph, const CompileOptions& given
 CompiledModel::CompiledModel(const std::filesystem::path& path, const CompileOptions& given, const Storage& storage)
     : options(given) {
   const auto start = Clock::now();
-  artifact::Package package = artifact::load(path, file_system_for(path, storage), options);
-  const runtime::Plan& plan = package.plans.front();
+  auto [plan, origin] = artifact::load(path, file_system_for(path, storage), options);
   manifest = {infos_of(plan.inputs), infos_of(plan.outputs), infos_of(plan.states)};
   for (const runtime::Param& param : plan.params) manifest.params.push_back(infos_of({param.port}).front());
-  loaded_metadata_ = package.metadata;
-  report = only_.emplace(std::move(package.plans.front()), options).report;
+  loaded_from_ = std::move(origin);
+  report = only_.emplace(std::move(plan), options).report;
   report.compile_seconds = std::chrono::duration<double>(Clock::now() - start).count();
 }
 
 std::vector<Tensor> CompiledModel::run(std::span<const Tensor> inputs, SessionState& state,
                                        const runtime::RunContext& context) const {
   if (only_) return only_->instance().run(inputs, state, context);
-  return variant_for(inputs, context.stream)->instance().run(inputs, state, context);
+  return specializations_->for_inputs(inputs, context.stream)->instance().run(inputs, state, context);
 }
 
 std::vector<Tensor> CompiledModel::spared(std::vector<Tensor> inputs) const {
@@ -86,7 +76,7 @@ void CompiledModel::set_param(const std::string& name, const Tensor& value) cons
 }
 
 void CompiledModel::save(const std::filesystem::path& path, const Storage& storage) const {
-  if (loaded_metadata_) fail<ArtifactError>("a model that was loaded cannot be saved again. Copy its files instead");
+  if (loaded_from_) fail<ArtifactError>("a model that was loaded cannot be saved again. Copy its files instead");
   if (!only_) {
     fail<ArtifactError>(
         "the model's structure depends on {}, so it has no one program to save. Fix sizes with dim_binding, or make "
@@ -104,10 +94,10 @@ void CompiledModel::save(const std::filesystem::path& path, const Storage& stora
 }
 
 std::string CompiledModel::metadata() const {
-  if (loaded_metadata_) return *loaded_metadata_;
+  if (loaded_from_) return loaded_from_->metadata;
   if (only_) return artifact::metadata_of(only_->plans(), options);
   runtime::Plan outline = compiler::Compiler(options).backend().empty_plan();
-  outline.inputs = source_->inputs();
+  outline.inputs = specializations_->source.inputs();
   for (const auto& [name, dtype, shape] : manifest.outputs) {
     ir::Port& port = outline.outputs.emplace_back(ir::Port{name, {dtype}});
     for (const Dim& extent : shape) port.type.shape.push_back(Access::expression(extent));
@@ -115,27 +105,9 @@ std::string CompiledModel::metadata() const {
   return artifact::metadata_of({&outline, 1}, options);
 }
 
-std::shared_ptr<const Variant> CompiledModel::variant_for(std::span<const Tensor> inputs, void* stream) const {
-  const ir::Sizes sizes(source_->inputs(), inputs, {});
-  const std::scoped_lock lock(mutex_);
-  std::vector<Tensor> readable(inputs.begin(), inputs.end());
-  const auto key = [&] {
-    std::string text;
-    for (const std::string& symbol : decided_.symbols) text += fmt::format("{} ", sizes.of(sym::symbol(symbol)));
-    for (std::size_t i = 0; i < inputs.size(); ++i) {
-      if (!decided_.inputs.contains(manifest.inputs[i].name)) continue;
-      const Tensor values = on_host(inputs[i], stream);
-      text += fmt::format("{}{}", values.shape(), raw_bytes(values));
-    }
-    return std::pair(decided_.inputs.size() + decided_.symbols.size(), text);
-  };
-  if (const auto found = variants_.find(key()); found != variants_.end()) return found->second;
-
-  for (Tensor& input : readable) input = on_host(input, stream);
-  const ir::Graph graph = source_->import_for(readable, decided_);
-  if (variants_.size() == max_variants) variants_.erase(variants_.begin());
-  auto variant = std::make_shared<const Variant>(graph, options);
-  return variants_[key()] = std::move(variant);
+Files CompiledModel::source_files() const {
+  if (specializations_) return specializations_->source.files();
+  return loaded_from_ ? loaded_from_->files() : Files();
 }
 
 }  // namespace ferrule::detail

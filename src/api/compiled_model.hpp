@@ -1,8 +1,7 @@
 #pragma once
 
-#include "api/source.hpp"
-#include "api/variant.hpp"
-#include "artifact/files.hpp"
+#include "api/specializations.hpp"
+#include "artifact/storage.hpp"
 
 namespace ferrule::detail {
 
@@ -24,22 +23,18 @@ class CompiledModel {
   void set_param(const std::string& name, const Tensor& value) const;
   void save(const std::filesystem::path& path, const Storage& storage) const;
   std::string metadata() const;
+  Files source_files() const;
 
   const CompileOptions options;
   Manifest manifest;
   Report report;
 
  private:
-  std::shared_ptr<const Variant> variant_for(std::span<const Tensor> inputs, void* stream) const;
-
+  // It has one of these two.
   std::optional<Variant> only_;
-  std::optional<std::string> loaded_metadata_;
+  mutable std::optional<Specializations> specializations_;
 
-  // For a model whose structure depends on its inputs.
-  std::optional<LoadedSource> source_;
-  mutable std::mutex mutex_;
-  mutable onnx::Undecided decided_;
-  mutable std::map<std::pair<std::size_t, std::string>, std::shared_ptr<const Variant>> variants_;
+  std::optional<artifact::Origin> loaded_from_;
 };
 
 }  // namespace ferrule::detail

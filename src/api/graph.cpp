@@ -44,7 +44,8 @@ std::optional<std::int64_t> Dim::size(const DimBinding& symbols) const {
 
 std::vector<std::string> Dim::symbols() const {
   std::vector<std::string> names;
-  for (const sym::Atom* leaf : Access::expression(*this).leaves()) names.push_back(leaf->name);
+  const Expr expression = Access::expression(*this);
+  for (const sym::Atom* leaf : expression.leaves()) names.push_back(leaf->name);
   return names;
 }
 

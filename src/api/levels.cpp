@@ -89,7 +89,7 @@ LaunchInfo launch_of(const lir::Program& program, const lir::Step& step) {
   LaunchInfo launch{runtime::describe_step(program, step), std::string(step.stored_because)};
   if (const auto& region = program.kernels[step.kernel].region) {
     const Ints sizes = nominal_sizes(program).of(step.sizes);
-    for (const Expr word : words_of(*region)) launch.region.push_back(runtime::evaluate_for(word, sizes));
+    for (const Expr& word : words_of(*region)) launch.region.push_back(runtime::evaluate_for(word, sizes));
   }
   return launch;
 }

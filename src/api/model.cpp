@@ -26,6 +26,8 @@ void Model::save(const std::filesystem::path& path, const Storage& storage) cons
 
 std::string Model::metadata() const { return model_->metadata(); }
 
+Files Model::source_files() const { return model_->source_files(); }
+
 std::vector<KernelProfile> Model::profile(const Feeds& feeds) const {
   const std::vector<Tensor> inputs = detail::in_order(feeds, manifest().inputs);
   return detail::median_profile([&](std::vector<KernelProfile>& profile) {
@@ -35,13 +37,15 @@ std::vector<KernelProfile> Model::profile(const Feeds& feeds) const {
 }
 
 Model load(const std::filesystem::path& path, const CompileOptions& options, const Storage& storage) {
-  return Model(std::make_shared<detail::CompiledModel>(path, options, storage));
+  return Model(
+      reporting_out_of_memory([&] { return std::make_shared<detail::CompiledModel>(path, options, storage); }));
 }
 
 std::string artifact_metadata(const std::filesystem::path& path) { return artifact::read_package(path).metadata; }
 
 Model compile(const Source& source, const CompileOptions& options, const Progress& progress) {
-  return Model(std::make_shared<detail::CompiledModel>(source, options, progress));
+  return Model(
+      reporting_out_of_memory([&] { return std::make_shared<detail::CompiledModel>(source, options, progress); }));
 }
 
 }  // namespace ferrule

@@ -9,7 +9,7 @@ namespace ferrule::detail {
 
 Exprs expressions_of(const std::vector<Dim>& dims) {
   Exprs result;
-  for (const Dim dim : dims) result.push_back(Access::expression(dim));
+  for (const Dim& dim : dims) result.push_back(Access::expression(dim));
   return result;
 }
 

@@ -40,12 +40,17 @@ Value binary(Scalar op, const Operand& x, const Operand& y) {
   if (!typed) fail("{}: one operand must be a value, but both are numbers", info_of(op).name);
   const Operation operation(info_of(op).name, *typed);
   return operation.build([&](ir::Builder& b) {
-    return ir::map(b, op, {node_of(b, operation, x, typed->dtype()), node_of(b, operation, y, typed->dtype())});
+    const ir::Value left = node_of(b, operation, x, typed->dtype());
+    const ir::Value right = node_of(b, operation, y, typed->dtype());
+    return op == Scalar::min || op == Scalar::max ? fair_extremum(b, op, left, right) : ir::map(b, op, {left, right});
   });
 }
 
 Value reduction(std::string_view name, Scalar op, const Value& x, const Axes& axes, bool keep_axes) {
-  return lifted(name, [&](ir::Builder& b, ir::Value node) { return ir::reduce(b, op, node, axes, keep_axes); }, x);
+  // As PyTorch's `max(dim)`.
+  const bool first_wins = (op == Scalar::min || op == Scalar::max) && axes.size() == 1;
+  const auto reduce = first_wins ? ir::first_extremum : ir::reduce;
+  return lifted(name, [&](ir::Builder& b, ir::Value node) { return reduce(b, op, node, axes, keep_axes); }, x);
 }
 
 ir::Value reshape_with_rest(ir::Builder& b, ir::Value x, Exprs shape) {
@@ -116,7 +121,7 @@ Value floor(const Value& x) { return unary(Scalar::floor, x); }
 Value round(const Value& x) { return unary(Scalar::round, x); }
 Value sqrt(const Value& x) { return unary(Scalar::sqrt, x); }
 Value exp(const Value& x) { return unary(Scalar::exp, x); }
-Value log(const Value& x) { return unary(Scalar::log, x); }
+Value log(const Value& x) { return lifted("log", ir::stable_log, x); }
 Value sin(const Value& x) { return unary(Scalar::sin, x); }
 Value cos(const Value& x) { return unary(Scalar::cos, x); }
 Value tan(const Value& x) { return unary(Scalar::tan, x); }
@@ -306,7 +311,7 @@ Value pool(const char* name, bool takes_max, const Value& x, const Axes& kernel,
     const ir::Value windows = ir::windows(b, image, ir::Shape(kernel.begin(), kernel.end()), window, fill);
     Ints taps;
     for (int axis = image->rank(); axis < windows->rank(); ++axis) taps.push_back(axis);
-    return takes_max ? ir::reduce(b, Scalar::max, windows, taps) : ir::mean(b, windows, taps);
+    return takes_max ? ir::first_extremum(b, Scalar::max, windows, taps) : ir::mean(b, windows, taps);
   });
 }
 }  // namespace

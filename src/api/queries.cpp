@@ -40,7 +40,7 @@ std::vector<Tensor> interpret(const Source& source, const Feeds& feeds) {
   std::vector<Tensor> results = executable->run(inputs, states, {});
   results.insert(results.end(), states.begin(), states.end());
   // A result may be one of the source's constants.
-  std::ranges::transform(results, results.begin(), copy_of);
+  for (Tensor& result : results) result = copy_of(result);
   return results;
 }
 

@@ -1,7 +1,6 @@
 #include "api/source.hpp"
 
 #include <algorithm>
-#include <cstring>
 
 #include "api/access.hpp"
 #include "api/custom_ops.hpp"
@@ -19,7 +18,7 @@ namespace {
 void check_binding(const DimBinding& binding, const std::vector<ir::Port>& inputs) {
   std::set<std::string> symbols;
   for (const ir::Port& port : inputs) {
-    for (const Expr extent : port.type.shape) {
+    for (const Expr& extent : port.type.shape) {
       for (const sym::Atom* symbol : extent.leaves()) symbols.insert(symbol->name);
     }
   }
@@ -107,7 +106,7 @@ LoadedSource::LoadedSource(const Source& source, const CompileOptions& options) 
     notes = Access::state(*built)->notes;
   } else {
     const auto* path = std::get_if<std::filesystem::path>(&source);
-    const Bytes bytes = path ? map_file(*path) : Bytes{std::get<std::span<const std::byte>>(source)};
+    const Bytes& bytes = bytes_ = path ? map_file(*path) : Bytes{std::get<std::span<const std::byte>>(source)};
     if (path) prefix_ = path->string() + ": ";
     prefixing_errors(prefix_, [&] {
       if (artifact::looks_like_artifact(bytes.text()))
@@ -217,11 +216,21 @@ void LoadedSource::outlive_call() {
   for (auto& [name, blocks] : packed) blocks.data = copy_of(blocks.data);
   options_.param_bindings(arrays).quant_param_bindings(packed);
 
-  if (!proto_ || proto_->bytes.owner) return;
-  const std::span lent = proto_->bytes.span;
-  const auto copy = allocate(lent.size());
-  std::memcpy(copy.get(), lent.data(), lent.size());
-  proto_ = onnx::parse_model({{copy.get(), lent.size()}, copy}, std::nullopt);
+  bytes_ = proto_ ? copy_of(bytes_) : Bytes();
+  if (!proto_) return;
+  prefixing_errors(prefix_, [&] {
+    if (!is_mlir_) proto_ = onnx::parse_model(bytes_, proto_->directory);
+    copy_external_files(*proto_);
+  });
+}
+
+Files LoadedSource::files() const {
+  // The model takes a name that none of its data has.
+  std::string name = "model";
+  Files data;
+  for (const auto& [location, content] : proto_.value().external_files) data.emplace_back(location, content.text());
+  while (std::ranges::any_of(data, [&](const auto& file) { return file.first.starts_with(name); })) name += '_';
+  return ir::joined({{name, std::string(bytes_.text())}}, data);
 }
 
 std::vector<Tensor> in_order(const Feeds& feeds, const std::vector<TensorInfo>& ports) {

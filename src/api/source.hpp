@@ -3,6 +3,7 @@
 
 #include "ferrule/model.hpp"
 #include "import/onnx/import.hpp"
+#include "import/onnx/weights.hpp"
 
 namespace ferrule::detail {
 
@@ -25,10 +26,13 @@ class LoadedSource {
   Manifest manifest(const std::variant<ir::Graph, onnx::Undecided>& imported) const;
   /// Of an ONNX or MLIR model: see `onnx::weights_of`.
   Names weight_names() const { return proto_ ? weights_of(*proto_) : Names{}; }
+  Names possible_weight_names() const { return proto_ ? possible_weights_of(*proto_) : Names{}; }
   /// Null unless the source is an ONNX file.
   const onnx::ModelProto* onnx_file() const { return proto_ && !is_mlir_ ? &*proto_ : nullptr; }
-  /// Copies what the caller only lent: the bytes of the model, and the values of bound params.
+  /// Copies what the caller only lent, and may change: the model's bytes or files, and the values of bound params.
   void outlive_call();
+  /// After that, for an ONNX or MLIR model: its own file, then those of its external data.
+  Files files() const;
 
   onnx::ImportOptions import_options;
   /// Lets gradients pass straight through `scaled_quant`.
@@ -38,6 +42,7 @@ class LoadedSource {
  private:
   CompileOptions options_;
   std::string prefix_;  ///< For errors.
+  Bytes bytes_;
   std::optional<onnx::ModelProto> proto_;
   bool is_mlir_ = false;
   std::optional<ir::Graph> graph_;

@@ -6,6 +6,7 @@
 #include "api/source.hpp"
 #include "base/spelling.hpp"
 #include "ops/params.hpp"
+#include "ops/rules.hpp"
 #include "transforms/tape.hpp"
 
 namespace ferrule {
@@ -65,12 +66,24 @@ Values values_of(const std::vector<ir::Output>& list) {
   return values;
 }
 
+/// A size that depends on data is not known when the run starts. The input has one of its own, which must turn out equal.
+ir::Value cotangent_input(ir::Builder& b, const std::string& name, const ir::Type& type) {
+  ir::Type fed = type;
+  for (std::size_t axis = 0; axis < fed.shape.size(); ++axis) {
+    const auto decides = [&](const Expr& symbol) { return type.shape[axis].depends_on(symbol); };
+    if (std::ranges::none_of(b.fresh_symbols(), decides)) continue;
+    fed.shape[axis] = sym::symbol(fmt::format("{}:{}", name, axis));
+    b.unify(fed.shape[axis], type.shape[axis], fmt::format("'{}' must have the shape of its output", name));
+  }
+  return with_shape(b, input(b, name, fed), type.shape);
+}
+
 /// Initializers among `names` become params.
 ir::Graph imported(const Source& source, const CompileOptions& options, const Names& names, bool with_weights = false) {
   detail::LoadedSource loaded(source, options);
   loaded.outlive_call();
   loaded.keeps_gradients = true;
-  for (const std::string& name : loaded.weight_names()) {
+  for (const std::string& name : with_weights ? loaded.weight_names() : loaded.possible_weight_names()) {
     if (with_weights || std::ranges::count(names, name) > 0) loaded.import_options.params.insert(name);
   }
   return detail::raised_first(loaded.import_whole(), options);
@@ -89,7 +102,7 @@ Graph grad(const Source& source, const GradOptions& how, const CompileOptions& o
       fail<OptionError>("the output '{}' is {}, not one number. Choose another with `of`, or ask for cotangents", name,
                         to_string(value->type));
     }
-    cotangents.push_back(how.takes_cotangents ? input(b, "cotangent_" + name, value->type)
+    cotangents.push_back(how.takes_cotangents ? cotangent_input(b, "cotangent_" + name, value->type)
                                               : full(b, value->shape(), 1, value->dtype()));
   }
   const Values gradients = transforms::pull_back(b, values_of(outputs), cotangents, values_of(sources));

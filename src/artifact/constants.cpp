@@ -8,6 +8,9 @@ namespace {
 // A cache line, which is also the widest access that a kernel makes.
 constexpr Int weight_alignment = 64;
 
+// A smaller file is read. Sharing its pages would save little, and its runs are too short to check it in each.
+constexpr Int min_mapped_bytes = 4 << 20;
+
 struct ConstantsHeader {
   std::array<char, 12> magic{"FERRULEDATA"};
   std::uint32_t version = format_version;
@@ -20,6 +23,16 @@ std::optional<ConstantsHeader> header_of(const File& file) {
   if (file.size() < sizeof header) return std::nullopt;
   file.read(0, &header, sizeof header);
   return header.magic == ConstantsHeader().magic ? std::optional(header) : std::nullopt;
+}
+
+/// The file with the link's id, or else whatever has its name.
+std::optional<File> open_linked(const ConstantsLink& link, const FileSystem& system) {
+  // The name is tried twice, since a save may rename the staged file in between.
+  for (const std::string& name : {link.name, staged_name(link.name)}) {
+    const std::optional<File> file = File::open(system, name);
+    if (file && header_of(*file).value_or(ConstantsHeader()).id == link.id) return file;
+  }
+  return File::open(system, link.name);
 }
 
 }  // namespace
@@ -61,8 +74,8 @@ std::optional<std::uint64_t> constants_id(const FileSystem& system, const std::s
   return file ? std::optional(header_of(*file).value_or(ConstantsHeader()).id) : std::nullopt;
 }
 
-void attach_constants(runtime::Plan& plan, const ConstantsLink& link, const FileSystem& system) {
-  const auto file = File::open(system, link.name);
+File attach_constants(runtime::Plan& plan, const ConstantsLink& link, const FileSystem& system) {
+  const auto file = open_linked(link, system);
   if (!file)
     fail<ArtifactError>("its constants file {}{} is missing. Put it there, or give the folder that has it",
                         system.prefix, link.name);
@@ -74,17 +87,23 @@ void attach_constants(runtime::Plan& plan, const ConstantsLink& link, const File
     fail<ArtifactError>("{} is truncated: it has {} of its {} bytes", file->label, file->size(), link.bytes);
   }
   std::shared_ptr<const void> owner = std::make_shared<File>(*file);
-  const void* start = file->map();
+  const void* start = system.is_folder && link.bytes < min_mapped_bytes ? nullptr : file->map();
   if (!start || reinterpret_cast<std::uintptr_t>(start) % weight_alignment != 0) {
     const auto copy = allocate(link.bytes);
     file->read(0, copy.get(), link.bytes);
     owner = copy;
     start = copy.get();
+  } else {
+    // Once the weights have moved to a GPU, the file no longer matters.
+    plan.check_constants = [mapped = std::weak_ptr(std::static_pointer_cast<const File>(owner))] {
+      if (const auto in_use = mapped.lock()) in_use->check_unchanged();
+    };
   }
   for_each_constant(plan, [&](runtime::Constant& constant) {
     void* data = const_cast<char*>(static_cast<const char*>(start)) + constant.offset;
     constant.value = Tensor(constant.value.dtype(), constant.value.shape(), data, owner);
   });
+  return *file;
 }
 
 }  // namespace ferrule::artifact

@@ -20,7 +20,11 @@ void write_constants(const ConstantsLayout& layout, const File& file);
 /// The id in a file's header, or 0 if it is no constants file. Nothing if there is no such file.
 std::optional<std::uint64_t> constants_id(const FileSystem& system, const std::string& name);
 
-/// Points the plan's constants into the file. Throws `ArtifactError` unless that is the one linked to, and whole.
-void attach_constants(runtime::Plan& plan, const ConstantsLink& link, const FileSystem& system);
+/// Two files cannot be replaced in one step. So new constants wait under this name until their artifact is in place.
+inline std::string staged_name(const std::string& name) { return name + ".next"; }
+
+/// Points the plan's constants into the file, or its staged successor, and gives that. Throws `ArtifactError` unless
+/// it is the one linked to, and whole.
+File attach_constants(runtime::Plan& plan, const ConstantsLink& link, const FileSystem& system);
 
 }  // namespace ferrule::artifact

@@ -1,10 +1,14 @@
 #include "artifact/files.hpp"
 
+#include <dirent.h>
 #include <fcntl.h>
+#include <fnmatch.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <cstdio>
@@ -21,6 +25,7 @@ struct DiskFile {
   int descriptor = -1;
   void* mapping = nullptr;
   std::uint64_t mapped_bytes = 0;
+  struct stat when_opened{};
 };
 
 DiskFile& disk_file(void* file) { return *static_cast<DiskFile*>(file); }
@@ -33,18 +38,52 @@ int make_folders_for(const std::string& path) {
   return 0;
 }
 
-int disk_open(void* folder, const char* name, int for_writing, void** file) {
-  static std::atomic<int> drafts;
-  auto opened = std::make_unique<DiskFile>(DiskFile{*static_cast<const std::string*>(folder) + name});
-  if (for_writing != 0) {
-    if (const int status = make_folders_for(opened->path); status != 0) return status;
-    opened->draft = fmt::format("{}.{}-{}.part", opened->path, getpid(), drafts++);
+std::string folder_of(const std::string& path) { return path.substr(0, path.rfind('/') + 1) + '.'; }
+
+/// Whoever writes a draft holds a lock on it, so one without a lock is that of a process that died.
+void remove_dead_drafts(const std::string& path) {
+  const std::string target = path.substr(path.rfind('/') + 1) + '.';
+  const std::unique_ptr<DIR, int (*)(DIR*)> folder(opendir(folder_of(path).c_str()), closedir);
+  while (const dirent* entry = folder ? readdir(folder.get()) : nullptr) {
+    // The name of a constants file may change with its contents.
+    const std::string_view name = entry->d_name;
+    const bool is_ours = name.starts_with(target) || name.starts_with("constants");
+    if (!is_ours || fnmatch("*.+([0-9])-+([0-9]).part", entry->d_name, FNM_EXTMATCH) != 0) continue;
+    const int draft = openat(dirfd(folder.get()), entry->d_name, O_WRONLY | O_CLOEXEC | O_NONBLOCK | O_NOFOLLOW);
+    if (draft < 0) continue;
+    if (flock(draft, LOCK_EX | LOCK_NB) == 0) unlinkat(dirfd(folder.get()), entry->d_name, 0);
+    close(draft);
   }
-  opened->descriptor = for_writing != 0 ? open(opened->draft.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)
-                                        : open(opened->path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (opened->descriptor < 0) return errno;
-  *file = opened.release();
+}
+
+int open_draft(DiskFile& file) {
+  static std::atomic<int> drafts;
+  if (const int status = make_folders_for(file.path); status != 0) return status;
+  remove_dead_drafts(file.path);
+  while (true) {
+    file.draft = fmt::format("{}.{}-{}.part", file.path, getpid(), drafts++);
+    file.descriptor = open(file.draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (file.descriptor < 0 && errno == EEXIST) continue;
+    if (file.descriptor < 0) return errno;
+    flock(file.descriptor, LOCK_EX);
+    // Before the lock was taken, another process may have taken the draft for dead.
+    if (fstat(file.descriptor, &file.when_opened) != 0 || file.when_opened.st_nlink > 0) return 0;
+    close(file.descriptor);
+  }
+}
+
+int open_to_read(DiskFile& file) {
+  file.descriptor = open(file.path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (file.descriptor < 0) return errno;
+  fstat(file.descriptor, &file.when_opened);
   return 0;
+}
+
+int disk_open(void* folder, const char* name, int for_writing, void** file) {
+  auto opened = std::make_unique<DiskFile>(DiskFile{*static_cast<const std::string*>(folder) + name});
+  const int status = for_writing != 0 ? open_draft(*opened) : open_to_read(*opened);
+  if (status == 0) *file = opened.release();
+  return status;
 }
 
 int disk_size(void*, void* file, std::uint64_t* bytes) {
@@ -82,12 +121,22 @@ int disk_write(void*, void* file, const void* from, std::size_t bytes) {
   return 0;
 }
 
-// Renaming leaves the old file whole for any process that has it mapped.
+// Renaming leaves the old file whole for any process that has it mapped. Syncing the folder keeps renames in order
+// through a power cut.
+int rename_durably(const std::string& from, const std::string& to) {
+  if (std::rename(from.c_str(), to.c_str()) != 0) return errno;
+  if (const int folder = open(folder_of(to).c_str(), O_RDONLY | O_CLOEXEC); folder >= 0) {
+    fsync(folder);
+    close(folder);
+  }
+  return 0;
+}
+
 int disk_commit(void*, void* file) {
   DiskFile& written = disk_file(file);
-  if (fsync(written.descriptor) != 0 || std::rename(written.draft.c_str(), written.path.c_str()) != 0) return errno;
-  written.draft.clear();
-  return 0;
+  const int status = fsync(written.descriptor) != 0 ? errno : rename_durably(written.draft, written.path);
+  if (status == 0) written.draft.clear();
+  return status;
 }
 
 void disk_close(void*, void* file) {
@@ -104,7 +153,8 @@ FileSystem FileSystem::folder(const std::string& path) {
   return {{sizeof(FerruleFileSystem), prefix.get(), disk_open, disk_size, disk_read, disk_map, disk_write, disk_commit,
            disk_close},
           prefix,
-          *prefix};
+          *prefix,
+          true};
 }
 
 FileSystem FileSystem::of(const FerruleFileSystem& callbacks) {
@@ -162,5 +212,48 @@ void File::write(std::string_view bytes) const {
 }
 
 void File::commit() const { check(table_.commit(table_.user_data, handle_.get()), "write"); }
+
+void File::check_unchanged() const {
+  if (!is_on_disk_) return;
+  const DiskFile& file = disk_file(handle_.get());
+  const auto stamp = [](const struct stat& status) {
+    return std::tuple(status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
+  };
+  struct stat now{};
+  check(fstat(file.descriptor, &now) == 0 ? 0 : errno, "read");
+  if (stamp(now) == stamp(file.when_opened)) return;
+  fail<ArtifactError>(
+      "{} was written to while a model used it. Load the model again, and replace such a file by "
+      "renaming another over it",
+      label);
+}
+
+void rename(const FileSystem& system, const std::string& from, const std::string& to) {
+  if (system.is_folder) {
+    const int status = rename_durably(system.prefix + from, system.prefix + to);
+    if (status != 0) fail<ArtifactError>("cannot write {}{}: {}", system.prefix, to, std::strerror(status));
+    return;
+  }
+  const File source = File::open(system, from).value();
+  const File target = File::create(system, to);
+  std::string piece(std::size_t{16} << 20, '\0');
+  for (std::uint64_t done = 0, size = source.size(); done < size; done += piece.size()) {
+    piece.resize(std::min<std::uint64_t>(piece.size(), size - done));
+    source.read(done, piece.data(), piece.size());
+    target.write(piece);
+  }
+  target.commit();
+  File::create(system, from).commit();
+}
+
+std::shared_ptr<void> lock_folder(const std::string& path) {
+  const std::string inside = path.empty() ? "." : path + "/.";
+  make_folders_for(inside);
+  // Whatever is wrong with the folder is reported when a file is made in it.
+  DIR* const folder = opendir(inside.c_str());
+  if (!folder) return nullptr;
+  flock(dirfd(folder), LOCK_EX);
+  return {folder, closedir};
+}
 
 }  // namespace ferrule::artifact

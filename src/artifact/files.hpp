@@ -14,6 +14,7 @@ struct FileSystem {
   FerruleFileSystem callbacks;
   std::shared_ptr<const void> owner;
   std::string prefix;  ///< Goes before a file's name in errors.
+  bool is_folder = false;
 
   static FileSystem folder(const std::string& path);
   /// Throws `OptionError` if the table lacks a callback that reading needs.
@@ -34,16 +35,26 @@ class File {
   const void* map() const;
   void write(std::string_view bytes) const;
   void commit() const;
+  /// For a file in a folder: throws if it has been written to since it was opened. Replacing its name is no change.
+  void check_unchanged() const;
 
   std::string label;
 
  private:
-  File(const FileSystem& system, const std::string& name) : label(system.prefix + name), table_(system.callbacks) {}
+  File(const FileSystem& system, const std::string& name)
+      : label(system.prefix + name), table_(system.callbacks), is_on_disk_(system.is_folder) {}
   int open_as(const FileSystem& system, const std::string& name, bool for_writing);
   void check(int status, const char* action) const;
 
   FerruleFileSystem table_;
+  bool is_on_disk_;
   std::shared_ptr<void> handle_;
 };
+
+/// Gives the file `from` the name `to`, in one step where it is in a folder. Callbacks can only copy it and empty it.
+void rename(const FileSystem& system, const std::string& from, const std::string& to);
+
+/// Until the result is destroyed, no other process or thread gets this lock. It makes the folder.
+std::shared_ptr<void> lock_folder(const std::string& path);
 
 }  // namespace ferrule::artifact

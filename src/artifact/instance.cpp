@@ -90,10 +90,12 @@ std::vector<Tensor> Instance::run(std::span<const Tensor> inputs, SessionState& 
     }
     context.outputs_on = device;
   }
+  if (plan.check_constants) plan.check_constants();
   std::vector<Tensor> extended;
   if (!plan.params.empty() || !plan.donated_inputs.empty()) inputs = extended = with_params(inputs, context);
   const auto execute = [&](std::span<Tensor> states) {
     std::vector<Tensor> outputs = executable_for(inputs).run(inputs, states, context);
+    if (plan.check_constants) plan.check_constants();
     outputs.resize(plan.outputs.size());  // Without `dce`, unused values follow them.
     return outputs;
   };

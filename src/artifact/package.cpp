@@ -167,11 +167,10 @@ class Reader : public Archive<Reader> {
     std::vector<sym::Term> terms(-1 - tag);
     for (auto& [coefficient, factors] : terms) {
       coefficient = integer();
-      factors.resize(integer());
-      for (const sym::Atom*& factor : factors) {
+      for (Int count = integer(); count > 0; --count) {
         sym::Atom atom{};
         (*this)(atom.kind, atom.number, atom.name, atom.operands);
-        factor = sym::make_atom(std::move(atom)).atom();
+        factors.emplace_back(sym::make_atom(std::move(atom)).atom());
       }
     }
     e = expressions_.emplace_back(Expr::sum_of(std::move(terms)));

@@ -27,6 +27,7 @@
 #include "runtime/backend.cpp"
 #include "runtime/cores.cpp"
 #include "runtime/fourier.cpp"
+#include "runtime/guard_pages.cpp"
 #include "runtime/host_functions.cpp"
 #include "runtime/ort_random.cpp"
 #include "runtime/preparation.cpp"
@@ -36,6 +37,7 @@
 #include "sym/bounds.cpp"
 #include "sym/evaluate.cpp"
 #include "sym/expr.cpp"
+#include "sym/intern.cpp"
 #include "sym/print.cpp"
 #include "sym/simplify.cpp"
 // NOLINTEND(bugprone-suspicious-include)

@@ -24,7 +24,7 @@ Json to_json(const std::vector<ir::Port>& ports) {
   Json list = Json::array();
   for (const auto& [name, type] : ports) {
     Json shape = Json::array();
-    for (const Expr extent : type.shape)
+    for (const Expr& extent : type.shape)
       shape.push_back(extent.constant() ? Json(*extent.constant()) : Json(to_string(extent)));
     list.push_back({{"name", name}, {"dtype", name_of(type.dtype)}, {"shape", shape}});
   }
@@ -81,15 +81,23 @@ void add_ptx(Plan& plan, const CompileOptions& options) {
   for (std::size_t i = 0; i < texts.size(); ++i) schedules[i]->ptx = texts[i];
 }
 
-/// A file is replaced only if it is that of the artifact being replaced.
-std::string name_for_constants(std::uint64_t id, const std::filesystem::path& path, const FileSystem& system,
-                               const CompileOptions& options) {
-  ConstantsLink replaced;
+/// That of the artifact at this path. Nothing if none there can be read.
+std::optional<ConstantsLink> link_in(const std::filesystem::path& path) {
   try {
-    replaced = read_package(path).constants;
+    return read_package(path).constants;
   } catch (const ArtifactError&) {
-    replaced.id = id;
+    return std::nullopt;
   }
+}
+
+/// After a save that was killed, an artifact's constants may still have their staged name, which the next one needs.
+void finish_interrupted_save(const ConstantsLink& link, const FileSystem& system) {
+  if (constants_id(system, staged_name(link.name)) == link.id) rename(system, staged_name(link.name), link.name);
+}
+
+/// A file is replaced only if it is that of the artifact being replaced.
+std::string name_for_constants(std::uint64_t id, const ConstantsLink& replaced, const std::filesystem::path& path,
+                               const FileSystem& system, const CompileOptions& options) {
   const auto is_free = [&](const std::string& name) {
     const auto found = constants_id(system, name);
     return !found || *found == id || *found == replaced.id;
@@ -145,6 +153,19 @@ void load_functions(Plan& plan, const Package& package, std::string_view file, c
   });
 }
 
+std::pair<Plan, Origin> load_from(const std::string& file, const std::filesystem::path& path,
+                                  const FileSystem& constants, const CompileOptions& options) {
+  Package package = package_in(file);
+  if (options.device() != Device() && package.plans.at(0).gpu_capability == 0) {
+    fail<OptionError>("option 'device' is cuda, and {} was compiled for the CPU", path.string());
+  }
+  Plan plan = std::move(package.plans[choose_plan(package.plans, options.device().index)]);
+  const File weights = attach_constants(plan, package.constants, constants);
+  load_functions(plan, package, file, options);
+  return {std::move(plan), Origin{package.metadata, path.filename(), file, package.constants.name,
+                                  constants.is_folder ? std::optional(weights) : std::nullopt}};
+}
+
 }  // namespace
 
 bool looks_like_artifact(std::string_view file) { return cpu::parts_of_bitcode(file) || cpu::package_in_library(file); }
@@ -185,7 +206,10 @@ void save(std::vector<Plan> plans, const std::filesystem::path& path, const File
           const CompileOptions& options) {
   const bool makes_library = is_native(path, options.output_mode());
   ConstantsLayout layout = lay_out_constants(plans, path.filename());
-  layout.link.name = name_for_constants(layout.link.id, path, constants, options);
+  const std::shared_ptr<void> only_saver = lock_folder(path.parent_path());
+  const std::optional<ConstantsLink> replaced = link_in(path);
+  if (replaced) finish_interrupted_save(*replaced, constants);
+  layout.link.name = name_for_constants(layout.link.id, replaced.value_or(layout.link), path, constants, options);
   const std::string architecture = plans.front().processor.architecture;
 
   Package package{metadata_of(plans, options, makes_library ? "NATIVE" : "LLVM_IR", layout.link.name), layout.link};
@@ -205,30 +229,43 @@ void save(std::vector<Plan> plans, const std::filesystem::path& path, const File
   const File artifact = File::create(FileSystem::folder(path.parent_path()), path.filename());
   artifact.write(makes_library ? cpu::link_artifact(architecture, package.objects, encode(package), package.metadata)
                                : cpu::with_package(bitcode, encode(package)));
-  const File weights = File::create(constants, layout.link.name);
+  const std::string& name = layout.link.name;
+  // Staging also replaces what a killed save may have left under that name.
+  const bool is_staged = constants_id(constants, name).value_or(layout.link.id) != layout.link.id ||
+                         constants_id(constants, staged_name(name)).value_or(0) != 0;
+  const File weights = File::create(constants, is_staged ? staged_name(name) : name);
   write_constants(layout, weights);
   weights.commit();
   artifact.commit();
+  if (is_staged) rename(constants, staged_name(name), name);
 }
 
 Package read_package(const std::filesystem::path& path) {
   return naming(path, [&] { return package_in(map_file(path).text()); });
 }
 
-Package load(const std::filesystem::path& path, const FileSystem& constants, const CompileOptions& options) {
+Files Origin::files() const {
+  if (!constants) fail<ArtifactError>("the constants of {} are not in a folder, so they are not kept", artifact_name);
+  std::string weights(constants->size(), '\0');
+  constants->read(0, weights.data(), weights.size());
+  constants->check_unchanged();
+  return {{artifact_name, artifact}, {constants_name, std::move(weights)}};
+}
+
+std::pair<Plan, Origin> load(const std::filesystem::path& path, const FileSystem& constants,
+                             const CompileOptions& options) {
   return naming(path, [&] {
-    const Bytes file = map_file(path);
-    Package package = package_in(file.text());
-    if (options.device() != Device() && package.plans.at(0).gpu_capability == 0) {
-      fail<OptionError>("option 'device' is cuda, and {} was compiled for the CPU", path.string());
+    std::string file(map_file(path).text());
+    while (true) {
+      try {
+        return load_from(file, path, constants, options);
+      } catch (const ArtifactError&) {
+        // Another process may have saved a new artifact, with new constants, since this one was read.
+        const Bytes now = map_file(path);
+        if (now.text() == file) throw;
+        file = now.text();
+      }
     }
-    Plan plan = std::move(package.plans[choose_plan(package.plans, options.device().index)]);
-    attach_constants(plan, package.constants, constants);
-    load_functions(plan, package, file.text(), options);
-    package.objects.clear();
-    package.plans.clear();
-    package.plans.push_back(std::move(plan));
-    return package;
   });
 }
 

@@ -5,7 +5,7 @@
 
 #include "artifact/files.hpp"
 #include "artifact/package.hpp"
-#include "ferrule/options.hpp"
+#include "ferrule/model.hpp"
 
 namespace ferrule::artifact {
 
@@ -16,14 +16,26 @@ bool looks_like_artifact(std::string_view file);
 std::string metadata_of(std::span<const runtime::Plan> plans, const CompileOptions& options,
                         std::string_view format = "", const std::string& constants_file = "");
 
-/// The plans' constants must be on the host. A failure leaves every earlier file as it was.
+/// The plans' constants must be on the host. At every instant, either the earlier artifact or this one loads.
 void save(std::vector<runtime::Plan> plans, const std::filesystem::path& path, const FileSystem& constants,
           const CompileOptions& options);
 
 /// Only the package, which loads no code and needs no constants.
 Package read_package(const std::filesystem::path& path);
 
-/// The package with just the plan that suits this machine, whose functions and constants are in memory.
-Package load(const std::filesystem::path& path, const FileSystem& constants, const CompileOptions& options);
+/// What a plan was loaded from.
+struct Origin {
+  std::string metadata;
+  std::string artifact_name;
+  std::string artifact;
+  std::string constants_name;
+  std::optional<File> constants;  ///< If it is in a folder.
+
+  Files files() const;
+};
+
+/// The plan that suits this machine, with its functions and constants in memory.
+std::pair<runtime::Plan, Origin> load(const std::filesystem::path& path, const FileSystem& constants,
+                                      const CompileOptions& options);
 
 }  // namespace ferrule::artifact

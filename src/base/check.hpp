@@ -25,6 +25,16 @@ auto prefixing_errors(std::string_view prefix, Action action) {
   }
 }
 
+/// Reports a failed allocation in `action` as the `DeviceError` that a large one gives.
+template <class Action>
+auto reporting_out_of_memory(Action action) {
+  try {
+    return action();
+  } catch (const std::bad_alloc&) {
+    fail<DeviceError>("out of memory");
+  }
+}
+
 [[noreturn]] void internal_error(std::string_view what, const char* file = __builtin_FILE(),
                                  int line = __builtin_LINE());
 

@@ -18,20 +18,9 @@ struct Unmap {
   void operator()(void* mapped) const { munmap(mapped, size); }
 };
 
-std::shared_ptr<std::byte> allocate_guarded(std::size_t bytes) {
-  const std::size_t page = getpagesize();
-  const std::size_t usable = (bytes + page - 1) / page * page;
-  void* const pages = mmap(nullptr, usable + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  std::byte* const start = static_cast<std::byte*>(pages) + page;
-  if (pages == MAP_FAILED || mprotect(start, usable, PROT_READ | PROT_WRITE) != 0)
-    fail<DeviceError>("out of memory: cannot allocate {} bytes", bytes);
-  return {start + (usable - bytes) / 64 * 64, [=](std::byte*) { munmap(pages, usable + 2 * page); }};
-}
-
 }  // namespace
 
 std::shared_ptr<std::byte> allocate(std::size_t bytes) {
-  if (guards_buffers) return allocate_guarded(bytes);
   constexpr std::size_t huge_page = std::size_t{2} << 20;
   const bool is_large = bytes >= 2 * huge_page;
   void* memory = nullptr;
@@ -55,9 +44,22 @@ Bytes map_file(const std::filesystem::path& path) {
   if (!is_regular) {
     fail("cannot read {}: it is {}", path.string(), S_ISDIR(status.st_mode) ? "a directory" : "not a regular file");
   }
+  if (data == MAP_FAILED && error == ENOMEM) fail<DeviceError>("out of memory: cannot map {}", path.string());
   if (data == MAP_FAILED) fail("cannot read {}: {}", path.string(), std::strerror(error));
   if (!data) return {};
   return {{static_cast<const std::byte*>(data), size}, {data, Unmap{size}}};
+}
+
+Bytes copy_of(const Bytes& bytes) {
+  const std::shared_ptr<std::byte> copy = allocate(bytes.span.size());
+  // In pieces, so that a large file is never resident beside its copy.
+  constexpr std::size_t piece = std::size_t{64} << 20;
+  for (std::size_t done = 0; done < bytes.span.size(); done += piece) {
+    const std::span part = bytes.span.subspan(done, std::min(piece, bytes.span.size() - done));
+    std::memcpy(copy.get() + done, part.data(), part.size());
+    release_pages({part, bytes.owner});
+  }
+  return {{copy.get(), bytes.span.size()}, copy};
 }
 
 void release_pages(const Bytes& bytes) {

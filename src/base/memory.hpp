@@ -8,14 +8,6 @@
 
 namespace ferrule {
 
-/// Sanitizers cannot see into generated code. In their builds each buffer that a kernel gets ends at a page that
-/// faults.
-#ifdef FERRULE_GUARD_PAGES
-constexpr bool guards_buffers = true;
-#else
-constexpr bool guards_buffers = false;
-#endif
-
 /// Uninitialised memory, aligned to 64 bytes. Large blocks ask for huge pages, which spare weights their TLB misses.
 std::shared_ptr<std::byte> allocate(std::size_t bytes);
 
@@ -30,7 +22,9 @@ struct Bytes {
 /// What a checkout without Git LFS has in place of a large file.
 inline bool is_git_lfs_pointer(std::string_view file) { return file.starts_with("version https://git-lfs"); }
 
+/// What is read from it follows later writes to the file. Copy what must outlast the user's call.
 Bytes map_file(const std::filesystem::path& path);
+Bytes copy_of(const Bytes& bytes);
 /// If the bytes are part of a mapped file, they stop being resident until they are read again.
 void release_pages(const Bytes& bytes);
 

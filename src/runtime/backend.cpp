@@ -37,6 +37,12 @@ KernelProfile describe_step(const lir::Program& program, const lir::Step& step, 
   return profile;
 }
 
+Ints buffer_bytes_of(const lir::Program& program, const lir::Step& step, const ir::Sizes& sizes) {
+  Ints bytes;
+  for (const int number : step.buffers) bytes.push_back(sizes.of(program.buffers[number].bytes()));
+  return bytes;
+}
+
 std::vector<Tensor> types_of(std::span<const Tensor> tensors) {
   std::vector<Tensor> types;
   for (const Tensor& tensor : tensors) types.emplace_back(tensor.dtype(), tensor.shape(), nullptr);

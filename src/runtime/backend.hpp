@@ -49,4 +49,6 @@ inline DType storage_for(Precision precision) {
 /// Throws `InputError` if a kernel has recorded one, and clears it.
 void raise_index_error(const lir::Program& program, lir::IndexError& error);
 
+Ints buffer_bytes_of(const lir::Program& program, const lir::Step& step, const ir::Sizes& sizes);
+
 }  // namespace ferrule::runtime

@@ -100,7 +100,8 @@ std::vector<std::string> KernelCache::compile_all(const std::vector<std::string>
   };
   std::vector<std::future<void>> helpers;
   const std::size_t threads = std::min<std::size_t>(allowed_threads(), missing.size());
-  for (std::size_t i = 1; i < threads; ++i) helpers.push_back(std::async(std::launch::async, work));
+  // Where no thread can be started, as when memory is short, the others do its share.
+  for (std::size_t i = 1; i < threads; ++i) helpers.push_back(std::async(work));
   try {
     work();
   } catch (...) {

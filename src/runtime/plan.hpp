@@ -1,6 +1,8 @@
 // A compiled model as plain data. The compiler makes it, an artifact stores it, and executables run it.
 #pragma once
 
+#include <functional>
+
 #include "kernel/program.hpp"
 #include "runtime/processor.hpp"
 #include "runtime/thread_pool.hpp"
@@ -115,6 +117,8 @@ struct Plan {
   /// The first whose fixed sizes the inputs have is run. The last is the general one.
   std::vector<Sequence> cases;
   std::string notes;
+  /// If the constants are mapped: throws `ArtifactError` once their file has changed.
+  std::function<void()> check_constants;
 
   std::string target() const {
     return gpu_capability > 0                   ? fmt::format("sm_{}", gpu_capability)

@@ -91,7 +91,7 @@ class Staged final : public Executable {
       }
       const Type& each = body.output_types[results.size() + 1];
       Ints shape{0};
-      for (const Expr extent : each.shape) shape.push_back(sizes.knows(extent) ? sizes.of(extent) : 0);
+      for (const Expr& extent : each.shape) shape.push_back(sizes.knows(extent) ? sizes.of(extent) : 0);
       results.emplace_back(each.dtype, shape);
     }
     return results;
@@ -132,7 +132,7 @@ class Staged final : public Executable {
       sizes.check(sequence.requirements);
       if (stage.code) {
         Tensors arguments = read(stage.reads);
-        for (const Expr symbol : stage.symbols) arguments.emplace_back(DType::u8, Ints{0, sizes.of(symbol)}, nullptr);
+        for (const Expr& symbol : stage.symbols) arguments.emplace_back(DType::u8, Ints{0, sizes.of(symbol)}, nullptr);
         const Tensors outputs = code_.at(&stage)->run(arguments, {}, on_device);
         for (std::size_t i = 0; i < outputs.size(); ++i) slots[stage.writes[i]] = outputs[i];
       }

@@ -146,7 +146,7 @@ TEST_P(RandomGraphs, CompiledCodeMatchesTheInterpreter) {
       SCOPED_TRACE(fmt::format("n = {}", n));
       const std::vector<Tensor> inputs = inputs_for(graph, n, dice);
       std::vector<Tensor> donated;
-      std::ranges::transform(inputs, std::back_inserter(donated), copy_of);
+      std::ranges::transform(inputs, std::back_inserter(donated), [](const Tensor& each) { return copy_of(each); });
       expect_close(compiled.instance().run(donated, state, {}), interpret(graph, inputs));
     }
   }

@@ -20,6 +20,13 @@ def cache_dir(tmp_path, monkeypatch):
     return tmp_path / "cache" / "ferrule"
 
 
+@pytest.fixture(autouse=True)
+def guard_pages(request, cache_dir, monkeypatch):
+    """A kernel that reaches outside a buffer, at either end, then kills the test's process."""
+    if not request.node.get_closest_marker("unsanitized"):
+        monkeypatch.setenv("FERRULE_GUARD_PAGES", "1")
+
+
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     if request.param == "cuda" and not has_gpu():

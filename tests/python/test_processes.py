@@ -4,11 +4,9 @@ import importlib.util
 import multiprocessing
 import os
 import pickle
-import resource
 import signal
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -105,28 +103,6 @@ def test_ctrl_c_ends_a_compile():
     before = ferrule.cache_stats().entries
     interrupt(lambda: ferrule.compile(graph))
     assert ferrule.cache_stats().entries - before < 400
-
-
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-
-
-def growth(action, count):
-    for number in range(count // 5):
-        action(number)
-    before = resident_bytes()
-    for number in range(count):
-        action(number)
-    return resident_bytes() - before
-
-
-@pytest.mark.unsanitized
-def test_memory_is_flat_over_random_shapes_and_compiles():
-    model = ferrule.compile(graph_of(lambda x: ops.softmax(x @ ops.transpose(x, [1, 0])), x=["rows", "columns"]))
-    data, sizes = normal(1600), np.random.default_rng(0).integers(1, 41, (100_000, 2))
-    assert growth(lambda number: model(data[: sizes[number].prod()].reshape(sizes[number])), 100_000) < 2 << 20
-    source = mlp().SerializeToString()
-    assert growth(lambda _: ferrule.compile(source).run(X), 1000) < 2 << 20
 
 
 USES = {

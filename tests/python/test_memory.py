@@ -1,0 +1,85 @@
+"""Memory is given back, and running out of it is an error like any other."""
+
+import resource
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ferrule
+from ferrule import ops
+from networks import graph_of
+from support import fresh_python, mlp, normal
+
+pytestmark = pytest.mark.unsanitized
+X = {"x": normal(5, 8)}
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+def growth(action, count):
+    for number in range(count // 5):
+        action(number)
+    before = resident_bytes()
+    for number in range(count):
+        action(number)
+    return resident_bytes() - before
+
+
+def test_memory_is_flat_over_random_shapes_and_compiles():
+    model = ferrule.compile(graph_of(lambda x: ops.softmax(x @ ops.transpose(x, [1, 0])), x=["rows", "columns"]))
+    data, sizes = normal(1600), np.random.default_rng(0).integers(1, 41, (100_000, 2))
+    assert growth(lambda number: model(data[: sizes[number].prod()].reshape(sizes[number])), 100_000) < 2 << 20
+    source = mlp().SerializeToString()
+    assert growth(lambda _: ferrule.compile(source).run(X), 1000) < 2 << 20
+
+
+def test_models_of_ever_new_sizes_leave_nothing_behind():
+    def compile_and_drop(number):
+        graph = graph_of(lambda x: ops.max_pool(ops.softmax(x[..., 1:]), [3, 3]), x=[1, 3, f"h{number}", 9 + number])
+        ferrule._inspect(graph, "lir")
+
+    assert growth(compile_and_drop, 500) < 2 << 20
+
+
+def held_bytes(device):
+    if device == "cpu":
+        return resident_bytes()
+    free, total = pytest.importorskip("torch").cuda.mem_get_info()
+    return total - free
+
+
+def test_the_arena_shrinks_after_one_large_run(device):
+    def two_layers(x):
+        return ops.relu(x @ x.graph.constant(normal(64, 2048))) @ x.graph.constant(normal(2048, 64))
+
+    model = ferrule.compile(graph_of(two_layers, x=["rows", 64]), device=device)
+    small = normal(4, 64)
+    expected = model(small)["y"]
+    before = held_bytes(device)
+    model(normal(60_000, 64))
+    assert held_bytes(device) - before > 400 << 20
+    for _ in range(300):
+        np.testing.assert_array_equal(model(small)["y"], expected)
+    assert held_bytes(device) - before < 40 << 20
+
+
+@pytest.mark.parametrize("room", [0, 1, 2, 4, 6, 9, 12, 20, 40, 80])
+def test_running_out_of_memory_in_a_compile(room, mlp_file):
+    code = """
+import resource, sys, ferrule
+with open("/proc/self/statm") as sizes:
+    used = int(sizes.read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (int(sys.argv[2]) << 20), resource.RLIM_INFINITY))
+try:
+    ferrule.compile(sys.argv[1])
+except ferrule.DeviceError as error:
+    print(error)
+resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
+print(ferrule.compile(sys.argv[1]).manifest.inputs[0].name)
+"""
+    *errors, name = fresh_python(code, mlp_file, room).splitlines()
+    assert all("memory" in error for error in errors)
+    assert name == "x"
