@@ -105,8 +105,8 @@ class FERRULE_API Trainer {
   /// Checks the options and reads the model. Each program is compiled at its first use.
   explicit Trainer(const Source& source, const TrainerOptions& options = {});
 
-  /// Runs one micro-batch, and the optimizer if it is due. Gives the loss, over all processes of a job. One that is not
-  /// finite throws `TrainingError`, and leaves the params as they were.
+  /// Runs one micro-batch, and the optimizer if it is due. Gives the loss, over all processes of a job. A loss or a
+  /// gradient that is not finite throws `TrainingError`, and leaves the params as they were.
   double step(const Feeds& feeds, const std::optional<Tensor>& target, const RunOptions& options = {}) const;
   /// Runs the optimizer on the micro-batches that are pending, if any.
   void finish_step() const;
@@ -125,6 +125,8 @@ class FERRULE_API Trainer {
 
   /// Copies of the trained params and running statistics, on the host.
   std::map<std::string, Tensor> params() const;
+  /// The names of the weights that the optimizer changes.
+  Names trained() const;
   const std::vector<TensorInfo>& inputs() const;
   TrainerStatus status() const;
   /// For "gradient", "optimizer", "evaluation" and "metric", once each has been compiled.

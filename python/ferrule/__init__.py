@@ -36,7 +36,7 @@ from ferrule._reflection import manifest_difference, probe_specialization, refle
 from ferrule._trainer import Trainer
 from ferrule._transforms import grad, jvp, vmap
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ArtifactError",

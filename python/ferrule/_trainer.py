@@ -129,6 +129,11 @@ class Trainer:
         """Of the last optimizer step, before clipping. It is computed only with `clip_norm`."""
         return self._trainer.status()[3]
 
+    @property
+    def trained(self) -> list[str]:
+        """The names of the weights that the optimizer changes."""
+        return self._trainer.trained()
+
     def params(self) -> dict[str, NDArray[Any]]:
         """Copies of the trained weights and the running statistics."""
         return self._trainer.params()

@@ -103,6 +103,12 @@ void bind_trainer(nb::module_& module) {
                arrays[to_str(name)] = to_numpy(tensor);
              return arrays;
            })
+      .def("trained",
+           [](const Trainer& self) {
+             nb::list names;
+             for (const std::string& name : without_gil([&] { return self.trained(); })) names.append(to_str(name));
+             return names;
+           })
       .def("inputs", [](const Trainer& self) { return tensor_records(self.inputs()); })
       .def("status",
            [](const Trainer& self) {

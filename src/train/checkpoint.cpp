@@ -35,8 +35,13 @@ Position checked_position(safetensors::File& file, const Store& store, const Ide
   if (!file.metadata.contains("trainer") || file.metadata["checksum"] != checksum_of(file))
     fail("it is damaged: its checksum is wrong");
   const Json trainer = Json::parse(file.metadata["trainer"]);
-  const Position position{trainer.at("steps"), trainer.at("micro_batches"), trainer.at("pending"),
-                          trainer.at("pending_terms"), trainer.at("notes")};
+  Position position{trainer.at("steps"), trainer.at("micro_batches"), trainer.at("pending"),
+                    trainer.at("pending_terms"), trainer.at("notes")};
+  if (trainer.contains("loss_scale")) {
+    const Json& scale = trainer["loss_scale"];
+    position.pending_scale = scale.at("pending");
+    position.loss_scale = {scale.at("next"), scale.at("successes")};
+  }
   if (trainer.at("optimizer") != identity.optimizer)
     fail("it was trained with {}, and this trainer has {}", trainer.at("optimizer").get<std::string>(),
          identity.optimizer);
@@ -68,10 +73,18 @@ void write_file(const std::filesystem::path& path, const std::function<void(cons
 
 void write_checkpoint(const std::filesystem::path& path, const Store& store, const Identity& identity,
                       const Position& position) {
-  const Json trainer{{"written_by", FERRULE_VERSION},           {"fingerprint", identity.fingerprint},
-                     {"optimizer", identity.optimizer},         {"steps", position.steps},
-                     {"micro_batches", position.micro_batches}, {"pending", position.pending},
-                     {"pending_terms", position.pending_terms}, {"notes", position.notes}};
+  const Json scale{{"pending", position.pending_scale},
+                   {"next", position.loss_scale.value},
+                   {"successes", position.loss_scale.successes}};
+  const Json trainer{{"written_by", FERRULE_VERSION},
+                     {"fingerprint", identity.fingerprint},
+                     {"optimizer", identity.optimizer},
+                     {"steps", position.steps},
+                     {"micro_batches", position.micro_batches},
+                     {"pending", position.pending},
+                     {"pending_terms", position.pending_terms},
+                     {"notes", position.notes},
+                     {"loss_scale", scale}};
   safetensors::File content{{{"format", format_name},
                              {"version", std::to_string(format_version)},
                              {"trainer", trainer.dump(-1, ' ', false, Json::error_handler_t::replace)}}};

@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "artifact/files.hpp"
+#include "train/loss_scale.hpp"
 #include "train/store.hpp"
 
 namespace ferrule::train {
@@ -14,6 +15,8 @@ struct Position {
   Int pending = 0;
   double pending_terms = 0;  ///< How many the pending gradients are the sum of.
   std::string notes;
+  double pending_scale = 1;  ///< The loss scale that the pending gradients have.
+  LossScale loss_scale;
 };
 
 /// What a checkpoint must have in common with the trainer that resumes from it, besides its tensors' types.

@@ -11,6 +11,7 @@
 #include "ops/params.hpp"
 #include "ops/random.hpp"
 #include "ops/training.hpp"
+#include "passes/precision.hpp"
 #include "transforms/transforms.hpp"
 
 namespace ferrule::train {
@@ -116,16 +117,17 @@ void check_patterns(std::string_view option, const Names& patterns, const Names&
   }
 }
 
-Learner::Learner(const Source& source, const TrainerOptions& options)
-    : options_(options.compile_options), source_(source, options_) {
+Learner::Learner(const ferrule::detail::LoadedSource& source, const TrainerOptions& options, const Names& weights)
+    : options_(options.compile_options), source_(source) {
   const auto learns = [&](const std::string& name) {
     return matches_any(options.trained, name) && !matches_any(options.frozen, name);
   };
-  source_.outlive_call();
   source_.keeps_gradients = source_.import_options.is_for_training = true;
-  weight_names = source_.weight_names();
-  std::ranges::copy_if(weight_names, std::inserter(source_.import_options.params, source_.import_options.params.end()),
-                       learns);
+  weight_names = source_.possible_weight_names();
+  for (const std::string& name : weight_names) {
+    const bool is_weight = std::ranges::count(weights, name) > 0 || std::ranges::count(options.trained, name) > 0;
+    if (is_weight && learns(name)) source_.import_options.params.insert(name);
+  }
   whole_ = source_.import_whole();
   inputs = source_.inputs();
   for (const ir::Value param : params_of(whole_)) {
@@ -261,6 +263,12 @@ ir::Graph Learner::for_inference(const Store& store, bool keeps_params) const {
     std::ranges::find(attributes, "initial", &ir::Attributes::value_type::first)->second = value;
     return b.add(ir::op::input, {}, attributes);
   });
+}
+
+bool Learner::uses_f16() const {
+  return passes::StoragePolicy(options_).stores_in(DType::f16) ||
+         std::ranges::any_of(for_steps_.nodes(),
+                             [](const Node& node) { return node.uses_inputs && node.dtype() == DType::f16; });
 }
 
 std::string Learner::fingerprint() const {

@@ -13,7 +13,8 @@ void check_patterns(std::string_view option, const Names& patterns, const Names&
 
 class Learner {
  public:
-  Learner(const Source& source, const TrainerOptions& options);
+  /// Of the source's initializers, `weights` are trained, and any other that `options.trained` names in full.
+  Learner(const ferrule::detail::LoadedSource& source, const TrainerOptions& options, const Names& weights);
 
   /// The types of the store's copies, which are at least f32.
   std::vector<ir::Port> trained;
@@ -40,6 +41,8 @@ class Learner {
   /// The store's weights, in the model's own types.
   std::map<std::string, Tensor> weights_in(const Store& store) const;
   const onnx::ModelProto* onnx_file() const { return source_.onnx_file(); }
+  /// Whether a step holds any value in f16.
+  bool uses_f16() const;
   /// Covers the structure and the frozen weights.
   std::string fingerprint() const;
 

@@ -91,6 +91,19 @@ struct Rewriter {
 
 }  // namespace
 
+OnnxFile::OnnxFile(const std::filesystem::path& path, std::size_t other_bytes)
+    : path_(path),
+      data_path_(path.string() + ".data"),
+      replaced_data_path_(path.string() + ".2.data"),
+      inline_bytes_(other_bytes) {
+  // Two names take turns, so that the earlier model keeps its data until the new one is in place.
+  std::error_code ignored;
+  const bool is_in_use = std::filesystem::exists(data_path_, ignored) &&
+                         std::filesystem::is_regular_file(path, ignored) &&
+                         map_file(path).text().find(data_path_.filename().string()) != Text::npos;
+  if (is_in_use) std::swap(data_path_, replaced_data_path_);
+}
+
 std::string OnnxFile::tensor(std::string_view name, const Tensor& value) {
   const Tensor raw = packed(value);
   const Int type = onnx::element_type_of(value.dtype());
@@ -99,19 +112,20 @@ std::string OnnxFile::tensor(std::string_view name, const Tensor& value) {
   external_.push_back(raw);
   const std::size_t offset = std::exchange(external_bytes_, external_bytes_ + raw.bytes());
   return onnx::tensor_message(name, type, value.shape(), "",
-                              {{"location", path_.filename().string() + ".data"},
+                              {{"location", data_path_.filename().string()},
                                {"offset", std::to_string(offset)},
                                {"length", std::to_string(raw.bytes())}});
 }
 
 void OnnxFile::write(const std::string& model) const {
-  write_file(path_, [&](const artifact::File& file) {
-    file.write(model);
-    if (external_.empty()) return;
-    write_file(path_.string() + ".data", [&](const artifact::File& data) {
+  if (!external_.empty()) {
+    write_file(data_path_, [&](const artifact::File& data) {
       for (const Tensor& tensor : external_) data.write(raw_bytes(tensor));
     });
-  });
+  }
+  write_file(path_, [&](const artifact::File& file) { file.write(model); });
+  std::error_code ignored;
+  if (!external_.empty()) std::filesystem::remove(replaced_data_path_, ignored);
 }
 
 void write_with_weights(const std::filesystem::path& path, const onnx::ModelProto& model,

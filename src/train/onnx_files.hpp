@@ -15,13 +15,15 @@ void write_as_onnx(const std::filesystem::path& path, const ir::Graph& graph);
 /// Protobuf stops at 2 GB. Tensors that would come near that go to a second file, whose name ends in ".data".
 class OnnxFile {
  public:
-  OnnxFile(std::filesystem::path path, std::size_t other_bytes) : path_(std::move(path)), inline_bytes_(other_bytes) {}
+  OnnxFile(const std::filesystem::path& path, std::size_t other_bytes);
 
   std::string tensor(std::string_view name, const Tensor& value);
   void write(const std::string& model) const;
 
  private:
   std::filesystem::path path_;
+  std::filesystem::path data_path_;
+  std::filesystem::path replaced_data_path_;
   std::size_t inline_bytes_;
   std::size_t external_bytes_ = 0;
   std::vector<Tensor> external_;

@@ -37,7 +37,7 @@ std::string attribute_message(const std::string& name, const Settings::mapped_ty
 
 std::string port_message(const std::string& name, const Type& type) {
   Message shape;
-  for (const Expr extent : type.shape) {
+  for (const Expr& extent : type.shape) {
     const std::string symbol = extent.atom() && extent.atom()->is_leaf() ? extent.atom()->name : to_string(extent);
     shape.text(1, (extent.constant() ? Message().integer(1, *extent.constant()) : Message().text(2, symbol)).bytes);
   }
@@ -120,8 +120,15 @@ class GraphWriter {
     using enum sym::Atom::Kind;
     if (leaf.kind == variable) return variables[leaf.number];
     if (leaf.kind == symbol) return size_of_symbol(leaf);
+    if (!leaf.is_derived_size) return computed_atom(leaf, rank, variables);
+    if (!derived_sizes_.contains(&leaf)) derived_sizes_.emplace(&leaf, computed_atom(leaf, rank, variables));
+    return derived_sizes_.at(&leaf);
+  }
+
+  Name computed_atom(const sym::Atom& leaf, int rank, const std::vector<Name>& variables) {
+    using enum sym::Atom::Kind;
     std::vector<Name> operands;
-    for (const Expr operand : leaf.operands) operands.push_back(expression(operand, rank, variables));
+    for (const Expr& operand : leaf.operands) operands.push_back(expression(operand, rank, variables));
     if (leaf.kind == coordinate) {
       const Name range = emit("Range", {integer(0), operands[0], integer(1)});
       return leaf.number + 1 == rank ? range : emit("Unsqueeze", {range, list(axes_between(1, rank - leaf.number))});
@@ -147,7 +154,7 @@ class GraphWriter {
     if (shape.empty()) return tensor(Tensor(DType::i64, {0}));
     if (const auto fixed = fixed_sizes(shape)) return list(*fixed);
     std::vector<Name> entries;
-    for (const Expr extent : shape) entries.push_back(emit("Unsqueeze", {expression(extent), list({0})}));
+    for (const Expr& extent : shape) entries.push_back(emit("Unsqueeze", {expression(extent), list({0})}));
     return emit("Concat", entries, {{"axis", Int{0}}});
   }
 
@@ -200,14 +207,14 @@ class GraphWriter {
     Name where = offsets(x, how.index, node.shape());
     if (!how.guards.empty())
       data = emit("Concat", {data, emit("Unsqueeze", {number(how.fill, x->dtype()), list({0})})}, {{"axis", Int{0}}});
-    for (const Expr guard : how.guards)
+    for (const Expr& guard : how.guards)
       where = emit("Where", {emit("Less", {expression(guard, node.rank()), integer(0)}), integer(-1), where});
     return emit("Gather", {data, where});
   }
 
   Name indexed(const Node& node, std::size_t first_index) {
     std::vector<Name> variables;
-    for (const Expr extent : node.get<Exprs>("extents")) {
+    for (const Expr& extent : node.get<Exprs>("extents")) {
       const Name& given = of(node.input(first_index + variables.size()));
       variables.push_back(
           emit("Where", {emit("Less", {given, integer(0)}), emit("Add", {given, expression(extent)}), given}));
@@ -306,6 +313,7 @@ class GraphWriter {
   Message out_;
   std::vector<Name> names_;
   std::map<std::string, Name> emitted_;
+  sym::AtomMap<Name> derived_sizes_;
   int count_ = 0;
 };
 

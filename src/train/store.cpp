@@ -10,6 +10,12 @@ namespace {
 // Enough for any access that a CPU or a GPU makes.
 constexpr Int part_alignment = 256;
 
+Tensor zeros_on(Device device, DType dtype, const Ints& shape) {
+  Tensor zeros = zeroed_tensor(dtype, shape);
+  if (device != Device()) cuda::Gpu::at(device.index).move_here({&zeros});
+  return zeros;
+}
+
 }  // namespace
 
 Tensor Store::add_slab(std::string_view kind, std::span<const ir::Port> ports) {
@@ -18,8 +24,7 @@ Tensor Store::add_slab(std::string_view kind, std::span<const ir::Port> ports) {
   Ints starts{0};
   for (const ir::Port& port : ports)
     starts.push_back(starts.back() + *sym::round_up(sym::product(port.type.shape) * width, part_alignment).constant());
-  Tensor slab = zeroed_tensor(dtype, {starts.back() / width});
-  if (device != Device()) cuda::Gpu::at(device.index).move_here({&slab});
+  const Tensor slab = zeros_on(device, dtype, {starts.back() / width});
   for (std::size_t i = 0; const auto& [name, type] : ports) {
     parts[key(kind, name)] = {dtype, *ir::fixed_sizes(type.shape), static_cast<std::byte*>(slab.data()) + starts[i++],
                               slab.owner(), device};
@@ -43,6 +48,20 @@ void Store::zero(const Tensor& tensor) const { copy(zeroed_tensor(tensor.dtype()
 
 Tensor Store::on_host(const Tensor& tensor, void* stream) const {
   return tensor.device() == Device() ? tensor : cuda::Gpu::at(tensor.device().index).transfer(tensor, {}, stream);
+}
+
+void Snapshot::take(const Store& store, const std::vector<Tensor>& tensors, void* stream) {
+  originals_ = tensors;
+  std::erase_if(originals_, [](const Tensor& tensor) { return tensor.bytes() == 0; });
+  for (const Tensor& tensor : originals_) {
+    if (!copies_.contains(tensor.data()))
+      copies_[tensor.data()] = zeros_on(store.device, tensor.dtype(), tensor.shape());
+    store.copy(tensor, copies_[tensor.data()], stream);
+  }
+}
+
+void Snapshot::restore(const Store& store, void* stream) const {
+  for (const Tensor& tensor : originals_) store.copy(copies_.at(tensor.data()), tensor, stream);
 }
 
 }  // namespace ferrule::train

@@ -27,4 +27,15 @@ class Store {
   std::map<std::string, Tensor> parts;
 };
 
+/// Copies of some of a store's tensors, beside them on the device, which undo a micro-batch.
+class Snapshot {
+ public:
+  void take(const Store& store, const std::vector<Tensor>& tensors, void* stream);
+  void restore(const Store& store, void* stream) const;
+
+ private:
+  std::vector<Tensor> originals_;
+  std::map<const void*, Tensor> copies_;
+};
+
 }  // namespace ferrule::train

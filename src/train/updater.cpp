@@ -232,12 +232,12 @@ void Updater::compile() {
   program.emplace(draft, in_full_precision(options_.compile_options), store_);
 }
 
-Updater::Outcome Updater::run(Int step, double count) {
+Updater::Outcome Updater::run(Int step, double count, double loss_scale) {
   if (!program) compile();
   std::vector<double> values;
   for (const Group& group : groups_)
     std::ranges::copy(coefficients_at(step, group.hyperparameters, options_.optimizer), std::back_inserter(values));
-  values.push_back((options_.optimizer.maximize ? -1 : 1) / std::max(count, 1.0));
+  values.push_back((options_.optimizer.maximize ? -1 : 1) / std::max(count, 1.0) / loss_scale);
   const double lr = completed({}, options_.optimizer).lr->at(step);
   const Tensor table(widest_, {std::ssize(values)});
   for (Int i = 0; i < table.size(); ++i) store_element(widest_, table.data(), i, {.real = values[i]});

@@ -22,8 +22,8 @@ class Updater {
     double lr = 0;
     std::optional<double> gradient_norm;
   };
-  /// The gradients are sums of `count` terms. The first step is 0.
-  Outcome run(Int step, double count);
+  /// The gradients are sums of `count` terms, times `loss_scale`. The first step is 0.
+  Outcome run(Int step, double count, double loss_scale);
 
   std::vector<Tensor> slabs_of(const std::string& kind) const;
   std::optional<Program> program;
