@@ -3,7 +3,8 @@
 import numpy as np
 from onnx import TensorProto, helper
 
-from random_graph import RejectedError
+from random_graph import Flavor, RejectedError
+from random_views import operand, view, with_dim
 
 DTYPES = (np.float32,) * 8 + (np.float64, np.int32, np.int64, np.int8, np.uint8, np.bool_)
 STEPS = []
@@ -35,12 +36,6 @@ def partner(g, x, dtype=None):
         for dim in x.dims[g.randint(0, x.rank) if g.chance(0.4) else 0 :]
     ]
     return g.fresh(dims, dtype or x.dtype)
-
-
-def with_dim(x, axis, dim):
-    dims = x.dims
-    dims[axis] = dim
-    return dims
 
 
 def some_axes(g, x):
@@ -83,6 +78,9 @@ def cast(g, x):
     if x.dtype.kind == "f" and to.itemsize == 1 and to.kind != "b":
         raise RejectedError  # The result of a float that is out of range is undefined.
     return g.add("Cast", exact(x), to=helper.np_dtype_to_tensor_dtype(to))
+
+
+step(8)(view)
 
 
 @step(5)
@@ -214,10 +212,10 @@ def product(g, x):
     g.axis(x)
     batch = [g.choice((dim, g.fixed(1))) for dim in x.dims[:-2]] if g.chance(0.4) else []
     if x.rank > 1 and g.chance(0.3):
-        return g.add("MatMul", g.fresh([*batch, g.dim(), x.dims[-2]], x.dtype), x)
+        return g.add("MatMul", operand(g, [*batch, g.dim(), x.dims[-2]], x.dtype), x)
     if x.rank > 1 and g.chance(0.2) and all(array.size for array in x.arrays):  # An empty one kills ONNX Runtime.
         return g.add("Einsum", x, x, equation=g.choice(("...ik,...jk->...ij", "...ki,...kj->...ji", "...k,...k")))
-    return g.add("MatMul", x, g.fresh([*batch, x.dims[-1], g.dim()], x.dtype))
+    return g.add("MatMul", x, operand(g, [*batch, x.dims[-1], g.dim()], x.dtype))
 
 
 @step(2)
@@ -235,11 +233,11 @@ def integer_product(g, x):
 def attention(g, x):
     g.axis(x)
     keys = g.dim()
-    scores = g.add("MatMul", x, g.fresh([*x.dims[:-2], x.dims[-1], keys], x.dtype))
+    scores = g.add("MatMul", x, operand(g, [*x.dims[:-2], x.dims[-1], keys], x.dtype))
     if g.chance(0.5):
         scores = g.add(g.choice(("Add", "Mul")), scores, partner(g, scores))
     weights = g.add("Softmax", scores, rounds=True)
-    return g.add("MatMul", weights, g.fresh([*x.dims[:-2], keys, g.dim()], x.dtype))
+    return g.add("MatMul", weights, operand(g, [*x.dims[:-2], keys, g.choice((g.dim(), x.dims[-1]))], x.dtype))
 
 
 def window(g, x):
@@ -262,17 +260,30 @@ def fits(x, attributes):
     return attributes
 
 
+def some_groups(g, channels):
+    return g.choice([1, *(count for count in (1, 2, 3, channels) if channels % count == 0)])
+
+
 @step(6)
 def convolve(g, x):
     attributes = window(g, x)
     kernel = [g.fixed(size) for size in attributes["kernel_shape"]]
     channels = x.dims[1][0]
-    if g.chance(0.25):
-        return g.add("ConvTranspose", x, g.fresh([x.dims[1], g.fixed(g.randint(1, 5)), *kernel]), **attributes)
-    groups = g.choice([1, *(count for count in (1, 2, 3, channels) if channels % count == 0)])
+    groups = some_groups(g, channels)
     outputs = g.fixed(groups * g.choice((1, 1, 2, 5, 16)))
-    weights = g.fresh([outputs, g.fixed(channels // groups), *kernel])
+    weights = operand(g, [outputs, g.fixed(channels // groups), *kernel])
     return g.add("Conv", x, weights, g.fresh([outputs]), group=groups, **fits(x, attributes))
+
+
+@step(3)
+def convolve_transposed(g, x):
+    attributes = window(g, x)
+    if x.arrays[0].size > 1000:
+        raise RejectedError  # `onnx.reference` would take seconds.
+    kernel = [g.fixed(size) for size in attributes["kernel_shape"]]
+    extra = [g.randrange(stride) for stride in attributes["strides"]]
+    weights = operand(g, [x.dims[1], g.fixed(g.randint(1, 3)), *kernel])
+    return g.add("ConvTranspose", x, weights, output_padding=extra, **attributes)
 
 
 @step(2)
@@ -280,10 +291,10 @@ def wide_convolution(g, x):
     """Enough channels for whole tiles, and for Winograd's algorithm."""
     if x.rank != 4:
         raise RejectedError
-    for size in (1, 3):
+    for size in (3,) if x.dims[1][0] >= 32 else (1, 3):
         shape = (g.choice((32, 48, 64, 70)), x.dims[1][0], size, size)
-        weights = g.constant(g.numbers.standard_normal(shape) / (size * max(shape[1], 1) ** 0.5), np.float32)
-        x = g.add("Conv", x, weights, pads=[size // 2] * 4, rounds=True)
+        weights = g.numbers.standard_normal(shape, np.float32) / np.float32(size * max(shape[1], 1) ** 0.5)
+        x = g.add("Conv", x, g.constant(g.spiked(weights), np.float32), pads=[size // 2] * 4, rounds=True)
     return x
 
 
@@ -322,6 +333,8 @@ def body(nodes, inputs, outputs):
 
 @step(2)
 def control_flow(g, x):
+    if g.flavor is Flavor.GRADIENT:
+        raise RejectedError  # A loop whose values grow has no gradient.
     name, axis = f"v{len(g.nodes)}", g.axis(x)
     kept, grown = f"{name}_kept", f"{name}_grown"
     if g.chance(0.5):
@@ -344,3 +357,22 @@ def control_flow(g, x):
     always = g.constant(True, np.bool_)
     node = helper.make_node("Loop", [trips.name, always.name, x.name], [name], body=body(nodes, inputs, [kept, grown]))
     return g.add_node(node, [trips, always, x], False)[0]
+
+
+# The ops that have schedules of their own, each with the ranks that it likes.
+RANKS = {
+    convolve: (3, 4, 4, 4, 5),
+    convolve_transposed: (3, 4, 4),
+    wide_convolution: (4,),
+    pool: (3, 4, 4),
+    resize: (4,),
+    product: (2, 3, 4),
+    integer_product: (2, 3),
+    attention: (3, 4),
+    reduce: (2, 3, 4),
+    normalize: (2, 3, 4),
+    along_axis: (2, 3),
+    gather: (2, 3),
+    scatter: (2, 3),
+}
+HEAVY_STEPS = [function for function in STEPS if function in RANKS]

@@ -7,8 +7,18 @@ from multiprocessing.connection import wait
 SECONDS_FOR_ONE_ITEM = 300
 MOST_PRINTED = 80
 
+_pipe = None  # In a worker.
+
+
+def report_crash_as(status):
+    """Gives the item this status if the process dies from now on. A reference can crash too."""
+    if _pipe:
+        _pipe.send(status)
+
 
 def _serve(check, items, pipe):
+    global _pipe
+    _pipe = pipe
     while (position := pipe.recv()) is not None:
         signal.alarm(SECONDS_FOR_ONE_ITEM)
         pipe.send(check(items[position]))
@@ -28,15 +38,19 @@ def run_isolated(check, items, jobs):
                 far_end.close()
             pipe, process = idle.pop()
             pipe.send(waiting[-1])
-            busy[pipe] = (process, waiting.pop())
+            busy[pipe] = (process, waiting.pop(), "crashed")
         for pipe in wait(list(busy)):
-            process, position = busy.pop(pipe)
+            process, position, if_dead = busy.pop(pipe)
             try:
                 result = pipe.recv()
-                idle.append((pipe, process))
             except EOFError:
                 process.join()
-                result = ("crashed", f"exit status {process.exitcode}")
+                result = (if_dead, f"exit status {process.exitcode}")
+            else:
+                if isinstance(result, str):
+                    busy[pipe] = (process, position, result)
+                    continue
+                idle.append((pipe, process))
             yield items[position], result
     for pipe, process in idle:
         pipe.send(None)
