@@ -4,6 +4,7 @@
 BUILD ?= build
 JOBS ?= $(shell nproc)
 VENV := .venv
+LOCK := constraints.txt
 PYTHON := $(VENV)/bin/python
 ORT_HEADERS := $(VENV)/onnxruntime/include
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
@@ -31,7 +32,7 @@ define install_packages
 	fi
 endef
 
-.PHONY: build demo test test-all test-address test-threads fuzz docs bench bench-llm lint format configure packages lint-packages browser-packages sanitizer-packages
+.PHONY: build demo test test-all test-wheel test-gcc lock ort-headers test-address test-threads fuzz docs bench bench-llm lint format configure packages lint-packages browser-packages sanitizer-packages
 .NOTPARALLEL:
 .SECONDARY:
 
@@ -48,6 +49,29 @@ test: build $(VENV)/test.installed $(if $(SYSTEM_NVRTC),,$(VENV)/nvrtc.installed
 
 # Also the tests that compare with PyTorch or drive a browser. PyTorch is a download of a few gigabytes.
 test-all: $(VENV)/references.installed browser-packages test
+
+# The wheel is packed from the build folder, so nothing is compiled twice. scikit-build-core leaves its own settings
+# there, which is why CMake then starts afresh.
+WHEEL = $(BUILD)/wheel
+test-wheel: build
+	rm -rf $(WHEEL)
+	CMAKE_ARGS="$(CMAKE_SETTINGS)" $(PYTHON) -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir $(WHEEL) \
+		-C build-dir=$(BUILD) . ; status=$$?; $(CONFIGURE) --fresh && exit $$status
+	python3 -m venv $(WHEEL)/venv
+	env -u PYTHONPATH $(WHEEL)/venv/bin/pip install --quiet "$$(echo $(WHEEL)/*.whl)[cuda,llm,onnx]" onnxruntime
+	env -u PYTHONPATH $(WHEEL)/venv/bin/python tests/wheel/check.py
+
+# Clang builds Ferrule, but the Python module is also a project of its own, which takes the system's compiler.
+test-gcc: configure
+	printf '%s\n' python/native/*.cpp | xargs -n 1 -P $(JOBS) g++ -std=c++20 -fsyntax-only -Iinclude $$($(PYTHON) -c \
+		'import nanobind, numpy, sysconfig; print("", nanobind.include_dir(), numpy.get_include(), sysconfig.get_path("include"), sep=" -isystem ")')
+
+# Takes the newest versions that pyproject.toml allows, for every Python from 3.11 on.
+GROUPS := build demo test references nvrtc lint lock llama bench
+lock: $(VENV)/pip.ready
+	$(PYTHON) -m pip install --quiet --group lock
+	$(PYTHON) -m uv pip compile pyproject.toml --quiet --upgrade --universal --python-version 3.11 --all-extras \
+		$(GROUPS:%=--group %) --no-annotate --custom-compile-command 'make lock' --output-file $(LOCK)
 
 docs: build $(VENV)/test.installed
 	$(PYTHON) tests/python/options_page.py
@@ -95,9 +119,11 @@ format: lint-packages $(VENV)/lint.installed
 	$(VENV)/bin/ruff check --select I --fix
 	$(VENV)/bin/ruff format
 
-configure: packages $(VENV)/build.installed $(if $(shell command -v micromamba),$(ORT_HEADERS))
-	cmake -S . -B $(BUILD) -G Ninja --toolchain cmake/clang.cmake --log-level WARNING \
-		-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DPython_EXECUTABLE=$(abspath $(PYTHON)) $(CMAKE_FLAGS)
+CMAKE_SETTINGS = -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DPython_EXECUTABLE=$(abspath $(PYTHON)) $(CMAKE_FLAGS)
+CONFIGURE = cmake -S . -B $(BUILD) -G Ninja --toolchain cmake/clang.cmake --log-level WARNING $(CMAKE_SETTINGS)
+
+configure: packages $(VENV)/build.installed $(if $(shell command -v micromamba),ort-headers)
+	$(CONFIGURE)
 
 packages:
 	$(call install_packages,$(BUILD_PACKAGES))
@@ -115,13 +141,17 @@ browser-packages:
 # pip reads dependency groups from version 25.1.
 $(VENV)/pip.ready: | packages
 	test -x $(PYTHON) || python3 -m venv $(VENV)
-	$(PYTHON) -m pip install --quiet 'pip>=25.1'
+	$(PYTHON) -m pip install --quiet 'pip>=25.1,<27'
 	@touch $@
 
-$(VENV)/%.installed: pyproject.toml $(VENV)/pip.ready
-	$(PYTHON) -m pip install --quiet --group $*
+$(VENV)/%.installed: pyproject.toml $(LOCK) $(VENV)/pip.ready
+	$(PYTHON) -m pip install --quiet --constraint $(LOCK) --group $*
 	@touch $@
 
 # ort/CMakeLists.txt looks here, under pip too. ONNX Runtime's own wheel has no headers.
+ort-headers: $(ORT_HEADERS)
 $(ORT_HEADERS): | $(VENV)/pip.ready
+	@command -v micromamba >/dev/null || { \
+		echo "error: the ONNX Runtime plugin needs headers from conda-forge, and micromamba is not installed." \
+			"Install it, or put the include folder of one of ONNX Runtime's release archives at $@" >&2; exit 1; }
 	micromamba create --quiet --yes --no-deps --prefix $(abspath $(@D)) --channel conda-forge 'onnxruntime-cpp=1.24'
