@@ -54,6 +54,8 @@ void bind_trainer(nb::module_& module) {
   nb::class_<Trainer>(module, "Trainer")
       .def("__init__",
            [](Trainer* self, nb::handle model, const nb::kwargs& given) {
+             // Not a cast to an optional: for that, GCC tries Job's private constructor, whose argument is incomplete.
+             const nb::object job = given["job"];
              const TrainerOptions options{nb::cast<std::variant<std::string, Measure>>(given["loss"]),
                                           nb::cast<std::string>(given["output"]),
                                           nb::cast<std::map<std::string, Measure>>(given["metrics"]),
@@ -62,7 +64,7 @@ void bind_trainer(nb::module_& module) {
                                           nb::cast<std::optional<double>>(given["clip_norm"]),
                                           nb::cast<Names>(given["trained"]),
                                           nb::cast<Names>(given["frozen"]),
-                                          nb::cast<std::optional<Job>>(given["job"]),
+                                          job.is_none() ? std::nullopt : std::optional(nb::cast<const Job&>(job)),
                                           nb::cast<CompileOptions>(given["compile_options"])};
              without_gil([&, source = to_source(model)] { new (self) Trainer(source, options); });
            })
