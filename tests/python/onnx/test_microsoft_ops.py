@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import ferrule
 from small_models import Weight, assert_matches_onnx_runtime, floats, single
 from support import normal
 
@@ -174,3 +175,90 @@ def test_dynamically_quantized_products(check):
 def test_quantize_and_dequantize(check):
     check("QuantizeLinear", 50 * normal(2, 3), floats([0.5, 1, 2]), codes(3), axis=1)
     check("DequantizeLinear", codes(2, 3), floats([0.5, 1, 2]), codes(3, seed=1), axis=1)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((3,), ()),
+        ((3,), (1,)),
+        ((3,), (3,)),
+        ((3, 1), (3,)),
+        ((), (3, 1)),
+        ((2, 3, 1), ()),
+        ((), (1, 3)),
+        ((1,), (2, 1, 3)),
+    ],
+)
+def test_the_scales_of_an_integer_product_broadcast_against_its_result(check, left, right, has_bias):
+    scales = [np.asarray(normal(*shape, seed=seed) / 100) for seed, shape in enumerate((left, right))]
+    weights = codes(2, 4, 3, seed=1) if len(right) == 3 else codes(4, 3, seed=1)
+    check("MatMulIntegerToFloat", codes(2, 3, 4), weights, *scales, codes(1), None, normal(3) if has_bias else None)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "past"), [(2, 4, 0), (3, 5, 0), (1, 4, 0), (4, 2, 0), (3, 5, 2), (3, 3, 2)]
+)
+@pytest.mark.parametrize("is_symbolic", [False, True])
+def test_unidirectional_attention_over_any_number_of_keys(device, queries, keys, past, is_symbolic):
+    operands = normal(2, queries, 8), normal(2, keys, 8, seed=1), normal(2, keys, 8, seed=2), None
+    caches = [normal(2, 2, past, 4), normal(2, 2, past, 4, seed=1)] if past else []
+    masks = keys_kept(past + keys, 2, keys=past + keys), normal(1, 2, queries, past + keys)
+    model, feeds = single(
+        "com.microsoft::MultiHeadAttention", *operands, *masks, *caches, num_heads=2, unidirectional=1, outputs=3
+    )
+    for info, name in zip(model.graph.input, ["queries", "keys", "keys"] * is_symbolic, strict=False):
+        info.type.tensor_type.shape.dim[1].dim_param = name
+    assert_matches_onnx_runtime(model, feeds, tolerance=5e-5, device=device)
+
+
+@pytest.mark.parametrize(
+    ("ids", "queries", "lengths", "attributes"),
+    [
+        ([[0, 1, 0, 1]], 4, [4], {}),
+        ([[3, 1, 0, 1], [7, 7, 7, 7]], 4, [4, 4], {}),
+        ([[3, 1, 0, 1, 9, 9]], 4, [6], {}),
+        ([[5, 6], [7, 8]], 1, [3, 2], {}),
+        (None, 4, [4, 2], {"local_window_size": 2}),
+        (None, 4, [4], {"softcap": -1.0, "smooth_softmax": -1}),
+    ],
+    ids=["first prompt", "first prompts", "later prompt", "decoding", "padded window", "off"],
+)
+def test_the_positions_of_group_query_attention(device, ids, queries, lengths, attributes):
+    batch, past = len(lengths), max(lengths) - queries
+    fresh = normal(batch, queries, 32), normal(batch, queries, 16, seed=1), normal(batch, queries, 16, seed=2)
+    caches = normal(batch, 1, past, 16), normal(batch, 1, past, 16, seed=1)
+    operands = *fresh, *caches, integers(lengths) - 1, integers(max(lengths)), *rotations(8), ids
+    model, feeds = single(
+        "com.microsoft::GroupQueryAttention",
+        *operands,
+        num_heads=2,
+        kv_num_heads=1,
+        do_rotary=1,
+        outputs=3,
+        **attributes,
+    )
+    del model.graph.output[1:]
+    assert_matches_onnx_runtime(model, feeds, tolerance=5e-5, device=device)
+
+
+@pytest.mark.parametrize("flags", [{}, {"across_channels": 1}, {"normalize_variance": 0}])
+def test_the_normalization_that_onnx_runtime_had_before_onnx(device, flags):
+    assert_matches_onnx_runtime(
+        *single("MeanVarianceNormalization", normal(2, 3, 4, 5), opset=8, **flags), device=device
+    )
+
+
+def test_a_quantized_gemm_without_a_zero_point_stays_real(check):
+    operands = codes(2, 4), floats(0.1), codes(), codes(4, 3, seed=1), floats([0.1, 0.2, 0.3]), codes(3)
+    check("QGemm", *operands, integers([1, 20, 300]), floats(3))
+
+
+def test_forms_that_onnx_runtime_computes_against_its_schema_are_refused():
+    settings = {"K": 8, "N": 8, "block_size": 16, "quant_type": 1, "transB": 0}
+    with pytest.raises(ferrule.ModelError, match="transB"):
+        ferrule.compile(single("com.microsoft::MatMulBnb4", normal(3, 8), codes(32), normal(4), **settings)[0])
+    settings = {"num_heads": 2, "rotary_embedding_dim": 4}
+    with pytest.raises(ferrule.ModelError, match="half as wide"):
+        ferrule.compile(single("com.microsoft::RotaryEmbedding", normal(2, 3, 16), [4], *rotations(4), **settings)[0])

@@ -120,9 +120,12 @@ Item group_normalization(Call& call) {
 Item mean_variance_normalization(Call& call) {
   Builder& b = call.b;
   const Value x = widened(b, call.input(0));
-  const auto [center, variance] = moments_of(b, x, call.integers("axes", Ints{0, 2, 3}));
+  // Before opset 9 it is an op of ONNX Runtime's, with two flags in the place of `axes`.
+  const Ints usual_axes = call.flag("across_channels") ? Ints{0, 1, 2, 3} : Ints{0, 2, 3};
+  const auto [center, variance] = moments_of(b, x, call.integers("axes", usual_axes));
   const Value deviation = add(b, sqrt(b, variance), call.real("epsilon", 1e-9));
-  return cast(b, div(b, sub(b, x, center), deviation), call.input(0)->dtype());
+  const Value y = call.flag("normalize_variance", true) ? div(b, sub(b, x, center), deviation) : sub(b, x, center);
+  return cast(b, y, call.input(0)->dtype());
 }
 
 Item lp_normalization(Call& call) {

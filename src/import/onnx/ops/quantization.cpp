@@ -93,9 +93,32 @@ Value joint_scale(Builder& b, const Quantized& lhs, const Quantized& rhs) {
   return mul(b, widened(b, spread(b, lhs.scale, lhs.codes, -2)), widened(b, spread(b, rhs.scale, rhs.codes, -1)));
 }
 
-Value real_product(Builder& b, const Quantized& lhs, const Quantized& rhs, Value bias) {
-  const Value y = mul(b, cast(b, integer_product(b, lhs, rhs), DType::f32), joint_scale(b, lhs, rhs));
-  return plus(b, cast(b, y, rhs.scale->dtype()), bias);
+/// Whether a scale has one value for each column of each matrix in `weights`.
+bool is_per_column(Value scale, Value weights) {
+  if (scale->rank() == 1) return true;
+  return weights->rank() > 1 && scale->shape() == with_extent(weights->shape(), -2, 1);
+}
+
+/// The product of ONNX Runtime's own ops. Its optimizer makes their scales from any two factors of the result, so they
+/// broadcast against that, and may be in either order. Its kernel takes one number for the left operand, and one or a
+/// row for the right. It applies any other scale afterwards, and so to the bias too.
+Value real_product(Call& call, Quantized lhs, Quantized rhs, Value bias) {
+  Builder& b = call.b;
+  // Without a bias the order of the factors does not matter, and sizes can stay unknown.
+  const auto is_single = [&](Value scale) {
+    return bias ? call.fixed(scale->elements()) == 1 : scale->elements() == 1;
+  };
+  if (!is_single(lhs.scale) && is_per_column(lhs.scale, rhs.codes)) std::swap(lhs.scale, rhs.scale);
+  const auto factor = [&](Value scale) { return widened(b, is_single(scale) ? reshape(b, scale, {}) : scale); };
+  const Value sums = cast(b, integer_product(b, lhs, rhs), DType::f32);
+  Value y = mul(b, sums, mul(b, factor(lhs.scale), factor(rhs.scale)));
+  if (bias) {
+    bias = widened(b, bias);
+    if (!is_single(lhs.scale)) bias = mul(b, bias, factor(lhs.scale));
+    if (!is_single(rhs.scale) && !is_per_column(rhs.scale, rhs.codes)) bias = mul(b, bias, factor(rhs.scale));
+    y = add(b, y, bias);
+  }
+  return cast(b, y, rhs.scale->dtype());
 }
 
 Quantized operand_at(Call& call, std::size_t first) {
@@ -122,12 +145,12 @@ Item linear_matmul(Call& call) {
 }
 
 Item matmul_integer_to_float(Call& call) {
-  return real_product(call.b, {call.input(0), call.input(2), call.optional(4)},
+  return real_product(call, {call.input(0), call.input(2), call.optional(4)},
                       {call.input(1), call.input(3), call.optional(5)}, call.optional(6));
 }
 
 Item dynamic_quantize_matmul(Call& call) {
-  return real_product(call.b, quantized_to_fit(call.b, call.input(0)), operand_at(call, 1), call.optional(4));
+  return real_product(call, quantized_to_fit(call.b, call.input(0)), operand_at(call, 1), call.optional(4));
 }
 
 /// Centering comes first, so that padding stands for the real number 0.
@@ -153,11 +176,14 @@ Item linear_convolution(Call& call) {
 // point.
 Value real_operand(Call& call, std::size_t first) {
   const auto [codes, scale, zero_point] = operand_at(call, first);
-  return mul(call.b, centered(call.b, codes, zero_point, DType::f32), scale);
+  Builder& b = call.b;
+  return mul(b, centered(b, codes, spread(b, zero_point, codes, -1), DType::f32), spread(b, scale, codes, -1));
 }
 
 Value coded_result(Call& call, Value y, std::size_t scale, std::size_t like = 0) {
-  return quantized(call.b, div(call.b, y, call.input(scale)), call.optional(scale + 1), call.input(like)->dtype());
+  Builder& b = call.b;
+  return quantized(b, div(b, y, spread(b, call.input(scale), y, -1)), spread(b, call.optional(scale + 1), y, -1),
+                   call.input(like)->dtype());
 }
 
 template <Scalar op>
@@ -192,7 +218,9 @@ Item linear_gemm(Call& call) {
   if (call.flag("transB")) rhs.codes = transpose(b, rhs.codes, {1, 0});
   const Value sums = cast(b, plus(b, integer_product(b, lhs, rhs), call.optional(6)), DType::f32);
   const Value y = mul(b, sums, mul(b, joint_scale(b, lhs, rhs), call.real("alpha", 1)));
-  return call.has(7) ? coded_result(call, y, 7, call.has(8) ? 8 : 0) : y;
+  if (call.has(8)) return coded_result(call, y, 7, 8);
+  // With no zero point there is no integer type for the result, so it stays real.
+  return call.has(7) ? div(b, y, call.input(7)) : y;
 }
 
 /// The first `count` fields of each row of bytes, from the low bits up or from the high bits down.
@@ -250,6 +278,8 @@ Item matmul_bits(Call& call) {
   const Int block = count_attribute(call, "block_size");
   const Int bits = call.integer("bits", 4);
   if (bits != 2 && bits != 4 && bits != 8) fail("the attribute 'bits' is {}, and must be 2, 4 or 8", bits);
+  if (call.flag("weight_prepacked"))
+    fail("weights that are prepacked for one of ONNX Runtime's kernels are not supported");
   const bool rounds = call.integer("accuracy_level", 0) == 4;
   if (const auto packed = as_blocks(call, bits, block, columns, depth)) {
     const Value weights = transpose(b, decode(b, packed->second, packed->first, columns, depth, rounds), {1, 0});
@@ -294,12 +324,14 @@ Item matmul_code_book(Call& call) {
   Builder& b = call.b;
   const Shape shape{count_attribute(call, "N"), count_attribute(call, "K")};
   call.ignore("training_mode");  // It concerns only gradients.
+  // It is for their backward pass, and ONNX Runtime's CPU kernel does not compute what its schema says.
+  if (!call.flag("transB", true)) fail("the attribute 'transB' is supported only as 1");
   const Value codes = bit_fields(b, flattened(b, call.input(1)), 4, sym::product(shape), true);
   const Value scales =
       spread(b, widened(b, flattened(b, call.input(2))), codes, 0, count_attribute(call, "block_size"));
   const Value decoded = mul(b, take(b, code_book(b, call.integer("quant_type") == 1), codes, 0), scales);
   const Value weights = reshape(b, cast(b, decoded, call.input(0)->dtype()), shape);
-  return matmul(b, call.input(0), call.flag("transB", true) ? transpose(b, weights, {1, 0}) : weights);
+  return matmul(b, call.input(0), transpose(b, weights, {1, 0}));
 }
 
 }  // namespace
