@@ -7,7 +7,7 @@ if(NOT ONNXRUNTIME_INCLUDE_DIR)
   return()
 endif()
 
-add_library(ferrule_ort MODULE context.cpp factory.cpp partition.cpp provider.cpp serialize.cpp)
+add_library(ferrule_ort MODULE context.cpp factory.cpp part.cpp partition.cpp provider.cpp serialize.cpp)
 target_include_directories(ferrule_ort SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE_DIR})
 target_include_directories(ferrule_ort PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(ferrule_ort PRIVATE ORT_API_MANUAL_INIT FERRULE_VERSION="${PROJECT_VERSION}")

@@ -1,31 +1,15 @@
 #include "context.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 #include <fstream>
 #include <sstream>
+
+#include "files.hpp"
 
 namespace ferrule::ort {
 namespace {
 
 namespace fs = std::filesystem;
-
-/// Artifacts are files, so one that is embedded passes through here.
-struct TemporaryFolder {
-  TemporaryFolder() {
-    std::string name = fs::temp_directory_path() / "ferrule-XXXXXX";
-    if (!mkdtemp(name.data())) throw ArtifactError("cannot make the temporary folder " + name);
-    path = name;
-  }
-  ~TemporaryFolder() {
-    std::error_code ignored;
-    fs::remove_all(path, ignored);
-  }
-  TemporaryFolder(const TemporaryFolder&) = delete;
-  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
-
-  fs::path path;
-};
 
 template <class T>
 T attribute_of(const Ort::ConstNode& node, const std::string& name, T fallback) {
@@ -44,10 +28,23 @@ fs::path inside(const fs::path& folder, const fs::path& name) {
 
 const char* extension_of(const std::string& format) { return format == "NATIVE" ? ".so" : ".bc"; }
 
+fs::path source_beside(const fs::path& artifact) { return artifact.string() + ".source"; }
+
+void save_part(const Model& model, std::string_view source, const fs::path& artifact) {
+  // One from an earlier model of this name would give that model's results.
+  fs::remove(source_beside(artifact));
+  model.save(artifact);
+  if (!source.empty()) write_file(source_beside(artifact), source);
+}
+
+std::unique_ptr<Part> load_part(const fs::path& artifact, const CompileOptions& options) {
+  return std::make_unique<Part>(load(artifact, options), source_beside(artifact), options);
+}
+
 // Each file is a line with its quoted name and its size, and then its bytes.
-std::string packed(const Model& model, const std::string& format) {
+std::string packed(const Model& model, std::string_view source, const std::string& format) {
   const TemporaryFolder folder;
-  model.save(folder.path / (std::string("model") + extension_of(format)));
+  save_part(model, source, folder.path / (std::string("model") + extension_of(format)));
   std::ostringstream all;
   for (const fs::directory_entry& file : fs::recursive_directory_iterator(folder.path)) {
     if (!file.is_regular_file()) continue;
@@ -57,7 +54,7 @@ std::string packed(const Model& model, const std::string& format) {
   return std::move(all).str();
 }
 
-Model unpacked(const std::string& bytes, const std::string& format, const CompileOptions& options) {
+std::unique_ptr<Part> unpacked(const std::string& bytes, const std::string& format, const CompileOptions& options) {
   const TemporaryFolder folder;
   for (std::string_view rest = bytes; !rest.empty();) {
     const std::size_t line = rest.find('\n') + 1;
@@ -68,11 +65,10 @@ Model unpacked(const std::string& bytes, const std::string& format, const Compil
     }
     const fs::path file = inside(folder.path, name);
     fs::create_directories(file.parent_path());
-    if (!(std::ofstream(file, std::ios::binary) << rest.substr(line, size) << std::flush))
-      throw ArtifactError("cannot write " + file.string());
+    write_file(file, rest.substr(line, size));
     rest.remove_prefix(line + size);
   }
-  return load(folder.path / (std::string("model") + extension_of(format)), options);
+  return load_part(folder.path / (std::string("model") + extension_of(format)), options);
 }
 
 std::vector<std::string> names_of(const Values& values) {
@@ -87,18 +83,18 @@ bool is_our_context(const Ort::ConstNode& node) {
   return node.GetOperatorType() == "EPContext" && attribute_of<std::string>(node, "source", "") == provider_name;
 }
 
-Ort::Node save_context(const Model& model, const Ort::ConstGraph& graph, const Ort::ConstNode& fused,
-                       const CompileOptions& options, const ContextSettings& settings) {
+Ort::Node save_context(const Model& model, std::string_view source, const Ort::ConstGraph& graph,
+                       const Ort::ConstNode& fused, const CompileOptions& options, const ContextSettings& settings) {
   // The point of a context is to compile nothing at load, so it is NATIVE unless the other format is asked for.
   const std::string format = options.output_mode() == OutputMode::llvm_ir ? "LLVM_IR" : "NATIVE";
   const fs::path beside = settings.model_path.empty() ? fs::path(graph.GetModelPath()) : settings.model_path;
   std::string content = beside.stem().string() + "_" + fused.GetName() + extension_of(format);
   if (settings.embeds) {
-    content = packed(model, format);
+    content = packed(model, source, format);
   } else if (beside.empty()) {
     throw OptionError("an EPContext model from memory needs ep.context_file_path, or ep.context_embed_mode 1");
   } else {
-    model.save(beside.parent_path() / content);
+    save_part(model, source, beside.parent_path() / content);
   }
   if (content.size() > INT32_MAX)
     throw ArtifactError("the artifact is too large to embed. Set ep.context_embed_mode to 0");
@@ -120,15 +116,15 @@ Ort::Node save_context(const Model& model, const Ort::ConstGraph& graph, const O
           attributes};
 }
 
-Model load_context(const Ort::ConstGraph& graph, const Ort::ConstNode& node, const CompileOptions& options,
-                   const ContextSettings& settings) {
+std::unique_ptr<Part> load_context(const Ort::ConstGraph& graph, const Ort::ConstNode& node,
+                                   const CompileOptions& options, const ContextSettings& settings) {
   const auto content = attribute_of<std::string>(node, "ep_cache_context", "");
   if (attribute_of<std::int64_t>(node, "embed_mode", 1) != 0)
     return unpacked(content, attribute_of<std::string>(node, "notes", ""), options);
   const fs::path beside = graph.GetModelPath().empty() ? settings.model_path : fs::path(graph.GetModelPath());
   if (beside.empty())
     throw OptionError("an EPContext model from memory needs ep.context_file_path, to find " + content);
-  return load(inside(beside.parent_path(), content), options);
+  return load_part(inside(beside.parent_path(), content), options);
 }
 
 }  // namespace ferrule::ort

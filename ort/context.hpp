@@ -1,8 +1,7 @@
 // EPContext nodes: a compiled part of a model, as an artifact beside the ONNX file or inside it.
 #pragma once
 
-#include "ferrule/ferrule.hpp"
-#include "serialize.hpp"
+#include "part.hpp"
 
 namespace ferrule::ort {
 
@@ -16,10 +15,10 @@ struct ContextSettings {
 
 bool is_our_context(const Ort::ConstNode& node);
 
-/// Saves the model, and gives the node that stands for `fused`.
-Ort::Node save_context(const Model& model, const Ort::ConstGraph& graph, const Ort::ConstNode& fused,
-                       const CompileOptions& options, const ContextSettings& settings);
-Model load_context(const Ort::ConstGraph& graph, const Ort::ConstNode& node, const CompileOptions& options,
-                   const ContextSettings& settings);
+/// Saves the model, with its source unless that is empty, and gives the node that stands for `fused`.
+Ort::Node save_context(const Model& model, std::string_view source, const Ort::ConstGraph& graph,
+                       const Ort::ConstNode& fused, const CompileOptions& options, const ContextSettings& settings);
+std::unique_ptr<Part> load_context(const Ort::ConstGraph& graph, const Ort::ConstNode& node,
+                                   const CompileOptions& options, const ContextSettings& settings);
 
 }  // namespace ferrule::ort

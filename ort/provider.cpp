@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "files.hpp"
 #include "partition.hpp"
 
 namespace ferrule::ort {
@@ -10,8 +11,8 @@ namespace {
 
 /// One fused node.
 struct Compiled : OrtNodeComputeInfo {
-  Compiled(Model compiled, const Ort::ConstNode& fused)
-      : OrtNodeComputeInfo{ORT_API_VERSION}, model(std::move(compiled)) {
+  Compiled(std::unique_ptr<Part> compiled, const Ort::ConstNode& fused)
+      : OrtNodeComputeInfo{ORT_API_VERSION}, part(std::move(compiled)) {
     // Fusing a context's node may put its operands in another order than they were saved in.
     const auto positions = [](const std::vector<TensorInfo>& ours, const Values& theirs) {
       std::vector<std::size_t> found;
@@ -21,8 +22,8 @@ struct Compiled : OrtNodeComputeInfo {
       }
       return found;
     };
-    inputs = positions(model.manifest().inputs, fused.GetInputs());
-    outputs = positions(model.manifest().outputs, fused.GetOutputs());
+    inputs = positions(part->manifest().inputs, fused.GetInputs());
+    outputs = positions(part->manifest().outputs, fused.GetOutputs());
     CreateState = [](OrtNodeComputeInfo*, OrtNodeComputeContext*, void**) -> OrtStatus* { return nullptr; };
     ReleaseState = [](OrtNodeComputeInfo*, void*) {};
     Compute = [](OrtNodeComputeInfo* self, void*, OrtKernelContext* context) {
@@ -39,7 +40,7 @@ struct Compiled : OrtNodeComputeInfo {
       given.emplace_back(shared_type(type.GetElementType()).value(), type.GetShape(),
                          const_cast<void*>(value.GetTensorRawData()));
     }
-    const std::vector<Tensor> results = model.run(given);
+    const std::vector<Tensor> results = part->run(given);
     for (std::size_t i = 0; i < results.size(); ++i) {
       if (outputs[i] >= context.GetOutputCount()) continue;
       Ort::UnownedValue value = context.GetOutput(outputs[i], results[i].shape());
@@ -49,14 +50,16 @@ struct Compiled : OrtNodeComputeInfo {
     }
   }
 
-  const Model model;
+  const std::unique_ptr<Part> part;
   std::vector<std::size_t> inputs;
   std::vector<std::size_t> outputs;
 };
 
-void claim(const Provider& provider, const Ort::ConstGraph& graph, OrtEpGraphSupportInfo* claims) {
+void claim(Provider& provider, const Ort::ConstGraph& graph, OrtEpGraphSupportInfo* claims) {
   // The bodies of If and Loop are offered first. They are claimed with their node, or not at all.
   if (graph.GetParentNode()) return;
+  provider.graph_inputs.clear();
+  for (const Ort::ConstValueInfo& input : graph.GetInputs()) provider.graph_inputs.push_back(input.GetName());
   std::vector<Nodes> groups;
   for (const Ort::ConstNode& node : graph.GetNodes()) {
     if (is_our_context(node)) groups.push_back({node});
@@ -69,11 +72,21 @@ void claim(const Provider& provider, const Ort::ConstGraph& graph, OrtEpGraphSup
   }
 }
 
-Model model_for(const Provider& provider, const Ort::ConstGraph& graph, const Ort::ConstNode& fused) {
+/// Also sets `context_node`, where the session writes an EPContext model.
+std::unique_ptr<Part> part_for(const Provider& provider, const Ort::ConstGraph& graph, const Ort::ConstNode& fused,
+                               OrtNode** context_node) {
   const Nodes nodes = graph.GetNodes();
   if (is_our_context(nodes.front())) return load_context(graph, nodes.front(), provider.options, provider.context);
-  const std::string bytes = model_of(graph, nodes, fused.GetInputs(), fused.GetOutputs());
-  return compile(std::as_bytes(std::span(bytes)), provider.options);
+  std::string source = model_of(graph, nodes, fused.GetInputs(), fused.GetOutputs());
+  const Model model = compile(std::as_bytes(std::span(source)), provider.options);
+  if (has_checked_shapes(model.manifest(), provider.graph_inputs)) source.clear();
+  if (context_node)
+    *context_node = save_context(model, source, graph, fused, provider.options, provider.context).release();
+  if (source.empty()) return std::make_unique<Part>(model, "", provider.options);
+  // The source is as large as the weights and seldom needed, so it waits on the disk.
+  const TemporaryFolder folder;
+  write_file(folder.path / "source", source);
+  return std::make_unique<Part>(model, folder.path / "source", provider.options);
 }
 
 }  // namespace
@@ -102,10 +115,8 @@ Provider::Provider(const OrtSessionOptions& session) : OrtEp{ORT_API_VERSION} {
       for (std::size_t i = 0; i < count; ++i) {
         const Ort::ConstGraph graph(graphs[i]);
         const Ort::ConstNode fused(fused_nodes[i]);
-        const Model model = model_for(provider, graph, fused);
-        compiled[i] = new Compiled(model, fused);
-        if (provider.context.is_enabled)
-          context_nodes[i] = save_context(model, graph, fused, provider.options, provider.context).release();
+        OrtNode** context_node = provider.context.is_enabled ? &context_nodes[i] : nullptr;
+        compiled[i] = new Compiled(part_for(provider, graph, fused, context_node), fused);
       }
     });
   };

@@ -22,6 +22,7 @@ struct Provider : OrtEp {
 
   CompileOptions options = CompileOptions::from_env();
   ContextSettings context;
+  Names graph_inputs;
 };
 
 }  // namespace ferrule::ort

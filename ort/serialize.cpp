@@ -1,7 +1,9 @@
 #include "serialize.hpp"
 
+#include <protozero/pbf_reader.hpp>
 #include <set>
 
+#include "ferrule/error.hpp"
 #include "import/onnx/writer.hpp"
 
 namespace ferrule::ort {
@@ -104,6 +106,26 @@ std::string graph_message(const Nodes& nodes, const Values& inputs, const Values
   return std::move(graph.bytes);
 }
 
+/// The first field of this number, which holds text or a message.
+std::string_view field_of(std::string_view message, unsigned field) {
+  protozero::pbf_reader reader(message.data(), message.size());
+  if (!reader.next(field, protozero::pbf_wire_type::length_delimited))
+    throw ArtifactError("a part's source is damaged");
+  const protozero::data_view bytes = reader.get_view();
+  return {bytes.data(), bytes.size()};
+}
+
+std::string with_shape(std::string_view value, const Extents& extents) {
+  Message shape;
+  for (const auto& size : extents) shape.text(1, size ? Message().integer(1, *size).bytes : "");
+  const std::string_view old_tensor = field_of(field_of(value, 2), 1);
+  protozero::pbf_reader reader(old_tensor.data(), old_tensor.size());
+  Message tensor;
+  if (reader.next(1, protozero::pbf_wire_type::varint)) tensor.integer(1, reader.get_int64());
+  tensor.text(2, shape.bytes);
+  return Message().text(1, field_of(value, 1)).text(2, Message().text(1, tensor.bytes).bytes).bytes;
+}
+
 }  // namespace
 
 Values operands_of(const Ort::ConstNode& node) {
@@ -120,6 +142,21 @@ std::string model_of(const Ort::ConstGraph& graph, const Nodes& nodes, const Val
   for (const auto& [domain, version] : graph.GetOperatorSets())
     model.text(8, Message().text(1, domain).integer(2, version).bytes);
   return std::move(model.bytes);
+}
+
+std::string with_input_shapes(std::string_view model, const std::vector<Extents>& shapes) {
+  const std::string_view old_graph = field_of(model, 7);
+  Message graph;
+  std::size_t input = 0;
+  for (protozero::pbf_reader reader(old_graph.data(), old_graph.size()); reader.next();) {
+    const unsigned field = reader.tag();
+    const std::string content = reader.get_string();
+    graph.text(field, field == 11 ? with_shape(content, shapes.at(input++)) : content);
+  }
+  Message reshaped;
+  reshaped.text(7, graph.bytes);
+  for (protozero::pbf_reader reader(model.data(), model.size()); reader.next(8);) reshaped.text(8, reader.get_string());
+  return std::move(reshaped.bytes);
 }
 
 }  // namespace ferrule::ort

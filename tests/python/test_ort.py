@@ -1,5 +1,9 @@
 """The execution provider, through the real ONNX Runtime."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -15,9 +19,13 @@ FEEDS = {"x": normal(5, 8)}
 @pytest.fixture(scope="module", autouse=True)
 def plugin():
     try:
-        onnxruntime.register_execution_provider_library("ferrule", ferrule.ort.library_path())
+        path = ferrule.ort.library_path()
     except ferrule.Error as error:
+        # A developer may lack the headers. CI must not.
+        if os.environ.get("CI") == "true":
+            raise
         pytest.skip(str(error))
+    onnxruntime.register_execution_provider_library("ferrule", path)
 
 
 def session(model, falls_back=False, config=None, **options):
@@ -125,3 +133,90 @@ def test_options_and_errors_are_ferrules():
         session(mlp(), precison="f16")
     with pytest.raises(Exception, match="index 10 is out of range"):
         run(session(embedding()), {"ids": np.array([10])})
+
+
+def quantized_attention():
+    nodes = [
+        node("Identity", ["x"], "same"),  # ONNX Runtime saves a graph's nodes as they were, unless it has changed one.
+        node("MatMulNBits", ["same", "codes", "scales"], "packed", domain="com.microsoft", K=32, N=64, block_size=32),
+        helper.make_node(
+            "GroupQueryAttention", ["packed", "", "", "", "", "last", "total"], ["y", "keys", "values"],
+            domain="com.microsoft", num_heads=2, kv_num_heads=1,
+        ),
+    ]  # fmt: skip
+    codes = np.random.default_rng(0).integers(0, 256, (64, 1, 16), np.uint8)
+    weights = {"codes": codes, "scales": normal(64) / 30, "last": np.int32([2]), "total": np.array(3, np.int32)}
+    return onnx_model(nodes, [tensor("x", [1, 3, 32])], [tensor("y", [1, 3, 32])], weights), {"x": normal(1, 3, 32)}
+
+
+def test_nodes_with_default_attributes_are_claimed(device):
+    model, feeds = quantized_attention()
+    assert_close(run(session(model, device=device), feeds), reference(model, feeds), 1e-4)
+
+
+def test_a_file_that_onnx_runtime_saved_compiles(tmp_path):
+    model, feeds = quantized_attention()
+    settings = onnxruntime.SessionOptions()
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    settings.optimized_model_filepath = str(tmp_path / "saved.onnx")
+    onnxruntime.InferenceSession(model.SerializeToString(), settings)
+    assert_close(ferrule.compile(tmp_path / "saved.onnx").run(feeds), reference(model, feeds), 1e-4)
+
+
+def with_stale_shapes():
+    """As after someone has made the batch dynamic in the inputs and outputs alone."""
+    model = with_foreign_op()
+    model.graph.value_info.extend(tensor(name, [1, 8]) for name in ("before", "binary"))
+    return model, [{"x": normal(rows, 8)} for rows in (1, 5, 3, 1)]
+
+
+def with_stale_rank():
+    nodes = [
+        node("Binarizer", ["x"], "binary", domain="ai.onnx.ml"),
+        node("ExpandDims", ["binary", "axis"], "expanded", domain="com.microsoft"),
+        node("Tanh", ["expanded"], "y"),
+    ]
+    inputs = [tensor("x", ["batch", 8]), tensor("axis", [], np.int32)]
+    model = onnx_model(nodes, inputs, [tensor("y", None)])
+    model.graph.value_info.append(tensor("expanded", ["batch", 8]))
+    return model, [FEEDS | {"axis": np.array(axis, np.int32)} for axis in (0, 2)]
+
+
+def with_one_name_for_two_sizes():
+    nodes = [node("MatMul", ["a", "w"], "product"), node("Concat", ["product", "b"], "y", axis=0)]
+    model = onnx_model(nodes, [tensor("a", ["n", 8]), tensor("b", ["n", 3])], [tensor("y", None)], {"w": normal(8, 3)})
+    return model, [{"a": normal(a, 8), "b": normal(b, 3)} for a, b in ((2, 2), (2, 5), (4, 1))]
+
+
+def with_one_name_that_broadcasts():
+    inputs = [tensor("a", ["n", "n"]), tensor("b", ["n", "n"])]
+    model = onnx_model([node("Sub", ["a", "b"], "y")], inputs, [tensor("y", ["n", "n"])])
+    return model, [{"a": normal(*a), "b": normal(*b, seed=1)} for a, b in (((3, 2), (1, 2)), ((3, 1), (1, 4)))]
+
+
+@pytest.mark.parametrize("embeds", ["0", "1"])
+@pytest.mark.parametrize(
+    "make", [with_stale_shapes, with_stale_rank, with_one_name_for_two_sizes, with_one_name_that_broadcasts]
+)
+def test_shapes_that_onnx_runtime_does_not_check_may_be_wrong(make, embeds, device, tmp_path):
+    (model, runs), saved = make(), tmp_path / "context.onnx"
+    config = {"ep.context_enable": "1", "ep.context_file_path": str(saved), "ep.context_embed_mode": embeds}
+    sessions = session(model, True, config, device=device), session(saved, True, device=device)
+    assert onnx.load(saved).graph.node[-1].op_type == "EPContext"
+    for opened in sessions:
+        for feeds in runs:
+            assert_close(run(opened, feeds), reference(model, feeds), 1e-4)
+
+
+def test_sizes_that_an_op_cannot_take_are_still_an_error():
+    opened = session(with_one_name_that_broadcasts()[0])
+    with pytest.raises(Exception, match="cannot broadcast"):
+        run(opened, {"a": normal(3, 3), "b": normal(2, 2)})
+
+
+def test_these_tests_fail_in_ci_without_the_plugin():
+    code = "import sys, ferrule, pytest; ferrule.ort.__file__ = '/absent/ort.py'; sys.exit(pytest.main(sys.argv[1:]))"
+    command = [sys.executable, "-c", code, f"{__file__}::test_options_and_errors_are_ferrules"]
+    result = subprocess.run(command, env=os.environ | {"CI": "true"}, capture_output=True, text=True, check=False)
+    assert result.returncode == pytest.ExitCode.TESTS_FAILED
+    assert "has no plugin" in result.stdout
