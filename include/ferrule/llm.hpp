@@ -18,6 +18,8 @@ struct LoadOptions {
   /// activations to 8 bits.
   bool keeps_f32 = false;
   Progress progress;
+  /// Above 1, tokens that a sequence already has become less likely. By default it is what the model's files say.
+  std::optional<double> repetition_penalty;
 };
 
 struct Sampling {

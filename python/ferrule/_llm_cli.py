@@ -26,6 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     loading.add_argument("model")
     loading.add_argument("--context", type=int, help="the most tokens in a sequence (default: up to 4096)")
     loading.add_argument("--no-speculate", action="store_true", help="leave a multi-token-prediction head unused")
+    loading.add_argument("--repetition-penalty", type=float, help="1 is none (default: what the model's files say)")
     loading.add_argument("--options", type=Path, metavar="FILE.json", help="compile options")
     sampling = argparse.ArgumentParser(add_help=False)
     sampling.add_argument("--max-tokens", type=int, default=512)
@@ -98,6 +99,7 @@ def _load(arguments: argparse.Namespace) -> llm.LanguageModel:
             options,
             context=arguments.context,
             speculate=not arguments.no_speculate,
+            repetition_penalty=arguments.repetition_penalty,
             progress=lambda share: bar.update(share - bar.n),
         )
 

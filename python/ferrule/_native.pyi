@@ -171,6 +171,7 @@ def load_language_model(
     speculates: bool,
     keeps_f32: bool,
     progress: Callable[[float], None],
+    repetition_penalty: float | None,
     /,
 ) -> LanguageModel: ...
 def option_flags() -> list[tuple[str, bool]]: ...

@@ -89,7 +89,7 @@ class LanguageModel:
     def _tokenizer(self) -> Tokenizer:
         with _needing_extra():
             from ferrule._tokenizer import Tokenizer
-        return Tokenizer(self._description["tokenizer"])
+        return Tokenizer(self._description["tokenizer"], self.architecture)
 
     @property
     def report(self) -> Report:
@@ -125,7 +125,10 @@ class LanguageModel:
         return self._tokenizer.stream(self.generate_tokens(tokens, **sampling), after=tokens)
 
     def chat(self, messages: Sequence[Mapping[str, Any]], **sampling: Unpack[Sampling]) -> Iterator[str]:
-        """Yields the reply to messages such as `{"role": "user", "content": "Hello"}`, through the model's template."""
+        """Yields the reply to messages such as `{"role": "user", "content": "Hello"}`, through the model's template.
+
+        What a user or a tool says stays text, even if it spells a control token.
+        """
         return self._tokenizer.stream(self.generate_tokens(self._tokenizer.encode_chat(messages), **sampling))
 
     def generate_batch(self, prompts: Iterable[str | Iterable[int]], **sampling: Unpack[Sampling]) -> list[Any]:
@@ -190,14 +193,16 @@ def load(
     context: int | None = None,
     sequences: int = 1,
     speculate: bool = True,
+    repetition_penalty: float | None = None,
     progress: Callable[[float], object] | None = None,
     **fields: object,
 ) -> LanguageModel:
     """Compiles a GGUF file, a Hugging Face folder or name ("owner/name" or "owner/name/x.gguf"), or opens an artifact.
 
     `context` is the most tokens in a sequence, by default what the model was trained for, up to 4096. `sequences` is
-    how many `generate_batch` runs at once. `progress` gets the share of the weights that is ready. Other keywords are
-    compile options. An explicit `precision="f32"` keeps a GPU from bf16, and quantized products from 8-bit activations.
+    how many `generate_batch` runs at once. `repetition_penalty` replaces the one in the model's files, and 1 is none.
+    `progress` gets the share of the weights that is ready. Other keywords are compile options. An explicit
+    `precision="f32"` keeps a GPU from bf16, and quantized products from 8-bit activations.
     """
     resolved = resolve(options, fields)
     native_options = _prepare(resolved, {})
@@ -209,5 +214,7 @@ def load(
 
     path = os.fspath(_local_path(source))
     return LanguageModel(
-        _native.load_language_model(path, native_options, context or 0, sequences, speculate, keeps_f32, report)
+        _native.load_language_model(
+            path, native_options, context or 0, sequences, speculate, keeps_f32, report, repetition_penalty
+        )
     )

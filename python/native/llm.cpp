@@ -46,11 +46,15 @@ void bind_llm(nb::module_& module) {
       .def("description", [](const LanguageModel& self) { return to_str(self.description()); })
       .def("model", [](const LanguageModel& self) { return self.model(); });
 
-  module.def("load_language_model", [](const std::filesystem::path& path, const CompileOptions& options, Int context,
-                                       Int sequences, bool speculates, bool keeps_f32, const Progress& progress) {
-    const LoadOptions loading{context, sequences, speculates, keeps_f32, progress};
-    return without_gil([&] { return LanguageModel(path, options, loading); });
-  });
+  module.def(
+      "load_language_model",
+      [](const std::filesystem::path& path, const CompileOptions& options, Int context, Int sequences, bool speculates,
+         bool keeps_f32, const Progress& progress, std::optional<double> repetition_penalty) {
+        const LoadOptions loading{context, sequences, speculates, keeps_f32, progress, repetition_penalty};
+        return without_gil([&] { return LanguageModel(path, options, loading); });
+      },
+      "path"_a, "options"_a, "context"_a, "sequences"_a, "speculates"_a, "keeps_f32"_a, "progress"_a,
+      "repetition_penalty"_a.none());
 }
 
 }  // namespace ferrule::python

@@ -4,8 +4,6 @@
 #include <cmath>
 #include <numbers>
 
-#include "base/check.hpp"
-
 namespace ferrule::llm {
 namespace {
 
@@ -18,42 +16,6 @@ void scale_partly(nn::RopeOptions& rope, double factor, const std::function<doub
 }
 
 }  // namespace
-
-const Json& Settings::operator[](const std::string& key) const {
-  static const Json absent;
-  return values_.contains(prefix_ + key) ? values_[prefix_ + key] : absent;
-}
-
-void Settings::refuse(const std::string& key, std::string_view expectation) const {
-  const Json& value = (*this)[key];
-  if (value.is_null()) fail("{} lacks '{}{}'", origin_, prefix_, key);
-  fail("{}: '{}{}' is {:.60}, and must be {}", origin_, prefix_, key,
-       value.is_structured() ? value.type_name() : value.dump(-1, ' ', false, Json::error_handler_t::replace),
-       expectation);
-}
-
-Int Settings::count(const std::string& key, std::optional<Int> otherwise, Int most) const {
-  const Json& value = (*this)[key];
-  if (value.is_null() && otherwise) return *otherwise;
-  const Int least = otherwise == 0 ? 0 : 1;
-  if (!value.is_number_integer() || value.get<Int>() < least || value.get<Int>() > most)
-    refuse(key, fmt::format("a whole number from {} to {}", least, most));
-  return value;
-}
-
-double Settings::positive(const std::string& key, std::optional<double> otherwise) const {
-  const Json& value = (*this)[key];
-  if (value.is_null() && otherwise) return *otherwise;
-  if (!value.is_number() || !(value.get<double>() > 0)) refuse(key, "a positive number");
-  return value;
-}
-
-std::string Settings::text(const std::string& key, const std::optional<std::string>& otherwise) const {
-  const Json& value = (*this)[key];
-  if (value.is_null() && otherwise) return *otherwise;
-  if (!value.is_string()) refuse(key, "text");
-  return value;
-}
 
 void scale_linearly(nn::RopeOptions& rope, double factor) {
   scale_partly(rope, factor, [](double) { return 0; });
@@ -78,7 +40,9 @@ void scale_as_yarn(nn::RopeOptions& rope, double factor, double context, double 
   const double first = std::max(truncates ? std::floor(pair_with(fast_turns)) : pair_with(fast_turns), 0.0);
   const double last = std::min(truncates ? std::ceil(pair_with(slow_turns)) : pair_with(slow_turns), width - 1);
   scale_partly(rope, factor, [&](double pair) { return 1 - (pair - first) / (last == first ? 1e-3 : last - first); });
-  rope.magnitude = factor > 1 ? 1 + 0.1 * std::log(factor) : 1;
+  rope.magnitude = yarn_magnitude(factor);
 }
+
+double yarn_magnitude(double factor, double strength) { return factor > 1 ? 1 + 0.1 * strength * std::log(factor) : 1; }
 
 }  // namespace ferrule::llm

@@ -2,11 +2,9 @@
 #pragma once
 
 #include "ferrule/nn.hpp"
-#include "import/gguf.hpp"
+#include "llm/settings.hpp"
 
 namespace ferrule::llm {
-
-using Json = nlohmann::json;
 
 struct DeltaNetConfig {
   Int key_heads = 0;
@@ -25,6 +23,14 @@ struct LayerConfig {
   Int window = 0;  ///< If positive, attention sees only this many keys.
 };
 
+/// Makes the tokens that a sequence already has less likely.
+struct Repetition {
+  double penalty = 1;  ///< It divides their positive logits, and multiplies their negative ones.
+  Int window = 0;      ///< If positive, only this many of the latest tokens count.
+
+  bool is_on() const { return penalty != 1; }
+};
+
 struct Config {
   std::string architecture;
   Int width = 0;
@@ -38,11 +44,14 @@ struct Config {
   DeltaNetConfig delta_net;
   /// Each head of the query's projection is a query and then a gate.
   bool gates_attention = false;
+  /// Queries and keys have an RMS norm for each head.
+  bool normalizes_heads = false;
   /// Gains are stored less 1.
   bool centers_gains = false;
   /// It is the layer after the last.
   bool has_prediction_head = false;
   Ints stop_tokens;
+  Repetition repetition;
 };
 
 struct Checkpoint {
@@ -54,26 +63,6 @@ struct Checkpoint {
 Checkpoint read_gguf(const std::filesystem::path& path);
 Checkpoint read_hugging_face(const std::filesystem::path& folder);
 
-/// Checked access to a file's settings. A null counts as absent.
-class Settings {
- public:
-  Settings(const Json& values, std::string origin, std::string prefix = "")
-      : values_(values), origin_(std::move(origin)), prefix_(std::move(prefix)) {}
-
-  /// Null if absent.
-  const Json& operator[](const std::string& key) const;
-  /// With no default, they are required.
-  Int count(const std::string& key, std::optional<Int> otherwise = std::nullopt, Int most = Int{1} << 24) const;
-  double positive(const std::string& key, std::optional<double> otherwise = std::nullopt) const;
-  std::string text(const std::string& key, const std::optional<std::string>& otherwise = std::nullopt) const;
-  [[noreturn]] void refuse(const std::string& key, std::string_view expectation) const;
-
- private:
-  const Json& values_;
-  std::string origin_;
-  std::string prefix_;
-};
-
 constexpr Int max_layers = 1024;
 constexpr Int max_head_width = 4096;
 
@@ -82,5 +71,7 @@ void scale_linearly(nn::RopeOptions& rope, double factor);
 void scale_as_llama3(nn::RopeOptions& rope, double factor, double context, double low_turns, double high_turns);
 void scale_as_yarn(nn::RopeOptions& rope, double factor, double context, double slow_turns, double fast_turns,
                    bool truncates);
+/// By how much YaRN lengthens queries and keys.
+double yarn_magnitude(double factor, double strength = 1);
 
 }  // namespace ferrule::llm

@@ -45,10 +45,11 @@ class DecoderBuilder {
     Value x = weights_.look_up("token_embd.weight", tokens_, config_.width);
     for (std::size_t i = 0; i < config_.layers.size(); ++i) x = layer(x, i, config_.layers[i]);
     const Value logits = logits_of(normed(last(x, step_.wanted), "output_norm"), "output");
-    const Value likeliest = likeliest_tokens(logits);
+    const Value scores = config_.repetition.is_on() ? penalized(logits) : logits;
+    const Value likeliest = likeliest_tokens(scores);
     graph_.output("likeliest", likeliest);
     graph_.output(
-        "drawn", draw_tokens(transpose(last(logits, extent(sampling, 0)), {1, 0, 2}), sampling, numerics_.search_bits));
+        "drawn", draw_tokens(transpose(last(scores, extent(sampling, 0)), {1, 0, 2}), sampling, numerics_.search_bits));
     graph_.output("logits", last(logits, step_.shown));
     if (capacity_.speculates) graph_.output("drafts", drafts(normed(x, "output_norm"), likeliest));
     weights_.refuse_unused(std::ssize(config_.layers));
@@ -75,6 +76,11 @@ class DecoderBuilder {
                                                              : "token_embd";
     return graph_.block("output", "vocabulary",
                         [&] { return weights_.project(x, name, weights_.rows_of("token_embd.weight")); });
+  }
+
+  Value penalized(const Value& logits) {
+    const Value seen = graph_.input("seen", {step_.batch, step_.wanted, span_}, DType::i64);
+    return penalize_repeats(logits, seen, config_.repetition.penalty);
   }
 
   Value layer(const Value& x, std::size_t number, const LayerConfig& kind) {
@@ -139,8 +145,8 @@ class DecoderBuilder {
                              {prefix + "attn_k", config_.kv_heads * width},
                              {prefix + "attn_v", config_.kv_heads * width}});
     const auto rotated = [&](const Value& heads, const std::string& norm) {
-      return nn::rope(weights_.has(prefix + norm + ".weight") ? normed(heads, prefix + norm) : heads,
-                      unsqueeze(positions_, -1), config_.rope);
+      return nn::rope(config_.normalizes_heads ? normed(heads, prefix + norm) : heads, unsqueeze(positions_, -1),
+                      config_.rope);
     };
     const Value query_and_gate = split_heads(projected[0], config_.heads);
     const Value q = rotated(narrow(query_and_gate, -1, 0, width), "attn_q_norm");

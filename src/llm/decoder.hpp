@@ -5,6 +5,7 @@
 //        sizes      u8[0, first, copies, span, wanted, shown]
 //        sampling   f32[sampled, batch, 4]   see sampler.hpp. `sampled` is 1 or 0
 //        banks      i64[batch]           with recurrent layers: 1 forgets the last token of a step of two
+//        seen       i64[batch, wanted, span]   with a repetition penalty: the tokens that it is for, some repeated
 //        following  i64[batch, length]   with a prediction head: the token after each, or -1 for the likeliest
 //   out  likeliest  i64[batch, wanted]   after each of the last `wanted` tokens
 //        drawn      i64[sampled, batch]

@@ -8,7 +8,7 @@ namespace ferrule::llm {
 namespace {
 
 // Of the description, and of the inputs and outputs that it implies.
-constexpr int decoder_version = 1;
+constexpr int decoder_version = 2;
 
 Tokens tokens_in(const Tensor& tensor) { return {tensor.values<Int>().begin(), tensor.values<Int>().end()}; }
 
@@ -27,6 +27,8 @@ std::string Engine::describe(const Checkpoint& checkpoint, const Capacity& capac
                    {"span_step", is_on_gpu ? 256 : 16},
                    {"is_recurrent", std::ranges::any_of(config.layers, &LayerConfig::is_recurrent)},
                    {"stop_tokens", config.stop_tokens},
+                   {"repetition_penalty", config.repetition.penalty},
+                   {"repetition_window", config.repetition.window},
                    {"tokenizer", checkpoint.tokenizer}};
   return notes.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
@@ -44,6 +46,7 @@ Engine::Engine(Model compiled, std::string notes) : model(std::move(compiled)), 
   vocabulary = parsed.at("vocabulary");
   stop_tokens = parsed.at("stop_tokens").get<Tokens>();
   is_recurrent = parsed.at("is_recurrent");
+  repetition = {parsed.value("repetition_penalty", 1.0), parsed.value("repetition_window", Int{0})};
   span_step_ = parsed.at("span_step");
   caches_.resize(capacity.sequences);
 }
@@ -73,6 +76,20 @@ void Engine::rewind(Int slot, Int count) {
   cache.tokens.resize(count);
 }
 
+Tensor Engine::seen_tokens(const Request& request, Int span) const {
+  Tokens seen;
+  for (Int slot = request.first; const Tokens& row : request.rows) {
+    Tokens all = held_by(slot++);
+    all.insert(all.end(), row.begin(), row.end());
+    for (Int end = std::ssize(all) - request.wanted + 1; end <= std::ssize(all); ++end) {
+      const Int count = repetition.window > 0 ? std::min(repetition.window, end) : end;
+      seen.insert(seen.end(), all.begin() + end - count, all.begin() + end);
+      seen.insert(seen.end(), span - count, all[end - 1]);
+    }
+  }
+  return i64_tensor(seen, {std::ssize(request.rows), request.wanted, span});
+}
+
 Answer Engine::run(const Request& request) {
   const Int batch = std::ssize(request.rows);
   const Int length = std::ssize(request.rows.front());
@@ -98,6 +115,7 @@ Answer Engine::run(const Request& request) {
       Tensor(DType::f32, {request.sampling.empty() ? 0 : 1, batch, sampling_fields},
              const_cast<void*>(static_cast<const void*>(request.sampling.data())))};
   if (is_recurrent) inputs.push_back(i64_tensor(banks, {batch}));
+  if (repetition.is_on()) inputs.push_back(seen_tokens(request, span));
   if (capacity.speculates) inputs.push_back(i64_tensor(following, {batch, length}));
 
   // A run that fails leaves its caches unknown.

@@ -48,12 +48,16 @@ class Engine {
   Int vocabulary = 0;
   Tokens stop_tokens;
   bool is_recurrent = false;
+  Repetition repetition;
 
   std::mutex mutex;
   /// Counts the jobs, so that a generation knows whether the caches are still its own.
   Int job = 0;
 
  private:
+  /// The input `seen` of the program.
+  Tensor seen_tokens(const Request& request, Int span) const;
+
   struct Cache {
     Tokens tokens;
     Int bank = 0;

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 
 #include "base/check.hpp"
 #include "llm/batch.hpp"
@@ -40,12 +41,19 @@ std::shared_ptr<Engine> load_artifact(const std::filesystem::path& path, const C
     fail<OptionError>("{} was saved with context {}, {} sequences and speculation {}, which cannot be changed",
                       path.string(), fixed.context, fixed.sequences, fixed.speculates ? "on" : "off");
   }
+  if (loading.repetition_penalty && *loading.repetition_penalty != engine->repetition.penalty) {
+    fail<OptionError>("{} was saved with repetition_penalty {}, which cannot be changed", path.string(),
+                      engine->repetition.penalty);
+  }
   return engine;
 }
 
 std::shared_ptr<Engine> compile_checkpoint(const std::filesystem::path& path, CompileOptions options,
                                            const LoadOptions& loading) {
-  const Checkpoint checkpoint = std::filesystem::is_directory(path) ? read_hugging_face(path) : read_gguf(path);
+  if (const double penalty = loading.repetition_penalty.value_or(1); !std::isfinite(penalty) || penalty <= 0)
+    fail<OptionError>("repetition_penalty is {}, and must be above 0", penalty);
+  Checkpoint checkpoint = std::filesystem::is_directory(path) ? read_hugging_face(path) : read_gguf(path);
+  if (loading.repetition_penalty) checkpoint.config.repetition.penalty = *loading.repetition_penalty;
   const bool is_on_gpu = options.device().kind == Device::Kind::cuda;
   if (is_on_gpu && !loading.keeps_f32 && options.precision() == Precision::f32) options.precision(Precision::bf16);
   const Capacity capacity = capacity_for(checkpoint.config, loading, is_on_gpu);

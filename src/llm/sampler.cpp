@@ -41,6 +41,14 @@ Value least_bound(const Value& keys, const Value& weights, const Value& target, 
 
 }  // namespace
 
+Value penalize_repeats(const Value& logits, const Value& seen, double penalty) {
+  Graph graph = logits.graph();
+  const Value a = unsqueeze(unsqueeze(graph.arange(nn::extent(logits, 0)), -1), -1);
+  const Value b = unsqueeze(graph.arange(nn::extent(logits, 1)), -1);
+  const Value before = gather_at(logits, {a, b, seen});
+  return scatter_at(logits, {a, b, seen}, where(less(before, 0), before * penalty, before / penalty));
+}
+
 Value likeliest_tokens(const Value& logits) {
   Graph graph = logits.graph();
   const Dim a = nn::extent(logits, 0);

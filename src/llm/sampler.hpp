@@ -7,6 +7,9 @@ namespace ferrule::llm {
 /// The temperature, top-k (the size of the vocabulary for none), top-p, and a random number from 0 up to 1.
 constexpr int sampling_fields = 4;
 
+/// Lowers `logits` [a, b, vocabulary] at the tokens in `seen` [a, b, any], once however often a token is there.
+Value penalize_repeats(const Value& logits, const Value& seen, double penalty);
+
 /// `argmax` of [a, b, vocabulary], in steps that spread over a device.
 Value likeliest_tokens(const Value& logits);
 

@@ -70,7 +70,7 @@ std::vector<Value> Weights::project(const Value& x, const std::vector<Layer>& la
 void Weights::refuse_unused(Int layers) const {
   const std::string unused_head = checkpoint_.config.has_prediction_head ? fmt::format("blk.{}.", layers) : "none";
   for (const auto& [name, tensor] : checkpoint_.tensors) {
-    if (name.starts_with("blk.") && !name.starts_with(unused_head) && !used_.contains(name)) {
+    if (!name.starts_with(unused_head) && !used_.contains(name)) {
       fail("it has the tensor '{}', which is no part of a {} model with its settings", name,
            checkpoint_.config.architecture);
     }

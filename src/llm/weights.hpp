@@ -27,7 +27,7 @@ class Weights {
   std::vector<Value> project(const Value& x, const std::vector<Layer>& layers);
   Value project(const Value& x, const std::string& name, Int outputs) { return project(x, {{name, outputs}}).front(); }
 
-  /// Ignoring a tensor of a layer would give wrong results.
+  /// Ignoring a tensor would give wrong results.
   void refuse_unused(Int layers) const;
 
  private:

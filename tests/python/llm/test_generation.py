@@ -169,3 +169,8 @@ def test_speculation_changes_no_token(device, tmp_path):
     without = ferrule.llm.load(path, device=device, precision="f32", speculate=False)
     assert list(without.generate_tokens(prompt, max_tokens=40)) == tokens
     assert without.statistics.drafts == 0
+
+    # The token after a draft is penalized for the draft too.
+    penalizing = ferrule.llm.load(path, device=device, precision="f32", repetition_penalty=3)
+    expected = model.generate(torch.tensor([[0]]), max_new_tokens=20, repetition_penalty=3.0)[0, 1:].tolist()
+    assert list(penalizing.generate_tokens([0], max_tokens=20)) == expected
