@@ -1,0 +1,29 @@
+"""What both kinds of model file say about text."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tokenizers import Tokenizer
+
+from ferrule._errors import InputError
+
+SPACE = "\u2581"
+"""SentencePiece's sign for a space."""
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokenizer: Tokenizer
+    named_tokens: dict[str, str]
+    """Variables of the chat template, such as `bos_token`."""
+    chat_template: str | None
+    unused: frozenset[int] = frozenset()
+    """Tokens that only fill the vocabulary up, and have no text."""
+
+
+def encode(tokenizer: Tokenizer, text: str, adds_start: bool = False) -> list[int]:
+    try:
+        return list(tokenizer.encode(text, add_special_tokens=adds_start).ids)
+    except (TypeError, UnicodeError):
+        raise InputError("the prompt is not valid Unicode text") from None
