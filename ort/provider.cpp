@@ -76,7 +76,10 @@ void claim(Provider& provider, const Ort::ConstGraph& graph, OrtEpGraphSupportIn
 std::unique_ptr<Part> part_for(const Provider& provider, const Ort::ConstGraph& graph, const Ort::ConstNode& fused,
                                OrtNode** context_node) {
   const Nodes nodes = graph.GetNodes();
-  if (is_our_context(nodes.front())) return load_context(graph, nodes.front(), provider.options, provider.context);
+  if (is_our_context(nodes.front())) {
+    if (context_node) throw OptionError("an EPContext model cannot be saved again. Copy its files instead");
+    return load_context(graph, nodes.front(), provider.options, provider.context);
+  }
   std::string source = model_of(graph, nodes, fused.GetInputs(), fused.GetOutputs());
   const Model model = compile(std::as_bytes(std::span(source)), provider.options);
   if (has_checked_shapes(model.manifest(), provider.graph_inputs)) source.clear();
