@@ -52,12 +52,13 @@ bool names_the_computation(const std::string& key) {
 }
 
 void refuse_unknown(const Settings& settings) {
-  // How transformers computes the same result, and what it reports.
-  settings.ignore({"attn_implementation", "use_flash_attention", "use_flash_attention_2", "use_flash_attn"});
+  // How transformers computes the same result, and how much of it.
+  settings.ignore(
+      {"attn_implementation", "use_flash_attention", "use_flash_attention_2", "use_flash_attn", "num_logits_to_keep"});
   // The tensors show these.
   settings.ignore({"mtp_num_hidden_layers", "num_nextn_predict_layers"});
-  // They act only with `use_sliding_window`, and stay behind when a model is converted to another architecture.
-  settings.ignore({"max_window_layers", "sliding_window"});
+  // They are idle without `use_sliding_window` or a layer norm, and stay behind when a model is converted.
+  settings.ignore({"max_window_layers", "sliding_window", "layer_norm_eps", "layer_norm_epsilon"});
   settings.refuse_unread(names_the_computation);
 }
 
