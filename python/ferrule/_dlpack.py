@@ -48,9 +48,8 @@ def export(name: str, array: Any, stream: int | None) -> tuple[object, int | Non
     That stream is `stream`. Where it is None and the array is on the GPU, it is the array's own.
     """
     torch = sys.modules.get("torch")
-    if torch and stream is None and type(array) is torch.Tensor and array.is_cuda and not array.is_neg():
-        # PyTorch's protocol methods take ten times as long, which is a tenth of a small model's run.
-        return torch.to_dlpack(array), torch._C._cuda_getCurrentRawStream(array.get_device()) or DEFAULT_STREAM
+    if torch and isinstance(array, torch.Tensor):
+        return _export_tensor(torch, array, stream)
     if not hasattr(array, "__dlpack__"):
         raise InputError(f"input '{name}' must be a NumPy array or have __dlpack__, but is a {type(array).__name__}")
     try:
@@ -64,12 +63,37 @@ def export(name: str, array: Any, stream: int | None) -> tuple[object, int | Non
         raise InputError(f"input '{name}': {error}") from error
 
 
+def _export_tensor(torch: Any, tensor: Any, stream: int | None) -> tuple[object, int | None]:
+    """PyTorch's protocol methods take twenty times as long, and under `torch.compile` every weight comes by here."""
+    try:
+        if tensor.is_neg() or not tensor.data_ptr():
+            tensor = _materialized(tensor)
+        capsule = torch.to_dlpack(tensor)
+    except (BufferError, RuntimeError) as error:
+        raise InputError(f"it must be a dense tensor with elements in memory: {error}") from error
+    if not tensor.is_cuda:
+        return capsule, stream
+    device = tensor.get_device()
+    own = torch._C._cuda_getCurrentRawStream(device) or DEFAULT_STREAM
+    stream = (own if stream is None else stream) or DEFAULT_STREAM
+    if stream != own:
+        _make_wait(stream, own, device)
+    return capsule, stream
+
+
+def _materialized(tensor: Any) -> Any:
+    """DLPack describes only memory, which a lazily negated tensor has not changed, and a lazy zero does not have."""
+    if tensor.is_neg() or tensor._is_zerotensor():
+        return tensor.detach().clone()
+    if tensor.numel():
+        raise BufferError(f"this {type(tensor).__name__} on {tensor.device} has none of its own")
+    return tensor
+
+
 def _current_stream(array: object, device: int) -> int | None:
     """DLPack has no way to ask for it, so each framework is asked in its own way."""
     if isinstance(array, CudaArray):
         return array._stream
-    if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
-        return int(torch.cuda.current_stream(device).cuda_stream) or DEFAULT_STREAM
     if (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):
         return int(cupy.cuda.get_current_stream(device).ptr) or DEFAULT_STREAM
     return None

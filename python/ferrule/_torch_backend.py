@@ -1,10 +1,7 @@
-"""`torch.compile(module, backend="ferrule")`. Its `options` are Ferrule's compile options."""
+"""`torch.compile(module, backend="ferrule")`. Its `options` are Ferrule's compile options, and `freeze`."""
 
 from __future__ import annotations
 
-import collections
-import ctypes
-import operator
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
@@ -16,86 +13,40 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import Node
 
 from ferrule import _compiler, ops
-from ferrule._errors import OptionError
+from ferrule._errors import InputError, OptionError
 from ferrule._model import Model
-from ferrule._native import Value
 from ferrule._options import CompileOptions, resolve
-from ferrule._torch_import import Importer, check_ops, decompositions, dense_order, is_view, plain_attention
-
-# A weight that changes this often becomes an input, which costs a little in every call instead of a compile.
-_MAX_CHANGES = 2
-_SAMPLED_BYTES = 16
-_VERSION = operator.attrgetter("_version")
-
-
-class _Frozen:
-    """A model with some tensors compiled in, and what tells whether they have changed since."""
-
-    def __init__(self, model: Model, weights: Mapping[int, Any]) -> None:
-        self.model = model
-        self._positions = list(weights)
-        # A write through `.data` or NumPy leaves the version alone, so both ends of each tensor are compared too.
-        self._ends = [_ends_of(tensor) for tensor in weights.values()]
-        self._all_ends = [end for ends in self._ends for end in ends]
-        self._is_versioned = not any(tensor.is_inference() for tensor in weights.values())
-        self._stamps = self._stamps_of(list(weights.values()))
-        self._samples = [b"".join(ends) for ends in self._ends]
-        self._all_samples = b"".join(self._samples)
-
-    def _stamps_of(self, tensors: Sequence[Any]) -> tuple[list[int], list[int]]:
-        versions = (
-            map(_VERSION, tensors)
-            if self._is_versioned
-            else (0 if each.is_inference() else each._version for each in tensors)
-        )
-        return list(map(torch.Tensor.data_ptr, tensors)), list(versions)
-
-    def changed(self, weights: Sequence[Any]) -> list[int]:
-        stamps = self._stamps_of(weights)
-        # The ends are read only where the memory is still the tensor's.
-        if stamps == self._stamps and b"".join(self._all_ends) == self._all_samples:
-            return []
-        each_now, each_then = zip(*stamps, strict=True), zip(*self._stamps, strict=True)
-        rows = zip(self._positions, each_now, each_then, self._ends, self._samples, strict=True)
-        return [position for position, now, then, ends, sample in rows if now != then or b"".join(ends) != sample]
-
-
-def _ends_of(tensor: Any) -> list[Any]:
-    if not tensor.is_cpu or tensor.numel() == 0:
-        return []
-    extent = (
-        1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    ) * tensor.itemsize
-    count = min(extent, _SAMPLED_BYTES)
-    return [(ctypes.c_char * count).from_address(tensor.data_ptr() + start) for start in (0, extent - count)]
+from ferrule._torch_decompositions import corrected_composites, decompositions
+from ferrule._torch_freezing import SNAPSHOTS
+from ferrule._torch_import import Importer, check_ops
+from ferrule._torch_strides import base_of, check_as_strided, dense_order, inverse, is_dense, is_view, overlap
 
 
 class _CompiledGraph:
-    """One graph of ATen ops. Weights are known only when it is called, so that is when it compiles."""
+    """One graph of ATen ops, whose tensors are all inputs of the model. Inputs go by their positions."""
 
-    def __init__(self, module: Any, options: CompileOptions) -> None:
-        check_ops(module.graph)
+    def __init__(self, module: Any, options: CompileOptions, written: Sequence[int] = ()) -> None:
         self._boxed_call = True  # Tells PyTorch to pass the arguments as one list.
         self._module = module
         self._inputs: list[Node] = module.graph.find_nodes(op="placeholder")
+        check_ops(module.graph)
+        check_as_strided(module.graph, self._inputs)
         self._results = module.graph.output_node().args[0]
         examples = [each for node in module.graph.nodes if isinstance(each := node.meta.get("val"), torch.Tensor)]
         gpus = [str(example.device) for example in examples if example.is_cuda]
         self._options = options.replace(device=gpus[0] if gpus else "cpu")
-        metadata = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
-        is_backward = any(node.name.startswith("tangents") for node in self._inputs)
-        static = getattr(metadata, "static_input_indices", []) if not is_backward else []
-        self._weights = [position for position in static if _has_fixed_shape(self._inputs[position])]
-        self._changes: collections.Counter[int] = collections.Counter()
-        self._computed: dict[Node, list[int] | None] = {}
+        self._written = written
+        self._sizes = self._positions_of(torch.SymInt)
+        self._tensors = self._positions_of(torch.Tensor)
+        self._computed: dict[Node, _Layout | None] = {}
         self._passed_on: dict[Node, int] = {}
         torch.fx.node.map_arg(self._results, self._plan)
-        self._sizes = [
-            position for position, node in enumerate(self._inputs) if isinstance(node.meta.get("val"), torch.SymInt)
-        ]
-        self._fed = self._positions_fed()
-        self._models: dict[tuple[Any, ...], _Frozen] = {}
+        self._offsets = self._offsets_relied_on()
+        self._models: dict[tuple[int, ...], _Runner] = {}
         self._lock = threading.Lock()
+
+    def _positions_of(self, kind: type) -> list[int]:
+        return [position for position, node in enumerate(self._inputs) if isinstance(node.meta.get("val"), kind)]
 
     def _plan(self, node: Node) -> None:
         """Views at the end are left to PyTorch, since a result must share memory with what it is a view of."""
@@ -105,68 +56,71 @@ class _CompiledGraph:
             self._passed_on[node] = self._inputs.index(node)
         else:
             example = node.meta["val"]
-            self._computed[node] = dense_order(example) if isinstance(example, torch.Tensor) else None
+            self._computed[node] = _Layout(example) if isinstance(example, torch.Tensor) else None
 
-    def _positions_fed(self) -> list[int]:
-        tensors = (
-            position for position, node in enumerate(self._inputs) if isinstance(node.meta.get("val"), torch.Tensor)
-        )
-        return [position for position in tensors if position not in self._weights]
+    def _offsets_relied_on(self) -> dict[int, int]:
+        """An offset that `as_strided` is given counts from the start of the storage. Dynamo guards no input's own."""
+        views = self._module.graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default)
+        bases = {base_of(view) for view in views if len(view.args) > 3 and view.args[3] is not None}
+        offsets = {
+            position: node.meta["val"].storage_offset() for position, node in enumerate(self._inputs) if node in bases
+        }
+        return {position: offset for position, offset in offsets.items() if isinstance(offset, int)}
 
-    def _compile(self, arguments: Sequence[Any]) -> _Frozen:
+    def _check_memory(self, arguments: Sequence[Any]) -> None:
+        """What the trace assumed of the arguments' memory, and Dynamo does not guard."""
+        for position, offset in self._offsets.items():
+            if (given := arguments[position].storage_offset()) != offset:
+                raise InputError(f"as_strided was traced for an input at storage offset {offset}, but it is at {given}")
+        if not self._written:
+            return
+        by_storage: dict[Any, list[int]] = {}
+        for position in self._tensors:
+            by_storage.setdefault(arguments[position].untyped_storage(), []).append(position)
+        for position in self._written:
+            others = (each for each in by_storage[arguments[position].untyped_storage()] if each != position)
+            if any(overlap(arguments[position], arguments[other]) for other in others):
+                raise InputError("a tensor that the graph writes to shares memory with another input. Pass a clone")
+
+    def _negative_sizes(self, arguments: Sequence[Any]) -> tuple[int, ...]:
+        """An integer reaches a model as a size, so a negative one has to be compiled in."""
+        return tuple(min(arguments[position], 0) for position in self._sizes)
+
+    def _compile(self, arguments: Sequence[Any], frozen: Sequence[int] = ()) -> _Runner:
         sizes = {str(self._inputs[position].meta["val"]): arguments[position] for position in self._sizes}
         importer = Importer(self._module, {name: size for name, size in sizes.items() if size < 0})
         for position in self._sizes:
-            # A size reaches a model as the shape of an empty input.
-            importer.graph.input(
-                str(position), [0, importer.size(self._inputs[position].meta["val"]) if arguments[position] >= 0 else 0]
-            )
-        for position in self._fed:
-            importer.add_input(self._inputs[position], str(position))
-        for position in self._weights:
-            importer.add_constant(self._inputs[position], arguments[position])
+            size = importer.size(self._inputs[position].meta["val"]) if arguments[position] >= 0 else 0
+            importer.graph.input(str(position), [0, size])
+        for position in frozen:
+            importer.add_constant(self._inputs[position], SNAPSHOTS.copy_of(arguments[position]))
+        # A transposed or channels-last tensor is given in the order of its memory, and so needs no copy.
+        orders = {each: dense_order(self._inputs[each].meta["val"]) for each in self._tensors if each not in frozen}
+        for position, order in orders.items():
+            importer.add_input(self._inputs[position], str(position), order)
         importer.add_ops()
-        for node, order in self._computed.items():
+        for node, layout in self._computed.items():
             value = importer.value(node)
             importer.graph.output(
-                node.name, ops.transpose(value, order or []) if isinstance(value, Value) else importer.graph.size(value)
+                node.name, ops.transpose(value, layout.order) if layout else importer.graph.size(value)
             )
         importer.add_assertions()
-        return _Frozen(
-            _compiler.compile(importer.graph, self._options),
-            {position: arguments[position] for position in self._weights},
-        )
+        return _Runner(_compiler.compile(importer.graph, self._options), orders, self._sizes)
 
-    def _model_for(self, arguments: Sequence[Any]) -> Model:
-        """Modules of one class share a graph, so there is a model for each set of weights, for as long as they live."""
-        weights = [arguments[position] for position in self._weights]
-        key = (*map(id, weights), *(min(arguments[position], 0) for position in self._sizes))
-        known = self._models.get(key)
-        changed = known.changed(weights) if known else []
-        if known and not changed:
-            return known.model
-        self._changes.update(changed)
-        if restless := [position for position in changed if self._changes[position] >= _MAX_CHANGES]:
-            self._weights = [position for position in self._weights if position not in restless]
-            self._fed = self._positions_fed()
-            self._models.clear()
-            return self._model_for(arguments)
-        self._models[key] = self._compile(arguments)
-        for position in self._weights if known is None else ():
-            weakref.finalize(arguments[position], _forget, weakref.ref(self), key)
-        return self._models[key].model
+    def _runner_for(self, arguments: Sequence[Any]) -> _Runner:
+        key = self._negative_sizes(arguments)
+        if key not in self._models:
+            self._models[key] = self._compile(arguments)
+        return self._models[key]
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
+        self._check_memory(arguments)
         values = {node: arguments[position] for node, position in self._passed_on.items()}
         if self._computed:
             with self._lock:
-                model = self._model_for(arguments)
-                feeds = {str(position): arguments[position].detach() for position in self._fed}
-            feeds |= {str(position): np.empty((0, max(arguments[position], 0)), np.float32) for position in self._sizes}
-            for (node, order), array in zip(self._computed.items(), model.run(feeds).values(), strict=False):
-                values[node] = (
-                    int(_to_torch(array, torch.int64)) if order is None else _laid_out(array, node.meta["val"], order)
-                )
+                runner = self._runner_for(arguments)
+            for (node, layout), array in zip(self._computed.items(), runner(arguments), strict=False):
+                values[node] = layout.tensor_of(array) if layout else int(_to_torch(array, torch.int64))
 
         def value_of(node: Node) -> Any:
             if node not in values:
@@ -178,7 +132,45 @@ class _CompiledGraph:
         return list(torch.fx.node.map_arg(self._results, value_of))
 
 
-def _forget(graph: weakref.ref[_CompiledGraph], key: tuple[Any, ...]) -> None:
+class _FreezingGraph(_CompiledGraph):
+    """Compiles weights in. Modules of one class share a graph, so it has a model for each set of weights."""
+
+    def __init__(
+        self, module: Any, options: CompileOptions, written: list[int], *, trained: list[int], weights: Sequence[int]
+    ) -> None:
+        super().__init__(module, options, written)
+        self._weights = [position for position in weights if _has_fixed_shape(self._inputs[position])]
+        self._generation = SNAPSHOTS.generation
+        self._variable = written + trained
+        self._new_results = [position for position, node in enumerate(self._results) if self._computed.get(node)]
+
+    def _runner_for(self, arguments: Sequence[Any]) -> _Runner:
+        if self._generation != SNAPSHOTS.generation:
+            self._generation = SNAPSHOTS.generation
+            self._models.clear()
+        weights = [arguments[position] for position in self._weights]
+        # `module.to` and `weight.data = other` keep the tensor, and give it other memory.
+        key = (*map(id, weights), *map(torch.Tensor.data_ptr, weights), *self._negative_sizes(arguments))
+        if (runner := self._models.get(key)) is not None:
+            return runner
+        if any(map(SNAPSHOTS.is_variable, weights)):
+            self._weights = [position for position in self._weights if not SNAPSHOTS.is_variable(arguments[position])]
+            self._models.clear()
+            return self._runner_for(arguments)
+        runner = self._models[key] = self._compile(arguments, self._weights)
+        for weight in weights:  # Its address may be reused once it is freed.
+            weakref.finalize(weight.untyped_storage(), _forget, weakref.ref(self), key)
+        return runner
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        SNAPSHOTS.mark_variable(arguments[position] for position in self._variable)
+        results = super().__call__(arguments)
+        # A result may be assigned to a buffer, as in `self.total = self.total + x`.
+        SNAPSHOTS.mark_variable(results[position] for position in self._new_results)
+        return results
+
+
+def _forget(graph: weakref.ref[_CompiledGraph], key: tuple[int, ...]) -> None:
     if (alive := graph()) is not None:
         alive._models.pop(key, None)
 
@@ -188,30 +180,108 @@ def _has_fixed_shape(node: Node) -> bool:
     return isinstance(example, torch.Tensor) and all(isinstance(size, int) for size in example.shape)
 
 
+class _Runner:
+    """Feeds a model from a graph's arguments. With hundreds of weights, this is most of a call's overhead."""
+
+    def __init__(self, model: Model, orders: Mapping[int, list[int]], sizes: Sequence[int]) -> None:
+        self._model = model
+        self._plain = [(str(position), position) for position, order in orders.items() if order == sorted(order)]
+        self._permuted = [
+            (str(position), position, order) for position, order in orders.items() if order != sorted(order)
+        ]
+        self._sizes = [(str(position), position) for position in sizes]
+
+    def __call__(self, arguments: Sequence[Any]) -> Any:
+        feeds = {name: arguments[position] for name, position in self._plain}
+        for name, position, order in self._permuted:
+            feeds[name] = arguments[position].permute(order)
+        for name, position in self._sizes:
+            feeds[name] = np.empty((0, max(arguments[position], 0)), np.float32)
+        return self._model.run(feeds).values()
+
+
+class _Layout:
+    """The strides and the device that PyTorch traced for a result, which later views rely on."""
+
+    def __init__(self, example: Any) -> None:
+        self.order = dense_order(example)
+        """In which the model gives the axes."""
+        self._inverse = inverse(self.order) if self.order != sorted(self.order) else None
+        self._dtype, self._device = example.dtype, example.device
+        is_fixed = all(isinstance(each, int) for each in (*example.shape, *example.stride()))
+        self._strides = example.stride() if is_fixed and 0 not in example.stride() else None
+        self._is_dense = is_dense(example)
+
+    def tensor_of(self, array: Any) -> Any:
+        tensor = _to_torch(array, self._dtype).to(self._device)
+        if self._inverse:
+            tensor = tensor.permute(self._inverse).detach()
+        if self._strides is None or tensor.stride() == self._strides:
+            return tensor
+        if self._is_dense:  # Only the strides of axes of size 1 differ. They can make a tensor channels-last.
+            return tensor.as_strided(tensor.shape, self._strides).detach()
+        return tensor.new_empty_strided(tensor.shape, self._strides).copy_(tensor)
+
+
 def _to_torch(array: Any, dtype: Any) -> Any:
     if not isinstance(array, np.ndarray):
         return torch.from_dlpack(array)
-    return (
-        torch.from_numpy(array)
-        if array.dtype.isbuiltin == 1
-        else torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
-    )
-
-
-def _laid_out(array: Any, example: Any, order: list[int]) -> Any:
-    """With the strides and on the device that PyTorch traced, which later views rely on."""
-    tensor = _to_torch(array, example.dtype).to(example.device)
-    return tensor if order == sorted(order) else tensor.permute(np.argsort(order).tolist()).detach()
+    if array.dtype.isbuiltin == 1:
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
 
 
 def backend(module: Any, examples: Sequence[Any], options: Mapping[str, object] | None = None) -> Any:
-    resolved = resolve(None, options or {})
-    if "device" in (options or {}):
+    fields = dict(options or {})
+    freezes = fields.pop("freeze", False)
+    if not isinstance(freezes, bool):
+        raise OptionError(f"option 'freeze' must be True or False, not {freezes!r}")
+    resolved = resolve(None, fields)
+    if "device" in fields:
         devices = {str(each.device) for each in examples if isinstance(each, torch.Tensor)}
         if resolved.device not in devices | {device.partition(":")[0] for device in devices}:
             raise OptionError(f"option 'device' is {resolved.device}, but torch.compile runs where the tensors are")
+    if freezes:
+        # Dynamo calls `reset` on these when it forgets its graphs.
+        torch._dynamo.eval_frame.cached_backends[id(SNAPSHOTS)] = SNAPSHOTS
+        SNAPSHOTS.mark_variable(_other_than_weights(module, examples))
+
+    def compile_forward(graph: Any, _: Any) -> _CompiledGraph:
+        traced = torch._guards.TracingContext.get().fw_metadata
+        written = _positions_where(graph, [each.mutates_data for each in traced.input_info])
+        if not freezes:
+            return _CompiledGraph(graph, resolved, written)
+        if any(each.requires_grad for each in traced.output_info) or traced.traced_tangents:
+            # The backward graph reads the weights as they are, so the forward one must too.
+            trained = _positions_where(graph, [each.requires_grad for each in traced.input_info])
+            return _FreezingGraph(graph, resolved, written, trained=trained, weights=[])
+        return _FreezingGraph(graph, resolved, written, trained=[], weights=traced.static_input_indices)
+
     compiler = aot_autograd(
-        fw_compiler=lambda graph, _: _CompiledGraph(graph, resolved), decompositions=decompositions()
+        fw_compiler=compile_forward,
+        bw_compiler=lambda graph, _: _CompiledGraph(graph, resolved),
+        decompositions=decompositions(),
     )
-    with plain_attention():
+    with corrected_composites():
         return compiler(module, examples)
+
+
+def _other_than_weights(module: Any, examples: Sequence[Any]) -> list[Any]:
+    """PyTorch's static inputs also cover plain attributes, and whatever the user keeps at a fixed address."""
+    return [
+        example
+        for node, example in zip(module.graph.find_nodes(op="placeholder"), examples, strict=False)
+        if type(example) is torch.Tensor and example.layout == torch.strided and "_buffers" not in node.name
+    ]
+
+
+def _positions_where(graph: Any, flags: Sequence[bool]) -> list[int]:
+    """The graph's inputs for the arguments that have a flag set. A tensor subclass becomes several inputs."""
+    arguments = torch._guards.TracingContext.get().fw_metadata.subclass_inp_meta
+    counts = [getattr(each, "arg_count", 1) for each in arguments] or [1] * len(flags)
+    spread = [flag for flag, count in zip(flags, counts, strict=True) for _ in range(count)]
+    return [
+        position
+        for position, (node, flag) in enumerate(zip(graph.graph.find_nodes(op="placeholder"), spread, strict=True))
+        if flag and isinstance(node.meta.get("val"), torch.Tensor)
+    ]

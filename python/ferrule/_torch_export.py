@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 import torch
@@ -12,32 +12,36 @@ from torch.fx import Node
 from ferrule import ops
 from ferrule._errors import ModelError
 from ferrule._native import Graph, Value
-from ferrule._torch_import import Importer, aten, check_ops, decompositions, plain_attention, to_numpy
+from ferrule._torch_decompositions import corrected_composites, export_decompositions
+from ferrule._torch_import import Importer, check_ops
+from ferrule._torch_rules import to_numpy
+from ferrule._torch_strides import check_as_strided, overlap
 
 
 def graph_of(program: Any) -> Graph:
-    """Weights become constants, and buffers that it changes become states."""
-    table = torch.export.default_decompositions()
-    table.update(decompositions())
-    for op in (aten.linear.default, aten.matmul.default, aten._safe_softmax.default, aten.silu.default):
-        table.pop(op, None)
+    """Weights are copied in as constants, and those that it changes become states."""
     conditions = list(_conditions_on_sizes(program))
-    with plain_attention():
-        program = program.run_decompositions(table)
+    with corrected_composites():
+        program = program.run_decompositions(export_decompositions())
     check_ops(program.graph)
     signature, importer = program.graph_signature, Importer(program.graph_module)
     graph, tensors, states = importer.graph, program.state_dict | program.constants, {}
     if signature.user_inputs_to_mutate:
         raise ModelError(f"the program writes to its inputs: {', '.join(signature.user_inputs_to_mutate.values())}")
-    for spec, node in zip(signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True):
-        if spec.target in signature.buffers_to_mutate.values():
+    inputs = list(zip(signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True))
+    # A model's inputs may come with any strides, so only the weights have a layout.
+    check_as_strided(program.graph, [node for spec, node in inputs if spec.target is not None])
+    written = {spec.target for spec in signature.output_specs if spec.target is not None}
+    _check_unshared(written, {spec.target: tensors[spec.target] for spec, node in inputs if spec.target and node.users})
+    for spec, node in inputs:
+        if spec.target in written:
             first = graph.constant(to_numpy(tensors[spec.target]))
             states[spec.target] = graph.state(spec.target, first.shape, first.dtype)
             has_run = graph.state(f"{spec.target} has run", [], "bool")
             graph.update(has_run, graph.scalar(1, "bool"))
             importer.values[node] = ops.where(has_run, states[spec.target], first)
         elif spec.target is not None:
-            importer.add_constant(node, tensors[spec.target])
+            importer.add_constant(node, to_numpy(tensors[spec.target]))
         elif isinstance(node.meta["val"], torch.Tensor):
             importer.add_input(node, node.name)
     for condition in conditions:
@@ -55,6 +59,14 @@ def graph_of(program: Any) -> Graph:
             graph.output(name, value if isinstance(value, Value) else graph.size(value))
     importer.add_assertions()
     return graph
+
+
+def _check_unshared(written: Set[str], tensors: Mapping[str, Any]) -> None:
+    """A state has memory of its own, so a write to it would not show in another weight."""
+    for name in written & tensors.keys():
+        for other, tensor in tensors.items():
+            if other != name and overlap(tensors[name], tensor):
+                raise ModelError(f"the program writes to {name}, which shares memory with {other}")
 
 
 def _output_names(program: Any, count: int) -> list[str]:

@@ -1,0 +1,262 @@
+"""The rules for ATen's elementwise ops and casts. `_torch_rules` says what a rule is."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ferrule import ops
+from ferrule._errors import ModelError
+from ferrule._native import Dim, Value
+from ferrule._torch_rules import F64, RULES, Call, Rule, as_in_eager, rule, to_numpy, zero_unless
+
+_LARGEST_UNROLLED_POWER = 63
+# Below this, an f32 exponential is subnormal.
+_SUBNORMAL_EXPONENT = -87
+_EXPONENT_SHIFT = 64
+# From here on, 1 - erf(x) has lost more digits than the continued fraction lacks after so many terms.
+_ERFC_TAIL = 2.5
+_ERFC_TERMS = 16
+
+
+def _elementwise(function: Callable[..., Value]) -> Rule:
+    return lambda call, *operands: function(*map(call.operand, operands))
+
+
+def _comparison(function: Callable[..., Value]) -> Rule:
+    return lambda call, x, y: function(call.value(x, call.promoted()), call.value(y, call.promoted()))
+
+
+def _is_number(x: Any) -> bool:
+    return not isinstance(x, Value | Dim)
+
+
+def _trunc(x: Value) -> Value:
+    return ops.where(x < 0, ops.ceil(x), ops.floor(x))
+
+
+def _on_floats(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    return lambda x: x if x.dtype.kind in "iub" else function(x)
+
+
+def _in_f64(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    """For a formula that would cancel, or miss a result that is a whole number."""
+    return lambda x: function(ops.cast(x, F64))
+
+
+def _exp(x: Value) -> Value:
+    """The builder's f32 exponential flushes subnormal results to 0, so those are computed higher up and scaled."""
+    if x.dtype == F64:
+        return ops.exp(x)
+    is_tiny = x < _SUBNORMAL_EXPONENT
+    return ops.exp(ops.where(is_tiny, x + _EXPONENT_SHIFT, x)) * ops.where(is_tiny, math.exp(-_EXPONENT_SHIFT), 1)
+
+
+def _log1p(x: Value) -> Value:
+    near = 1 + x
+    return ops.where(near == 1, x, ops.log(near) * ops.where(x < 1, x / (near - 1), 1))
+
+
+def _expm1(x: Value) -> Value:
+    power = ops.exp(x)
+    return ops.where(power == 1, x, (power - 1) * ops.where(abs(x) < 1, x / ops.log(power), 1))
+
+
+def _erfc(x: Value) -> Value:
+    """The tail is the even part of Laplace's continued fraction, evaluated from its last term."""
+    bounded = ops.minimum(x, 30)  # The result is 0 from here on, and the square stays finite.
+    doubled_square = 2 * bounded * bounded
+    fraction = doubled_square + (4 * _ERFC_TERMS + 1)
+    for term in range(_ERFC_TERMS, 0, -1):
+        fraction = doubled_square + (4 * term - 3) - (2 * term - 1) * 2 * term / fraction
+    tail = 2 / math.sqrt(math.pi) * bounded / fraction * ops.exp(-bounded * bounded)
+    return ops.where(x > _ERFC_TAIL, tail, 1 - ops.erf(x))
+
+
+def _has_minus_sign(x: Value) -> Value:
+    return (x < 0) | (1 / x < 0)
+
+
+def _atan2(y: Value, x: Value) -> Value:
+    are_infinite = (abs(x) == math.inf) & (abs(y) == math.inf)
+    x, y = (ops.where(are_infinite, ops.maximum(ops.minimum(each, 1), -1), each) for each in (x, y))
+    half_turn = ops.where(_has_minus_sign(y), -math.pi, y.graph.scalar(math.pi, y.dtype))
+    angle = ops.where((x == 0) & (y == 0), y, ops.atan(y / x))
+    return ops.where(_has_minus_sign(x), angle + half_turn, angle)
+
+
+_ELEMENTWISE: dict[str, Callable[..., Value]] = {
+    name: getattr(ops, name)
+    for names in ("log sqrt erf sin cos tan asin acos atan", "sinh cosh tanh asinh acosh atanh", "relu sigmoid")
+    for name in names.split()
+} | {
+    "abs": abs,
+    "neg": operator.neg,
+    "minimum": ops.minimum,
+    "maximum": ops.maximum,
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / ops.sqrt(x),
+    "log2": _in_f64(lambda x: ops.log(x) / math.log(2)),
+    "log10": _in_f64(lambda x: ops.log(x) / math.log(10)),
+    "log1p": _log1p,
+    "exp": _exp,
+    "expm1": _expm1,
+    "exp2": lambda x: 2**x,
+    "erfc": _in_f64(_erfc),
+    "atan2": _atan2,
+    "silu": ops.silu,
+    "sign": lambda x: x if x.dtype == bool else ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype),
+    "floor": _on_floats(ops.floor),
+    "ceil": _on_floats(ops.ceil),
+    "round": _on_floats(ops.round),
+    "trunc": _on_floats(_trunc),
+    **dict.fromkeys(("bitwise_and", "logical_and"), operator.and_),
+    **dict.fromkeys(("bitwise_or", "logical_or"), operator.or_),
+    **dict.fromkeys(("bitwise_xor", "logical_xor"), operator.xor),
+    **dict.fromkeys(("bitwise_not", "logical_not"), operator.invert),
+}
+RULES |= {name: _elementwise(function) for name, function in _ELEMENTWISE.items()}
+RULES |= {name: _comparison(getattr(operator, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+
+# Arithmetic. With halves, eager mode keeps some scalars in f32, where 1e5 is still finite.
+
+
+def _term(call: Call, x: Any, alpha: Any = 1) -> Value:
+    convert = call.value if call.example.is_cuda else call.checked
+    term = call.value(x) if call.example.is_cuda and not isinstance(x, Value) else call.operand(x)
+    return term if alpha == 1 else _times(term, call.value(convert(alpha)))
+
+
+def _factor(call: Call, x: Any) -> Value:
+    return call.operand(x) if isinstance(x, Value) and x.shape else call.value(x)
+
+
+def _times(x: Value, y: Value) -> Value:
+    return x & y if x.dtype == bool else x * y
+
+
+@rule("add")
+def _add(call: Call, x: Any, y: Any, alpha: Any = 1) -> Value:
+    return (operator.or_ if call.dtype == bool else operator.add)(_term(call, x), _term(call, y, alpha))  # type: ignore[no-any-return]
+
+
+@rule("sub")
+def _sub(call: Call, x: Any, y: Any, alpha: Any = 1) -> Value:
+    return _term(call, x) - _term(call, y, alpha)
+
+
+@rule("mul")
+def _mul(call: Call, x: Any, y: Any) -> Value:
+    return _times(_factor(call, x) if call.example.is_cuda else call.operand(x), _factor(call, y))
+
+
+def _divisor(call: Call, y: Any, value: Value) -> Value:
+    """On a CPU, an integer division by zero is an error."""
+    if value.dtype.kind not in "iu" or call.example.is_cuda or (_is_number(y) and 0 < abs(y) < 256):
+        return value
+    return value + ops.cast(zero_unless(value == 0, "integer division by zero"), value.dtype)
+
+
+def _has_other_sign(rest: Value, divisor: Value) -> Value:
+    return (rest != 0) & ((rest < 0) != (divisor < 0))
+
+
+@rule("fmod")
+def _fmod(call: Call, x: Any, y: Any) -> Value:
+    return ops.fmod(call.operand(x), _divisor(call, y, call.operand(y)))
+
+
+@rule("remainder")
+def _remainder(call: Call, x: Any, y: Any) -> Value:
+    rest, divisor = _fmod(call, x, y), call.operand(y)
+    return ops.where(_has_other_sign(rest, divisor), rest + divisor, rest)
+
+
+@rule("floor_divide")
+def floor_divide(call: Call, dividend: Any, divisor: Any) -> Value:
+    x, y = call.operand(dividend), _divisor(call, divisor, _factor(call, divisor))
+    rest = ops.fmod(x, y)
+    correction = ops.cast(_has_other_sign(rest, y), x.dtype)
+    if x.dtype.kind in "iu":
+        return x / y - correction
+    whole = (x - rest) / y - correction
+    nearest = ops.floor(whole) + ops.cast(whole - ops.floor(whole) > 0.5, x.dtype)
+    return ops.where(y == 0, x / y, ops.where(whole == 0, x / y * 0, nearest))  # A zero has the quotient's sign.
+
+
+@rule("div true_divide")
+def _div(call: Call, x: Any, y: Any, rounding_mode: str | None = None) -> Value:
+    if rounding_mode == "floor":
+        return floor_divide(call, x, y)
+    quotient = call.operand(x) / _divisor(call, y, _factor(call, y))
+    return _on_floats(_trunc)(quotient) if rounding_mode else quotient
+
+
+@rule("pow")
+def _pow(call: Call, base: Any, exponent: Any) -> Value:
+    x = call.operand(base)
+    if not _is_number(exponent):
+        return x ** call.operand(exponent)
+    most = 3 if call.wide.kind == "f" else _LARGEST_UNROLLED_POWER  # The builder has no power of integers.
+    if exponent in range(1, most + 1):
+        return functools.reduce(_times, [x] * int(exponent))
+    # A root differs from a power at -0 and -inf. A CPU takes none of f16.
+    if abs(exponent) == 0.5 and (call.example.is_cuda or call.dtype.name != "float16"):
+        return ops.sqrt(x) if exponent > 0 else 1 / ops.sqrt(x)
+    return x ** call.value(call.checked(exponent))
+
+
+def _clamping(op: Callable[..., Any]) -> Rule:
+    def build(call: Call, x: Value, low: Any = None, high: Any = None) -> Value:
+        bounds = [low, high]
+        if _is_number(low) and _is_number(high) and call.dtype != bool:
+            # A bound may lie outside the type's range. What eager mode makes of that range's ends shows what it means.
+            dtype = call.example.dtype
+            ends = (
+                [-math.inf, math.inf] if dtype.is_floating_point else [torch.iinfo(dtype).min, torch.iinfo(dtype).max]
+            )
+            with as_in_eager():
+                clamped = op(torch.tensor(ends, dtype=dtype, device=call.example.device), low, high)
+            bounds = [None if given is None else end for given, end in zip(bounds, to_numpy(clamped), strict=True)]
+        x = call.operand(x)
+        for limit, bound in zip((ops.maximum, ops.minimum), bounds, strict=True):
+            x = x if bound is None else limit(x, call.operand(bound))
+        return x
+
+    return build
+
+
+@rule("elu")
+def _elu(call: Call, x: Value, alpha: float, scale: float, input_scale: float) -> Value:
+    x = call.value(x)
+    return ops.where(x > 0, x, _expm1(x * input_scale) * alpha) * scale
+
+
+RULES |= {
+    "clamp": _clamping(torch.ops.aten.clamp.default),
+    "hardtanh": _clamping(torch.ops.aten.hardtanh.default),
+    "where": lambda call, condition, x, y: ops.where(condition, call.value(x, call.dtype), call.value(y, call.dtype)),
+    "gelu": lambda call, x, approximate: ops.gelu(call.value(x), approximate == "tanh"),
+    "leaky_relu": lambda call, x, slope: ops.where(x > 0, call.value(x), call.value(x) * slope),
+    "isnan": lambda call, x: x != x,
+    "isinf": lambda call, x: abs(ops.cast(x, "f64" if x.dtype == F64 else "f32")) == math.inf,
+}
+
+
+@rule("_to_copy convert_element_type")
+def converted(call: Call, x: Value, *_: Any) -> Value:
+    """Ready for the builder's cast, which differs from eager mode's only for 8-bit floats."""
+    dtype = call.example.dtype
+    if x.dtype == call.dtype or not dtype.is_floating_point or dtype.itemsize > 1:
+        return x
+    if call.dtype.name == "float8_e8m0fnu":
+        raise ModelError(f"a cast to {dtype} is not supported")
+    # Whether a value beyond the range saturates depends on the type, and on PyTorch's version.
+    largest = torch.finfo(dtype).max
+    saturates = torch.tensor(4 * largest, device=call.example.device).to(dtype).float().item() == largest
+    return ops.minimum(ops.maximum(ops.cast(x, "f32"), -largest), largest) if saturates else x

@@ -1,0 +1,94 @@
+"""The rules for the ATen ops that work along axes. `_torch_rules` says what a rule is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ferrule import ops
+from ferrule._native import Value
+from ferrule._torch_ops import gather
+from ferrule._torch_rules import F64, RULES, Call, Rule, rule
+
+
+def _reduction(function: Callable[..., Value]) -> Rule:
+    return lambda call, x, axes=None, keep=False, *_: function(
+        call.operand(x), (axes if x.shape and axes != [] else None), keep
+    )
+
+
+def _accumulating(call: Call, x: Value) -> Value:
+    """On a CPU, eager mode keeps running sums and variances of f32 in f64, where they do not overflow."""
+    return ops.cast(x, F64) if x.dtype.kind == "f" and not call.example.is_cuda else x
+
+
+RULES |= {name: _reduction(getattr(ops, name.removeprefix("a"))) for name in ("sum", "mean", "prod", "amin", "amax")}
+RULES["cumsum"] = lambda call, x, axis, *_: ops.cumsum(_accumulating(call, call.operand(x)), axis)
+RULES["_softmax"] = lambda call, x, axis, _: ops.softmax(call.value(x), axis)
+RULES["_log_softmax"] = lambda call, x, axis, _: ops.log_softmax(call.value(x), axis)
+
+
+@rule("_safe_softmax")
+def _safe_softmax(call: Call, x: Value, axis: int, *_: Any) -> Value:
+    """A row that is masked entirely gives zeros. The compiler knows this form, and fuses it into attention."""
+    logits = call.value(x)
+    return ops.where(ops.max(logits, axis, True) == -math.inf, 0, ops.softmax(logits, axis))
+
+
+@rule("any")
+def _any(call: Call, x: Value, axes: Any = None, keep: bool = False) -> Value:
+    """Unlike the other reductions, it takes an empty list for no axis."""
+    return ops.max(ops.cast(ops.cast(x, "bool"), "u8"), axes if x.shape else None, keep)
+
+
+@rule("argmax")
+def _argmax(call: Call, x: Value, axis: int | None, keep: bool) -> Value:
+    return ops.argmax(ops.reshape(x, [-1]), 0) if axis is None else ops.argmax(x, axis, keep)
+
+
+@rule("argmin")
+def _argmin(call: Call, x: Value, axis: int | None, keep: bool) -> Value:
+    return _argmax(call, ~x if x.dtype.kind in "iub" else -x, axis, keep)
+
+
+def _extreme(reduce: Callable[..., Value], position: Rule) -> Rule:
+    def build(call: Call, x: Value, axis: int | None = None, keep: bool = False) -> Any:
+        return reduce(x) if axis is None else (reduce(x, axis, keep), position(call, x, axis, keep))
+
+    return build
+
+
+RULES |= {"min": _extreme(ops.min, _argmin), "max": _extreme(ops.max, _argmax)}
+
+
+@rule("var_mean")
+def _var_mean(call: Call, x: Value, axes: Any, correction: Any, keep: bool) -> tuple[Value, Value]:
+    x = _accumulating(call, call.value(x))
+    axes = axes if axes and x.shape else list(range(len(x.shape)))
+    centered = x - ops.mean(x, axes, True)
+    count = call.value(math.prod(x.shape[axis] for axis in axes), x.dtype)
+    freedom = ops.maximum(count - call.value(1 if correction is None else correction, x.dtype), 0)
+    return ops.sum(centered * centered, axes, keep) / freedom, ops.mean(x, axes, keep)
+
+
+@rule("std_mean")
+def _std_mean(call: Call, *arguments: Any) -> tuple[Value, Value]:
+    variance, mean = _var_mean(call, *arguments)
+    return ops.sqrt(variance), mean
+
+
+RULES["var"] = lambda *arguments: _var_mean(*arguments)[0]
+RULES["std"] = lambda *arguments: _std_mean(*arguments)[0]
+
+
+@rule("topk")
+def _topk(call: Call, x: Value, count: Any, axis: int, largest: bool, *_: Any) -> tuple[Value, Value]:
+    order = ops.narrow(ops.argsort(x, axis, largest), axis, 0, count)
+    return gather(call, x, axis, order), order
+
+
+@rule("sort")
+def _sort(call: Call, x: Value, *arguments: Any) -> Any:
+    axis, descending = arguments[-2:]
+    return _topk(call, x, x.shape[axis], axis, descending)
