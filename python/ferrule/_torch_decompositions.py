@@ -14,6 +14,8 @@ from unittest import mock
 
 import torch
 from torch._C import DispatchKey
+from torch._prims_common import suggest_memory_format
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ferrule import _torch_reductions, _torch_windows  # noqa: F401 (they and their imports fill RULES)
 from ferrule._torch_rules import RULES, rule_name
@@ -60,17 +62,19 @@ def export_decompositions() -> dict[Any, Any]:
 
 @contextlib.contextmanager
 def corrected_composites() -> Iterator[None]:
-    """While tracing, replaces two decompositions that PyTorch applies before it looks at any table."""
-    attention = aten.scaled_dot_product_attention.default
-    with (
-        mock.patch.object(torch._decomp.decompositions, "_upsample_linear", _interpolate_linearly),
-        mock.patch.dict(attention.py_kernels, {DispatchKey.CompositeImplicitAutograd: _attention}),
-    ):
-        attention._dispatch_cache.clear()
-        try:
-            yield
-        finally:
-            attention._dispatch_cache.clear()
+    """While tracing, replaces the decompositions that PyTorch applies before it looks at any table."""
+    kernels = [
+        (aten.scaled_dot_product_attention.default, DispatchKey.CompositeImplicitAutograd, _attention),
+        (aten.multi_margin_loss.default, DispatchKey.Autograd, _multi_margin_loss),
+        (aten.multilabel_margin_loss_forward.default, DispatchKey.Autograd, _multilabel_margin_loss),
+    ]
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(mock.patch.object(torch._decomp.decompositions, "_upsample_linear", _interpolate_linearly))
+        for op, key, function in kernels:
+            undo.callback(op._dispatch_cache.clear)
+            undo.enter_context(mock.patch.dict(op.py_kernels, {key: function}))
+            op._dispatch_cache.clear()
+        yield
 
 
 def _corrects(*targets: Any) -> Callable[[_Function], _Function]:
@@ -101,8 +105,8 @@ def _attention(
     if enable_gqa:
         k, v = (each.repeat_interleave(q.shape[-3] // each.shape[-3], -3) for each in (k, v))
     scores = (q @ k.mT) * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
-    # Eager mode's fused kernels, which take four axes, never look at later keys. Every other mask is added.
-    is_fused = q.dim() == 4 and q.shape[-1] == v.shape[-1]
+    # Eager mode's fused kernels never look at later keys, and lay the result out as the query. Other masks are added.
+    is_fused = q.dim() in (3, 4) and q.shape[-1] == v.shape[-1] and all(each.stride(-1) == 1 for each in (q, k, v))
     if is_causal:
         rows, columns = (torch.arange(size, device=q.device) for size in scores.shape[-2:])
         is_seen = columns <= rows[:, None]
@@ -111,16 +115,13 @@ def _attention(
         scores = scores + (torch.where(attn_mask, 0, -math.inf) if attn_mask.dtype == torch.bool else attn_mask)
     weights = aten._safe_softmax(scores, -1)
     result = ((torch.dropout(weights, dropout_p, True) if dropout_p else weights) @ v).to(query.dtype)
-    return in_order(result, [*dense_order(query[..., 0]), 3]) if is_fused else result
+    return in_order(result, [*dense_order(query[..., 0]), q.dim() - 1]) if is_fused else result
 
 
 def _interpolate_linearly(x: Any, sizes: Sequence[Any], align_corners: bool, scales: Sequence[float | None]) -> Any:
     """As (1 - t) a + t b. PyTorch's a + t (b - a) makes NaN of an infinity, and overflows between large values."""
-    y = _widened(x)
-    is_same = [
-        torch.fx.experimental.symbolic_shapes.statically_known_true(old == new)
-        for old, new in zip(x.shape[2:], sizes, strict=True)
-    ]
+    y = _widened(x) if x.is_floating_point() else x.double()
+    is_same = [statically_known_true(old == new) for old, new in zip(x.shape[2:], sizes, strict=True)]
     if x.is_cuda and all(is_same):
         return x.clone()
     for axis in reversed(range(2, x.dim())):
@@ -137,9 +138,76 @@ def _interpolate_linearly(x: Any, sizes: Sequence[Any], align_corners: bool, sca
             at, first, second = index, index.long(), index.long()
         fraction = (at - first).clamp(0, 1).view(-1, *[1] * (x.dim() - 1 - axis))
         a, b = (aten._unsafe_index(y, [*[None] * axis, each]) for each in (first, second))
-        y = (1 - fraction) * a + fraction * b
-    y = y.contiguous(memory_format=torch._prims_common.suggest_memory_format(x))
-    return (y if x.is_floating_point() else y.round()).to(x.dtype)
+        y = (1 - fraction) * a + fraction * b if x.is_floating_point() else _blend_bytes(a, b, fraction)
+    return y.contiguous(memory_format=suggest_memory_format(x)).to(x.dtype)
+
+
+def _blend_bytes(a: Any, b: Any, fraction: Any) -> Any:
+    """Eager mode weighs uint8 in fixed point, with as many bits as let the largest weight fit an int16."""
+    largest = torch.maximum(fraction, 1 - fraction).max()
+    one = torch.where(largest * 2**15 + 0.5 < 2**15, 2**15, 2**14)
+    first, second = (torch.floor(weight * one + 0.5) for weight in (1 - fraction, fraction))
+    return torch.floor((first * a + second * b) / one + 0.5).clamp(max=255)
+
+
+def _reduced(losses: Any, reduction: int) -> Any:
+    """ATen gives "none", "mean" and "sum" as numbers."""
+    return (torch.clone, torch.mean, torch.sum)[reduction](losses)
+
+
+@_corrects(aten.multi_margin_loss.default)
+def _multi_margin_loss(
+    x: Any, target: Any, p: int = 1, margin: float = 1, weight: Any = None, reduction: int = 1
+) -> Any:
+    """In both margin losses, only a positive shortfall counts, and NaN is not positive."""
+    scores, labels = torch.atleast_2d(x), target.reshape(-1, 1)
+    shortfall = margin - scores.gather(1, labels) + scores
+    counts = (shortfall > 0) & (torch.arange(scores.shape[1], device=x.device) != labels)
+    terms = shortfall**p if weight is None else shortfall**p * weight[labels]
+    return _reduced(torch.where(counts, terms, 0).mean(1).reshape(target.shape), reduction)
+
+
+@_corrects(aten.multilabel_margin_loss_forward.default)
+def _multilabel_margin_loss(x: Any, target: Any, reduction: int) -> tuple[Any, Any]:
+    scores, labels = torch.atleast_2d(x), torch.atleast_2d(target)
+    is_listed = (labels < 0).cumsum(1) == 0  # The first negative label ends a row's list.
+    classes = torch.arange(scores.shape[1], device=x.device)
+    is_target = (is_listed[..., None] & (labels[..., None] == classes)).any(1)
+    shortfall = 1 - scores.gather(1, torch.where(is_listed, labels, 0))[..., None] + scores[:, None]
+    counts = is_listed[..., None] & ~is_target[:, None] & (shortfall > 0)
+    losses = torch.where(counts, shortfall, 0).sum(1).mean(1).reshape(x.shape[:-1])
+    return _reduced(losses, reduction), is_target.to(x.dtype).reshape(target.shape)
+
+
+@_corrects(aten._softmax_backward_data.default)
+def _softmax_backward(gradient: Any, weights: Any, axis: int, dtype: Any) -> Any:
+    """PyTorch's multiplies the difference out, which overflows sooner and makes NaN of an infinity."""
+    gradient, weights = _widened(gradient), _widened(weights)
+    return (weights * (gradient - (gradient * weights).sum(axis, keepdim=True))).to(dtype).contiguous()
+
+
+@_corrects(aten.linspace.default, aten.linspace.Tensor_Tensor, aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor)
+def _linspace(start: Any, end: Any, steps: int, **settings: Any) -> Any:
+    """For integers, eager mode cuts the fractions off both ends first."""
+    dtype = settings.get("dtype")
+    if dtype is not None and not dtype.is_floating_point:
+        start, end = (each.long() if isinstance(each, torch.Tensor) else torch.sym_int(each) for each in (start, end))
+    return _pytorch_decompositions()[aten.linspace.default](start, end, steps, **settings)
+
+
+@_corrects(aten.masked_fill.Scalar)
+def _masked_fill(x: Any, mask: Any, fill: Any) -> Any:
+    """`full` refuses a number that the type cannot hold, as eager mode does here, and `where` does not."""
+    return torch.where(mask, x.new_full([2], fill)[0], x).contiguous()
+
+
+@_corrects(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def _index_fill(x: Any, axis: int, index: Any, fill: Any) -> Any:
+    """PyTorch's goes through `index_copy`, which takes no negative index."""
+    if not x.dim():
+        return _index_fill(x[None], 0, index, fill)[0]
+    value = fill.to(x) if isinstance(fill, torch.Tensor) else x.new_full([], fill)
+    return in_order(aten.index_put(x, [*[None] * (axis % x.dim()), index.reshape(-1)], value), dense_order(x))
 
 
 def _refusing_negative(op: Any) -> Callable[..., Any]:
@@ -152,4 +220,36 @@ def _refusing_negative(op: Any) -> Callable[..., Any]:
     return decompose
 
 
+def _laid_out(op: Any, memory_format: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch's, with the memory format that eager mode chooses for those arguments. A caller can see it."""
+
+    def decompose(*arguments: Any, **settings: Any) -> Any:
+        results = _pytorch_decompositions()[op](*arguments, **settings)
+        first, *others = results if isinstance(results, tuple) else (results,)
+        if (chosen := memory_format(*arguments)) is not None:
+            first = first.contiguous(memory_format=chosen)
+        return (first, *others) if others else first
+
+    return decompose
+
+
+def _format_of_roll(x: Any, _: Any, axes: Sequence[int] = ()) -> Any:
+    return suggest_memory_format(x) if x.is_cpu and axes else torch.contiguous_format
+
+
+def _suggested_on_cpu(x: Any, *_: Any) -> Any:
+    return suggest_memory_format(x) if x.is_cpu else None
+
+
 _CORRECTED |= {op: _refusing_negative(op) for op in (aten.index_add.default, aten.index_copy.default)}
+_CORRECTED |= {
+    op: _laid_out(op, memory_format)
+    for op, memory_format in {
+        aten.roll.default: _format_of_roll,
+        aten.baddbmm.default: lambda *_: torch.contiguous_format,
+        aten.log_sigmoid_forward.default: lambda x: torch.contiguous_format if x.is_cpu else None,
+        aten.channel_shuffle.default: _suggested_on_cpu,
+        aten._native_batch_norm_legit.no_stats: _suggested_on_cpu,
+        aten._native_batch_norm_legit_functional.default: _suggested_on_cpu,
+    }.items()
+}
