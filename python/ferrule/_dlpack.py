@@ -49,7 +49,7 @@ def export(name: str, array: Any, stream: int | None) -> tuple[object, int | Non
     """
     torch = sys.modules.get("torch")
     if torch and isinstance(array, torch.Tensor):
-        return _export_tensor(torch, array, stream)
+        return _export_tensor(torch, name, array, stream)
     if not hasattr(array, "__dlpack__"):
         raise InputError(f"input '{name}' must be a NumPy array or have __dlpack__, but is a {type(array).__name__}")
     try:
@@ -63,14 +63,14 @@ def export(name: str, array: Any, stream: int | None) -> tuple[object, int | Non
         raise InputError(f"input '{name}': {error}") from error
 
 
-def _export_tensor(torch: Any, tensor: Any, stream: int | None) -> tuple[object, int | None]:
+def _export_tensor(torch: Any, name: str, tensor: Any, stream: int | None) -> tuple[object, int | None]:
     """PyTorch's protocol methods take twenty times as long, and under `torch.compile` every weight comes by here."""
     try:
         if tensor.is_neg() or not tensor.data_ptr():
             tensor = _materialized(tensor)
         capsule = torch.to_dlpack(tensor)
     except (BufferError, RuntimeError) as error:
-        raise InputError(f"it must be a dense tensor with elements in memory: {error}") from error
+        raise InputError(f"input '{name}' must be a dense tensor with elements in memory: {error}") from error
     if not tensor.is_cuda:
         return capsule, stream
     device = tensor.get_device()

@@ -41,11 +41,12 @@ def _pytorch_decompositions() -> dict[Any, Any]:
 @functools.cache
 def decompositions() -> dict[Any, Any]:
     """Down to Core ATen and a little further, for the ops that have no rule."""
-    return {
+    needed = {
         op: function
-        for op, function in (_pytorch_decompositions() | _CORRECTED).items()
+        for op, function in _pytorch_decompositions().items()
         if rule_name(op) not in RULES or rule_name(op) in _PARTLY_DECOMPOSED
     }
+    return needed | _CORRECTED
 
 
 def export_decompositions() -> dict[Any, Any]:
@@ -208,6 +209,14 @@ def _index_fill(x: Any, axis: int, index: Any, fill: Any) -> Any:
         return _index_fill(x[None], 0, index, fill)[0]
     value = fill.to(x) if isinstance(fill, torch.Tensor) else x.new_full([], fill)
     return in_order(aten.index_put(x, [*[None] * (axis % x.dim()), index.reshape(-1)], value), dense_order(x))
+
+
+@_corrects(aten._native_batch_norm_legit_no_training.default)
+def _batch_norm(x: Any, *rest: Any) -> Any:
+    """It has a rule. But on a CPU, the result is contiguous or channels-last, and the trace would follow `x`."""
+    if x.is_cuda or x.is_contiguous(memory_format=suggest_memory_format(x)):
+        return NotImplemented
+    return aten._native_batch_norm_legit_no_training(x.contiguous(memory_format=suggest_memory_format(x)), *rest)
 
 
 def _refusing_negative(op: Any) -> Callable[..., Any]:

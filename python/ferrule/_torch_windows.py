@@ -58,7 +58,7 @@ def _overlap_add(x: Value, axis: int, stride: int, dilation: int) -> Value:
     """Merges an axis of positions with the next one, of taps: (i, k) is added at i * stride + k * dilation."""
     before, (length, taps), after = x.shape[:axis], x.shape[axis : axis + 2], x.shape[axis + 2 :]
     if not isinstance(taps, int):
-        raise ModelError("the kernel of a transposed convolution must have a fixed size")
+        return _overlap_add_by_gather(x, axis, stride, dilation)
     spaced = ops.pad(ops.unsqueeze(x, axis + 2), axis + 2, 0, dilation - 1)
     spaced = ops.reshape(spaced, [*before, length, taps * dilation, *after])
     # Cut into blocks of `stride` taps, the windows no longer overlap within a block.
@@ -69,6 +69,18 @@ def _overlap_add(x: Value, axis: int, stride: int, dilation: int) -> Value:
         for block in sorted({tap * dilation // stride for tap in range(taps)})
     )
     return ops.reshape(functools.reduce(operator.add, shifted), [*before, (length + blocks - 1) * stride, *after])
+
+
+def _overlap_add_by_gather(x: Value, axis: int, stride: int, dilation: int) -> Value:
+    """For a number of taps that only a run knows: each output looks at every tap."""
+    length, count = x.shape[axis : axis + 2]
+    graph, taps = x.graph, x.graph.arange(count)
+    reach = graph.arange((length - 1) * stride + (count - 1) * dilation + 1)[:, None] - taps * dilation
+    lands = (reach >= 0) & (ops.fmod(reach, stride) == 0) & (reach / stride < graph.size(length))
+    merged = ops.reshape(x, [*x.shape[:axis], length * count, *x.shape[axis + 2 :]])
+    terms = ops.gather(merged, ops.where(lands, reach / stride * graph.size(count) + taps, 0), axis)
+    lands = ops.reshape(lands, [*lands.shape, *[1] * (len(x.shape) - axis - 2)])
+    return ops.sum(ops.where(lands, terms, 0), axis + 1)
 
 
 def _pooled(

@@ -20,7 +20,7 @@ from torch_programs import CALLS, WEIGHT_CHANGES, RandomProgram
 
 NOISY_RUNS = 4
 # Times the measured error. Functions such as `exp` are a few roundings off in f32, which a half does not show.
-MARGINS = {torch.float32: 24, torch.float16: 6, torch.bfloat16: 6}
+MARGINS = {torch.float64: 24, torch.float32: 24, torch.float16: 6, torch.bfloat16: 6}
 # A refusal is right for what Ferrule does not support, and so is a failure that PyTorch's own back end shares.
 ACCEPTED = ("passed", "refused", "overflows", "pytorch")
 
@@ -81,6 +81,10 @@ def _gradients(outputs, leaves):
     return [(f"the gradient of {name}", each) for name, each in zip(leaves, gradients, strict=True)]
 
 
+def _significant_strides(x):
+    return [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]
+
+
 def trace(program, device, dtype, prepare=lambda module: module, context=None):
     result = Trace()
     with program.grad_mode():
@@ -101,6 +105,7 @@ def trace(program, device, dtype, prepare=lambda module: module, context=None):
                 result.keep(call, module.state_dict().items())
                 memories = [each.untyped_storage().data_ptr() for each in (*bases, *outputs)]
                 result.facts[f"what shares memory in call {call}"] = list(map(memories.index, memories))
+                result.facts[f"the strides of call {call}"] = list(map(_significant_strides, outputs))
             for weight in module.parameters() if program.change else ():
                 WEIGHT_CHANGES[program.change](weight)
     return result
@@ -176,13 +181,17 @@ def check(seed, device="cpu"):
             try:
                 actual = trace(program, device, program.dtype, prepare)
             except Exception as error:
-                return ("refused", str(_refusal(error))) if _refusal(error) else ("failed", repr(error))
+                return (
+                    ("refused", str(_refusal(error)))
+                    if _refusal(error)
+                    else ("failed", f"{type(error).__name__}: {error}")
+                )
             if any(each.overflows for each in roundings):
                 return "overflows", ""  # The result then depends on the order of sums.
             difference = _first_difference(actual, eager, truth, noisy, program.dtype)
             return ("wrong", difference) if difference else ("passed", "")
 
         status, detail = outcome("ferrule")
-        if status not in ACCEPTED and outcome("aot_eager")[0] == status:
+        if status not in ACCEPTED and outcome("aot_eager")[1].partition(":")[0] == detail.partition(":")[0]:
             return "pytorch", detail
         return status, detail

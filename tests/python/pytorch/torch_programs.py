@@ -43,7 +43,7 @@ class RandomProgram(random.Random):
     def __init__(self, seed):
         super().__init__(seed)
         self.generator = torch.Generator().manual_seed(seed)
-        self.dtype = self.choice([torch.float32] * 4 + [torch.float16, torch.bfloat16])
+        self.dtype = self.choice([torch.float32] * 5 + [torch.float16, torch.bfloat16] * 2 + [torch.float64])
         self.mode = self.choice(["no_grad"] * 3 + ["inference_mode"] * 2 + ["export", "training", "training"])
         self.trains = self.mode == "training"
         self.freezes = self.mode != "export" and self.chance(0.2)
@@ -144,7 +144,9 @@ class RandomProgram(random.Random):
 
     def _add_tensor(self, table, prefix, shape):
         name = f"{prefix}{len(table)}"
-        table[name] = (torch.randn(shape, generator=self.generator) / math.sqrt(math.prod(shape[1:]) or 1)).to(self.dtype)
+        table[name] = (torch.randn(shape, generator=self.generator) / math.sqrt(math.prod(shape[1:]) or 1)).to(
+            self.dtype
+        )
         return f"self.{name}"
 
     def add_statement(self, line):

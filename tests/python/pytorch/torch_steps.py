@@ -51,6 +51,8 @@ def raw_memory(p, x):
     """Only where the tensor is dense, since reading its gaps would show memory that nothing has written."""
     if p.trains or not all(p.is_dense(each) for each in p.values(x)):
         return None
+    if p.chance(0.6):
+        x += ".clone(memory_format=torch.contiguous_format)"
     return f"{x}.as_strided([2, {p.randint(2, 3)}], [{p.randint(1, 4)}, {p.randint(1, 2)}]) * 2"
 
 

@@ -3,20 +3,7 @@
 import pytest
 
 import ferrule
-
-torch = pytest.importorskip("torch")
-F = torch.nn.functional
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-
-
-@pytest.fixture(autouse=True)
-def fresh_dynamo():
-    torch._dynamo.reset()
-    torch.manual_seed(0)
-
-
-def assert_close(actual, expected):
-    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=2e-4, equal_nan=True)
+from torch_support import F, assert_close, fresh_dynamo, torch  # noqa: F401
 
 
 def elementwise(x, y, n):
@@ -180,6 +167,14 @@ def test_edges_of_the_ops():
     assert_close(torch.compile(function, backend="ferrule", fullgraph=True)(*inputs), function(*inputs))
 
 
+def test_a_transposed_convolution_with_a_dynamic_kernel(device):
+    def function(x, weights):
+        return F.conv_transpose2d(x, weights, stride=(2, 3), padding=1, dilation=(1, 2))
+
+    inputs = torch.randn(2, 3, 7, 9, device=device), torch.randn(3, 6, 4, 5, device=device)
+    assert_close(torch.compile(function, backend="ferrule", dynamic=True)(*inputs), function(*inputs))
+
+
 def transformer(name):
     transformers = pytest.importorskip("transformers")
     if name == "bert":
@@ -225,30 +220,6 @@ def test_the_fused_encoder_layer(norm_first):
         assert_close(torch.compile(layer, backend="ferrule")(x, **masks), layer(x, **masks))
 
 
-@torch.no_grad()
-def test_weights_that_change_are_noticed(device):
-    first, second = (torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU()).to(device) for _ in range(2))
-    x = torch.randn(3, 4, device=device)
-    changes = [lambda: None, lambda: first[0].bias.add_(1), lambda: first.load_state_dict(second.state_dict())] * 2
-    for change in changes if device == "cuda" else [lambda: None, lambda: first[0].weight.data.mul_(2), *changes]:
-        change()
-        for module in (first, second):
-            assert_close(torch.compile(module, backend="ferrule")(x), module(x))
-
-
-def test_views_strides_and_writes_behave_as_in_eager_mode():
-    def function(x, total):
-        total += x.sum()
-        y = x.t() * 2
-        return x[1:], y, y[0]
-
-    x, total = torch.randn(4, 5), torch.zeros(())
-    view, y, row = torch.compile(function, backend="ferrule")(x, total)
-    assert_close(total, x.sum())
-    assert (view.data_ptr(), row.data_ptr(), y.stride()) == (x[1:].data_ptr(), y.data_ptr(), (1, 5))
-    assert_close(y, x.t() * 2)
-
-
 def test_gradients_flow_through():
     module = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.LayerNorm(8), torch.nn.GELU(), torch.nn.Linear(8, 1))
     compiled, optimizer = torch.compile(module, backend="ferrule"), torch.optim.SGD(module.parameters(), 0.1)
@@ -291,10 +262,17 @@ class Choosing(torch.nn.Module):
         (lambda n: n <= 10, torch.export.Dim("n", max=10), 11),
         (lambda n: n % 2 == 0, torch.export.Dim.AUTO, 11),
         (lambda n: n > 3, torch.export.Dim.AUTO, 1),
+        (lambda n: n % 2 == 0, torch.export.Dim.AUTO, 1),
+        (lambda n: n / 2 > 1.75, torch.export.Dim.AUTO, 3),
     ],
 )
-def test_an_exported_program_refuses_sizes_that_its_trace_does_not_hold_for(holds, size, other):
-    model = ferrule.compile(torch.export.export(Choosing(holds), (torch.zeros(4),), dynamic_shapes=[{0: size}]))
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_an_exported_program_refuses_sizes_that_its_trace_does_not_hold_for(holds, size, other, is_saved, tmp_path):
+    program = torch.export.export(Choosing(holds), (torch.zeros(4),), dynamic_shapes=[{0: size}])
+    if is_saved:
+        torch.export.save(program, tmp_path / "program.pt2")
+        program = torch.export.load(tmp_path / "program.pt2")
+    model = ferrule.compile(program)
     assert model(torch.zeros(6))["output"].tolist() == [1] * 6
     with pytest.raises(ferrule.InputError, match="exported for"):
         model(torch.zeros(other))
@@ -314,6 +292,7 @@ def test_missing_ops_and_bad_options_are_named():
         ferrule.compile(torch.export.export(Special(), (torch.ones(2),)))
     for options, message in [
         ({"device": "cpu"}, "aten.lgamma"),
+        ({"freeze": "no"}, "True or False"),
         ({"precison": "f16"}, "Did you mean 'precision'"),
         ({"device": "cuda"}, "where the tensors are"),
     ]:
