@@ -246,23 +246,24 @@ def backend(module: Any, examples: Sequence[Any], options: Mapping[str, object] 
         torch._dynamo.eval_frame.cached_backends[id(SNAPSHOTS)] = SNAPSHOTS
         SNAPSHOTS.mark_variable(_other_than_weights(module, examples))
 
-    def compile_forward(graph: Any, _: Any) -> _CompiledGraph:
+    def compile_forward(graph: Any, _: Any, *, trains: bool) -> _CompiledGraph:
         traced = torch._guards.TracingContext.get().fw_metadata
-        written = _positions_where(graph, [each.mutates_data for each in traced.input_info])
+        written = _positions_where(graph, traced, "mutates_data")
         if not freezes:
             return _CompiledGraph(graph, resolved, written)
-        if any(each.requires_grad for each in traced.output_info) or traced.traced_tangents:
-            # The backward graph reads the weights as they are, so the forward one must too.
-            trained = _positions_where(graph, [each.requires_grad for each in traced.input_info])
+        if trains:  # The backward graph reads the weights as they are, so the forward one must too.
+            trained = _positions_where(graph, traced, "requires_grad")
             return _FreezingGraph(graph, resolved, written, trained=trained, weights=[])
         return _FreezingGraph(graph, resolved, written, trained=[], weights=traced.static_input_indices)
 
     compiler = aot_autograd(
-        fw_compiler=compile_forward,
+        inference_compiler=lambda *graph_and_inputs: compile_forward(*graph_and_inputs, trains=False),
+        fw_compiler=lambda *graph_and_inputs: compile_forward(*graph_and_inputs, trains=True),
         bw_compiler=lambda graph, _: _CompiledGraph(graph, resolved),
         decompositions=decompositions(),
     )
-    with corrected_composites():
+    # Given its result's strides, the gradient of an overlapping view such as `unfold` would overwrite itself.
+    with corrected_composites(), torch._functorch.config.patch(guess_tangent_strides_as_outputs=False):
         return compiler(module, examples)
 
 
@@ -275,13 +276,12 @@ def _other_than_weights(module: Any, examples: Sequence[Any]) -> list[Any]:
     ]
 
 
-def _positions_where(graph: Any, flags: Sequence[bool]) -> list[int]:
-    """The graph's inputs for the arguments that have a flag set. A tensor subclass becomes several inputs."""
-    arguments = torch._guards.TracingContext.get().fw_metadata.subclass_inp_meta
-    counts = [getattr(each, "arg_count", 1) for each in arguments] or [1] * len(flags)
-    spread = [flag for flag, count in zip(flags, counts, strict=True) for _ in range(count)]
+def _positions_where(graph: Any, traced: Any, flag: str) -> list[int]:
+    """The graph's tensors for the arguments that have that flag. A tensor subclass becomes several inputs."""
+    counts = [getattr(each, "arg_count", 1) for each in traced.subclass_inp_meta] or [1] * len(traced.input_info)
+    flags = [getattr(info, flag) for info, count in zip(traced.input_info, counts, strict=True) for _ in range(count)]
     return [
         position
-        for position, (node, flag) in enumerate(zip(graph.graph.find_nodes(op="placeholder"), spread, strict=True))
-        if flag and isinstance(node.meta.get("val"), torch.Tensor)
+        for position, (node, is_set) in enumerate(zip(graph.graph.find_nodes(op="placeholder"), flags, strict=False))
+        if is_set and isinstance(node.meta.get("val"), torch.Tensor)
     ]

@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import sympy
 import torch
 
 from ferrule import ops
@@ -65,9 +64,9 @@ def conditions_on_sizes(program: Any) -> Iterator[Any]:
 
 
 def _follows_from_minimum(condition: Any) -> bool:
-    excesses = {symbol: sympy.Dummy(integer=True, nonnegative=True) for symbol in condition.free_symbols}
-    shifted = condition.xreplace({symbol: _ASSUMED_MINIMUM + excess for symbol, excess in excesses.items()})
-    return shifted.expand() is sympy.true if shifted.is_Relational else shifted is sympy.true
+    """SymPy knows each size to be positive, so shifted by one less than the minimum it stands for all from there on."""
+    shifted = condition.xreplace({symbol: symbol + (_ASSUMED_MINIMUM - 1) for symbol in condition.free_symbols})
+    return bool((shifted.expand() if shifted.is_Relational else shifted) == True)  # noqa: E712 (SymPy's own `true`)
 
 
 def require(importer: Importer, condition: Any, output_name: str) -> None:

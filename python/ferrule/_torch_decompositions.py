@@ -54,8 +54,8 @@ def export_decompositions() -> dict[Any, Any]:
     table = torch.export.default_decompositions()
     table.update(decompositions())
     table[aten.scaled_dot_product_attention.default] = _attention
-    whole = (aten.linear.default, aten.matmul.default, aten._safe_softmax.default, aten.silu.default)
-    whole += (aten.floor_divide.default, aten.std.correction, aten.std_mean.correction, aten.var_mean.correction)
+    whole = [aten.linear.default, aten.matmul.default, aten._safe_softmax.default, aten.silu.default]
+    whole += [aten.floor_divide.default, aten.std.correction, aten.std_mean.correction, aten.var_mean.correction]
     for op in whole:
         table.pop(op, None)
     return table  # type: ignore[no-any-return]
@@ -251,14 +251,12 @@ def _suggested_on_cpu(x: Any, *_: Any) -> Any:
 
 
 _CORRECTED |= {op: _refusing_negative(op) for op in (aten.index_add.default, aten.index_copy.default)}
-_CORRECTED |= {
-    op: _laid_out(op, memory_format)
-    for op, memory_format in {
-        aten.roll.default: _format_of_roll,
-        aten.baddbmm.default: lambda *_: torch.contiguous_format,
-        aten.log_sigmoid_forward.default: lambda x: torch.contiguous_format if x.is_cpu else None,
-        aten.channel_shuffle.default: _suggested_on_cpu,
-        aten._native_batch_norm_legit.no_stats: _suggested_on_cpu,
-        aten._native_batch_norm_legit_functional.default: _suggested_on_cpu,
-    }.items()
+_FORMATS: dict[Any, Callable[..., Any]] = {
+    aten.roll.default: _format_of_roll,
+    aten.baddbmm.default: lambda *_: torch.contiguous_format,
+    aten.log_sigmoid_forward.default: lambda x: torch.contiguous_format if x.is_cpu else None,
+    aten.channel_shuffle.default: _suggested_on_cpu,
+    aten._native_batch_norm_legit.no_stats: _suggested_on_cpu,
+    aten._native_batch_norm_legit_functional.default: _suggested_on_cpu,
 }
+_CORRECTED |= {op: _laid_out(op, memory_format) for op, memory_format in _FORMATS.items()}

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from ferrule import ops
@@ -142,7 +143,8 @@ def _times(x: Value, y: Value) -> Value:
 
 @rule("add")
 def _add(call: Call, x: Any, y: Any, alpha: Any = 1) -> Value:
-    return (operator.or_ if call.dtype == bool else operator.add)(_term(call, x), _term(call, y, alpha))  # type: ignore[no-any-return]
+    first, second = _term(call, x), _term(call, y, alpha)
+    return first | second if call.dtype == bool else first + second
 
 
 @rule("sub")
@@ -157,7 +159,9 @@ def _mul(call: Call, x: Any, y: Any) -> Value:
 
 def _divisor(call: Call, y: Any, value: Value) -> Value:
     """On a CPU, an integer division by zero is an error."""
-    if value.dtype.kind not in "iu" or call.example.is_cuda or (_is_number(y) and 0 < abs(y) < 256):
+    if value.dtype.kind not in "iu" or call.example.is_cuda:
+        return value
+    if _is_number(y) and np.asarray(y).astype(value.dtype) != 0:
         return value
     return value + ops.cast(zero_unless(value == 0, "integer division by zero"), value.dtype)
 

@@ -21,7 +21,6 @@ RULES |= dict.fromkeys(("clone", "alias", "detach", "lift_fresh_copy", "expand")
 RULES |= dict.fromkeys(("view", "_unsafe_view", "squeeze", "unsqueeze"), lambda call, x, *_: ops.reshape(x, call.shape))
 RULES |= dict.fromkeys(("empty", "empty_strided", "empty_permuted"), lambda call, *_: call.value(0, call.dtype))
 RULES |= {
-    "scalar_tensor": lambda call, fill, *_: _full(call, [], fill),
     "copy": lambda call, _, source, *rest: converted(call, source),
     "permute": lambda call, x, order: ops.transpose(x, order),
     "embedding": lambda call, table, ids, *_: ops.gather(table, _refusing_negative(call, ids, table.shape[0])),
@@ -34,6 +33,9 @@ def _full(call: Call, _: Any, fill: Any, *rest: Any) -> Value:
         return call.checked(fill)
     with as_in_eager():  # A lone element may overflow to infinity, where several may not.
         return call.graph.constant(to_numpy(torch.scalar_tensor(fill, dtype=call.example.dtype, device="cpu")))
+
+
+RULES["scalar_tensor"] = lambda call, fill, *_: _full(call, [], fill)
 
 
 @rule("arange")

@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import torch
-
 from torch_oracle import ACCEPTED, check
 from torch_programs import RandomProgram
 

@@ -1,9 +1,9 @@
 """`torch.compile(backend="ferrule")` and exported programs, against PyTorch's eager mode."""
 
 import pytest
+from torch_support import F, assert_close, fresh_dynamo, torch  # noqa: F401
 
 import ferrule
-from torch_support import F, assert_close, fresh_dynamo, torch  # noqa: F401
 
 
 def elementwise(x, y, n):

@@ -1,10 +1,10 @@
 """What a tensor's memory does not say, and where its layout shows: lazy bits, strides, offsets and aliases."""
 
 import pytest
+from torch_support import F, assert_as_eager, assert_close, compiled, exported, fresh_dynamo, torch  # noqa: F401
 
 import ferrule
 from support import difference
-from torch_support import F, assert_as_eager, assert_close, compiled, exported, fresh_dynamo, torch  # noqa: F401
 
 
 def channels_last(device):
@@ -104,3 +104,11 @@ def test_a_written_input_may_not_overlap_another(device):
     assert compiled(function)(storage[:4], storage[4:]).tolist() == [0] * 4
     with pytest.raises(ferrule.InputError, match="shares memory"):
         compiled(function)(storage[:4], storage[2:6])
+
+
+def test_the_gradient_of_a_result_that_overlaps_itself(device):
+    def function(x):
+        return (x * 2).unfold(1, 2, 1)
+
+    x, seed = torch.randn(2, 5, device=device, requires_grad=True), torch.randn(2, 4, 2, device=device)
+    assert_close(*(torch.autograd.grad(each(x), x, seed) for each in (compiled(function), function)))

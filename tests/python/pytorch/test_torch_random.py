@@ -1,7 +1,6 @@
 """A few of the fuzzer's programs. `fuzz.py` runs any number."""
 
 import pytest
-
 from torch_support import fresh_dynamo, torch  # noqa: F401
 
 # isort: split
@@ -20,4 +19,4 @@ def test_the_fuzzer_sees_a_fault(fault, monkeypatch):
 
     right = _Layout.tensor_of
     monkeypatch.setattr(_Layout, "tensor_of", lambda *arguments: fault(right(*arguments)))
-    assert check(0)[0] == "wrong"
+    assert check(2)[0] == "wrong"

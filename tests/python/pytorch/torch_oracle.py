@@ -13,15 +13,16 @@ import warnings
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch_programs import CALLS, WEIGHT_CHANGES, RandomProgram
 
 import ferrule
 from ferrule._torch_backend import _to_torch
-from torch_programs import CALLS, WEIGHT_CHANGES, RandomProgram
 
 NOISY_RUNS = 4
 # Times the measured error. Functions such as `exp` are a few roundings off in f32, which a half does not show.
 MARGINS = {torch.float64: 24, torch.float32: 24, torch.float16: 6, torch.bfloat16: 6}
-# A refusal is right for what Ferrule does not support, and so is a failure that PyTorch's own back end shares.
+# A refusal is right for what Ferrule does not support, and PyTorch's tracer answers for an exception or a layout that its
+# own back end gives too. Nothing excuses a wrong value.
 ACCEPTED = ("passed", "refused", "overflows", "pytorch")
 
 
@@ -192,6 +193,8 @@ def check(seed, device="cpu"):
             return ("wrong", difference) if difference else ("passed", "")
 
         status, detail = outcome("ferrule")
-        if status not in ACCEPTED and outcome("aot_eager")[1].partition(":")[0] == detail.partition(":")[0]:
+        subject = detail.partition(":")[0]
+        may_be_shared = status == "failed" or subject.startswith(("the strides", "what shares"))
+        if may_be_shared and outcome("aot_eager")[1].partition(":")[0] == subject:
             return "pytorch", detail
         return status, detail

@@ -5,7 +5,6 @@ import math
 import random
 
 import torch
-
 from torch_steps import STEPS
 
 CALLS = 3
@@ -134,7 +133,7 @@ class RandomProgram(random.Random):
 
     @staticmethod
     def is_dense(tensor):
-        return torch._prims_common.is_non_overlapping_and_dense_or_false(tensor)
+        return tensor.permute(tensor.dim_order()).is_contiguous()
 
     def weight(self, *shape):
         return self._add_tensor(self.parameters, "w", shape)
