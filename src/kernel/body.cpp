@@ -25,10 +25,7 @@ class BodyBuilder {
     store.value = group_.owner == group_.value ? compute(group_.value, position) : pull(group_.value, position);
     Exprs written = position;
     if (group_.owner && owner->is(op::concat)) {
-      const Int axis = owner->get<Int>("axis");
-      Exprs earlier;
-      for (int i = 0; i < group_.part; ++i) earlier.push_back(owner->input(i)->extent(axis));
-      written[axis] += sym::sum(earlier);
+      written[owner->get<Int>("axis")] += group_.start;
     } else if (group_.owner && owner->is(op::scatter) && group_.part == 1) {
       written = indexed(*owner, checks_of(*owner, 2, position), position);
       store.condition = all_in_range(*owner, position);

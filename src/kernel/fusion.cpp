@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/ops.hpp"
 #include "passes/layouts.hpp"
 
 namespace ferrule::lir {
@@ -232,7 +233,9 @@ class Fuser {
     fusion_.is_stored[node.id] = true;
     if (node.is(op::input) || node.is_static()) return;
     if (node.is(op::concat)) {
-      for (int i = static_cast<int>(node.inputs.size()); i-- > 0;) read(node.input(i), open({&node, node.input(i), i}));
+      const Exprs starts = piece_starts(node);
+      for (int i = static_cast<int>(node.inputs.size()); i-- > 0;)
+        read(node.input(i), open({.owner = &node, .value = node.input(i), .part = i, .start = starts[i]}));
       return;
     }
     if (node.is(op::scatter)) {

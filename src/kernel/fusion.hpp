@@ -31,6 +31,7 @@ struct Group {
   ir::Value owner = nullptr;  ///< Whose buffer it writes. Null for a copy of a result.
   ir::Value value = nullptr;  ///< What it computes: the owner, a piece of a concat, or a scatter's data or updates.
   int part = 0;               ///< Which operand of the owner that is, or which result.
+  Expr start;                 ///< Of a piece of a concatenation, along its axis.
 
   /// What the reductions run over: axes of `value`, or else new ones numbered after those.
   std::optional<Exprs> inner;

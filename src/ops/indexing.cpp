@@ -17,7 +17,7 @@ Type infer_concat(const Node& node) {
     }
     lengths.push_back(piece->extent(axis));
   }
-  type.shape[axis] = sym::sum(lengths);
+  type.shape[axis] = sym::running_sums(lengths).back();
   return type;
 }
 
@@ -95,6 +95,12 @@ Value concat(Builder& b, const Values& pieces, Int axis) {
   }
   if (kept.size() <= 1) return kept.empty() ? pieces.front() : kept.front();
   return b.add(op::concat, kept, {{"axis", Int{along}}});
+}
+
+Exprs piece_starts(const Node& concat) {
+  Exprs lengths;
+  for (const Value piece : concat.inputs) lengths.push_back(piece->extent(concat.get<Int>("axis")));
+  return sym::running_sums(lengths);
 }
 
 Value gather(Builder& b, Value data, const Values& indices, const Exprs& extents, const Shape& shape,

@@ -85,6 +85,8 @@ Value slice_range(Builder& b, Value x, Int axis, Expr start, Expr stop, Int step
 /// One amount for each axis. A negative amount crops.
 Value pad(Builder& b, Value x, const Exprs& before, const Exprs& after, double fill = 0);
 Value concat(Builder& b, const Values& pieces, Int axis);
+/// Where each operand of a concatenation starts along its axis.
+Exprs piece_starts(const Node& concat);
 /// As `numpy.take`.
 Value take(Builder& b, Value data, Value indices, Int axis);
 /// `data` after NumPy's `data[indices] = values`.

@@ -5,6 +5,10 @@
 
 namespace ferrule::sym {
 
+/// A sum of sizes with more terms than this makes a derived size of the atom that holds it.
+constexpr std::size_t max_plain_size_terms = 32;
+bool is_long_size(const Expr& e);
+
 /// Interns an atom as it is, with no simplification.
 Expr make_atom(Atom atom);
 /// The terms must be in canonical order.

@@ -10,10 +10,12 @@ namespace {
 
 // Above what the sizes of ordinary networks reach, so that their kernels see them whole.
 constexpr int derived_size_complexity = 24;
+constexpr std::size_t max_plain_operands = 8;
 // Shared parts of an index count each time, so the count could overflow.
 constexpr int max_complexity = 1 << 20;
 // Unused entries are often asked for again, along with their proofs. So they go only once the table has doubled.
 constexpr std::size_t min_swept_entries = 4096;
+constexpr std::size_t max_searched_leaves = 16;
 
 std::size_t mix(std::size_t seed, std::size_t value) { return (seed ^ value) * 0x9e3779b97f4a7c15 + (seed >> 29); }
 
@@ -37,20 +39,27 @@ struct Structure {
   }
 };
 
+bool is_size(const Expr& e) {
+  return std::ranges::all_of(e.leaves(), [](const Atom* leaf) { return leaf->kind == Atom::Kind::symbol; });
+}
+
 void complete(Atom& atom) {
   atom.range = range_of(atom);
   atom.typical = estimate(atom);
-  const auto is_size = [](const Expr& e) {
-    return std::ranges::all_of(e.leaves(), [](const Atom* leaf) { return leaf->kind == Atom::Kind::symbol; });
-  };
-  atom.is_derived_size = !atom.is_leaf() && complexity(atom.operands) >= derived_size_complexity &&
-                         std::ranges::all_of(atom.operands, is_size);
+  const bool is_intricate = complexity(atom.operands) >= derived_size_complexity ||
+                            atom.operands.size() > max_plain_operands ||
+                            std::ranges::any_of(atom.operands, is_long_size);
+  atom.is_derived_size = !atom.is_leaf() && is_intricate && std::ranges::all_of(atom.operands, is_size);
 }
 
 void complete(Sum& sum) {
   sum.range = range_of(sum.terms);
+  // A search is faster for the few leaves that nearly every sum has.
+  std::unordered_set<const Atom*> further;
   const auto note = [&](const Atom* leaf) {
-    if (std::ranges::find(sum.leaves, leaf) == sum.leaves.end()) sum.leaves.push_back(leaf);
+    const auto first = std::span(sum.leaves).first(std::min(sum.leaves.size(), max_searched_leaves));
+    if (std::ranges::find(first, leaf) != first.end()) return;
+    if (first.size() < max_searched_leaves || further.insert(leaf).second) sum.leaves.push_back(leaf);
   };
   for (const Term& term : sum.terms) {
     for (const Atom* factor : term.factors) {
@@ -105,6 +114,8 @@ Table& table() {
 }
 
 }  // namespace
+
+bool is_long_size(const Expr& e) { return e.terms().size() > max_plain_size_terms && is_size(e); }
 
 Expr make_sum(std::vector<Term> terms) { return Expr(table().intern(Sum{.terms = std::move(terms)})); }
 

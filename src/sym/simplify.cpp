@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <set>
 
 #include "base/check.hpp"
 #include "sym/atoms.hpp"
@@ -93,6 +94,22 @@ Expr extremum(Kind kind, Expr a, Expr b) {
   }
   std::ranges::sort(kept, precedes);
   return kept.size() == 1 ? kept.front() : make_atom({.kind = kind, .operands = kept});
+}
+
+/// Whether `size` has gone into `whole` already. It looks into derived sizes, which are not flattened.
+bool is_broadcast_of(const Expr& whole, const Expr& size) {
+  std::vector<const Atom*> pending{atom_of_kind(whole, Kind::broadcast)};
+  std::set<const Atom*> seen;
+  while (!pending.empty()) {
+    const Atom* atom = pending.back();
+    pending.pop_back();
+    if (!atom || !seen.insert(atom).second) continue;
+    for (const Expr& operand : atom->operands) {
+      if (operand == size) return true;
+      pending.push_back(atom_of_kind(operand, Kind::broadcast));
+    }
+  }
+  return false;
 }
 
 Expr rebuild(const Atom& atom, const Exprs& operands) {
@@ -190,13 +207,29 @@ Expr mod(Expr a, Expr divisor) {
 }
 
 Expr min(Expr a, Expr b) { return extremum(Kind::min, a, b); }
-Expr max(Expr a, Expr b) { return extremum(Kind::max, a, b); }
+
+Expr max(Expr a, Expr b) {
+  // It stays even where it changes nothing, since it is what makes a derived size of a long sum.
+  if ((a == 0 || b == 0) && is_long_size(a + b)) return make_atom({.kind = Kind::max, .operands = {0, a + b}});
+  return extremum(Kind::max, a, b);
+}
+
+Exprs running_sums(std::span<const Expr> sizes) {
+  Exprs sums{0};
+  for (const Expr& size : sizes) {
+    const Expr next = sums.back() + size;
+    sums.push_back(is_long_size(next) ? max(next, 0) : next);
+  }
+  return sums;
+}
 
 Expr broadcast(Expr a, Expr b) {
+  if (is_broadcast_of(a, b)) return a;
+  if (is_broadcast_of(b, a)) return b;
   Exprs sizes;
   for (const Expr& side : {a, b}) {
     const Atom* nested = atom_of_kind(side, Kind::broadcast);
-    for (const Expr& size : nested ? nested->operands : Exprs{side}) {
+    for (const Expr& size : nested && !nested->is_derived_size ? nested->operands : Exprs{side}) {
       if (size != 1 && std::ranges::find(sizes, size) == sizes.end()) sizes.push_back(size);
     }
   }

@@ -227,10 +227,10 @@ void contiguous_rule(Tape& tape, const Node& node, Value g) {
 
 void concat_rule(Tape& tape, const Node& node, Value g) {
   const Int axis = node.get<Int>("axis");
-  Expr start = 0;
-  for (const Value piece : node.inputs) {
+  const Exprs starts = piece_starts(node);
+  for (std::size_t i = 0; const Value piece : node.inputs) {
+    const Expr& start = starts[i++];
     tape.add(piece, [&] { return slice(tape.b, g, axis, start, piece->extent(axis)); });
-    start += piece->extent(axis);
   }
 }
 

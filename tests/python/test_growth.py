@@ -28,7 +28,8 @@ def cropping_layers(count):
 def test_cropped_residuals_keep_a_plain_length(device):
     assert str(ferrule.reflect(cropping_layers(4), "hir").outputs[0].shape[2]) == "n - 8"
     model, feeds = cropping_layers(16), {"x0": normal(1, 4, 50)}
-    assert_allclose(ferrule.compile(model, device=device).run(feeds)["x16"], reference(model, feeds)["x16"], rtol=1e-4)
+    actual, expected = ferrule.compile(model, device=device).run(feeds)["x16"], reference(model, feeds)["x16"]
+    assert_allclose(actual, expected, atol=1e-5 * abs(expected).max())
 
 
 def tangled(x, layers):
@@ -115,3 +116,38 @@ def test_so_do_many_slices_and_pieces_of_their_own_lengths(device):
     *rows, joined = model(normal(100, 8), *pieces).values()
     assert_array_equal(rows, np.maximum(normal(100, 8), 0))
     assert_array_equal(joined, np.concatenate(pieces))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_sum_of_many_sizes_reaches_a_kernel_as_one(device, axis, tmp_path):
+    def turned(shape):
+        return shape[::-1] if axis else shape
+
+    graph = ferrule.Graph()
+    joined = ops.concat([graph.input(f"x{i}", turned([f"n{i}", 4])) for i in range(300)], axis)
+    graph.output("y", ops.sum(joined * joined, axis))
+    graph.output("joined", joined)
+    assert max(map(len, ferrule._inspect(graph, "lir").partition("\nbuffer ")[0].splitlines())) < 500
+    pieces = [normal(*turned([i % 3, 4]), seed=i) for i in range(300)]
+    model = ferrule.compile(graph, device=device)
+    model.save(tmp_path / "model.so")
+    for each in (model, ferrule.load(tmp_path / "model.so")):
+        assert_array_equal(each(*pieces)["joined"], np.concatenate(pieces, axis))
+    gradient = ferrule.grad(graph, ["x1", "x299"], cotangents=True)
+    results = ferrule.compile(gradient, device=device)(*pieces, np.ones(4, np.float32), np.concatenate(pieces, axis))
+    assert_allclose(results["grad_x299"], 3 * pieces[299], rtol=1e-6)
+
+
+def test_a_broadcast_of_many_sizes_grows_in_proportion(device):
+    def summed(count):
+        inputs = [tensor(f"x{i}", [None, 4]) for i in range(count)]
+        return onnx_model([node("Sum", [each.name for each in inputs], "y")], inputs, [tensor("y", None)])
+
+    kernels = ferrule._inspect(summed(40), "lir").partition("\nbuffer ")[0]
+    assert max(call.partition(")")[0].count(",") for call in kernels.split("broadcast(")[1:]) < 9
+    model = ferrule.compile(summed(20), device=device)
+    for period in (1, 3, 19):
+        arrays = [normal(3 if i % period == period - 1 else 1, 4, seed=i) for i in range(20)]
+        assert_allclose(model(*arrays)["y"], sum(arrays), atol=1e-5)
+    with pytest.raises(ferrule.InputError, match="cannot broadcast"):
+        model(normal(2, 4), *arrays[1:])

@@ -20,8 +20,9 @@ def regions(graph, **options):
 
 
 def long_chain(x):
+    x = abs(x)
     for _ in range(70):
-        x = ops.sin(x)
+        x = ops.sqrt(x)
     return x
 
 
@@ -63,7 +64,7 @@ def test_resize_prologue():
 
 def test_a_long_region_is_split_and_never_cut_short():
     assert regions(GRAPHS["long"]) == [()]
-    assert sorted(words[16:144].count(13) for words in regions(GRAPHS["long"], **CUDA, effort=0)) == [6, 32, 32]
+    assert sorted(words[16:144].count(8) for words in regions(GRAPHS["long"], **CUDA, effort=0)) == [6, 32, 32]
 
 
 def test_other_types_get_generated_code():

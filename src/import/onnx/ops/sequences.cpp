@@ -62,12 +62,10 @@ Item split(Call& call) {
     for (Int left = total; left > 0; left -= each) lengths.emplace_back(std::min(left, each));
   }
   Values pieces;
-  Expr start = 0;
-  for (const Expr& length : lengths) {
-    pieces.push_back(keeps_axis ? slice(b, x, axis, start, length) : pick(b, x, axis, start));
-    start += length;
-  }
-  b.unify(start, x->extent(axis), "the lengths must add up to the axis");
+  const Exprs starts = sym::running_sums(lengths);
+  for (std::size_t i = 0; i < lengths.size(); ++i)
+    pieces.push_back(keeps_axis ? slice(b, x, axis, starts[i], lengths[i]) : pick(b, x, axis, starts[i]));
+  b.unify(starts.back(), x->extent(axis), "the lengths must add up to the axis");
   return Item(pieces);
 }
 

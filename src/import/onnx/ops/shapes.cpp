@@ -181,12 +181,9 @@ Item split(Call& call) {
   }
   if (std::ssize(lengths) != count) fail("{} lengths are given for {} outputs", lengths.size(), count);
   Items pieces;
-  Expr start = 0;
-  for (const Expr& length : lengths) {
-    pieces.emplace_back(slice(call.b, x, axis, start, length));
-    start += length;
-  }
-  call.b.unify(start, x->extent(axis), "the lengths must add up to the axis");
+  const Exprs starts = sym::running_sums(lengths);
+  for (Int i = 0; i < count; ++i) pieces.emplace_back(slice(call.b, x, axis, starts[i], lengths[i]));
+  call.b.unify(starts.back(), x->extent(axis), "the lengths must add up to the axis");
   return call.set_all(pieces);
 }
 
