@@ -116,7 +116,7 @@ def _attention(
         scores = scores + (torch.where(attn_mask, 0, -math.inf) if attn_mask.dtype == torch.bool else attn_mask)
     weights = aten._safe_softmax(scores, -1)
     result = ((torch.dropout(weights, dropout_p, True) if dropout_p else weights) @ v).to(query.dtype)
-    return in_order(result, [*dense_order(query[..., 0]), q.dim() - 1]) if is_fused else result
+    return in_order(result, [*dense_order(torch.empty_like(query)[..., 0]), q.dim() - 1]) if is_fused else result
 
 
 def _interpolate_linearly(x: Any, sizes: Sequence[Any], align_corners: bool, scales: Sequence[float | None]) -> Any:
@@ -208,7 +208,8 @@ def _index_fill(x: Any, axis: int, index: Any, fill: Any) -> Any:
     if not x.dim():
         return _index_fill(x[None], 0, index, fill)[0]
     value = fill.to(x) if isinstance(fill, torch.Tensor) else x.new_full([], fill)
-    return in_order(aten.index_put(x, [*[None] * (axis % x.dim()), index.reshape(-1)], value), dense_order(x))
+    filled = aten.index_put(x, [*[None] * (axis % x.dim()), index.reshape(-1)], value)
+    return in_order(filled, dense_order(torch.empty_like(x)))
 
 
 @_corrects(aten._native_batch_norm_legit_no_training.default)

@@ -19,7 +19,9 @@ from ferrule._torch_rules import F64, I64, RULES, Call, as_in_eager, rule, to_nu
 
 RULES |= dict.fromkeys(("clone", "alias", "detach", "lift_fresh_copy", "expand"), lambda call, x, *_: x)
 RULES |= dict.fromkeys(("view", "_unsafe_view", "squeeze", "unsqueeze"), lambda call, x, *_: ops.reshape(x, call.shape))
-RULES |= dict.fromkeys(("empty", "empty_strided", "empty_permuted"), lambda call, *_: call.value(0, call.dtype))
+RULES |= dict.fromkeys(
+    ("empty", "empty_strided", "empty_permuted", "new_empty_strided"), lambda call, *_: call.value(0, call.dtype)
+)
 RULES |= {
     "copy": lambda call, _, source, *rest: converted(call, source),
     "permute": lambda call, x, order: ops.transpose(x, order),
@@ -31,8 +33,9 @@ RULES |= {
 def _full(call: Call, _: Any, fill: Any, *rest: Any) -> Value:
     if isinstance(fill, Value | Dim) or any(size != 1 for size in call.shape):
         return call.checked(fill)
-    with as_in_eager():  # A lone element may overflow to infinity, where several may not.
-        return call.graph.constant(to_numpy(torch.scalar_tensor(fill, dtype=call.example.dtype, device="cpu")))
+    with as_in_eager():  # A lone element may overflow to infinity on a CPU, where several may not.
+        scalar = torch.scalar_tensor(fill, dtype=call.example.dtype, device=call.example.device)
+    return call.graph.constant(to_numpy(scalar))
 
 
 RULES["scalar_tensor"] = lambda call, fill, *_: _full(call, [], fill)

@@ -121,5 +121,5 @@ def to_numpy(tensor: Any) -> NDArray[Any]:
     if tensor.layout != torch.strided or tensor.is_meta:
         raise ModelError(f"a weight must be dense and have elements, but one is {tensor.layout} on {tensor.device}")
     dense = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
-    dense.view(tensor.shape).copy_(tensor.detach())  # This also applies a lazy negation.
+    dense.view(tensor.shape).copy_(tensor.detach().resolve_neg())
     return np.asarray(dense.view(torch.uint8).numpy()).view(dtype).reshape(tensor.shape)

@@ -89,12 +89,14 @@ def check_as_strided(graph: Any, inputs_with_layouts: Sequence[Node]) -> None:
 
 
 def _keeps_layout_known(node: Node, known: set[Node]) -> bool:
+    if "scaled_dot_product_attention" in str([node.meta.get("torch_fn"), node.meta.get("source_fn_stack")]):
+        return False  # Each of eager mode's kernels has a layout of its own.
     result = node.meta.get("val")
     operands = [each for each in node.all_input_nodes if isinstance(each.meta.get("val"), torch.Tensor | list | tuple)]
     are_known = known.issuperset(operands)
     if is_view(node) or node.target is operator.getitem:
         return are_known
-    is_as_written = node.meta.get("original_aten", node.target) is node.target
+    is_as_written = str(node.meta.get("original_aten", node.target)) == str(node.target)
     name = rule_name(node.target)
     is_chosen = name == "clone" and node.kwargs.get("memory_format") not in (None, torch.preserve_format)
     if is_as_written and (is_chosen or name in _ALWAYS_CONTIGUOUS):

@@ -80,8 +80,9 @@ Tensor from_dlpack(nb::handle name, nb::handle array, Stream& stream) {
   Tensor tensor(dtype_of(*imported), {imported->shape_ptr(), imported->shape_ptr() + imported->ndim()},
                 const_cast<void*>(imported->data()), imported, device_of(*imported));
   const std::span strides(imported->stride_ptr(), imported->ndim());
-  if (tensor.device().kind == Device::Kind::cpu) return from_numpy(to_numpy(std::move(tensor), strides));
+  // At any address: weights that PyTorch maps from a safetensors file are often misaligned, and come with every call.
   if (is_dense(tensor, strides)) return tensor;
+  if (tensor.device().kind == Device::Kind::cpu) return from_numpy(to_numpy(std::move(tensor), strides));
   const nb::gil_scoped_release unlocked;
   return dense_copy(tensor, strides, {.stream = handle_of(stream)});
 }

@@ -1,6 +1,5 @@
 """Compiles seeded random models and their gradients, and compares them with ONNX Runtime and `onnx.reference`."""
 
-import argparse
 import collections
 import contextlib
 import functools
@@ -15,7 +14,7 @@ from random_gradients import NoDerivativeError, gradient_error
 from random_graph import Flavor, RandomGraph, RejectedError, agree
 from random_steps import DTYPES, HEAVY_STEPS, RANKS, STEPS, binary, unary
 from random_views import view
-from workers import print_failures, report_crash_as, run_isolated
+from workers import fuzzer_parser, print_failures, report_crash_as, run_isolated
 
 HALF_TOLERANCES = {"f16": 1e-2, "bf16": 8e-2}
 # Neither is a fault of Ferrule's.
@@ -105,7 +104,10 @@ def check_gradient(g, model, outputs, runs, options):
 def check(seed, device):
     # ONNX Runtime dies of some empty tensors.
     report_crash_as("reference crashed")
-    g, *program = random_model(seed)
+    try:
+        g, *program = random_model(seed)
+    except Exception as error:  # It would end the process, and so be taken for the reference's crash.
+        return "not built", repr(error)
     report_crash_as("crashed")
     try:
         status, detail = (check_gradient if g.flavor is Flavor.GRADIENT else check_values)(
@@ -117,13 +119,7 @@ def check(seed, device):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, default=10000)
-    parser.add_argument("--print", type=int, metavar="SEED", help="print one model, and run nothing")
-    arguments = parser.parse_args()
+    arguments = fuzzer_parser(__doc__, count=10000).parse_args()
     if arguments.print is not None:
         print(onnx.printer.to_text(random_model(arguments.print)[1]))
         return 0

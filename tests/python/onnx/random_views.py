@@ -36,7 +36,9 @@ def pad(g, x, axes):
     pads = [g.choice(amounts) if axis in axes else 0 for axis in [*range(x.rank)] * 2]
     if g.chance(0.2):
         return g.add("Pad", x, pads, mode=g.choice(("reflect", "edge", "wrap")))
-    return g.add("Pad", x, pads, g.constant(g.choice((1, -2)), x.dtype) if g.chance(0.25) else None)
+    return g.add(
+        "Pad", x, pads, g.constant(g.choice((1, 2 if x.dtype.kind == "u" else -2)), x.dtype) if g.chance(0.25) else None
+    )
 
 
 def broadcast(g, x, axes):

@@ -1,5 +1,6 @@
 """Runs checks in forked processes, so that a crash or a hang is reported as the result of one item."""
 
+import argparse
 import multiprocessing
 import signal
 from multiprocessing.connection import wait
@@ -60,3 +61,13 @@ def run_isolated(check, items, jobs):
 def print_failures(failures):
     for name, (status, detail) in sorted(failures.items())[:MOST_PRINTED]:
         print(f"{status} {name}: {' '.join(detail.split())[:240]}")
+
+
+def fuzzer_parser(description, count):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=count)
+    parser.add_argument("--print", type=int, metavar="SEED", help="print one program, and run nothing")
+    return parser

@@ -1,9 +1,9 @@
 """`torch.compile(backend="ferrule")` and exported programs, against PyTorch's eager mode."""
 
 import pytest
-from torch_support import F, assert_close, fresh_dynamo, torch  # noqa: F401
 
 import ferrule
+from torch_support import F, assert_close, fresh_dynamo, torch  # noqa: F401
 
 
 def elementwise(x, y, n):
@@ -279,8 +279,12 @@ def test_an_exported_program_refuses_sizes_that_its_trace_does_not_hold_for(hold
 
 
 def test_an_assertion_on_values_fails_the_run():
-    with pytest.raises(ferrule.InputError, match="one_hot"):
-        torch.compile(lambda n: F.one_hot(n, 3), backend="ferrule")(torch.tensor([1, 3]))
+    def checked(n):
+        torch._assert_async((n < 3).all(), "too large")
+        return n + 1
+
+    with pytest.raises(ferrule.InputError, match="too large"):
+        torch.compile(checked, backend="ferrule")(torch.tensor([1, 3]))
 
 
 def test_missing_ops_and_bad_options_are_named():

@@ -1,10 +1,10 @@
 """What a tensor's memory does not say, and where its layout shows: lazy bits, strides, offsets and aliases."""
 
 import pytest
-from torch_support import F, assert_as_eager, assert_close, compiled, exported, fresh_dynamo, torch  # noqa: F401
 
 import ferrule
 from support import difference
+from torch_support import F, assert_as_eager, assert_close, compiled, exported, fresh_dynamo, torch  # noqa: F401
 
 
 def channels_last(device):
@@ -26,6 +26,13 @@ def test_a_lazily_negated_weight(device):
     x = torch.ones(1, 2, device=device)
     assert_close([compiled(module, freeze=freezes)(x) for freezes in (False, True)], [module(x)] * 2)
     assert_close(exported(module, x, device=device)(x), module(x).cpu())
+
+
+def test_misaligned_weights():
+    module, x = torch.nn.Linear(40, 24).requires_grad_(False), torch.randn(3, 40)
+    module.weight.data = torch.frombuffer(bytearray(1 + 4 * 24 * 40), dtype=torch.float32, offset=1).view(24, 40)
+    module.weight.copy_(torch.randn(24, 40))
+    assert_as_eager(module, x)
 
 
 def test_a_tensor_without_dense_elements_is_refused():
@@ -70,9 +77,14 @@ def test_as_strided_where_the_layout_is_known(device):
 
 
 @pytest.mark.parametrize("is_last", [False, True])
-def test_as_strided_after_a_decomposition_is_refused(is_last, device):
+@pytest.mark.parametrize(
+    "op",
+    [lambda x: x.roll(1, 2), lambda x: F.scaled_dot_product_attention(*[x.contiguous()] * 3)],
+    ids=["roll", "sdpa"],
+)
+def test_as_strided_after_a_decomposition_is_refused(op, is_last, device):
     def function(x):
-        view = x.roll(1, 2).as_strided((3, 4), (5, 2))
+        view = op(x).as_strided((3, 4), (5, 2))
         return view if is_last else view + 1
 
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="layout is not known"):

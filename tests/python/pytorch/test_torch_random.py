@@ -1,6 +1,7 @@
 """A few of the fuzzer's programs. `fuzz.py` runs any number."""
 
 import pytest
+
 from torch_support import fresh_dynamo, torch  # noqa: F401
 
 # isort: split

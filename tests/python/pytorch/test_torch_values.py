@@ -3,9 +3,9 @@
 import math
 
 import pytest
-from torch_support import F, assert_as_eager, assert_close, compiled, exported, fresh_dynamo, torch  # noqa: F401
 
 import ferrule
+from torch_support import F, assert_as_eager, assert_close, compiled, exported, fresh_dynamo, torch  # noqa: F401
 
 inf, nan = math.inf, math.nan
 

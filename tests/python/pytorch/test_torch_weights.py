@@ -4,9 +4,9 @@ import copy
 import gc
 
 import pytest
-from torch_support import F, assert_close, compiled, exported, fresh_dynamo, torch  # noqa: F401
 
 import ferrule
+from torch_support import F, assert_close, compiled, exported, fresh_dynamo, torch  # noqa: F401
 
 nn = torch.nn
 FREEZING = pytest.mark.parametrize("options", [{}, {"freeze": True}], ids=["default", "freeze"])

@@ -8,21 +8,23 @@ error on every operand and result. So a difference that cancels is allowed its e
 import contextlib
 import dataclasses
 import math
+import re
 import warnings
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch_programs import CALLS, WEIGHT_CHANGES, RandomProgram
 
 import ferrule
 from ferrule._torch_backend import _to_torch
+from torch_programs import CALLS, WEIGHT_CHANGES, RandomProgram
 
 NOISY_RUNS = 4
 # Times the measured error. Functions such as `exp` are a few roundings off in f32, which a half does not show.
 MARGINS = {torch.float64: 24, torch.float32: 24, torch.float16: 6, torch.bfloat16: 6}
-# A refusal is right for what Ferrule does not support, and PyTorch's tracer answers for an exception or a layout that its
-# own back end gives too. Nothing excuses a wrong value.
+# A refusal is right for what Ferrule does not support, and PyTorch's tracer answers for an exception or a layout that
+# its own back end gives too. Nothing excuses a wrong value.
 ACCEPTED = ("passed", "refused", "overflows", "pytorch")
 
 
@@ -60,6 +62,21 @@ class Rounding(TorchDispatchMode):
         results = op(*arguments, **settings)
         self.watch(results, self.limits.max / 16)
         return tree_map_only(torch.Tensor, lambda x: x.copy_(self.noisy(x)) if x.dtype == torch.float64 else x, results)
+
+
+class PlainAttention(TorchFunctionMode):
+    """By its definition. Eager mode's kernels let a NaN through a mask, and take some rows of NaN for masked ones."""
+
+    def __torch_function__(self, function, types, arguments=(), settings=None):
+        settings = settings or {}
+        if function is not torch.nn.functional.scaled_dot_product_attention:
+            return function(*arguments, **settings)
+        q, k, v = arguments
+        is_seen = settings.get("attn_mask", torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool))
+        is_seen = is_seen.tril() if settings.get("is_causal") else is_seen
+        weights = torch._safe_softmax(torch.where(is_seen, q @ k.mT / math.sqrt(q.shape[-1]), -math.inf), -1)
+        result = torch.where(is_seen[..., None], weights[..., None] * v[..., None, :, :], 0).sum(-2)
+        return torch.empty_like(function(*arguments, **settings)).copy_(result)
 
 
 @dataclasses.dataclass
@@ -106,7 +123,9 @@ def trace(program, device, dtype, prepare=lambda module: module, context=None):
                 result.keep(call, module.state_dict().items())
                 memories = [each.untyped_storage().data_ptr() for each in (*bases, *outputs)]
                 result.facts[f"what shares memory in call {call}"] = list(map(memories.index, memories))
-                result.facts[f"the strides of call {call}"] = list(map(_significant_strides, outputs))
+                # On a GPU, eager mode lays attention out as whichever vendor's kernel it picks.
+                if device == "cpu" or "attention" not in program.source():
+                    result.facts[f"the strides of call {call}"] = list(map(_significant_strides, outputs))
             for weight in module.parameters() if program.change else ():
                 WEIGHT_CHANGES[program.change](weight)
     return result
@@ -159,9 +178,10 @@ def _first_difference(actual, eager, truth, noisy, dtype):
 
 
 def _refusal(error):
-    """A run may refuse too, if an exported program's sizes leave their range."""
+    """A run may refuse too: sizes that a program was not exported for, or a write to an input that overlaps itself."""
     error = getattr(error, "inner_exception", error)
-    is_refusal = isinstance(error, ferrule.ModelError | ferrule.OptionError) or "exported for" in str(error)
+    at_run_time = re.search(r"exported for|written-to tensor refers to a single", str(error))
+    is_refusal = isinstance(error, ferrule.ModelError | ferrule.OptionError) or at_run_time
     return error if is_refusal else None
 
 
@@ -174,6 +194,7 @@ def check(seed, device="cpu"):
         try:
             eager, truth = trace(program, device, program.dtype), trace(program, "cpu", torch.float64)
             noisy = [trace(program, "cpu", torch.float64, context=each) for each in roundings]
+            noisy.append(trace(program, "cpu", torch.float64, context=PlainAttention()))
         except (RuntimeError, IndexError) as error:
             return "pytorch", f"eager mode fails: {error}"
 
@@ -194,6 +215,8 @@ def check(seed, device="cpu"):
 
         status, detail = outcome("ferrule")
         subject = detail.partition(":")[0]
+        if subject == "InputError" and program.mode == "export" and outcome("aot_eager")[0] == "failed":
+            return "refused", detail  # The program's own guards refuse these sizes too.
         may_be_shared = status == "failed" or subject.startswith(("the strides", "what shares"))
         if may_be_shared and outcome("aot_eager")[1].partition(":")[0] == subject:
             return "pytorch", detail

@@ -5,6 +5,7 @@ import math
 import random
 
 import torch
+
 from torch_steps import STEPS
 
 CALLS = 3
