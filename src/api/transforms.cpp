@@ -66,7 +66,8 @@ Values values_of(const std::vector<ir::Output>& list) {
   return values;
 }
 
-/// A size that depends on data is not known when the run starts. The input has one of its own, which must turn out equal.
+/// A size that depends on data is not known when the run starts. The input has one of its own, which must turn out
+/// equal.
 ir::Value cotangent_input(ir::Builder& b, const std::string& name, const ir::Type& type) {
   ir::Type fed = type;
   for (std::size_t axis = 0; axis < fed.shape.size(); ++axis) {

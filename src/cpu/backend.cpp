@@ -104,8 +104,8 @@ std::vector<std::string> compile_all(const std::vector<std::string>& sources, co
   const auto& [architecture, name, features] = target.processor;
   // Raise this whenever `compile_to_object` would make other code from the same text.
   constexpr int revision = 2;
-  const std::string recipe =
-      fmt::format("LLVM {}-{} {} {} {} O{}", llvm_version(), revision, architecture, name, features, options.opt_level());
+  const std::string recipe = fmt::format("LLVM {}-{} {} {} {} O{}", llvm_version(), revision, architecture, name,
+                                         features, options.opt_level());
   return runtime::KernelCache(options).compile_all(sources, recipe, [&](const std::string& source) {
     return compile_to_object(source, target, options.opt_level());
   });

@@ -9,6 +9,8 @@ namespace {
 
 // Enough for any access that a CPU or a GPU makes.
 constexpr Int part_alignment = 256;
+// A GPU sums a slab's squares in pieces of so many elements. Padding the last piece would make it store the squares.
+constexpr Int slab_granule = 4096;
 
 Tensor zeros_on(Device device, DType dtype, const Ints& shape) {
   Tensor zeros = zeroed_tensor(dtype, shape);
@@ -24,7 +26,7 @@ Tensor Store::add_slab(std::string_view kind, std::span<const ir::Port> ports) {
   Ints starts{0};
   for (const ir::Port& port : ports)
     starts.push_back(starts.back() + *sym::round_up(sym::product(port.type.shape) * width, part_alignment).constant());
-  const Tensor slab = zeros_on(device, dtype, {starts.back() / width});
+  const Tensor slab = zeros_on(device, dtype, {*sym::round_up(starts.back() / width, slab_granule).constant()});
   for (std::size_t i = 0; const auto& [name, type] : ports) {
     parts[key(kind, name)] = {dtype, *ir::fixed_sizes(type.shape), static_cast<std::byte*>(slab.data()) + starts[i++],
                               slab.owner(), device};

@@ -20,6 +20,7 @@ const TrainerOptions& checked(const TrainerOptions& options) {
   if (options.clip_norm && !(*options.clip_norm > 0))
     fail<OptionError>("`clip_norm` must be positive, not {}", *options.clip_norm);
   check(options.optimizer);
+  [[maybe_unused]] const Measures measures(options);  // It refuses an unknown loss.
   return options;
 }
 

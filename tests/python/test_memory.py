@@ -37,11 +37,19 @@ def test_memory_is_flat_over_random_shapes_and_compiles():
 
 
 def test_models_of_ever_new_sizes_leave_nothing_behind():
-    def compile_and_drop(number):
-        graph = graph_of(lambda x: ops.max_pool(ops.softmax(x[..., 1:]), [3, 3]), x=[1, 3, f"h{number}", 9 + number])
-        ferrule._inspect(graph, "lir")
+    """In a process of its own, since a leak would first fill what earlier tests have freed."""
+    code = """
+import sys
+sys.path.append(sys.argv[1])
+from test_memory import ferrule, graph_of, growth, ops
 
-    assert growth(compile_and_drop, 500) < 2 << 20
+def compile_and_drop(number):
+    graph = graph_of(lambda x: ops.max_pool(ops.softmax(x[..., 1:]), [3, 3]), x=[1, 3, f"h{number}", 9 + number])
+    ferrule._inspect(graph, "lir")
+
+print(growth(compile_and_drop, 500))
+"""
+    assert int(fresh_python(code, Path(__file__).parent)) < 2 << 20
 
 
 def held_bytes(device):

@@ -41,7 +41,7 @@ class Call {
   const Int opset;  ///< Of the node's domain.
 
   Text op_type() const { return node_.op_type; }
-  /// Whether PyTorch's exporter says that the node came from this op.
+  /// Whether PyTorch's exporter says that the node came from this op, or from inside a module of this class.
   bool is_traced_from(Text op) const { return node_.traced_from.find(op) != Text::npos; }
 
   // Inputs. One that is left out, or named "", is absent.

@@ -55,7 +55,7 @@ NodeProto parse_node(Text message, int depth) {
       case 8: node.overload = text_field(reader); break;
       case 9: {
         const auto [key, value] = metadata_entry(text_field(reader));
-        if (key == "pkg.torch.onnx.fx_node") node.traced_from = value;
+        if (key == "pkg.torch.onnx.class_hierarchy") node.traced_from = value;
         break;
       }
       default: return false;

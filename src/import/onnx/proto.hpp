@@ -44,7 +44,7 @@ struct NodeProto {
   std::vector<Text> outputs;
   std::vector<AttributeProto> attributes;
   Int opset = 0;     ///< Its own, where MLIR gives it one.
-  Text traced_from;  ///< The call in PyTorch's graph, if its exporter has noted that.
+  Text traced_from;  ///< The classes of the modules around it and PyTorch's op, if the exporter has noted them.
 };
 
 struct DimensionProto {

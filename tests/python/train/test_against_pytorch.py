@@ -211,8 +211,13 @@ def test_models_from_onnx(name, case, device, tmp_path):
     theirs = torch.optim.SGD(module.parameters(), rates[1])
     for step in range(1, 30):
         inputs, labels = batch(step)
-        assert trainer.step(inputs, labels) == pytest.approx(their_loss(inputs, labels), abs=1e-3)
+        assert trainer.step(inputs, labels) == pytest.approx(their_loss(inputs, labels), abs=1e-4)
         theirs.step()
+        # Both go on from the same weights. Otherwise one ReLU that rounds to the other side would part them for good.
+        for key, ours in trainer.params().items():
+            if weights[key].grad is not None:
+                np.testing.assert_allclose(ours, weights[key].detach(), atol=1e-4, err_msg=key)
+                weights[key].data = torch.tensor(ours)
     assert [report.copied_states for report in trainer.reports().values()] == [(), ()]
 
     trainer.export(tmp_path / "tuned.onnx")
@@ -220,7 +225,7 @@ def test_models_from_onnx(name, case, device, tmp_path):
     [logits] = onnxruntime.InferenceSession(tmp_path / "tuned.onnx").run(
         None, {name: x.numpy() for name, x in zip(names, inputs, strict=True)}
     )
-    np.testing.assert_allclose(logits, module.eval()(*inputs).detach(), atol=2e-3)
+    np.testing.assert_allclose(logits, module.eval()(*inputs).detach(), atol=2e-4)
 
 
 def test_a_shuffling_data_loader_resumes_exactly(tmp_path):

@@ -67,12 +67,17 @@ def test_through_the_older_exporter(device, name):
 def test_through_the_default_exporter(device):
     """Its notes tell `amax` from `max`. An export takes seconds, so all the functions share one."""
     pytest.importorskip("onnxscript")
-    functions = [*FUNCTIONS.values(), lambda x: x.amax(0)]
+    pool = torch.nn.AdaptiveMaxPool2d(1)  # The function, unlike the module, is written as `amax` with no trace.
+    functions = FUNCTIONS | {"amax": lambda x: x.amax(0), "adaptive max pool": lambda x: pool(x[None, None])}
+    if torch.__version__ < "2.16":  # The exporter of 2.11 fails on it.
+        del functions["adaptive max pool"]
 
     def all_of_them(x):
-        return torch.cat([function(x).flatten() for function in functions])
+        return torch.cat([function(x).flatten() for function in functions.values()])
 
-    program = torch.onnx.export(module_of(all_of_them), (torch.tensor(X),), verbose=False)
+    module = module_of(all_of_them)
+    module.pool = pool
+    program = torch.onnx.export(module, (torch.tensor(X),), verbose=False)
     assert_same_gradient(program.model_proto, all_of_them, device)
 
 

@@ -46,10 +46,10 @@ def faint_trainer(size, **options):
     x = ops.tanh(nn.linear(graph.input("x", ["batch", 6]), "first", 16))
     graph.output("y", nn.linear(ops.tanh(nn.linear(x, "second", 16)), "head", 3))
 
-    def loss(output, labels):
-        return ops.mean(ops.cross_entropy(output, labels)) * size
+    def loss(output, target):
+        return ops.mean(output * target) * size
 
-    return ferrule.Trainer(graph, loss, optim.SGD(0.1 / size), **options)
+    return ferrule.Trainer(graph, loss, optim.SGD(0.002 / size), **options)
 
 
 @pytest.mark.parametrize("accumulate", [1, 3])
@@ -60,12 +60,12 @@ def test_f16_follows_f32_whatever_the_size_of_the_gradients(device, size, accumu
         settings = {"device": device, "policy": f"always_{precision}"} if size == 1 else {"device": device}
         trainer = faint_trainer(size, accumulate=accumulate, compile_options=settings | {"precision": precision})
         before = trainer.params()["first.weight"]
-        for number, (x, labels) in enumerate(batches(48)):
+        for number in range(6):
             # A later micro-batch overflows at the scale that the first one found.
-            trainer.step(x * (1 + 300 * (number == 1)), labels)
+            trainer.step(normal(8, 6, seed=number), normal(8, 3, seed=number) * (100 if number == 1 else 1))
         assert trainer.steps == 6 // accumulate
         changes.append(trainer.params()["first.weight"] - before)
-    assert np.linalg.norm(changes[1] - changes[0]) < 0.05 * np.linalg.norm(changes[0])
+    assert np.linalg.norm(changes[1] - changes[0]) < 0.02 * np.linalg.norm(changes[0])
 
 
 def test_the_loss_scale_resumes_between_micro_batches(device, tmp_path):

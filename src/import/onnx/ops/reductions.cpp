@@ -20,13 +20,13 @@ Item plain(Call& call) {
   return reduced<op>(call, call.input(0));
 }
 
-/// At a tie, PyTorch's `max(dim)` and pools differ from `amax` in their gradients. Where the exporter does not say which
-/// it was, one axis means `max(dim)`.
+/// At a tie, PyTorch's `max(dim)` and pools differ from `amax` in their gradients. Where the exporter does not say
+/// which it was, one axis means `max(dim)`.
 template <Scalar op>
 Item extremum(Call& call) {
   const bool has_one_axis = axes_of(call, 18).value_or(Ints{}).size() == 1;
   const bool is_amax = call.is_traced_from(op == Scalar::max ? "aten.amax" : "aten.amin");
-  if (!call.is_traced_from("aten.adaptive_max_pool") && (is_amax || !has_one_axis)) return plain<op>(call);
+  if (!call.is_traced_from("pooling.AdaptiveMaxPool") && (is_amax || !has_one_axis)) return plain<op>(call);
   return first_extremum(call.b, op, call.input(0), reduced_axes(call), call.flag("keepdims", true));
 }
 

@@ -130,7 +130,8 @@ Item roi_align(Call& call) {
     const Value size = number(b, x->extent(2 + i), real);
     const Value near_image = where(b, between(b, position, -1, size), clamp(b, position, 0, sub(b, size, 1)), -2);
     axes.push_back(linear_taps(b, near_image, x->extent(2 + i)));
-    for (Tap& tap : axes.back()) tap = {contiguous(b, tap.index), contiguous(b, tap.weight)};
+    for (Tap& tap : axes.back())
+      tap = {contiguous(b, tap.index), contiguous(b, tap.weight), contiguous(b, tap.is_inside)};
     is_used = both(b, is_used, less(b, step, count));
     total = mul(b, total, count);
   }
