@@ -90,6 +90,15 @@ def _widened(x: Any) -> Any:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def _ranks_of_fused_attention() -> tuple[int, ...]:
+    """They depend on PyTorch's version. Only a fused kernel keeps the layout of a transposed query."""
+    x = torch.zeros(2, 2, 2, device="cpu").transpose(0, 1)
+    return (4,) if torch.nn.functional.scaled_dot_product_attention(x, x, x).is_contiguous() else (3, 4)
+
+
+_FUSED_RANKS = _ranks_of_fused_attention()
+
+
 def _attention(
     query: Any,
     key: Any,
@@ -107,7 +116,9 @@ def _attention(
         k, v = (each.repeat_interleave(q.shape[-3] // each.shape[-3], -3) for each in (k, v))
     scores = (q @ k.mT) * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
     # Eager mode's fused kernels never look at later keys, and lay the result out as the query. Other masks are added.
-    is_fused = q.dim() in (3, 4) and q.shape[-1] == v.shape[-1] and all(each.stride(-1) == 1 for each in (q, k, v))
+    is_fused = (
+        q.dim() in _FUSED_RANKS and q.shape[-1] == v.shape[-1] and all(each.stride(-1) == 1 for each in (q, k, v))
+    )
     if is_causal:
         rows, columns = (torch.arange(size, device=q.device) for size in scores.shape[-2:])
         is_seen = columns <= rows[:, None]

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ferrule
 from exported_with_notes import exported_with_notes
 from ferrule import nn, ops, optim
-from small_runs import batches, classifier
+from small_runs import classifier
 from support import normal
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -72,7 +72,7 @@ def test_the_loss_scale_resumes_between_micro_batches(device, tmp_path):
     whole, first, second = (
         faint_trainer(1, accumulate=2, compile_options={"device": device, "precision": "f16"}) for _ in range(3)
     )
-    data = batches(32)
+    data = [(normal(8, 6, seed=number), normal(8, 3, seed=number)) for number in range(4)]
     for trainer, part in ((whole, data), (first, data[:3])):
         for batch in part:
             trainer.step(*batch)
