@@ -28,9 +28,9 @@ def compare(name: str, arguments: argparse.Namespace, table: Table) -> None:
     inputs = {key: torch.from_numpy(array).to(device) for key, array in model.feeds().items()}
 
     def engine(function: Any) -> Engine:
-        @torch.no_grad()
         def call(_: object) -> Any:
-            result = function(*inputs.values())
+            with torch.no_grad():
+                result = function(*inputs.values())
             if device == "cuda":
                 torch.cuda.synchronize()
             return result

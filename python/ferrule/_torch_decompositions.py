@@ -258,6 +258,10 @@ def _format_of_roll(x: Any, _: Any, axes: Sequence[int] = ()) -> Any:
     return suggest_memory_format(x) if x.is_cpu and axes else torch.contiguous_format
 
 
+def _contiguous_on_cpu(x: Any) -> Any:
+    return torch.contiguous_format if x.is_cpu else None
+
+
 def _suggested_on_cpu(x: Any, *_: Any) -> Any:
     return suggest_memory_format(x) if x.is_cpu else None
 
@@ -266,7 +270,7 @@ _CORRECTED |= {op: _refusing_negative(op) for op in (aten.index_add.default, ate
 _FORMATS: dict[Any, Callable[..., Any]] = {
     aten.roll.default: _format_of_roll,
     aten.baddbmm.default: lambda *_: torch.contiguous_format,
-    aten.log_sigmoid_forward.default: lambda x: torch.contiguous_format if x.is_cpu else None,
+    aten.log_sigmoid_forward.default: _contiguous_on_cpu,
     aten.channel_shuffle.default: _suggested_on_cpu,
     aten._native_batch_norm_legit.no_stats: _suggested_on_cpu,
     aten._native_batch_norm_legit_functional.default: _suggested_on_cpu,
