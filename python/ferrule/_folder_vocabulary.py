@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, decoders, normalizers, pre_tokenizers
 
 from ferrule._errors import ModelError
-from ferrule._vocabulary import SPACE, Vocabulary
+from ferrule._vocabulary import SPACE, Vocabulary, sentence_piece_decoder
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _LLAMA_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
@@ -55,8 +55,7 @@ def _mark_spaces_as_llama(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> 
     scheme = "always" if settings.get("legacy") else "first"
     tokenizer.normalizer = normalizers.Sequence([])
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme if adds_space else "never", split=False)
-    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * adds_space)
+    tokenizer.decoder = sentence_piece_decoder(adds_space)
 
 
 def _default_template(template: Any) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from ferrule._errors import ModelError
-from ferrule._vocabulary import SPACE, Vocabulary
+from ferrule._vocabulary import SPACE, Vocabulary, sentence_piece_decoder
 
 _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5
 _PREFIX = "tokenizer.ggml."
@@ -75,8 +75,7 @@ def _sentence_piece(settings: Mapping[str, Any], vocabulary: dict[str, int]) -> 
     tokenizer.normalizer = normalizers.Sequence(
         [normalizers.Prepend(SPACE)] * adds_space + [normalizers.Replace(" ", SPACE)]
     )
-    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * adds_space)
+    tokenizer.decoder = sentence_piece_decoder(adds_space)
     return tokenizer
 
 

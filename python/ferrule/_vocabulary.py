@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders
 
 from ferrule._errors import InputError
 
@@ -20,6 +20,12 @@ class Vocabulary:
     chat_template: str | None
     unused: frozenset[int] = frozenset()
     """Tokens that only fill the vocabulary up, and have no text."""
+
+
+def sentence_piece_decoder(adds_space: bool) -> decoders.Decoder:
+    """With `adds_space`, it drops the space that encoding puts before a text."""
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * adds_space)
 
 
 def encode(tokenizer: Tokenizer, text: str, adds_start: bool = False) -> list[int]:

@@ -24,7 +24,7 @@ class PanelProduct {
   /// have all arrived once `rows` rows have been multiplied over `words`.
   void prefetch_during(const Operand& next, const Operand& bytes, const Operand& rows, const Operand& words);
 
-  /// Adds the products of rows that start at `starts` with a panel, over `count` words, which is `extent`.
+  /// Adds the products of rows that start at `starts` with a panel, over `count` words.
   void accumulate(Tile& tile, Operands starts, Operand panel, const Operand& count, std::optional<Int> known_count);
 
   /// Covers rows `first` to `limit` with tiles. `fill` gets a tile and its rows, of which spare ones repeat the last,

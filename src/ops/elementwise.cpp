@@ -118,6 +118,7 @@ Value bitcast(Builder& b, Value x, DType to) {
   return x->dtype() == to ? x : b.add(op::map, {x}, {{"op", Scalar::bitcast}, {"dtype", to}});
 }
 
+// Here and in `expm1`, the second factor cancels the rounding error of the first.
 Value log1p(Builder& b, Value x) {
   const Value sum = add(b, x, 1);
   const Value correction = where(b, less(b, x, 1), div(b, x, sub(b, sum, 1)), 1);

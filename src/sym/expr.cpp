@@ -95,7 +95,9 @@ Expr variable(int number, Expr extent) {
 
 Expr operator+(Expr a, Expr b) {
   if (a == 0 || b == 0) return a == 0 ? b : a;
-  return sum(std::array{a, b});
+  std::vector<Term> terms(a.terms().begin(), a.terms().end());
+  terms.insert(terms.end(), b.terms().begin(), b.terms().end());
+  return Expr::sum_of(std::move(terms));
 }
 
 Expr operator-(Expr a) { return a * -1; }
@@ -112,12 +114,6 @@ Expr operator*(Expr a, Expr b) {
       std::ranges::merge(left.factors, right.factors, std::back_inserter(term.factors), atom_precedes);
     }
   }
-  return Expr::sum_of(std::move(terms));
-}
-
-Expr sum(std::span<const Expr> summands) {
-  std::vector<Term> terms;
-  for (const Expr& each : summands) terms.insert(terms.end(), each.terms().begin(), each.terms().end());
   return Expr::sum_of(std::move(terms));
 }
 

@@ -126,7 +126,6 @@ Expr min(Expr a, Expr b);
 Expr max(Expr a, Expr b);
 inline Expr clamp(Expr a, Expr low, Expr high) { return min(max(a, low), high); }
 Expr broadcast(Expr a, Expr b);
-Expr sum(std::span<const Expr> summands);
 /// Where each of these sizes starts if they are laid end to end, and last their total. Long sums become derived sizes.
 Exprs running_sums(std::span<const Expr> sizes);
 Expr product(std::span<const Expr> factors);

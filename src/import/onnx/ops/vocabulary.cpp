@@ -76,7 +76,6 @@ Shape with_extent(Shape shape, int axis, Expr extent) {
   return shape;
 }
 
-// In both, the second factor cancels the rounding error of the first.
 Value saturating_cast(Builder& b, Value x, DType to) {
   if (!is_float(to)) return cast(b, clamp(b, x, to_double(lowest_of(to), to), to_double(highest_of(to), to)), to);
   const int code = format_of(to).largest_code;
