@@ -10,6 +10,8 @@ namespace ferrule {
 
 /// Uninitialised memory, aligned to 64 bytes. Large blocks ask for huge pages, which spare weights their TLB misses.
 std::shared_ptr<std::byte> allocate(std::size_t bytes);
+/// Whether the process's limits leave room for so many more bytes. It touches no page.
+bool has_room_for(std::size_t bytes);
 
 /// Read-only bytes, and what keeps them alive.
 struct Bytes {

@@ -13,10 +13,16 @@
 
 #include "base/check.hpp"
 #include "base/interrupt.hpp"
+#include "base/memory.hpp"
 #include "runtime/cores.hpp"
 
 namespace ferrule::runtime {
 namespace {
+
+// A failed allocation leaves LLVM's locks held, and ends the process while a thread starts. So neither begins without
+// room to spare. A thread also takes a stack, and addresses for a heap of its own.
+constexpr std::size_t bytes_per_compile = std::size_t{64} << 20;
+constexpr std::size_t bytes_per_thread = 4 * bytes_per_compile;
 
 namespace fs = std::filesystem;
 
@@ -93,14 +99,17 @@ std::vector<std::string> KernelCache::compile_all(const std::vector<std::string>
   const auto work = [&] {
     for (std::size_t job = next++; job < missing.size(); job = next++) {
       allow_interrupt();
+      if (!has_room_for(bytes_per_compile))
+        fail<DeviceError>("out of memory: compiling a kernel needs {} MB to spare", bytes_per_compile >> 20);
       const std::size_t i = missing[job];
       binaries[i] = compile(sources[i]);
       keep(recipe + sources[i], binaries[i]);
     }
   };
   std::vector<std::future<void>> helpers;
-  const std::size_t threads = std::min<std::size_t>(allowed_threads(), missing.size());
-  // Where no thread can be started, as when memory is short, the others do its share.
+  std::size_t threads = std::min<std::size_t>(allowed_threads(), missing.size());
+  while (threads > 1 && !has_room_for(threads * bytes_per_thread)) --threads;
+  // Where no thread can be started, the others do its share.
   for (std::size_t i = 1; i < threads; ++i) helpers.push_back(std::async(work));
   try {
     work();

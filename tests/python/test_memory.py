@@ -74,7 +74,7 @@ def test_the_arena_shrinks_after_one_large_run(device):
     assert held_bytes(device) - before < 40 << 20
 
 
-@pytest.mark.parametrize("room", [0, 1, 2, 4, 6, 9, 12, 20, 40, 80])
+@pytest.mark.parametrize("room", [0, 1, 2, 4, 6, 9, 12, 20, 40, 80, 520])
 def test_running_out_of_memory_in_a_compile(room, mlp_file):
     code = """
 import resource, sys, ferrule
@@ -90,4 +90,5 @@ print(ferrule.compile(sys.argv[1]).manifest.inputs[0].name)
 """
     *errors, name = fresh_python(code, mlp_file, room).splitlines()
     assert all("memory" in error for error in errors)
+    assert bool(errors) == (room < 64)
     assert name == "x"
