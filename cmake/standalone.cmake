@@ -47,7 +47,7 @@ function(add_standalone_runtime library)
     endforeach()
   endforeach()
   set(embedding ${CMAKE_CURRENT_BINARY_DIR}/generated/runtime_parts.cpp)
-  file(CONFIGURE OUTPUT ${embedding} @ONLY CONTENT "#include \"cpu/llvm/runtime_parts.hpp\"\n@declarations@\
+  file(CONFIGURE OUTPUT ${embedding} @ONLY CONTENT "#include \"codegen/cpu/llvm/runtime_parts.hpp\"\n@declarations@\
 const std::initializer_list<ferrule::cpu::Part> ferrule::cpu::runtime_parts{\n@rows@};\n")
   set_source_files_properties(${embedding} PROPERTIES OBJECT_DEPENDS "${parts}")
   add_library(${library} STATIC ${embedding})

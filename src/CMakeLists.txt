@@ -31,7 +31,7 @@ include(${PROJECT_SOURCE_DIR}/cmake/standalone.cmake)
 add_standalone_runtime(ferrule_runtime_parts)
 
 # The layers, in the order of the flow. Each may include only itself and those before it.
-set(layers base options sym graph ops interpreter import passes transforms kernel runtime cpu cuda artifact compiler api nn llm train)
+set(layers base options sym graph ops interpreter import passes transforms kernel runtime codegen artifact compiler builder loader model reflect nn llm train)
 set(later_layers ${layers})
 set(sources ${CMAKE_CURRENT_BINARY_DIR}/generated/unused_targets.cpp)
 foreach(layer ${layers})
@@ -48,7 +48,7 @@ foreach(layer ${layers})
 endforeach()
 
 # The CUDA skeletons are compiled at run time, so the library carries their text.
-file(GLOB skeletons CONFIGURE_DEPENDS cuda/skeletons/*.cuh)
+file(GLOB skeletons CONFIGURE_DEPENDS codegen/cuda/skeletons/*.cuh)
 set(skeleton_table "")
 foreach(skeleton ${skeletons})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${skeleton})
@@ -58,8 +58,8 @@ foreach(skeleton ${skeletons})
 endforeach()
 file(CONFIGURE OUTPUT generated/skeletons.inc CONTENT "@skeleton_table@" @ONLY)
 
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS api/page.html)
-file(READ api/page.html page)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS reflect/page.html)
+file(READ reflect/page.html page)
 file(CONFIGURE OUTPUT generated/page.inc CONTENT "R\"page(@page@)page\"" @ONLY)
 
 # The C++ tests link these objects, since the shared library hides everything but the public interface.
@@ -69,7 +69,7 @@ target_include_directories(ferrule_objects PUBLIC ${PROJECT_SOURCE_DIR}/include 
 target_include_directories(ferrule_objects SYSTEM PRIVATE ${llvm_include})
 target_precompile_headers(ferrule_objects PRIVATE <algorithm> <deque> <filesystem> <functional> <map> <memory> <optional>
                           <set> <span> <unordered_map> <variant> <vector> <fmt/format.h> <fmt/ranges.h>)
-set_property(SOURCE api/levels.cpp train/checkpoint.cpp PROPERTY COMPILE_DEFINITIONS FERRULE_VERSION="${PROJECT_VERSION}")
+set_property(SOURCE reflect/levels.cpp train/checkpoint.cpp PROPERTY COMPILE_DEFINITIONS FERRULE_VERSION="${PROJECT_VERSION}")
 target_compile_options(ferrule_objects PRIVATE -ffunction-sections -fdata-sections)
 target_link_libraries(ferrule_objects PUBLIC fmt::fmt nlohmann_json::nlohmann_json ${llvm_libraries} z zstd
                       Threads::Threads ${CMAKE_DL_LIBS} INTERFACE ferrule_runtime_parts)

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "base/check.hpp"
-#include "cuda/gpu.hpp"
+#include "codegen/cuda/gpu.hpp"
 #include "runtime/thread_pool.hpp"
 
 namespace ferrule::artifact {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "cpu/executable.hpp"
-#include "cuda/executable.hpp"
+#include "codegen/cpu/executable.hpp"
+#include "codegen/cuda/executable.hpp"
 #include "runtime/cores.hpp"
 #include "runtime/preparation.hpp"
 #include "runtime/stages.hpp"

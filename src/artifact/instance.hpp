@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include "artifact/params.hpp"
-#include "cuda/choices.hpp"
+#include "codegen/cuda/choices.hpp"
 #include "runtime/backend.hpp"
 
 namespace ferrule::artifact {

@@ -5,12 +5,12 @@
 #include "artifact/constants.hpp"
 #include "artifact/instance.hpp"
 #include "base/memory.hpp"
-#include "cpu/backend.hpp"
-#include "cpu/function.hpp"
-#include "cpu/llvm/bitcode.hpp"
-#include "cpu/llvm/linker.hpp"
-#include "cpu/llvm/toolchain.hpp"
-#include "cuda/nvrtc.hpp"
+#include "codegen/cpu/backend.hpp"
+#include "codegen/cpu/function.hpp"
+#include "codegen/cpu/llvm/bitcode.hpp"
+#include "codegen/cpu/llvm/linker.hpp"
+#include "codegen/cpu/llvm/toolchain.hpp"
+#include "codegen/cuda/nvrtc.hpp"
 #include "runtime/kernel_cache.hpp"
 
 namespace ferrule::artifact {

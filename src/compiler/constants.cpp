@@ -7,8 +7,8 @@
 
 #include "base/interrupt.hpp"
 #include "base/memory.hpp"
-#include "cpu/backend.hpp"
-#include "cpu/executable.hpp"
+#include "codegen/cpu/backend.hpp"
+#include "codegen/cpu/executable.hpp"
 #include "ops/blocks.hpp"
 #include "ops/decompose.hpp"
 #include "passes/passes.hpp"

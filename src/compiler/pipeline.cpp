@@ -4,11 +4,11 @@
 #include <utility>
 
 #include "base/spelling.hpp"
+#include "codegen/cpu/backend.hpp"
+#include "codegen/cuda/backend.hpp"
 #include "compiler/hoisting.hpp"
 #include "compiler/reports.hpp"
 #include "compiler/stages.hpp"
-#include "cpu/backend.hpp"
-#include "cuda/backend.hpp"
 #include "graph/text.hpp"
 #include "ops/blocks.hpp"
 #include "ops/decompose.hpp"

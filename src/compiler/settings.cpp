@@ -4,7 +4,7 @@
 
 #include <sstream>
 #include "base/spelling.hpp"
-#include "cuda/backend.hpp"
+#include "codegen/cuda/backend.hpp"
 #include "kernel/region.hpp"
 #include "ops/params.hpp"
 #include "passes/layouts.hpp"

@@ -6,7 +6,7 @@
 #include <chrono>
 #include <thread>
 
-#include "cuda/gpu.hpp"
+#include "codegen/cuda/gpu.hpp"
 #include "ferrule/train.hpp"
 
 namespace ferrule::train::detail {

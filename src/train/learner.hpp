@@ -1,8 +1,8 @@
 // The model that a trainer trains: which of its weights learn, and how it behaves in a step and outside one.
 #pragma once
 
-#include "api/source.hpp"
 #include "ferrule/train.hpp"
+#include "loader/source.hpp"
 #include "train/program.hpp"
 
 namespace ferrule::train {

@@ -1,8 +1,8 @@
 // A compiled program that reads and updates tensors of the store.
 #pragma once
 
-#include "api/access.hpp"
-#include "api/variant.hpp"
+#include "builder/access.hpp"
+#include "model/variant.hpp"
 #include "ops/ops.hpp"
 #include "train/store.hpp"
 

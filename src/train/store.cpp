@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "cuda/gpu.hpp"
+#include "codegen/cuda/gpu.hpp"
 
 namespace ferrule::train {
 namespace {

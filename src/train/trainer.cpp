@@ -1,9 +1,9 @@
 // The public trainer: checks its options, and lets one thread at a time at its `Training`.
 #include <mutex>
 
-#include "api/compiled_model.hpp"
 #include "base/spelling.hpp"
 #include "compiler/pipeline.hpp"
+#include "model/compiled_model.hpp"
 #include "train/onnx_files.hpp"
 #include "train/training.hpp"
 

@@ -6,8 +6,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "codegen/cuda/regions.hpp"
 #include "compiler/pipeline.hpp"
-#include "cuda/regions.hpp"
 #include "dice.hpp"
 #include "interpreter/interpreter.hpp"
 #include "ops/ops.hpp"
@@ -33,7 +33,7 @@ inline f32 maximum(f32 a, f32 b) { return std::max(a, b); }
 inline f32 minimum(f32 a, f32 b) { return std::min(a, b); }
 inline i64 quotient(i64 a, i64 d) { return a / d; }
 
-#include "cuda/skeletons/region.cuh"
+#include "codegen/cuda/skeletons/region.cuh"
 
 }  // namespace gpu
 

@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "api/variant.hpp"
 #include "dice.hpp"
 #include "graph/text.hpp"
 #include "interpreter/interpreter.hpp"
+#include "model/variant.hpp"
 #include "ops/ops.hpp"
 
 namespace ferrule::ir {

@@ -5,10 +5,10 @@
 
 #include <typeinfo>
 
-#include "api/source.hpp"
 #include "artifact/constants.hpp"
 #include "artifact/storage.hpp"
 #include "import/gguf.hpp"
+#include "loader/source.hpp"
 
 namespace ferrule {
 namespace {

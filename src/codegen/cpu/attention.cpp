@@ -1,0 +1,440 @@
+// Attention, for a block of queries at a time. Its scores never leave the cache.
+//
+// Lanes run along the queries. So keys and values are only ever broadcast, from wherever they lie, and the softmax
+// needs no reduction across lanes. The price is to transpose the block of queries on the way in and its result on the
+// way out.
+//
+// In bf16, a word holds two neighbours along the depth. The second product runs along the keys, so each head's values
+// are first transposed in scratch memory, where they stay for the next task, as do its keys.
+//
+// Keys that a mask hides from the whole block are left out at both ends.
+//
+// Gradients use the same loops, in f32. They may have a second product of queries and keys, and skip the softmax.
+#include <algorithm>
+#include <limits>
+
+#include "codegen/cpu/matrix_unit.hpp"
+#include "codegen/cpu/schedules.hpp"
+#include "codegen/cpu/tile.hpp"
+#include "kernel/masks.hpp"
+
+namespace ferrule::cpu {
+namespace {
+
+using lir::Instruction;
+using lir::Kernel;
+
+constexpr int unroll = 4;
+// The values of this many keys stay in the first-level cache while every tile of the result reads them.
+constexpr int key_block = 64;
+
+// Every block reads all the keys and values, which come from afar once there are about this many.
+constexpr Int many_queries = 512;
+
+int query_vectors_for(const Kernel& kernel, const Target& target) {
+  if (kernel.buffers[kernel.streams[0].buffer] != DType::f32) return 2;
+  const auto [fewest, most] = kernel.extents[1].range();
+  return most <= target.lanes ? 1 : fewest >= many_queries && target.registers >= 32 ? 4 : 2;
+}
+
+class AttentionSchedule {
+ public:
+  AttentionSchedule(const Kernel& kernel, const Target& target)
+      : kernel_(kernel),
+        lanes_(target.lanes),
+        query_vectors_(query_vectors_for(kernel, target)),
+        block_(query_vectors_ * lanes_),
+        tile_rows_(std::min(8, (target.registers >= 32 ? 16 : 12) / query_vectors_)),
+        value_width_(static_cast<int>(*kernel.extents[2].constant())),
+        element_(kernel.buffers[kernel.streams[0].buffer]),
+        key_words_(static_cast<int>(*kernel.extents[4].constant()) / elements_per_word(element_)),
+        second_words_(kernel.axes() > 5 ? static_cast<int>(*kernel.extents[5].constant()) : 0),
+        plain_(lir::vectorize(kernel, std::nullopt, 1)),
+        by_query_(lir::vectorize(kernel, 1, block_)),
+        by_column_(lir::vectorize(kernel, 2, lanes_)),
+        f_(target) {}
+
+  Schedule build() {
+    const Exprs task_extents{kernel_.extents[0], by_query_.kernel.extents[1]};
+    const bool is_narrow = element_ != DType::f32;
+    const Expr padded_keys = sym::round_up(kernel_.extents[3], block_);
+    const int result_rows = (value_width_ + block_ - 1) / block_ * block_;
+    const Expr value_stride = MatrixUnit::row_stride(sym::floor_div(padded_keys, 2));
+    const int near_rows = is_narrow ? 0 : (key_block * round_up(value_width_) + block_ - 1) / block_;
+    const Expr square_bytes =
+        (padded_keys + tile_rows_ + round_up(key_words_) + result_rows + near_rows) * (block_ * 4);
+    const Expr second_bytes =
+        second_words_ > 0 ? (padded_keys + tile_rows_ + round_up(second_words_)) * (block_ * 4) : 0;
+    const Expr key_bytes = padded_keys * (round_up(key_words_) * 4);
+    const Variable packed_head = f_.variable(-1);
+
+    const auto run_task = [&](const Operand& task) {
+      BodyEmitter sizes(f_, plain_, 1);
+      const Operands position = split_task(f_, sizes, task, task_extents);
+      head_ = position[0];
+      first_query_ = f_.mul(position[1], block_);
+      query_count_ = f_.min(f_.sub(sizes.index(kernel_.extents[1]), first_query_), block_);
+      all_keys_ = sizes.index(kernel_.extents[3]);
+      find_seen_keys();
+      queries_ = f_.scratch;
+      results_ = row_of(queries_, round_up(key_words_));
+      near_values_ = row_of(results_, result_rows);
+      scores_ = row_of(near_values_, near_rows);
+      gather_queries(0, key_words_, queries_);
+      if (!is_narrow) {
+        multiply_keys(1, key_words_, queries_, scores_);
+        if (second_words_ > 0) {
+          const Operand second_queries = f_.address(f_.scratch, i8, sizes.index(square_bytes));
+          second_scores_ = row_of(second_queries, round_up(second_words_));
+          gather_queries(3, second_words_, second_queries);
+          multiply_keys(4, second_words_, second_queries, second_scores_);
+        }
+        const Operand peak = compute_logits(position[1]);
+        return finish(kernel_.weighing == ir::Weighing::statistics ? keep_statistics(peak) : multiply_by_values(peak));
+      }
+
+      const Packed keys{f_.address(f_.scratch, i8, sizes.index(square_bytes)), round_up(key_words_) * 4, all_keys_,
+                        round_up(key_words_)};
+      const Packed values{f_.address(keys.start, i8, sizes.index(key_bytes)), sizes.index(value_stride), value_width_,
+                          sizes.index(sym::floor_div(padded_keys, 2))};
+      f_.when(f_.compare("icmp ne", f_.get(packed_head), head_), [&] {
+        pack_keys(keys);
+        pack_values(values);
+      });
+      f_.set(packed_head, head_);
+      const Operand pairs = f_.mul(f_.binary("udiv", f_.add(keys_, block_ - 1), block_), block_ / 2);
+      multiply_packed({packed_row(keys, first_key_), keys.stride, keys_, keys.words}, queries_, scores_);
+      const Operand total = pair_weights(compute_logits(position[1]), pairs);
+      multiply_packed({f_.address(values.start, i8, f_.mul(first_key_, 2)), values.stride, values.rows, pairs}, scores_,
+                      results_);
+      finish(total);
+    };
+    const auto run_tasks = [&] { f_.loop(f_.begin, f_.end, 1, run_task); };
+    MatrixUnit::multiplies(element_, f_.target) ? MatrixUnit::use(f_, run_tasks) : run_tasks();
+    return {.llvm_ir = f_.text(),
+            .tasks = sym::product(task_extents),
+            .cycles_per_task = (kernel_.extents[3] + 8) * (key_words_ + second_words_ + value_width_ + 16),
+            .scratch_bytes = square_bytes + (is_narrow ? key_bytes + value_stride * result_rows : second_bytes),
+            .tasks_that_share = is_narrow ? task_extents[1] : 1};
+  }
+
+ private:
+  /// Rows in scratch memory, padded with zeros to whole vectors.
+  struct Packed {
+    Operand start;
+    Operand stride;  ///< In bytes.
+    Operand rows;
+    Operand words;
+  };
+
+  int round_up(int width) const { return (width + lanes_ - 1) / lanes_ * lanes_; }
+
+  void find_seen_keys() {
+    first_key_ = 0;
+    keys_ = all_keys_;
+    const std::vector<lir::Mask> masks = lir::masks_of(kernel_);
+    if (masks.empty()) return;
+    const Variable first = f_.variable(all_keys_);
+    const Variable limit = f_.variable(0);
+    const Operand last_query = f_.add(first_query_, f_.sub(query_count_, 1));
+    f_.loop(0, all_keys_, block_, [&](const Operand& start) {
+      const Operand end = f_.min(f_.add(start, block_), all_keys_);
+      Operand is_seen = integer(1, i1);
+      for (const lir::Mask& mask : masks) {
+        const Operand outcome = BodyEmitter(f_, plain_, 1)
+                                    .with(kernel_.coordinate(0), head_)
+                                    .with(kernel_.coordinate(1), mask.favours_late_queries ? last_query : first_query_)
+                                    .with(kernel_.coordinate(3), mask.favours_late_keys ? f_.sub(end, 1) : start)
+                                    .value(mask.test);
+        is_seen = f_.binary("and", is_seen, f_.compare("icmp eq", outcome, integer(mask.shows_if, i1)));
+      }
+      f_.set(first, f_.select(is_seen, f_.min(f_.get(first), start), f_.get(first)));
+      f_.set(limit, f_.select(is_seen, end, f_.get(limit)));
+    });
+    // Queries that see nothing still take some keys, and so come out as they would have from all.
+    const Operand sees_any = f_.less(0, f_.get(limit));
+    first_key_ = f_.select(sees_any, f_.get(first), 0);
+    keys_ = f_.select(sees_any, f_.sub(f_.get(limit), first_key_), f_.min(all_keys_, 1));
+  }
+
+  /// A vector from a row of `width` elements, with zeros past its end.
+  Operand load_within(Type type, const Operand& row, const Operand& column, int width) {
+    const Operand from = f_.address(row, type, column);
+    if (width % lanes_ == 0) return f_.load(type.times(lanes_), from);
+    return f_.masked_load(type.times(lanes_), from, f_.less(f_.add(lane_numbers(i64.times(lanes_)), column), width));
+  }
+
+  /// Scratch matrices have one column for each query of the block.
+  Operand row_of(const Operand& matrix, const Operand& row) { return f_.address(matrix, f32, f_.mul(row, block_)); }
+  Operand vector_at(const Operand& row, int column) {
+    return f_.load(f32.times(lanes_), f_.address(row, f32, column * lanes_));
+  }
+
+  /// The start of a row of q, k or v.
+  Operand stream_row(int stream, const Operand& row) {
+    return BodyEmitter(f_, plain_, 1)
+        .with(kernel_.coordinate(0), head_)
+        .with(kernel_.coordinate(stream % 3 == 0 ? 1 : 3), row)
+        .with(kernel_.coordinate(stream == 2 ? 2 : 4 + stream / 3), 0)
+        .address(kernel_.streams[stream]);
+  }
+
+  void gather_queries(int stream, int words, const Operand& into) {
+    f_.loop(0, block_, lanes_, [&](const Operand& first) {
+      Operands starts;
+      for (int i = 0; i < lanes_; ++i)
+        starts.push_back(stream_row(stream, f_.add(first_query_, f_.min(f_.add(first, i), f_.sub(query_count_, 1)))));
+      f_.loop(0, words, lanes_, [&](const Operand& column) {
+        Operands square;
+        for (const Operand& start : starts) square.push_back(load_within(f32, start, column, words));
+        square = transposed(f_, square);
+        for (int i = 0; i < lanes_; ++i) f_.store(square[i], f_.address(row_of(into, f_.add(column, i)), f32, first));
+      });
+    });
+  }
+
+  /// `count` rows times a matrix in scratch memory.
+  void multiply_rows(const std::function<Operand(const Operand&)>& row_at, const Operand& count, const Operand& matrix,
+                     const Operand& words, std::optional<Int> known_words, const Operand& sums) {
+    const Type word = word_type(element_);
+    f_.loop(0, count, tile_rows_, [&](const Operand& first) {
+      Operands starts;
+      for (int i = 0; i < tile_rows_; ++i)
+        starts.push_back(f_.opaque(row_at(f_.min(f_.add(first, i), f_.sub(count, 1)))));
+      const Operand columns = f_.opaque(matrix);
+      Tile tile(f_, element_, tile_rows_, query_vectors_);
+      unrolled_loop(f_, words, known_words, unroll, [&](const Operand& base, int offset) {
+        tile.accumulate(
+            [&](int row) { return f_.load(word, f_.address(f_.address(starts[row], word, base), word, offset)); },
+            [&](int column) {
+              return f_.reinterpret(vector_at(row_of(row_of(columns, base), offset), column), word.times(lanes_));
+            });
+      });
+      tile.store(row_of(sums, first));
+    });
+  }
+
+  void multiply_keys(int stream, int words, const Operand& queries, const Operand& sums) {
+    const auto row_at = [&](const Operand& key) { return stream_row(stream, f_.add(key, first_key_)); };
+    multiply_rows(row_at, keys_, queries, words, words, sums);
+  }
+
+  Operand packed_row(const Packed& packed, const Operand& row) {
+    return f_.address(packed.start, i8, f_.mul(row, packed.stride));
+  }
+
+  void multiply_packed(const Packed& packed, const Operand& matrix, const Operand& sums) {
+    if (!MatrixUnit::multiplies(element_, f_.target)) {
+      return multiply_rows([&](const Operand& row) { return packed_row(packed, row); }, packed.rows, matrix,
+                           packed.words, std::nullopt, sums);
+    }
+    f_.loop(0, packed.rows, MatrixUnit::side, [&](const Operand& first) {
+      MatrixUnit::multiply(f_, {element_, packed_row(packed, first), packed.stride, f_.sub(packed.rows, first), matrix,
+                                packed.words, row_of(sums, first)});
+    });
+  }
+
+  void pack_keys(const Packed& keys) {
+    f_.loop(0, all_keys_, 1, [&](const Operand& key) {
+      const Operand from = stream_row(1, key);
+      for (int word = 0; word < key_words_; word += lanes_) {
+        f_.store(load_within(i32, from, word, key_words_), f_.address(packed_row(keys, key), i32, word));
+      }
+    });
+  }
+
+  Operand word_of(const Operand& low, const Operand& high) {
+    return f_.binary("or", f_.convert("zext", low, "i32"),
+                     f_.binary("shl", f_.convert("zext", high, "i32"), integer(16, i32)));
+  }
+
+  void pack_values(const Packed& values) {
+    const Operand starts = f_.stack(Int{lanes_} * 2 * 8);
+    f_.loop(0, values.words, lanes_, [&](const Operand& first_pair) {
+      f_.loop(0, lanes_ * 2, 1, [&](const Operand& i) {
+        const Operand key = f_.add(f_.mul(first_pair, 2), i);
+        f_.store(f_.select(f_.less(key, all_keys_), stream_row(2, key), f_.zeros(Int{value_width_} * 2)),
+                 f_.address(starts, pointer, i));
+      });
+      f_.loop(0, value_width_, lanes_, [&](const Operand& column) {
+        const auto row = [&](int i) {
+          return load_within({"i16"}, f_.load(pointer, f_.address(starts, pointer, i)), column, value_width_);
+        };
+        Operands square;
+        for (int i = 0; i < lanes_; ++i) {
+          const Operand even = row(2 * i);
+          square.push_back(word_of(even, row(2 * i + 1)));
+        }
+        square = transposed(f_, square);
+        for (int i = 0; i < lanes_; ++i)
+          f_.store(square[i], f_.address(packed_row(values, f_.add(column, i)), i32, first_pair));
+      });
+    });
+  }
+
+  /// Replaces the logits by words of two keys' weights in bf16, and gives the sum of each query's weights.
+  Operand pair_weights(const Operand& peak, const Operand& pairs) {
+    const Variable total = f_.variable(real(0, peak.type));
+    f_.loop(0, pairs, 1, [&](const Operand& pair) {
+      Operands bits;
+      for (const int i : {0, 1}) {
+        const Operand key = f_.add(f_.mul(pair, 2), i);
+        const Operand logit = f_.load(peak.type, row_of(scores_, f_.min(key, f_.sub(keys_, 1))));
+        const Operand weight = f_.select(f_.less(key, keys_), exponential(f_, f_.binary("fsub", logit, peak)), real(0));
+        f_.set(total, f_.binary("fadd", f_.get(total), weight));
+        // Ties round up. A NaN may be lost here, but is in the total.
+        bits.push_back(f_.add(f_.convert("bitcast", weight, "i32"), integer(0x8000, i32)));
+      }
+      const Operand low = f_.binary("lshr", bits[0], integer(16, i32));
+      f_.store(f_.binary("or", low, f_.binary("and", bits[1], integer(0xffff0000, i32))), row_of(scores_, pair));
+    });
+    return f_.get(total);
+  }
+
+  /// Replaces the scores by the logits, and gives each query's largest.
+  Operand compute_logits(const Operand& query_block) {
+    const BodyEmitter whole =
+        BodyEmitter(f_, by_query_, block_).with(kernel_.coordinate(0), head_).with(by_query_.group, query_block);
+    const Operand lowest = real(-std::numeric_limits<double>::infinity(), f32.times(block_));
+    const Variable peak = f_.variable(lowest);
+    for_each_group(
+        f_, whole, 0, kernel_.extents[1], block_, query_block, f_.add(query_block, 1),
+        [&](BodyEmitter& group, const Operand&) {
+          f_.loop(0, keys_, 1, [&](const Operand& key) {
+            BodyEmitter emitter = group.with(kernel_.coordinate(3), f_.add(key, first_key_));
+            for (int id = 0; id < std::ssize(kernel_.body); ++id) {
+              if (kernel_.body[id].kind != Instruction::Kind::score) continue;
+              emitter.set(id, f_.load(peak.type, row_of(kernel_.body[id].site == 0 ? scores_ : second_scores_, key)));
+            }
+            const Operand logit = emitter.value(kernel_.logit());
+            f_.store(logit, row_of(scores_, key));
+            f_.set(peak, f_.select(f_.compare("fcmp ogt", logit, f_.get(peak)), logit, f_.get(peak)));
+          });
+        });
+    if (kernel_.zeroing != ir::Zeroing::masked) return f_.get(peak);
+    // Keys that are all masked then weigh 0, and not NaN.
+    return f_.select(f_.compare("fcmp oeq", f_.get(peak), lowest), real(0), f_.get(peak));
+  }
+
+  /// Replaces logits by their weights, and adds those to `total`. Several at once hide each other's latency.
+  void exponentiate(const Operand& first_key, const Operand& limit, const Operand& peak, const Variable& total) {
+    const Operand logits = f_.opaque(row_of(scores_, first_key));
+    // Summed by itself first, a block loses less to rounding.
+    const Variable subtotal = f_.variable(real(0, peak.type));
+    unrolled_loop(f_, f_.sub(limit, first_key), std::nullopt, unroll, [&](const Operand& base, int offset) {
+      const Operand row = row_of(row_of(logits, base), offset);
+      const Operand weight = exponential(f_, f_.binary("fsub", f_.load(peak.type, row), peak));
+      f_.store(weight, row);
+      f_.set(subtotal, f_.binary("fadd", f_.get(subtotal), weight));
+    });
+    f_.set(total, f_.binary("fadd", f_.get(total), f_.get(subtotal)));
+  }
+
+  /// This and the next leave the result in scratch memory, and give what to divide it by.
+  Operand keep_statistics(const Operand& peak) {
+    const Variable total = f_.variable(real(0, peak.type));
+    f_.loop(0, keys_, key_block,
+            [&](const Operand& first) { exponentiate(first, f_.min(f_.add(first, key_block), keys_), peak, total); });
+    f_.store(peak, row_of(results_, 0));
+    f_.store(f_.get(total), row_of(results_, 1));
+    return real(1, peak.type);
+  }
+
+  Operand multiply_by_values(const Operand& peak) {
+    const int near_stride = round_up(value_width_);
+    const bool is_softmax = kernel_.weighing == ir::Weighing::softmax;
+    const Variable total = f_.variable(real(is_softmax ? 0 : 1, peak.type));
+    f_.loop(0, value_width_, 1, [&](const Operand& row) { f_.store(real(0, peak.type), row_of(results_, row)); });
+    f_.loop(0, keys_, key_block, [&](const Operand& first_key) {
+      const Operand limit = f_.min(f_.add(first_key, key_block), keys_);
+      // Where they lie, the rows would share a few sets of the cache.
+      f_.loop(first_key, limit, 1, [&](const Operand& key) {
+        const Operand from = stream_row(2, f_.add(key, first_key_));
+        const Operand to = f_.opaque(f_.address(near_values_, f32, f_.mul(f_.sub(key, first_key), near_stride)));
+        for (int column = 0; column < value_width_; column += lanes_)
+          f_.store(load_within(f32, from, column, value_width_), f_.address(to, f32, column));
+      });
+      if (is_softmax) exponentiate(first_key, limit, peak, total);
+      const auto multiply = [&](const Operand& first_column, int rows) {
+        Tile tile(f_, element_, rows, query_vectors_);
+        const Operand values = f_.opaque(f_.address(near_values_, f32, first_column));
+        const Operand weights = f_.opaque(row_of(scores_, first_key));
+        unrolled_loop(f_, f_.sub(limit, first_key), std::nullopt, unroll, [&](const Operand& base, int offset) {
+          const Operand row = f_.address(values, f32, f_.mul(base, near_stride));
+          tile.accumulate([&](int column) { return f_.load(f32, f_.address(row, f32, offset * near_stride + column)); },
+                          [&](int column) { return vector_at(row_of(row_of(weights, base), offset), column); });
+        });
+        tile.add_to(row_of(results_, first_column));
+      };
+      const int whole = value_width_ / tile_rows_ * tile_rows_;
+      f_.loop(0, whole, tile_rows_, [&](const Operand& first_column) { multiply(first_column, tile_rows_); });
+      if (whole < value_width_) multiply(whole, value_width_ - whole);
+    });
+    return f_.get(total);
+  }
+
+  void finish(const Operand& total) {
+    const Operand totals = f_.stack(Int{block_} * 4);
+    const Operand square_rows = f_.stack(Int{lanes_} * lanes_ * 4);
+    // With no keys at all, the result is zero.
+    f_.store(f_.select(f_.compare("fcmp oeq", total, real(0)), real(0), f_.binary("fdiv", real(1), total)), totals);
+    BodyEmitter head = BodyEmitter(f_, by_column_, lanes_).with(kernel_.coordinate(0), head_);
+    f_.loop(0, query_count_, lanes_, [&](const Operand& first) {
+      const Operand scale = f_.load(f32.times(lanes_), f_.address(totals, f32, first));
+      for_each_group(
+          f_, head, by_column_.group, value_width_, lanes_, 0, round_up(value_width_) / lanes_,
+          [&](BodyEmitter& group, const Operand& number) {
+            Operands square;
+            for (int i = 0; i < lanes_; ++i) {
+              const Operand row = row_of(row_of(results_, f_.mul(number, lanes_)), i);
+              const Operand scaled = f_.binary("fmul", f_.load(scale.type, f_.address(row, f32, first)), scale);
+              square.push_back(kernel_.zeroing == ir::Zeroing::nan
+                                   ? f_.select(f_.compare("fcmp uno", scale, scale), real(0), scaled)
+                                   : scaled);
+            }
+            square = transposed(f_, square);
+            for (int i = 0; i < lanes_; ++i) f_.store(square[i], f_.address(square_rows, f32, i * lanes_));
+            f_.loop(0, f_.min(f_.sub(query_count_, first), lanes_), 1, [&](const Operand& row) {
+              BodyEmitter element = group.with(kernel_.coordinate(1), f_.add(f_.add(first_query_, first), row));
+              element.set(kernel_.find(Instruction::Kind::product),
+                          f_.load(scale.type, f_.address(square_rows, f32, f_.mul(row, lanes_))));
+              element.store();
+            });
+          });
+    });
+  }
+
+  const Kernel& kernel_;
+  const int lanes_;
+  const int query_vectors_;
+  const int block_;
+  const int tile_rows_;
+  const int value_width_;
+  const DType element_;
+  const int key_words_;
+  const int second_words_;
+  const lir::Vectorized plain_;
+  const lir::Vectorized by_query_;
+  const lir::Vectorized by_column_;
+  Function f_;
+  Operand head_;
+  Operand first_query_;
+  Operand query_count_;
+  Operand all_keys_;
+  /// The run of them that this block sees. Rows of scores count from its start.
+  Operand first_key_;
+  Operand keys_;
+  Operand queries_;
+  Operand results_;
+  Operand near_values_;
+  Operand scores_;
+  Operand second_scores_;
+};
+
+}  // namespace
+
+Schedule schedule_attention(const Kernel& kernel, const Target& target) {
+  return AttentionSchedule(kernel, target).build();
+}
+
+}  // namespace ferrule::cpu

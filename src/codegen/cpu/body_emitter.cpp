@@ -1,0 +1,238 @@
+#include "codegen/cpu/body_emitter.hpp"
+
+#include "base/check.hpp"
+
+namespace ferrule::cpu {
+
+using AtomKind = sym::Atom::Kind;
+using Kind = lir::Instruction::Kind;
+
+BodyEmitter BodyEmitter::with(Expr coordinate, const Operand& value) const {
+  BodyEmitter copy = *this;
+  if (coordinate.atom()) copy.atoms_[coordinate.atom()] = value;
+  return copy;
+}
+
+BodyEmitter BodyEmitter::with(const Exprs& coordinates, const Operands& values) const {
+  BodyEmitter copy = *this;
+  for (std::size_t i = 0; i < coordinates.size(); ++i) {
+    if (coordinates[i].atom()) copy.atoms_[coordinates[i].atom()] = values[i];
+  }
+  return copy;
+}
+
+BodyEmitter BodyEmitter::for_body(const lir::Vectorized& other) const {
+  BodyEmitter copy(f_, other, lanes_);
+  copy.mask_ = mask_;
+  copy.atoms_ = atoms_;
+  return copy;
+}
+
+BodyEmitter BodyEmitter::with_lanes(const Operand& count) const {
+  BodyEmitter copy = *this;
+  copy.mask_ = f_.less(lane_numbers(i32.times(lanes_)), f_.convert("trunc", f_.min(count, lanes_), "i32"));
+  return copy;
+}
+
+Operand BodyEmitter::divide(const sym::Atom& division) {
+  const Expr top = division.operands[0];
+  const Expr bottom = division.operands[1];
+  const Operand a = index(top);
+  const Operand given = index(bottom);
+  const Operand d = bottom.constant() ? given : f_.max(given, 1);
+  Operand result;
+  if (sym::known_nonnegative(top)) {
+    // Vectors of 64-bit integers have no multiplication to divide with.
+    const bool is_narrow = top.range().high <= INT32_MAX && bottom.range().high <= INT32_MAX;
+    const auto narrowed = [&](const Operand& x) { return f_.convert("trunc", x, is_narrow ? "i32" : "i64"); };
+    result = f_.convert("zext", f_.binary(division.kind == AtomKind::mod ? "urem" : "udiv", narrowed(a), narrowed(d)),
+                        "i64");
+  } else {
+    const Operand rounded_down = f_.binary("sdiv", f_.select(f_.less(a, 0), f_.sub(f_.add(a, 1), d), a), d);
+    result = division.kind == AtomKind::mod ? f_.sub(a, f_.mul(rounded_down, d)) : rounded_down;
+  }
+  return bottom.constant() ? result : f_.select(f_.less(0, given), result, 0);
+}
+
+Operand BodyEmitter::atom(const sym::Atom& atom) {
+  if (atoms_.contains(&atom)) return atoms_.at(&atom);
+  if (&atom == body_.lane.atom()) return lane_numbers(i64.times(lanes_));
+  if (atom.kind == AtomKind::symbol) return f_.argument(first_size() + lir::parameter_number(atom), i64);
+  if (atom.kind == AtomKind::variable) return value(atom.number);
+  ensure(atom.kind != AtomKind::coordinate, "a coordinate is used outside its loop");
+  if (atom.kind == AtomKind::floor_div || atom.kind == AtomKind::mod) return atoms_[&atom] = divide(atom);
+  Operand result = index(atom.operands.front());
+  for (const Expr& operand : std::span(atom.operands).subspan(1)) {
+    const Operand next = index(operand);
+    result = atom.kind == AtomKind::min   ? f_.min(result, next)
+             : atom.kind == AtomKind::max ? f_.max(result, next)
+                                          : f_.select(f_.compare("icmp eq", result, 1), next, result);
+  }
+  return atoms_[&atom] = result;
+}
+
+// Terms come in the order of their coordinates, so partial sums can be hoisted out of the inner loops.
+Operand BodyEmitter::index(Expr e) {
+  Operand uniform = 0;
+  std::optional<Operand> varying;
+  for (const sym::Term& term : e.terms()) {
+    Operand product = term.coefficient;
+    for (auto factor = term.factors.rbegin(); factor != term.factors.rend(); ++factor)
+      product = f_.mul(atom(**factor), product);
+    if (product.type.lanes == 1) {
+      uniform = f_.add(product, uniform);
+    } else {
+      varying = varying ? f_.add(*varying, product) : product;
+    }
+  }
+  return varying ? f_.add(*varying, uniform) : uniform;
+}
+
+std::optional<Operand> BodyEmitter::both(const std::optional<Operand>& a, const std::optional<Operand>& b) {
+  return a && b ? f_.binary("and", *a, *b) : a ? a : b;
+}
+
+std::optional<Operand> BodyEmitter::passes(const Exprs& guards) {
+  std::optional<Operand> all;
+  for (const Expr& guard : guards) {
+    const Int step = body_.stride_of(guard).value_or(0).constant().value_or(0);
+    if (step == 0 || std::abs(step) > INT32_MAX / lanes_) {
+      all = both(all, f_.less(-1, index(guard)));
+      continue;
+    }
+    // One comparison of narrow lanes, with all else scalar.
+    const Int reach = std::abs(step) * lanes_;
+    const Operand least = f_.max(f_.min(index(-body_.first_lane(guard)), reach), -reach);
+    all = both(all, f_.compare("icmp sge", lane_numbers(i32.times(lanes_), step), f_.convert("trunc", least, "i32")));
+  }
+  return all;
+}
+
+Operand BodyEmitter::address(const lir::Access& access) {
+  const Type type = memory_type(body_.kernel.buffers[access.buffer]);
+  return f_.address(f_.argument(access.buffer, pointer), type, index(body_.first_lane(access.offset)));
+}
+
+Operand BodyEmitter::address_or_zeros(const lir::Access& access, Expr length) {
+  const auto exists = passes(access.guards);
+  return exists ? f_.select(*exists, address(access), f_.zeros(length.constant().value() * 4)) : address(access);
+}
+
+Operand BodyEmitter::scattered_addresses(const lir::Access& access) {
+  const Type type = memory_type(body_.kernel.buffers[access.buffer]);
+  const auto stride = body_.stride_of(access.offset);
+  if (stride && stride->constant() && std::abs(*stride->constant()) < INT32_MAX / lanes_) {
+    return f_.address(address(access), type, lane_numbers(i32.times(lanes_), *stride->constant()));
+  }
+  return f_.address(f_.argument(access.buffer, pointer), type, f_.splat(index(access.offset), lanes_));
+}
+
+Operand BodyEmitter::load(const lir::Instruction& instruction) {
+  for (const int check : instruction.operands) value(check);
+  const lir::Access& access = instruction.access;
+  const DType stored = body_.kernel.buffers[access.buffer];
+  const auto exists = passes(access.guards);
+  const auto stride = body_.stride_of(access.offset);
+  const bool is_guard_uniform = !exists || exists->type.lanes == 1;
+  if (exists && access.offset == 0 && body_.kernel.constant_bytes[access.buffer] > 0) {
+    const Operand only = from_memory(f_, f_.load(memory_type(stored), address(access)), stored);
+    return f_.select(*exists, only, constant(instruction.number, instruction.dtype));
+  }
+  const Type type = memory_type(stored).times(stride == 0 && is_guard_uniform ? 1 : lanes_);
+  const bool is_plain = is_guard_uniform && (stride == 0 || (stride == 1 && !mask_));
+  if (is_plain && !exists) return from_memory(f_, f_.load(type, address(access)), stored);
+  if (is_plain && memory_type(stored) == register_type(stored)) {
+    // Choosing an address is cheaper than choosing a vector.
+    const Operand fill = f_.global(f_.splat(constant(instruction.number, stored), type.lanes));
+    return f_.load(type, f_.select(*exists, address(access), fill));
+  }
+  const Operand loaded = is_plain ? f_.load(type, f_.select(*exists, address(access), f_.zeros(type.bytes())))
+                                  : f_.masked_load(type, stride == 1 ? address(access) : scattered_addresses(access),
+                                                   both(mask_, exists).value_or(integer(1, i1)));
+  const Operand result = from_memory(f_, loaded, stored);
+  const bool fills_with_zero = std::bit_cast<Int>(instruction.number.real) == 0 && instruction.number.integer == 0;
+  return !exists || fills_with_zero ? result
+                                    : f_.select(*exists, result, constant(instruction.number, instruction.dtype));
+}
+
+Operand BodyEmitter::check(const lir::Instruction& instruction) {
+  const Operand given = value(instruction.operands.front());
+  const Operand extent = index(instruction.access.offset);
+  const Operand position = f_.select(f_.less(given, 0), f_.add(given, extent), given);
+  const Operand is_outside = f_.compare("icmp uge", position, extent);
+  const Operand is_bad = given.type.lanes > 1 && mask_ ? f_.binary("and", is_outside, *mask_) : is_outside;
+  f_.when(across_lanes(f_, Scalar::bit_or, DType::boolean, is_bad), [&] {
+    const int first_extra = first_size() + body_.kernel.symbols;
+    const Operand error = f_.argument(first_extra, pointer);
+    // The first failure is the cause of any later ones.
+    f_.when(f_.compare("icmp eq", f_.load(i64, error), 0), [&] {
+      f_.store(f_.add(f_.argument(first_extra + 1, i64), instruction.site + 1), error);
+      f_.store(across_lanes(f_, Scalar::max, DType::i64, f_.select(is_bad, given, INT64_MIN)),
+               f_.address(error, i64, 1));
+      f_.store(extent, f_.address(error, i64, 2));
+    });
+  });
+  return f_.select(is_outside, 0, position);
+}
+
+Operand BodyEmitter::value(int id) {
+  if (values_.contains(id)) return values_.at(id);
+  const lir::Instruction& instruction = body_.kernel.body[id];
+  switch (instruction.kind) {
+    case Kind::constant: return constant(instruction.number, instruction.dtype);
+    case Kind::index: return values_[id] = index(instruction.access.offset);
+    case Kind::load: return values_[id] = load(instruction);
+    case Kind::check: return values_[id] = check(instruction);
+    case Kind::scalar: {
+      Operands operands;
+      for (const int operand : instruction.operands) operands.push_back(value(operand));
+      return values_[id] = apply(f_, instruction.op, body_.kernel.body[instruction.operands.back()].dtype,
+                                 instruction.dtype, operands);
+    }
+    default: internal_error("the schedule has not provided a value");
+  }
+}
+
+Operand BodyEmitter::accumulate(int id, const Operand& total) {
+  const lir::Instruction& reduction = body_.kernel.body[id];
+  const int operand = reduction.operands.front();
+  const lir::Instruction& term = body_.kernel.body[operand];
+  if (total.type.element != register_type(reduction.dtype).element)
+    return f_.binary("fadd", total, f_.convert("fpext", value(operand), total.type.element));
+  const bool is_fresh_product =
+      term.kind == Kind::scalar && term.op == Scalar::mul && is_float(term.dtype) && !values_.contains(operand);
+  if (reduction.op == Scalar::add && is_fresh_product)
+    return f_.fma(value(term.operands[0]), value(term.operands[1]), total);
+  return apply(f_, reduction.op, reduction.dtype, reduction.dtype, {total, value(operand)});
+}
+
+Operand BodyEmitter::stored_lanes() {
+  const lir::Store& store = body_.kernel.store;
+  const auto convert = body_.kernel.body[store.value].dtype == DType::f32 ? narrowed : to_memory;
+  return f_.splat(convert(f_, value(store.value), body_.kernel.buffers[store.access.buffer]), lanes_);
+}
+
+void BodyEmitter::store() {
+  const auto& [access, stored_value, condition, combine] = body_.kernel.store;
+  const DType dtype = body_.kernel.buffers[access.buffer];
+  const Operand result = value(stored_value);
+  const auto is_wanted = condition ? std::optional(value(*condition)) : std::nullopt;
+  const auto stride = body_.stride_of(access.offset);
+  const bool is_single = stride == 0 && (!is_wanted || is_wanted->type.lanes == 1);
+  const Operand to = is_single || stride == 1 ? address(access) : scattered_addresses(access);
+  if (is_single) {
+    const auto write = [&] {
+      Operand single = f_.extract(result, 0);
+      if (combine)
+        single = apply(f_, *combine, dtype, dtype, {from_memory(f_, f_.load(memory_type(dtype), to), dtype), single});
+      f_.store(to_memory(f_, single, dtype), to);
+    };
+    return is_wanted ? f_.when(*is_wanted, write) : write();
+  }
+  const Operand lanes = stored_lanes();
+  const auto active = both(mask_, is_wanted);
+  if (stride == 1 && !active) return f_.store(lanes, to);
+  f_.masked_store(lanes, to, active.value_or(integer(1, i1)));
+}
+
+}  // namespace ferrule::cpu

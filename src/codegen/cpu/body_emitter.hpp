@@ -1,0 +1,59 @@
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "codegen/cpu/arithmetic.hpp"
+#include "kernel/phases.hpp"
+
+namespace ferrule::cpu {
+
+/// Emits a kernel's body for one group of lanes, on demand. What is the same in every lane stays scalar.
+/// It remembers what it has emitted, so each loop or branch works on a copy.
+class BodyEmitter {
+ public:
+  BodyEmitter(Function& f, const lir::Vectorized& body, int lanes) : f_(f), body_(body), lanes_(lanes) {}
+
+  /// A copy in which a coordinate has this value.
+  BodyEmitter with(Expr coordinate, const Operand& value) const;
+  BodyEmitter with(const Exprs& coordinates, const Operands& values) const;
+  /// A copy for another body over the same coordinates.
+  BodyEmitter for_body(const lir::Vectorized& other) const;
+  /// A copy in which only the first `count` lanes exist.
+  BodyEmitter with_lanes(const Operand& count) const;
+  const std::optional<Operand>& mask() const { return mask_; }
+
+  Operand index(Expr e);
+  Operand value(int instruction);
+  void set(int instruction, const Operand& value) { values_[instruction] = value; }
+  /// `total` with one more term of a reduction or a scan. That of a sum may be wider than its terms.
+  Operand accumulate(int reduction, const Operand& total);
+  /// What `store` would write, for each lane.
+  Operand stored_lanes();
+  void store();
+
+  /// Of the first lane's element.
+  Operand address(const lir::Access& access);
+  /// For a stream of `length` elements of up to 4 bytes, which are all guarded alike.
+  Operand address_or_zeros(const lir::Access& access, Expr length);
+
+ private:
+  /// Nothing if there are no guards.
+  std::optional<Operand> passes(const Exprs& guards);
+  Operand atom(const sym::Atom& atom);
+  Operand divide(const sym::Atom& division);
+  Operand load(const lir::Instruction& instruction);
+  Operand check(const lir::Instruction& instruction);
+  Operand scattered_addresses(const lir::Access& access);
+  std::optional<Operand> both(const std::optional<Operand>& a, const std::optional<Operand>& b);
+  int first_size() const { return static_cast<int>(body_.kernel.buffers.size()); }
+
+  Function& f_;
+  const lir::Vectorized& body_;
+  int lanes_;
+  std::optional<Operand> mask_;
+  sym::AtomMap<Operand> atoms_;
+  std::map<int, Operand> values_;
+};
+
+}  // namespace ferrule::cpu

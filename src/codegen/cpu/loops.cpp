@@ -1,0 +1,281 @@
+// Elementwise kernels and reductions.
+//
+// Lanes run along the last outer axis or the last inner one, whichever is contiguous. Along an outer axis, each lane
+// has a reduction of its own, as pooling and depthwise convolution want. Along an inner one, the lanes share a
+// reduction and are combined at its end, as softmax and the norms want.
+#include <algorithm>
+
+#include "codegen/cpu/schedules.hpp"
+#include "graph/graph.hpp"
+
+namespace ferrule::cpu {
+namespace {
+
+using lir::Instruction;
+using lir::Kernel;
+
+// Small enough to balance the threads, large enough that finding a task's position costs nothing.
+constexpr Int task_elements = 2048;
+// Windows with no more taps than this are unrolled, which lets their guards be hoisted.
+constexpr Int max_unrolled_taps = 9;
+// A longer row's values are computed again, not kept: they would no longer be in the cache.
+constexpr Int max_kept_elements = 1 << 16;
+
+// A result of this size would have left every cache before it is read. Writing past them saves reading its old value.
+constexpr Int streamed_bytes = 64 << 20;
+constexpr Int prefetch_distance = 4096;
+
+/// A reduction waits for its last addition, so it is given several registers' worth of lanes to work on.
+int lanes_for(const Kernel& kernel, std::optional<int> axis, const Target& target) {
+  if (!axis) return 1;
+  const Expr extent = kernel.extents[*axis];
+  if (extent.range().high < target.lanes)
+    return static_cast<int>(std::bit_floor<std::uint64_t>(std::max<Int>(extent.range().high, 1)));
+  const bool is_light = kernel.kind == Kernel::Kind::row && cost_of(kernel) < 64;
+  for (const int registers : {4, 2}) {
+    if (is_light && extent.divisor() % (registers * target.lanes) == 0) return registers * target.lanes;
+  }
+  return target.lanes;
+}
+
+class LoopSchedule {
+ public:
+  LoopSchedule(const Kernel& kernel, const Target& target)
+      : kernel_(kernel),
+        axis_(lir::vector_axis_of(kernel)),
+        lanes_(lanes_for(kernel, axis_, target)),
+        body_(lir::vectorize(kernel, axis_, lanes_)),
+        phases_(lir::phases_of(kernel)),
+        lanes_are_outer_(axis_ && *axis_ < kernel.outer_axes),
+        f_(target) {}
+
+  Schedule build() {
+    Exprs task_extents = ir::part(body_.kernel.extents, 0, kernel_.outer_axes);
+    Int groups_per_task = 1;
+    if (lanes_are_outer_) {
+      groups_per_task =
+          std::max<Int>(task_elements / lanes_ / std::max<Int>(static_cast<Int>(sym::estimate(inner_size())), 1), 1);
+      task_extents.back() = sym::ceil_div(task_extents.back(), groups_per_task);
+    }
+    plan_kept_values();
+    plan_streaming();
+
+    f_.loop(f_.begin, f_.end, 1, [&](const Operand& task) {
+      BodyEmitter emitter(f_, body_, lanes_);
+      const Operands position = split_task(f_, emitter, task, task_extents);
+      const int fixed_axes = kernel_.outer_axes - (lanes_are_outer_ ? 1 : 0);
+      const BodyEmitter outside =
+          emitter.with(ir::coordinates_of(std::span(kernel_.extents).first(fixed_axes)), position);
+      if (!lanes_are_outer_) return compute(outside);
+      const Operand first = f_.mul(position.back(), groups_per_task);
+      const Operand limit = f_.min(f_.add(first, groups_per_task), emitter.index(body_.kernel.extents[*axis_]));
+      for_each_group(f_, outside, body_.group, kernel_.extents[*axis_], lanes_, first, limit,
+                     [&](BodyEmitter& group, const Operand&) { compute(group); });
+    });
+    if (streams_) f_.when(*streams_, [&] { f_.fence(); });
+    const Expr groups = lanes_are_outer_ ? sym::min(body_.kernel.extents[*axis_], groups_per_task) : 1;
+    return {.llvm_ir = f_.text(),
+            .tasks = sym::product(task_extents),
+            .cycles_per_task = groups * inner_size() * cost_of(kernel_) * std::max(lanes_ / 16, 1) + 20,
+            .scratch_bytes = kept_row_bytes_ * Int{std::ssize(kept_)},
+            .is_serial = kernel_.store.combine.has_value()};
+  }
+
+ private:
+  Expr inner_size() const { return sym::product(std::span(body_.kernel.extents).subspan(kernel_.outer_axes)); }
+
+  void plan_kept_values() {
+    if (lanes_are_outer_ || !axis_ || kernel_.axes() != kernel_.outer_axes + 1 ||
+        kernel_.extents.back().range().low > max_kept_elements)
+      return;
+    for (std::size_t walk = 0; walk < phases_.reused.size(); ++walk) {
+      for (const int id : phases_.reused[walk]) {
+        const Instruction& instruction = kernel_.body[id];
+        if (instruction.kind == Instruction::Kind::scalar && register_type(instruction.dtype) == f32)
+          kept_.emplace_back(id, walk);
+      }
+    }
+    kept_row_bytes_ = body_.kernel.extents.back() * (lanes_ * 4);
+  }
+
+  void plan_streaming() {
+    const lir::Store& store = body_.kernel.store;
+    const auto element_bytes = static_cast<Int>(size_of(kernel_.buffers[store.access.buffer]));
+    const Expr bytes = sym::product(kernel_.extents) * element_bytes;
+    const bool stores_each = kernel_.kind == Kernel::Kind::loop || (phases_.stores_inner && !lanes_are_outer_);
+    if (!f_.target.is_x86() || !stores_each || store.condition || store.combine ||
+        bytes.range().high < streamed_bytes || lanes_ * element_bytes < 32 ||
+        body_.stride_of(store.access.offset) != 1 ||
+        body_.first_lane(store.access.offset).divisor() * element_bytes % 32 != 0) {
+      return;
+    }
+    const Operand misalignment =
+        f_.binary("and", f_.convert("ptrtoint", f_.argument(store.access.buffer, pointer), "i64"), 31);
+    streams_ = f_.binary("and", f_.compare("icmp sge", BodyEmitter(f_, body_, lanes_).index(bytes), streamed_bytes),
+                         f_.compare("icmp eq", misalignment, 0));
+  }
+
+  /// In a row's second walk, this keeps memory busy while what is in the cache is worked on.
+  void prefetch_ahead(BodyEmitter& emitter) {
+    if (!streams_ || kernel_.has(Instruction::Kind::check)) return;
+    const std::vector<lir::Access> accesses = accesses_of(body_.kernel);
+    for (const lir::Access& access : std::span(accesses).subspan(1)) {
+      if (body_.stride_of(access.offset) != 1 || kernel_.constant_bytes[access.buffer] > 0) continue;
+      const Int bytes = lanes_ * static_cast<Int>(size_of(kernel_.buffers[access.buffer]));
+      for (Int line = 0; line < bytes; line += 64)
+        f_.prefetch(f_.address(emitter.address(access), i8, prefetch_distance + line));
+    }
+  }
+
+  void store(BodyEmitter& emitter) {
+    if (!streams_ || emitter.mask()) return emitter.store();
+    const Operand lanes = emitter.stored_lanes();
+    const Operand to = emitter.address(body_.kernel.store.access);
+    f_.when(*streams_, [&] { f_.stream(lanes, to); }, [&] { f_.store(lanes, to); });
+  }
+
+  Operand kept_address(BodyEmitter& emitter, std::size_t slot) {
+    return f_.address(f_.scratch, i8,
+                      emitter.index(kept_row_bytes_ * static_cast<Int>(slot) + body_.group * (lanes_ * 4)));
+  }
+
+  void for_each_inner(const BodyEmitter& outside, int axis, const std::function<void(BodyEmitter&)>& visit) {
+    BodyEmitter emitter = outside;
+    if (axis == kernel_.axes()) return visit(emitter);
+    if (axis == axis_) {
+      return for_each_group(f_, emitter, body_.group, kernel_.extents[axis], lanes_, 0,
+                            emitter.index(body_.kernel.extents[axis]),
+                            [&](BodyEmitter& group, const Operand&) { visit(group); });
+    }
+    const auto step = [&](const Operand& i) {
+      for_each_inner(emitter.with(kernel_.coordinate(axis), i), axis + 1, visit);
+    };
+    const auto taps = sym::product(std::span(kernel_.extents).subspan(axis)).constant();
+    if (!taps || *taps == 0 || *taps > max_unrolled_taps || cost_of(kernel_) > 64)
+      return f_.loop(0, emitter.index(kernel_.extents[axis]), 1, step);
+    for (Int i = 0; i < *kernel_.extents[axis].constant(); ++i) step(i);
+  }
+
+  /// One walk over the inner axes, which updates an accumulator for each of `combined`.
+  Operands walk(const BodyEmitter& outside, std::size_t number, const std::vector<int>& combined, bool stores) {
+    std::vector<Variable> totals;
+    for (const int id : combined) {
+      const Instruction& instruction = kernel_.body[id];
+      const DType held_in = is_long_sum(instruction, inner_size()) ? DType::f64 : instruction.dtype;
+      totals.push_back(f_.variable(f_.splat(constant(identity_of(instruction.op, held_in), held_in), lanes_)));
+    }
+    const auto in_own_type = [&](std::size_t i, const Operand& total) {
+      return f_.convert("fptrunc", total, register_type(kernel_.body[combined[i]].dtype).element);
+    };
+    for_each_inner(outside, kernel_.outer_axes, [&](BodyEmitter& emitter) {
+      for (std::size_t slot = 0; slot < kept_.size(); ++slot) {
+        const auto [id, computed_in] = kept_[slot];
+        if (computed_in < number) emitter.set(id, f_.load(f32.times(lanes_), kept_address(emitter, slot)));
+      }
+      for (std::size_t slot = 0; slot < kept_.size(); ++slot) {
+        const auto [id, computed_in] = kept_[slot];
+        if (computed_in == number) f_.store(f_.splat(emitter.value(id), lanes_), kept_address(emitter, slot));
+      }
+      for (std::size_t i = 0; i < combined.size(); ++i) {
+        const Operand before = f_.get(totals[i]);
+        const Operand after = emitter.accumulate(combined[i], before);
+        f_.set(totals[i], emitter.mask() && !lanes_are_outer_ ? f_.select(*emitter.mask(), after, before) : after);
+        emitter.set(combined[i], in_own_type(i, after));
+      }
+      if (number == 1) prefetch_ahead(emitter);
+      if (stores) store(emitter);
+    });
+    Operands results;
+    for (std::size_t i = 0; i < totals.size(); ++i) results.push_back(in_own_type(i, f_.get(totals[i])));
+    return results;
+  }
+
+  /// Everything for one position along the outer axes.
+  void compute(BodyEmitter emitter) {
+    std::vector<int> scans;
+    for (std::size_t number = 0; number <= phases_.reductions.size(); ++number) {
+      // What a row shares is computed before its walk.
+      for (int id = 0; id < std::ssize(kernel_.body) && kernel_.kind == Kernel::Kind::row; ++id) {
+        if (!phases_.is_inner[id] && phases_.level[id] == static_cast<int>(number)) emitter.value(id);
+        if (number == 0 && kernel_.body[id].kind == Instruction::Kind::scan) scans.push_back(id);
+      }
+      if (number == phases_.reductions.size()) break;
+      const std::vector<int>& reductions = phases_.reductions[number];
+      const Operands totals = walk(emitter, number, reductions, false);
+      for (std::size_t i = 0; i < totals.size(); ++i) {
+        const Instruction& reduction = kernel_.body[reductions[i]];
+        emitter.set(reductions[i],
+                    lanes_are_outer_ ? totals[i] : across_lanes(f_, reduction.op, reduction.dtype, totals[i]));
+      }
+    }
+    if (kernel_.kind == Kernel::Kind::loop) prefetch_ahead(emitter);
+    if (!phases_.stores_inner) return store(emitter);
+    walk(emitter, phases_.reductions.size(), scans, true);
+  }
+
+  const Kernel& kernel_;
+  const std::optional<int> axis_;
+  const int lanes_;
+  const lir::Vectorized body_;
+  const lir::Phases phases_;
+  const bool lanes_are_outer_;
+  /// Values that one walk leaves in scratch memory for later ones, each with that walk's number.
+  std::vector<std::pair<int, std::size_t>> kept_;
+  Expr kept_row_bytes_ = 0;
+  std::optional<Operand> streams_;  ///< Whether this run writes past the caches, if any could.
+  Function f_;
+};
+
+}  // namespace
+
+int cost_of(const Kernel& kernel) {
+  int cost = 1;
+  for (const Instruction& step : kernel.body)
+    cost += step.kind == Instruction::Kind::scalar ? info_of(step.op).cost : 1;
+  return cost;
+}
+
+void for_each_group(Function& f, const BodyEmitter& outside, Expr group, Expr extent, int lanes, const Operand& first,
+                    const Operand& limit, const std::function<void(BodyEmitter&, const Operand&)>& body) {
+  BodyEmitter emitter = outside;
+  const Operand whole = emitter.index(sym::floor_div(extent, lanes));
+  const Expr left_over = sym::mod(extent, lanes);
+  if (sym::floor_div(extent, lanes) != 0) {
+    f.loop(first, left_over == 0 ? limit : f.min(limit, whole), 1, [&](const Operand& number) {
+      BodyEmitter inside = emitter.with(group, number);
+      body(inside, number);
+    });
+  }
+  if (left_over == 0) return;
+  f.when(f.less(whole, limit), [&] {
+    BodyEmitter inside = emitter.with(group, whole).with_lanes(BodyEmitter(emitter).index(left_over));
+    body(inside, whole);
+  });
+}
+
+Operands split_task(Function& f, BodyEmitter& emitter, Operand task, const Exprs& extents) {
+  Operands position(extents.size(), 0);
+  for (std::size_t axis = extents.size(); axis-- > 0;) {
+    if (extents[axis] == 1) continue;
+    const bool is_leading = sym::product(std::span(extents).first(axis)) == 1;
+    const Operand extent = emitter.index(extents[axis]);
+    position[axis] = is_leading ? task : f.binary("urem", task, extent);
+    if (!is_leading) task = f.binary("udiv", task, extent);
+  }
+  return position;
+}
+
+Schedule schedule_loops(const Kernel& kernel, const Target& target) {
+  if (auto window = schedule_window(kernel, target)) return std::move(*window);
+  if (auto interleaved = schedule_interleaved(kernel, target)) return std::move(*interleaved);
+  if (auto transposing = schedule_transposing(kernel, target)) return std::move(*transposing);
+  // A few channels cannot fill the lanes, so the pixels do.
+  const int last = kernel.outer_axes - 1;
+  if (last > 0 && kernel.extents[last].range().high <= 4 && sym::estimate(kernel.extents[last - 1]) >= target.lanes &&
+      !kernel.store.combine) {
+    return LoopSchedule(with_axes_swapped(kernel, last - 1), target).build();
+  }
+  return LoopSchedule(kernel, target).build();
+}
+
+}  // namespace ferrule::cpu

@@ -1,0 +1,348 @@
+// Elementwise kernels and reductions.
+//
+// Where lanes run along an outer axis, a thread has a group of lanes to itself, and does their reductions one element
+// after another. Where they run along an inner axis, a row is shared by part of a warp or by a block, and stays in its
+// registers from one reduction to the next if it fits.
+#include <algorithm>
+#include <bit>
+
+#include "codegen/cuda/schedules.hpp"
+#include "graph/graph.hpp"
+
+namespace ferrule::cuda {
+namespace {
+
+using lir::Instruction;
+using lir::Kernel;
+
+constexpr int block_threads = 256;
+// Groups of a row that one thread holds. More would cost occupancy.
+constexpr Int max_held_groups = 4;
+constexpr Int max_brief_elements = 16 << 10;
+constexpr Int max_row_threads = 1024;
+// With more long rows than this, two smaller blocks share a core, and one reads while the other combines.
+constexpr Int few_rows = 128;
+// Where a reduction runs down columns, this many neighbouring threads take neighbouring groups, and so whole sectors.
+constexpr Int columns_abreast = 4;
+constexpr Int max_unrolled_taps = 64;
+// Of the square that a block transposes. Two of them in f32 fit in the shared memory that every kernel may have.
+constexpr int square_side = 64;
+constexpr std::size_t max_square_bytes_per_element = 8;
+
+class LoopSchedule {
+ public:
+  explicit LoopSchedule(const Kernel& kernel)
+      : kernel_(kernel),
+        axis_(lir::vector_axis_of(kernel)),
+        lanes_(lanes_for(kernel, axis_)),
+        body_(lir::vectorize(kernel, axis_, lanes_)),
+        phases_(lir::phases_of(kernel)),
+        outer_(ir::part(body_.kernel.extents, 0, kernel.outer_axes)),
+        inner_(ir::part(body_.kernel.extents, kernel.outer_axes, kernel.axes())) {}
+
+  Schedule build() {
+    code_.add("#include \"prelude.cuh\"");
+    open_problem(code_, kernel_, lanes_);
+    code_.add("DEVICE void run() const {");
+    code_.line("wait_for_previous_kernel({});", sym::product(kernel_.extents).range().high <= max_brief_elements);
+    // A long reduction is shared even if that means strided reads: one thread would take forever.
+    const bool shares_rows =
+        kernel_.kind == Kernel::Kind::row && !kernel_.has(Instruction::Kind::scan) && !kernel_.store.combine &&
+        ((axis_ && *axis_ >= kernel_.outer_axes) || sym::product(inner_).range().high > max_unrolled_taps / 2);
+    Schedule schedule = shares_rows                 ? share_rows()
+                        : !crossing_loads().empty() ? through_shared_memory()
+                                                    : one_thread_each();
+    code_.add("}");
+    close_problem(code_, kernel_, schedule.threads, 1, "problem.run();");
+    schedule.source = code_.text();
+    return schedule;
+  }
+
+ private:
+  /// Binds the coordinates from `first` on to a row-major position in `extents`.
+  BodyPrinter at_offset(BodyPrinter printer, const std::string& offset, const Exprs& extents, int first) {
+    const Expr flat = sym::coordinate(kernel_.axes() + 1, sym::product(extents));
+    std::optional<BodyPrinter> bound(printer);
+    const Exprs position = ir::unflatten(flat, extents);
+    for (int i = 0; i < std::ssize(extents); ++i) {
+      const std::string name = code_.fresh_name();
+      code_.line("const auto {} = {};", name, printer.with(flat, offset).index(position[i]));
+      bound.emplace(bound->with(sym::coordinate(first + i, extents[i]), name));
+    }
+    return *bound;
+  }
+
+  /// A thread's part of a reduction, for each lane.
+  struct Total {
+    std::string name;
+    std::string lost;  ///< If it is a long sum: what it has lost to rounding, as in Kahan summation.
+  };
+
+  Total start_total(int id, Expr terms) {
+    const Instruction& reduction = kernel_.body[id];
+    Total total{code_.fresh_name()};
+    code_.line("{} {}[{}];", register_type(reduction.dtype), total.name, lanes_);
+    BodyPrinter(code_, body_, lanes_)
+        .each_lane(fmt::format("{}[lane] = {};", total.name,
+                               literal(identity_of(reduction.op, reduction.dtype), reduction.dtype)));
+    if (is_long_sum(reduction, terms)) {
+      total.lost = code_.fresh_name();
+      code_.line("f32 {}[{}] = {{}};", total.lost, lanes_);
+    }
+    return total;
+  }
+
+  void accumulate(BodyPrinter& printer, int id, const Total& total, const std::string& condition) {
+    const Instruction& reduction = kernel_.body[id];
+    const std::string term = printer.value(reduction.operands.front());
+    const std::string old = total.name + "[lane]";
+    const std::string next = total.lost.empty()
+                                 ? operation(reduction.op, reduction.dtype, reduction.dtype, {old, term})
+                                 : fmt::format("add_compensated({}, {}, {}[lane])", old, term, total.lost);
+    printer.each_lane(fmt::format("{}{} = {};", condition, old, next));
+  }
+
+  void print_shared_values(BodyPrinter& printer, std::size_t level) {
+    for (int id = 0; id < std::ssize(kernel_.body) && kernel_.kind == Kernel::Kind::row; ++id) {
+      if (!phases_.is_inner[id] && phases_.level[id] == static_cast<int>(level)) printer.value(id);
+    }
+  }
+
+  void walk_alone(BodyPrinter outside, const std::function<void(BodyPrinter&)>& visit) {
+    const Expr count = sym::product(inner_);
+    const std::string name = code_.fresh_name();
+    code_.line("{} for (i64 {} = 0; {} < {}; ++{}) {{",
+               count.range().high <= max_unrolled_taps ? "UNROLLED" : "_Pragma(\"unroll 4\")", name, name,
+               outside.index(count), name);
+    BodyPrinter inside = at_offset(outside, name, inner_, kernel_.outer_axes);
+    visit(inside);
+    code_.add("}");
+  }
+
+  void compute_alone(BodyPrinter printer) {
+    for (std::size_t level = 0; level < phases_.reductions.size(); ++level) {
+      print_shared_values(printer, level);
+      for (const int id : phases_.reductions[level]) {
+        const Total total = start_total(id, sym::product(inner_));
+        walk_alone(printer, [&](BodyPrinter& inside) { accumulate(inside, id, total, ""); });
+        printer.set(id, total.name + (lanes_ == 1 ? "[0]" : "[lane]"));
+      }
+    }
+    print_shared_values(printer, phases_.reductions.size());
+    if (!phases_.stores_inner) return printer.store(printer.result());
+    std::map<int, Total> scans;
+    for (int id = 0; id < std::ssize(kernel_.body); ++id) {
+      if (kernel_.body[id].kind == Instruction::Kind::scan) scans[id] = start_total(id, sym::product(inner_));
+    }
+    walk_alone(printer, [&](BodyPrinter& inside) {
+      for (const auto& [id, total] : scans) {
+        accumulate(inside, id, total, "");
+        inside.set(id, total.name + (lanes_ == 1 ? "[0]" : "[lane]"));
+      }
+      inside.store(inside.result());
+    });
+  }
+
+  Schedule one_thread_each() {
+    BodyPrinter printer(code_, body_, lanes_);
+    const Expr count = sym::product(outer_);
+    // Narrow accesses reach the memory's speed only with several in flight.
+    const int each = kernel_.kind == Kernel::Kind::loop && lanes_ < 4 && count.range().high > block_threads ? 4 : 1;
+    const int threads = kernel_.kind == Kernel::Kind::loop ? block_threads : block_threads / 2;
+    code_.line("const i64 first = blockIdx.x * i64({}) + threadIdx.x, count = {};", threads * each,
+               printer.index(count));
+    code_.add("if (first >= count) return;");
+    if (each == 1) compute_alone(at_offset(printer, "first", outer_, 0));
+    std::vector<std::pair<BodyPrinter, std::string>> results;
+    for (int i = 0; i < each && each > 1; ++i) {
+      BodyPrinter item =
+          at_offset(printer, fmt::format("(first + {0} < count ? first + {0} : first)", i * threads), outer_, 0);
+      const std::string result = item.result();
+      results.emplace_back(item, result);
+    }
+    for (int i = 0; auto& [item, result] : results) {
+      code_.line("if (first + {} >= count) return;", i++ * threads);
+      item.store(result);
+    }
+    return {.blocks = sym::ceil_div(count, threads * each), .threads = threads};
+  }
+
+  /// The axis along which a load is contiguous, if that is not the one in the lanes.
+  std::optional<int> crossing_axis(const Instruction& load) const {
+    if (load.kind != Instruction::Kind::load || !load.dependencies().empty() ||
+        !load.access.offset.depends_on(kernel_.coordinate(*axis_))) {
+      return std::nullopt;
+    }
+    for (int axis = 0; axis < *axis_; ++axis) {
+      if (sym::stride_along(load.access.offset, kernel_.coordinate(axis)) == 1 && sym::estimate(outer_[axis]) >= 16)
+        return axis;
+    }
+    return std::nullopt;
+  }
+
+  std::vector<int> crossing_loads() const {
+    if (kernel_.kind != Kernel::Kind::loop || !axis_ || sym::estimate(kernel_.extents[*axis_]) < 16) return {};
+    std::vector<int> loads;
+    std::size_t bytes = 0;
+    for (int id = 0; id < std::ssize(kernel_.body); ++id) {
+      const auto axis = crossing_axis(kernel_.body[id]);
+      if (!axis || (!loads.empty() && axis != crossing_axis(kernel_.body[loads.front()]))) continue;
+      bytes += std::max<std::size_t>(size_of(kernel_.body[id].dtype), 4);
+      if (bytes <= max_square_bytes_per_element) loads.push_back(id);
+    }
+    return loads;
+  }
+
+  /// Opens a loop over the block's square, in which a thread has lanes from `near` along `along`, at `far` along
+  /// `other`.
+  BodyPrinter walk_square(const lir::Vectorized& body, int lanes, int along, int other) {
+    const int groups = square_side / lanes;
+    code_.line("UNROLLED for (int first = 0; first < {}; first += {}) {{", square_side * groups, block_threads);
+    code_.line("const int near = (first + threadIdx.x) % {0} * {1}, far = (first + threadIdx.x) / {0};", groups, lanes);
+    std::optional<BodyPrinter> printer(BodyPrinter(code_, body, lanes));
+    code_.add("bool exists = true;");
+    for (int axis = 0; axis < std::ssize(outer_); ++axis) {
+      const std::string wanted = axis == along   ? fmt::format("t{} * {} + near / {}", axis, groups, lanes)
+                                 : axis == other ? fmt::format("t{} * {} + far", axis, square_side)
+                                                 : fmt::format("t{}", axis);
+      code_.line("const i64 c{} = min({}, i64({}) - 1);", axis, wanted, printer->index(body.kernel.extents[axis]));
+      code_.line("exists &= c{} == {};", axis, wanted);
+      printer.emplace(printer->with(sym::coordinate(axis, body.kernel.extents[axis]), fmt::format("c{}", axis)));
+    }
+    return *printer;
+  }
+
+  // A block reads a square along one axis and writes it along the other, so that both move whole cache lines.
+  Schedule through_shared_memory() {
+    const std::vector<int> loads = crossing_loads();
+    const int across = *crossing_axis(kernel_.body[loads.front()]);
+    Exprs squares = kernel_.extents;
+    for (const int axis : {across, *axis_}) squares[axis] = sym::ceil_div(squares[axis], square_side);
+    BodyPrinter square = at_offset(BodyPrinter(code_, body_, lanes_), "blockIdx.x", squares, 0);
+    for (int axis = 0; axis < std::ssize(squares); ++axis) {
+      code_.line("const i64 t{} = {};", axis, square.index(sym::coordinate(axis, squares[axis])));
+    }
+    for (const int id : loads) {
+      code_.line("__shared__ {} square{}[{}][{}];", register_type(kernel_.body[id].dtype), id, square_side,
+                 square_side + 1);
+    }
+    const int turned_lanes = lanes_for(kernel_, across);
+    const lir::Vectorized turned = lir::vectorize(kernel_, across, turned_lanes);
+    BodyPrinter reader = walk_square(turned, turned_lanes, across, *axis_);
+    for (const int id : loads) reader.each_lane(fmt::format("square{}[far][near + lane] = {};", id, reader.value(id)));
+    code_.add("}");
+    code_.add("__syncthreads();");
+    BodyPrinter writer = walk_square(body_, lanes_, *axis_, across);
+    code_.add("if (!exists) continue;");
+    for (const int id : loads) writer.set(id, fmt::format("square{}[near{}][far]", id, lanes_ == 1 ? "" : " + lane"));
+    writer.store(writer.result());
+    code_.add("}");
+    return {.blocks = sym::product(squares), .threads = block_threads};
+  }
+
+  /// Calls `visit` for each group of the row that this thread has, with a condition for whether it exists.
+  void walk_shared(BodyPrinter& row, std::vector<BodyPrinter>& held, Int threads,
+                   const std::function<void(BodyPrinter&, const std::string&)>& visit) {
+    const Expr count = sym::product(inner_);
+    for (Int i = 0; i < std::ssize(held); ++i) {
+      visit(held[i],
+            (i + 1) * threads <= *count.constant() ? "" : fmt::format("if (member + {} < {}) ", i * threads, count));
+    }
+    if (!held.empty()) return;
+    code_.line("_Pragma(\"unroll 4\") for (i64 at = member; at < {}; at += {}) {{", row.index(count), threads);
+    BodyPrinter inside = at_offset(row, "at", inner_, kernel_.outer_axes);
+    visit(inside, "");
+    code_.add("}");
+  }
+
+  Schedule share_rows() {
+    const bool lanes_are_inner = axis_ && *axis_ >= kernel_.outer_axes;
+    const auto groups = sym::product(inner_).constant();
+    const Int abreast =
+        axis_ && !lanes_are_inner && sym::estimate(outer_.back()) >= columns_abreast ? columns_abreast : 1;
+    const Int most_threads = max_row_threads / abreast;
+    const bool is_held = groups && *groups > 0 && *groups <= most_threads * max_held_groups;
+    const auto threads_for = [](Int count) {
+      return static_cast<Int>(std::bit_ceil(static_cast<std::uint64_t>(count)));
+    };
+    const Int threads = !groups    ? block_threads / 2
+                        : !is_held ? most_threads / (sym::product(outer_).range().high > few_rows ? 2 : 1)
+                                   : std::max(threads_for((*groups + max_held_groups - 1) / max_held_groups),
+                                              std::min<Int>(threads_for(*groups), lanes_are_inner ? 32 : 8));
+    const Int rows_per_block =
+        threads * abreast > 32 ? abreast : (threads < 32 ? block_threads : block_threads / 2) / threads;
+    const Expr rows = sym::product(outer_);
+
+    // Spare threads repeat the last row, since they must take part in the shuffles.
+    BodyPrinter sizes(code_, body_, lanes_);
+    code_.line("const int member = threadIdx.x / {} % {};", abreast, threads);
+    code_.line("const i64 row = blockIdx.x * i64({0}) + threadIdx.x / {1} * {2} + threadIdx.x % {2}, rows = {3};",
+               rows_per_block, threads * abreast, abreast, sizes.index(rows));
+    BodyPrinter row = at_offset(sizes, "min(row, rows - 1)", outer_, 0);
+    print_shared_values(row, 0);
+    std::vector<BodyPrinter> held;
+    for (Int first = 0; is_held && first < *groups; first += threads) {
+      held.push_back(
+          at_offset(row, fmt::format("min(member + {}, {})", first, *groups - 1), inner_, kernel_.outer_axes));
+    }
+    for (std::size_t level = 0; level < phases_.reductions.size(); ++level) {
+      std::map<int, Total> totals;
+      for (const int id : phases_.reductions[level])
+        totals[id] = start_total(id, sym::ceil_div(sym::product(inner_), threads));
+      walk_shared(row, held, threads, [&](BodyPrinter& group, const std::string& condition) {
+        for (const auto& [id, total] : totals) accumulate(group, id, total, condition);
+      });
+      for (const auto& [id, part] : totals) {
+        const std::string& total = part.name;
+        const Instruction& reduction = kernel_.body[id];
+        const auto combined = [&](const std::string& a, const std::string& b) {
+          return operation(reduction.op, reduction.dtype, reduction.dtype, {a, b});
+        };
+        if (lanes_are_inner)
+          row.each_lane(fmt::format("if (lane > 0) {}[0] = {};", total, combined(total + "[0]", total + "[lane]")));
+        if (!lanes_are_inner && threads * abreast > 32)
+          code_.line("UNROLLED for (int lane = 0; lane < {}; ++lane, __syncthreads())", lanes_);
+        if (!lanes_are_inner && threads * abreast <= 32)
+          code_.line("UNROLLED for (int lane = 0; lane < {}; ++lane)", lanes_);
+        const std::string mine = total + (lanes_are_inner ? "[0]" : "[lane]");
+        code_.line("{0} = across_row<{1}, {2}>({0}, [](auto a, auto b) {{ return {3}; }});", mine, threads, abreast,
+                   combined("a", "b"));
+        row.set(id, lanes_ == 1 ? total + "[0]" : mine);
+      }
+      print_shared_values(row, level + 1);
+      for (int id = 0; id < std::ssize(kernel_.body); ++id) {
+        if (phases_.is_inner[id] || phases_.level[id] != static_cast<int>(level) + 1) continue;
+        for (BodyPrinter& group : held) group.set(id, row.value(id));
+      }
+    }
+
+    code_.add("if (row >= rows) return;");
+    if (!phases_.stores_inner) {
+      code_.add("if (member != 0) return;");
+      row.store(row.result());
+    } else {
+      for (BodyPrinter& group : held) group.value(kernel_.store.value);
+      walk_shared(row, held, threads, [&](BodyPrinter& group, const std::string& condition) {
+        code_.add(condition + "{");
+        group.store(group.result());
+        code_.add("}");
+      });
+    }
+    return {.blocks = sym::ceil_div(rows, rows_per_block), .threads = static_cast<int>(threads * rows_per_block)};
+  }
+
+  const Kernel& kernel_;
+  const std::optional<int> axis_;
+  const int lanes_;
+  const lir::Vectorized body_;
+  const lir::Phases phases_;
+  const Exprs outer_;
+  const Exprs inner_;
+  Code code_;
+};
+
+}  // namespace
+
+Schedule schedule_loops(const Kernel& kernel) { return LoopSchedule(kernel).build(); }
+
+}  // namespace ferrule::cuda

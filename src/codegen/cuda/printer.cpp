@@ -1,0 +1,216 @@
+#include "codegen/cuda/printer.hpp"
+
+#include <algorithm>
+
+#include "base/check.hpp"
+
+namespace ferrule::cuda {
+namespace {
+
+using AtomKind = sym::Atom::Kind;
+using Kind = lir::Instruction::Kind;
+
+constexpr Int max_prefetched_bytes = 32 << 10;
+
+bool fits_int(Expr e) { return e.range().low > INT32_MIN && e.range().high <= INT32_MAX; }
+
+}  // namespace
+
+void Code::add(const std::string& line) {
+  if (line.starts_with('}')) --depth_;
+  text_ += std::string(static_cast<std::size_t>(depth_) * 2, ' ') + line + '\n';
+  if (line.ends_with('{')) ++depth_;
+}
+
+BodyPrinter BodyPrinter::with(Expr coordinate, const std::string& name, bool is_narrow) const {
+  BodyPrinter copy = *this;
+  if (coordinate.atom()) {
+    copy.coordinates_[coordinate.atom()] = {is_narrow || !fits_int(coordinate) ? name : fmt::format("int({})", name),
+                                            is_narrow || fits_int(coordinate)};
+  }
+  return copy;
+}
+
+// Arithmetic stays in 32 bits wherever its range is known to allow it.
+BodyPrinter::Index BodyPrinter::atom(const sym::Atom& atom) {
+  if (coordinates_.contains(&atom)) return coordinates_.at(&atom);
+  if (&atom == body_.lane.atom()) return {"lane", true};
+  if (atom.kind == AtomKind::symbol) return {atom.name, false};
+  if (atom.kind == AtomKind::variable) return {value(atom.number), false};
+  ensure(atom.kind != AtomKind::coordinate, "a coordinate is used outside its loop");
+  Index result = sum(atom.operands.front());
+  for (const Expr& operand : std::span(atom.operands).subspan(1)) {
+    const Index next = sum(operand);
+    const bool is_mod = atom.kind == AtomKind::mod;
+    if (atom.kind != AtomKind::floor_div && !is_mod) {
+      const char* function = atom.kind == AtomKind::min ? "min" : atom.kind == AtomKind::max ? "max" : "first_not_one";
+      result = {fmt::format("{}(i64({}), i64({}))", function, result.text, next.text), false};
+    } else if (operand.constant() && sym::known_nonnegative(atom.operands.front())) {
+      const bool is_narrow = result.is_narrow && next.is_narrow;
+      result = {fmt::format("{}({}({}) {} {})", is_narrow ? "int" : "i64", is_narrow ? "u32" : "u64", result.text,
+                            is_mod ? '%' : '/', next.text),
+                is_narrow};
+    } else {
+      const bool is_narrow = result.is_narrow && sym::known_nonnegative(atom.operands.front());
+      result = {fmt::format("{}{}({}, {})", is_narrow ? "narrow_" : "", is_mod ? "modulo" : "quotient", result.text,
+                            next.text),
+                is_narrow};
+    }
+  }
+  if (!result.is_narrow && fits_int(Expr::of(&atom))) return {fmt::format("int({})", result.text), true};
+  return result;
+}
+
+BodyPrinter::Index BodyPrinter::sum(Expr e) {
+  if (e.atom()) return atom(*e.atom());
+  if (const auto number = e.constant())
+    return {fits_int(e) ? std::to_string(*number) : literal({.integer = *number}, DType::i64), fits_int(e)};
+  std::vector<std::string> wide;
+  std::vector<std::string> narrow;
+  Expr narrow_sum = 0;
+  for (const sym::Term& term : e.terms()) {
+    std::vector<std::string> factors;
+    bool is_narrow = fits_int(Expr::of(term)) && fits_int(narrow_sum + Expr::of(term));
+    for (const sym::Atom* factor : term.factors) {
+      const Index part = atom(*factor);
+      factors.push_back(part.text);
+      is_narrow &= part.is_narrow;
+    }
+    if (term.coefficient != 1 || factors.empty()) factors.push_back(sum(term.coefficient).text);
+    if (is_narrow) narrow_sum += Expr::of(term);
+    if (!is_narrow) factors.front() = fmt::format("i64({})", factors.front());
+    (is_narrow ? narrow : wide).push_back(fmt::to_string(fmt::join(factors, " * ")));
+  }
+  if (wide.empty()) return {fmt::format("({})", fmt::join(narrow, " + ")), true};
+  if (!narrow.empty()) wide.push_back(fmt::format("({})", fmt::join(narrow, " + ")));
+  return {fmt::format("({})", fmt::join(wide, " + ")), false};
+}
+
+std::string BodyPrinter::index(Expr e) { return sum(e).text; }
+
+std::string BodyPrinter::index_split_by(Expr e, Expr leaf) {
+  Expr moving = 0;
+  for (const sym::Term& term : e.terms()) moving += Expr::of(term).depends_on(leaf) ? Expr::of(term) : 0;
+  return fmt::format("{}({}) + {}", fits_int(e) ? "" : "i64", index(e - moving), index(moving));
+}
+
+void BodyPrinter::each_lane(const std::string& statement) {
+  code_.line("UNROLLED for (int lane = 0; lane < {}; ++lane) {}", lanes_, statement);
+}
+
+std::string BodyPrinter::all_pass(const Exprs& guards) {
+  std::vector<std::string> tests;
+  for (const Expr& guard : guards) tests.push_back(index(guard) + " >= 0");
+  return tests.empty() ? "true" : fmt::to_string(fmt::join(tests, " && "));
+}
+
+bool BodyPrinter::is_packed(const lir::Access& access) const {
+  return lanes_ > 1 && body_.stride_of(access.offset) == 1 && body_.first_lane(access.offset).divisor() % lanes_ == 0 &&
+         std::ranges::none_of(access.guards, [&](Expr guard) { return body_.varies_in(guard); });
+}
+
+std::string BodyPrinter::define(int id, const std::string& expression) {
+  const std::string name = code_.fresh_name();
+  const std::string type = register_type(body_.kernel.body[id].dtype);
+  if (!body_.varies[id]) {
+    code_.line("const {} {} = {};", type, name, expression);
+    return name;
+  }
+  code_.line("{} {}[{}];", type, name, lanes_);
+  each_lane(fmt::format("{}[lane] = {};", name, expression));
+  return name + "[lane]";
+}
+
+std::string BodyPrinter::load(int id) {
+  const lir::Instruction& instruction = body_.kernel.body[id];
+  const lir::Access& access = instruction.access;
+  const std::string exists = all_pass(access.guards);
+  std::string element;
+  if (is_packed(access)) {
+    const std::string offset = index(body_.first_lane(access.offset));
+    const std::string pack = code_.fresh_name();
+    code_.line("const auto {} = load_pack<{}>(b{} + {}, {});", pack, lanes_, access.buffer, offset, exists);
+    element = fmt::format("widen({}.at[lane])", pack);
+  } else {
+    element = fmt::format("widen(b{}[{}])", access.buffer, index(access.offset));
+  }
+  return define(id, access.guards.empty()
+                        ? element
+                        : fmt::format("{} ? {} : {}", exists, element, literal(instruction.number, instruction.dtype)));
+}
+
+std::string BodyPrinter::value(int id) {
+  if (values_.contains(id)) return values_.at(id);
+  const lir::Instruction& instruction = body_.kernel.body[id];
+  std::vector<std::string> operands;
+  for (const int operand : instruction.operands) operands.push_back(value(operand));
+  switch (instruction.kind) {
+    case Kind::constant: return literal(instruction.number, instruction.dtype);
+    case Kind::index: return values_[id] = define(id, index(instruction.access.offset));
+    case Kind::load: return values_[id] = load(id);
+    case Kind::check:
+      return values_[id] = define(id, fmt::format("checked({}, {}, error, first_site + {})", operands[0],
+                                                  index(instruction.access.offset), instruction.site));
+    case Kind::scalar:
+      return values_[id] = define(id, operation(instruction.op, body_.kernel.body[instruction.operands.back()].dtype,
+                                                instruction.dtype, operands));
+    default: internal_error("the schedule has not provided a value");
+  }
+}
+
+std::string BodyPrinter::result() {
+  const std::string computed = value(body_.kernel.store.value);
+  std::string name = code_.fresh_name();
+  code_.line("Result {};", name);
+  each_lane(fmt::format("assign({}.at[lane], {});", name, computed));
+  return name;
+}
+
+void BodyPrinter::store(const std::string& result) {
+  const auto& [access, stored_value, condition, combine] = body_.kernel.store;
+  const std::string only_if = condition ? fmt::format("if ({}) ", value(*condition)) : "";
+  if (is_packed(access) && !(condition && body_.varies[*condition])) {
+    return code_.line("{}store_pack(b{} + {}, {});", only_if, access.buffer, index(body_.first_lane(access.offset)),
+                      result);
+  }
+  const std::string element = fmt::format("b{}[{}]", access.buffer, index(access.offset));
+  if (!combine) return each_lane(fmt::format("{}{} = {}.at[lane];", only_if, element, result));
+  const DType dtype = body_.kernel.body[stored_value].dtype;
+  const std::string combined = operation(*combine, dtype, dtype, {"old", fmt::format("widen({}.at[lane])", result)});
+  each_lane(fmt::format("{}update_atomically(&{}, [&](auto old) {{ return {}; }});", only_if, element, combined));
+}
+
+int lanes_for(const lir::Kernel& kernel, std::optional<int> axis) {
+  if (!axis) return 1;
+  std::size_t narrowest = 8;
+  for (const lir::Access& access : accesses_of(kernel))
+    narrowest = std::min(narrowest, size_of(kernel.buffers[access.buffer]));
+  int lanes = std::min(16 / static_cast<int>(narrowest), 8);
+  while (kernel.extents[*axis].divisor() % lanes != 0) lanes /= 2;
+  return lanes;
+}
+
+void open_problem(Code& code, const lir::Kernel& kernel, int lanes) {
+  code.add("struct Problem {");
+  for (std::size_t i = 0; i < kernel.buffers.size(); ++i) code.line("{}* b{};", memory_type(kernel.buffers[i]), i);
+  for (int i = 0; i < kernel.symbols; ++i) code.line("i64 {};", lir::parameter(i));
+  code.add("IndexError* error;");
+  code.add("i64 first_site;");
+  code.line("static constexpr int lanes = {};", lanes);
+  code.line("using Result = Pack<{}, lanes>;", memory_type(kernel.buffers[kernel.store.access.buffer]));
+}
+
+void close_problem(Code& code, const lir::Kernel& kernel, int threads, int blocks_per_core,
+                   const std::string& statement) {
+  code.add("};");
+  code.line("extern \"C\" __global__ void __launch_bounds__({}, {}) kernel(const Problem problem) {{", threads,
+            blocks_per_core);
+  for (std::size_t i = 0; i < kernel.buffers.size(); ++i) {
+    const Int bytes = kernel.constant_bytes[i];
+    if (bytes > 0 && bytes <= max_prefetched_bytes) code.line("prefetch_small(problem.b{}, {});", i, bytes);
+  }
+  code.add(statement);
+  code.add("}");
+}
+
+}  // namespace ferrule::cuda

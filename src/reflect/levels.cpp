@@ -1,0 +1,220 @@
+// Reflection on HIR, MIR and LIR.
+#include "reflect/levels.hpp"
+
+#include <algorithm>
+
+#include "builder/access.hpp"
+#include "compiler/reports.hpp"
+#include "graph/text.hpp"
+#include "kernel/region.hpp"
+#include "ops/params.hpp"
+#include "ops/primitives.hpp"
+#include "runtime/kernel_cache.hpp"
+
+namespace ferrule {
+namespace detail {
+namespace {
+
+using compiler::nominal;
+
+/// Visits the nodes of subgraphs too.
+void for_each_node(const ir::Graph& graph, const std::function<void(const ir::Node&)>& visit) {
+  for (const ir::Node& node : graph.nodes()) {
+    for (const auto& [name, value] : node.attributes) {
+      if (const auto* inner = std::get_if<ir::Subgraph>(&value)) for_each_node(**inner, visit);
+    }
+    visit(node);
+  }
+}
+
+std::vector<BlockInfo> blocks_of(const ir::Graph& graph) {
+  std::vector<BlockInfo> blocks;
+  for_each_node(graph, [&](const ir::Node& node) {
+    if (!node.is(ir::op::block) || std::ranges::count(blocks, node.source, &BlockInfo::node) > 0) return;
+    blocks.push_back({node.get<std::string>("label"), node.get<std::string>("kind"), node.source});
+  });
+  return blocks;
+}
+
+bool is_in(const BlockInfo& block, const ir::Node& node) { return node.source.starts_with(block.label + "/"); }
+
+std::map<std::string, Names> params_by_block(const ir::Graph& graph) {
+  const std::vector<BlockInfo> blocks = blocks_of(graph);
+  const std::vector<ir::Values> users = users_of(graph);
+  std::map<std::string, Names> groups;
+  for (const ir::Value param : params_of(graph)) {
+    std::set<std::string> labels;
+    for (const BlockInfo& block : blocks) {
+      if (std::ranges::any_of(users[param->id], [&](ir::Value user) { return is_in(block, *user); }))
+        labels.insert(block.label);
+    }
+    if (labels.empty()) labels.insert("");
+    for (const std::string& label : labels) groups[label].push_back(name_of(param));
+  }
+  return groups;
+}
+
+std::vector<Binding> bindings_of(const std::vector<TensorInfo>& tensors, DimBinding& assumed) {
+  std::vector<Binding> bindings;
+  for (const auto& [name, dtype, shape] : tensors) {
+    Binding& binding = bindings.emplace_back(Binding{name, dtype, {}, static_cast<Int>(size_of(dtype))});
+    for (const Dim& extent : shape) {
+      for (const std::string& symbol : extent.symbols()) assumed[symbol] = 1;
+      binding.shape.push_back(nominal(Access::expression(extent)));
+      binding.bytes *= binding.shape.back();
+    }
+  }
+  return bindings;
+}
+
+void add_temporaries(LirReflection& layout, const lir::Program& program) {
+  const lir::ArenaPlan arena = plan_arena(program, nominal_sizes(program), program.arena_alignment);
+  std::set<int> seen;
+  for (const lir::Step& step : program.steps) {
+    const int number = step.buffers[program.kernels[step.kernel].store.access.buffer];
+    const lir::Buffer& buffer = program.buffers[number];
+    if (buffer.kind != lir::Buffer::Kind::temporary || !seen.insert(number).second) continue;
+    layout.temporaries.push_back({step.sources.empty() ? "" : step.sources.back(),
+                                  buffer.dtype,
+                                  {nominal(buffer.elements)},
+                                  nominal(buffer.bytes()),
+                                  layout.arena_bytes + arena.offsets[number]});
+  }
+  // Each stretch has an arena of its own.
+  layout.arena_bytes += arena.bytes;
+  layout.arena_alignment = program.arena_alignment;
+}
+
+LaunchInfo launch_of(const lir::Program& program, const lir::Step& step) {
+  LaunchInfo launch{runtime::describe_step(program, step), std::string(step.stored_because)};
+  if (const auto& region = program.kernels[step.kernel].region) {
+    const Ints sizes = nominal_sizes(program).of(step.sizes);
+    for (const Expr& word : words_of(*region)) launch.region.push_back(runtime::evaluate_for(word, sizes));
+  }
+  return launch;
+}
+
+std::string cache_key_of(const Analysis& analysis, const CompileOptions& options) {
+  // A param's initial value is no part of the program.
+  std::string key = print(replace_params(analysis.hir, [](ir::Builder& b, const ir::Node& param) {
+    return b.add(ir::op::hoisted, {}, {{"name", name_of(&param)}, {"dtype", param.dtype()}, {"shape", param.shape()}});
+  }));
+  for_each_node(analysis.hir, [&](const ir::Node& node) {
+    const auto* weights = node.find<Tensor>("value");
+    if (weights) key += runtime::content_hash(raw_bytes(*weights));
+  });
+  // Bound params are in the graph already.
+  const CompileOptions unbound = CompileOptions(options).param_bindings({}).quant_param_bindings({});
+  for (const OptionInfo& option : CompileOptions::table()) {
+    if (option.is_in_cache_key) key += unbound.to_json(option.name) + "\n";
+  }
+  return runtime::content_hash(key + analysis.compiler.report().target + FERRULE_VERSION);
+}
+
+}  // namespace
+
+ir::Sizes nominal_sizes(const lir::Program& program) {
+  ir::Sizes sizes;
+  const auto learn = [&](Expr size) {
+    for (const sym::Atom* symbol : size.leaves()) sizes.learn({Expr::of(symbol)}, Tensor(DType::u8, {1}, nullptr));
+  };
+  for (const lir::Buffer& buffer : program.buffers) learn(buffer.elements);
+  for (const lir::Step& step : program.steps) std::ranges::for_each(step.sizes, learn);
+  return sizes;
+}
+
+Analysis::Analysis(const Source& source, const CompileOptions& options)
+    : compiler(options),
+      loaded(source, options),
+      hir(loaded.import_whole()),
+      manifest(loaded.manifest(hir)),
+      stretches(compiler.analyze(hir)) {}
+
+LirReflection Analysis::layout() const {
+  LirReflection layout{.params_by_block = params_by_block(hir),
+                       .fusion = compiler.report().fusion.value_or(FusionReport{})};
+  layout.inputs = bindings_of(manifest.inputs, layout.assumed_sizes);
+  layout.params = bindings_of(manifest.params, layout.assumed_sizes);
+  layout.outputs = bindings_of(manifest.outputs, layout.assumed_sizes);
+  layout.states = bindings_of(manifest.states, layout.assumed_sizes);
+  const std::vector<KernelInfo>& kernels = compiler.report().kernels;
+  const auto add_host_ops = [&] {
+    while (layout.launches.size() < kernels.size() && kernels[layout.launches.size()].kind == "host") {
+      layout.launches.push_back({kernels[layout.launches.size()], "the host computes it"});
+    }
+  };
+  for (const compiler::Stretch& stretch : stretches) {
+    const lir::Program& program = stretch.lowered.program;
+    add_host_ops();
+    add_temporaries(layout, program);
+    for (const lir::Step& step : program.steps) layout.launches.push_back(launch_of(program, step));
+    for (const auto& [output, input] : program.donors) {
+      if (output < std::ssize(layout.outputs)) layout.outputs[output].is_view = true;
+    }
+  }
+  add_host_ops();
+  return layout;
+}
+
+}  // namespace detail
+
+using detail::Analysis;
+
+HirReflection reflect_hir(const Source& source, const CompileOptions& options) {
+  const detail::LoadedSource loaded(source, options);
+  const ir::Graph graph = loaded.import_whole();
+  const auto [inputs, outputs, states, params] = loaded.manifest(graph);
+  const bool is_fused = compiler::Settings(options).option_against_attention().empty();
+  return {graph.name, graph.nodes().size(),    is_fused ? "fused" : "primitives", inputs, params, outputs,
+          states,     detail::blocks_of(graph)};
+}
+
+MirReflection reflect_mir(const Source& source, const CompileOptions& options) {
+  const Analysis analysis(source, options);
+  MirReflection reflection{.name = analysis.hir.name, .dispatch = analysis.compiler.report().dispatch};
+  for (const compiler::Stretch& stretch : analysis.stretches) {
+    reflection.node_count += stretch.mir.nodes().size();
+    for (const ir::Node& node : stretch.mir.nodes()) ++reflection.op_counts[std::string(passes::kind_of(node))];
+  }
+  return reflection;
+}
+
+LirReflection reflect_lir(const Source& source, const CompileOptions& options) {
+  return Analysis(source, CompileOptions(options).fusion_report(true)).layout();
+}
+
+ManifestDifference manifest_difference(const LirReflection& general, const LirReflection& specialized) {
+  const auto only_in = [](const LirReflection& one, const LirReflection& other) {
+    Names names;
+    for (const Binding& param : one.params) {
+      if (std::ranges::count(other.params, param.name, &Binding::name) == 0) names.push_back(param.name);
+    }
+    return names;
+  };
+  return {general.arena_bytes, specialized.arena_bytes, only_in(general, specialized), only_in(specialized, general)};
+}
+
+std::vector<BlockChoice> probe_specialization(const Source& source, const CompileOptions& options) {
+  const BlockSpecialization wanted = options.block_specialization();
+  const Analysis analysis(source, CompileOptions(options).block_specialization(BlockSpecialization::standard));
+  std::vector<BlockChoice> choices;
+  for (const BlockInfo& block : detail::blocks_of(analysis.hir)) {
+    const auto attends = [&](const ir::Node& node) { return node.is(ir::op::attend) && detail::is_in(block, node); };
+    const auto has_attention = [&](const compiler::Stretch& stretch) {
+      return std::ranges::any_of(stretch.mir.nodes(), attends);
+    };
+    if (wanted == BlockSpecialization::fused_transformer_layer &&
+        std::ranges::none_of(analysis.stretches, has_attention))
+      continue;
+    const std::string quoted = options.to_json("block_specialization");
+    choices.push_back({block.node, block.label, quoted.substr(1, quoted.size() - 2)});
+  }
+  return choices;
+}
+
+Component reflect_component(const Source& source, const std::string& name, const CompileOptions& options) {
+  const Analysis analysis(source, CompileOptions(options).fusion_report(true));
+  return {name, analysis.layout(), detail::cache_key_of(analysis, options)};
+}
+
+}  // namespace ferrule

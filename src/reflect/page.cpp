@@ -1,0 +1,118 @@
+// Gathers what `page.html` shows. Names from the model reach it only as JSON strings, which it sets as text.
+#include <algorithm>
+
+#include "compiler/reports.hpp"
+#include "ops/primitives.hpp"
+#include "options/given.hpp"
+#include "reflect/levels.hpp"
+
+namespace ferrule {
+namespace {
+
+using options::Json;
+
+constexpr std::string_view page =
+#include "page.inc"
+    ;
+constexpr std::string_view placeholder = "MODEL_DATA";
+
+/// The user's nodes that depend on inputs, each with the earlier ones that it reads.
+Json source_graph(const ir::Graph& hir) {
+  Json nodes = Json::array();
+  std::map<std::string, std::size_t> positions;
+  for (const ir::Node& node : hir.nodes()) {
+    if (!node.uses_inputs) continue;
+    const auto name_for = [](const ir::Node& each) { return each.is(ir::op::input) ? name_of(&each) : each.source; };
+    const auto [entry, is_new] = positions.emplace(name_for(node), nodes.size());
+    if (is_new) nodes.push_back({{"name", entry->first}, {"kind", "view"}, {"reads", Json::array()}});
+    Json& row = nodes[entry->second];
+    const bool is_minor = row["kind"] == "view" || !(node.is(ir::op::view) || node.is(ir::op::map));
+    if (is_minor) row["kind"] = passes::kind_of(node);
+    row["type"] = to_string(node.type);
+    for (const ir::Value input : node.inputs) {
+      if (input->uses_inputs && name_for(*input) != entry->first)
+        row["reads"].push_back(positions.at(name_for(*input)));
+    }
+  }
+  return nodes;
+}
+
+class Launches {
+ public:
+  explicit Launches(runtime::Backend& backend) : backend_(backend) {}
+
+  void add(const lir::Program& program) {
+    const std::size_t first_kernel = kernels.size();
+    for (const lir::Kernel& kernel : program.kernels) {
+      kernels.push_back({{"body", to_string(kernel)}, {"code", backend_.code({.kernels = {kernel}})}});
+    }
+    const lir::ArenaPlan arena = plan_arena(program, detail::nominal_sizes(program), program.arena_alignment);
+    std::map<int, std::vector<std::size_t>> writers;
+    std::map<int, std::size_t> last_uses;
+    for (const lir::Step& step : program.steps) {
+      std::set<std::size_t> reads;
+      for (const int buffer : step.buffers) {
+        reads.insert(writers[buffer].begin(), writers[buffer].end());
+        last_uses[buffer] = steps.size();
+      }
+      writers[step.buffers[program.kernels[step.kernel].store.access.buffer]].push_back(steps.size());
+      steps.push_back({{"kind", name_of(program.kernels[step.kernel].kind)},
+                       {"nodes", step.sources},
+                       {"kernel", first_kernel + step.kernel},
+                       {"reads", reads},
+                       {"because", step.stored_because}});
+    }
+    for (const auto& [number, written_by] : writers) {
+      const lir::Buffer& buffer = program.buffers[number];
+      if (buffer.kind != lir::Buffer::Kind::temporary || written_by.empty()) continue;
+      buffers.push_back({{"first", written_by.front()},
+                         {"last", last_uses[number]},
+                         {"offset", arena.offsets[number]},
+                         {"bytes", compiler::nominal(buffer.bytes())}});
+    }
+  }
+
+  Json kernels = Json::array();
+  Json steps = Json::array();
+  Json buffers = Json::array();
+
+ private:
+  runtime::Backend& backend_;
+};
+
+/// A loop runs its steps many times, so times are summed by what a step computes.
+void add_times(Json& steps, std::span<const KernelProfile> profile) {
+  std::map<Json, std::vector<const KernelProfile*>> rows;
+  for (const KernelProfile& row : profile) rows[Json{row.kernel.kind, row.kernel.nodes}].push_back(&row);
+  std::map<Json, double> sharers;
+  for (const Json& step : steps) ++sharers[Json{step["kind"], step["nodes"]}];
+  for (Json& step : steps) {
+    const Json key{step["kind"], step["nodes"]};
+    for (const KernelProfile* row : rows[key]) {
+      step["seconds"] = step.value("seconds", 0.0) + row->seconds / sharers[key];
+      step["flops"] = step.value("flops", 0.0) + row->flops / sharers[key];
+      step["bytes"] = step.value("bytes", 0.0) + row->bytes / sharers[key];
+    }
+  }
+}
+
+}  // namespace
+
+std::string inspect_html(const Source& source, const CompileOptions& options, std::span<const KernelProfile> profile) {
+  const detail::Analysis analysis(source, CompileOptions(options).fusion_report(true));
+  Launches launches(analysis.compiler.backend());
+  for (const compiler::Stretch& stretch : analysis.stretches) launches.add(stretch.lowered.program);
+  add_times(launches.steps, profile);
+  const Json data{{"name", analysis.hir.name},
+                  {"report", Json::parse(to_json(analysis.compiler.report()))},
+                  {"assumed", analysis.layout().assumed_sizes},
+                  {"nodes", source_graph(analysis.hir)},
+                  {"steps", launches.steps},
+                  {"kernels", launches.kernels},
+                  {"buffers", launches.buffers}};
+  std::string escaped;
+  for (const char letter : options::text_of(data)) escaped += letter == '<' ? "\\u003c" : std::string_view(&letter, 1);
+  return std::string(page).replace(page.find(placeholder), placeholder.size(), escaped);
+}
+
+}  // namespace ferrule
