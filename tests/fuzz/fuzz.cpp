@@ -25,7 +25,7 @@ void touch(const Tensor& tensor) { artifact::hash_of(raw_bytes(tensor)); }
 void read_model(const std::string& bytes) { detail::LoadedSource(std::as_bytes(std::span(bytes)), {}).import(); }
 
 void read_constants(std::string_view bytes) {
-  static artifact::Package package = artifact::read_package(FIXTURES "/artifact-1/model.bc");
+  static artifact::Package package = artifact::read_package(FIXTURES "/artifact-1/lookup/model.bc");
   runtime::Plan plan = package.plans.front();
   package.constants.name = as_file(bytes);
   attach_constants(plan, package.constants, artifact::FileSystem::folder(""));

@@ -34,7 +34,7 @@ for case in load_cases()[::3]:
                 "text", f"{case.name}.{level}", ferrule._inspect(case.model, level).removeprefix("ferrule 1 ").encode()
             )
 write("mlir", "module", MODULE[MODULE.index("  func.func") :].encode())
-write("constants", "fixture", (TESTS / "fixtures/artifact-1/constants.bin").read_bytes())
+write("constants", "fixture", (TESTS / "fixtures/artifact-1/lookup/constants.bin").read_bytes())
 
 writer = gguf.GGUFWriter(folder / "gguf/model", "llama")
 writer.add_block_count(1)

@@ -2,6 +2,7 @@ import os
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import ferrule
@@ -25,6 +26,18 @@ def guard_pages(request, cache_dir, monkeypatch):
     """A kernel that reaches outside a buffer, at either end, then kills the test's process."""
     if not request.node.get_closest_marker("unsanitized"):
         monkeypatch.setenv("FERRULE_GUARD_PAGES", "1")
+
+
+@pytest.fixture(scope="session")
+def plugin():
+    try:
+        path = ferrule.ort.library_path()
+    except ferrule.Error as error:
+        # A developer may lack the headers. CI must not.
+        if os.environ.get("CI") == "true":
+            raise
+        pytest.skip(str(error))
+    onnxruntime.register_execution_provider_library("ferrule", path)
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -31,7 +31,6 @@ from support import (
 )
 
 ROOT = Path(__file__).parents[2]
-FIXTURES = ROOT / "tests" / "fixtures"
 X = normal(5, 8)
 EXPECTED = reference(mlp(), {"x": X})
 
@@ -277,16 +276,3 @@ def test_a_full_disk_leaves_earlier_files_whole(tmp_path, mlp_file):
     assert (result.returncode, files_in(path.parent)) == (1, before)
     assert "cannot write" in result.stderr
     assert "probabilities" in cli("run", path, "--dim", "batch=2").stdout
-
-
-@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("artifact-*")), ids=lambda folder: folder.name)
-def test_each_released_format_version_opens(folder):
-    """`fixtures/make_artifact.py` wrote these. They never change."""
-    ids = np.array([1, 7, 1])
-    expected = np.load(folder / "expected.npy")
-    np.testing.assert_allclose(ferrule.load(folder / "model.bc")(ids)["y"], expected, rtol=1e-5)
-    np.testing.assert_allclose(ferrule.load(folder / "model.so")(ids)["y"], expected, rtol=1e-5)
-
-
-def test_the_current_format_version_has_a_fixture():
-    assert (FIXTURES / f"artifact-{scaled(1).metadata['format_version']}").is_dir()

@@ -13,19 +13,9 @@ from onnx import helper
 import ferrule
 from support import assert_close, embedding, mlp, node, normal, onnx_model, reference, tensor
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
 FEEDS = {"x": normal(5, 8)}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def plugin():
-    try:
-        path = ferrule.ort.library_path()
-    except ferrule.Error as error:
-        # A developer may lack the headers. CI must not.
-        if os.environ.get("CI") == "true":
-            raise
-        pytest.skip(str(error))
-    onnxruntime.register_execution_provider_library("ferrule", path)
 
 
 def session(model, falls_back=False, config=None, **options):
