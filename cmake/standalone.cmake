@@ -1,10 +1,13 @@
 # Builds the runtime that NATIVE artifacts carry, for each architecture whose libstdc++ is installed, into a static
 # library that defines `runtime_parts`.
-function(add_standalone_runtime library)
+function(add_standalone_runtime library sources headers)
   find_program(FERRULE_CLANG NAMES clang++-19 clang++-20 clang++-21 clang++ REQUIRED)
   find_program(FERRULE_LLD NAMES ld.lld-19 ld.lld-20 ld.lld-21 ld.lld REQUIRED)
   find_path(FERRULE_HEADER_ONLY_LIBRARIES xxhash.h REQUIRED)
-  set(source ${CMAKE_CURRENT_SOURCE_DIR}/artifact/standalone.cc)
+  list(TRANSFORM headers PREPEND "#include ")
+  list(JOIN headers "\n" includes)
+  set(header ${CMAKE_CURRENT_BINARY_DIR}/generated/standalone.hpp)
+  file(CONFIGURE OUTPUT ${header} CONTENT "@includes@\n" @ONLY)
   set(declarations "")
   set(rows "")
   set(parts "")
@@ -24,18 +27,31 @@ function(add_standalone_runtime library)
 
     set(folder ${CMAKE_CURRENT_BINARY_DIR}/standalone-${architecture})
     file(MAKE_DIRECTORY ${folder})
+    set(compile ${clang} -std=c++20 -Os -flto -Wno-deprecated-declarations -fPIC -fvisibility=hidden
+                -ffile-prefix-map=${PROJECT_SOURCE_DIR}/= -DFMT_HEADER_ONLY "-DFMT_STATIC_THOUSANDS_SEPARATOR=','"
+                -I${PROJECT_SOURCE_DIR}/include -I${CMAKE_CURRENT_SOURCE_DIR} -idirafter ${FERRULE_HEADER_ONLY_LIBRARIES})
+    add_custom_command(
+      OUTPUT ${folder}/common.pch
+      COMMAND ${compile} -fpch-instantiate-templates -x c++-header ${header} -MD -MF ${folder}/common.d -o ${folder}/common.pch
+      DEPENDS ${header} DEPFILE ${folder}/common.d VERBATIM)
+    set(objects "")
+    foreach(source ${sources})
+      cmake_path(RELATIVE_PATH source OUTPUT_VARIABLE name)
+      string(MAKE_C_IDENTIFIER ${name} name)
+      add_custom_command(
+        OUTPUT ${folder}/${name}.o
+        COMMAND ${compile} -include-pch ${folder}/common.pch -MD -MF ${folder}/${name}.d -c ${source} -o ${folder}/${name}.o
+        DEPENDS ${source} ${folder}/common.pch DEPFILE ${folder}/${name}.d VERBATIM)
+      list(APPEND objects ${folder}/${name}.o)
+    endforeach()
     add_custom_command(
       OUTPUT ${folder}/runtime.o ${folder}/libc.so.6 ${folder}/libm.so.6
-      COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${clang} -std=c++20 -Os -Wno-deprecated-declarations -fPIC -fvisibility=hidden -ffunction-sections -fdata-sections
-              -ffile-prefix-map=${PROJECT_SOURCE_DIR}/= -DFMT_HEADER_ONLY "-DFMT_STATIC_THOUSANDS_SEPARATOR=','"
-              -I${PROJECT_SOURCE_DIR}/include -I${CMAKE_CURRENT_SOURCE_DIR} -idirafter ${FERRULE_HEADER_ONLY_LIBRARIES}
-              -MD -MT ${folder}/runtime.o -MF ${folder}/runtime.d -c ${source} -o ${folder}/whole.o
       COMMAND ${FERRULE_LLD} -r --gc-sections -uinference_init -uinference_compute -uinference_cleanup
-              -uinference_get_metadata_json ${folder}/whole.o ${statics} -o ${folder}/runtime.o
+              -uinference_get_metadata_json ${objects} ${statics} -o ${folder}/runtime.o
       COMMAND ${clang} -c -x c /dev/null -o ${folder}/empty.o
       COMMAND ${FERRULE_LLD} -shared -soname libc.so.6 ${folder}/empty.o -o ${folder}/libc.so.6
       COMMAND ${FERRULE_LLD} -shared -soname libm.so.6 ${folder}/empty.o -o ${folder}/libm.so.6
-      DEPENDS ${source} DEPFILE ${folder}/runtime.d VERBATIM
+      DEPENDS ${objects} VERBATIM
       COMMENT "Building the runtime of NATIVE artifacts for ${architecture}")
     foreach(name runtime.o libc.so.6 libm.so.6)
       string(MAKE_C_IDENTIFIER "ferrule_${architecture}_${name}" symbol)

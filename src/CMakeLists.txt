@@ -27,17 +27,32 @@ foreach(target ${unused_targets})
 endforeach()
 file(CONFIGURE OUTPUT generated/unused_targets.cpp CONTENT "@empty_functions@" @ONLY)
 
+# The runtime is a library of its own. It links with nothing of the compiler, and a NATIVE artifact carries it whole.
+file(GLOB_RECURSE runtime_sources CONFIGURE_DEPENDS sym/*.cpp runtime/*.cpp)
+foreach(name check interrupt memory number spelling tensor)
+  list(APPEND runtime_sources ${CMAKE_CURRENT_SOURCE_DIR}/base/${name}.cpp)
+endforeach()
+set(common_headers <algorithm> <deque> <filesystem> <functional> <map> <memory> <optional> <set> <span> <unordered_map>
+                   <variant> <vector> <fmt/format.h> <fmt/ranges.h>)
+add_library(ferrule_runtime OBJECT ${runtime_sources})
+target_include_directories(ferrule_runtime PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
+target_precompile_headers(ferrule_runtime PRIVATE ${common_headers})
+target_compile_options(ferrule_runtime PRIVATE -ffunction-sections -fdata-sections)
+target_link_libraries(ferrule_runtime PUBLIC fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
+
 include(${PROJECT_SOURCE_DIR}/cmake/standalone.cmake)
-add_standalone_runtime(ferrule_runtime_parts)
+add_standalone_runtime(ferrule_runtime_parts "${runtime_sources};${CMAKE_CURRENT_SOURCE_DIR}/runtime/standalone.cc"
+                       "${common_headers}")
 
 # The layers, in the order of the flow. Each may include only itself and those before it.
-set(layers base options sym graph ops interpreter import passes transforms kernel runtime codegen artifact compiler builder loader model reflect nn llm train)
+set(layers base sym runtime options graph ops interpreter import passes transforms kernel codegen artifact compiler
+           builder loader model reflect nn llm train)
 set(later_layers ${layers})
 set(sources ${CMAKE_CURRENT_BINARY_DIR}/generated/unused_targets.cpp)
 foreach(layer ${layers})
   list(POP_FRONT later_layers)
   list(JOIN later_layers "|" forbidden)
-  file(GLOB_RECURSE files CONFIGURE_DEPENDS ${layer}/*.cpp ${layer}/*.hpp)
+  file(GLOB_RECURSE files CONFIGURE_DEPENDS ${layer}/*.cpp ${layer}/*.hpp ${layer}/*.cc)
   foreach(file ${files})
     file(STRINGS ${file} offences REGEX "^#include \"(${forbidden})/")
     if(offences)
@@ -46,6 +61,7 @@ foreach(layer ${layers})
   endforeach()
   list(APPEND sources ${files})
 endforeach()
+list(REMOVE_ITEM sources ${runtime_sources} ${CMAKE_CURRENT_SOURCE_DIR}/runtime/standalone.cc)
 
 # The CUDA skeletons are compiled at run time, so the library carries their text.
 file(GLOB skeletons CONFIGURE_DEPENDS codegen/cuda/skeletons/*.cuh)
@@ -64,15 +80,13 @@ file(CONFIGURE OUTPUT generated/page.inc CONTENT "R\"page(@page@)page\"" @ONLY)
 
 # The C++ tests link these objects, since the shared library hides everything but the public interface.
 add_library(ferrule_objects OBJECT ${sources})
-target_include_directories(ferrule_objects PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR}
-                           PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
+target_include_directories(ferrule_objects PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 target_include_directories(ferrule_objects SYSTEM PRIVATE ${llvm_include})
-target_precompile_headers(ferrule_objects PRIVATE <algorithm> <deque> <filesystem> <functional> <map> <memory> <optional>
-                          <set> <span> <unordered_map> <variant> <vector> <fmt/format.h> <fmt/ranges.h>)
+target_precompile_headers(ferrule_objects PRIVATE ${common_headers})
 set_property(SOURCE reflect/levels.cpp train/checkpoint.cpp PROPERTY COMPILE_DEFINITIONS FERRULE_VERSION="${PROJECT_VERSION}")
 target_compile_options(ferrule_objects PRIVATE -ffunction-sections -fdata-sections)
-target_link_libraries(ferrule_objects PUBLIC fmt::fmt nlohmann_json::nlohmann_json ${llvm_libraries} z zstd
-                      Threads::Threads ${CMAKE_DL_LIBS} INTERFACE ferrule_runtime_parts)
+target_link_libraries(ferrule_objects PUBLIC ferrule_runtime nlohmann_json::nlohmann_json ${llvm_libraries} z zstd
+                      INTERFACE $<TARGET_OBJECTS:ferrule_runtime> ferrule_runtime_parts)
 
 add_library(ferrule SHARED)
 add_library(ferrule::ferrule ALIAS ferrule)

@@ -1,13 +1,18 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-add_executable(ferrule_tests cpp/concurrency_test.cpp cpp/encodings_test.cpp cpp/expressions_test.cpp cpp/graphs_test.cpp
-               cpp/guard_pages_test.cpp cpp/runtime_test.cpp)
+add_executable(ferrule_tests cpp/concurrency_test.cpp cpp/encodings_test.cpp cpp/expressions_test.cpp cpp/graphs_test.cpp)
 target_link_libraries(ferrule_tests PRIVATE ferrule_objects GTest::gtest_main)
 target_link_options(ferrule_tests PRIVATE LINKER:--gc-sections)
 # Their time goes to the library and to generated code, so optimising the tests would only slow the build.
 target_compile_options(ferrule_tests PRIVATE -O0)
 gtest_discover_tests(ferrule_tests DISCOVERY_MODE PRE_TEST)
+
+# Nothing of the compiler is linked here, and nothing of the runtime is dropped, so this shows that it stands alone.
+add_executable(ferrule_runtime_tests cpp/archive_test.cpp cpp/executor_test.cpp cpp/runtime_test.cpp)
+target_link_libraries(ferrule_runtime_tests PRIVATE ferrule_runtime GTest::gtest_main)
+target_compile_options(ferrule_runtime_tests PRIVATE -O0)
+gtest_discover_tests(ferrule_runtime_tests DISCOVERY_MODE PRE_TEST)
 
 if(FERRULE_SANITIZE MATCHES fuzzer)
   foreach(reader onnx gguf mlir text constants)

@@ -69,6 +69,9 @@ class FERRULE_API Graph {
   explicit Graph(const std::string& name = "graph");
 
   Value input(const std::string& name, const std::vector<Dim>& shape, DType dtype = DType::f32);
+  /// An input i64[sizes.size()] whose elements are these sizes, for those that no tensor's shape gives. It is passed
+  /// on the host, and kernels get its elements as arguments.
+  Value size_input(const std::string& name, const std::vector<Dim>& sizes);
   /// The input or param that was declared with this name.
   Value find(const std::string& name) const;
   /// A weight of fixed shape that `Model::set_param` gives its value, before the first run and at any time after.

@@ -47,6 +47,9 @@ struct RunOptions {
   void* stream = nullptr;
 };
 
+/// Later work on the stream `consumer` waits for what is now queued on `producer`. The host does not wait.
+FERRULE_API void order_streams(Device device, void* producer, void* consumer);
+
 /// Where an artifact's constants file is. By default that is the artifact's own folder.
 struct Storage {
   std::filesystem::path constants_dir;

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
-from ferrule._errors import DeviceError, InputError
+from ferrule._errors import InputError
+from ferrule._native import order_streams
 
 CUDA_DEVICE_TYPES = (2, 13)  # Device memory and managed memory.
 DEFAULT_STREAM = 1  # CUDA also calls it 0, which DLPack forbids.
 NO_SYNCHRONISATION = -1
-EVENT_DISABLE_TIMING = 2
 
 
 class CudaArray:
@@ -35,7 +32,7 @@ class CudaArray:
     def __dlpack__(self, *, stream: int | None = None, **settings: Any) -> Any:
         consumer = stream or DEFAULT_STREAM
         if consumer not in (self._stream, NO_SYNCHRONISATION):
-            _make_wait(consumer, self._stream, self.__dlpack_device__()[1])
+            order_streams(self.__dlpack_device__()[1], self._stream, consumer)
         return self._exporter.__dlpack__(**settings)
 
     def __repr__(self) -> str:
@@ -77,7 +74,7 @@ def _export_tensor(torch: Any, name: str, tensor: Any, stream: int | None) -> tu
     own = torch._C._cuda_getCurrentRawStream(device) or DEFAULT_STREAM
     stream = (own if stream is None else stream) or DEFAULT_STREAM
     if stream != own:
-        _make_wait(stream, own, device)
+        order_streams(device, own, stream)
     return capsule, stream
 
 
@@ -97,27 +94,3 @@ def _current_stream(array: object, device: int) -> int | None:
     if (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):
         return int(cupy.cuda.get_current_stream(device).ptr) or DEFAULT_STREAM
     return None
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def _call(function: str, *arguments: object) -> None:
-    if status := getattr(_driver(), function)(*arguments):
-        raise DeviceError(f"{function} failed with CUDA error {status}")
-
-
-def _make_wait(consumer: int, producer: int, device: int) -> None:
-    """Later work on `consumer` waits for what is now queued on `producer`. The host does not wait."""
-    context, event = ctypes.c_void_p(), ctypes.c_void_p()
-    with ExitStack() as undo:
-        _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
-        undo.callback(_call, "cuDevicePrimaryCtxRelease_v2", device)
-        _call("cuCtxPushCurrent_v2", context)
-        undo.callback(_call, "cuCtxPopCurrent_v2", ctypes.byref(context))
-        _call("cuEventCreate", ctypes.byref(event), EVENT_DISABLE_TIMING)
-        undo.callback(_call, "cuEventDestroy_v2", event)
-        _call("cuEventRecord", event, ctypes.c_void_p(producer))
-        _call("cuStreamWaitEvent", ctypes.c_void_p(consumer), event, 0)

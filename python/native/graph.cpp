@@ -198,6 +198,10 @@ void bind_graph(nb::module_& module) {
           },
           "name"_a, "shape"_a, "dtype"_a = "f32", "A string in `shape` names a size that is known only in a run.")
       .def(
+          "size_input",
+          [](Graph& self, const std::string& name, const Shape& sizes) { return self.size_input(name, sizes); },
+          "name"_a, "sizes"_a, "An i64 input on the host whose elements are these sizes, for those that no shape gives.")
+      .def(
           "state",
           [](Graph& self, const std::string& name, const Shape& shape, nb::handle dtype) {
             return self.state(name, shape, to_dtype(dtype));

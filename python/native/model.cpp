@@ -194,6 +194,9 @@ void bind_model(nb::module_& module) {
       .value("lir", Level::lir)
       .value("code", Level::code);
 
+  module.def("order_streams", [](int gpu, std::uintptr_t producer, std::uintptr_t consumer) {
+    order_streams({Device::Kind::cuda, gpu}, handle_of(producer), handle_of(consumer));
+  });
   module.def("compile", [](nb::handle model, const CompileOptions& options) {
     return without_gil([&, source = to_source(model)] { return compile(source, options); });
   });

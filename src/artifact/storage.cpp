@@ -2,27 +2,28 @@
 
 #include <nlohmann/json.hpp>
 
-#include "artifact/constants.hpp"
-#include "artifact/instance.hpp"
+#include "runtime/format/constants.hpp"
+#include "runtime/instance.hpp"
 #include "base/memory.hpp"
 #include "codegen/cpu/backend.hpp"
 #include "codegen/cpu/function.hpp"
 #include "codegen/cpu/llvm/bitcode.hpp"
 #include "codegen/cpu/llvm/linker.hpp"
 #include "codegen/cpu/llvm/toolchain.hpp"
-#include "codegen/cuda/nvrtc.hpp"
-#include "runtime/kernel_cache.hpp"
+#include "artifact/version1.hpp"
+#include "runtime/cores.hpp"
+#include "runtime/format/checksum.hpp"
+#include "runtime/format/library.hpp"
 
 namespace ferrule::artifact {
 namespace {
 
 using Json = nlohmann::ordered_json;
-using runtime::Plan;
-using runtime::Stretch;
+using namespace runtime;
 
 Json to_json(const std::vector<ir::Port>& ports) {
   Json list = Json::array();
-  for (const auto& [name, type] : ports) {
+  for (const auto& [name, type, sizes] : ports) {
     Json shape = Json::array();
     for (const Expr& extent : type.shape)
       shape.push_back(extent.constant() ? Json(*extent.constant()) : Json(to_string(extent)));
@@ -50,35 +51,14 @@ std::vector<std::string> number_functions(Plan& plan, std::size_t first) {
   std::map<std::string, int> numbers;
   std::vector<std::string> texts;
   const std::string old_name = fmt::format("@{}(", cpu::Function::name);
-  for_each_stretch(plan, [&](Stretch& stretch) {
-    for (runtime::CpuSchedule& kernel : stretch.on_cpu) {
-      const auto [entry, is_new] = numbers.emplace(kernel.llvm_ir, first + texts.size());
-      kernel.number = entry->second;
-      if (!is_new) continue;
-      std::string& text = texts.emplace_back(kernel.llvm_ir);
-      text.replace(text.find(old_name), old_name.size(), fmt::format("@{}(", cpu::function_name(kernel.number)));
-    }
+  cpu::for_each_function(plan, [&](cpu::KernelCode& code) {
+    const auto [entry, is_new] = numbers.emplace(code.llvm_ir, first + texts.size());
+    code.number = entry->second;
+    if (!is_new) return;
+    std::string& text = texts.emplace_back(code.llvm_ir);
+    text.replace(text.find(old_name), old_name.size(), fmt::format("@{}(", cpu::function_name(code.number)));
   });
   return texts;
-}
-
-void add_ptx(Plan& plan, const CompileOptions& options) {
-  std::vector<runtime::GpuSchedule*> schedules;
-  std::vector<std::string> sources;
-  for_each_stretch(plan, [&](Stretch& stretch) {
-    for (auto& kernel : stretch.on_gpu) {
-      for (runtime::GpuSchedule& schedule : kernel) {
-        if (schedule.is_interpreted)
-          fail<OptionError>("option 'effort' is 0, which leaves some kernels uncompiled. An artifact needs 1 or more");
-        schedules.push_back(&schedule);
-        sources.push_back(schedule.source);
-      }
-    }
-  });
-  if (sources.empty()) return;
-  const std::vector<std::string> texts =
-      cuda::compile_all(sources, {plan.gpu_capability, plan.approximates, true}, runtime::KernelCache(options));
-  for (std::size_t i = 0; i < texts.size(); ++i) schedules[i]->ptx = texts[i];
 }
 
 /// That of the artifact at this path. Nothing if none there can be read.
@@ -125,7 +105,9 @@ auto naming(const std::filesystem::path& path, Action action) {
 
 Package package_in(std::string_view file) {
   const auto parts = cpu::parts_of_bitcode(file);
-  Package package = decode(parts ? parts->package : cpu::package_in_library(file).value_or(""));
+  const auto [version, content] = open_envelope(parts ? parts->package : package_in_library(file).value_or(""));
+  Package package = version == 1 ? read_version1(content) : decode(content);
+  if (!parts) check_library(file);
   if (parts && hash_of(parts->bitcode) != package.bitcode_hash)
     fail<ArtifactError>("it is damaged: its code does not match its checksum");
   return package;
@@ -133,34 +115,32 @@ Package package_in(std::string_view file) {
 
 void load_functions(Plan& plan, const Package& package, std::string_view file, const CompileOptions& options) {
   std::map<int, runtime::KernelFunction> functions;
-  for_each_stretch(plan, [&](const Stretch& stretch) {
-    for (const runtime::CpuSchedule& kernel : stretch.on_cpu) functions[kernel.number] = nullptr;
-  });
+  cpu::for_each_function(plan, [&](const cpu::KernelCode& code) { functions[code.number] = nullptr; });
   std::vector<int> numbers;
   for (const auto& entry : functions) numbers.push_back(entry.first);
   const auto parts = cpu::parts_of_bitcode(file);
   const auto compiled =
-      parts ? cpu::compile_all(cpu::functions_in(parts->bitcode, numbers), cpu::target_of(plan.processor), options)
+      parts ? cpu::compile_all(cpu::functions_in(parts->bitcode, numbers), cpu::target_of(plan.target.processor), options)
             : std::vector<std::string>();
   const auto library = std::make_shared<cpu::Library>();
   for (std::size_t i = 0; i < numbers.size(); ++i) {
     void* address = library->load(parts ? compiled[i] : package.objects.at(numbers[i]), cpu::function_name(numbers[i]));
     functions[numbers[i]] = reinterpret_cast<runtime::KernelFunction>(address);
   }
-  for_each_stretch(plan, [&](Stretch& stretch) {
-    stretch.code_owner = library;
-    for (runtime::CpuSchedule& kernel : stretch.on_cpu) kernel.function = functions.at(kernel.number);
+  cpu::for_each_function(plan, [&](cpu::KernelCode& code) {
+    code.function = functions.at(code.number);
+    code.library = library;
   });
 }
 
 std::pair<Plan, Origin> load_from(const std::string& file, const std::filesystem::path& path,
                                   const FileSystem& constants, const CompileOptions& options) {
   Package package = package_in(file);
-  if (options.device() != Device() && package.plans.at(0).gpu_capability == 0) {
-    fail<OptionError>("option 'device' is cuda, and {} was compiled for the CPU", path.string());
+  if (options.device() != Device() && package.plans.at(0).target.device == Device::Kind::cpu) {
+    fail<OptionError>("option 'device' is {}, and {} was compiled for the CPU", name_of(options.device().kind), path.string());
   }
   Plan plan = std::move(package.plans[choose_plan(package.plans, options.device().index)]);
-  const File weights = attach_constants(plan, package.constants, constants);
+  const File weights = attach_constants(plan, package.constants, constants, options.threads() > 0 ? options.threads() : allowed_threads());
   load_functions(plan, package, file, options);
   return {std::move(plan), Origin{package.metadata, path.filename(), file, package.constants.name,
                                   constants.is_folder ? std::optional(weights) : std::nullopt}};
@@ -168,16 +148,16 @@ std::pair<Plan, Origin> load_from(const std::string& file, const std::filesystem
 
 }  // namespace
 
-bool looks_like_artifact(std::string_view file) { return cpu::parts_of_bitcode(file) || cpu::package_in_library(file); }
+bool looks_like_artifact(std::string_view file) { return cpu::parts_of_bitcode(file) || package_in_library(file); }
 
 std::string metadata_of(std::span<const Plan> plans, const CompileOptions& options, std::string_view format,
                         const std::string& constants_file) {
   const Plan& first = plans.front();
   Json targets = Json::array();
   for (const Plan& plan : plans) {
-    targets.push_back({{"name", plan.target()},
-                       {"architecture", plan.processor.architecture},
-                       {"cpu_features", plan.processor.features}});
+    targets.push_back({{"name", plan.target.name},
+                       {"architecture", plan.target.processor.architecture},
+                       {"cpu_features", plan.target.processor.features}});
   }
   std::vector<ir::Port> params;
   for (const runtime::Param& param : first.params) params.push_back(param.port);
@@ -191,7 +171,7 @@ std::string metadata_of(std::span<const Plan> plans, const CompileOptions& optio
   const Json metadata{{"format", or_null(format)},
                       {"format_version", format_version},
                       {"constants_file", or_null(constants_file)},
-                      {"device", first.gpu_capability > 0 ? "cuda" : "cpu"},
+                      {"device", name_of(first.target.device)},
                       {"targets", targets},
                       {"inputs", to_json(first.inputs)},
                       {"outputs", to_json(first.outputs)},
@@ -210,17 +190,18 @@ void save(std::vector<Plan> plans, const std::filesystem::path& path, const File
   const std::optional<ConstantsLink> replaced = link_in(path);
   if (replaced) finish_interrupted_save(*replaced, constants);
   layout.link.name = name_for_constants(layout.link.id, replaced.value_or(layout.link), path, constants, options);
-  const std::string architecture = plans.front().processor.architecture;
+  const std::string architecture = plans.front().target.processor.architecture;
 
   Package package{metadata_of(plans, options, makes_library ? "NATIVE" : "LLVM_IR", layout.link.name), layout.link};
   std::vector<std::string> functions;
   for (Plan& plan : plans) {
+    for_each_program(plan, [&](Program& program) { codegen::prepare_to_save(program, options); });
+    plan.target.is_portable = true;
     const std::vector<std::string> texts = number_functions(plan, functions.size());
     functions = ir::joined(std::move(functions), texts);
     if (makes_library)
       package.objects =
-          ir::joined(std::move(package.objects), cpu::compile_all(texts, cpu::target_of(plan.processor), options));
-    add_ptx(plan, options);
+          ir::joined(std::move(package.objects), cpu::compile_all(texts, cpu::target_of(plan.target.processor), options));
   }
   package.plans = std::move(plans);
   const std::string bitcode = makes_library ? "" : cpu::to_bitcode(architecture, functions, package.metadata);

@@ -3,11 +3,13 @@
 
 #include <filesystem>
 
-#include "artifact/files.hpp"
-#include "artifact/package.hpp"
+#include "runtime/format/files.hpp"
+#include "runtime/format/package.hpp"
 #include "ferrule/model.hpp"
 
 namespace ferrule::artifact {
+
+using runtime::File, runtime::FileSystem, runtime::Package;
 
 /// Whether the file starts as an artifact of either format does.
 bool looks_like_artifact(std::string_view file);

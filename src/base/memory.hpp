@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <span>
@@ -12,6 +13,15 @@ namespace ferrule {
 std::shared_ptr<std::byte> allocate(std::size_t bytes);
 /// Whether the process's limits leave room for so many more bytes. It touches no page.
 bool has_room_for(std::size_t bytes);
+
+template <class Integer>
+constexpr Integer round_up(Integer bytes, std::type_identity_t<Integer> multiple)
+  requires std::is_integral_v<Integer>
+{
+  return (bytes + multiple - 1) / multiple * multiple;
+}
+/// As a kernel's argument.
+inline std::int64_t address_of(const void* pointer) { return reinterpret_cast<std::int64_t>(pointer); }
 
 /// Read-only bytes, and what keeps them alive.
 struct Bytes {

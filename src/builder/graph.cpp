@@ -76,6 +76,19 @@ Value Graph::input(const std::string& name, const std::vector<Dim>& shape, DType
       .build([&](ir::Builder& b) { return ir::input(b, checked_name(name), {dtype, expressions_of(shape)}); }, true);
 }
 
+Value Graph::size_input(const std::string& name, const std::vector<Dim>& sizes) {
+  const auto declare = [&](ir::Builder& b) {
+    const ir::Value input = b.add(ir::op::input, {},
+                                  {{"name", checked_name(name)},
+                                   {"dtype", DType::i64},
+                                   {"shape", Exprs{std::ssize(sizes)}},
+                                   {"sizes", expressions_of(sizes)}});
+    b.declare_input(input);
+    return input;
+  };
+  return Operation("size_input", state_).build(declare, true);
+}
+
 Value Graph::find(const std::string& name) const {
   Names known;
   for (const ir::Value input : state_->builder.graph().inputs) {

@@ -7,8 +7,7 @@
 
 #include "base/interrupt.hpp"
 #include "base/memory.hpp"
-#include "codegen/cpu/backend.hpp"
-#include "codegen/cpu/executable.hpp"
+#include "kernel/passes.hpp"
 #include "ops/blocks.hpp"
 #include "ops/decompose.hpp"
 #include "passes/passes.hpp"
@@ -36,20 +35,27 @@ CompileOptions for_host(const CompileOptions& options) {
       .cache_max_bytes(options.cache_max_bytes());
 }
 
-/// For a graph of constants, which needs no passes.
-runtime::Stretch generate_plainly(runtime::Backend& backend, const ir::Graph& graph) {
+runtime::Program with_code(lir::Lowered lowered, codegen::Backend& backend) {
+  for (std::size_t i = 0; const auto& code : backend.generate(lowered.kernels)) lowered.program.kernels[i++].code = code;
+  return std::move(lowered.program);
+}
+
+runtime::Program generate_plainly(codegen::Backend& backend, const ir::Graph& graph) {
   const passes::Traits traits = backend.traits();
   const ir::Graph arranged = passes::arrange_operands(decompose(graph), traits);
-  lir::Lowered lowered = lir::lower(arranged, traits);
-  runtime::Stretch stretch = backend.generate(std::move(lowered.program));
+  const auto run_passes = [](lir::TaskList& list) {
+    remove_copies(list, false);
+    share_offsets(list);
+  };
+  lir::Lowered lowered = lir::lower(arranged, traits, {.run_passes = run_passes});
   for (const lir::Constant& constant : lowered.constants)
-    stretch.constants.push_back({constant.value->get<Tensor>("value")});
-  return stretch;
+    lowered.program.constants.push_back({constant.value->get<Tensor>("value")});
+  return with_code(std::move(lowered), backend);
 }
 
 Constants::Constants(const CompileOptions& options)
     : threads_(options.threads() > 0 ? options.threads() : runtime::allowed_threads()),
-      host_(cpu::make_backend(for_host(options))) {}
+      host_(codegen::make_backend(for_host(options))) {}
 
 void Constants::pack_on_host(const ir::Node& pack, const Tensor& into) const {
   const Int parts = std::min(threads_, runtime::allowed_threads());
@@ -63,10 +69,10 @@ void Constants::pack_on_host(const ir::Node& pack, const Tensor& into) const {
 void Constants::compute_on_host(const ir::Values& values, const std::vector<Tensor>& into) {
   ir::Graph graph = builder_.graph();
   for (const ir::Value value : values) graph.outputs.push_back({std::to_string(value->id), value});
-  const runtime::Stretch code = generate_plainly(*host_, graph);
+  const runtime::Program code = generate_plainly(*host_, graph);
   const runtime::Allocator place = [&](std::size_t position, DType, const Ints&, Device) { return into[position]; };
   try {
-    cpu::make_executable(code, threads_)->run({}, {}, {.allocate = &place});
+    runtime::Executor(code, {}, {.module = {threads_}}).run({}, {}, {.allocate = &place});
   } catch (const InputError& error) {
     fail("{}", error.what());
   }

@@ -6,14 +6,16 @@
 #include "ferrule/model.hpp"
 #include "graph/builder.hpp"
 #include "kernel/lower.hpp"
-#include "runtime/backend.hpp"
+#include "codegen/backend.hpp"
 
 namespace ferrule::compiler {
 
 /// The options that also hold for code which runs on the host, whatever the model's device.
 CompileOptions for_host(const CompileOptions& options);
-/// For a graph of constants, which needs no passes.
-runtime::Stretch generate_plainly(runtime::Backend& backend, const ir::Graph& graph);
+/// The program, once its kernels have their code.
+runtime::Program with_code(lir::Lowered lowered, codegen::Backend& backend);
+/// For a graph of constants, which needs only a few of the lowering passes.
+runtime::Program generate_plainly(codegen::Backend& backend, const ir::Graph& graph);
 
 /// Every constant of a model. Equal ones are computed once, so branches share their weights.
 class Constants {
@@ -29,7 +31,7 @@ class Constants {
   void compute_on_host(const ir::Values& values, const std::vector<Tensor>& into);
 
   const int threads_;
-  const std::unique_ptr<runtime::Backend> host_;
+  const std::unique_ptr<codegen::Backend> host_;
   ir::Builder builder_{"constants", true};
   std::map<ir::Value, Tensor> prepared_;
   std::size_t bytes_ = 0;

@@ -23,15 +23,16 @@ bool depends_on_params(ir::Value value) {
 
 ir::Graph with_params_hoisted(const ir::Graph& graph) {
   const ir::Values params = params_of(graph);
+  if (params.empty()) return graph;
   return replace_params(graph, [&](ir::Builder& b, const ir::Node& param) {
     const Int position = std::ranges::find(params, &param) - params.begin();
     return b.add(ir::op::hoisted, {}, {{"position", position}, {"dtype", param.dtype()}, {"shape", param.shape()}});
   });
 }
 
-ir::Graph split_off_hoisted(lir::Lowered& lowered) {
+ir::Graph split_off_hoisted(lir::Lowered& lowered, const ir::Graph& hir) {
   ir::Builder builder("prepare", true);
-  lir::Program& program = lowered.program;
+  runtime::Program& program = lowered.program;
   std::vector<lir::Constant> frozen;
   for (lir::Buffer& buffer : program.buffers) {
     if (buffer.kind != lir::Buffer::Kind::constant) continue;
@@ -48,9 +49,17 @@ ir::Graph split_off_hoisted(lir::Lowered& lowered) {
     builder.declare_output(program.inputs.back().name, cast(builder, builder.local(value), storage));
   }
   lowered.constants = frozen;
-  return rewrite(builder.graph(), [](ir::Builder& b, const ir::Node& old, const ir::Values&) {
-    return old.is(ir::op::hoisted) ? input(b, std::to_string(old.get<Int>("position")), old.type) : nullptr;
-  });
+  if (builder.graph().outputs.empty()) return {};
+
+  ir::Builder with_inputs("prepare", true);
+  ir::Values params;
+  for (const ir::Value param : params_of(hir)) params.push_back(input(with_inputs, name_of(param), param->type));
+  const auto read_param = [&](ir::Builder&, const ir::Node& old, const ir::Values&) {
+    return old.is(ir::op::hoisted) ? params.at(old.get<Int>("position")) : nullptr;
+  };
+  for (std::size_t i = 0; const ir::Value result : inlined(with_inputs, builder.graph(), {}, read_param))
+    with_inputs.declare_output(builder.graph().outputs[i++].name, result);
+  return without_dead_nodes(with_inputs.graph());
 }
 
 }  // namespace ferrule::compiler

@@ -9,8 +9,8 @@ namespace ferrule::compiler {
 /// Turns the params from inputs into `op::hoisted`.
 ir::Graph with_params_hoisted(const ir::Graph& graph);
 
-/// Makes further inputs of the constants that depend on params, and gives the graph that computes them from all params
-/// that it names by position. It has no outputs if there are none.
-ir::Graph split_off_hoisted(lir::Lowered& lowered);
+/// Makes further inputs of the constants that depend on params, and gives the graph that computes them from all the
+/// params of `hir`. It has no outputs if there are none.
+ir::Graph split_off_hoisted(lir::Lowered& lowered, const ir::Graph& hir);
 
 }  // namespace ferrule::compiler

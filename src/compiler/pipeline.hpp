@@ -1,76 +1,42 @@
+// Every pass, and how the options choose among them. `pipeline.cpp` opens with the list.
 #pragma once
 
-#include <chrono>
-#include <deque>
-
-#include "compiler/constants.hpp"
+#include "codegen/backend.hpp"
 #include "compiler/settings.hpp"
-#include "ferrule/model.hpp"
 
 namespace ferrule::compiler {
 
-/// The compiled code between two host ops. Most models are just one.
-struct Stretch {
-  ir::Graph mir;
-  lir::Lowered lowered;
+/// What the passes of import may ask about.
+struct ImportContext {
+  const CompileOptions& options;
+  /// The ONNX importer unrolls as it goes, since sizes may depend on the iteration.
+  bool is_unrolled = false;
+  /// Lets gradients pass straight through `scaled_quant`.
+  bool keeps_gradients = false;
 };
 
-/// Takes one graph from HIR to a plan. Each object serves one call of `compile` or `analyze`.
-class Compiler {
- public:
-  /// Throws `OptionError` for options that cannot be honoured.
-  explicit Compiler(const CompileOptions& options);
-
-  /// For the first of the targets. Its constants are on the host.
-  runtime::Plan compile(const ir::Graph& graph, std::span<const ir::Graph> special_cases = {},
-                        const Progress& progress = {});
-  /// Stops short of constants and code. Missing ops and missed fusions are reported, and not refused.
-  const std::deque<Stretch>& analyze(const ir::Graph& graph);
-  /// For the levels below HIR. A graph with host ops prints as the stretches between them.
-  std::string inspect(const ir::Graph& graph, Level level);
-  /// Just these passes, in this order.
-  ir::Graph run_passes(ir::Graph graph, const Names& names);
-
-  runtime::Backend& backend() const { return *backend_; }
-
-  const Report& report() const { return report_; }
-
- private:
-  struct Pass {
-    enum class Role : std::uint8_t { lowering, cleanup, optimization };
-    std::string name;
-    Role role;
-    std::function<ir::Graph(const ir::Graph&)> run;
-  };
-  /// Those that see the whole model, and those for each stretch.
-  std::vector<Pass> model_passes();
-  std::vector<Pass> stretch_passes();
-  /// The pass with this name, which `option` gave.
-  Pass pass_named(std::string_view option, const std::string& name, const Names& presets = {});
-  ir::Graph run(ir::Graph graph, const std::vector<Pass>& passes);
-  bool stays_fused(const ir::Node& attend) const;
-  ir::Graph fuse_attention(const ir::Graph& graph);
-
-  /// Calls `finish` for each stretch once it is lowered.
-  runtime::Sequence lower(const ir::Graph& graph, const std::function<runtime::Stretch(Stretch&)>& finish);
-  Stretch& lower_stretch(const ir::Graph& hir);
-  runtime::Stretch build(Stretch& stretch);
-
-  /// With `verbose`, prints what was done since the last call.
-  void log(std::string_view step, const std::string& result);
-
-  const CompileOptions options_;
-  Settings settings_;
-  std::unique_ptr<runtime::Backend> backend_;
-  Constants constants_;
-  runtime::Plan plan_;
-  passes::Traits traits_;
-  /// `constants_` remembers nodes of these by address.
-  std::deque<Stretch> stretches_;
-  std::vector<MissedFusion> missed_;
-  Progress progress_;
-  Report report_;
-  std::chrono::steady_clock::time_point last_logged_ = std::chrono::steady_clock::now();
+/// What the others may.
+struct Context {
+  const CompileOptions& options;
+  Settings& settings;
+  const codegen::Backend& backend;
+  const passes::Traits& traits;
+  std::vector<MissedFusion>& missed;
 };
+
+/// Gives HIR, as the rest of Ferrule sees a model.
+ir::Graph run_import_passes(ir::Graph graph, const ImportContext& context);
+/// What `raise_first` asks for, ahead of a transform.
+ir::Graph raised_first(const ir::Graph& graph, const CompileOptions& options);
+
+using Log = std::function<void(std::string_view pass, const std::string& result)>;
+/// From HIR to MIR, in the graph and in each of its regions.
+ir::Graph run_graph_passes(ir::Graph graph, const Context& context, const Log& log);
+/// Just these, in this order.
+ir::Graph run_named_passes(ir::Graph graph, const Names& names, const Context& context);
+void run_kernel_passes(lir::TaskList& list, const lir::FusionRules& rules, const Context& context);
+
+/// Throws `OptionError` if the option `optimize` names a pass that there is not.
+void check_pass_names(const CompileOptions& options);
 
 }  // namespace ferrule::compiler

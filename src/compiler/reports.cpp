@@ -6,11 +6,11 @@ Int nominal(Expr size) {
   return std::max<Int>(sym::evaluate(size, [](const sym::Atom&) { return 1; }), 0);
 }
 
-Int bytes_moved(const lir::Program& program) {
+Int bytes_moved(const runtime::Program& program) {
   Int bytes = 0;
-  for (const lir::Step& step : program.steps) {
-    for (const int buffer : step.buffers) bytes += nominal(program.buffers[buffer].bytes());
-  }
+  for_each_launch(program.steps, [&](const runtime::Launch& launch) {
+    for (const int buffer : launch.buffers) bytes += nominal(program.buffers[buffer].bytes());
+  });
   return bytes;
 }
 

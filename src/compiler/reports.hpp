@@ -1,14 +1,14 @@
 #pragma once
 
 #include "ferrule/report.hpp"
-#include "kernel/program.hpp"
+#include "runtime/program.hpp"
 
 namespace ferrule::compiler {
 
 /// The value of a size if every symbol is 1.
 Int nominal(Expr size);
 /// What the launches read and write, each buffer counted whole, at nominal sizes.
-Int bytes_moved(const lir::Program& program);
+Int bytes_moved(const runtime::Program& program);
 
 /// Each is some lines of text.
 std::string describe(const std::vector<MissedFusion>& missed);

@@ -4,7 +4,7 @@
 
 #include <sstream>
 #include "base/spelling.hpp"
-#include "codegen/cuda/backend.hpp"
+#include "codegen/backend.hpp"
 #include "kernel/region.hpp"
 #include "ops/params.hpp"
 #include "passes/layouts.hpp"
@@ -15,7 +15,7 @@ namespace {
 // What the driver gives its own allocations.
 constexpr Int least_gpu_alignment = 256;
 
-bool is_on_gpu(const CompileOptions& options) { return options.device().kind == Device::Kind::cuda; }
+bool is_on_gpu(const CompileOptions& options) { return options.device().kind != Device::Kind::cpu; }
 bool is_keyword(const Names& donated) { return donated == Names{"auto"} || donated == Names{"none"}; }
 
 }  // namespace
@@ -61,9 +61,9 @@ passes::Traits Settings::restricted(passes::Traits traits) const {
   };
   if (!dispatcher.keeps_native("conv") || policy_.coarsest_precision() != policy_.shared_precision())
     traits.has_winograd = false;
-  if (options_.fusion_target() == FusionTarget::cuda && !is_on_gpu(options_)) {
-    const CompileOptions for_gpu = CompileOptions().device("cuda").target("sm_90");
-    const passes::Traits gpu = cuda::make_backend(for_gpu)->traits();
+  const FusionTarget rules = options_.fusion_target();
+  if (rules != FusionTarget::device && rules != FusionTarget::cpu && !is_on_gpu(options_)) {
+    const passes::Traits gpu = codegen::traits_of(rules);
     traits.fuses_attention = gpu.fuses_attention;
     traits.has_winograd = traits.has_winograd && gpu.has_winograd;
   }
@@ -104,7 +104,11 @@ std::optional<lir::Boundary> Settings::keeps_apart(const ir::Node& node) const {
   return std::nullopt;
 }
 
-lir::Choices Settings::choices_for(const ir::Graph& mir) const {
+bool Settings::updates_in_place() const { return options_.donated_args() != Names{"none"}; }
+
+Names Settings::donated_inputs() const { return is_keyword(options_.donated_args()) ? Names{} : options_.donated_args(); }
+
+lir::Choices Settings::choices() const {
   lir::FusionRules fusion{.keeps_apart = [this](const ir::Node& node) { return keeps_apart(node); }};
   if (options_.fusion_opts().max_steps > 0) fusion.max_steps = options_.fusion_opts().max_steps;
   if (options_.fusion_opts().max_inputs > 0) fusion.max_inputs = options_.fusion_opts().max_inputs;
@@ -114,9 +118,7 @@ lir::Choices Settings::choices_for(const ir::Graph& mir) const {
     fusion.counts_numbers = true;
   }
   return {.fusion = fusion,
-          .storage = policy_.storage_types(mir, origins_),
-          .updates_in_place = options_.donated_args() != Names{"none"},
-          .donated_inputs = is_keyword(options_.donated_args()) ? Names{} : options_.donated_args(),
+          .storage_types = [this](const ir::Graph& mir) { return policy_.storage_types(mir, origins_); },
           .arena_alignment = std::max<Int>(options_.arena_alignment(), is_on_gpu(options_) ? least_gpu_alignment : 1)};
 }
 

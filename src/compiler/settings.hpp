@@ -27,7 +27,10 @@ class Settings {
   /// The option that forbids the fused attention kernel, or else nothing.
   std::string_view option_against_attention() const;
   bool merges_siblings(const ir::Graph& graph) const;
-  lir::Choices choices_for(const ir::Graph& mir) const;
+  bool updates_in_place() const;
+  Names donated_inputs() const;
+  /// All but the passes.
+  lir::Choices choices() const;
 
   passes::Dispatcher dispatcher;
 

@@ -242,8 +242,11 @@ Values declare_arguments_of(Builder& builder, const Graph& graph) {
   for (const Value leaf : graph.arguments()) {
     builder.set_source(leaf->source);
     arguments.push_back(builder.add(*leaf->op, {}, leaf->attributes));
-    arguments.size() > graph.inputs.size() ? builder.declare_state(arguments.back())
-                                           : builder.declare_input(arguments.back());
+    if (arguments.size() > graph.inputs.size()) {
+      builder.declare_state(arguments.back());
+    } else {
+      builder.declare_input(arguments.back());
+    }
   }
   return arguments;
 }

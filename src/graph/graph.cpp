@@ -34,6 +34,15 @@ std::vector<const sym::Atom*> symbols_of(const Node& node) {
   return symbols;
 }
 
+void for_each_node(const Graph& graph, const std::function<void(const Node&)>& visit) {
+  for (const Node& node : graph.nodes()) {
+    for (const auto& [name, value] : node.attributes) {
+      if (const auto* inner = std::get_if<Subgraph>(&value)) for_each_node(**inner, visit);
+    }
+    visit(node);
+  }
+}
+
 std::vector<Values> uses_of(const Graph& graph) {
   std::vector<Values> users = users_of(graph);
   for (const Value result : graph.results()) users[result->id].push_back(result);
@@ -48,8 +57,13 @@ std::vector<Values> users_of(const Graph& graph) {
   return users;
 }
 
-std::string to_string(const Type& type) {
-  return fmt::format("{}[{}]", name_of(type.dtype), fmt::join(type.shape, ", "));
+std::vector<Port> ports_of(const Values& inputs) {
+  std::vector<Port> ports;
+  for (const Value input : inputs) {
+    const auto* sizes = input->find<Exprs>("sizes");
+    ports.push_back({name_of(input), input->type, sizes ? *sizes : Exprs{}});
+  }
+  return ports;
 }
 
 Exprs coordinates_of(std::span<const Expr> shape, int first) {
@@ -73,16 +87,6 @@ Exprs unflatten(Expr offset, std::span<const Expr> shape) {
     offset = is_leading ? 0 : sym::floor_div(offset, shape[axis]);
   }
   return position;
-}
-
-std::optional<Ints> fixed_sizes(std::span<const Expr> shape) {
-  Ints sizes;
-  for (const Expr& extent : shape) {
-    const auto size = extent.constant();
-    if (!size) return std::nullopt;
-    sizes.push_back(*size);
-  }
-  return sizes;
 }
 
 }  // namespace ferrule::ir

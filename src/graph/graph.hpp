@@ -9,10 +9,14 @@
 #include <vector>
 
 #include "base/check.hpp"
+#include "base/lists.hpp"
 #include "base/scalar.hpp"
-#include "sym/expr.hpp"
+#include "sym/sizes.hpp"
 
 namespace ferrule::ir {
+
+using ferrule::joined, ferrule::part;
+using sym::fixed_sizes, sym::Port, sym::Requirement, sym::Sizes, sym::to_string, sym::Type;
 
 class Builder;
 struct Graph;
@@ -26,13 +30,6 @@ using Shape = Exprs;
 // Deeper than any tensor that people use, with room for the axes that decompositions add.
 constexpr int max_rank = 32;
 
-struct Type {
-  DType dtype = DType::f32;
-  Shape shape;
-
-  bool operator==(const Type&) const = default;
-};
-
 using Subgraph = std::shared_ptr<const Graph>;
 using Attribute = std::variant<Int, double, std::string, DType, Scalar, Ints, Exprs, Tensor, Subgraph>;
 using Attributes = std::vector<std::pair<std::string, Attribute>>;
@@ -44,7 +41,7 @@ struct Op {
   Type (*infer)(const Node&);
   /// Builds the same value from simpler ops. Primitives have none.
   Value (*decompose)(Builder&, const Node&) = nullptr;
-  /// Whether the value comes from outside compiled code: from the caller, or from a step on the host.
+  /// Whether the value comes from outside kernels: from the caller, or from a call, a branch or a loop.
   bool is_external = false;
 };
 
@@ -101,13 +98,6 @@ struct State {
   Value next;
 };
 
-/// A condition on sizes that could not be proved, and is checked when they are known.
-struct Requirement {
-  Expr nonnegative;
-  std::string message;
-  std::string source;
-};
-
 /// Operands come before their users.
 struct Graph {
   std::string name;
@@ -130,16 +120,18 @@ struct Graph {
 inline const std::string& name_of(Value input) { return input->get<std::string>("name"); }
 using ferrule::name_of;
 
+std::vector<Port> ports_of(const Values& inputs);
+
 /// The symbols in a node's shape, attributes and operands' shapes, each once.
 std::vector<const sym::Atom*> symbols_of(const Node& node);
+
+/// Visits the nodes of regions too, before the node that they belong to.
+void for_each_node(const Graph& graph, const std::function<void(const Node&)>& visit);
 
 /// For each node, its users: once for each operand that it is.
 std::vector<Values> users_of(const Graph& graph);
 /// The same, with each result also a user of itself. A rewrite that changes a value for its only user needs this.
 std::vector<Values> uses_of(const Graph& graph);
-
-/// Such as "f32[batch, 384]".
-std::string to_string(const Type& type);
 
 /// One coordinate for each axis, numbered from `first`.
 Exprs coordinates_of(std::span<const Expr> shape, int first = 0);
@@ -147,19 +139,5 @@ Exprs coordinates_of(std::span<const Expr> shape, int first = 0);
 Expr flatten(std::span<const Expr> position, std::span<const Expr> shape);
 /// The position at a row-major offset.
 Exprs unflatten(Expr offset, std::span<const Expr> shape);
-/// The sizes, if they are all numbers.
-std::optional<Ints> fixed_sizes(std::span<const Expr> shape);
-
-/// `list[begin:end]`
-template <class T>
-std::vector<T> part(const std::vector<T>& list, Int begin, Int end) {
-  return {list.begin() + begin, list.begin() + end};
-}
-
-template <class T>
-std::vector<T> joined(std::vector<T> head, const std::vector<T>& tail) {
-  head.insert(head.end(), tail.begin(), tail.end());
-  return head;
-}
 
 }  // namespace ferrule::ir

@@ -7,7 +7,6 @@
 #include <map>
 #include <numeric>
 
-#include "ops/decompose.hpp"
 #include "ops/primitives.hpp"
 
 namespace ferrule::ir {
@@ -222,31 +221,6 @@ Tensor evaluate(const Node& node, std::span<const Tensor> operands, const Sizes&
   Call call{node, operands, sizes, Tensor(node.dtype(), sizes.of(node.shape()))};
   meanings.at(node.op)(call);
   return call.result;
-}
-
-std::vector<Tensor> interpret(const Graph& source, std::span<const Tensor> inputs) {
-  const Graph graph = decompose(without_dead_nodes(source));
-  const Values fed = graph.arguments();
-  const Sizes sizes(ports_of(fed), inputs, graph.requirements);
-
-  std::vector<Tensor> values(graph.nodes().size());
-  for (std::size_t i = 0; i < fed.size(); ++i) values[fed[i]->id] = inputs[i];
-  std::vector<std::size_t> uses_left;
-  for (const Values& users : users_of(graph)) uses_left.push_back(users.size());
-  for (const Value result : graph.results()) ++uses_left[result->id];
-
-  for (const Node& node : graph.nodes()) {
-    if (node.is(op::input)) continue;
-    std::vector<Tensor> operands;
-    for (const Value input : node.inputs) {
-      operands.push_back(values[input->id]);
-      if (--uses_left[input->id] == 0) values[input->id] = {};
-    }
-    values[node.id] = evaluate(node, operands, sizes);
-  }
-  std::vector<Tensor> results;
-  for (const Value result : graph.results()) results.push_back(values[result->id]);
-  return results;
 }
 
 }  // namespace ferrule::ir

@@ -2,7 +2,7 @@
 // Models never run through it unless that is asked for.
 #pragma once
 
-#include "graph/sizes.hpp"
+#include "graph/graph.hpp"
 
 namespace ferrule::ir {
 

@@ -4,6 +4,8 @@
 #include <numeric>
 #include <set>
 
+#include "kernel/passes.hpp"
+
 namespace ferrule::lir {
 namespace {
 
@@ -11,9 +13,9 @@ constexpr std::size_t max_unshared_launches = 8;
 // No schedule cares for a coarser alignment, in elements.
 constexpr Int widest_alignment = 64;
 
-/// The store's first.
 std::vector<Access*> accesses_in(Kernel& kernel) {
-  std::vector<Access*> accesses{&kernel.store.access};
+  std::vector<Access*> accesses;
+  for (Store& store : kernel.stores) accesses.push_back(&store.access);
   for (Instruction& instruction : kernel.body) {
     if (instruction.kind == Instruction::Kind::load) accesses.push_back(&instruction.access);
   }
@@ -32,42 +34,42 @@ Expr start_of(const Access& access) {
   return start.range().low >= 0 ? start : 0;
 }
 
-std::string text_without_starts(const Launch& launch) {
-  Kernel kernel = launch.kernel;
+std::string text_without_starts(const Task& task) {
+  Kernel kernel = task.kernel;
   for (Access* access : accesses_in(kernel)) access->offset += -start_of(*access);
-  kernel.constant_bytes.resize(kernel.buffers.size());
-  return to_string(Arguments(launch).renamed(std::move(kernel)));
+  std::ranges::fill(kernel.constant_bytes, 0);
+  return to_string(Arguments(task).renamed(std::move(kernel)));
 }
 
-void pass_starts_as_arguments(const std::vector<Launch*>& alike) {
+void pass_starts_as_arguments(const std::vector<Task*>& alike) {
   for (std::size_t which = 0; which < accesses_in(alike.front()->kernel).size(); ++which) {
     Exprs starts;
-    for (Launch* launch : alike) starts.push_back(start_of(*accesses_in(launch->kernel)[which]));
+    for (Task* task : alike) starts.push_back(start_of(*accesses_in(task->kernel)[which]));
     if (std::ranges::count(starts, starts.front()) == std::ssize(starts)) continue;
     Int unit = widest_alignment;
     for (const Expr& start : starts) unit = std::gcd(unit, start.divisor());
     const std::string name = fmt::format("(offset {})", which);
-    for (std::size_t i = 0; Launch * launch : alike) {
+    for (std::size_t i = 0; Task * task : alike) {
       const Expr& start = starts[i++];
-      accesses_in(launch->kernel)[which]->offset += sym::symbol(name) * unit - start;
-      launch->offsets.emplace(name, sym::floor_div(start, unit));
+      accesses_in(task->kernel)[which]->offset += sym::symbol(name) * unit - start;
+      task->offsets.emplace(name, sym::floor_div(start, unit));
     }
   }
 }
 
 }  // namespace
 
-void share_offsets(std::vector<Launch>& launches) {
-  if (launches.size() <= max_unshared_launches) return;
-  std::map<std::string, std::vector<Launch*>> alike;
-  for (Launch& launch : launches) {
-    if (launch.kernel.streams.empty()) alike[text_without_starts(launch)].push_back(&launch);
+void share_offsets(TaskList& list) {
+  if (list.tasks.size() <= max_unshared_launches) return;
+  std::map<std::string, std::vector<Task*>> alike;
+  for (Task& task : list.tasks) {
+    if (!task.host_step && !task.kernel.is_heavy()) alike[text_without_starts(task)].push_back(&task);
   }
   for (const auto& [text, group] : alike) {
     std::set<std::string> distinct;
-    for (Launch* launch : group) {
+    for (Task* task : group) {
       std::string starts;
-      for (const Access* access : accesses_in(launch->kernel)) starts += to_string(start_of(*access)) + ',';
+      for (const Access* access : accesses_in(task->kernel)) starts += to_string(start_of(*access)) + ',';
       if (distinct.insert(starts); distinct.size() > max_unshared_launches) break;
     }
     if (distinct.size() > max_unshared_launches) pass_starts_as_arguments(group);

@@ -1,18 +1,14 @@
 // Takes out of a kernel what need not be in its code, so that launches which differ only in that share one kernel.
 #pragma once
 
-#include "kernel/body.hpp"
+#include "kernel/task.hpp"
 
 namespace ferrule::lir {
-
-/// Where many launches differ only in where their accesses start, as the pieces of a long concatenation do, turns those
-/// starts into arguments. A few launches keep theirs as numbers, which makes for better code.
-void share_offsets(std::vector<Launch>& launches);
 
 /// Renames the model's sizes to `parameter(0)` and so on, in the order that it meets them.
 class Arguments {
  public:
-  explicit Arguments(const Launch& launch) : offsets_(launch.offsets) {}
+  explicit Arguments(const Task& task) : offsets_(task.offsets) {}
 
   Kernel renamed(Kernel kernel);
   sym::Substitution renaming();

@@ -15,30 +15,29 @@ using Kind = Instruction::Kind;
 
 class BodyBuilder {
  public:
-  BodyBuilder(const Group& group, const std::vector<bool>& is_stored, const std::function<Place(Value)>& place_of)
-      : group_(group), is_stored_(is_stored), place_of_(place_of) {}
+  BodyBuilder(const Group& group, const Memory& memory) : group_(group), memory_(memory) {}
 
-  Launch build(const Place& target) {
-    const Exprs position = group_.heavy ? lay_out_product() : lay_out_loops(target);
-    const Value owner = group_.owner ? group_.owner : group_.value;
-    Store& store = kernel().store;
-    store.value = group_.owner == group_.value ? compute(group_.value, position) : pull(group_.value, position);
+  Task build(const Place& target) {
+    const Exprs position = group_.heavy ? lay_out_heavy() : lay_out_loops(target);
+    const Value whole = group_.written_value();
+    Store store{.value = group_.owner == group_.value ? compute(group_.value, position) : pull(group_.value, position)};
     Exprs written = position;
-    if (group_.owner && owner->is(op::concat)) {
-      written[owner->get<Int>("axis")] += group_.start;
-    } else if (group_.owner && owner->is(op::scatter) && group_.part == 1) {
-      written = indexed(*owner, checks_of(*owner, 2, position), position);
-      store.condition = all_in_range(*owner, position);
-      if (const auto* combine = owner->find<Scalar>("op")) store.combine = *combine;
+    if (whole == group_.owner && whole->is(op::concat)) {
+      written[whole->get<Int>("axis")] += group_.start;
+    } else if (whole == group_.owner && whole->is(op::scatter) && group_.part == 1) {
+      written = indexed(*whole, checks_of(*whole, 2, position), position);
+      store.condition = all_in_range(*whole, position);
+      if (const auto* combine = whole->find<Scalar>("op")) store.combine = *combine;
     }
-    note_source(*owner);
-    store.access = {slot_of(target), passes::offset_in(owner->shape(), target.innermost, written)};
-    launch_.group = &group_;
-    return std::move(launch_);
+    note_source(group_.owner ? *group_.owner : *whole);
+    store.access = {slot_of(target), passes::offset_in(whole->shape(), target.innermost, written)};
+    kernel().stores = {store};
+    task_.groups = {&group_};
+    return std::move(task_);
   }
 
  private:
-  Kernel& kernel() { return launch_.kernel; }
+  Kernel& kernel() { return task_.kernel; }
 
   /// Adds one axis that walks all of `shape`, and gives the position in that.
   Exprs add_axis(const Shape& shape) {
@@ -50,11 +49,11 @@ class BodyBuilder {
   Exprs lay_out_loops(const Place& target) {
     const Exprs inner = group_.inner.value_or(Exprs{});
     // A scatter's updates need not have the axes of its target.
-    const bool has_own_axes = group_.owner && group_.owner->rank() != group_.value->rank();
+    const bool has_own_axes = group_.written_value()->rank() != group_.value->rank();
     Exprs order = coordinates_of(group_.value->shape());
     if (!has_own_axes) order = passes::in_memory_order(order, target.innermost);
     std::erase_if(order, [&](Expr along) { return along == 0 || std::ranges::count(inner, along) > 0; });
-    kernel().kind = group_.inner ? Kernel::Kind::row : Kernel::Kind::loop;
+    if (group_.inner) kernel().kind = Row{};
     kernel().outer_axes = static_cast<int>(order.size());
     Exprs renamed(group_.value->rank() + inner.size(), 0);
     for (const Expr& along : joined(order, inner))
@@ -63,87 +62,97 @@ class BodyBuilder {
     return part(renamed, 0, group_.value->rank());
   }
 
-  Exprs lay_out_winograd(const Node& heavy) {
-    kernel().kind = Kernel::Kind::winograd;
-    kernel().outer_axes = heavy.rank();
-    kernel().extents = joined(heavy.shape(), part(heavy.input(0)->shape(), 1, 6));
-    const Exprs at = coordinates_of(kernel().extents);
-    kernel().streams = {access(heavy.input(0), joined({at[0]}, part(at, 4, 9))),
-                        access(heavy.input(1), joined(part(at, 6, 9), {at[3]})),
-                        access(heavy.input(2), joined(part(at, 6, 9), {at[3]}))};
-    note_source(heavy);
-    product_ = emit({Kind::product, heavy.dtype()});
-    return group_.destination;
-  }
-
-  Exprs lay_out_product() {
+  Exprs lay_out_heavy() {
     const Node& heavy = *group_.heavy;
-    if (heavy.is(op::winograd)) return lay_out_winograd(heavy);
-    const bool is_contract = !heavy.is(op::attend);
-    const int rank = heavy.rank();
-    const Int batch_axes = heavy.is(op::linear) ? 0 : is_contract ? heavy.get<Int>("batch_axes") : rank - 2;
-    kernel().kind = is_contract ? Kernel::Kind::contract : Kernel::Kind::attention;
-    kernel().outer_axes = 3;
-    const Exprs batch = add_axis(part(heavy.shape(), 0, batch_axes));
-    const Exprs rows = joined(batch, add_axis(part(heavy.shape(), batch_axes, rank - 1)));
-    const Exprs column = add_axis({heavy.extent(-1)});
-    Exprs depth;
-    for (int axis = rank - 1; axis < heavy.input(0)->rank(); ++axis)
-      depth.push_back(add_axis({heavy.input(0)->extent(axis)}).front());
-    const Exprs right = joined(joined(batch, depth), column);
     Instruction product{Kind::product, heavy.dtype()};
-    if (is_contract) {
-      kernel().blocks = layout_of(heavy);
-      kernel().depth_is_outer = heavy.find<Int>("depth_is_outer") != nullptr;
-      kernel().rounds_rows = kernel().blocks && heavy.get<Int>("rounds") != 0;
-      kernel().streams = {access(heavy.input(0), joined(rows, depth)),
-                          access(heavy.input(1), kernel().blocks ? Exprs{0} : right)};
-      if (const auto* epsilon = heavy.find<double>("epsilon")) {
-        kernel().norm_epsilon = *epsilon;
-        kernel().streams.push_back(access(heavy.input(2), depth));
-      } else if (heavy.inputs.size() > 2) {
-        kernel().streams.push_back(access(heavy.input(2), joined(rows, depth)));
-      }
+    Exprs position;
+    if (heavy.is(op::winograd)) {
+      position = lay_out_winograd(heavy);
+    } else if (heavy.is(op::attend)) {
+      position = lay_out_attention(heavy, product);
     } else {
-      product.operands = {pull(heavy.input(0), joined(rows, depth))};
-      kernel().streams.insert(kernel().streams.begin() + 2, access(heavy.input(1), right));
-      kernel().weighing = weighing_of(heavy);
-      kernel().zeroing = zeroing_of(heavy);
+      position = lay_out_product(heavy);
     }
     note_source(heavy);
     product_ = emit(product);
-    return sym::substitute(group_.destination, sym::at(joined(rows, column)));
+    return sym::substitute(group_.destination, sym::at(position));
+  }
+
+  // Each of these gives the position in the heavy op's result.
+
+  Exprs lay_out_winograd(const Node& heavy) {
+    kernel().outer_axes = heavy.rank();
+    kernel().extents = joined(heavy.shape(), part(heavy.input(0)->shape(), 1, heavy.input(0)->rank()));
+    const Exprs at = coordinates_of(kernel().extents);
+    const Exprs in_tiles = joined({at[Winograd::image]}, part(at, Winograd::tile_row, kernel().axes()));
+    const Exprs in_kernels = joined(part(at, Winograd::point_row, kernel().axes()), {at[Winograd::outputs]});
+    kernel().kind = Winograd{access(heavy.input(0), in_tiles), access(heavy.input(1), in_kernels),
+                             access(heavy.input(2), in_kernels)};
+    return part(at, 0, heavy.rank());
+  }
+
+  struct MatrixPositions {
+    Exprs left;
+    Exprs right;
+    Exprs result;
+  };
+
+  /// Adds the axes [batch, rows, columns | depth...].
+  MatrixPositions add_matrix_axes(const Node& heavy, Int batch_axes) {
+    kernel().outer_axes = Product::depth_axis;
+    const Exprs batch = add_axis(part(heavy.shape(), 0, batch_axes));
+    const Exprs rows = joined(batch, add_axis(part(heavy.shape(), batch_axes, heavy.rank() - 1)));
+    const Exprs column = add_axis({heavy.extent(-1)});
+    Exprs depth;
+    for (int axis = heavy.rank() - 1; axis < heavy.input(0)->rank(); ++axis)
+      depth.push_back(add_axis({heavy.input(0)->extent(axis)}).front());
+    return {joined(rows, depth), joined(joined(batch, depth), column), joined(rows, column)};
+  }
+
+  Exprs lay_out_product(const Node& heavy) {
+    const auto [left, right, result] = add_matrix_axes(heavy, heavy.is(op::linear) ? 0 : heavy.get<Int>("batch_axes"));
+    Product product{.lhs = operand(heavy.input(0), left),
+                    .depth_is_outer = heavy.find<Int>("depth_is_outer") != nullptr,
+                    .blocks = layout_of(heavy)};
+    product.element = kernel().buffers[product.lhs.buffer];
+    product.rhs = operand(heavy.input(1), product.blocks ? Exprs{0} : right);
+    product.rounds_rows = product.blocks && heavy.get<Int>("rounds") != 0;
+    kernel().kind = product;
+    return result;
+  }
+
+  Exprs lay_out_attention(const Node& heavy, Instruction& product) {
+    const auto [left, right, result] = add_matrix_axes(heavy, heavy.rank() - 2);
+    kernel().kind = Attention{.zeroing = zeroing_of(heavy), .weighing = weighing_of(heavy)};
+    product.operands = {pull(heavy.input(0), left)};
+    attention().values = {operand(heavy.input(1), right), Attention::key_axis, Attention::value_width_axis};
+    return result;
+  }
+
+  Attention& attention() { return std::get<Attention>(kernel().kind); }
+
+  /// Gives the number of the pair.
+  int add_scores(const Node& node, const Exprs& position) {
+    const int width_axis = kernel().axes();
+    const Expr width = add_axis({node.input(0)->extent(-1)}).front();
+    const Exprs head = part(position, 0, node.rank() - 2);
+    const Access queries = operand(node.input(0), joined(head, {position[node.rank() - 2], width}));
+    const Access keys = operand(node.input(1), joined(head, {position.back(), width}));
+    attention().scores.push_back(
+        {{queries, Attention::query_axis, width_axis}, {keys, Attention::key_axis, width_axis}});
+    return static_cast<int>(attention().scores.size()) - 1;
   }
 
   void note_source(const Node& node) {
-    if (!node.source.empty() && std::ranges::count(launch_.sources, node.source) == 0)
-      launch_.sources.push_back(node.source);
+    if (!node.source.empty() && std::ranges::count(task_.sources, node.source) == 0)
+      task_.sources.push_back(node.source);
   }
 
-  int slot_of(const Place& place) {
-    const auto found = std::ranges::find(launch_.buffers, place.buffer);
-    if (found != launch_.buffers.end()) return static_cast<int>(found - launch_.buffers.begin());
-    launch_.buffers.push_back(place.buffer);
-    kernel().buffers.push_back(place.dtype);
-    return static_cast<int>(launch_.buffers.size()) - 1;
-  }
-
-  int emit(const Instruction& instruction) {
-    const auto is_same = [&](const Instruction& other) {
-      return other.kind == instruction.kind && other.dtype == instruction.dtype && other.op == instruction.op &&
-             other.operands == instruction.operands && other.access == instruction.access &&
-             other.site == instruction.site &&
-             std::bit_cast<Int>(other.number.real) == std::bit_cast<Int>(instruction.number.real) &&
-             other.number.integer == instruction.number.integer;
-    };
-    const auto found = std::ranges::find_if(kernel().body, is_same);
-    if (found != kernel().body.end()) return static_cast<int>(found - kernel().body.begin());
-    kernel().body.push_back(instruction);
-    return static_cast<int>(kernel().body.size()) - 1;
-  }
+  int slot_of(const Place& place) { return task_.slot_of(place.buffer, memory_.buffers); }
+  int emit(const Instruction& instruction) { return add_once(kernel().body, instruction); }
 
   Access stored_at(Value value, const Exprs& position) {
-    const Place place = place_of_(value);
+    const Place place = memory_.place_of(value);
     return {slot_of(place), passes::offset_in(value->shape(), place.innermost, position)};
   }
 
@@ -154,6 +163,13 @@ class BodyBuilder {
     found.guards = sym::substitute(how.guards, sym::at(position));
     std::erase_if(found.guards, sym::known_nonnegative);
     return found;
+  }
+
+  /// Of a heavy op.
+  Access operand(Value value, const Exprs& position) {
+    if (!passes::is_indexed(value)) return access(value, position);
+    note_source(*value);
+    return access(value->input(0), indexed(*value, checks_of(*value, 1, position), position));
   }
 
   int load(Value value, const Exprs& position, std::vector<int> checks = {}) {
@@ -172,8 +188,8 @@ class BodyBuilder {
     std::vector<int> checks;
     for (const Expr& extent : node.get<Exprs>("extents")) {
       const int given = pull(node.input(first_operand + checks.size()), position);
-      const int site = static_cast<int>(launch_.sites.size());
-      launch_.sites.push_back(node.source);
+      const int site = static_cast<int>(task_.sites.size());
+      task_.sites.push_back(node.source);
       checks.push_back(emit(
           {.kind = Kind::check, .dtype = DType::i64, .operands = {given}, .access = {.offset = extent}, .site = site}));
     }
@@ -224,12 +240,7 @@ class BodyBuilder {
       instruction.kind = Kind::reduce;
       instruction.operands = {pull(node.input(0), reduced_position(node, position, inner_))};
     } else if (node.is(op::scores)) {
-      const Exprs width = add_axis({node.input(0)->extent(-1)});
-      const Int rank = node.rank();
-      instruction.site = kernel().streams.empty() ? 0 : 3;
-      kernel().streams.push_back(access(node.input(0), joined(part(position, 0, rank - 1), width)));
-      kernel().streams.push_back(
-          access(node.input(1), joined(part(position, 0, rank - 2), {position.back(), width.front()})));
+      instruction.pair = add_scores(node, position);
       instruction.kind = Kind::score;
     } else if (node.is(op::gather)) {
       const std::vector<int> checks = checks_of(node, 1, position);
@@ -248,7 +259,7 @@ class BodyBuilder {
   int pull(Value value, const Exprs& position) {
     if (const auto number = uniform_value(value))
       return emit({.kind = Kind::constant, .dtype = value->dtype(), .number = *number});
-    if (is_stored_[value->id] && !value->is(op::view)) return load(value, position);
+    if (memory_.is_stored[value->id] && !value->is(op::view)) return load(value, position);
     std::vector<const void*> key{value};
     for (const Expr& e : position) key.push_back(e.identity());
     if (!pulled_.contains(key)) pulled_.emplace(key, Pulled{compute(value, position), position});
@@ -261,9 +272,8 @@ class BodyBuilder {
   };
 
   const Group& group_;
-  const std::vector<bool>& is_stored_;
-  const std::function<Place(Value)>& place_of_;
-  Launch launch_;
+  const Memory& memory_;
+  Task task_;
   Exprs inner_;
   int product_ = 0;
   std::map<std::vector<const void*>, Pulled> pulled_;
@@ -271,7 +281,7 @@ class BodyBuilder {
 
 int complexity_of(Kernel kernel) {
   // A product's right operand is read front to back, however its offset is spelled.
-  if (kernel.kind == Kernel::Kind::contract && !kernel.depth_is_outer) kernel.streams.pop_back();
+  if (auto* product = std::get_if<Product>(&kernel.kind); product && !product->depth_is_outer) product->rhs = {};
   int total = 0;
   for_each_expression(kernel, [&](Expr& e) { total += sym::complexity(e); });
   return total;
@@ -292,26 +302,28 @@ Kernel with_axes_joined(const Kernel& kernel, int axis) {
   return result;
 }
 
+/// Whether a product's left operand is still one unguarded run along the last axis.
+bool keeps_runs(const Kernel& kernel) {
+  const auto* product = std::get_if<Product>(&kernel.kind);
+  const Expr last = kernel.coordinate(kernel.axes() - 1);
+  if (!product || product->depth_is_outer) return true;
+  return sym::stride_along(product->lhs.offset, last) == (last == 0 ? 0 : 1) &&
+         std::ranges::none_of(product->lhs.guards, [&](Expr guard) { return guard.depends_on(last); });
+}
+
 }  // namespace
 
-Launch build_kernel(const Group& group, const Place& target, const std::vector<bool>& is_stored,
-                    const std::function<Place(Value)>& place_of) {
-  return BodyBuilder(group, is_stored, place_of).build(target);
+Task build_kernel(const Group& group, const Place& target, const Memory& memory) {
+  return BodyBuilder(group, memory).build(target);
 }
 
 void merge_axes(Kernel& kernel) {
-  if (kernel.kind >= Kernel::Kind::attention) return;
-  const int first = kernel.kind == Kernel::Kind::contract ? kernel.outer_axes : 0;
+  if (kernel.is<Attention>() || kernel.is<Winograd>()) return;
+  const int first = kernel.is<Product>() ? kernel.outer_axes : 0;
   for (int axis = kernel.axes() - 2; axis >= first; --axis) {
     if (axis + 1 == kernel.outer_axes) continue;
     Kernel joined = with_axes_joined(kernel, axis);
-    // A stream's guards must not change along its last axis.
-    const Expr last = joined.coordinate(joined.axes() - 1);
-    const bool keeps_streams =
-        kernel.streams.empty() || kernel.depth_is_outer ||
-        (sym::stride_along(joined.streams[0].offset, last) == (last == 0 ? 0 : 1) &&
-         std::ranges::none_of(joined.streams[0].guards, [&](Expr guard) { return guard.depends_on(last); }));
-    if (keeps_streams && complexity_of(joined) <= complexity_of(kernel)) kernel = std::move(joined);
+    if (keeps_runs(joined) && complexity_of(joined) <= complexity_of(kernel)) kernel = std::move(joined);
   }
 }
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/ops.hpp"
+#include "ops/host.hpp"
 #include "passes/layouts.hpp"
 
 namespace ferrule::lir {
@@ -15,9 +15,8 @@ using namespace ir;
 constexpr double small_share = 16;
 constexpr int max_repeated_cost = 8;
 constexpr int max_repeated_scalar_cost = 40;
-// A sine or a logarithm is dozens of instructions, and code generators take more than linear time in a kernel's length.
+// From this cost on, an op counts as a long function.
 constexpr int long_function_cost = 16;
-constexpr int max_long_functions = 16;
 // Keeps the coordinates of attention's logits apart from those of its result.
 constexpr int first_logit_axis = 2 * max_rank;
 
@@ -47,7 +46,7 @@ std::vector<Facts> facts_of(const Graph& graph) {
         const Facts& before = all[input->id];
         const bool is_small = node.is(op::view)
                                   ? sym::estimate(input->elements()) * small_share <= sym::estimate(node.elements())
-                                  : input->is(op::input) && input->elements() == 1;
+                                  : input->op->is_external && input->elements() == 1;
         cost += is_small ? std::min(before.repeat_cost, 1) : before.repeat_cost;
         facts.follows_reduction |= before.follows_reduction && (node.is(op::map) || node.find<Exprs>("inverse"));
         facts.follows_scores |= before.follows_scores;
@@ -185,11 +184,11 @@ class Fuser {
 
   std::optional<Boundary> try_to_fuse(const Node& node, const std::vector<Use>& uses) {
     if (const auto boundary = kept_apart(node)) return boundary;
-    if (uses.size() > 1 || node.is_static() || node.is(op::input)) return Boundary{"it is read in several places"};
+    if (uses.size() > 1 || node.is_static()) return Boundary{"it is read in several places"};
     const int group = uses.front().group;
     if (fusion_.groups[group].size >= rules_.max_steps)
       return Boundary{"its reader's kernel has reached its most steps", "raise fusion_opts.max_steps"};
-    if (is_long_function(node) && fusion_.groups[group].long_functions >= max_long_functions)
+    if (is_long_function(node) && fusion_.groups[group].long_functions >= FusionRules::max_long_functions)
       return Boundary{"its reader's kernel would take too long to compile"};
     if (std::ssize(operands_with(node, group)) > rules_.max_inputs)
       return Boundary{"its reader's kernel has reached its most inputs", "raise fusion_opts.max_inputs"};
@@ -221,6 +220,8 @@ class Fuser {
       const Value input = node.input(i);
       if (node.is(op::attend) && i == 0) {
         read(input, {use.group, coordinates_of(input->shape(), first_logit_axis), sym::estimate(input->elements())});
+      } else if (passes::is_indexed(input)) {
+        for (const Value each : input->inputs) read_from_memory(viewed(each), "a product reads it");
       } else if (is_heavy(node) || node.is(op::scores) || (node.is(op::gather) && i == 0)) {
         read_from_memory(viewed(input), node.is(op::gather) ? "a gather reads it" : "a product reads it");
       } else {
@@ -229,9 +230,19 @@ class Fuser {
     }
   }
 
+  void open_host_step(const Node& node) {
+    open({&node, &node});
+    for (int i = static_cast<int>(node.inputs.size()); i-- > 0;) {
+      if (const Value stored = stored_operand(node, i)) read_from_memory(stored, "a call, a branch or a loop reads it");
+      // As with a scatter's data, the first value is written to the buffer that the loop then updates.
+      if (is_carried_in_place(node, i)) read(node.input(i), open({.owner = &node, .value = node.input(i), .part = i}));
+    }
+  }
+
   void store(const Node& node) {
     fusion_.is_stored[node.id] = true;
-    if (node.is(op::input) || node.is_static()) return;
+    if (node.is(op::input) || node.is(op::result) || node.is_static()) return;
+    if (node.op->is_external) return open_host_step(node);
     if (node.is(op::concat)) {
       const Exprs starts = piece_starts(node);
       for (int i = static_cast<int>(node.inputs.size()); i-- > 0;)
@@ -260,7 +271,7 @@ class Fuser {
     const bool is_repeatable =
         node.find<Int>("recomputed") ||
         facts.repeat_cost <= (node.elements() == 1 ? max_repeated_scalar_cost : max_repeated_cost);
-    const bool must_store = fusion_.is_stored[node.id];
+    const bool must_store = fusion_.is_stored[node.id] || node.op->is_external;
     if (node.is(op::view)) {
       // Readers look through a view even if it is stored.
       for (const Use& use : uses) read_operands(node, use);
@@ -286,6 +297,18 @@ class Fuser {
 };
 
 }  // namespace
+
+Value stored_operand(const Node& host_step, std::size_t position) {
+  const Value operand = host_step.input(position);
+  if (is_carried_in_place(host_step, position) || (controls_flow(host_step, position) && known_integer(operand)))
+    return nullptr;
+  // A reshape of what is row-major already needs no copy.
+  const Value source = viewed(operand);
+  const View how = view_of(operand);
+  const bool is_reshape = how.guards.empty() && source->elements() == operand->elements() &&
+                          flatten(how.index, source->shape()) == flatten(coordinates_of(how.shape), how.shape);
+  return source->op->is_external && is_reshape ? source : operand;
+}
 
 Exprs reduced_position(const Node& reduction, Exprs position, const Exprs& inner) {
   auto next = inner.begin();

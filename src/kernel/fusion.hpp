@@ -18,6 +18,9 @@ struct Boundary {
 };
 
 struct FusionRules {
+  /// A sine or a logarithm is dozens of instructions, and code generators take more than linear time in a kernel's length.
+  static constexpr int max_long_functions = 16;
+
   /// Compile time grows faster than a kernel's length, and by this size the memory traffic is paid for.
   int max_steps = 192;
   int max_inputs = INT32_MAX;
@@ -26,10 +29,10 @@ struct FusionRules {
   std::function<std::optional<Boundary>(const ir::Node&)> keeps_apart;
 };
 
-/// One kernel to be.
+/// One kernel to be, or else a call, a branch or a loop.
 struct Group {
   ir::Value owner = nullptr;  ///< Whose buffer it writes. Null for a copy of a result.
-  ir::Value value = nullptr;  ///< What it computes: the owner, a piece of a concat, or a scatter's data or updates.
+  ir::Value value = nullptr;  ///< What it computes: the owner, or an operand of a concat, a scatter or a loop.
   int part = 0;               ///< Which operand of the owner that is, or which result.
   Expr start;                 ///< Of a piece of a concatenation, along its axis.
 
@@ -43,6 +46,10 @@ struct Group {
   int size = 0;
   int long_functions = 0;
   Boundary why{"it is a result"};
+
+  bool is_host_step() const { return owner == value && owner->op->is_external; }
+  /// What its buffer holds once it is full.
+  ir::Value written_value() const { return owner && !owner->op->is_external ? owner : value; }
 };
 
 struct Fusion {
@@ -54,6 +61,9 @@ struct Fusion {
 };
 
 Fusion fuse(const ir::Graph& graph, const FusionRules& rules);
+
+/// The value whose buffer a call, a branch or a loop reads for one of its operands. Null if it needs none.
+ir::Value stored_operand(const ir::Node& host_step, std::size_t position);
 
 /// A reduction's operand's position: the reduction's own, followed by the group's inner coordinates.
 Exprs reduced_position(const ir::Node& reduction, Exprs position, const Exprs& inner);

@@ -1,137 +1,178 @@
-#include "kernel/in_place.hpp"
-
+// The passes that have a kernel write over memory that is no longer needed. Until they have run, each has one store.
 #include <algorithm>
 #include <set>
+
+#include "kernel/passes.hpp"
 
 namespace ferrule::lir {
 namespace {
 
-std::optional<int> copied_buffer(const Launch& launch, const std::vector<Buffer>& buffers) {
-  const Kernel& kernel = launch.kernel;
+using enum Buffer::Kind;
+
+std::optional<int> copied_buffer(const Task& task, const std::vector<Buffer>& buffers) {
+  const Kernel& kernel = task.kernel;
   if (kernel.body.size() != 1 || kernel.body[0].kind != Instruction::Kind::load) return std::nullopt;
   const Access& read = kernel.body[0].access;
-  const Buffer& source = buffers[launch.buffers[read.buffer]];
-  const Buffer& target = buffers[launch.written()];
-  const bool is_copy = read.offset == kernel.store.access.offset && read.guards.empty() &&
+  const Buffer& source = buffers[task.buffers[read.buffer]];
+  const Buffer& target = buffers[task.written().front()];
+  const bool is_copy = read.offset == kernel.only_store().access.offset && read.guards.empty() &&
                        source.dtype == target.dtype && source.elements == target.elements &&
                        sym::product(kernel.extents) == target.elements;
-  return is_copy ? std::optional(launch.buffers[read.buffer]) : std::nullopt;
+  return is_copy ? std::optional(task.buffers[read.buffer]) : std::nullopt;
 }
 
 /// Whether each element of `buffer` is read only by the iteration that stores to the same offset.
-bool reads_only_what_it_writes(const Launch& launch, int buffer) {
-  const Kernel& kernel = launch.kernel;
-  const auto is_buffer = [&](const Access& access) { return launch.buffers[access.buffer] == buffer; };
-  return !kernel.has(Instruction::Kind::check) && std::ranges::none_of(kernel.streams, is_buffer) &&
-         std::ranges::all_of(accesses_of(kernel), [&](const Access& access) {
-           return !is_buffer(access) || access.offset == kernel.store.access.offset;
-         });
+bool reads_only_what_it_writes(const Task& task, int buffer) {
+  if (task.host_step) return false;
+  const Kernel& kernel = task.kernel;
+  const Store& store = kernel.only_store();
+  const auto is_buffer = [&](const Access& access) { return task.buffers[access.buffer] == buffer; };
+  const auto is_in_step = [&](const Access& access) { return !is_buffer(access) || access.offset == store.access.offset; };
+  return store.is_plain() && store.access.dependencies().empty() &&
+         std::ranges::none_of(operands_of(kernel), is_buffer) && std::ranges::all_of(accesses_of(kernel), is_in_step);
 }
+
+class CopyRemover {
+ public:
+  explicit CopyRemover(TaskList& list)
+      : tasks_(list.tasks), buffers_(list.buffers), touched_by_(buffers_.size()), is_written_(buffers_.size()) {
+    for (std::size_t i = 0; i < tasks_.size(); ++i) {
+      for (const int buffer : tasks_[i].buffers) touched_by_[buffer].insert(i);
+      for (const int buffer : tasks_[i].written()) is_written_[buffer] = true;
+    }
+  }
+
+  /// Makes the two buffers of a copy one, if that changes no result.
+  bool try_to_remove(std::size_t copy, int source, int target) {
+    if (source == target) return true;
+    if (buffers_[target].kind == temporary && can_take_over(copy, source, target)) {
+      rename(target, source);
+      return true;
+    }
+    if (buffers_[target].kind == state && buffers_[source].kind == temporary && can_write_early(copy, source, target)) {
+      rename(source, target);
+      return true;
+    }
+    return false;
+  }
+
+ private:
+  /// Whether the target can live in the source's memory.
+  bool can_take_over(std::size_t copy, int source, int target) const {
+    auto last_read = touched_by_[source].rbegin();
+    if (buffers_[source].kind == temporary) return *last_read == copy;
+    // A state may be overwritten early only if it is overwritten in the end. That last write does not read it.
+    if (buffers_[source].kind != state || !is_written_[source]) return false;
+    const std::size_t last_use = *last_read;
+    if (last_use != copy && tasks_[last_use].writes(source)) ++last_read;
+    // A copy that is read after its state has been overwritten must stay a copy.
+    return *last_read == copy && *touched_by_[target].rbegin() <= last_use;
+  }
+
+  /// Whether the producer of a state's next value can write it straight to the state.
+  bool can_write_early(std::size_t copy, int next, int current) const {
+    const std::size_t producer = *touched_by_[next].begin();
+    return std::ranges::all_of(touched_by_[current], [&](std::size_t other) {
+      return other < producer || other == copy ||
+             (other == producer && reads_only_what_it_writes(tasks_[other], current));
+    });
+  }
+
+  void rename(int from, int to) {
+    for (const std::size_t i : touched_by_[from]) std::ranges::replace(tasks_[i].buffers, from, to);
+    touched_by_[to].merge(touched_by_[from]);
+  }
+
+  std::vector<Task>& tasks_;
+  const std::vector<Buffer>& buffers_;
+  std::vector<std::set<std::size_t>> touched_by_;
+  std::vector<bool> is_written_;
+};
 
 }  // namespace
 
-void remove_copies(std::vector<Launch>& launches, const std::vector<Buffer>& buffers, bool overwrites_states) {
-  std::vector<std::set<std::size_t>> touched_by(buffers.size());
-  std::vector<bool> is_written(buffers.size());
-  for (std::size_t i = 0; i < launches.size(); ++i) {
-    for (const int buffer : launches[i].buffers) touched_by[buffer].insert(i);
-    is_written[launches[i].written()] = true;
+void remove_copies(TaskList& list, bool overwrites_states) {
+  CopyRemover remover(list);
+  std::vector<bool> is_removed;
+  for (const Task& task : list.tasks) {
+    const std::optional<int> source = copied_buffer(task, list.buffers);
+    const auto is_kept_whole = [&](int buffer) {
+      return list.buffers[buffer].kind == state && !overwrites_states && !list.is_loop_body;
+    };
+    is_removed.push_back(source && std::ranges::none_of(task.buffers, is_kept_whole) &&
+                         remover.try_to_remove(is_removed.size(), *source, task.written().front()));
   }
-  const auto rename = [&](int from, int to) {
-    for (const std::size_t i : touched_by[from]) std::ranges::replace(launches[i].buffers, from, to);
-    touched_by[to].merge(touched_by[from]);
-  };
-
-  std::vector<Launch> kept;
-  std::vector<bool> is_removed(launches.size());
-  for (std::size_t i = 0; i < launches.size(); ++i) {
-    const auto source = copied_buffer(launches[i], buffers);
-    if (!source) continue;
-    const int target = launches[i].written();
-    const Buffer::Kind from = buffers[*source].kind;
-    const Buffer::Kind to = buffers[target].kind;
-    if (!overwrites_states && (from == Buffer::Kind::state || to == Buffer::Kind::state)) continue;
-    // A state may be overwritten early only if it is overwritten in the end. That last write does not read it.
-    auto last_read = touched_by[*source].rbegin();
-    const bool is_replaced_state = from == Buffer::Kind::state && is_written[*source];
-    if (is_replaced_state && *last_read != i && launches[*last_read].written() == *source) ++last_read;
-    // A copy that is read after its state has been overwritten must stay a copy.
-    const bool ends_in_time = is_replaced_state && *touched_by[target].rbegin() <= *touched_by[*source].rbegin();
-
-    if (*source == target) {
-      is_removed[i] = true;
-    } else if (to == Buffer::Kind::temporary && (from == to || ends_in_time) && *last_read == i) {
-      is_removed[i] = true;
-      rename(target, *source);
-    } else if (to == Buffer::Kind::state && from == Buffer::Kind::temporary) {
-      const std::size_t producer = *touched_by[*source].begin();
-      is_removed[i] = std::ranges::all_of(touched_by[target], [&](std::size_t other) {
-        return other < producer || other == i ||
-               (other == producer && reads_only_what_it_writes(launches[other], target));
-      });
-      if (is_removed[i]) rename(*source, target);
-    }
+  std::vector<Task> kept;
+  for (std::size_t i = 0; i < list.tasks.size(); ++i) {
+    if (!is_removed[i]) kept.push_back(std::move(list.tasks[i]));
   }
-  for (std::size_t i = 0; i < launches.size(); ++i) {
-    if (!is_removed[i]) kept.push_back(std::move(launches[i]));
-  }
-  launches = std::move(kept);
+  list.tasks = std::move(kept);
 }
 
-void overwrite_spent_rows(std::vector<Launch>& launches, const std::vector<Buffer>& buffers) {
-  std::vector<std::size_t> first_use(buffers.size(), launches.size());
+void overwrite_spent_rows(TaskList& list) {
+  const std::vector<Buffer>& buffers = list.buffers;
+  std::vector<Task>& tasks = list.tasks;
+  std::vector<std::size_t> first_use(buffers.size(), tasks.size());
   std::vector<std::size_t> last_use(buffers.size());
-  for (std::size_t i = 0; i < launches.size(); ++i) {
-    for (const int buffer : launches[i].buffers) {
+  for (std::size_t i = 0; i < tasks.size(); ++i) {
+    for (const int buffer : tasks[i].buffers) {
       first_use[buffer] = std::min(first_use[buffer], i);
       last_use[buffer] = i;
     }
   }
-  for (std::size_t i = 0; i < launches.size(); ++i) {
-    const Launch& launch = launches[i];
-    const int target = launch.written();
+  for (std::size_t i = 0; i < tasks.size(); ++i) {
+    const Task& task = tasks[i];
+    if (!task.kernel.is<Row>() || task.kernel.has(Instruction::Kind::scan)) continue;
+    const int target = task.written().front();
     const Buffer& result = buffers[target];
-    const auto is_spent = [&](int source) {
-      return source != target && last_use[source] == i && buffers[source].kind == Buffer::Kind::temporary &&
-             buffers[source].dtype == result.dtype && buffers[source].elements == result.elements &&
-             reads_only_what_it_writes(launch, source);
-    };
-    // A profile repeats each launch, which must not make indices run away, as a scan or integers could.
-    if (launch.kernel.kind != Kernel::Kind::row || launch.kernel.has(Instruction::Kind::scan) ||
-        !is_float(result.dtype) || result.kind != Buffer::Kind::temporary || first_use[target] != i ||
-        sym::product(launch.kernel.extents) != result.elements) {
+    if (!is_float(result.dtype) || result.kind != temporary || first_use[target] != i ||
+        sym::product(task.kernel.extents) != result.elements) {
       continue;
     }
-    const auto found = std::ranges::find_if(launch.buffers, is_spent);
-    if (found == launch.buffers.end()) continue;
+    const auto is_spent = [&](int source) {
+      return source != target && last_use[source] == i && buffers[source].kind == temporary &&
+             buffers[source].dtype == result.dtype && buffers[source].elements == result.elements &&
+             reads_only_what_it_writes(task, source);
+    };
+    const auto found = std::ranges::find_if(task.buffers, is_spent);
+    if (found == task.buffers.end()) continue;
     const int source = *found;
     last_use[source] = last_use[target];
     for (std::size_t later = i; later <= last_use[source]; ++later)
-      std::ranges::replace(launches[later].buffers, target, source);
+      std::ranges::replace(tasks[later].buffers, target, source);
   }
 }
 
-std::map<int, int> find_donors(const std::vector<Launch>& launches, const Program& program,
-                               const std::vector<std::string>& donated) {
-  const auto buffer_of = [&](Buffer::Kind kind, int position) {
-    const auto is_it = [&](const Buffer& buffer) { return buffer.kind == kind && buffer.position == position; };
-    return static_cast<int>(std::ranges::find_if(program.buffers, is_it) - program.buffers.begin());
+void find_donors(TaskList& list, const std::vector<std::string>& donated) {
+  const auto can_donate = [&](int source, int target) {
+    const auto reads_source = [&](const Task& task) { return task.touches(source); };
+    const auto writer = std::ranges::find_if(list.tasks, [&](const Task& task) { return task.writes(target); });
+    if (writer == list.tasks.end() || std::any_of(writer + 1, list.tasks.end(), reads_source)) return false;
+    return !reads_source(*writer) || reads_only_what_it_writes(*writer, source);
   };
-  std::map<int, int> donors;
-  for (int input = 0; input < std::ssize(program.inputs); ++input) {
-    if (std::ranges::count(donated, program.inputs[input].name) == 0) continue;
-    const int source = buffer_of(Buffer::Kind::input, input);
-    const auto reads_source = [&](const Launch& launch) { return std::ranges::count(launch.buffers, source) > 0; };
-    for (int output = 0; output < std::ssize(program.outputs); ++output) {
-      if (donors.contains(output) || program.outputs[output].type != program.inputs[input].type) continue;
-      const auto writer = std::ranges::find(launches, buffer_of(Buffer::Kind::output, output), &Launch::written);
-      if (writer == launches.end() || std::any_of(writer + 1, launches.end(), reads_source)) continue;
-      if (reads_source(*writer) && !reads_only_what_it_writes(*writer, source)) continue;
-      donors[output] = input;
+  for (int position = 0; position < std::ssize(list.inputs); ++position) {
+    if (std::ranges::count(donated, list.inputs[position].name) == 0) continue;
+    const int source = runtime::buffer_of(list.buffers, input, position);
+    for (int result = 0; result < std::ssize(list.outputs); ++result) {
+      const int target = runtime::buffer_of(list.buffers, output, result);
+      if (list.donors.contains(target) || list.outputs[result].type != list.inputs[position].type) continue;
+      if (!can_donate(source, target)) continue;
+      list.donors[target] = source;
       break;
     }
   }
-  return donors;
+}
+
+void double_buffer_carried(TaskList& list) {
+  if (!list.is_loop_body) return;
+  std::erase_if(list.tasks, [&](const Task& task) {
+    if (!task.is_state_copy()) return false;
+    const int next = task.buffers.front();
+    const auto is_taken = [&](const auto& entry) { return entry.second == next; };
+    if (list.buffers[next].kind != temporary || std::ranges::any_of(list.next_buffers, is_taken)) return false;
+    list.next_buffers[task.written().front()] = next;
+    return true;
+  });
 }
 
 }  // namespace ferrule::lir

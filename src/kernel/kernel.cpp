@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 
 #include "graph/graph.hpp"
 
@@ -10,74 +11,97 @@ namespace {
 
 using Kind = Instruction::Kind;
 
-Exprs expressions_of(const Access& access) {
-  Exprs all = access.guards;
-  all.push_back(access.offset);
-  return all;
-}
+Exprs expressions_of(const Access& access) { return joined(access.guards, {access.offset}); }
 
-std::vector<int> with_variables(std::vector<int> list, const Access& access) {
-  for (const Expr& e : expressions_of(access)) {
-    for (const sym::Atom* leaf : e.leaves()) {
-      if (leaf->kind == sym::Atom::Kind::variable) list.push_back(leaf->number);
+/// `MaybeConstKernel` decides whether `visit` may change them.
+template <class MaybeConstKernel, class Visit>
+void for_each_operand(MaybeConstKernel& kernel, const Visit& visit) {
+  if (auto* product = std::get_if<Product>(&kernel.kind)) {
+    if (product->prologue) {
+      for (auto& instruction : product->prologue->body) visit(instruction.access);
+    } else {
+      visit(product->lhs);
     }
+    visit(product->rhs);
+  } else if (auto* attention = std::get_if<Attention>(&kernel.kind)) {
+    for (auto& [queries, keys] : attention->scores) {
+      visit(queries.access);
+      visit(keys.access);
+    }
+    visit(attention->values.access);
+  } else if (auto* winograd = std::get_if<Winograd>(&kernel.kind)) {
+    for (auto* access : {&winograd->tiles, &winograd->transformed_kernels, &winograd->plain_kernels}) visit(*access);
   }
-  return list;
-}
-
-std::string text_of(const Access& access) {
-  return fmt::format("@{}[{}]{}", access.buffer, access.offset,
-                     access.guards.empty() ? "" : fmt::format(" if {} >= 0", fmt::join(access.guards, ", ")));
-}
-
-std::string text_of(const Instruction& instruction) {
-  const std::string number = is_float(instruction.dtype) ? fmt::to_string(instruction.number.real)
-                                                         : fmt::to_string(instruction.number.integer);
-  const std::string operands =
-      instruction.operands.empty() ? "" : fmt::format(" %{}", fmt::join(instruction.operands, " %"));
-  const std::string_view op = info_of(instruction.op).name;
-  switch (instruction.kind) {
-    case Kind::constant: return number;
-    case Kind::index: return fmt::format("index {}", instruction.access.offset);
-    case Kind::load:
-      return text_of(instruction.access) + (instruction.access.guards.empty() ? "" : " else " + number) +
-             (operands.empty() ? "" : " after" + operands);
-    case Kind::scalar: return fmt::format("{}{}", op, operands);
-    case Kind::check:
-      return fmt::format("check{} below {} site {}", operands, instruction.access.offset, instruction.site);
-    case Kind::reduce: return fmt::format("reduce {}{}", op, operands);
-    case Kind::scan: return fmt::format("scan {}{}", op, operands);
-    case Kind::product: return "product" + operands;
-    case Kind::score: return instruction.site == 0 ? "score" : "second score";
-  }
-  return "";
 }
 
 }  // namespace
 
-std::vector<int> Instruction::dependencies() const { return with_variables(operands, access); }
+std::vector<int> Access::dependencies() const {
+  std::vector<int> checks;
+  for (const Expr& e : expressions_of(*this)) {
+    for (const sym::Atom* leaf : e.leaves()) {
+      if (leaf->kind == sym::Atom::Kind::variable) checks.push_back(leaf->number);
+    }
+  }
+  return checks;
+}
 
-std::vector<int> Store::dependencies() const { return with_variables({value, condition.value_or(value)}, access); }
+std::vector<int> Instruction::dependencies() const { return joined(operands, access.dependencies()); }
+
+std::vector<int> Store::dependencies() const {
+  return joined({value, condition.value_or(value)}, access.dependencies());
+}
+
+const Store& Kernel::only_store() const {
+  ensure(stores.size() == 1, "a schedule for one store has met several");
+  return stores.front();
+}
+
+bool Kernel::is_atomic() const {
+  return std::ranges::any_of(stores, [](const Store& store) { return store.combine.has_value(); });
+}
 
 int Kernel::find(Instruction::Kind wanted) const {
   return static_cast<int>(std::ranges::find(body, wanted, &Instruction::kind) - body.begin());
 }
 
-std::string_view name_of(Kernel::Kind kind) {
-  return std::array{"loop", "row", "contract", "attention", "winograd"}.at(static_cast<std::size_t>(kind));
+std::string_view kind_name(const Kernel& kernel) {
+  return std::array{"loop", "row", "contract", "attention", "winograd"}.at(kernel.kind.index());
 }
 
-Expr parameter(int number) { return sym::symbol(fmt::format("s{}", number)); }
-int parameter_number(const sym::Atom& symbol) { return std::stoi(symbol.name.substr(1)); }
+void for_each_access(Kernel& kernel, const std::function<void(Access&)>& visit) {
+  for_each_operand(kernel, visit);
+  std::ranges::for_each(kernel.body, visit, &Instruction::access);
+  std::ranges::for_each(kernel.stores, visit, &Store::access);
+}
 
 void for_each_expression(Kernel& kernel, const std::function<void(Expr&)>& visit) {
-  const auto visit_access = [&](Access& access) {
+  for_each_access(kernel, [&](Access& access) {
     visit(access.offset);
     std::ranges::for_each(access.guards, visit);
-  };
-  std::ranges::for_each(kernel.streams, visit_access);
-  std::ranges::for_each(kernel.body, visit_access, &Instruction::access);
-  visit_access(kernel.store.access);
+  });
+}
+
+std::vector<Access> operands_of(const Kernel& kernel) {
+  std::vector<Access> operands;
+  for_each_operand(kernel, [&](const Access& access) {
+    if (access.buffer >= 0) operands.push_back(access);
+  });
+  return operands;
+}
+
+std::vector<Access> loads_of(const Body& body) {
+  std::vector<Access> loads;
+  for (const Instruction& instruction : body) {
+    if (instruction.kind == Kind::load) loads.push_back(instruction.access);
+  }
+  return loads;
+}
+
+std::vector<Access> accesses_of(const Kernel& kernel) {
+  std::vector<Access> stored;
+  for (const Store& store : kernel.stores) stored.push_back(store.access);
+  return joined(stored, loads_of(kernel.body));
 }
 
 Kernel substituted(Kernel kernel, const sym::Substitution& replacement) {
@@ -95,19 +119,19 @@ Kernel with_axes_swapped(const Kernel& kernel, int axis) {
   return swapped;
 }
 
-std::vector<Access> accesses_of(const Kernel& kernel) {
-  std::vector<Access> accesses{kernel.store.access};
-  for (const Instruction& instruction : kernel.body) {
-    if (instruction.kind == Kind::load) accesses.push_back(instruction.access);
-  }
-  return accesses;
+Kernel prologue_of(const Kernel& kernel) {
+  const auto& product = kernel.as<Product>();
+  Kernel prologue = kernel;
+  prologue.kind = Row{};
+  prologue.stores.clear();
+  prologue.body = product.prologue ? part(product.prologue->body, 0, product.prologue->value + 1)
+                                   : Body{{.kind = Kind::load, .dtype = product.element, .access = product.lhs}};
+  return prologue;
 }
 
 std::vector<bool> varies_with(const Kernel& kernel, std::span<const Expr> coordinates) {
-  const auto any_axis = [&](auto is_wanted) {
-    return std::ranges::any_of(coordinates, [&](Expr e) { return e.atom() && is_wanted(e.atom()->number); });
-  };
-  const bool has_outer = any_axis([&](int axis) { return axis < kernel.outer_axes; });
+  const bool has_outer =
+      std::ranges::any_of(coordinates, [&](Expr e) { return e.atom() && e.atom()->number < kernel.outer_axes; });
   std::vector<bool> varies;
   for (const Instruction& instruction : kernel.body) {
     const auto is_used = [&](Expr coordinate) {
@@ -115,35 +139,31 @@ std::vector<bool> varies_with(const Kernel& kernel, std::span<const Expr> coordi
     };
     const bool follows = std::ranges::any_of(coordinates, is_used) ||
                          std::ranges::any_of(instruction.dependencies(), [&](int id) { return varies[id]; });
-    varies.push_back(instruction.kind == Kind::reduce ? has_outer : follows || instruction.kind > Kind::reduce);
+    const bool always_varies =
+        instruction.kind == Kind::scan || instruction.kind == Kind::product || instruction.kind == Kind::score;
+    varies.push_back(instruction.kind == Kind::reduce ? has_outer : follows || always_varies);
   }
   return varies;
 }
 
-std::string to_string(const Kernel& kernel) {
-  const std::span extents = kernel.extents;
-  std::vector<std::string> types;
-  for (std::size_t i = 0; i < kernel.buffers.size(); ++i) {
-    const Int bytes = kernel.constant_bytes[i];
-    types.push_back(fmt::format("{}{}", name_of(kernel.buffers[i]), bytes > 0 ? fmt::format(" const {}", bytes) : ""));
-  }
-  std::string text =
-      fmt::format("{} [{} | {}] ({}){}\n", name_of(kernel.kind), fmt::join(extents.first(kernel.outer_axes), ", "),
-                  fmt::join(extents.subspan(kernel.outer_axes), ", "), fmt::join(types, ", "),
-                  std::array{"", " zero_masked_rows", " zero_nan_rows"}.at(static_cast<int>(kernel.zeroing)));
-  if (kernel.blocks)
-    text += fmt::format("  weights {}{}\n", kernel.blocks->format.name, kernel.rounds_rows ? ", rows rounded" : "");
-  if (kernel.weighing != ir::Weighing::softmax)
-    text += kernel.weighing == ir::Weighing::as_given ? "  weights as given\n" : "  statistics\n";
-  if (kernel.depth_is_outer) text += "  depth is outer\n";
-  if (kernel.norm_epsilon) text += fmt::format("  rms_norm {}\n", *kernel.norm_epsilon);
-  for (const Access& stream : kernel.streams) text += fmt::format("  stream {}\n", text_of(stream));
-  for (std::size_t id = 0; id < kernel.body.size(); ++id) {
-    text += fmt::format("  %{}: {} = {}\n", id, name_of(kernel.body[id].dtype), text_of(kernel.body[id]));
-  }
-  const auto& [access, value, condition, combine] = kernel.store;
-  return text + fmt::format("  {} {}= %{}{}\n", text_of(access), combine ? info_of(*combine).name : "", value,
-                            condition ? fmt::format(" if %{}", *condition) : "");
+int add_once(Body& body, const Instruction& instruction) {
+  const auto key = [](const Instruction& each) {
+    return std::tuple(each.kind, each.dtype, each.op, each.site, each.pair, std::bit_cast<Int>(each.number.real),
+                      each.number.integer);
+  };
+  const auto is_same = [&](const Instruction& other) {
+    return key(other) == key(instruction) && other.operands == instruction.operands && other.access == instruction.access;
+  };
+  const auto number = static_cast<int>(std::ranges::find_if(body, is_same) - body.begin());
+  if (number == std::ssize(body)) body.push_back(instruction);
+  return number;
+}
+
+int cost_of(const Body& body) {
+  int cost = 1;
+  for (const Instruction& instruction : body)
+    cost += instruction.kind == Kind::scalar ? info_of(instruction.op).cost : 1;
+  return cost;
 }
 
 }  // namespace ferrule::lir

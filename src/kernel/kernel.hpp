@@ -3,20 +3,25 @@
 
 #include <functional>
 #include <memory>
+#include <variant>
 
 #include "base/block_format.hpp"
 #include "base/scalar.hpp"
 #include "ops/primitives.hpp"
+#include "runtime/program.hpp"
 
 namespace ferrule::lir {
 
 /// An element of one of the kernel's buffers. Where a guard is negative there is no such element.
+/// The offset may use the variable of a `check`, and so look its row up in a table: that is an indexed access.
 struct Access {
   int buffer = -1;
   Expr offset;
   Exprs guards;
 
   bool operator==(const Access&) const = default;
+  /// The checks whose variables it uses.
+  std::vector<int> dependencies() const;
 };
 
 /// Instructions are numbered by position, and operands come first. A half-precision value is held as f32, and is
@@ -32,7 +37,7 @@ struct Instruction {
     reduce,    ///< `op` of the operand over the inner axes.
     scan,      ///< The same, up to and including this position.
     product,   ///< What the heavy op computed. In attention, its operand is the logit.
-    score,     ///< One query times one key, which are the streams `site` and the next.
+    score,     ///< One query times one key, of the attention's scores number `pair`.
   };
   Kind kind;
   DType dtype;
@@ -41,10 +46,13 @@ struct Instruction {
   Access access;
   Number number;
   int site = 0;
+  int pair = 0;
 
   /// The operands, and the checks whose variables it uses.
   std::vector<int> dependencies() const;
 };
+
+using Body = std::vector<Instruction>;
 
 struct Store {
   Access access;
@@ -54,44 +62,101 @@ struct Store {
   /// Combines with what is there. Several positions may then hit one element.
   std::optional<Scalar> combine;
 
+  bool is_plain() const { return !condition && !combine; }
   std::vector<int> dependencies() const;
+};
+
+/// It has no inner axes.
+struct Elementwise {};
+
+/// Reductions or a scan over the inner axes.
+struct Row {};
+
+/// A matrix product or a convolution, with the body as its epilogue. The depth may have several axes.
+struct Product {
+  enum Axis : std::uint8_t { batch_axis, row_axis, column_axis, depth_axis };
+  /// Computes each element of the left operand. Its reductions run over the depth.
+  struct Prologue {
+    Body body;
+    int value = 0;
+  };
+
+  DType element;  ///< Of the left operand.
+  Access lhs;     ///< Nothing, if there is a prologue.
+  Access rhs;
+  std::optional<Prologue> prologue;
+  /// Whether the operands are contiguous along the rows and the columns, and not along the depth.
+  bool depth_is_outer = false;
+  /// If the right operand is quantized. Its access then gives only where the panels start.
+  std::optional<BlockLayout> blocks;
+  bool rounds_rows = false;  ///< To 8 bits, if that is faster.
+};
+
+/// The body makes logits of scores, and is then the epilogue of their product with the values.
+struct Attention {
+  enum Axis : std::uint8_t { head_axis, query_axis, value_width_axis, key_axis, key_width_axis, second_width_axis };
+  /// A matrix for each head, with contiguous rows.
+  struct Operand {
+    Access access;
+    int row_axis;
+    int width_axis;
+  };
+  struct Scores {
+    Operand queries;
+    Operand keys;
+  };
+
+  std::vector<Scores> scores;  ///< A gradient may have a second pair.
+  Operand values;
+  ir::Zeroing zeroing = ir::Zeroing::none;
+  ir::Weighing weighing = ir::Weighing::softmax;
+};
+
+/// A 3 x 3 convolution on transformed tiles, with the body as its epilogue.
+struct Winograd {
+  enum Axis : std::uint8_t { image, height, width, outputs, tile_row, tile_column, point_row, point_column, channels };
+
+  Access tiles;
+  Access transformed_kernels;
+  Access plain_kernels;
 };
 
 struct Region;
 
 struct Kernel {
-  enum class Kind : std::uint8_t {
-    loop,       ///< No inner axes.
-    row,        ///< Reductions or a scan over the inner axes.
-    contract,   ///< Axes are [batch, rows, columns | depth...], and `streams` are the left and right operands.
-    attention,  ///< Axes are [batch, queries, value width | keys, key width], and `streams` are q, k and v.
-                ///< A gradient may have a second pair of q and k after those, and their width as a last axis.
-    winograd,   ///< Axes are [batch, height, width, outputs | tile rows, tile columns, side, side, channels].
-                ///< `streams` are the tiles, the transformed kernels and the plain ones.
-  };
-  Kind kind = Kind::loop;
+  std::variant<Elementwise, Row, Product, Attention, Winograd> kind;
   Exprs extents;
   int outer_axes = 0;  ///< The first so many are independent of each other.
   std::vector<DType> buffers;
   std::vector<Int> constant_bytes;  ///< For each buffer: its size if it never changes, and otherwise 0.
-  std::vector<Access> streams;
-  std::vector<Instruction> body;
-  Store store;
-  ir::Zeroing zeroing = ir::Zeroing::none;
-  ir::Weighing weighing = ir::Weighing::softmax;
-  /// For a product whose operands are contiguous along its rows and its columns, and not along its depth.
-  bool depth_is_outer = false;
-  /// For a product whose right operand is quantized. Its stream then gives only where the panels start.
-  std::optional<BlockLayout> blocks;
-  bool rounds_rows = false;  ///< To 8 bits, if that is faster.
-  /// A product with a third stream multiplies its rows by that, after an RMS norm if this is set, or else after SiLU.
-  std::optional<double> norm_epsilon;
-  int symbols = 0;  ///< It uses `parameter(0)` and so on.
-  /// The same work as a fixed encoding, if it has one.
+  int scalars = 0;                  ///< Its integer arguments, which are `parameter(0)` and so on.
+  Body body;
+  /// At each position, all that they need is loaded before the first is stored. A heavy kernel has one.
+  std::vector<Store> stores;
+  /// The same work as a fixed encoding, if that was asked for and it has one.
   std::shared_ptr<const Region> region;
+
+  template <class Kind>
+  bool is() const {
+    return std::holds_alternative<Kind>(kind);
+  }
+  template <class Kind>
+  const Kind& as() const {
+    return std::get<Kind>(kind);
+  }
+  bool is_heavy() const { return !is<Elementwise>() && !is<Row>(); }
 
   int axes() const { return static_cast<int>(extents.size()); }
   Expr coordinate(int axis) const { return sym::coordinate(axis, extents[axis]); }
+  std::span<const Expr> outer_extents() const { return std::span(extents).first(outer_axes); }
+  std::span<const Expr> inner_extents() const { return std::span(extents).subspan(outer_axes); }
+
+  /// Of a kernel that has just one.
+  const Store& only_store() const;
+  bool has_one_plain_store() const { return stores.size() == 1 && stores.front().is_plain(); }
+  /// Whether a store combines.
+  bool is_atomic() const;
+
   /// The first instruction of a kind, or the size of the body.
   int find(Instruction::Kind wanted) const;
   bool has(Instruction::Kind wanted) const { return find(wanted) < std::ssize(body); }
@@ -99,23 +164,34 @@ struct Kernel {
   int logit() const { return body.at(find(Instruction::Kind::product)).operands.at(0); }
 };
 
-std::string_view name_of(Kernel::Kind kind);
-using ferrule::name_of;
+using runtime::parameter, runtime::parameter_number;
 
-/// The symbol that stands for a kernel's `number`th size argument.
-Expr parameter(int number);
-int parameter_number(const sym::Atom& symbol);
+/// As reports have it.
+std::string_view kind_name(const Kernel& kernel);
 
+/// Visits all, and those of instructions that have no buffer too.
+void for_each_access(Kernel& kernel, const std::function<void(Access&)>& visit);
 /// Every expression but the extents.
 void for_each_expression(Kernel& kernel, const std::function<void(Expr&)>& visit);
+/// What a heavy kernel reads apart from its body's loads: its operands, and the loads of its prologue.
+std::vector<Access> operands_of(const Kernel& kernel);
+std::vector<Access> loads_of(const Body& body);
+/// Those of the stores, then those of the body's loads.
+std::vector<Access> accesses_of(const Kernel& kernel);
+
 Kernel substituted(Kernel kernel, const sym::Substitution& replacement);
 /// The same kernel, with `axis` and the next exchanged.
 Kernel with_axes_swapped(const Kernel& kernel, int axis);
-/// The store's access and those of the loads.
-std::vector<Access> accesses_of(const Kernel& kernel);
+/// A product's prologue as a kernel over the same axes, which stores nothing. It is the load of the left operand if
+/// the product has none. The last instruction is its value.
+Kernel prologue_of(const Kernel& product);
 /// For each instruction, whether its value changes with any of these coordinates. A reduction's does not change with
 /// the inner ones.
 std::vector<bool> varies_with(const Kernel& kernel, std::span<const Expr> coordinates);
+/// Gives its number, which is that of an equal one if the body has one.
+int add_once(Body& body, const Instruction& instruction);
+/// Roughly the cycles that a body takes for one vector.
+int cost_of(const Body& body);
 
 /// Equal text means an equal kernel.
 std::string to_string(const Kernel& kernel);

@@ -1,8 +1,8 @@
+// From primitives, with operands arranged, to one program.
 #pragma once
 
 #include "ferrule/report.hpp"
-#include "kernel/fusion.hpp"
-#include "kernel/program.hpp"
+#include "kernel/task.hpp"
 #include "passes/traits.hpp"
 
 namespace ferrule::lir {
@@ -14,7 +14,9 @@ struct Constant {
 };
 
 struct Lowered {
-  Program program;
+  /// All but its constants and its kernels' code.
+  runtime::Program program;
+  std::vector<Kernel> kernels;
   /// For the program's constant buffers. They point into the graph.
   std::vector<Constant> constants;
   std::vector<MissedFusion> missed;
@@ -23,14 +25,16 @@ struct Lowered {
 /// What the options decide.
 struct Choices {
   FusionRules fusion;
-  /// For each node, or else empty: the type to store it in, where no product demands another.
-  std::vector<DType> storage;
-  bool updates_in_place = true;
-  std::vector<std::string> donated_inputs;
+  /// For each node: the type to store it in, where no product demands another. Without this, it is its own.
+  std::function<std::vector<DType>(const ir::Graph&)> storage_types;
+  /// Runs the passes on kernels, for the graph and for each region in it.
+  std::function<void(TaskList&)> run_passes;
+  bool encodes_regions = false;  ///< See `region.hpp`.
   Int arena_alignment = 64;
 };
 
-/// From primitives, with operands arranged, to kernels and buffers.
-Lowered lower(const ir::Graph& graph, const passes::Traits& traits, const Choices& choices = {});
+Lowered lower(const ir::Graph& graph, const passes::Traits& traits, const Choices& choices);
+
+std::string to_string(const Lowered& lowered);
 
 }  // namespace ferrule::lir

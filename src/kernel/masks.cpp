@@ -64,13 +64,13 @@ bool hides(const Kernel& kernel, int test, bool outcome) {
   std::vector<Known> known;
   for (const Instruction& instruction : kernel.body)
     known.push_back(std::ssize(known) == test ? Known(outcome) : follow(instruction, known));
-  return known[kernel.logit()] == (kernel.weighing == ir::Weighing::as_given ? 0 : lowest);
+  return known[kernel.logit()] == (kernel.as<Attention>().weighing == ir::Weighing::as_given ? 0 : lowest);
 }
 
 }  // namespace
 
 std::vector<Mask> masks_of(const Kernel& attention) {
-  const std::array slopes{slopes_along(attention, 1), slopes_along(attention, 3)};
+  const std::array slopes{slopes_along(attention, Attention::query_axis), slopes_along(attention, Attention::key_axis)};
   std::vector<Mask> masks;
   for (int id = 0; id < attention.logit(); ++id) {
     const Instruction& test = attention.body[id];

@@ -21,10 +21,13 @@ Phases phases_of(const Kernel& kernel) {
     }
     phases.level.push_back(level);
   }
-  const std::vector<int> stored = kernel.store.dependencies();
-  phases.stores_inner =
-      std::ranges::any_of(inner, [&](Expr along) { return kernel.store.access.offset.depends_on(along); }) ||
-      std::ranges::any_of(stored, [&](int id) { return phases.is_inner[id]; });
+  std::vector<int> stored;
+  for (int number = 0; const Store& store : kernel.stores) {
+    const bool is_inner = std::ranges::any_of(inner, [&](Expr along) { return store.access.offset.depends_on(along); }) ||
+                          std::ranges::any_of(store.dependencies(), [&](int id) { return phases.is_inner[id]; });
+    (is_inner ? phases.inner_stores : phases.outer_stores).push_back(number++);
+    stored = joined(stored, store.dependencies());
+  }
 
   // Each value is computed in the first walk that needs it.
   const int last = static_cast<int>(phases.reductions.size());
@@ -53,7 +56,7 @@ bool is_long_sum(const Instruction& reduction, Expr terms) {
 bool is_long_depth(Expr terms) { return terms.range().high > 16 * max_plain_terms; }
 
 std::optional<int> vector_axis_of(const Kernel& kernel) {
-  if (kernel.store.combine) return std::nullopt;
+  if (kernel.is_atomic()) return std::nullopt;
   const auto merit = [&](int axis) {
     double total = 0;
     for (const Access& access : accesses_of(kernel)) {
@@ -62,7 +65,7 @@ std::optional<int> vector_axis_of(const Kernel& kernel) {
       const bool is_inner = std::ranges::any_of(access.offset.leaves(), [&](const sym::Atom* leaf) {
         return leaf->kind == sym::Atom::Kind::coordinate && leaf->number >= kernel.outer_axes;
       });
-      total += (stride == 1 ? 1 : stride == 0 ? 0 : -1) * (is_inner ? 1 : 0.25);
+      if (stride != 0) total += (stride == 1 ? 1 : -1) * (is_inner ? 1 : 0.25);
     }
     // Short rows leave lanes empty, in however many accesses.
     return sym::estimate(kernel.extents[axis]) < 8 ? std::min(total, 2.5) - 2.5 : total;

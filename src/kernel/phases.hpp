@@ -11,7 +11,8 @@ struct Phases {
   std::vector<bool> is_inner;                ///< Whether each instruction changes along the inner axes.
   std::vector<int> level;                    ///< How many walks must finish before it can be computed.
   std::vector<std::vector<int>> reductions;  ///< For each walk but the storing one.
-  bool stores_inner = false;
+  std::vector<int> inner_stores;
+  std::vector<int> outer_stores;  ///< Those that happen once for a row, after all its walks.
   /// For each walk, what it computes that a later one needs again.
   std::vector<std::vector<int>> reused;
 };

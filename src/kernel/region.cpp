@@ -87,8 +87,8 @@ class Encoder {
   }
 
   std::optional<Region> encode() {
-    const auto result = word_for(kernel_.store.value);
-    const auto output = affine(kernel_.store.access, position_);
+    const auto result = word_for(kernel_.only_store().value);
+    const auto output = affine(kernel_.only_store().access, position_);
     if (!result || !output) return std::nullopt;
     if ((*result & from_step) == 0) region_.steps.push_back({cast, 0, *result, 0});
     region_.output = *output;
@@ -174,8 +174,7 @@ class Encoder {
 }  // namespace
 
 std::optional<Region> region_of(const Kernel& kernel, const Exprs& shape) {
-  if (kernel.kind != Kernel::Kind::loop || kernel.axes() > Region::max_axes || kernel.store.condition ||
-      kernel.store.combine)
+  if (!kernel.is<Elementwise>() || kernel.axes() > Region::max_axes || !kernel.has_one_plain_store())
     return std::nullopt;
   if (kernel.buffers.size() > Region::max_inputs + 1 || kernel.has(Kind::check)) return std::nullopt;
   return Encoder(kernel, shape).encode();

@@ -37,7 +37,7 @@ class DecoderBuilder {
         written_slots_(unsqueeze(graph_.arange(step.copies), 1) + slots_) {}
 
   Graph build() {
-    graph_.input("sizes", {0, step_.first, step_.copies, span_, step_.wanted, step_.shown}, DType::u8);
+    graph_.size_input("sizes", {step_.first, step_.copies, span_, step_.wanted, step_.shown});
     const Value sampling = graph_.input("sampling", {"sampled", step_.batch, sampling_fields});
     if (std::ranges::any_of(config_.layers, &LayerConfig::is_recurrent))
       banks_ = graph_.input("banks", {step_.batch}, DType::i64);

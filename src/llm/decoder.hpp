@@ -2,7 +2,7 @@
 //
 //   in   tokens     i64[batch, length]
 //        starts     i64[batch]           the position of each row's first token
-//        sizes      u8[0, first, copies, span, wanted, shown]
+//        sizes      i64[5]               first, copies, span, wanted and shown
 //        sampling   f32[sampled, batch, 4]   see sampler.hpp. `sampled` is 1 or 0
 //        banks      i64[batch]           with recurrent layers: 1 forgets the last token of a step of two
 //        seen       i64[batch, wanted, span]   with a repetition penalty: the tokens that it is for, some repeated

@@ -54,7 +54,7 @@ std::shared_ptr<Engine> compile_checkpoint(const std::filesystem::path& path, Co
     fail<OptionError>("repetition_penalty is {}, and must be above 0", penalty);
   Checkpoint checkpoint = std::filesystem::is_directory(path) ? read_hugging_face(path) : read_gguf(path);
   if (loading.repetition_penalty) checkpoint.config.repetition.penalty = *loading.repetition_penalty;
-  const bool is_on_gpu = options.device().kind == Device::Kind::cuda;
+  const bool is_on_gpu = options.device() != Device();
   if (is_on_gpu && !loading.keeps_f32 && options.precision() == Precision::f32) options.precision(Precision::bf16);
   const Capacity capacity = capacity_for(checkpoint.config, loading, is_on_gpu);
   const Numerics numerics{.cache_type = options.precision() == Precision::bf16               ? DType::bf16

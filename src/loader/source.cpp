@@ -10,7 +10,7 @@
 #include "import/mlir/module.hpp"
 #include "ops/params.hpp"
 #include "ops/verify.hpp"
-#include "passes/passes.hpp"
+#include "compiler/pipeline.hpp"
 
 namespace ferrule::detail {
 namespace {
@@ -18,7 +18,7 @@ namespace {
 void check_binding(const DimBinding& binding, const std::vector<ir::Port>& inputs) {
   std::set<std::string> symbols;
   for (const ir::Port& port : inputs) {
-    for (const Expr& extent : port.type.shape) {
+    for (const Expr& extent : joined(port.type.shape, port.sizes)) {
       for (const sym::Atom* symbol : extent.leaves()) symbols.insert(symbol->name);
     }
   }
@@ -78,16 +78,9 @@ ir::Graph with_initial_params(const ir::Graph& graph) {
 
 }  // namespace
 
-ir::Graph raised_first(const ir::Graph& graph, const CompileOptions& options) {
-  if (!options.raise_first()) return graph;
-  if (options.raise_kernels().names.empty()) fail<OptionError>("option 'raise_first' needs raise_kernels");
-  const ir::Graph nested = with_subgraphs(graph, [&](const ir::Graph& inner) { return raised_first(inner, options); });
-  return passes::raise_kernels(nested, options.raise_kernels().names);
-}
-
 std::vector<TensorInfo> infos_of(const std::vector<ir::Port>& ports) {
   std::vector<TensorInfo> infos;
-  for (const auto& [name, type] : ports) infos.push_back({name, type.dtype, Access::dims(type.shape)});
+  for (const ir::Port& port : ports) infos.push_back({port.name, port.type.dtype, Access::dims(port.type.shape)});
   return infos;
 }
 
@@ -129,7 +122,10 @@ LoadedSource::LoadedSource(const Source& source, const CompileOptions& options) 
   inputs_ = prefixing_errors(prefix_, [&] { return graph_ ? fed_by_caller(*graph_) : declared_inputs(*proto_); });
   if (proto_) check_initializers(import_options.params, *proto_);
   check_binding(import_options.sizes, inputs_);
-  for (ir::Port& port : inputs_) port.type.shape = sym::substitute(port.type.shape, sizes_from(import_options.sizes));
+  for (ir::Port& port : inputs_) {
+    port.type.shape = sym::substitute(port.type.shape, sizes_from(import_options.sizes));
+    port.sizes = sym::substitute(port.sizes, sizes_from(import_options.sizes));
+  }
 }
 
 std::variant<ir::Graph, onnx::Undecided> LoadedSource::import(const onnx::Undecided& decided,
@@ -147,10 +143,7 @@ std::variant<ir::Graph, onnx::Undecided> LoadedSource::import(const onnx::Undeci
         graph_ ? without_dead_nodes(substitute(*graph_, sizes_from(options.sizes))) : import_model(*proto_, options);
     if (auto* graph = std::get_if<ir::Graph>(&imported)) {
       ir::verify(*graph);
-      *graph = passes::bind_params(*graph, options_);
-      // The ONNX importer unrolls as it goes, since sizes may depend on the iteration.
-      if (graph_) *graph = passes::unroll_loops(*graph, options.unroll_limit);
-      *graph = passes::quantize_products(*graph, options_.scaled_quant(), keeps_gradients);
+      *graph = compiler::run_import_passes(*graph, {options_, !graph_.has_value(), keeps_gradients});
     } else if (const auto& needs = std::get<onnx::Undecided>(imported); !options.params.empty()) {
       for (const std::string& name : needs.inputs) {
         if (options.params.contains(name))

@@ -50,9 +50,6 @@ class LoadedSource {
   std::vector<ir::Port> inputs_;
 };
 
-/// What `raise_first` asks for, ahead of a transform.
-ir::Graph raised_first(const ir::Graph& graph, const CompileOptions& options);
-
 std::vector<TensorInfo> infos_of(const std::vector<ir::Port>& ports);
 
 /// Puts named tensors in the order of `ports`. Throws `InputError` for one that is missing or unknown.

@@ -1,10 +1,10 @@
-#include "artifact/c_calls.hpp"
+#include "runtime/c_calls.hpp"
 #include "ferrule/ferrule.h"
 #include "model/compiled_model.hpp"
 
 using ferrule::CompileOptions;
-using ferrule::artifact::guarded;
-using ferrule::artifact::require_argument;
+using ferrule::runtime::guarded;
+using ferrule::runtime::require_argument;
 using ferrule::detail::CompiledModel;
 
 struct FerruleModel {
@@ -49,10 +49,10 @@ FerruleErrorCode ferrule_load(const char* path, const FerruleInitOptions* given,
                               FerruleError* error) {
   return create(model, error, [&] {
     require_argument(path != nullptr, "the path is NULL");
-    const FerruleInitOptions init = ferrule::artifact::checked_options(given);
+    const FerruleInitOptions init = ferrule::runtime::checked_options(given);
     CompileOptions options = CompileOptions::from_env();
     if (init.threads > 0) options.threads(init.threads);
-    if (init.gpu > 0) options.device(ferrule::Device{ferrule::Device::Kind::cuda, init.gpu});
+    if (init.gpu > 0) options.device(ferrule::runtime::gpu_numbered(init.gpu));
     return CompiledModel(path, options, {init.constants_dir ? init.constants_dir : "", init.file_system});
   });
 }
@@ -61,7 +61,7 @@ FerruleErrorCode ferrule_run(FerruleModel* model, const FerruleRun* run, Ferrule
   return guarded(error, [&] {
     require_argument(model != nullptr, "the model is NULL");
     const CompiledModel& compiled = model->compiled;
-    ferrule::artifact::run_from_c(
+    ferrule::runtime::run_from_c(
         run, compiled.options.device().index, compiled.manifest.outputs.size(),
         [&](auto inputs, const auto& context) { return compiled.run(inputs, model->state, context); });
   });

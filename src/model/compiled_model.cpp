@@ -4,16 +4,17 @@
 #include <chrono>
 
 #include "builder/access.hpp"
-#include "compiler/pipeline.hpp"
+#include "compiler/compiler.hpp"
+#include "runtime/tensors.hpp"
 
 namespace ferrule::detail {
 namespace {
 
 using Clock = std::chrono::steady_clock;
 
-artifact::FileSystem file_system_for(const std::filesystem::path& path, const Storage& storage) {
-  if (storage.file_system) return artifact::FileSystem::of(*storage.file_system);
-  return artifact::FileSystem::folder(storage.constants_dir.empty() ? path.parent_path() : storage.constants_dir);
+runtime::FileSystem file_system_for(const std::filesystem::path& path, const Storage& storage) {
+  if (storage.file_system) return runtime::FileSystem::of(*storage.file_system);
+  return runtime::FileSystem::folder(storage.constants_dir.empty() ? path.parent_path() : storage.constants_dir);
 }
 
 }  // namespace
@@ -65,7 +66,7 @@ std::vector<Tensor> CompiledModel::spared(std::vector<Tensor> inputs) const {
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const auto is_donated = [&](const Names& names) { return std::ranges::count(names, manifest.inputs[i].name) > 0; };
     if (is_donated(options.donated_args()) || is_donated(report.donated_inputs))
-      inputs[i] = copy_of(on_host(inputs[i], nullptr));
+      inputs[i] = copy_of(runtime::on_host(inputs[i]));
   }
   return inputs;
 }
@@ -83,7 +84,7 @@ void CompiledModel::save(const std::filesystem::path& path, const Storage& stora
         "those inputs constants",
         fmt::join(report.specialized_on, ", "));
   }
-  const artifact::FileSystem constants = file_system_for(path, storage);
+  const runtime::FileSystem constants = file_system_for(path, storage);
   const auto place_of = [](const std::filesystem::path& file) {
     std::error_code ignored;
     return std::filesystem::absolute(file, ignored).lexically_normal();
@@ -96,7 +97,7 @@ void CompiledModel::save(const std::filesystem::path& path, const Storage& stora
 std::string CompiledModel::metadata() const {
   if (loaded_from_) return loaded_from_->metadata;
   if (only_) return artifact::metadata_of(only_->plans(), options);
-  runtime::Plan outline = compiler::Compiler(options).backend().empty_plan();
+  runtime::Plan outline{compiler::Compiler(options).backend().target()};
   outline.inputs = specializations_->source.inputs();
   for (const auto& [name, dtype, shape] : manifest.outputs) {
     ir::Port& port = outline.outputs.emplace_back(ir::Port{name, {dtype}});

@@ -5,7 +5,7 @@
 
 namespace ferrule::detail {
 
-class SessionState : public artifact::SessionState {};
+class SessionState : public runtime::SessionState {};
 
 /// What every session of a model shares.
 class CompiledModel {
@@ -31,7 +31,7 @@ class CompiledModel {
 
  private:
   // It has one of these two.
-  std::optional<Variant> only_;
+  std::optional<CompiledGraph> only_;
   mutable std::optional<Specializations> specializations_;
 
   std::optional<artifact::Origin> loaded_from_;

@@ -30,10 +30,16 @@ Files Model::source_files() const { return model_->source_files(); }
 
 std::vector<KernelProfile> Model::profile(const Feeds& feeds) const {
   const std::vector<Tensor> inputs = detail::in_order(feeds, manifest().inputs);
-  return detail::median_profile([&](std::vector<KernelProfile>& profile) {
+  return detail::median_profile([&](std::vector<KernelProfile>* profile) {
     detail::SessionState fresh;
-    model_->run(model_->spared(inputs), fresh, {.profile = &profile});
+    model_->run(model_->spared(inputs), fresh, {.profile = profile});
   });
+}
+
+void order_streams(Device device, void* producer, void* consumer) {
+  const runtime::Driver& driver = runtime::driver_for(device);
+  const runtime::Driver::Use use(driver);
+  driver.order(producer, consumer);
 }
 
 Model load(const std::filesystem::path& path, const CompileOptions& options, const Storage& storage) {

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 
-#include "codegen/cuda/gpu.hpp"
+#include "runtime/tensors.hpp"
 
 namespace ferrule::detail {
 namespace {
+
+using runtime::on_host;
 
 // Each holds its own copy of the weights.
 constexpr int max_variants = 16;
@@ -17,16 +19,12 @@ LoadedSource outliving_call(LoadedSource source) {
 
 }  // namespace
 
-Tensor on_host(const Tensor& tensor, void* stream) {
-  return tensor.device() == Device() ? tensor : cuda::Gpu::at(tensor.device().index).transfer(tensor, {}, stream);
-}
-
 Specializations::Specializations(LoadedSource loaded, const CompileOptions& options, onnx::Undecided decided)
     : source(outliving_call(std::move(loaded))),
       options_(options),
       decided_(std::make_shared<onnx::Undecided>(std::move(decided))) {}
 
-std::shared_ptr<const Variant> Specializations::for_inputs(std::span<const Tensor> inputs, void* stream) {
+std::shared_ptr<const CompiledGraph> Specializations::for_inputs(std::span<const Tensor> inputs, void* stream) {
   const std::shared_ptr<const onnx::Undecided> decided = [&] {
     const std::scoped_lock lock(mutex_);
     return decided_;
@@ -74,7 +72,7 @@ void Specializations::compile(const std::shared_ptr<Entry>& entry, onnx::Undecid
                               std::span<const Tensor> inputs, void* stream) {
   std::vector<Tensor> readable;
   for (const Tensor& input : inputs) readable.push_back(on_host(input, stream));
-  const auto variant = std::make_shared<const Variant>(source.import_for(readable, decided), options_);
+  const auto variant = std::make_shared<const CompiledGraph>(source.import_for(readable, decided), options_);
   std::string key = key_of(decided, readable, stream);
 
   std::vector<std::shared_ptr<Entry>> evicted;  // Freed after the lock is released.

@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "loader/source.hpp"
-#include "model/variant.hpp"
+#include "model/compiled_graph.hpp"
 
 namespace ferrule::detail {
 
@@ -14,7 +14,7 @@ class Specializations {
   Specializations(LoadedSource loaded, const CompileOptions& options, onnx::Undecided decided);
 
   /// While one is compiled, only the runs that need it wait.
-  std::shared_ptr<const Variant> for_inputs(std::span<const Tensor> inputs, void* stream);
+  std::shared_ptr<const CompiledGraph> for_inputs(std::span<const Tensor> inputs, void* stream);
 
   const LoadedSource source;
 
@@ -22,7 +22,7 @@ class Specializations {
   struct Entry {
     // These two are written under both locks.
     std::string key;
-    std::shared_ptr<const Variant> variant;
+    std::shared_ptr<const CompiledGraph> variant;
     std::mutex compiling;
   };
 
@@ -37,8 +37,5 @@ class Specializations {
   std::shared_ptr<const onnx::Undecided> decided_;
   std::list<std::shared_ptr<Entry>> entries_;  ///< The most recently used first.
 };
-
-/// The tensor itself, if it is there already.
-Tensor on_host(const Tensor& tensor, void* stream);
 
 }  // namespace ferrule::detail

@@ -4,6 +4,7 @@
 
 #include "base/spelling.hpp"
 #include "builder/access.hpp"
+#include "compiler/pipeline.hpp"
 #include "loader/source.hpp"
 #include "ops/params.hpp"
 #include "ops/rules.hpp"
@@ -87,7 +88,7 @@ ir::Graph imported(const Source& source, const CompileOptions& options, const Na
   for (const std::string& name : with_weights ? loaded.weight_names() : loaded.possible_weight_names()) {
     if (with_weights || std::ranges::count(names, name) > 0) loaded.import_options.params.insert(name);
   }
-  return detail::raised_first(loaded.import_whole(), options);
+  return compiler::raised_first(loaded.import_whole(), options);
 }
 
 }  // namespace

@@ -56,16 +56,13 @@ Value decompose_pack(Builder& b, const Node& node) {
 }
 
 Type infer_linear(const Node& node) {
-  const bool has_gain = node.find<double>("epsilon") != nullptr;
-  expect_operands(node, has_gain || node.inputs.size() > 2 ? 3 : 2);
+  expect_operands(node, 2);
   const Value x = node.input(0);
   const Int columns = node.get<Int>("columns");
   const Int depth = x->rank() > 0 ? x->extent(-1).constant().value_or(0) : 0;
   const auto layout = layout_of(node);
-  if (x->dtype() != DType::f32 || depth == 0 || columns <= 0 || (layout && depth % layout->format.size != 0) ||
-      node.input(1)->type !=
-          (layout ? Type{DType::u8, packed_shape(*layout, columns, depth)} : Type{DType::f32, {depth, columns}}) ||
-      (node.inputs.size() > 2 && node.input(2)->type != (has_gain ? Type{DType::f32, {depth}} : x->type))) {
+  if (x->dtype() != DType::f32 || depth == 0 || columns <= 0 || !layout || depth % layout->format.size != 0 ||
+      node.input(1)->type != Type{DType::u8, packed_shape(*layout, columns, depth)}) {
     fail("linear cannot multiply {} by {} to give {} columns", to_string(x->type), to_string(node.input(1)->type),
          columns);
   }
@@ -73,16 +70,11 @@ Type infer_linear(const Node& node) {
 }
 
 Value decompose_linear(Builder& b, const Node& node) {
-  Value x = node.input(0);
-  Value weights = node.input(1);
-  const auto* epsilon = node.find<double>("epsilon");
-  if (node.inputs.size() > 2) x = mul(b, epsilon ? rms_norm(b, x, -1, *epsilon) : silu(b, x), node.input(2));
-  if (const auto layout = layout_of(node)) {
-    const Int columns = node.get<Int>("columns");
-    weights = transpose(b, unpack_rows(b, weights, *layout, columns, *x->extent(-1).constant(), iota(b, {columns}, 0)),
-                        {1, 0});
-  }
-  return matmul(b, x, weights);
+  const Value x = node.input(0);
+  const Int columns = node.get<Int>("columns");
+  const Value rows =
+      unpack_rows(b, node.input(1), *layout_of(node), columns, *x->extent(-1).constant(), iota(b, {columns}, 0));
+  return matmul(b, x, transpose(b, rows, {1, 0}));
 }
 
 }  // namespace

@@ -13,9 +13,7 @@ namespace op {
 extern const Op decode;
 /// (constants u8[rows, bytes]...) {format, width, together}: the same blocks in a `BlockLayout`, as a list of bytes.
 extern const Op pack;
-/// (x[rows..., depth], weights, perhaps a third) {columns, and rounds and those of `pack` if the weights are packed}: x
-/// times weights that are packed, or are [depth, columns]. With {epsilon}, rms_norm(x) * third takes the place of x,
-/// and otherwise silu(x) * third does.
+/// (x[rows..., depth], weights) {columns, rounds, and those of `pack`}: x times weights that are packed.
 extern const Op linear;
 }  // namespace op
 
@@ -23,7 +21,7 @@ extern const Op linear;
 Value decode(Builder& b, const Tensor& blocks, const BlockFormat& format, Int rows, Int depth, bool rounds);
 Value decode(Builder& b, const PackedBlocks& blocks, const Ints& shape, bool rounds);
 
-/// Of a `pack` or a `linear`. Nothing if that one's weights are not packed.
+/// Of a `pack` or a `linear`. Nothing for other nodes.
 std::optional<BlockLayout> layout_of(const Node& node);
 Attributes attributes_of(const BlockLayout& layout);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "ops/rules.hpp"
 
@@ -51,7 +52,8 @@ Type declared_type(const Node& node) { return {node.get<DType>("dtype"), node.ge
 Type infer_result(const Node& node) {
   expect_operands(node, 1);
   if (!node.input(0)->is(op::branch) && !node.input(0)->is(op::loop)) fail("only a branch or a loop has results");
-  node.get<Int>("position");
+  if (const Int position = node.get<Int>("position"); position < 0 || position >= result_count(*node.input(0)))
+    fail("a {} has no result {}", node.input(0)->op->name, position);
   return declared_type(node);
 }
 
@@ -82,17 +84,34 @@ Value call_host(Builder& b, const char* function, const Values& operands, const 
   return b.add(op::host_call, operands, {{"function", function}, {"dtype", type.dtype}, {"shape", type.shape}});
 }
 
-std::optional<Expr> known_count(Value trips) {
-  if (const auto number = uniform_value(trips)) return number->integer;
-  return trips->is(op::index) ? std::optional(trips->get<Exprs>("value").front()) : std::nullopt;
-}
-
 }  // namespace
 
 const Op op::branch{"branch", infer_branch, nullptr, true};
 const Op op::loop{"loop", infer_loop, nullptr, true};
 const Op op::result{"result", infer_result, nullptr, true};
 const Op op::host_call{"host_call", declared_type, nullptr, true};
+
+Int result_count(const Node& node) {
+  if (node.is(op::loop)) return std::ssize(node.get<Subgraph>("body")->outputs) - 1;
+  return node.is(op::branch) ? std::ssize(node.get<Subgraph>("then")->outputs) : 1;
+}
+
+bool controls_flow(const Node& node, std::size_t operand) {
+  return node.is(op::loop) ? operand < first_carried_operand : node.is(op::branch) && operand == 0;
+}
+
+bool is_carried_in_place(const Node& node, std::size_t operand) {
+  if (!node.is(op::loop) || operand < first_carried_operand) return false;
+  if (std::cmp_greater_equal(operand - first_carried_operand, node.get<Int>("carried"))) return false;
+  const Graph& body = *node.get<Subgraph>("body");
+  const Type& type = node.input(operand)->type;
+  return body.inputs[operand - 1]->type == type && body.outputs[operand - 1].value->type == type;
+}
+
+std::optional<Expr> known_integer(Value scalar) {
+  if (const auto number = uniform_value(scalar)) return number->integer;
+  return scalar->is(op::index) ? std::optional(scalar->get<Exprs>("value").front()) : std::nullopt;
+}
 
 Values branch(Builder& b, Value condition, const Region& then_region, const Region& else_region) {
   const std::size_t first_inner = b.fresh_symbols().size();
@@ -152,7 +171,7 @@ Values loop(Builder& b, Value trips, Value condition, const Values& initial, con
                         condition ? reshape(b, condition, {}) : scalar(b, 1, DType::boolean)};
     const Value node = b.add(op::loop, joined(joined(limits, initial), inner.captures()),
                              {{"body", graph}, {"carried", Int{std::ssize(initial)}}});
-    const auto count = trips && !condition && !step.keep_going ? known_count(limits[0]) : std::nullopt;
+    const auto count = trips && !condition && !step.keep_going ? known_integer(limits[0]) : std::nullopt;
     const Expr iterations = count ? sym::max(*count, 0) : b.fresh_symbol();
     Values results;
     for (const Type& type : types)

@@ -1,5 +1,5 @@
-// Ops that the host runs between stretches of compiled code: control flow, sorting, and results whose size depends on
-// data. Such a size is a fresh symbol in the result's shape.
+// Ops that are steps of a program and not kernels: control flow, and calls of host functions such as sorts. A size that
+// depends on data is a fresh symbol in the result's shape.
 #pragma once
 
 #include <functional>
@@ -19,6 +19,16 @@ extern const Op result;
 /// {function, dtype, shape}: see `host_functions.hpp`.
 extern const Op host_call;
 }  // namespace op
+
+constexpr std::size_t first_carried_operand = 2;
+/// Of a branch, a loop or a call.
+Int result_count(const Node& node);
+/// Whether an operand is a branch's or a loop's condition, or a loop's count.
+bool controls_flow(const Node& node, std::size_t operand);
+/// Whether an operand is the first of a loop's values that all have one type.
+bool is_carried_in_place(const Node& node, std::size_t operand);
+/// The value of an integer or a flag, if sizes alone decide it.
+std::optional<Expr> known_integer(Value scalar);
 
 /// Thrown by `branch` when the two sides' results differ in rank.
 struct RankMismatch : ModelError {

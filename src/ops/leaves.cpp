@@ -22,6 +22,10 @@ const Op op::input{"input",
                      if (initial && (initial->dtype() != type.dtype || initial->shape() != fixed_sizes(type.shape))) {
                        fail("the initial value of '{}' is not {}", name_of(&node), to_string(type));
                      }
+                     const auto* sizes = node.find<Exprs>("sizes");
+                     if (sizes && type != Type{DType::i64, {std::ssize(*sizes)}}) {
+                       fail("the input '{}' holds {} sizes, so it cannot be {}", name_of(&node), sizes->size(), to_string(type));
+                     }
                      return type;
                    },
                    nullptr, true};

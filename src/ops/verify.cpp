@@ -14,7 +14,8 @@ void verify_within(const Graph& graph, std::set<const sym::Atom*> known) {
   for (const State& state : graph.states) declared.insert(state.current);
   for (const Value input : declared) {
     if (!input->is(op::input)) fail("a {} is declared as an input", input->op->name);
-    for (const Expr& extent : input->shape()) known.insert(extent.atom());
+    const Port port = ports_of({input}).front();
+    for (const Expr& size : joined(port.type.shape, port.sizes)) known.insert(size.atom());
   }
   const auto check_symbols = [&](std::span<const Expr> list, bool allows_positions) {
     for (const Expr& e : list) {

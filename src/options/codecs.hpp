@@ -7,14 +7,16 @@
 #include "base/check.hpp"
 #include "base/number.hpp"
 #include "base/spelling.hpp"
+#include "base/lists.hpp"
 #include "options/given.hpp"
+#include "runtime/device.hpp"
 
 namespace ferrule::options {
 
 inline Names choices(Precision) { return {"f32", "f16", "bf16", "tf32"}; }
 inline Names choices(OutputMode) { return {"auto", "llvm_ir", "native"}; }
 inline Names choices(Direction) { return {"up", "down", "none"}; }
-inline Names choices(FusionTarget) { return {"device", "cpu", "cuda"}; }
+inline Names choices(FusionTarget) { return joined({"device"}, runtime::device_kind_names()); }
 inline Names choices(BlockSpecialization) { return {"default", "fused_transformer_layer", "unfused_primitives"}; }
 inline Names choices(Dispatch) { return {"prefer_native", "force_common", "force_native"}; }
 inline Names choices(ScaledQuant::Layout) { return {"per_tensor", "per_row", "mx", "nvfp4"}; }
@@ -118,13 +120,16 @@ template <>
 struct Codec<Device> {
   static std::string name() { return "string"; }
   static Json write(Device device) {
-    return device.kind == Device::Kind::cpu ? "cpu" : device.index == 0 ? "cuda" : fmt::format("cuda:{}", device.index);
+    return device.index == 0 ? runtime::name_of(device.kind) : runtime::numbered_name_of(device);
   }
+  /// A kind, and for a GPU perhaps a colon and an index.
   static Device read(const Given& given) {
-    constexpr std::string_view numbered = "cuda:";
+    const Names kinds = runtime::device_kind_names();
     const std::string name = lower_case(given.string());
-    if (!name.starts_with(numbered)) return {static_cast<Device::Kind>(given.choice({"cpu", "cuda"}))};
-    return {Device::Kind::cuda, Codec<int>::read(Given::text(given.option(), name.substr(numbered.size())))};
+    const std::size_t colon = name.find(':');
+    const auto kind = std::find(kinds.begin() + 1, kinds.end(), name.substr(0, colon));
+    if (colon == std::string::npos || kind == kinds.end()) return {static_cast<Device::Kind>(given.choice(kinds))};
+    return {static_cast<Device::Kind>(kind - kinds.begin()), Codec<int>::read(Given::text(given.option(), name.substr(colon + 1)))};
   }
 };
 

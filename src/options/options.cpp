@@ -126,7 +126,7 @@ void settle(PackedBlocks& blocks) {
 /// Checks what the types alone do not, and gives words one spelling. Names of passes and op kinds, and what a device
 /// can honour, are checked by the compiler before it reads a model.
 std::shared_ptr<const Values> settled(Values values) {
-  expect(values.device.index >= 0, "device", "cpu, cuda or cuda:N", Codec<Device>::write(values.device));
+  expect(values.device.index >= 0, "device", "a device whose index is 0 or more", Codec<Device>::write(values.device));
   values.target = lower_case(values.target);
   const auto is_plain = [](unsigned char letter) {
     return std::isalnum(letter) || letter == '-' || letter == '_' || letter == ',';

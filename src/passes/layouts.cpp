@@ -144,15 +144,15 @@ std::vector<Streamed> streamed_operands(const Node& node, const Traits& traits) 
   if (!is_product(node)) return {};
   if (has_outer_depth(node, traits)) return {{0, node.rank() - 2, rows_of(0).storage}, rows_of(1)};
   std::vector<Streamed> streams{rows_of(0)};
-  if (node.inputs.size() > 2 && !node.find<double>("epsilon")) streams.push_back(rows_of(2));
-  if (node.is(op::linear) && layout_of(node)) return streams;
+  if (node.is(op::linear)) return streams;
   const Value rhs = node.input(1);
   const int axis = rhs->rank() - (traits.panel_for ? 1 : 2);
   if (multiplies_codes(node)) return {{0, node.input(0)->rank() - 1, node.input(0)->dtype()}, {1, axis, rhs->dtype()}};
-  const bool is_weight = viewed(rhs)->is_static();
+  const Value matrices = is_indexed(rhs) ? rhs->input(0) : rhs;
+  const bool is_weight = viewed(matrices)->is_static();
   const DType storage = (is_weight ? traits.weight_storage : traits.activation_storage)(type());
   // Panels are widened as they are read, so weights that were half precision can stay so.
-  streams.push_back({1, axis, is_weight && traits.panel_for && storage == DType::f32 ? exact_type_of(rhs) : storage});
+  streams.push_back({1, axis, is_weight && traits.panel_for && storage == DType::f32 ? exact_type_of(matrices) : storage});
   return streams;
 }
 
@@ -173,7 +173,9 @@ std::optional<int> layout_for_streaming(Value operand, int axis) {
 std::vector<bool> fixed_in_memory(const Graph& graph) {
   std::vector<bool> is_fixed;
   for (const Node& node : graph.nodes()) {
-    is_fixed.push_back(node.is(op::input) || node.is(op::contiguous) || node.is_static());
+    is_fixed.push_back(node.op->is_external || node.is(op::contiguous) || node.is_static());
+    if (!node.op->is_external) continue;
+    for (const Value input : node.inputs) is_fixed[input->id] = true;
   }
   for (const Value result : graph.results()) is_fixed[result->id] = true;
   return is_fixed;
@@ -198,16 +200,19 @@ std::vector<Layout> choose_layouts(const Graph& graph, const Traits& traits) {
   std::vector<std::optional<int>> demanded(layouts.size());
   for (const Node& node : graph.nodes()) {
     for (const auto& [position, axis, storage] : streamed_operands(node, traits)) {
-      const int id = viewed(node.input(position))->id;
+      const Value operand = node.input(position);
+      const Value read = is_indexed(operand) ? operand->input(0) : operand;
+      const int id = viewed(read)->id;
       layouts[id].storage = storage;
-      demanded[id] = layout_for_streaming(node.input(position), axis);
+      demanded[id] = layout_for_streaming(read, axis + read->rank() - operand->rank());
     }
+    if (!node.op->is_external) continue;
+    for (const Value value : joined(node.inputs, {&node})) layouts[value->id].storage = value->dtype();
   }
   const std::vector<bool> is_fixed = fixed_in_memory(graph);
   for (const Node& node : graph.nodes()) {
-    const auto chosen = is_fixed[node.id]   ? std::nullopt
-                        : demanded[node.id] ? demanded[node.id]
-                                            : follow_operands(node, layouts);
+    std::optional<int> chosen;
+    if (!is_fixed[node.id]) chosen = demanded[node.id] ? demanded[node.id] : follow_operands(node, layouts);
     layouts[node.id].innermost = chosen.value_or(std::max(node.rank() - 1, 0));
   }
   return layouts;

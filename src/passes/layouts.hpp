@@ -18,6 +18,10 @@ bool is_product(const ir::Node& node);
 /// A contraction whose sums are wider than its operands.
 inline bool multiplies_codes(const ir::Node& node) { return node.is(ir::op::contract) && node.find<DType>("dtype"); }
 
+/// An operand that its heavy op reads straight from a table, at rows that it looks up. It is a gather whose data has an
+/// axis for each tensor of indices, and then the operand's own.
+inline bool is_indexed(ir::Value operand) { return operand->is(ir::op::gather) && operand->find<Int>("is_operand"); }
+
 /// Whether the back end follows a contraction's hint that its depth is outermost.
 bool has_outer_depth(const ir::Node& node, const Traits& traits);
 
@@ -41,7 +45,7 @@ std::vector<Streamed> streamed_operands(const ir::Node& node, const Traits& trai
 /// The layout of `viewed(operand)` in which `axis` of the operand is contiguous and unguarded, if there is one.
 std::optional<int> layout_for_streaming(ir::Value operand, int axis);
 
-/// Inputs, results and constants, whose layout and type are not the compiler's to choose.
+/// Inputs, results, constants, and what calls, branches and loops take and give, whose layout and type are not the compiler's to choose.
 std::vector<bool> fixed_in_memory(const ir::Graph& graph);
 
 /// The values that are added up on their way into a norm. Every layer adds to them, so their rounding errors add up

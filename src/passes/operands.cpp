@@ -12,6 +12,8 @@ using namespace ir;
 
 // With fewer channels than this, a window's rows are padded in memory, so that a whole row of taps is one run.
 constexpr Int few_channels = 16;
+// With more, each key is read so often that copying it costs less than looking it up each time.
+constexpr Int few_queries = 16;
 
 Value pad_axis(Builder& b, Value x, int axis, Expr extent) {
   Exprs after(x->rank(), 0);
@@ -74,6 +76,63 @@ Value as_reduction(Builder& b, const Node& product, Value lhs, Value rhs) {
                {{"op", Scalar::add}, {"depth", depth}});
 }
 
+/// An operand that is a gather, taken apart.
+struct Lookup {
+  /// A view with an axis for each tensor of indices, and then the operand's own. Those that only the indices move along
+  /// have one element.
+  Value table;
+  Values indices;  ///< In the operand's shape.
+};
+
+/// Nothing unless the operand is a gather whose indices move only along its first `outer_axes` axes.
+std::optional<Lookup> as_lookup(Builder& b, Value operand, int outer_axes) {
+  const Value gather = viewed(operand);
+  const View how = view_of(operand);
+  if (!gather->is(op::gather) || gather->is_static() || !how.guards.empty()) return std::nullopt;
+  const Exprs position = coordinates_of(how.shape);
+  const auto moves_along = [&](const Exprs& index, int axis) {
+    return std::ranges::any_of(index, [&](Expr e) { return e.depends_on(position[axis]); });
+  };
+  Lookup lookup;
+  for (const Value indices : std::span(gather->inputs).subspan(1)) {
+    const View spread = view_of(lookup.indices.emplace_back(view(b, indices, how)));
+    for (int axis = outer_axes; axis < operand->rank(); ++axis) {
+      if (moves_along(joined(spread.index, spread.guards), axis)) return std::nullopt;
+    }
+  }
+  const Exprs index = sym::substitute(gather->get<Exprs>("index"), sym::at(how.index));
+  Shape shape = gather->get<Exprs>("extents");
+  const int variables = static_cast<int>(shape.size());
+  for (int axis = 0; axis < operand->rank(); ++axis)
+    shape.push_back(axis >= outer_axes || moves_along(index, axis) ? how.shape[axis] : 1);
+  const Exprs in_table = coordinates_of(shape);
+  const auto renumbered = [&](const sym::Atom& leaf) -> std::optional<Expr> {
+    if (leaf.kind == sym::Atom::Kind::variable) return in_table[leaf.number];
+    return leaf.kind == sym::Atom::Kind::coordinate ? std::optional(in_table[variables + leaf.number]) : std::nullopt;
+  };
+  lookup.table = view(b, gather->input(0), {.shape = shape, .index = sym::substitute(index, renumbered)});
+  return view_of(lookup.table).guards.empty() ? std::optional(lookup) : std::nullopt;
+}
+
+/// The operand again, from a table that has been arranged, and so perhaps padded along its inner axes.
+Value indexed_operand(Builder& b, const Lookup& lookup, Value table, int outer_axes) {
+  const Int variables = std::ssize(lookup.indices);
+  const Exprs extents = part(table->shape(), 0, variables);
+  const Shape shape =
+      joined(part(lookup.indices.front()->shape(), 0, outer_axes), part(table->shape(), variables + outer_axes, table->rank()));
+  const Exprs position = coordinates_of(shape);
+  Exprs outer = part(position, 0, outer_axes);
+  outer.resize(position.size(), 0);
+  Values inputs{table};
+  Exprs index;
+  for (int i = 0; i < variables; ++i) {
+    inputs.push_back(view(b, lookup.indices[i], {.shape = shape, .index = outer}));
+    index.push_back(sym::variable(i, extents[i]));
+  }
+  for (const Expr& along : position) index.push_back(table->extent(std::ssize(index)) == 1 ? 0 : along);
+  return b.add(op::gather, inputs, {{"shape", shape}, {"extents", extents}, {"index", index}, {"is_operand", Int{1}}});
+}
+
 class Arranger {
  public:
   Arranger(const Graph& graph, const Traits& traits)
@@ -105,9 +164,14 @@ class Arranger {
     const bool is_outer = has_outer_depth(old, traits_);
     for (const auto& [position, axis, storage] : streams) {
       Value& operand = inputs[position];
-      if (is_product(old) && position == 1 && traits_.panel_for && !is_outer) {
-        const Panel panel = traits_.panel_for(streams[0].storage, static_cast<Int>(sym::estimate(old.extent(-1))));
-        operand = packed_in_panels(b, operand, old.is(op::contract) ? old.get<Int>("batch_axes") : 0, panel);
+      std::optional<Panel> panel;
+      if (is_product(old) && position == 1 && traits_.panel_for && !is_outer)
+        panel = traits_.panel_for(streams[0].storage, static_cast<Int>(sym::estimate(old.extent(-1))));
+      const Value indexed = position == 1 && !is_outer ? as_indexed(b, old, operand, axis, storage, panel) : nullptr;
+      if (indexed) {
+        operand = indexed;
+      } else if (panel) {
+        operand = packed_in_panels(b, operand, old.is(op::contract) ? old.get<Int>("batch_axes") : 0, *panel);
       } else {
         // Only a product's left operand may have guards.
         const bool may_have_guards = is_product(old) && !old.is(op::linear) && position == 0;
@@ -118,6 +182,27 @@ class Arranger {
     Attributes attributes = old.attributes;
     if (!is_outer) std::erase_if(attributes, [](const auto& attribute) { return attribute.first == "depth_is_outer"; });
     return b.add(*old.op, inputs, attributes);
+  }
+
+  /// Where the right operand of a product, or the keys or values of attention, are rows of a table, as the weights of
+  /// experts and the pages of a cache are. Null unless they can be read from there with no copy in each run.
+  Value as_indexed(Builder& b, const Node& heavy, Value operand, int axis, DType storage,
+                   const std::optional<Panel>& panel) {
+    const bool is_attention = heavy.is(op::scores) || heavy.is(op::attend);
+    if (is_attention ? heavy.extent(-2).range().high > few_queries : !heavy.is(op::contract)) return nullptr;
+    const int outer_axes = is_attention ? axis : static_cast<int>(heavy.get<Int>("batch_axes"));
+    const std::optional<Lookup> lookup = as_lookup(b, operand, outer_axes);
+    if (!lookup || lookup->indices.empty() || operand->elements() == 0) return nullptr;
+    const Value table = lookup->table;
+    const int variables = table->rank() - operand->rank();
+    const bool is_arranged_once =
+        table->is_static() && sym::known_at_most(table->elements(), viewed(table)->elements());
+    if (panel) {
+      if (!is_arranged_once) return nullptr;
+      return indexed_operand(b, *lookup, packed_in_panels(b, table, variables + outer_axes, *panel), outer_axes);
+    }
+    const Value streamed = streamable(b, table, variables + axis, storage);
+    return streamed == table || is_arranged_once ? indexed_operand(b, *lookup, streamed, outer_axes) : nullptr;
   }
 
   /// Records what `source` must look like in memory, unless that is settled otherwise.

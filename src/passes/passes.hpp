@@ -21,12 +21,10 @@ Graph fuse_welch_peaks(const Graph& graph);
 Graph shorten_sorts(const Graph& graph);
 std::vector<Finding> lint_numerics(const Graph& graph, const Traits& traits);
 
-// On each stretch of compiled code.
+// On a graph, and on each region in it.
 
 /// Has products and look-ups read quantized weights in their blocks. Any other use decodes them before the first run.
 Graph keep_blocks_packed(const Graph& graph, const Traits& traits);
-/// Saves a kernel where a product of few rows can apply the RMS norm or the gate before it.
-Graph absorb_prologues(const Graph& graph, const Traits& traits);
 /// Trades the multiplications of 3 x 3 convolutions for additions, where that is estimated to be faster.
 Graph use_winograd(const Graph& graph);
 /// Folds small constants and index arithmetic, applies exact identities, and computes before broadcasting.

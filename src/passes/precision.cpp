@@ -50,7 +50,7 @@ Makeup makeup_of(const Node& node, const std::vector<Makeup>& before) {
                                                                          sym::estimate(node.input(0)->elements()));
   return {(number && std::abs(number->real) > largest_narrow) || (passes_on && any(&Makeup::may_be_huge)),
           is_float(node.dtype()) &&
-              (node.is(op::input) || node.is(op::gather) || is_product(node) || any(&Makeup::is_activation)),
+              (node.op->is_external || node.is(op::gather) || is_product(node) || any(&Makeup::is_activation)),
           node.is(op::reduce) || weighing_of(node) == Weighing::statistics ||
               (stays_small && any(&Makeup::is_statistic) && std::ranges::all_of(node.inputs, is_statistic))};
 }

@@ -37,8 +37,6 @@ struct Traits {
   std::function<bool(DType stored)> takes_outer_depth;
   bool has_winograd = false;
   std::function<BlockLayout(const BlockFormat&)> block_layout;
-  /// Whether a product of these sizes can normalise or gate its rows. Without this function none can.
-  std::function<bool(Expr rows, Expr depth)> takes_prologue;
   /// Whether what norms read stays in f32, at the cost of a narrow copy where a product reads it too.
   bool keeps_residuals_wide = false;
 

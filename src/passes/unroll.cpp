@@ -25,9 +25,8 @@ std::optional<Int> known_trips(const Node& loop) {
   };
   if (!is_true(loop.input(1)) || !is_true(body.outputs[0].value) || std::ranges::any_of(body.nodes(), has_fresh_size))
     return std::nullopt;
-  const Value trips = loop.input(0);
-  if (const auto number = uniform_value(trips)) return number->integer;
-  return trips->is(op::index) ? trips->get<Exprs>("value").front().constant() : std::nullopt;
+  const std::optional<Expr> trips = known_integer(loop.input(0));
+  return trips ? trips->constant() : std::nullopt;
 }
 
 /// Each step drops other elements, even of the same value.

@@ -9,23 +9,14 @@
 #include "kernel/region.hpp"
 #include "ops/params.hpp"
 #include "ops/primitives.hpp"
-#include "runtime/kernel_cache.hpp"
+#include "codegen/kernel_cache.hpp"
+#include "runtime/profile.hpp"
 
 namespace ferrule {
 namespace detail {
 namespace {
 
 using compiler::nominal;
-
-/// Visits the nodes of subgraphs too.
-void for_each_node(const ir::Graph& graph, const std::function<void(const ir::Node&)>& visit) {
-  for (const ir::Node& node : graph.nodes()) {
-    for (const auto& [name, value] : node.attributes) {
-      if (const auto* inner = std::get_if<ir::Subgraph>(&value)) for_each_node(**inner, visit);
-    }
-    visit(node);
-  }
-}
 
 std::vector<BlockInfo> blocks_of(const ir::Graph& graph) {
   std::vector<BlockInfo> blocks;
@@ -67,31 +58,33 @@ std::vector<Binding> bindings_of(const std::vector<TensorInfo>& tensors, DimBind
   return bindings;
 }
 
-void add_temporaries(LirReflection& layout, const lir::Program& program) {
-  const lir::ArenaPlan arena = plan_arena(program, nominal_sizes(program), program.arena_alignment);
+void add_temporaries(LirReflection& layout, const runtime::Program& program) {
+  const runtime::ArenaPlan arena = nominal_arena(program);
+  std::map<int, std::string> names;
+  for_each_launch(program.steps, [&](const runtime::Launch& launch) {
+    for (const int buffer : written_by(launch, program)) names.emplace(buffer, launch.sources.empty() ? "" : launch.sources.back());
+  });
   std::set<int> seen;
-  for (const lir::Step& step : program.steps) {
-    const int number = step.buffers[program.kernels[step.kernel].store.access.buffer];
-    const lir::Buffer& buffer = program.buffers[number];
-    if (buffer.kind != lir::Buffer::Kind::temporary || !seen.insert(number).second) continue;
-    layout.temporaries.push_back({step.sources.empty() ? "" : step.sources.back(),
-                                  buffer.dtype,
-                                  {nominal(buffer.elements)},
-                                  nominal(buffer.bytes()),
-                                  layout.arena_bytes + arena.offsets[number]});
+  for (const std::vector<int>& moment : timeline_of(program.steps)) {
+    for (const int number : moment) {
+      const lir::Buffer& buffer = program.buffers[number];
+      if (buffer.kind != lir::Buffer::Kind::temporary || !seen.insert(number).second) continue;
+      layout.temporaries.push_back(
+          {names[number], buffer.dtype, {nominal(buffer.elements)}, nominal(buffer.bytes()), arena.offsets[number]});
+    }
   }
-  // Each stretch has an arena of its own.
-  layout.arena_bytes += arena.bytes;
+  layout.arena_bytes = arena.bytes;
   layout.arena_alignment = program.arena_alignment;
 }
 
-LaunchInfo launch_of(const lir::Program& program, const lir::Step& step) {
-  LaunchInfo launch{runtime::describe_step(program, step), std::string(step.stored_because)};
-  if (const auto& region = program.kernels[step.kernel].region) {
-    const Ints sizes = nominal_sizes(program).of(step.sizes);
-    for (const Expr& word : words_of(*region)) launch.region.push_back(runtime::evaluate_for(word, sizes));
-  }
-  return launch;
+/// The words of its encoding as a region, if it has one.
+Ints region_words(const lir::Kernel& kernel, const runtime::Launch& launch) {
+  if (!kernel.region) return {};
+  Ints scalars;
+  for (const Expr& scalar : launch.scalars) scalars.push_back(nominal(scalar));
+  Ints words;
+  for (const Expr& word : words_of(*kernel.region)) words.push_back(runtime::evaluate_for(word, scalars));
+  return words;
 }
 
 std::string cache_key_of(const Analysis& analysis, const CompileOptions& options) {
@@ -101,26 +94,33 @@ std::string cache_key_of(const Analysis& analysis, const CompileOptions& options
   }));
   for_each_node(analysis.hir, [&](const ir::Node& node) {
     const auto* weights = node.find<Tensor>("value");
-    if (weights) key += runtime::content_hash(raw_bytes(*weights));
+    if (weights) key += codegen::content_hash(raw_bytes(*weights));
   });
   // Bound params are in the graph already.
   const CompileOptions unbound = CompileOptions(options).param_bindings({}).quant_param_bindings({});
   for (const OptionInfo& option : CompileOptions::table()) {
     if (option.is_in_cache_key) key += unbound.to_json(option.name) + "\n";
   }
-  return runtime::content_hash(key + analysis.compiler.report().target + FERRULE_VERSION);
+  return codegen::content_hash(key + analysis.compiler.report().target + FERRULE_VERSION);
 }
 
 }  // namespace
 
-ir::Sizes nominal_sizes(const lir::Program& program) {
+runtime::ArenaPlan nominal_arena(const runtime::Program& program) {
   ir::Sizes sizes;
-  const auto learn = [&](Expr size) {
-    for (const sym::Atom* symbol : size.leaves()) sizes.learn({Expr::of(symbol)}, Tensor(DType::u8, {1}, nullptr));
-  };
-  for (const lir::Buffer& buffer : program.buffers) learn(buffer.elements);
-  for (const lir::Step& step : program.steps) std::ranges::for_each(step.sizes, learn);
-  return sizes;
+  for (const lir::Buffer& buffer : program.buffers) {
+    for (const sym::Atom* symbol : buffer.elements.leaves()) sizes.define(Expr::of(symbol), 1);
+  }
+  return plan_arena(program, timeline_of(program.steps), sizes,
+                    [&](int buffer) { return program.buffers[buffer].kind == lir::Buffer::Kind::temporary; });
+}
+
+std::vector<int> written_by(const runtime::Launch& launch, const runtime::Program& program) {
+  std::vector<int> buffers;
+  for (std::size_t i = 0; i < launch.buffers.size(); ++i) {
+    if (program.kernels[launch.kernel].uses[i].stores > 0) buffers.push_back(launch.buffers[i]);
+  }
+  return buffers;
 }
 
 Analysis::Analysis(const Source& source, const CompileOptions& options)
@@ -128,7 +128,7 @@ Analysis::Analysis(const Source& source, const CompileOptions& options)
       loaded(source, options),
       hir(loaded.import_whole()),
       manifest(loaded.manifest(hir)),
-      stretches(compiler.analyze(hir)) {}
+      lowering(compiler.analyze(hir)) {}
 
 LirReflection Analysis::layout() const {
   LirReflection layout{.params_by_block = params_by_block(hir),
@@ -137,22 +137,16 @@ LirReflection Analysis::layout() const {
   layout.params = bindings_of(manifest.params, layout.assumed_sizes);
   layout.outputs = bindings_of(manifest.outputs, layout.assumed_sizes);
   layout.states = bindings_of(manifest.states, layout.assumed_sizes);
-  const std::vector<KernelInfo>& kernels = compiler.report().kernels;
-  const auto add_host_ops = [&] {
-    while (layout.launches.size() < kernels.size() && kernels[layout.launches.size()].kind == "host") {
-      layout.launches.push_back({kernels[layout.launches.size()], "the host computes it"});
-    }
-  };
-  for (const compiler::Stretch& stretch : stretches) {
-    const lir::Program& program = stretch.lowered.program;
-    add_host_ops();
-    add_temporaries(layout, program);
-    for (const lir::Step& step : program.steps) layout.launches.push_back(launch_of(program, step));
-    for (const auto& [output, input] : program.donors) {
-      if (output < std::ssize(layout.outputs)) layout.outputs[output].is_view = true;
-    }
+  const runtime::Program& program = lowering.lir.program;
+  add_temporaries(layout, program);
+  for_each_reported(program, [&](const KernelInfo& info, const runtime::Launch* launch) {
+    if (!launch) return layout.launches.push_back({info, "the host computes it"});
+    const Ints words = region_words(lowering.lir.kernels[launch->kernel], *launch);
+    layout.launches.push_back({info, std::string(launch->reason), {words.begin(), words.end()}});
+  });
+  for (const runtime::Donation& donation : program.donations) {
+    if (donation.output < std::ssize(layout.outputs)) layout.outputs[donation.output].is_view = true;
   }
-  add_host_ops();
   return layout;
 }
 
@@ -172,10 +166,10 @@ HirReflection reflect_hir(const Source& source, const CompileOptions& options) {
 MirReflection reflect_mir(const Source& source, const CompileOptions& options) {
   const Analysis analysis(source, options);
   MirReflection reflection{.name = analysis.hir.name, .dispatch = analysis.compiler.report().dispatch};
-  for (const compiler::Stretch& stretch : analysis.stretches) {
-    reflection.node_count += stretch.mir.nodes().size();
-    for (const ir::Node& node : stretch.mir.nodes()) ++reflection.op_counts[std::string(passes::kind_of(node))];
-  }
+  for_each_node(analysis.lowering.mir, [&](const ir::Node& node) {
+    ++reflection.node_count;
+    ++reflection.op_counts[std::string(passes::kind_of(node))];
+  });
   return reflection;
 }
 
@@ -199,13 +193,10 @@ std::vector<BlockChoice> probe_specialization(const Source& source, const Compil
   const Analysis analysis(source, CompileOptions(options).block_specialization(BlockSpecialization::standard));
   std::vector<BlockChoice> choices;
   for (const BlockInfo& block : detail::blocks_of(analysis.hir)) {
-    const auto attends = [&](const ir::Node& node) { return node.is(ir::op::attend) && detail::is_in(block, node); };
-    const auto has_attention = [&](const compiler::Stretch& stretch) {
-      return std::ranges::any_of(stretch.mir.nodes(), attends);
-    };
-    if (wanted == BlockSpecialization::fused_transformer_layer &&
-        std::ranges::none_of(analysis.stretches, has_attention))
-      continue;
+    bool attends = false;
+    for_each_node(analysis.lowering.mir,
+                  [&](const ir::Node& node) { attends |= node.is(ir::op::attend) && detail::is_in(block, node); });
+    if (wanted == BlockSpecialization::fused_transformer_layer && !attends) continue;
     const std::string quoted = options.to_json("block_specialization");
     choices.push_back({block.node, block.label, quoted.substr(1, quoted.size() - 2)});
   }

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "compiler/pipeline.hpp"
+#include "compiler/compiler.hpp"
 #include "ferrule/reflection.hpp"
-#include "kernel/arena.hpp"
 #include "loader/source.hpp"
+#include "runtime/arena.hpp"
 
 namespace ferrule::detail {
 
@@ -17,10 +17,12 @@ struct Analysis {
   LoadedSource loaded;
   ir::Graph hir;
   Manifest manifest;
-  const std::deque<compiler::Stretch>& stretches;
+  const compiler::Lowering& lowering;
 };
 
-/// Every symbol of the program is 1.
-ir::Sizes nominal_sizes(const lir::Program& program);
+/// Every symbol is 1, and so late temporaries have places too.
+runtime::ArenaPlan nominal_arena(const runtime::Program& program);
+/// The buffers that a launch stores to.
+std::vector<int> written_by(const runtime::Launch& launch, const runtime::Program& program);
 
 }  // namespace ferrule::detail

@@ -37,48 +37,47 @@ Json source_graph(const ir::Graph& hir) {
   return nodes;
 }
 
-class Launches {
- public:
-  explicit Launches(runtime::Backend& backend) : backend_(backend) {}
-
-  void add(const lir::Program& program) {
-    const std::size_t first_kernel = kernels.size();
-    for (const lir::Kernel& kernel : program.kernels) {
-      kernels.push_back({{"body", to_string(kernel)}, {"code", backend_.code({.kernels = {kernel}})}});
-    }
-    const lir::ArenaPlan arena = plan_arena(program, detail::nominal_sizes(program), program.arena_alignment);
-    std::map<int, std::vector<std::size_t>> writers;
-    std::map<int, std::size_t> last_uses;
-    for (const lir::Step& step : program.steps) {
-      std::set<std::size_t> reads;
-      for (const int buffer : step.buffers) {
-        reads.insert(writers[buffer].begin(), writers[buffer].end());
-        last_uses[buffer] = steps.size();
-      }
-      writers[step.buffers[program.kernels[step.kernel].store.access.buffer]].push_back(steps.size());
-      steps.push_back({{"kind", name_of(program.kernels[step.kernel].kind)},
-                       {"nodes", step.sources},
-                       {"kernel", first_kernel + step.kernel},
-                       {"reads", reads},
-                       {"because", step.stored_because}});
-    }
-    for (const auto& [number, written_by] : writers) {
-      const lir::Buffer& buffer = program.buffers[number];
-      if (buffer.kind != lir::Buffer::Kind::temporary || written_by.empty()) continue;
-      buffers.push_back({{"first", written_by.front()},
-                         {"last", last_uses[number]},
-                         {"offset", arena.offsets[number]},
-                         {"bytes", compiler::nominal(buffer.bytes())}});
-    }
-  }
-
+Json kernels_of(const lir::Lowered& lowered, codegen::Backend& backend) {
   Json kernels = Json::array();
+  for (const lir::Kernel& kernel : lowered.kernels)
+    kernels.push_back({{"body", to_string(kernel)}, {"code", backend.source_of({&kernel, 1})}});
+  return kernels;
+}
+
+struct Launches {
   Json steps = Json::array();
   Json buffers = Json::array();
-
- private:
-  runtime::Backend& backend_;
 };
+
+Launches launches_of(const runtime::Program& program) {
+  Launches launches;
+  std::map<int, std::vector<std::size_t>> writers;
+  std::map<int, std::size_t> last_uses;
+  for_each_launch(program.steps, [&](const runtime::Launch& launch) {
+    const std::size_t number = launches.steps.size();
+    std::set<std::size_t> reads;
+    for (const int buffer : launch.buffers) {
+      reads.insert(writers[buffer].begin(), writers[buffer].end());
+      last_uses[buffer] = number;
+    }
+    for (const int buffer : detail::written_by(launch, program)) writers[buffer].push_back(number);
+    launches.steps.push_back({{"kind", program.kernels[launch.kernel].kind},
+                              {"nodes", launch.sources},
+                              {"kernel", launch.kernel},
+                              {"reads", reads},
+                              {"because", launch.reason}});
+  });
+  const runtime::ArenaPlan arena = detail::nominal_arena(program);
+  for (const auto& [number, written_by] : writers) {
+    const lir::Buffer& buffer = program.buffers[number];
+    if (buffer.kind != lir::Buffer::Kind::temporary || written_by.empty()) continue;
+    launches.buffers.push_back({{"first", written_by.front()},
+                                {"last", last_uses[number]},
+                                {"offset", arena.offsets[number]},
+                                {"bytes", compiler::nominal(buffer.bytes())}});
+  }
+  return launches;
+}
 
 /// A loop runs its steps many times, so times are summed by what a step computes.
 void add_times(Json& steps, std::span<const KernelProfile> profile) {
@@ -100,15 +99,14 @@ void add_times(Json& steps, std::span<const KernelProfile> profile) {
 
 std::string inspect_html(const Source& source, const CompileOptions& options, std::span<const KernelProfile> profile) {
   const detail::Analysis analysis(source, CompileOptions(options).fusion_report(true));
-  Launches launches(analysis.compiler.backend());
-  for (const compiler::Stretch& stretch : analysis.stretches) launches.add(stretch.lowered.program);
+  Launches launches = launches_of(analysis.lowering.lir.program);
   add_times(launches.steps, profile);
   const Json data{{"name", analysis.hir.name},
                   {"report", Json::parse(to_json(analysis.compiler.report()))},
                   {"assumed", analysis.layout().assumed_sizes},
                   {"nodes", source_graph(analysis.hir)},
                   {"steps", launches.steps},
-                  {"kernels", launches.kernels},
+                  {"kernels", kernels_of(analysis.lowering.lir, analysis.compiler.backend())},
                   {"buffers", launches.buffers}};
   std::string escaped;
   for (const char letter : options::text_of(data)) escaped += letter == '<' ? "\\u003c" : std::string_view(&letter, 1);

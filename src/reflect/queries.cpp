@@ -1,12 +1,12 @@
 // What can be had from a model without compiling it to run.
 #include <algorithm>
 
-#include "compiler/pipeline.hpp"
+#include "compiler/compiler.hpp"
 #include "ferrule/reflection.hpp"
 #include "graph/text.hpp"
 #include "loader/source.hpp"
-#include "reflect/reference.hpp"
-#include "runtime/kernel_cache.hpp"
+#include "interpreter/interpreter.hpp"
+#include "codegen/kernel_cache.hpp"
 
 namespace ferrule {
 
@@ -34,17 +34,14 @@ std::vector<Tensor> interpret(const Source& source, const Feeds& feeds) {
     if (tensor.device() != Device()) fail<InputError>("the interpreter takes only tensors on the host");
   }
   const std::span inputs = std::span(fed).first(manifest.inputs.size());
-  std::vector<Tensor> states(fed.begin() + std::ssize(inputs), fed.end());
   onnx::Undecided decided;
-  const auto executable = detail::reference_for(loaded.import_for(inputs, decided));
-  std::vector<Tensor> results = executable->run(inputs, states, {});
-  results.insert(results.end(), states.begin(), states.end());
+  std::vector<Tensor> results = ir::interpret(loaded.import_for(inputs, decided), fed);
   // A result may be one of the source's constants.
   for (Tensor& result : results) result = copy_of(result);
   return results;
 }
 
-CacheStats cache_stats(const CompileOptions& options) { return runtime::KernelCache(options).stats(); }
-void clear_cache(const CompileOptions& options) { runtime::KernelCache(options).clear(); }
+CacheStats cache_stats(const CompileOptions& options) { return codegen::KernelCache(options).stats(); }
+void clear_cache(const CompileOptions& options) { codegen::KernelCache(options).clear(); }
 
 }  // namespace ferrule

@@ -5,10 +5,11 @@
 #include <cmath>
 
 #include "loader/source.hpp"
-#include "model/variant.hpp"
+#include "model/compiled_graph.hpp"
 #include "ops/host.hpp"
 #include "passes/precision.hpp"
-#include "reflect/reference.hpp"
+#include "interpreter/interpreter.hpp"
+#include "runtime/tensors.hpp"
 
 namespace ferrule {
 namespace {
@@ -65,10 +66,10 @@ Verification compare(const Tensor& actual, const Tensor& expected, double tolera
   }
   const double error = difference == 0 ? 0 : std::sqrt(difference / magnitude);
   const bool agrees = error <= (is_float(dtype) ? tolerance : 0);
-  return {.verdict = overflows ? Verdict::overflow
-                     : has_nan ? Verdict::nan
-                     : agrees  ? Verdict::agrees
-                               : Verdict::differs,
+  Verdict verdict = agrees ? Verdict::agrees : Verdict::differs;
+  if (has_nan) verdict = Verdict::nan;
+  if (overflows) verdict = Verdict::overflow;
+  return {.verdict = verdict,
           .error = std::isnan(error) ? INFINITY : error};
 }
 
@@ -81,13 +82,11 @@ Tensors fresh_states(const ir::Graph& graph) {
 
 /// The first output, or next value of a state, that is at fault.
 Verification check_outputs(const ir::Graph& graph, const Tensors& inputs, const CompileOptions& options) {
-  Tensors states = fresh_states(graph);
-  Tensors expected = detail::reference_for(graph)->run(inputs, states, {});
-  expected.insert(expected.end(), states.begin(), states.end());
-  const detail::Variant compiled(graph, CompileOptions(options).donated_args({"auto"}).dce(true));
-  artifact::SessionState fresh;
+  const Tensors expected = ir::interpret(graph, joined(inputs, fresh_states(graph)));
+  const detail::CompiledGraph compiled(graph, CompileOptions(options).donated_args({"auto"}).dce(true));
+  runtime::SessionState fresh;
   Tensors actual = compiled.instance().run(inputs, fresh, {});
-  for (const Tensor& state : fresh.tensors) actual.push_back(compiled.instance().transfer(state, {}, nullptr));
+  for (const Tensor& state : fresh.tensors) actual.push_back(runtime::on_host(state));
 
   const Precision precision = passes::StoragePolicy(options).coarsest_precision();
   Verification all{.tolerance = tolerance_for(graph, precision)};

@@ -1,54 +1,32 @@
 #include "runtime/guard_pages.hpp"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <cstdlib>
-#include <cstring>
-
-#include "base/check.hpp"
+#include <map>
 
 namespace ferrule::runtime {
-namespace {
-
-// Wide enough to catch an access that is off by a whole row or image. It takes only addresses.
-constexpr std::size_t guard_bytes = std::size_t{64} << 20;
-
-Bytes allocate_between_guards(std::size_t bytes) {
-  const std::size_t page = getpagesize();
-  const std::size_t usable = (bytes / page + 1) * page;
-  const std::size_t total = usable + 2 * guard_bytes;
-  void* const pages = mmap(nullptr, total, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  std::byte* const start = static_cast<std::byte*>(pages) + guard_bytes;
-  if (pages == MAP_FAILED || mprotect(start, usable, PROT_READ | PROT_WRITE) != 0)
-    fail<DeviceError>("out of memory: cannot allocate {} bytes between guard pages", bytes);
-  return {{start, usable}, {pages, [total](void* mapped) { munmap(mapped, total); }}};
-}
-
-}  // namespace
 
 bool uses_guard_pages() { return std::getenv("FERRULE_GUARD_PAGES") != nullptr; }
 
-void rehearse(const GuardedDevice& device, std::vector<Bytes>& blocks, const Ints& arguments, const Ints& buffer_bytes,
-              const std::function<void(const Ints&)>& launch) {
-  blocks.resize(std::max(blocks.size(), buffer_bytes.size()));
+void rehearse(const Driver& driver, CommandList& commands, std::size_t dispatch, const Ints& addresses,
+              const Ints& buffer_bytes, Stream stream) {
+  // Mapping pages takes far longer than most kernels, so they are kept.
+  thread_local std::map<std::pair<const Driver*, std::size_t>, Bytes> blocks;
   for (const bool guards_end : {false, true}) {
-    Ints moved = arguments;
-    for (std::size_t i = 0; i < buffer_bytes.size(); ++i) {
+    const auto guarded = [&](std::size_t number, std::size_t bytes) {
+      Bytes& block = blocks[{&driver, number}];
+      if (block.span.size() <= bytes) block = driver.allocate_between_guards(bytes);
+      const std::size_t spare = (block.span.size() - bytes) / driver.alignment * driver.alignment;
+      return const_cast<std::byte*>(block.span.data()) + (guards_end ? spare : 0);
+    };
+    Ints moved;
+    for (std::size_t i = 0; i < addresses.size(); ++i) {
       const auto bytes = static_cast<std::size_t>(buffer_bytes[i]);
-      if (blocks[i].span.size() <= bytes) blocks[i] = device.allocate(bytes);
-      const std::size_t spare = (blocks[i].span.size() - bytes) / device.alignment * device.alignment;
-      auto* const copy = const_cast<std::byte*>(blocks[i].span.data()) + (guards_end ? spare : 0);
-      if (bytes > 0) device.copy(copy, reinterpret_cast<const void*>(arguments[i]), bytes);
-      moved[i] = reinterpret_cast<Int>(copy);
+      std::byte* const copy = guarded(i, bytes);
+      driver.copy(copy, reinterpret_cast<const void*>(addresses[i]), {bytes}, stream);
+      moved.push_back(address_of(copy));
     }
-    launch(moved);
+    commands.rehearse(dispatch, moved, stream, guarded(addresses.size(), commands.rehearsal_bytes(dispatch)));
   }
-}
-
-const GuardedDevice& guarded_host() {
-  static const GuardedDevice host{allocate_between_guards, std::memcpy, 1};
-  return host;
 }
 
 }  // namespace ferrule::runtime

@@ -42,7 +42,8 @@ Int sort_key(Number value, DType dtype) {
 
 Int sort_key(float value) {
   const Int magnitude = std::bit_cast<std::int32_t>(std::abs(value));
-  return std::isnan(value) ? INT64_MAX : std::signbit(value) ? -magnitude : magnitude;
+  if (std::isnan(value)) return INT64_MAX;
+  return std::signbit(value) ? -magnitude : magnitude;
 }
 
 /// Fills each row of `order` with the positions of the least of `width` keys, in order. Ties go to the earlier.
@@ -125,7 +126,7 @@ Tensor suppress_boxes(Operands operands) {
   return i64_tensor(selected, {std::ssize(selected) / 3, 3});
 }
 
-}  // namespace
+using HostFunction = Tensor (*)(Operands);
 
 HostFunction host_function(const std::string& name, std::size_t operands) {
   static const std::map<std::pair<std::string, std::size_t>, HostFunction> functions{
@@ -145,6 +146,18 @@ HostFunction host_function(const std::string& name, std::size_t operands) {
   const auto found = functions.find({name, operands});
   if (found == functions.end()) fail("no host function '{}' takes {} operands", name, operands);
   return found->second;
+}
+
+}  // namespace
+
+void check_host_function(const std::string& name, std::size_t operands) { host_function(name, operands); }
+
+Tensor call_host_function(const std::string& name, std::span<const Tensor> operands, const std::string& source) {
+  try {
+    return host_function(name, operands.size())(operands);
+  } catch (const InputError& error) {
+    fail<InputError>("{}: {}", source, error.what());
+  }
 }
 
 }  // namespace ferrule::runtime

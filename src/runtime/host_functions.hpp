@@ -8,10 +8,10 @@
 
 namespace ferrule::runtime {
 
-using HostFunction = Tensor (*)(std::span<const Tensor> operands);
-
 /// Throws `ModelError` unless a function has this name and takes that many operands.
-HostFunction host_function(const std::string& name, std::size_t operands);
+void check_host_function(const std::string& name, std::size_t operands);
+/// The message of an `InputError` starts with `source`.
+Tensor call_host_function(const std::string& name, std::span<const Tensor> operands, const std::string& source);
 
 /// `fourier` and `inverse_fourier`: O(n log n) for every length.
 Tensor fourier_transform(const Tensor& signal, bool inverse);

@@ -110,8 +110,8 @@ void* worker(void* number) {
   }
 }
 
-void hire(int workers) {
-  // A forked child has none of the threads, and hires its own.
+void start_workers(int workers) {
+  // A forked child has none of the threads, and starts its own.
   [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { new (&pool) Pool; });
   // The caller takes over the ranges of any worker that could not be started.
   for (pthread_t handle{}; pool.workers < workers; ++pool.workers) {
@@ -132,7 +132,7 @@ void run_steps(std::span<const Work> steps, int threads, std::byte* scratch, std
     }
     return;
   }
-  hire(threads - 1);
+  start_workers(threads - 1);
   for (const Work& work : steps) {
     for (int way = 0; way < work.ways; ++way)
       work.counters[way].value.store(work.tasks * way / work.ways, std::memory_order_relaxed);

@@ -65,8 +65,8 @@ Position checked_position(safetensors::File& file, const Store& store, const Ide
 
 }  // namespace
 
-void write_file(const std::filesystem::path& path, const std::function<void(const artifact::File&)>& write) {
-  const auto file = artifact::File::create(artifact::FileSystem::folder(path.parent_path()), path.filename());
+void write_file(const std::filesystem::path& path, const std::function<void(const runtime::File&)>& write) {
+  const auto file = runtime::File::create(runtime::FileSystem::folder(path.parent_path()), path.filename());
   write(file);
   file.commit();
 }
@@ -89,10 +89,10 @@ void write_checkpoint(const std::filesystem::path& path, const Store& store, con
                              {"version", std::to_string(format_version)},
                              {"trainer", trainer.dump(-1, ' ', false, Json::error_handler_t::replace)}}};
   for (const auto& [key, tensor] : store.parts) {
-    if (is_kept(key, position)) content.tensors[key] = store.on_host(tensor);
+    if (is_kept(key, position)) content.tensors[key] = on_host(tensor);
   }
   content.metadata["checksum"] = checksum_of(content);
-  write_file(path, [&](const artifact::File& file) {
+  write_file(path, [&](const runtime::File& file) {
     file.write(header_of(content));
     for (const auto& [key, tensor] : content.tensors) file.write(raw_bytes(tensor));
   });
@@ -113,7 +113,7 @@ Position read_checkpoint(const std::filesystem::path& path, const Store& store, 
   } catch (const Json::exception& error) {
     fail<ArtifactError>("{}: it is damaged: {}", path.string(), error.what());
   }
-  for (const auto& [key, tensor] : file.tensors) store.copy(tensor, store.parts.at(key));
+  for (const auto& [key, tensor] : file.tensors) copy_elements(tensor, store.parts.at(key));
   return position;
 }
 

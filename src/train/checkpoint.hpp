@@ -3,7 +3,7 @@
 
 #include <filesystem>
 
-#include "artifact/files.hpp"
+#include "runtime/format/files.hpp"
 #include "train/loss_scale.hpp"
 #include "train/store.hpp"
 
@@ -31,6 +31,6 @@ void write_checkpoint(const std::filesystem::path& path, const Store& store, con
 Position read_checkpoint(const std::filesystem::path& path, const Store& store, const Identity& identity);
 
 /// Makes the folder, and replaces an older file only once `write` has returned.
-void write_file(const std::filesystem::path& path, const std::function<void(const artifact::File&)>& write);
+void write_file(const std::filesystem::path& path, const std::function<void(const runtime::File&)>& write);
 
 }  // namespace ferrule::train

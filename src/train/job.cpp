@@ -6,8 +6,8 @@
 #include <chrono>
 #include <thread>
 
-#include "codegen/cuda/gpu.hpp"
 #include "ferrule/train.hpp"
+#include "runtime/device.hpp"
 
 namespace ferrule::train::detail {
 namespace {
@@ -151,7 +151,7 @@ Job::Nccl& Job::nccl_for(int gpu) {
 void Job::sum(const Tensor& slab) {
   if (slab.device() != Device()) {
     constexpr int nccl_sum = 0, nccl_f32 = 7, nccl_f64 = 8;
-    const cuda::Gpu::Use use(cuda::Gpu::at(slab.device().index));
+    const runtime::Driver::Use use(runtime::driver_for(slab.device()));
     const Nccl& nccl = nccl_for(slab.device().index);
     return for_each_bucket(slab, [&](void* data, std::size_t elements) {
       nccl.call("ncclAllReduce", data, data, elements, slab.dtype() == DType::f64 ? nccl_f64 : nccl_f32, nccl_sum,

@@ -11,6 +11,7 @@
 #include "ops/params.hpp"
 #include "ops/random.hpp"
 #include "ops/training.hpp"
+#include "compiler/pipeline.hpp"
 #include "passes/precision.hpp"
 #include "transforms/transforms.hpp"
 
@@ -155,7 +156,7 @@ Learner::Learner(const ferrule::detail::LoadedSource& source, const TrainerOptio
   graph = replace_params(without_dead_nodes(graph), [&](Builder& b, const Node& param) {
     return is_real(param) && learns(name_of(&param)) ? nullptr : constant(b, *initial_value(&param));
   });
-  for_steps_ = transforms::prepared(ferrule::detail::raised_first(graph, options_), true);
+  for_steps_ = transforms::prepared(compiler::raised_first(graph, options_), true);
   refuse_switches_within(for_steps_, false);
   find_statistics();
   find_trained();
@@ -204,7 +205,7 @@ void Learner::find_trained() {
   });
 }
 
-std::vector<Tensor> Learner::furnish(Store& store) const {
+std::vector<Tensor> Learner::add_params_to(Store& store) const {
   std::vector<Tensor> slabs;
   for (const DType dtype : {DType::f32, DType::f64}) {
     std::vector<ir::Port> ports = statistics;
@@ -214,7 +215,7 @@ std::vector<Tensor> Learner::furnish(Store& store) const {
   for (const ir::State& state : for_steps_.states) store.add_slab("state", ir::ports_of({state.current}));
   for (const ir::Value param : params_of(for_steps_)) {
     const Tensor& master = store.at("weights", name_of(param));
-    store.copy(converted(*initial_value(param), master.dtype()), master);
+    copy_elements(converted(*initial_value(param), master.dtype()), master);
   }
   return slabs;
 }
@@ -249,7 +250,7 @@ Learner::Forward Learner::forward(Draft& draft, const Store& store, const Values
 std::map<std::string, Tensor> Learner::weights_in(const Store& store) const {
   std::map<std::string, Tensor> weights;
   for (const ir::Value param : params_of(for_steps_))
-    weights[name_of(param)] = converted(store.on_host(store.at("weights", name_of(param))), param->dtype());
+    weights[name_of(param)] = converted(on_host(store.at("weights", name_of(param))), param->dtype());
   return weights;
 }
 

@@ -25,7 +25,7 @@ class Learner {
 
   /// Adds the statistics and the model's states, and fills the trained params, which must be there. Gives the slabs of
   /// statistics.
-  std::vector<Tensor> furnish(Store& store) const;
+  std::vector<Tensor> add_params_to(Store& store) const;
 
   struct Forward {
     ir::Value output = nullptr;

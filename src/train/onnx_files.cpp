@@ -119,11 +119,11 @@ std::string OnnxFile::tensor(std::string_view name, const Tensor& value) {
 
 void OnnxFile::write(const std::string& model) const {
   if (!external_.empty()) {
-    write_file(data_path_, [&](const artifact::File& data) {
+    write_file(data_path_, [&](const runtime::File& data) {
       for (const Tensor& tensor : external_) data.write(raw_bytes(tensor));
     });
   }
-  write_file(path_, [&](const artifact::File& file) { file.write(model); });
+  write_file(path_, [&](const runtime::File& file) { file.write(model); });
   std::error_code ignored;
   if (!external_.empty()) std::filesystem::remove(replaced_data_path_, ignored);
 }

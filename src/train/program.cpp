@@ -24,7 +24,7 @@ ir::Value Draft::updated(const std::string& name, const Tensor& tensor) {
 }
 
 Program::Program(const Draft& draft, const CompileOptions& options, const Store& store)
-    : variant_(
+    : compiled_(
           [&] {
             const ir::Graph& graph = draft.b.graph();
             if (graph.inputs.size() != draft.given_ + draft.read_.size() ||
@@ -38,17 +38,14 @@ Program::Program(const Draft& draft, const CompileOptions& options, const Store&
       updated_(draft.updated_) {}
 
 std::vector<Tensor> Program::run(const std::vector<Tensor>& given, void* stream) const {
-  artifact::SessionState state{.tensors = updated_};
-  auto outputs = variant_.instance().run(ir::joined(given, read_), state, {store_.device, stream});
-  // A program with host ops replaces its states instead of writing to them.
-  for (std::size_t i = 0; i < updated_.size(); ++i) store_.copy(state.tensors[i], updated_[i], stream);
-  return outputs;
+  runtime::SessionState state{.tensors = updated_};
+  return compiled_.instance().run(ir::joined(given, read_), state, {store_.device, stream});
 }
 
 std::vector<KernelProfile> Program::profile(const std::vector<Tensor>& given) const {
-  artifact::SessionState scratch;
-  return ferrule::detail::median_profile([&](std::vector<KernelProfile>& profile) {
-    variant_.instance().run(ir::joined(given, read_), scratch, {.profile = &profile});
+  runtime::SessionState scratch;
+  return ferrule::detail::median_profile([&](std::vector<KernelProfile>* profile) {
+    compiled_.instance().run(ir::joined(given, read_), scratch, {.profile = profile});
   });
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "builder/access.hpp"
-#include "model/variant.hpp"
+#include "model/compiled_graph.hpp"
 #include "ops/ops.hpp"
 #include "train/store.hpp"
 
@@ -41,10 +41,10 @@ class Program {
   std::vector<Tensor> run(const std::vector<Tensor>& given, void* stream = nullptr) const;
   /// Updates nothing.
   std::vector<KernelProfile> profile(const std::vector<Tensor>& given) const;
-  const Report& report() const { return variant_.report; }
+  const Report& report() const { return compiled_.report; }
 
  private:
-  ferrule::detail::Variant variant_;
+  ferrule::detail::CompiledGraph compiled_;
   const Store& store_;
   std::vector<Tensor> read_;
   std::vector<Tensor> updated_;

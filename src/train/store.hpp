@@ -3,9 +3,12 @@
 
 #include <map>
 
-#include "graph/sizes.hpp"
+#include "graph/graph.hpp"
+#include "runtime/tensors.hpp"
 
 namespace ferrule::train {
+
+using runtime::copy_elements, runtime::on_host;
 
 class Store {
  public:
@@ -17,11 +20,7 @@ class Store {
   const Tensor& at(std::string_view kind, std::string_view name) const { return parts.at(key(kind, name)); }
   static std::string key(std::string_view kind, std::string_view name) { return fmt::format("{}/{}", kind, name); }
 
-  /// Either may be on the host.
-  void copy(const Tensor& from, const Tensor& to, void* stream = nullptr) const;
-  void zero(const Tensor& tensor) const;
-  /// The tensor itself, if it is there already.
-  Tensor on_host(const Tensor& tensor, void* stream = nullptr) const;
+  static void zero(const Tensor& tensor);
 
   const Device device;
   std::map<std::string, Tensor> parts;
@@ -31,7 +30,7 @@ class Store {
 class Snapshot {
  public:
   void take(const Store& store, const std::vector<Tensor>& tensors, void* stream);
-  void restore(const Store& store, void* stream) const;
+  void restore(void* stream) const;
 
  private:
   std::vector<Tensor> originals_;

@@ -2,7 +2,7 @@
 #include <mutex>
 
 #include "base/spelling.hpp"
-#include "compiler/pipeline.hpp"
+#include "compiler/compiler.hpp"
 #include "model/compiled_model.hpp"
 #include "train/onnx_files.hpp"
 #include "train/training.hpp"
@@ -120,9 +120,9 @@ void Trainer::export_to(const std::filesystem::path& path, const Storage& storag
 std::map<std::string, Tensor> Trainer::params() const {
   const std::scoped_lock lock(trainer_->mutex);
   std::map<std::string, Tensor> copies;
-  for (const auto& [name, type] :
+  for (const auto& [name, type, sizes] :
        ir::joined(trainer_->training->learner.trained, trainer_->training->learner.statistics))
-    copies[name] = copy_of(trainer_->training->store.on_host(trainer_->training->store.at("weights", name)));
+    copies[name] = copy_of(on_host(trainer_->training->store.at("weights", name)));
   return copies;
 }
 

@@ -16,7 +16,7 @@ Training::Training(const ferrule::detail::LoadedSource& source, const TrainerOpt
       store(options.compile_options.device()),
       updater(options, learner.trained, store),
       inputs_(ferrule::detail::infos_of(learner.inputs)),
-      statistics_(learner.furnish(store)),
+      statistics_(learner.add_params_to(store)),
       identity_{learner.fingerprint(), std::string(name_of(options.optimizer.kind))},
       scales_loss_(learner.uses_f16()),
       job_(job) {
@@ -93,7 +93,7 @@ Training::Tally Training::run_gradient(const Batch& batch, double loss_scale, vo
   outputs.push_back(check_program().run({}, stream).front());
   std::vector<double> sums;
   for (const Tensor& output : outputs)
-    sums.push_back(to_double(element(store.on_host(output, stream), 0), output.dtype()));
+    sums.push_back(to_double(element(on_host(output, stream), 0), output.dtype()));
   if (job_) sums = job_->meet(Occasion::step, sums);
   return {sums[0], sums[1], sums[2]};
 }
@@ -122,7 +122,7 @@ double Training::step(const Batch& batch, void* stream) {
       if (++position.pending >= options.accumulate) finish_step();
       return loss;
     }
-    before_micro_batch_.restore(store, stream);
+    before_micro_batch_.restore(stream);
     if (std::isfinite(loss) && scales_loss_ && scale.lower()) continue;
     forget_pending();
     if (!std::isfinite(loss)) {
@@ -162,13 +162,13 @@ void Training::evaluate(const Batch& batch, void* stream) {
   if (batch.target && !measures.metrics.empty()) results.push_back(batch.tensors.back());
   metric_program(results).run(results, stream);
   // The target is the caller's, and the next call may come on another stream.
-  store.on_host(totals_, stream);
+  on_host(totals_, stream);
 }
 
 std::map<std::string, double> Training::finish_evaluation() {
-  const Tensor on_host = store.on_host(totals_);
-  std::vector<double> sums(on_host.values<double>().begin(), on_host.values<double>().end());
-  store.zero(totals_);
+  const Tensor local = on_host(totals_);
+  std::vector<double> sums(local.values<double>().begin(), local.values<double>().end());
+  Store::zero(totals_);
   if (job_) sums = job_->meet(Occasion::evaluation, sums);
   if (sums[1] == 0) return {};
   std::map<std::string, double> means{{"loss", sums[0] / sums[1]}};
@@ -199,9 +199,9 @@ void Training::start_together() {
   if (options.job->any(job_->meet(Occasion::start, {mark}).front() != mark * job_->size))
     fail<TrainingError>("the processes of the job have different models or frozen weights");
   for (const Tensor& slab : ir::joined(updater.slabs_of("weights"), statistics_)) {
-    const Tensor on_host = store.on_host(slab);
-    job_->broadcast(on_host);
-    store.copy(on_host, slab);
+    const Tensor local = on_host(slab);
+    job_->broadcast(local);
+    copy_elements(local, slab);
   }
   updater.average(statistics_, job_->size);
 }
@@ -216,7 +216,7 @@ const Program& Training::program(const std::string& name, const std::string& key
 
 std::pair<ir::Values, ir::Value> Training::declare(Draft& draft, const Batch& batch) const {
   ir::Values given;
-  for (const auto& [name, type] : learner.inputs) given.push_back(draft.given(name, type));
+  for (const ir::Port& port : learner.inputs) given.push_back(draft.given(port.name, port.type));
   return {given, batch.target ? draft.given("(target)", *batch.target) : nullptr};
 }
 
@@ -244,7 +244,7 @@ const Program& Training::metric_program(const std::vector<Tensor>& results) {
   return program("metric", to_string(ports.back().type), in_full_precision(options.compile_options), [&](Draft& draft) {
     ir::Builder& b = draft.b;
     ir::Values given;
-    for (const auto& [name, type] : ports) given.push_back(draft.given(name, type));
+    for (const ir::Port& port : ports) given.push_back(draft.given(port.name, port.type));
     ir::Values terms{given[0], given[1]};
     for (const auto& [name, metric] : measures.metrics) {
       b.set_source(name);

@@ -244,7 +244,7 @@ Updater::Outcome Updater::run(Int step, double count, double loss_scale) {
 
   const std::vector<Tensor> outputs = program->run({table});
   if (outputs.empty()) return {lr};
-  return {lr, element(store_.on_host(outputs.front()), 0).real};
+  return {lr, element(on_host(outputs.front()), 0).real};
 }
 
 }  // namespace ferrule::train

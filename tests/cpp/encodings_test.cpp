@@ -7,7 +7,7 @@
 #include <cstring>
 
 #include "codegen/cuda/regions.hpp"
-#include "compiler/pipeline.hpp"
+#include "compiler/compiler.hpp"
 #include "dice.hpp"
 #include "interpreter/interpreter.hpp"
 #include "ops/ops.hpp"
@@ -97,10 +97,12 @@ TEST(Regions, TheInterpreterOfEncodingsMatchesTheReference) {
     Dice dice(seed);
     const Graph graph = random_region(dice);
     compiler::Compiler compiler(CompileOptions{});
-    const lir::Program& program = compiler.analyze(graph).front().lowered.program;
+    const lir::Lowered& lowered = compiler.analyze(graph).lir;
+    const runtime::Program& program = lowered.program;
+    const auto& launches = std::get<runtime::Block>(program.steps.front().action).launches;
     // An operand that is computed before it is broadcast gets a kernel of its own.
-    if (program.steps.size() > 1) continue;
-    ASSERT_TRUE(program.kernels[0].region) << "seed " << seed << "\n" << to_string(program);
+    if (launches.size() > 1) continue;
+    ASSERT_TRUE(lowered.kernels[0].region) << "seed " << seed << "\n" << to_string(lowered);
     ++encoded;
 
     std::vector<Tensor> inputs;
@@ -112,12 +114,12 @@ TEST(Regions, TheInterpreterOfEncodingsMatchesTheReference) {
     const Tensor expected = interpret(graph, inputs).front();
     const Tensor actual(DType::f32, expected.shape());
     Ints arguments;
-    for (const int number : program.steps[0].buffers) {
+    for (const int number : launches[0].buffers) {
       const lir::Buffer& buffer = program.buffers[number];
       arguments.push_back(
           reinterpret_cast<Int>((buffer.kind == lir::Buffer::Kind::input ? inputs[buffer.position] : actual).data()));
     }
-    cuda::describe_region(arguments, *program.kernels[0].region, {&n, 1});
+    cuda::describe_region(arguments, *lowered.kernels[0].region, {&n, 1});
     gpu::Region region;
     ASSERT_EQ(arguments.size() * sizeof(Int), sizeof region);
     std::memcpy(&region, arguments.data(), sizeof region);

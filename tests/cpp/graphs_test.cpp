@@ -7,7 +7,7 @@
 #include "dice.hpp"
 #include "graph/text.hpp"
 #include "interpreter/interpreter.hpp"
-#include "model/variant.hpp"
+#include "model/compiled_graph.hpp"
 #include "ops/ops.hpp"
 
 namespace ferrule::ir {
@@ -140,8 +140,8 @@ TEST_P(RandomGraphs, CompiledCodeMatchesTheInterpreter) {
     Dice dice(~seed);
     const CompileOptions options = random_options(dice);
     SCOPED_TRACE(fmt::format("seed {}\n{}{}", seed, print(graph), options.to_json()));
-    const detail::Variant compiled(graph, options);
-    artifact::SessionState state;
+    const detail::CompiledGraph compiled(graph, options);
+    runtime::SessionState state;
     for (const Int n : {5, 0, 1, 19}) {
       SCOPED_TRACE(fmt::format("n = {}", n));
       const std::vector<Tensor> inputs = inputs_for(graph, n, dice);

@@ -8,27 +8,29 @@
 #include <thread>
 
 #include "dice.hpp"
-#include "kernel/arena.hpp"
+#include "runtime/arena.hpp"
 #include "runtime/thread_pool.hpp"
 
 namespace ferrule {
 namespace {
 
-using lir::Buffer;
+using runtime::Buffer;
 
 TEST(Arena, BuffersThatAreAliveTogetherNeverOverlap) {
   for (unsigned seed = 0; seed < 200; ++seed) {
     Dice dice(seed);
     const Int alignment = Int{1} << dice.between(3, 9);
-    lir::Program program;
+    runtime::Program program;
+  runtime::Timeline timeline;
     std::vector<int> last_use;
     for (int step = 0; step < 40; ++step) {
       program.buffers.push_back({Buffer::Kind::temporary, 0, DType::f32, dice.between(0, 500)});
-      program.steps.push_back({.buffers = {step, static_cast<int>(dice.between(std::max(step - 6, 0), step))}});
+      timeline.push_back({step, static_cast<int>(dice.between(std::max(step - 6, 0), step))});
       last_use.push_back(step);
-      last_use[program.steps.back().buffers.back()] = step;
+      last_use[timeline.back().back()] = step;
     }
-    const auto [offsets, bytes] = lir::plan_arena(program, {}, alignment);
+    program.arena_alignment = alignment;
+    const auto [offsets, bytes] = plan_arena(program, timeline, {});
     const auto end_of = [&](int buffer) { return offsets[buffer] + *program.buffers[buffer].bytes().constant(); };
     for (int a = 0; a < std::ssize(last_use); ++a) {
       ASSERT_EQ(offsets[a] % alignment, 0) << "seed " << seed;
@@ -41,10 +43,11 @@ TEST(Arena, BuffersThatAreAliveTogetherNeverOverlap) {
 }
 
 TEST(Arena, AChainNeedsTwoBuffers) {
-  lir::Program program;
+  runtime::Program program;
+  runtime::Timeline timeline;
   program.buffers.assign(10, {Buffer::Kind::temporary, 0, DType::f32, 64});
-  for (int step = 1; step < 10; ++step) program.steps.push_back({.buffers = {step - 1, step}});
-  EXPECT_EQ(lir::plan_arena(program, {}, 64).bytes, 2 * 256);
+  for (int step = 1; step < 10; ++step) timeline.push_back({step - 1, step});
+  EXPECT_EQ(plan_arena(program, timeline, {}).bytes, 2 * 256);
 }
 
 /// Each step adds the last one's results, reversed, so a task that runs early, twice or never changes the answer.

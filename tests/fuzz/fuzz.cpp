@@ -5,10 +5,11 @@
 
 #include <typeinfo>
 
-#include "artifact/constants.hpp"
+#include "runtime/format/constants.hpp"
 #include "artifact/storage.hpp"
 #include "import/gguf.hpp"
 #include "loader/source.hpp"
+#include "runtime/format/checksum.hpp"
 
 namespace ferrule {
 namespace {
@@ -20,15 +21,15 @@ std::string as_file(std::string_view bytes) {
   return fmt::format("/proc/self/fd/{}", file);
 }
 
-void touch(const Tensor& tensor) { artifact::hash_of(raw_bytes(tensor)); }
+void touch(const Tensor& tensor) { runtime::hash_of(raw_bytes(tensor)); }
 
 void read_model(const std::string& bytes) { detail::LoadedSource(std::as_bytes(std::span(bytes)), {}).import(); }
 
 void read_constants(std::string_view bytes) {
-  static artifact::Package package = artifact::read_package(FIXTURES "/artifact-1/lookup/model.bc");
+  static runtime::Package package = artifact::read_package(FIXTURES "/artifact-1/lookup/model.bc");
   runtime::Plan plan = package.plans.front();
   package.constants.name = as_file(bytes);
-  attach_constants(plan, package.constants, artifact::FileSystem::folder(""));
+  attach_constants(plan, package.constants, runtime::FileSystem::folder(""), 1);
   for_each_constant(plan, [](runtime::Constant& constant) { touch(constant.value); });
 }
 

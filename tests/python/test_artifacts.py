@@ -103,7 +103,7 @@ def test_metadata(path):
     ferrule.compile(mlp(), target="x86-64-v3", precision="bf16").save(path)
     metadata = ferrule.load(path).metadata
     assert metadata == json.loads(cli("inspect", path).stdout)
-    assert (metadata["format"], metadata["format_version"]) == ({".bc": "LLVM_IR", ".so": "NATIVE"}[path.suffix], 1)
+    assert (metadata["format"], metadata["format_version"]) == ({".bc": "LLVM_IR", ".so": "NATIVE"}[path.suffix], 2)
     assert metadata["inputs"] == [{"name": "x", "dtype": "f32", "shape": ["batch", 8]}]
     assert (metadata["targets"][0]["name"], metadata["options"]["precision"]) == ("x86-64-v3", "bf16")
     assert str(path.parent).encode() not in path.read_bytes()
@@ -233,12 +233,31 @@ def test_output_mode(tmp_path):
         ferrule.compile(mlp(), output_mode="native").save(tmp_path / "model.bc")
 
 
+def flipped(content, position):
+    return content[:position] + bytes([content[position] ^ 1]) + content[position + 1 :]
+
+
+@pytest.mark.parametrize("rows", [8, 100_000])
+def test_a_flipped_byte_is_refused_by_name(path, rows):
+    """The larger constants are mapped, and checked by several threads."""
+    graph = ferrule.Graph()
+    graph.output("y", ops.gather(graph.constant(normal(rows, 16)), graph.input("ids", ["n"], "i64")) * 2)
+    ferrule.compile(graph).save(path)
+    for file in (path, path.with_name("constants.bin")):
+        whole = file.read_bytes()
+        for position in (len(whole) * share // 7 for share in range(1, 7)):
+            file.write_bytes(flipped(whole, position))
+            with pytest.raises(ferrule.ArtifactError, match=f"{file.name}.* is damaged"):
+                ferrule.load(path)
+        file.write_bytes(whole)
+
+
 def test_damaged_files_are_named(path):
     scaled(3).save(path)
     other = (constants := path.with_name("constants.bin")).read_bytes()
     scaled(2).save(path)
     whole, weights = path.read_bytes(), constants.read_bytes()
-    plan = whole.rindex(b"FERRULEPLAN\0\1")
+    plan = whole.rindex(b"FERRULEPLAN\0\2")
     for file, content, words in [
         (constants, weights[:-1], "constants.bin is truncated: it has"),
         (constants, b"", "constants.bin is truncated, or is no"),
@@ -246,7 +265,8 @@ def test_damaged_files_are_named(path):
         (path, whole[:-9], "truncated"),
         (path, whole[:4], "truncated"),
         (path, b"", "truncated"),
-        (path, whole[: plan + 12] + b"\2" + whole[plan + 13 :], "format version 2"),
+        (path, whole[: plan + 12] + b"\3" + whole[plan + 13 :], "format version 3"),
+        (path, whole[: plan + 12] + b"\1" + whole[plan + 13 :], "damaged"),
         (path, whole[: plan + 99] + b"??" + whole[plan + 101 :], "damaged"),
     ]:
         constants.write_bytes(weights)

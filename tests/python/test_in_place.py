@@ -39,3 +39,32 @@ def test_a_row_is_written_over_its_spent_operand(width, device):
     weights = np.exp(normal(67, 8) @ normal(8, width, seed=1), dtype=np.float64)
     expected = weights / weights.sum(-1, keepdims=True) @ normal(width, 8, seed=2)
     np.testing.assert_allclose(ferrule.compile(graph, device=device)(normal(67, 8))["y"], expected, atol=1e-4)
+
+
+def test_a_model_with_state_a_loop_and_a_sort_copies_no_state_and_keeps_its_donation(device):
+    weights = normal(8, 8, seed=1) / 3
+    graph = ferrule.Graph()
+    x, total = graph.input("x", ["length", 8]), graph.input("total", [8])
+    hidden, cache = graph.state("hidden", [1, 8]), graph.state("cache", [100, 8])
+
+    def step(carried, rows):
+        after = ops.tanh(carried[0] @ graph.constant(weights) + rows[0])
+        return [after, ops.scatter(carried[1], ops.reshape(rows[1], [1]), after)], []
+
+    (last, written), _ = ops.scan(step, [hidden, cache], [x, graph.arange(x.shape[0])])
+    graph.update(hidden, last)
+    graph.update(cache, written)
+    graph.output("best", ops.argsort(ops.sum(written, 0), descending=True)[:3])
+    graph.output("sum", total + ops.sum(written, 0))
+    model = ferrule.compile(graph, device=device, donated_args=["total"])
+    assert (model.report.copied_states, model.report.donated_inputs) == ((), ("total",))
+    # No launch so much as walks the cache, but for the sums.
+    assert ferrule._inspect(graph, "lir").count("loop [800 | ]") == 0
+
+    expected_hidden, expected_cache = np.zeros((1, 8)), np.zeros((100, 8))
+    for length in (5, 2, 70):
+        for row, each in enumerate(x := normal(length, 8, seed=length)):
+            expected_cache[row] = expected_hidden = np.tanh(expected_hidden @ weights + each)
+        outputs = model(x, np.ones(8, np.float32))
+        np.testing.assert_allclose(outputs["sum"], 1 + expected_cache.sum(0), atol=1e-4)
+        np.testing.assert_array_equal(outputs["best"], np.argsort(-expected_cache.sum(0))[:3])

@@ -92,3 +92,33 @@ print(ferrule.compile(sys.argv[1]).manifest.inputs[0].name)
     assert all("memory" in error for error in errors)
     assert bool(errors) == (room < 64)
     assert name == "x"
+
+
+COLLECTING = """<ir_version: 10, opset_import: ["": 21]>
+g (float[1024] x, int64 trips, float limit) => (stack) <float one = {1}, bool always = {1}> {
+    last, stack = Loop(trips, always, x) <body = each (int64 i, bool go, float[1024] before) => (again, after, shown) {
+        after = Add(before, one)
+        shown = Neg(after)
+        largest = ReduceMax<keepdims = 0>(after)
+        again = CONDITION
+    }>
+}"""
+
+
+@pytest.mark.parametrize("condition", ["Identity(go)", "Less(largest, limit)"])
+def test_a_loop_needs_no_memory_but_its_outputs_and_its_arena(condition):
+    code = """
+import re, sys, numpy as np, onnx.parser, ferrule
+from pathlib import Path
+
+def kilobytes(name):
+    return int(re.search(name + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1])
+
+model = ferrule.compile(onnx.parser.parse_model(sys.argv[1]))
+Path("/proc/self/clear_refs").write_text("5")
+before = kilobytes("VmRSS")
+stack = model(np.zeros(1024, np.float32), np.array(40_000), np.array(1e9, np.float32))["stack"]
+assert stack[-1, 0] == -40_000
+print((kilobytes("VmHWM") - before) * 1024 / stack.nbytes)
+"""
+    assert float(fresh_python(code, COLLECTING.replace("CONDITION", condition))) < 1.05

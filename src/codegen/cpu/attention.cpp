@@ -22,7 +22,8 @@ namespace ferrule::cpu {
 namespace {
 
 using lir::Instruction;
-using lir::Kernel;
+using lir::Attention, lir::Kernel;
+using enum Attention::Axis;
 
 constexpr int unroll = 4;
 // The values of this many keys stay in the first-level cache while every tile of the result reads them.
@@ -31,10 +32,13 @@ constexpr int key_block = 64;
 // Every block reads all the keys and values, which come from afar once there are about this many.
 constexpr Int many_queries = 512;
 
+DType element_of(const Kernel& kernel) { return kernel.buffers[kernel.as<Attention>().scores.front().queries.access.buffer]; }
+
 int query_vectors_for(const Kernel& kernel, const Target& target) {
-  if (kernel.buffers[kernel.streams[0].buffer] != DType::f32) return 2;
-  const auto [fewest, most] = kernel.extents[1].range();
-  return most <= target.lanes ? 1 : fewest >= many_queries && target.registers >= 32 ? 4 : 2;
+  if (element_of(kernel) != DType::f32) return 2;
+  const auto [fewest, most] = kernel.extents[query_axis].range();
+  if (most <= target.lanes) return 1;
+  return fewest >= many_queries && target.registers >= 32 ? 4 : 2;
 }
 
 class AttentionSchedule {
@@ -45,19 +49,19 @@ class AttentionSchedule {
         query_vectors_(query_vectors_for(kernel, target)),
         block_(query_vectors_ * lanes_),
         tile_rows_(std::min(8, (target.registers >= 32 ? 16 : 12) / query_vectors_)),
-        value_width_(static_cast<int>(*kernel.extents[2].constant())),
-        element_(kernel.buffers[kernel.streams[0].buffer]),
-        key_words_(static_cast<int>(*kernel.extents[4].constant()) / elements_per_word(element_)),
-        second_words_(kernel.axes() > 5 ? static_cast<int>(*kernel.extents[5].constant()) : 0),
+        value_width_(static_cast<int>(*kernel.extents[value_width_axis].constant())),
+        element_(element_of(kernel)),
+        key_words_(static_cast<int>(*kernel.extents[key_width_axis].constant()) / elements_per_word(element_)),
+        second_words_(kernel.axes() > second_width_axis ? static_cast<int>(*kernel.extents[second_width_axis].constant()) : 0),
         plain_(lir::vectorize(kernel, std::nullopt, 1)),
-        by_query_(lir::vectorize(kernel, 1, block_)),
-        by_column_(lir::vectorize(kernel, 2, lanes_)),
+        by_query_(lir::vectorize(kernel, query_axis, block_)),
+        by_column_(lir::vectorize(kernel, value_width_axis, lanes_)),
         f_(target) {}
 
   Schedule build() {
-    const Exprs task_extents{kernel_.extents[0], by_query_.kernel.extents[1]};
+    const Exprs task_extents{kernel_.extents[head_axis], by_query_.kernel.extents[query_axis]};
     const bool is_narrow = element_ != DType::f32;
-    const Expr padded_keys = sym::round_up(kernel_.extents[3], block_);
+    const Expr padded_keys = sym::round_up(kernel_.extents[key_axis], block_);
     const int result_rows = (value_width_ + block_ - 1) / block_ * block_;
     const Expr value_stride = MatrixUnit::row_stride(sym::floor_div(padded_keys, 2));
     const int near_rows = is_narrow ? 0 : (key_block * round_up(value_width_) + block_ - 1) / block_;
@@ -73,24 +77,24 @@ class AttentionSchedule {
       const Operands position = split_task(f_, sizes, task, task_extents);
       head_ = position[0];
       first_query_ = f_.mul(position[1], block_);
-      query_count_ = f_.min(f_.sub(sizes.index(kernel_.extents[1]), first_query_), block_);
-      all_keys_ = sizes.index(kernel_.extents[3]);
+      query_count_ = f_.min(f_.sub(sizes.index(kernel_.extents[query_axis]), first_query_), block_);
+      all_keys_ = sizes.index(kernel_.extents[key_axis]);
       find_seen_keys();
       queries_ = f_.scratch;
       results_ = row_of(queries_, round_up(key_words_));
       near_values_ = row_of(results_, result_rows);
       scores_ = row_of(near_values_, near_rows);
-      gather_queries(0, key_words_, queries_);
+      gather_queries(attention().scores.front().queries, key_words_, queries_);
       if (!is_narrow) {
-        multiply_keys(1, key_words_, queries_, scores_);
+        multiply_keys(attention().scores.front().keys, key_words_, queries_, scores_);
         if (second_words_ > 0) {
           const Operand second_queries = f_.address(f_.scratch, i8, sizes.index(square_bytes));
           second_scores_ = row_of(second_queries, round_up(second_words_));
-          gather_queries(3, second_words_, second_queries);
-          multiply_keys(4, second_words_, second_queries, second_scores_);
+          gather_queries(attention().scores.back().queries, second_words_, second_queries);
+          multiply_keys(attention().scores.back().keys, second_words_, second_queries, second_scores_);
         }
         const Operand peak = compute_logits(position[1]);
-        return finish(kernel_.weighing == ir::Weighing::statistics ? keep_statistics(peak) : multiply_by_values(peak));
+        return finish(attention().weighing == ir::Weighing::statistics ? keep_statistics(peak) : multiply_by_values(peak));
       }
 
       const Packed keys{f_.address(f_.scratch, i8, sizes.index(square_bytes)), round_up(key_words_) * 4, all_keys_,
@@ -113,7 +117,7 @@ class AttentionSchedule {
     MatrixUnit::multiplies(element_, f_.target) ? MatrixUnit::use(f_, run_tasks) : run_tasks();
     return {.llvm_ir = f_.text(),
             .tasks = sym::product(task_extents),
-            .cycles_per_task = (kernel_.extents[3] + 8) * (key_words_ + second_words_ + value_width_ + 16),
+            .cycles_per_task = (kernel_.extents[key_axis] + 8) * (key_words_ + second_words_ + value_width_ + 16),
             .scratch_bytes = square_bytes + (is_narrow ? key_bytes + value_stride * result_rows : second_bytes),
             .tasks_that_share = is_narrow ? task_extents[1] : 1};
   }
@@ -142,9 +146,9 @@ class AttentionSchedule {
       Operand is_seen = integer(1, i1);
       for (const lir::Mask& mask : masks) {
         const Operand outcome = BodyEmitter(f_, plain_, 1)
-                                    .with(kernel_.coordinate(0), head_)
-                                    .with(kernel_.coordinate(1), mask.favours_late_queries ? last_query : first_query_)
-                                    .with(kernel_.coordinate(3), mask.favours_late_keys ? f_.sub(end, 1) : start)
+                                    .with(kernel_.coordinate(head_axis), head_)
+                                    .with(kernel_.coordinate(query_axis), mask.favours_late_queries ? last_query : first_query_)
+                                    .with(kernel_.coordinate(key_axis), mask.favours_late_keys ? f_.sub(end, 1) : start)
                                     .value(mask.test);
         is_seen = f_.binary("and", is_seen, f_.compare("icmp eq", outcome, integer(mask.shows_if, i1)));
       }
@@ -170,20 +174,21 @@ class AttentionSchedule {
     return f_.load(f32.times(lanes_), f_.address(row, f32, column * lanes_));
   }
 
-  /// The start of a row of q, k or v.
-  Operand stream_row(int stream, const Operand& row) {
+  const Attention& attention() const { return kernel_.as<Attention>(); }
+
+  Operand start_of_row(const Attention::Operand& operand, const Operand& row) {
     return BodyEmitter(f_, plain_, 1)
-        .with(kernel_.coordinate(0), head_)
-        .with(kernel_.coordinate(stream % 3 == 0 ? 1 : 3), row)
-        .with(kernel_.coordinate(stream == 2 ? 2 : 4 + stream / 3), 0)
-        .address(kernel_.streams[stream]);
+        .with(kernel_.coordinate(head_axis), head_)
+        .with(kernel_.coordinate(operand.row_axis), row)
+        .with(kernel_.coordinate(operand.width_axis), 0)
+        .address(operand.access);
   }
 
-  void gather_queries(int stream, int words, const Operand& into) {
+  void gather_queries(const Attention::Operand& operand, int words, const Operand& into) {
     f_.loop(0, block_, lanes_, [&](const Operand& first) {
       Operands starts;
       for (int i = 0; i < lanes_; ++i)
-        starts.push_back(stream_row(stream, f_.add(first_query_, f_.min(f_.add(first, i), f_.sub(query_count_, 1)))));
+        starts.push_back(start_of_row(operand, f_.add(first_query_, f_.min(f_.add(first, i), f_.sub(query_count_, 1)))));
       f_.loop(0, words, lanes_, [&](const Operand& column) {
         Operands square;
         for (const Operand& start : starts) square.push_back(load_within(f32, start, column, words));
@@ -214,8 +219,8 @@ class AttentionSchedule {
     });
   }
 
-  void multiply_keys(int stream, int words, const Operand& queries, const Operand& sums) {
-    const auto row_at = [&](const Operand& key) { return stream_row(stream, f_.add(key, first_key_)); };
+  void multiply_keys(const Attention::Operand& operand, int words, const Operand& queries, const Operand& sums) {
+    const auto row_at = [&](const Operand& key) { return start_of_row(operand, f_.add(key, first_key_)); };
     multiply_rows(row_at, keys_, queries, words, words, sums);
   }
 
@@ -236,7 +241,7 @@ class AttentionSchedule {
 
   void pack_keys(const Packed& keys) {
     f_.loop(0, all_keys_, 1, [&](const Operand& key) {
-      const Operand from = stream_row(1, key);
+      const Operand from = start_of_row(attention().scores.front().keys, key);
       for (int word = 0; word < key_words_; word += lanes_) {
         f_.store(load_within(i32, from, word, key_words_), f_.address(packed_row(keys, key), i32, word));
       }
@@ -253,7 +258,7 @@ class AttentionSchedule {
     f_.loop(0, values.words, lanes_, [&](const Operand& first_pair) {
       f_.loop(0, lanes_ * 2, 1, [&](const Operand& i) {
         const Operand key = f_.add(f_.mul(first_pair, 2), i);
-        f_.store(f_.select(f_.less(key, all_keys_), stream_row(2, key), f_.zeros(Int{value_width_} * 2)),
+        f_.store(f_.select(f_.less(key, all_keys_), start_of_row(attention().values, f_.min(key, f_.sub(all_keys_, 1))), f_.zeros(Int{value_width_} * 2)),
                  f_.address(starts, pointer, i));
       });
       f_.loop(0, value_width_, lanes_, [&](const Operand& column) {
@@ -294,24 +299,24 @@ class AttentionSchedule {
   /// Replaces the scores by the logits, and gives each query's largest.
   Operand compute_logits(const Operand& query_block) {
     const BodyEmitter whole =
-        BodyEmitter(f_, by_query_, block_).with(kernel_.coordinate(0), head_).with(by_query_.group, query_block);
+        BodyEmitter(f_, by_query_, block_).with(kernel_.coordinate(head_axis), head_).with(by_query_.group, query_block);
     const Operand lowest = real(-std::numeric_limits<double>::infinity(), f32.times(block_));
     const Variable peak = f_.variable(lowest);
     for_each_group(
-        f_, whole, 0, kernel_.extents[1], block_, query_block, f_.add(query_block, 1),
+        f_, whole, 0, kernel_.extents[query_axis], block_, query_block, f_.add(query_block, 1),
         [&](BodyEmitter& group, const Operand&) {
           f_.loop(0, keys_, 1, [&](const Operand& key) {
-            BodyEmitter emitter = group.with(kernel_.coordinate(3), f_.add(key, first_key_));
+            BodyEmitter emitter = group.with(kernel_.coordinate(key_axis), f_.add(key, first_key_));
             for (int id = 0; id < std::ssize(kernel_.body); ++id) {
               if (kernel_.body[id].kind != Instruction::Kind::score) continue;
-              emitter.set(id, f_.load(peak.type, row_of(kernel_.body[id].site == 0 ? scores_ : second_scores_, key)));
+              emitter.set(id, f_.load(peak.type, row_of(kernel_.body[id].pair == 0 ? scores_ : second_scores_, key)));
             }
             const Operand logit = emitter.value(kernel_.logit());
             f_.store(logit, row_of(scores_, key));
             f_.set(peak, f_.select(f_.compare("fcmp ogt", logit, f_.get(peak)), logit, f_.get(peak)));
           });
         });
-    if (kernel_.zeroing != ir::Zeroing::masked) return f_.get(peak);
+    if (attention().zeroing != ir::Zeroing::masked) return f_.get(peak);
     // Keys that are all masked then weigh 0, and not NaN.
     return f_.select(f_.compare("fcmp oeq", f_.get(peak), lowest), real(0), f_.get(peak));
   }
@@ -342,14 +347,14 @@ class AttentionSchedule {
 
   Operand multiply_by_values(const Operand& peak) {
     const int near_stride = round_up(value_width_);
-    const bool is_softmax = kernel_.weighing == ir::Weighing::softmax;
+    const bool is_softmax = attention().weighing == ir::Weighing::softmax;
     const Variable total = f_.variable(real(is_softmax ? 0 : 1, peak.type));
     f_.loop(0, value_width_, 1, [&](const Operand& row) { f_.store(real(0, peak.type), row_of(results_, row)); });
     f_.loop(0, keys_, key_block, [&](const Operand& first_key) {
       const Operand limit = f_.min(f_.add(first_key, key_block), keys_);
       // Where they lie, the rows would share a few sets of the cache.
       f_.loop(first_key, limit, 1, [&](const Operand& key) {
-        const Operand from = stream_row(2, f_.add(key, first_key_));
+        const Operand from = start_of_row(attention().values, f_.add(key, first_key_));
         const Operand to = f_.opaque(f_.address(near_values_, f32, f_.mul(f_.sub(key, first_key), near_stride)));
         for (int column = 0; column < value_width_; column += lanes_)
           f_.store(load_within(f32, from, column, value_width_), f_.address(to, f32, column));
@@ -378,7 +383,7 @@ class AttentionSchedule {
     const Operand square_rows = f_.stack(Int{lanes_} * lanes_ * 4);
     // With no keys at all, the result is zero.
     f_.store(f_.select(f_.compare("fcmp oeq", total, real(0)), real(0), f_.binary("fdiv", real(1), total)), totals);
-    BodyEmitter head = BodyEmitter(f_, by_column_, lanes_).with(kernel_.coordinate(0), head_);
+    BodyEmitter head = BodyEmitter(f_, by_column_, lanes_).with(kernel_.coordinate(head_axis), head_);
     f_.loop(0, query_count_, lanes_, [&](const Operand& first) {
       const Operand scale = f_.load(f32.times(lanes_), f_.address(totals, f32, first));
       for_each_group(
@@ -388,14 +393,14 @@ class AttentionSchedule {
             for (int i = 0; i < lanes_; ++i) {
               const Operand row = row_of(row_of(results_, f_.mul(number, lanes_)), i);
               const Operand scaled = f_.binary("fmul", f_.load(scale.type, f_.address(row, f32, first)), scale);
-              square.push_back(kernel_.zeroing == ir::Zeroing::nan
+              square.push_back(attention().zeroing == ir::Zeroing::nan
                                    ? f_.select(f_.compare("fcmp uno", scale, scale), real(0), scaled)
                                    : scaled);
             }
             square = transposed(f_, square);
             for (int i = 0; i < lanes_; ++i) f_.store(square[i], f_.address(square_rows, f32, i * lanes_));
             f_.loop(0, f_.min(f_.sub(query_count_, first), lanes_), 1, [&](const Operand& row) {
-              BodyEmitter element = group.with(kernel_.coordinate(1), f_.add(f_.add(first_query_, first), row));
+              BodyEmitter element = group.with(kernel_.coordinate(query_axis), f_.add(f_.add(first_query_, first), row));
               element.set(kernel_.find(Instruction::Kind::product),
                           f_.load(scale.type, f_.address(square_rows, f32, f_.mul(row, lanes_))));
               element.store();

@@ -4,7 +4,7 @@
 
 #include "codegen/cpu/llvm/toolchain.hpp"
 #include "codegen/cpu/schedules.hpp"
-#include "runtime/kernel_cache.hpp"
+#include "codegen/kernel_cache.hpp"
 
 namespace ferrule::cpu {
 namespace {
@@ -12,16 +12,19 @@ namespace {
 // Wider heads would not leave a block of queries in the first-level cache.
 constexpr Int max_head_width = 512;
 
-class CpuBackend final : public runtime::Backend {
+class CpuBackend final : public codegen::Backend {
  public:
   explicit CpuBackend(const CompileOptions& options) : options_(options), target_(target_named(options.target())) {}
 
-  runtime::Plan empty_plan() const override { return {target_.processor}; }
+  runtime::Target target() const override {
+    const runtime::Processor& processor = target_.processor;
+    return {.name = target_.is_x86() ? processor.name : processor.architecture, .processor = processor};
+  }
 
   // Products compute in f32 unless the processor multiplies bf16. Half precision then still halves the weights, which
   // is what bounds a few rows' speed.
   passes::Traits traits() const override {
-    const DType narrow = runtime::storage_for(options_.precision());
+    const DType narrow = codegen::storage_for(options_.precision());
     const auto weights = [=](DType product) { return product == DType::f32 ? narrow : product; };
     const auto activations = [=, has_dot = target_.has_bf16_dot](DType product) {
       return has_dot && weights(product) == DType::bf16 ? DType::bf16 : DType::f32;
@@ -51,43 +54,55 @@ class CpuBackend final : public runtime::Backend {
             narrow != DType::f32 && options_.to_json("policy") == CompileOptions().to_json("policy")};
   }
 
-  std::string code(const lir::Program& program) override {
+  std::string source_of(std::span<const lir::Kernel> kernels) override {
     std::vector<std::string> sources;
     std::string text;
-    for (const lir::Kernel& kernel : program.kernels) {
+    for (const lir::Kernel& kernel : kernels) {
       sources.push_back(schedule(kernel).llvm_ir);
-      text += fmt::format("; kernel {}: {}\n{}\n", sources.size() - 1, name_of(kernel.kind), sources.back());
+      text += fmt::format("; kernel {}: {}\n{}\n", sources.size() - 1, kind_name(kernel), sources.back());
     }
     compile_all(sources, target_, options_);
     return text;
   }
 
-  runtime::Stretch generate(lir::Program program) override {
-    runtime::Stretch stretch{.program = std::move(program), .code_owner = library_};
-    for (const lir::Kernel& kernel : stretch.program.kernels) stretch.on_cpu.push_back(schedule(kernel));
-    if (!obstacle_to(target_.processor).empty()) return stretch;
-    std::vector<std::string> unloaded;
-    for (const Schedule& kernel : stretch.on_cpu) {
-      if (loaded_.emplace(kernel.llvm_ir, nullptr).second) unloaded.push_back(kernel.llvm_ir);
+  codegen::Codes generate(std::span<const lir::Kernel> kernels) override {
+    std::vector<Schedule> schedules;
+    for (const lir::Kernel& kernel : kernels) schedules.push_back(schedule(kernel));
+    if (obstacle_to(target_.processor).empty()) load(schedules);
+    codegen::Codes codes;
+    for (Schedule& each : schedules) {
+      auto code = std::make_shared<KernelCode>();
+      code->tasks = each.tasks;
+      code->cycles_per_task = each.cycles_per_task;
+      code->scratch_bytes = each.scratch_bytes;
+      code->tasks_that_share = each.tasks_that_share;
+      code->is_serial = each.is_serial;
+      code->function = loaded_[each.llvm_ir];
+      code->library = library_;
+      code->llvm_ir = std::move(each.llvm_ir);
+      codes.push_back(code);
     }
-    const std::vector<std::string> objects = compile_all(unloaded, target_, options_);
-    for (std::size_t i = 0; i < objects.size(); ++i) {
-      loaded_[unloaded[i]] = reinterpret_cast<runtime::KernelFunction>(library_->load(objects[i], Function::name));
-    }
-    for (Schedule& kernel : stretch.on_cpu) kernel.function = loaded_.at(kernel.llvm_ir);
-    return stretch;
+    return codes;
   }
 
  private:
-  Schedule schedule(const lir::Kernel& kernel) const {
-    switch (kernel.kind) {
-      case lir::Kernel::Kind::contract:
-        if (kernel.depth_is_outer) return schedule_outer_products(kernel, target_);
-        return (kernel.blocks ? schedule_blocks : schedule_contract)(kernel, target_);
-      case lir::Kernel::Kind::attention: return schedule_attention(kernel, target_);
-      case lir::Kernel::Kind::winograd: return schedule_winograd(kernel, target_);
-      default: return schedule_loops(kernel, target_);
+  void load(const std::vector<Schedule>& schedules) {
+    std::vector<std::string> unloaded;
+    for (const Schedule& each : schedules) {
+      if (loaded_.emplace(each.llvm_ir, nullptr).second) unloaded.push_back(each.llvm_ir);
     }
+    const std::vector<std::string> objects = compile_all(unloaded, target_, options_);
+    for (std::size_t i = 0; i < objects.size(); ++i)
+      loaded_[unloaded[i]] = reinterpret_cast<runtime::KernelFunction>(library_->load(objects[i], Function::name));
+  }
+
+  Schedule schedule(const lir::Kernel& kernel) const {
+    if (const auto* product = std::get_if<lir::Product>(&kernel.kind)) {
+      if (product->depth_is_outer) return schedule_outer_products(kernel, target_);
+      return product->blocks ? schedule_blocks(kernel, target_) : schedule_contract(kernel, target_);
+    }
+    if (kernel.is<lir::Attention>()) return schedule_attention(kernel, target_);
+    return kernel.is<lir::Winograd>() ? schedule_winograd(kernel, target_) : schedule_loops(kernel, target_);
   }
 
   const CompileOptions options_;
@@ -106,21 +121,12 @@ std::vector<std::string> compile_all(const std::vector<std::string>& sources, co
   constexpr int revision = 2;
   const std::string recipe = fmt::format("LLVM {}-{} {} {} {} O{}", llvm_version(), revision, architecture, name,
                                          features, options.opt_level());
-  return runtime::KernelCache(options).compile_all(sources, recipe, [&](const std::string& source) {
+  return codegen::KernelCache(options).compile_all(sources, recipe, [&](const std::string& source) {
     return compile_to_object(source, target, options.opt_level());
   });
 }
 
-std::unique_ptr<runtime::Backend> make_backend(const CompileOptions& options) {
-  for (const auto& [name, is_set] : {std::pair("effort", options.effort() != CompileOptions().effort()),
-                                     {"autotune_level", options.autotune_level() > 0},
-                                     {"exhaustive_tiling_search", options.exhaustive_tiling_search()},
-                                     {"library_fusion", !options.library_fusion()},
-                                     {"disable_device_graph", options.disable_device_graph()}}) {
-    if (is_set) fail<OptionError>("option '{}' applies only to device=cuda", name);
-  }
-  if (options.precision() == Precision::tf32)
-    fail<OptionError>("option 'precision' is tf32, which applies only to device=cuda");
+std::unique_ptr<codegen::Backend> make_backend(const CompileOptions& options) {
   return std::make_unique<CpuBackend>(options);
 }
 

@@ -1,7 +1,8 @@
 #pragma once
 
+#include "codegen/backend.hpp"
 #include "codegen/cpu/target.hpp"
-#include "runtime/backend.hpp"
+#include "runtime/devices/cpu/driver.hpp"
 
 namespace ferrule::cpu {
 
@@ -9,6 +10,6 @@ namespace ferrule::cpu {
 std::vector<std::string> compile_all(const std::vector<std::string>& sources, const Target& target,
                                      const CompileOptions& options);
 
-std::unique_ptr<runtime::Backend> make_backend(const CompileOptions& options);
+std::unique_ptr<codegen::Backend> make_backend(const CompileOptions& options);
 
 }  // namespace ferrule::cpu

@@ -15,7 +15,8 @@
 namespace ferrule::cpu {
 namespace {
 
-using lir::Kernel;
+using lir::Kernel, lir::Product;
+using enum Product::Axis;
 
 constexpr Type i16{"i16"};
 // A block of rows stays in the second-level cache.
@@ -33,21 +34,21 @@ class BlockSchedule {
  public:
   BlockSchedule(const Kernel& kernel, const Target& target)
       : kernel_(kernel),
-        layout_(*kernel.blocks),
+        layout_(*kernel.as<Product>().blocks),
         format_(layout_.format),
         lanes_(layout_.width),
-        depth_(*kernel.extents[3].constant()),
-        rounds_(kernel.rounds_rows && target.is_x86()),
+        depth_(*kernel.extents[depth_axis].constant()),
+        rounds_(kernel.as<Product>().rounds_rows && target.is_x86()),
         is_signed_(rounds_ && !target.has_byte_dot && (format_.bits == 8 || format_.table)),
         row_slab_bytes_(slab_size * (rounds_ ? 1 : 4)),
         factors_(1 + format_.groups()),
-        streams_(kernel.extents[1].range().high <= few_rows ? distant_panels : 1),
-        body_(lir::vectorize(kernel, 2, lanes_)),
+        streams_(kernel.extents[row_axis].range().high <= few_rows ? distant_panels : 1),
+        body_(lir::vectorize(kernel, column_axis, lanes_)),
         f_(target) {}
 
   Schedule build() {
-    const Expr rows = kernel_.extents[1];
-    const Expr panels = body_.kernel.extents[2];
+    const Expr rows = kernel_.extents[row_axis];
+    const Expr panels = body_.kernel.extents[column_axis];
     const Expr across = sym::ceil_div(panels, streams_);
     const Int row_bytes = depth_ / slab_size * row_slab_bytes_;
     const Int most_rows =
@@ -59,7 +60,7 @@ class BlockSchedule {
 
     const Variable copied_block = f_.variable(-1);
     f_.loop(f_.begin, f_.end, 1, [&](const Operand& task) {
-      BodyEmitter emitter = BodyEmitter(f_, body_, lanes_).with(kernel_.coordinate(3), 0);
+      BodyEmitter emitter = BodyEmitter(f_, body_, lanes_).with(kernel_.coordinate(depth_axis), 0);
       const Operands position = split_task(f_, emitter, task, {blocks, across});
       const auto first_row_of = [&](const Operand& block) {
         return f_.binary("udiv", f_.mul(block, emitter.index(rows)), emitter.index(blocks));
@@ -67,10 +68,10 @@ class BlockSchedule {
       const Operand first = first_row_of(position[0]);
       count_ = blocks == 1 ? emitter.index(rows) : f_.sub(first_row_of(f_.add(position[0], 1)), first);
       const auto at_row = [&](const BodyEmitter& outside, const Operand& row) {
-        return outside.with(kernel_.coordinate(1), f_.add(first, row));
+        return outside.with(kernel_.coordinate(row_axis), f_.add(first, row));
       };
       f_.when(f_.compare("icmp ne", f_.get(copied_block), position[0]), [&] {
-        each_row([&](const Operand& row) { copy_row(at_row(emitter, row).address(body_.kernel.streams[0]), row); });
+        each_row([&](const Operand& row) { copy_row(at_row(emitter, row).address(body_.kernel.as<Product>().lhs), row); });
       });
       f_.set(copied_block, position[0]);
 
@@ -87,7 +88,7 @@ class BlockSchedule {
           f_.store(integer(0, i32.times(lanes_)), of_row(sums_, row));
         });
       });
-      const Operand weights = emitter.address(body_.kernel.streams[1]);
+      const Operand weights = emitter.address(body_.kernel.as<Product>().rhs);
       f_.loop(0, depth_ / format_.size, 1, [&](const Operand& block) {
         each_panel([&](const Operand& panel) {
           multiply_block(
@@ -97,7 +98,7 @@ class BlockSchedule {
         });
       });
       each_panel([&](const Operand& panel) {
-        for_each_group(f_, emitter, body_.group, kernel_.extents[2], lanes_, panel, f_.add(panel, 1),
+        for_each_group(f_, emitter, body_.group, kernel_.extents[column_axis], lanes_, panel, f_.add(panel, 1),
                        [&](BodyEmitter& group, const Operand&) {
                          each_row([&](const Operand& row) {
                            BodyEmitter element = at_row(group, row);
@@ -132,7 +133,7 @@ class BlockSchedule {
   }
 
   void copy_row(const Operand& start, const Operand& row) {
-    const DType stored = kernel_.buffers[kernel_.streams[0].buffer];
+    const DType stored = kernel_.as<Product>().element;
     const auto load = [&](const Operand& slab) {
       const Type type = memory_type(stored);
       return from_memory(f_, f_.load(type.times(slab_size), f_.address(start, type, f_.mul(slab, slab_size))), stored);

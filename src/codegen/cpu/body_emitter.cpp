@@ -64,9 +64,11 @@ Operand BodyEmitter::atom(const sym::Atom& atom) {
   Operand result = index(atom.operands.front());
   for (const Expr& operand : std::span(atom.operands).subspan(1)) {
     const Operand next = index(operand);
-    result = atom.kind == AtomKind::min   ? f_.min(result, next)
-             : atom.kind == AtomKind::max ? f_.max(result, next)
-                                          : f_.select(f_.compare("icmp eq", result, 1), next, result);
+    switch (atom.kind) {
+      case AtomKind::min: result = f_.min(result, next); break;
+      case AtomKind::max: result = f_.max(result, next); break;
+      default: result = f_.select(f_.compare("icmp eq", result, 1), next, result);
+    }
   }
   return atoms_[&atom] = result;
 }
@@ -89,7 +91,8 @@ Operand BodyEmitter::index(Expr e) {
 }
 
 std::optional<Operand> BodyEmitter::both(const std::optional<Operand>& a, const std::optional<Operand>& b) {
-  return a && b ? f_.binary("and", *a, *b) : a ? a : b;
+  if (a && b) return f_.binary("and", *a, *b);
+  return a ? a : b;
 }
 
 std::optional<Operand> BodyEmitter::passes(const Exprs& guards) {
@@ -162,7 +165,7 @@ Operand BodyEmitter::check(const lir::Instruction& instruction) {
   const Operand is_outside = f_.compare("icmp uge", position, extent);
   const Operand is_bad = given.type.lanes > 1 && mask_ ? f_.binary("and", is_outside, *mask_) : is_outside;
   f_.when(across_lanes(f_, Scalar::bit_or, DType::boolean, is_bad), [&] {
-    const int first_extra = first_size() + body_.kernel.symbols;
+    const int first_extra = first_size() + body_.kernel.scalars;
     const Operand error = f_.argument(first_extra, pointer);
     // The first failure is the cause of any later ones.
     f_.when(f_.compare("icmp eq", f_.load(i64, error), 0), [&] {
@@ -206,14 +209,13 @@ Operand BodyEmitter::accumulate(int id, const Operand& total) {
   return apply(f_, reduction.op, reduction.dtype, reduction.dtype, {total, value(operand)});
 }
 
-Operand BodyEmitter::stored_lanes() {
-  const lir::Store& store = body_.kernel.store;
+Operand BodyEmitter::stored_lanes(const lir::Store& store) {
   const auto convert = body_.kernel.body[store.value].dtype == DType::f32 ? narrowed : to_memory;
   return f_.splat(convert(f_, value(store.value), body_.kernel.buffers[store.access.buffer]), lanes_);
 }
 
-void BodyEmitter::store() {
-  const auto& [access, stored_value, condition, combine] = body_.kernel.store;
+void BodyEmitter::store(const lir::Store& store) {
+  const auto& [access, stored_value, condition, combine] = store;
   const DType dtype = body_.kernel.buffers[access.buffer];
   const Operand result = value(stored_value);
   const auto is_wanted = condition ? std::optional(value(*condition)) : std::nullopt;
@@ -227,9 +229,10 @@ void BodyEmitter::store() {
         single = apply(f_, *combine, dtype, dtype, {from_memory(f_, f_.load(memory_type(dtype), to), dtype), single});
       f_.store(to_memory(f_, single, dtype), to);
     };
-    return is_wanted ? f_.when(*is_wanted, write) : write();
+    if (is_wanted) return f_.when(*is_wanted, write);
+    return write();
   }
-  const Operand lanes = stored_lanes();
+  const Operand lanes = stored_lanes(store);
   const auto active = both(mask_, is_wanted);
   if (stride == 1 && !active) return f_.store(lanes, to);
   f_.masked_store(lanes, to, active.value_or(integer(1, i1)));

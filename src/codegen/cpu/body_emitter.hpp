@@ -29,8 +29,10 @@ class BodyEmitter {
   /// `total` with one more term of a reduction or a scan. That of a sum may be wider than its terms.
   Operand accumulate(int reduction, const Operand& total);
   /// What `store` would write, for each lane.
-  Operand stored_lanes();
-  void store();
+  Operand stored_lanes(const lir::Store& store);
+  void store(const lir::Store& store);
+  /// For a kernel that has one.
+  void store() { store(body_.kernel.only_store()); }
 
   /// Of the first lane's element.
   Operand address(const lir::Access& access);

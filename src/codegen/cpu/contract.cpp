@@ -18,7 +18,8 @@
 namespace ferrule::cpu {
 namespace {
 
-using lir::Kernel;
+using lir::Kernel, lir::Product;
+using enum Product::Axis;
 
 struct Blocking {
   /// This much of either operand stays in the second-level cache, beside the other.
@@ -39,21 +40,21 @@ class ContractSchedule {
  public:
   ContractSchedule(const Kernel& kernel, const Target& target)
       : kernel_(kernel),
-        lhs_(kernel.buffers[kernel.streams[0].buffer]),
-        weights_(kernel.buffers[kernel.streams[1].buffer]),
+        lhs_(kernel.as<Product>().element),
+        weights_(kernel.buffers[kernel.as<Product>().rhs.buffer]),
         uses_unit_(MatrixUnit::multiplies(lhs_, target)),
         f_(target),
-        product_(f_, kernel.extents[2], lhs_, weights_),
+        product_(f_, kernel.extents[column_axis], lhs_, weights_),
         epilogue_lanes_(product_.shape.vectors % 2 == 0 ? 2 * target.lanes : target.lanes),
-        panels_(lir::vectorize(kernel, 2, product_.width)),
-        epilogue_(lir::vectorize(kernel, 2, epilogue_lanes_)),
-        words_(sym::round_up(words_from(3), uses_unit_ ? MatrixUnit::step : 1)),
+        panels_(lir::vectorize(kernel, column_axis, product_.width)),
+        epilogue_(lir::vectorize(kernel, column_axis, epilogue_lanes_)),
+        words_(sym::round_up(words_from(depth_axis), uses_unit_ ? MatrixUnit::step : 1)),
         panel_bytes_(words_ * (product_.width * elements_per_word(lhs_) * static_cast<Int>(size_of(weights_)))),
         pieces_(count_pieces()) {}
 
   Schedule build() {
-    const Expr rows = kernel_.extents[1];
-    const Expr panels = panels_.kernel.extents[2];
+    const Expr rows = kernel_.extents[row_axis];
+    const Expr panels = panels_.kernel.extents[column_axis];
     const int tile_rows = product_.shape.rows;
     const Blocking& blocking = uses_unit_ ? for_matrix_unit : for_vectors;
     const bool sweeps_panels = (panel_bytes_ * panels).range().high <= blocking.cached_bytes;
@@ -65,10 +66,10 @@ class ContractSchedule {
     const Expr tiles = sym::ceil_div(rows, tile_rows);
     const Expr tasks_across = sweeps_panels ? 1 : panels;
     // Blocks shrink where the threads would otherwise have too few tasks to share evenly.
-    const Expr wanted = sym::floor_div((thread_count(kernel_) - 1) * 4, sym::max(kernel_.extents[0] * tasks_across, 1));
+    const Expr wanted = sym::floor_div((thread_count(kernel_) - 1) * 4, sym::max(kernel_.extents[batch_axis] * tasks_across, 1));
     const Expr blocks =
         sym::max(sym::ceil_div(tiles, most_tiles), sym::min(wanted, sym::ceil_div(tiles, uses_unit_ ? 1 : 2)));
-    const Exprs task_extents{kernel_.extents[0], blocks, tasks_across};
+    const Exprs task_extents{kernel_.extents[batch_axis], blocks, tasks_across};
     sums_ = f_.stack(Int{tile_rows} * product_.width * 4);
 
     const Variable packed_block = f_.variable(-1);
@@ -78,29 +79,32 @@ class ContractSchedule {
       const auto first_row_of = [&](const Operand& block) {
         return f_.mul(f_.binary("udiv", f_.mul(block, emitter.index(tiles)), emitter.index(blocks)), tile_rows);
       };
-      const Operand first = first_row_of(position[1]);
-      const Operand limit = f_.min(first_row_of(f_.add(position[1], 1)), emitter.index(rows));
+      const Operand first = first_row_of(position[row_axis]);
+      const Operand limit = f_.min(first_row_of(f_.add(position[row_axis], 1)), emitter.index(rows));
       if (uses_unit_) {
         const Operand block = f_.binary("udiv", task, emitter.index(tasks_across));
-        f_.when(f_.compare("icmp ne", f_.get(packed_block), block), [&] { pack_rows(position[0], first, limit); });
+        f_.when(f_.compare("icmp ne", f_.get(packed_block), block), [&] { pack_rows(position[batch_axis], first, limit); });
         f_.set(packed_block, block);
       }
       const auto multiply = [&](const Operand& panel) {
-        multiply_block(position[0], first, limit, panel, !sweeps_panels);
+        multiply_block(position[batch_axis], first, limit, panel, !sweeps_panels);
       };
-      sweeps_panels ? f_.loop(0, emitter.index(panels), 1, multiply) : multiply(position[2]);
+      if (!sweeps_panels) return multiply(position[column_axis]);
+      f_.loop(0, emitter.index(panels), 1, multiply);
     };
     const auto run_tasks = [&] { f_.loop(f_.begin, f_.end, 1, run_task); };
-    uses_unit_ ? MatrixUnit::use(f_, run_tasks) : run_tasks();
+    if (uses_unit_) {
+      MatrixUnit::use(f_, run_tasks);
+    } else {
+      run_tasks();
+    }
 
     const Expr cycles_per_row = (sym::floor_div(words_, uses_unit_ ? 4 : 1) + 8) * product_.shape.vectors;
     return {.llvm_ir = f_.text(),
             .tasks = sym::product(task_extents),
             .cycles_per_task =
                 (sym::ceil_div(rows, sym::max(blocks, 1)) + 4) * cycles_per_row * (sweeps_panels ? panels : 1),
-            .scratch_bytes = uses_unit_    ? MatrixUnit::row_stride(words_) * (most_tiles * tile_rows)
-                             : pieces_ > 1 ? most_tiles * tile_rows * product_.width * 4
-                                           : 0,
+            .scratch_bytes = scratch_bytes_for(most_tiles * tile_rows),
             .tasks_that_share = uses_unit_ ? tasks_across : 1};
   }
 
@@ -109,11 +113,16 @@ class ContractSchedule {
     return sym::floor_div(sym::product(std::span(kernel_.extents).subspan(axis)), elements_per_word(lhs_));
   }
 
+  Expr scratch_bytes_for(Int block_rows) const {
+    if (uses_unit_) return MatrixUnit::row_stride(words_) * block_rows;
+    return pieces_ > 1 ? block_rows * product_.width * 4 : 0;
+  }
+
   /// Equal pieces of the depth's first axis.
   Int count_pieces() const {
     const auto bytes = panel_bytes_.constant();
     if (uses_unit_ || !bytes || *bytes <= 3 * for_vectors.cached_bytes / 2) return 1;
-    const Int steps = *(kernel_.axes() == 4 ? words_ : kernel_.extents[3]).constant();
+    const Int steps = *(kernel_.axes() == depth_axis + 1 ? words_ : kernel_.extents[depth_axis]).constant();
     const Int least = (*bytes + for_vectors.cached_bytes - 1) / for_vectors.cached_bytes;
     for (Int pieces = std::min(least, steps); pieces <= 2 * least; ++pieces) {
       if (steps % pieces == 0) return pieces;
@@ -124,21 +133,21 @@ class ContractSchedule {
   void pack_rows(const Operand& batch, const Operand& first, const Operand& limit) {
     const Type line = i32.times(MatrixUnit::step);
     const int last = kernel_.axes() - 1;
-    const Exprs taps = ir::part(kernel_.extents, 3, last);
+    const Exprs taps = ir::part(kernel_.extents, depth_axis, last);
     BodyEmitter emitter =
-        at_depth_zero(BodyEmitter(f_, panels_, product_.width).with(kernel_.coordinate(0), batch), last);
+        at_depth_zero(BodyEmitter(f_, panels_, product_.width).with(kernel_.coordinate(batch_axis), batch), last);
     const Operand run = emitter.index(words_from(last));
     const Operand whole = emitter.index(sym::floor_div(words_from(last), line.lanes) * line.lanes);
     const Operand stride = emitter.index(MatrixUnit::row_stride(words_));
     f_.loop(first, limit, 1, [&](const Operand& row) {
-      BodyEmitter at_row = emitter.with(kernel_.coordinate(1), row);
+      BodyEmitter at_row = emitter.with(kernel_.coordinate(row_axis), row);
       const Operand packed = f_.address(f_.scratch, i8, f_.mul(f_.sub(row, first), stride));
       f_.store(integer(0, line), f_.address(packed, i32, at_row.index(sym::max(words_ - line.lanes, 0))));
       f_.loop(0, at_row.index(sym::product(taps)), 1, [&](const Operand& tap) {
         BodyEmitter sizes = at_row;
         const Operands position = split_task(f_, sizes, tap, taps);
-        const Operand from = sizes.with(ir::coordinates_of(taps, 3), position)
-                                 .address_or_zeros(panels_.kernel.streams[0], kernel_.extents[last]);
+        const Operand from = sizes.with(ir::coordinates_of(taps, depth_axis), position)
+                                 .address_or_zeros(panels_.kernel.as<Product>().lhs, kernel_.extents[last]);
         const Operand to = f_.address(packed, i32, f_.mul(tap, run));
         f_.loop(0, whole, line.lanes, [&](const Operand& word) {
           f_.store(f_.load(line, f_.address(from, i32, word)), f_.address(to, i32, word));
@@ -153,8 +162,8 @@ class ContractSchedule {
   void multiply_block(const Operand& batch, const Operand& first, const Operand& limit, const Operand& panel,
                       bool prefetches) {
     BodyEmitter emitter =
-        BodyEmitter(f_, panels_, product_.width).with(kernel_.coordinate(0), batch).with(panels_.group, panel);
-    const Operand weights = at_depth_zero(emitter, 3).address(panels_.kernel.streams[1]);
+        BodyEmitter(f_, panels_, product_.width).with(kernel_.coordinate(batch_axis), batch).with(panels_.group, panel);
+    const Operand weights = at_depth_zero(emitter, depth_axis).address(panels_.kernel.as<Product>().rhs);
     if (uses_unit_) {
       return multiply_packed_rows(
           emitter, first, limit, weights, prefetches,
@@ -165,7 +174,8 @@ class ContractSchedule {
     };
     const auto multiply_piece = [&](const Operand& piece) {
       const auto in_last_piece = [&](const std::function<void()>& work) {
-        pieces_ == 1 ? work() : f_.when(f_.less(pieces_ - 2, piece), work);
+        if (pieces_ == 1) return work();
+        f_.when(f_.less(pieces_ - 2, piece), work);
       };
       BodyEmitter at_piece = emitter;
       if (prefetches) {
@@ -175,18 +185,19 @@ class ContractSchedule {
       }
       const auto fill = [&](Tile& tile, const Operands& rows) {
         in_last_piece([&] {
-          for (const Operand& row : rows) prefetch_epilogue(at_piece.with(kernel_.coordinate(1), row));
+          for (const Operand& row : rows) prefetch_epilogue(at_piece.with(kernel_.coordinate(row_axis), row));
         });
         const Operand sums = sums_of(rows.front());
         if (pieces_ > 1) f_.when(f_.less(0, piece), [&] { tile.load(sums); });
         over_whole_depth(tile, at_piece, rows, piece);
         tile.store(sums);
       };
-      product_.for_each_tile(first, limit, kernel_.extents[1], fill, [&](const Operand& row, const Operand& count) {
+      product_.for_each_tile(first, limit, kernel_.extents[row_axis], fill, [&](const Operand& row, const Operand& count) {
         in_last_piece([&] { finish_rows(batch, panel, row, count, sums_of(row)); });
       });
     };
-    pieces_ == 1 ? multiply_piece(0) : f_.loop(0, pieces_, 1, multiply_piece);
+    if (pieces_ == 1) return multiply_piece(0);
+    f_.loop(0, pieces_, 1, multiply_piece);
   }
 
   void multiply_packed_rows(BodyEmitter& emitter, const Operand& first, const Operand& limit, const Operand& weights,
@@ -208,7 +219,7 @@ class ContractSchedule {
     f_.loop(first, limit, side, [&](const Operand& row) {
       const Operand count = f_.min(f_.sub(limit, row), side);
       f_.loop(0, count, 1,
-              [&](const Operand& i) { prefetch_epilogue(emitter.with(kernel_.coordinate(1), f_.add(row, i))); });
+              [&](const Operand& i) { prefetch_epilogue(emitter.with(kernel_.coordinate(row_axis), f_.add(row, i))); });
       const Operand rows = f_.address(f_.scratch, i8, f_.mul(f_.sub(row, first), stride));
       MatrixUnit::multiply(f_, {lhs_, rows, stride, count, weights, words, sums_, prefetch,
                                 panel_bytes_.range().high > large_panel_bytes});
@@ -220,7 +231,7 @@ class ContractSchedule {
   void prefetch_epilogue(BodyEmitter at_row) {
     if (kernel_.has(lir::Instruction::Kind::check)) return;
     for (const lir::Access& access : accesses_of(panels_.kernel)) {
-      if (panels_.stride_of(access.offset) != 1 || !access.offset.depends_on(kernel_.coordinate(1))) continue;
+      if (panels_.stride_of(access.offset) != 1 || !access.offset.depends_on(kernel_.coordinate(row_axis))) continue;
       const Operand start = at_row.address(access);
       const Int bytes = product_.width * static_cast<Int>(size_of(kernel_.buffers[access.buffer]));
       for (Int line = 0; line < bytes; line += 64) f_.prefetch(f_.address(start, i8, line));
@@ -238,14 +249,14 @@ class ContractSchedule {
   };
 
   void over_whole_depth(Tile& tile, BodyEmitter emitter, const Operands& rows, const Operand& piece) {
-    if (lhs_ != DType::f32 || !lir::is_long_depth(words_)) return over_depth(tile, emitter, rows, 3, piece, nullptr);
+    if (lhs_ != DType::f32 || !lir::is_long_depth(words_)) return over_depth(tile, emitter, rows, depth_axis, piece, nullptr);
     const WideTotals totals{f_.stack(tile.wide_bytes()), f_.variable(0)};
     const Operand uses_totals = f_.less(lir::max_plain_terms - 1, emitter.index(words_));
     f_.when(uses_totals, [&] {
       tile.clear_wide(totals.place);
       tile.move_to_wide(totals.place);  // The sums of earlier pieces.
     });
-    over_depth(tile, emitter, rows, 3, piece, &totals);
+    over_depth(tile, emitter, rows, depth_axis, piece, &totals);
     f_.when(uses_totals, [&] {
       tile.move_to_wide(totals.place);
       tile.load_wide(totals.place);
@@ -255,7 +266,7 @@ class ContractSchedule {
   void over_depth(Tile& tile, BodyEmitter emitter, const Operands& rows, int axis, const Operand& piece,
                   const WideTotals* totals) {
     const Expr extent = kernel_.extents[axis];
-    const Int pieces = axis == 3 ? pieces_ : 1;
+    const Int pieces = axis == depth_axis ? pieces_ : 1;
     const Operand length = emitter.index(sym::floor_div(extent, pieces));
     const Operand first = pieces == 1 ? 0 : f_.mul(piece, length);
     if (axis + 1 < kernel_.axes()) {
@@ -267,8 +278,8 @@ class ContractSchedule {
       BodyEmitter start = emitter.with(kernel_.coordinate(axis), from);
       Operands starts;
       for (const Operand& row : rows)
-        starts.push_back(start.with(kernel_.coordinate(1), row).address_or_zeros(panels_.kernel.streams[0], extent));
-      product_.accumulate(tile, starts, start.address(panels_.kernel.streams[1]), count, known_count);
+        starts.push_back(start.with(kernel_.coordinate(row_axis), row).address_or_zeros(panels_.kernel.as<Product>().lhs, extent));
+      product_.accumulate(tile, starts, start.address(panels_.kernel.as<Product>().rhs), count, known_count);
     };
     const Expr words = sym::floor_div(words_from(axis), pieces);
     if (!totals) return accumulate(first, emitter.index(words), words.constant());
@@ -285,11 +296,11 @@ class ContractSchedule {
 
   void finish_rows(const Operand& batch, const Operand& panel, const Operand& first_row, const Operand& count,
                    const Operand& tile) {
-    const BodyEmitter emitter = BodyEmitter(f_, epilogue_, epilogue_lanes_).with(kernel_.coordinate(0), batch);
-    for_each_group_in_panel(f_, emitter, epilogue_.group, kernel_.extents[2], epilogue_lanes_, panel, product_.width,
+    const BodyEmitter emitter = BodyEmitter(f_, epilogue_, epilogue_lanes_).with(kernel_.coordinate(batch_axis), batch);
+    for_each_group_in_panel(f_, emitter, epilogue_.group, kernel_.extents[column_axis], epilogue_lanes_, panel, product_.width,
                             [&](BodyEmitter& group, const Operand& column) {
                               f_.loop(0, count, 1, [&](const Operand& row) {
-                                BodyEmitter element = group.with(kernel_.coordinate(1), f_.add(first_row, row));
+                                BodyEmitter element = group.with(kernel_.coordinate(row_axis), f_.add(first_row, row));
                                 const Operand sums = f_.address(tile, f32, f_.add(f_.mul(row, product_.width), column));
                                 element.set(kernel_.find(lir::Instruction::Kind::product),
                                             f_.load(sum_type(lhs_).times(epilogue_lanes_), sums));

@@ -17,12 +17,12 @@ constexpr Int groups_per_task = 64;
 
 std::optional<Schedule> schedule_interleaved(const lir::Kernel& kernel, const Target& target) {
   const int pixel_axis = kernel.axes() - 2;
-  if (kernel.kind != lir::Kernel::Kind::loop || pixel_axis < 0 || kernel.store.combine || kernel.store.condition)
+  if (!kernel.is<lir::Elementwise>() || pixel_axis < 0 || !kernel.has_one_plain_store())
     return {};
   const Int channels = kernel.extents.back().constant().value_or(0);
   const Expr channel = kernel.coordinate(pixel_axis + 1);
   const Expr pixels = kernel.extents[pixel_axis];
-  const Expr offset = kernel.store.access.offset;
+  const Expr offset = kernel.only_store().access.offset;
   if (channels < 2 || channels > max_channels || sym::estimate(pixels) < target.lanes ||
       sym::stride_along(offset, channel) != 1 || sym::stride_along(offset, kernel.coordinate(pixel_axis)) != channels) {
     return std::nullopt;
@@ -47,12 +47,13 @@ std::optional<Schedule> schedule_interleaved(const lir::Kernel& kernel, const Ta
       ir::joined(ir::part(kernel.extents, 0, pixel_axis), {sym::ceil_div(groups, groups_per_task)});
   const auto compute = [&](BodyEmitter& group, const Operand&) {
     Operands vectors;
-    for (const lir::Vectorized& body : bodies) vectors.push_back(group.for_body(body).stored_lanes());
+    for (const lir::Vectorized& body : bodies) vectors.push_back(group.for_body(body).stored_lanes(body.kernel.only_store()));
     vectors.resize(max_channels, vectors.back());
     const Operand first_two = f.shuffle(vectors[0], vectors[1], both);
     const Operand run = f.shuffle(first_two, f.shuffle(vectors[2], vectors[3], both), mixed);
-    const Operand to = group.address(bodies[0].kernel.store.access);
-    group.mask() ? f.masked_store(run, to, f.shuffle(*group.mask(), *group.mask(), pixel_of)) : f.store(run, to);
+    const Operand to = group.address(bodies[0].kernel.only_store().access);
+    if (!group.mask()) return f.store(run, to);
+    f.masked_store(run, to, f.shuffle(*group.mask(), *group.mask(), pixel_of));
   };
   f.loop(f.begin, f.end, 1, [&](const Operand& task) {
     BodyEmitter sizes(f, bodies[0], lanes);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "codegen/cpu/target.hpp"
-#include "runtime/backend.hpp"
+#include "codegen/backend.hpp"
 
 namespace ferrule::cpu {
 

@@ -23,6 +23,7 @@ constexpr Int max_kept_elements = 1 << 16;
 
 // A result of this size would have left every cache before it is read. Writing past them saves reading its old value.
 constexpr Int streamed_bytes = 64 << 20;
+constexpr Int streamed_alignment = 32;
 constexpr Int prefetch_distance = 4096;
 
 /// A reduction waits for its last addition, so it is given several registers' worth of lanes to work on.
@@ -31,7 +32,7 @@ int lanes_for(const Kernel& kernel, std::optional<int> axis, const Target& targe
   const Expr extent = kernel.extents[*axis];
   if (extent.range().high < target.lanes)
     return static_cast<int>(std::bit_floor<std::uint64_t>(std::max<Int>(extent.range().high, 1)));
-  const bool is_light = kernel.kind == Kernel::Kind::row && cost_of(kernel) < 64;
+  const bool is_light = kernel.is<lir::Row>() && cost_of(kernel.body) < 64;
   for (const int registers : {4, 2}) {
     if (is_light && extent.divisor() % (registers * target.lanes) == 0) return registers * target.lanes;
   }
@@ -76,9 +77,9 @@ class LoopSchedule {
     const Expr groups = lanes_are_outer_ ? sym::min(body_.kernel.extents[*axis_], groups_per_task) : 1;
     return {.llvm_ir = f_.text(),
             .tasks = sym::product(task_extents),
-            .cycles_per_task = groups * inner_size() * cost_of(kernel_) * std::max(lanes_ / 16, 1) + 20,
+            .cycles_per_task = groups * inner_size() * cost_of(kernel_.body) * std::max(lanes_ / 16, 1) + 20,
             .scratch_bytes = kept_row_bytes_ * Int{std::ssize(kept_)},
-            .is_serial = kernel_.store.combine.has_value()};
+            .is_serial = kernel_.is_atomic()};
   }
 
  private:
@@ -98,28 +99,36 @@ class LoopSchedule {
     kept_row_bytes_ = body_.kernel.extents.back() * (lanes_ * 4);
   }
 
-  void plan_streaming() {
-    const lir::Store& store = body_.kernel.store;
+  bool can_stream(const lir::Store& store) const {
     const auto element_bytes = static_cast<Int>(size_of(kernel_.buffers[store.access.buffer]));
-    const Expr bytes = sym::product(kernel_.extents) * element_bytes;
-    const bool stores_each = kernel_.kind == Kernel::Kind::loop || (phases_.stores_inner && !lanes_are_outer_);
-    if (!f_.target.is_x86() || !stores_each || store.condition || store.combine ||
-        bytes.range().high < streamed_bytes || lanes_ * element_bytes < 32 ||
-        body_.stride_of(store.access.offset) != 1 ||
-        body_.first_lane(store.access.offset).divisor() * element_bytes % 32 != 0) {
-      return;
+    return store.is_plain() && lanes_ * element_bytes >= streamed_alignment && body_.stride_of(store.access.offset) == 1 &&
+           body_.first_lane(store.access.offset).divisor() * element_bytes % streamed_alignment == 0;
+  }
+
+  void plan_streaming() {
+    const bool stores_each = kernel_.is<lir::Elementwise>() || (!phases_.inner_stores.empty() && !lanes_are_outer_);
+    if (!f_.target.is_x86() || !stores_each) return;
+    Expr bytes = 0;
+    for (int number = 0; const lir::Store& store : body_.kernel.stores) {
+      if (can_stream(store)) {
+        streamed_stores_.push_back(number);
+        bytes += sym::product(kernel_.extents) * static_cast<Int>(size_of(kernel_.buffers[store.access.buffer]));
+      }
+      ++number;
     }
-    const Operand misalignment =
-        f_.binary("and", f_.convert("ptrtoint", f_.argument(store.access.buffer, pointer), "i64"), 31);
-    streams_ = f_.binary("and", f_.compare("icmp sge", BodyEmitter(f_, body_, lanes_).index(bytes), streamed_bytes),
-                         f_.compare("icmp eq", misalignment, 0));
+    if (bytes.range().high < streamed_bytes) return;
+    streams_ = f_.compare("icmp sge", BodyEmitter(f_, body_, lanes_).index(bytes), streamed_bytes);
+    for (const int number : streamed_stores_) {
+      const Operand start = f_.argument(kernel_.stores[number].access.buffer, pointer);
+      const Operand misalignment = f_.binary("and", f_.convert("ptrtoint", start, "i64"), streamed_alignment - 1);
+      streams_ = f_.binary("and", *streams_, f_.compare("icmp eq", misalignment, 0));
+    }
   }
 
   /// In a row's second walk, this keeps memory busy while what is in the cache is worked on.
   void prefetch_ahead(BodyEmitter& emitter) {
     if (!streams_ || kernel_.has(Instruction::Kind::check)) return;
-    const std::vector<lir::Access> accesses = accesses_of(body_.kernel);
-    for (const lir::Access& access : std::span(accesses).subspan(1)) {
+    for (const lir::Access& access : loads_of(body_.kernel.body)) {
       if (body_.stride_of(access.offset) != 1 || kernel_.constant_bytes[access.buffer] > 0) continue;
       const Int bytes = lanes_ * static_cast<Int>(size_of(kernel_.buffers[access.buffer]));
       for (Int line = 0; line < bytes; line += 64)
@@ -127,11 +136,19 @@ class LoopSchedule {
     }
   }
 
-  void store(BodyEmitter& emitter) {
-    if (!streams_ || emitter.mask()) return emitter.store();
-    const Operand lanes = emitter.stored_lanes();
-    const Operand to = emitter.address(body_.kernel.store.access);
-    f_.when(*streams_, [&] { f_.stream(lanes, to); }, [&] { f_.store(lanes, to); });
+  void store(BodyEmitter& emitter, const std::vector<int>& stores) {
+    // One may write over what another has yet to load.
+    for (const int number : stores) emitter.value(kernel_.stores[number].value);
+    for (const int number : stores) {
+      const lir::Store& store = body_.kernel.stores[number];
+      if (!streams_ || emitter.mask() || std::ranges::count(streamed_stores_, number) == 0) {
+        emitter.store(store);
+        continue;
+      }
+      const Operand lanes = emitter.stored_lanes(store);
+      const Operand to = emitter.address(store.access);
+      f_.when(*streams_, [&] { f_.stream(lanes, to); }, [&] { f_.store(lanes, to); });
+    }
   }
 
   Operand kept_address(BodyEmitter& emitter, std::size_t slot) {
@@ -151,7 +168,7 @@ class LoopSchedule {
       for_each_inner(emitter.with(kernel_.coordinate(axis), i), axis + 1, visit);
     };
     const auto taps = sym::product(std::span(kernel_.extents).subspan(axis)).constant();
-    if (!taps || *taps == 0 || *taps > max_unrolled_taps || cost_of(kernel_) > 64)
+    if (!taps || *taps == 0 || *taps > max_unrolled_taps || cost_of(kernel_.body) > 64)
       return f_.loop(0, emitter.index(kernel_.extents[axis]), 1, step);
     for (Int i = 0; i < *kernel_.extents[axis].constant(); ++i) step(i);
   }
@@ -183,7 +200,7 @@ class LoopSchedule {
         emitter.set(combined[i], in_own_type(i, after));
       }
       if (number == 1) prefetch_ahead(emitter);
-      if (stores) store(emitter);
+      if (stores) store(emitter, phases_.inner_stores);
     });
     Operands results;
     for (std::size_t i = 0; i < totals.size(); ++i) results.push_back(in_own_type(i, f_.get(totals[i])));
@@ -195,7 +212,7 @@ class LoopSchedule {
     std::vector<int> scans;
     for (std::size_t number = 0; number <= phases_.reductions.size(); ++number) {
       // What a row shares is computed before its walk.
-      for (int id = 0; id < std::ssize(kernel_.body) && kernel_.kind == Kernel::Kind::row; ++id) {
+      for (int id = 0; id < std::ssize(kernel_.body) && kernel_.is<lir::Row>(); ++id) {
         if (!phases_.is_inner[id] && phases_.level[id] == static_cast<int>(number)) emitter.value(id);
         if (number == 0 && kernel_.body[id].kind == Instruction::Kind::scan) scans.push_back(id);
       }
@@ -208,9 +225,9 @@ class LoopSchedule {
                     lanes_are_outer_ ? totals[i] : across_lanes(f_, reduction.op, reduction.dtype, totals[i]));
       }
     }
-    if (kernel_.kind == Kernel::Kind::loop) prefetch_ahead(emitter);
-    if (!phases_.stores_inner) return store(emitter);
-    walk(emitter, phases_.reductions.size(), scans, true);
+    if (kernel_.is<lir::Elementwise>()) prefetch_ahead(emitter);
+    if (!phases_.inner_stores.empty()) walk(emitter, phases_.reductions.size(), scans, true);
+    store(emitter, phases_.outer_stores);
   }
 
   const Kernel& kernel_;
@@ -223,17 +240,11 @@ class LoopSchedule {
   std::vector<std::pair<int, std::size_t>> kept_;
   Expr kept_row_bytes_ = 0;
   std::optional<Operand> streams_;  ///< Whether this run writes past the caches, if any could.
+  std::vector<int> streamed_stores_;
   Function f_;
 };
 
 }  // namespace
-
-int cost_of(const Kernel& kernel) {
-  int cost = 1;
-  for (const Instruction& step : kernel.body)
-    cost += step.kind == Instruction::Kind::scalar ? info_of(step.op).cost : 1;
-  return cost;
-}
 
 void for_each_group(Function& f, const BodyEmitter& outside, Expr group, Expr extent, int lanes, const Operand& first,
                     const Operand& limit, const std::function<void(BodyEmitter&, const Operand&)>& body) {
@@ -266,13 +277,13 @@ Operands split_task(Function& f, BodyEmitter& emitter, Operand task, const Exprs
 }
 
 Schedule schedule_loops(const Kernel& kernel, const Target& target) {
-  if (auto window = schedule_window(kernel, target)) return std::move(*window);
-  if (auto interleaved = schedule_interleaved(kernel, target)) return std::move(*interleaved);
-  if (auto transposing = schedule_transposing(kernel, target)) return std::move(*transposing);
+  for (const auto special : {schedule_window, schedule_interleaved, schedule_transposing}) {
+    if (auto schedule = kernel.stores.size() == 1 ? special(kernel, target) : std::nullopt) return std::move(*schedule);
+  }
   // A few channels cannot fill the lanes, so the pixels do.
   const int last = kernel.outer_axes - 1;
   if (last > 0 && kernel.extents[last].range().high <= 4 && sym::estimate(kernel.extents[last - 1]) >= target.lanes &&
-      !kernel.store.combine) {
+      !kernel.is_atomic()) {
     return LoopSchedule(with_axes_swapped(kernel, last - 1), target).build();
   }
   return LoopSchedule(kernel, target).build();

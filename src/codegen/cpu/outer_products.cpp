@@ -14,7 +14,8 @@
 namespace ferrule::cpu {
 namespace {
 
-using lir::Kernel;
+using lir::Kernel, lir::Product;
+using enum Product::Axis;
 
 // A multiple of every tile's height and of every group of lanes.
 constexpr Int least_rows = 96;
@@ -31,21 +32,21 @@ class OuterProductSchedule {
   OuterProductSchedule(const Kernel& kernel, const Target& target)
       : kernel_(kernel),
         f_(target),
-        product_(f_, kernel.extents[2], DType::f32, DType::f32),
-        row_lanes_(lanes_along(1, 0, 32)),
+        product_(f_, kernel.extents[column_axis], DType::f32, DType::f32),
+        row_lanes_(lanes_along_rows()),
         column_lanes_(product_.shape.vectors % 2 == 0 ? 2 * target.lanes : target.lanes),
-        rows_(lir::vectorize(loading(0), 1, row_lanes_)),
-        columns_(lir::vectorize(loading(1), 2, column_lanes_)),
-        epilogue_(lir::vectorize(kernel, 2, column_lanes_)),
-        depth_(ir::part(kernel.extents, 3, kernel.axes())),
+        rows_(lir::vectorize(loading(lhs()), row_axis, row_lanes_)),
+        columns_(lir::vectorize(loading(rhs()), column_axis, column_lanes_)),
+        epilogue_(lir::vectorize(kernel, column_axis, column_lanes_)),
+        depth_(ir::part(kernel.extents, depth_axis, kernel.axes())),
         panels_(panels_per_block()),
         block_rows_(tasks_with(2 * least_rows, panels_ * product_.width) < wanted_tasks ? least_rows : 2 * least_rows),
         row_pitch_(block_rows_ + line_floats) {}
 
   Schedule build() {
-    const Expr panels = sym::ceil_div(kernel_.extents[2], product_.width);
-    const Exprs task_extents{kernel_.extents[0], sym::ceil_div(panels, panels_),
-                             sym::ceil_div(kernel_.extents[1], block_rows_)};
+    const Expr panels = sym::ceil_div(kernel_.extents[column_axis], product_.width);
+    const Exprs task_extents{kernel_.extents[batch_axis], sym::ceil_div(panels, panels_),
+                             sym::ceil_div(kernel_.extents[row_axis], block_rows_)};
     const Int sum_elements = panels_ * block_rows_ * product_.width;
     const Int right_elements = panels_ * depth_piece * product_.width;
     f_.loop(f_.begin, f_.end, 1, [&](const Operand& task) {
@@ -55,7 +56,7 @@ class OuterProductSchedule {
       first_panel_ = f_.mul(position[1], panels_);
       panel_count_ = f_.min(f_.sub(sizes.index(panels), first_panel_), panels_);
       first_row_ = f_.mul(position[2], block_rows_);
-      row_count_ = f_.min(f_.sub(sizes.index(kernel_.extents[1]), first_row_), block_rows_);
+      row_count_ = f_.min(f_.sub(sizes.index(kernel_.extents[row_axis]), first_row_), block_rows_);
       sums_ = f_.scratch;
       right_ = f_.address(sums_, f32, sum_elements);
       left_ = f_.address(right_, f32, right_elements);
@@ -73,39 +74,42 @@ class OuterProductSchedule {
     });
     return {.llvm_ir = f_.text(),
             .tasks = sym::product(task_extents),
-            .cycles_per_task = (sym::product(depth_) + 8) * sym::min(kernel_.extents[1], block_rows_) * panels_,
+            .cycles_per_task = (sym::product(depth_) + 8) * sym::min(kernel_.extents[row_axis], block_rows_) * panels_,
             .scratch_bytes = (sum_elements + right_elements + depth_piece * row_pitch_) * 4 +
                              (depth_piece * (block_rows_ + panels_ * product_.width) / 8 + 1) * 8};
   }
 
  private:
-  /// A kernel whose body only loads a stream.
-  Kernel loading(int stream) const {
+  const lir::Access& lhs() const { return kernel_.as<Product>().lhs; }
+  const lir::Access& rhs() const { return kernel_.as<Product>().rhs; }
+
+  /// A kernel whose body only loads an operand.
+  Kernel loading(const lir::Access& operand) const {
     Kernel loader = kernel_;
-    loader.body = {{.kind = lir::Instruction::Kind::load, .dtype = DType::f32, .access = kernel_.streams[stream]}};
-    loader.store = {};
+    loader.body = {{.kind = lir::Instruction::Kind::load, .dtype = DType::f32, .access = operand}};
+    loader.stores.clear();
     return loader;
   }
 
   /// As many as are contiguous, so that they share the arithmetic on their position.
-  int lanes_along(int axis, int stream, int most) const {
-    for (int lanes = most; lanes > f_.target.lanes; lanes /= 2) {
-      const lir::Vectorized body = lir::vectorize(loading(stream), axis, lanes);
-      if (kernel_.extents[axis].divisor() % lanes == 0 && body.stride_of(body.kernel.body[0].access.offset) == 1)
+  int lanes_along_rows() const {
+    for (int lanes = 32; lanes > f_.target.lanes; lanes /= 2) {
+      const lir::Vectorized body = lir::vectorize(loading(lhs()), row_axis, lanes);
+      if (kernel_.extents[row_axis].divisor() % lanes == 0 && body.stride_of(body.kernel.body[0].access.offset) == 1)
         return lanes;
     }
     return f_.target.lanes;
   }
 
   double tasks_with(Int rows, Int columns) const {
-    return sym::estimate(kernel_.extents[0] * sym::ceil_div(kernel_.extents[1], rows) *
-                         sym::ceil_div(kernel_.extents[2], columns));
+    return sym::estimate(kernel_.extents[batch_axis] * sym::ceil_div(kernel_.extents[row_axis], rows) *
+                         sym::ceil_div(kernel_.extents[column_axis], columns));
   }
 
   Int panels_per_block() const {
     Int columns = most_columns;
     while (columns > least_columns && tasks_with(least_rows, columns) < wanted_tasks) columns /= 2;
-    return (std::min(columns, kernel_.extents[2].range().high) + product_.width - 1) / product_.width;
+    return (std::min(columns, kernel_.extents[column_axis].range().high) + product_.width - 1) / product_.width;
   }
 
   Operand sums_at(const Operand& panel, const Operand& row) {
@@ -116,27 +120,27 @@ class OuterProductSchedule {
   }
 
   void copy_step(const Operand& term, const Operand& step) {
-    BodyEmitter sizes = BodyEmitter(f_, rows_, row_lanes_).with(kernel_.coordinate(0), batch_);
+    BodyEmitter sizes = BodyEmitter(f_, rows_, row_lanes_).with(kernel_.coordinate(batch_axis), batch_);
     const Operands position = split_task(f_, sizes, term, depth_);
-    const Exprs along_depth = ir::coordinates_of(depth_, 3);
+    const Exprs along_depth = ir::coordinates_of(depth_, depth_axis);
     const Operands later = split_task(f_, sizes, f_.add(term, depth_piece), depth_);
-    const auto distance = [&](int stream) {
-      const Expr along = sym::substitute(kernel_.streams[stream].offset, [](const sym::Atom& leaf) {
-        return leaf.kind == sym::Atom::Kind::coordinate && leaf.number < 3 ? std::optional<Expr>(0) : std::nullopt;
+    const auto distance = [&](const lir::Access& operand) {
+      const Expr along = sym::substitute(operand.offset, [](const sym::Atom& leaf) {
+        return leaf.kind == sym::Atom::Kind::coordinate && leaf.number < depth_axis ? std::optional<Expr>(0) : std::nullopt;
       });
       return f_.sub(sizes.with(along_depth, later).index(along), sizes.with(along_depth, position).index(along));
     };
-    const std::array distances{distance(0), distance(1)};
+    const std::array distances{distance(lhs()), distance(rhs())};
     const Operand first = f_.binary("udiv", first_row_, row_lanes_);
-    const Operand limit = f_.min(f_.add(first, block_rows_ / row_lanes_), sizes.index(rows_.kernel.extents[1]));
-    for_each_group(f_, sizes.with(along_depth, position), rows_.group, kernel_.extents[1], row_lanes_, first, limit,
+    const Operand limit = f_.min(f_.add(first, block_rows_ / row_lanes_), sizes.index(rows_.kernel.extents[row_axis]));
+    for_each_group(f_, sizes.with(along_depth, position), rows_.group, kernel_.extents[row_axis], row_lanes_, first, limit,
                    [&](BodyEmitter& group, const Operand& number) {
                      const Operand at = f_.add(f_.mul(step, row_pitch_), f_.mul(f_.sub(number, first), row_lanes_));
                      f_.store(f_.splat(group.value(0), row_lanes_), f_.address(left_, f32, at));
                      list_lines(group.address(rows_.kernel.body[0].access), distances[0], row_lanes_);
                    });
     const BodyEmitter right =
-        BodyEmitter(f_, columns_, column_lanes_).with(kernel_.coordinate(0), batch_).with(along_depth, position);
+        BodyEmitter(f_, columns_, column_lanes_).with(kernel_.coordinate(batch_axis), batch_).with(along_depth, position);
     for_each_column(right, columns_, [&](BodyEmitter& group, const Operand& panel, const Operand& column) {
       f_.store(f_.splat(group.value(0), column_lanes_), f_.address(right_at(panel, step), f32, column));
       list_lines(group.address(columns_.kernel.body[0].access), distances[1], column_lanes_);
@@ -154,7 +158,7 @@ class OuterProductSchedule {
   void for_each_column(const BodyEmitter& outside, const lir::Vectorized& body,
                        const std::function<void(BodyEmitter&, const Operand& panel, const Operand& column)>& visit) {
     f_.loop(0, panel_count_, 1, [&](const Operand& panel) {
-      for_each_group_in_panel(f_, outside, body.group, kernel_.extents[2], column_lanes_, f_.add(first_panel_, panel),
+      for_each_group_in_panel(f_, outside, body.group, kernel_.extents[column_axis], column_lanes_, f_.add(first_panel_, panel),
                               product_.width,
                               [&](BodyEmitter& group, const Operand& column) { visit(group, panel, column); });
     });
@@ -197,10 +201,10 @@ class OuterProductSchedule {
   }
 
   void finish() {
-    const BodyEmitter emitter = BodyEmitter(f_, epilogue_, column_lanes_).with(kernel_.coordinate(0), batch_);
+    const BodyEmitter emitter = BodyEmitter(f_, epilogue_, column_lanes_).with(kernel_.coordinate(batch_axis), batch_);
     for_each_column(emitter, epilogue_, [&](BodyEmitter& group, const Operand& panel, const Operand& column) {
       f_.loop(0, row_count_, 1, [&](const Operand& row) {
-        BodyEmitter element = group.with(kernel_.coordinate(1), f_.add(first_row_, row));
+        BodyEmitter element = group.with(kernel_.coordinate(row_axis), f_.add(first_row_, row));
         element.set(kernel_.find(lir::Instruction::Kind::product),
                     f_.load(f32.times(column_lanes_), f_.address(sums_at(panel, row), f32, column)));
         element.store();

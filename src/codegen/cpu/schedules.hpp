@@ -4,14 +4,21 @@
 #include "codegen/cpu/body_emitter.hpp"
 #include "codegen/cpu/target.hpp"
 #include "passes/traits.hpp"
-#include "runtime/plan.hpp"
 
 namespace ferrule::cpu {
 
-using Schedule = runtime::CpuSchedule;
+/// The expressions are over the kernel's parameters, and `KernelCode` says what they mean.
+struct Schedule {
+  std::string llvm_ir;
+  Expr tasks;
+  Expr cycles_per_task;
+  Expr scratch_bytes = 0;
+  Expr tasks_that_share = 1;
+  bool is_serial = false;
+};
 
 Schedule schedule_loops(const lir::Kernel& kernel, const Target& target);
-/// These three give nothing unless the kernel is of that form.
+/// These three take kernels with one store, and give nothing unless the kernel is of that form.
 std::optional<Schedule> schedule_transposing(const lir::Kernel& kernel, const Target& target);
 std::optional<Schedule> schedule_interleaved(const lir::Kernel& kernel, const Target& target);
 std::optional<Schedule> schedule_window(const lir::Kernel& kernel, const Target& target);
@@ -27,7 +34,7 @@ passes::Panel panel_for(DType lhs, Int columns, const Target& target);
 BlockLayout block_layout_for(const BlockFormat& format, const Target& target);
 
 /// A last parameter that every kernel gets, after the words for errors: how many threads share it.
-inline Expr thread_count(const lir::Kernel& kernel) { return lir::parameter(kernel.symbols + 2); }
+inline Expr thread_count(const lir::Kernel& kernel) { return lir::parameter(kernel.scalars + 2); }
 
 /// Calls `body` for groups `first` to `limit` of an axis of `extent` elements. A last, short group gets masked lanes.
 void for_each_group(Function& f, const BodyEmitter& outside, Expr group, Expr extent, int lanes, const Operand& first,
@@ -37,9 +44,6 @@ void for_each_group(Function& f, const BodyEmitter& outside, Expr group, Expr ex
 void for_each_group_in_panel(Function& f, BodyEmitter outside, Expr group, Expr columns, int lanes,
                              const Operand& panel, int width,
                              const std::function<void(BodyEmitter&, const Operand& column)>& body);
-
-/// Roughly the cycles that the body takes for one vector.
-int cost_of(const lir::Kernel& kernel);
 
 /// For a square of vectors.
 Operands transposed(Function& f, Operands rows);

@@ -69,7 +69,7 @@ class TransposingSchedule {
         sym::min(kernel_.extents[row_axis_], task_side) * sym::min(kernel_.extents[column_axis_], task_side);
     return {.llvm_ir = f_.text(),
             .tasks = sym::product(task_extents),
-            .cycles_per_task = sym::ceil_div(area, lanes_) * (cost_of(kernel_) + 8) + 20};
+            .cycles_per_task = sym::ceil_div(area, lanes_) * (cost_of(kernel_.body) + 8) + 20};
   }
 
  private:
@@ -152,8 +152,7 @@ Operands transposed(Function& f, Operands rows) {
 std::optional<Schedule> schedule_transposing(const Kernel& kernel, const Target& target) {
   const auto is_long = [&](int axis) { return sym::estimate(kernel.extents[axis]) >= least_side; };
   const int last = kernel.axes() - 1;
-  if (kernel.kind != Kernel::Kind::loop || last < 1 || !is_long(last) || kernel.store.combine ||
-      kernel.store.condition || kernel.has(Instruction::Kind::check)) {
+  if (!kernel.is<lir::Elementwise>() || last < 1 || !is_long(last) || !kernel.has_one_plain_store() || kernel.has(Instruction::Kind::check)) {
     return std::nullopt;
   }
   for (int axis = last; axis-- > 0;) {

@@ -99,7 +99,7 @@ class WindowSchedule {
       for (Int i = 0; i < pixels; ++i) {
         BodyEmitter& pixel = finished.emplace_back(group.with(kernel_.coordinate(pixel_axis_), f_.add(first, i)));
         pixel.set(reduction_, f_.get(totals[i]));
-        pixel.value(kernel_.store.value);
+        pixel.value(kernel_.only_store().value);
       }
       // The overlap is stored only once, since the result may overwrite an operand.
       for (Int i = 0; i < pixels; ++i) {
@@ -127,12 +127,12 @@ class WindowSchedule {
 
 std::optional<Schedule> schedule_window(const Kernel& kernel, const Target& target) {
   const int channel_axis = kernel.outer_axes - 1;
-  if (kernel.kind != Kernel::Kind::row || channel_axis < 1 || kernel.axes() == kernel.outer_axes ||
+  if (!kernel.is<lir::Row>() || channel_axis < 1 || kernel.axes() == kernel.outer_axes ||
       kernel.body.size() > max_body_size)
     return {};
   const lir::Phases phases = lir::phases_of(kernel);
   const Int taps = kernel.extents.back().constant().value_or(0);
-  if (lir::vector_axis_of(kernel) != channel_axis || phases.stores_inner || phases.reductions.size() != 1 ||
+  if (lir::vector_axis_of(kernel) != channel_axis || !phases.inner_stores.empty() || phases.reductions.size() != 1 ||
       phases.reductions[0].size() != 1 || taps < 2 || taps > max_row_taps ||
       pixels_at_once(kernel.extents[channel_axis - 1]) < 2 || kernel.has(lir::Instruction::Kind::check)) {
     return std::nullopt;

@@ -10,13 +10,12 @@
 namespace ferrule::cpu {
 namespace {
 
-using lir::Kernel;
+using lir::Kernel, lir::Winograd;
+using enum Winograd::Axis;
 
 // A multiple of every register tile's height, and few enough for the transformed input to stay near the cache.
 constexpr Int block_tiles = 24;
 
-enum Axis : std::uint8_t { image, height, width, outputs, tile_row, tile_column, point_row, point_column, channels };
-enum Stream : std::uint8_t { input_tiles, transformed_kernels, plain_kernels };
 constexpr int kernel_side = 3;
 
 class WinogradSchedule {
@@ -26,7 +25,7 @@ class WinogradSchedule {
         lanes_(target.lanes),
         side_(static_cast<int>(*kernel.extents[point_row].constant())),
         channels_(*kernel.extents[channels].constant()),
-        weights_(kernel.buffers[kernel.streams[transformed_kernels].buffer]),
+        weights_(kernel.buffers[kernel.as<Winograd>().transformed_kernels.buffer]),
         f_(target),
         product_(f_, kernel.extents[outputs], DType::f32, weights_),
         panels_(lir::vectorize(kernel, outputs, product_.width)),
@@ -131,7 +130,7 @@ class WinogradSchedule {
         for (int column = 0; column < side_; ++column) {
           BodyEmitter point =
               emitter.with(kernel_.coordinate(point_row), row).with(kernel_.coordinate(point_column), column);
-          f_.store(point.address_or_zeros(kernel_.streams[input_tiles], channels_),
+          f_.store(point.address_or_zeros(kernel_.as<Winograd>().tiles, channels_),
                    f_.address(starts, pointer, f_.add(f_.mul(row, side_), column)));
         }
       });
@@ -156,7 +155,7 @@ class WinogradSchedule {
                                 .with(kernel_.coordinate(point_row), 0)
                                 .with(kernel_.coordinate(point_column), 0)
                                 .with(kernel_.coordinate(channels), 0)
-                                .address(panels_.kernel.streams[transformed_kernels]);
+                                .address(panels_.kernel.as<Winograd>().transformed_kernels);
     const Int bytes = channels_ * product_.width * static_cast<Int>(size_of(weights_));
     f_.loop(0, points(), 1, [&](const Operand& point) {
       const Operand slice = f_.address(weights, i8, f_.mul(point, bytes));
@@ -180,9 +179,9 @@ class WinogradSchedule {
       const Operand down = f_.binary("udiv", tap, kernel_side);
       const Operand across = f_.binary("urem", tap, kernel_side);
       const Operand pixel = tile.with(point, {f_.add(row, down), f_.add(column, across), 0})
-                                .address_or_zeros(kernel_.streams[input_tiles], channels_);
+                                .address_or_zeros(kernel_.as<Winograd>().tiles, channels_);
       f_.loop(0, channels_, 1, [&](const Operand& channel) {
-        const Operand from = tile.with(point, {down, across, channel}).address(epilogue_.kernel.streams[plain_kernels]);
+        const Operand from = tile.with(point, {down, across, channel}).address(epilogue_.kernel.as<Winograd>().plain_kernels);
         const Operand weights = tile.mask() ? f_.masked_load(vector, from, *tile.mask()) : f_.load(vector, from);
         f_.set(sum, f_.fma(f_.load(f32, f_.address(pixel, f32, channel)), weights, f_.get(sum)));
       });

@@ -4,7 +4,7 @@
 
 #include "codegen/cuda/nvrtc.hpp"
 #include "codegen/cuda/regions.hpp"
-#include "codegen/cuda/tuner.hpp"
+#include "codegen/tuner.hpp"
 
 namespace ferrule::cuda {
 namespace {
@@ -36,20 +36,35 @@ Target target_of(const CompileOptions& options) {
   return target;
 }
 
-class CudaBackend final : public runtime::Backend {
+/// How many schedules are worth compiling for each product.
+Breadth breadth_for(const CompileOptions& options) {
+  const std::size_t candidates = codegen::tuning_candidates(options);
+  if (candidates > 4) return Breadth::all;
+  return candidates == 1 && options.effort() == 0 ? Breadth::one : Breadth::few;
+}
+
+void compile_into(std::string Schedule::* binary, const std::vector<Schedule*>& schedules, const Recipe& recipe,
+                  const codegen::KernelCache& cache) {
+  std::vector<std::string> sources;
+  for (const Schedule* schedule : schedules) sources.push_back(schedule->source);
+  std::vector<std::string> binaries = compile_all(sources, recipe, cache);
+  for (std::size_t i = 0; i < binaries.size(); ++i) schedules[i]->*binary = std::move(binaries[i]);
+}
+
+class CudaBackend final : public codegen::Backend {
  public:
   explicit CudaBackend(const CompileOptions& options)
       : options_(options),
         target_(target_of(options)),
-        recipe_{target_.capability, is_half(runtime::storage_for(options.precision()))},
+        recipe_{target_.capability, is_half(codegen::storage_for(options.precision()))},
         cache_(options) {}
 
-  runtime::Plan empty_plan() const override {
-    return {{runtime::this_architecture}, recipe_.capability, recipe_.approximates};
+  runtime::Target target() const override {
+    return {Device::Kind::cuda, fmt::format("sm_{}", target_.capability), {runtime::this_architecture}, target_.capability};
   }
 
   passes::Traits traits() const override {
-    const auto storage = [narrow = runtime::storage_for(options_.precision())](DType product) {
+    const auto storage = [narrow = codegen::storage_for(options_.precision())](DType product) {
       return product == DType::f32 ? narrow : product;
     };
     return {.activation_storage = storage,
@@ -64,60 +79,88 @@ class CudaBackend final : public runtime::Backend {
                 },
             .fuses_attention_gradient = is_half,
             .takes_outer_depth = is_half,
-            .block_layout = block_layout_for,
-            .takes_prologue = [target = target_](Expr rows, Expr depth) { return suits_matvec(rows, depth, target); }};
+            .block_layout = block_layout_for};
   }
 
-  std::string code(const lir::Program& program) override {
+  bool takes_prologue(const lir::Kernel& product) const override { return suits_matvec(product, target_); }
+
+  std::string source_of(std::span<const lir::Kernel> kernels) override {
     std::vector<std::string> sources;
     std::string text;
-    for (std::size_t i = 0; i < program.kernels.size(); ++i) {
-      for (const Schedule& schedule : schedules_of(program.kernels[i])) {
+    for (std::size_t i = 0; i < kernels.size(); ++i) {
+      for (const Schedule& schedule : code_for(kernels[i]).schedules) {
         sources.push_back(schedule.source);
-        text += fmt::format("// kernel {}: {}\n{}\n", i, name_of(program.kernels[i].kind), schedule.source);
+        text += fmt::format("// kernel {}: {}\n{}\n", i, kind_name(kernels[i]), schedule.source);
       }
     }
     compile_all(sources, recipe_, cache_);
     return text;
   }
 
-  runtime::Stretch generate(lir::Program program) override {
-    runtime::Stretch stretch{.program = std::move(program)};
-    std::vector<std::string> sources;
-    for (const lir::Kernel& kernel : stretch.program.kernels) {
-      for (const Schedule& schedule : stretch.on_gpu.emplace_back(schedules_of(kernel)))
-        sources.push_back(schedule.source);
+  codegen::Codes generate(std::span<const lir::Kernel> kernels) override {
+    codegen::Codes codes;
+    std::vector<Schedule*> schedules;
+    for (const lir::Kernel& kernel : kernels) {
+      const auto code = std::make_shared<KernelCode>(code_for(kernel));
+      for (Schedule& schedule : code->schedules) schedules.push_back(&schedule);
+      codes.push_back(code);
     }
-    std::vector<std::string> cubins = compile_all(sources, recipe_, cache_);
-    for (auto cubin = cubins.begin(); std::vector<Schedule> & schedules : stretch.on_gpu) {
-      for (Schedule& schedule : schedules) schedule.cubin = std::move(*cubin++);
-    }
-    return stretch;
+    compile_into(&Schedule::cubin, schedules, recipe_, cache_);
+    return codes;
   }
 
  private:
-  std::vector<Schedule> schedules_of(const lir::Kernel& kernel) const {
-    switch (kernel.kind) {
-      case lir::Kernel::Kind::contract:
-        if (suits_matvec(kernel, target_)) return {schedule_matvec(kernel, target_)};
-        return schedule_contract(kernel, target_, breadth_for(options_));
-      case lir::Kernel::Kind::attention: return {schedule_attention(kernel)};
-      default:
-        if (adds_rows(kernel)) return {schedule_added_rows(kernel)};
-        return {kernel.region && options_.effort() == 0 ? schedule_region(*kernel.region) : schedule_loops(kernel)};
+  KernelCode code_for(const lir::Kernel& kernel) const {
+    KernelCode code;
+    code.schedules = schedules_of(kernel);
+    code.capability = recipe_.capability;
+    code.approximates = recipe_.approximates;
+    code.has_narrow_axes = kernel.is_heavy();
+    if (const auto* product = std::get_if<lir::Product>(&kernel.kind))
+      code.depth_bytes = sym::product(kernel.inner_extents()) * static_cast<Int>(size_of(product->element));
+    if (kernel.is<lir::Attention>() && splits_keys(kernel)) code.split_keys = kernel.extents[lir::Attention::key_axis];
+    if (is_interpreted(kernel)) {
+      code.describe_region = [region = kernel.region](Ints& arguments, std::span<const Int> scalars) {
+        describe_region(arguments, *region, scalars);
+      };
     }
+    return code;
+  }
+
+  bool is_interpreted(const lir::Kernel& kernel) const { return kernel.region && options_.effort() == 0; }
+
+  std::vector<Schedule> schedules_of(const lir::Kernel& kernel) const {
+    if (kernel.is<lir::Product>()) {
+      if (suits_matvec(kernel, target_)) return {schedule_matvec(kernel, target_)};
+      return schedule_contract(kernel, target_, breadth_for(options_));
+    }
+    if (kernel.is<lir::Attention>()) return {schedule_attention(kernel)};
+    if (adds_rows(kernel)) return {schedule_added_rows(kernel)};
+    return {is_interpreted(kernel) ? schedule_region(*kernel.region) : schedule_loops(kernel)};
   }
 
   const CompileOptions options_;
   const Target target_;
   const Recipe recipe_;
-  const runtime::KernelCache cache_;
+  const codegen::KernelCache cache_;
 };
 
 }  // namespace
 
-std::unique_ptr<runtime::Backend> make_backend(const CompileOptions& options) {
+std::unique_ptr<codegen::Backend> make_backend(const CompileOptions& options) {
   return std::make_unique<CudaBackend>(options);
+}
+
+void add_ptx(runtime::Program& program, const CompileOptions& options) {
+  std::vector<Schedule*> schedules;
+  for (runtime::Kernel& kernel : program.kernels) {
+    if (code_of(kernel).describe_region)
+      fail<OptionError>("option 'effort' is 0, which leaves some kernels uncompiled. An artifact needs 1 or more");
+    kernel.code = std::make_shared<KernelCode>(code_of(kernel));
+    for (Schedule& schedule : code_of(kernel).schedules) schedules.push_back(&schedule);
+  }
+  const KernelCode& any = code_of(program.kernels.front());
+  compile_into(&Schedule::ptx, schedules, {any.capability, any.approximates, true}, codegen::KernelCache(options));
 }
 
 }  // namespace ferrule::cuda

@@ -6,16 +6,15 @@
 
 #include "codegen/cuda/nvrtc.hpp"
 #include "codegen/cuda/schedules.hpp"
+#include "runtime/devices/cuda/launches.hpp"
 
 namespace ferrule::cuda {
 namespace {
 
 double seconds_for(const Gpu& gpu, const Schedule& schedule, Int blocks, const Ints& arguments) {
-  Launch launch{.arguments = arguments};
-  Handle module = nullptr;
-  load_module(&module, compile(schedule.source, {gpu.capability}));
-  const Resource owner = gpu.own(module, driver().unload_module);
-  driver().find_function(&launch.function, module, "kernel");
+  KernelLaunch launch{.arguments = arguments};
+  const Resource module = gpu.load_module(compile(schedule.source, {gpu.capability}));
+  api().find_function(&launch.function, module.get(), "kernel");
   launch.shape.grid[0] = blocks;
   launch.shape.block[0] = schedule.threads;
   launch.shape.shared_bytes = schedule.shared_bytes;
@@ -25,7 +24,7 @@ double seconds_for(const Gpu& gpu, const Schedule& schedule, Int blocks, const I
 double flops_per_second(const Gpu& gpu, DType lhs) {
   constexpr int steps = 512;
   const Schedule schedule = schedule_multiply_alone(lhs, {gpu.capability}, steps);
-  const int blocks = 2 * gpu.cores;
+  const int blocks = 2 * gpu.sms;
   const double depth = steps * 128.0 / static_cast<double>(size_of(lhs));
   return 2.0 * blocks * schedule.tiling.rows * schedule.tiling.columns * depth /
          seconds_for(gpu, schedule, blocks, {0});
@@ -50,8 +49,8 @@ runtime::Limits limits_of(const Gpu& gpu, DType lhs) {
   static std::map<std::pair<int, DType>, double> flops;
   static std::map<int, double> bytes;
   const std::scoped_lock lock(mutex);
-  double& multiplying = flops[{gpu.index, lhs}];
-  double& copying = bytes[gpu.index];
+  double& multiplying = flops[{gpu.device.index, lhs}];
+  double& copying = bytes[gpu.device.index];
   if (multiplying == 0) multiplying = flops_per_second(gpu, lhs);
   if (copying == 0) copying = bytes_per_second(gpu);
   return {multiplying, copying};

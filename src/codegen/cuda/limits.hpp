@@ -1,7 +1,7 @@
 #pragma once
 
-#include "codegen/cuda/gpu.hpp"
-#include "runtime/backend.hpp"
+#include "runtime/devices/cuda/gpu.hpp"
+#include "codegen/backend.hpp"
 
 namespace ferrule::cuda {
 

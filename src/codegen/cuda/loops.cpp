@@ -18,9 +18,9 @@ using lir::Kernel;
 constexpr int block_threads = 256;
 // Groups of a row that one thread holds. More would cost occupancy.
 constexpr Int max_held_groups = 4;
-constexpr Int max_brief_elements = 16 << 10;
+constexpr Int max_short_kernel_elements = 16 << 10;
 constexpr Int max_row_threads = 1024;
-// With more long rows than this, two smaller blocks share a core, and one reads while the other combines.
+// With more long rows than this, two smaller blocks share an SM, and one reads while the other combines.
 constexpr Int few_rows = 128;
 // Where a reduction runs down columns, this many neighbouring threads take neighbouring groups, and so whole sectors.
 constexpr Int columns_abreast = 4;
@@ -44,14 +44,17 @@ class LoopSchedule {
     code_.add("#include \"prelude.cuh\"");
     open_problem(code_, kernel_, lanes_);
     code_.add("DEVICE void run() const {");
-    code_.line("wait_for_previous_kernel({});", sym::product(kernel_.extents).range().high <= max_brief_elements);
+    code_.line("wait_for_previous_kernel({});", sym::product(kernel_.extents).range().high <= max_short_kernel_elements);
     // A long reduction is shared even if that means strided reads: one thread would take forever.
     const bool shares_rows =
-        kernel_.kind == Kernel::Kind::row && !kernel_.has(Instruction::Kind::scan) && !kernel_.store.combine &&
+        kernel_.is<lir::Row>() && !kernel_.has(Instruction::Kind::scan) && !kernel_.is_atomic() &&
         ((axis_ && *axis_ >= kernel_.outer_axes) || sym::product(inner_).range().high > max_unrolled_taps / 2);
-    Schedule schedule = shares_rows                 ? share_rows()
-                        : !crossing_loads().empty() ? through_shared_memory()
-                                                    : one_thread_each();
+    Schedule schedule;
+    if (shares_rows) {
+      schedule = share_rows();
+    } else {
+      schedule = crossing_loads().empty() ? one_thread_each() : through_shared_memory();
+    }
     code_.add("}");
     close_problem(code_, kernel_, schedule.threads, 1, "problem.run();");
     schedule.source = code_.text();
@@ -103,7 +106,7 @@ class LoopSchedule {
   }
 
   void print_shared_values(BodyPrinter& printer, std::size_t level) {
-    for (int id = 0; id < std::ssize(kernel_.body) && kernel_.kind == Kernel::Kind::row; ++id) {
+    for (int id = 0; id < std::ssize(kernel_.body) && kernel_.is<lir::Row>(); ++id) {
       if (!phases_.is_inner[id] && phases_.level[id] == static_cast<int>(level)) printer.value(id);
     }
   }
@@ -129,7 +132,11 @@ class LoopSchedule {
       }
     }
     print_shared_values(printer, phases_.reductions.size());
-    if (!phases_.stores_inner) return printer.store(printer.result());
+    if (!phases_.inner_stores.empty()) store_along_row(printer);
+    printer.store_all(phases_.outer_stores);
+  }
+
+  void store_along_row(const BodyPrinter& printer) {
     std::map<int, Total> scans;
     for (int id = 0; id < std::ssize(kernel_.body); ++id) {
       if (kernel_.body[id].kind == Instruction::Kind::scan) scans[id] = start_total(id, sym::product(inner_));
@@ -139,7 +146,7 @@ class LoopSchedule {
         accumulate(inside, id, total, "");
         inside.set(id, total.name + (lanes_ == 1 ? "[0]" : "[lane]"));
       }
-      inside.store(inside.result());
+      inside.store_all(phases_.inner_stores);
     });
   }
 
@@ -147,22 +154,23 @@ class LoopSchedule {
     BodyPrinter printer(code_, body_, lanes_);
     const Expr count = sym::product(outer_);
     // Narrow accesses reach the memory's speed only with several in flight.
-    const int each = kernel_.kind == Kernel::Kind::loop && lanes_ < 4 && count.range().high > block_threads ? 4 : 1;
-    const int threads = kernel_.kind == Kernel::Kind::loop ? block_threads : block_threads / 2;
+    const int each = kernel_.is<lir::Elementwise>() && lanes_ < 4 && count.range().high > block_threads ? 4 : 1;
+    const int threads = kernel_.is<lir::Elementwise>() ? block_threads : block_threads / 2;
     code_.line("const i64 first = blockIdx.x * i64({}) + threadIdx.x, count = {};", threads * each,
                printer.index(count));
     code_.add("if (first >= count) return;");
     if (each == 1) compute_alone(at_offset(printer, "first", outer_, 0));
-    std::vector<std::pair<BodyPrinter, std::string>> results;
+    std::vector<std::pair<BodyPrinter, std::vector<std::string>>> items;
     for (int i = 0; i < each && each > 1; ++i) {
       BodyPrinter item =
           at_offset(printer, fmt::format("(first + {0} < count ? first + {0} : first)", i * threads), outer_, 0);
-      const std::string result = item.result();
-      results.emplace_back(item, result);
+      std::vector<std::string> results;
+      for (const int store : phases_.outer_stores) results.push_back(item.result(store));
+      items.emplace_back(item, results);
     }
-    for (int i = 0; auto& [item, result] : results) {
+    for (int i = 0; auto& [item, results] : items) {
       code_.line("if (first + {} >= count) return;", i++ * threads);
-      item.store(result);
+      for (const int store : phases_.outer_stores) item.store(results[store], store);
     }
     return {.blocks = sym::ceil_div(count, threads * each), .threads = threads};
   }
@@ -181,7 +189,7 @@ class LoopSchedule {
   }
 
   std::vector<int> crossing_loads() const {
-    if (kernel_.kind != Kernel::Kind::loop || !axis_ || sym::estimate(kernel_.extents[*axis_]) < 16) return {};
+    if (!kernel_.is<lir::Elementwise>() || !axis_ || sym::estimate(kernel_.extents[*axis_]) < 16) return {};
     std::vector<int> loads;
     std::size_t bytes = 0;
     for (int id = 0; id < std::ssize(kernel_.body); ++id) {
@@ -235,7 +243,7 @@ class LoopSchedule {
     BodyPrinter writer = walk_square(body_, lanes_, *axis_, across);
     code_.add("if (!exists) continue;");
     for (const int id : loads) writer.set(id, fmt::format("square{}[near{}][far]", id, lanes_ == 1 ? "" : " + lane"));
-    writer.store(writer.result());
+    writer.store_all(phases_.outer_stores);
     code_.add("}");
     return {.blocks = sym::product(squares), .threads = block_threads};
   }
@@ -265,10 +273,13 @@ class LoopSchedule {
     const auto threads_for = [](Int count) {
       return static_cast<Int>(std::bit_ceil(static_cast<std::uint64_t>(count)));
     };
-    const Int threads = !groups    ? block_threads / 2
-                        : !is_held ? most_threads / (sym::product(outer_).range().high > few_rows ? 2 : 1)
-                                   : std::max(threads_for((*groups + max_held_groups - 1) / max_held_groups),
-                                              std::min<Int>(threads_for(*groups), lanes_are_inner ? 32 : 8));
+    Int threads = block_threads / 2;
+    if (is_held) {
+      threads = std::max(threads_for((*groups + max_held_groups - 1) / max_held_groups),
+                         std::min<Int>(threads_for(*groups), lanes_are_inner ? 32 : 8));
+    } else if (groups) {
+      threads = most_threads / (sym::product(outer_).range().high > few_rows ? 2 : 1);
+    }
     const Int rows_per_block =
         threads * abreast > 32 ? abreast : (threads < 32 ? block_threads : block_threads / 2) / threads;
     const Expr rows = sym::product(outer_);
@@ -317,17 +328,18 @@ class LoopSchedule {
     }
 
     code_.add("if (row >= rows) return;");
-    if (!phases_.stores_inner) {
-      code_.add("if (member != 0) return;");
-      row.store(row.result());
-    } else {
-      for (BodyPrinter& group : held) group.value(kernel_.store.value);
+    if (!phases_.inner_stores.empty()) {
+      for (BodyPrinter& group : held) {
+        for (const int store : phases_.inner_stores) group.value(kernel_.stores[store].value);
+      }
       walk_shared(row, held, threads, [&](BodyPrinter& group, const std::string& condition) {
         code_.add(condition + "{");
-        group.store(group.result());
+        group.store_all(phases_.inner_stores);
         code_.add("}");
       });
     }
+    if (!phases_.outer_stores.empty()) code_.add("if (member != 0) return;");
+    row.store_all(phases_.outer_stores);
     return {.blocks = sym::ceil_div(rows, rows_per_block), .threads = static_cast<int>(threads * rows_per_block)};
   }
 

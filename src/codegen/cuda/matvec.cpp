@@ -7,7 +7,8 @@
 namespace ferrule::cuda {
 namespace {
 
-using lir::Kernel;
+using lir::Kernel, lir::Product;
+using enum Product::Axis;
 
 // Beyond this, the tensor cores win.
 constexpr Int max_rows = 4;
@@ -19,7 +20,7 @@ constexpr Int float_stage_bytes = 1024;
 constexpr Int largest_stage_bytes = 2560;
 // What the skeleton declares, and the driver takes.
 constexpr Int other_shared_bytes = 4096;
-// Two kernels, and a small one between them, share a core.
+// Two kernels, and a small one between them, share an SM.
 constexpr Int wanted_shared_bytes = 112 << 10;
 
 Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
@@ -28,22 +29,19 @@ Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
 
 BlockLayout block_layout_for(const BlockFormat& format) { return {format, panel_width, true}; }
 
-bool suits_matvec(Expr rows, Expr depth, const Target& target) {
-  const Int count = rows.constant().value_or(0);
-  const Int length = depth.constant().value_or(0);
-  return count >= 1 && count <= max_rows && length > 0 && length % 8 == 0 &&
-         count * length * 4 + block_warps * largest_stage_bytes + other_shared_bytes <= target.shared_bytes();
-}
-
 bool suits_matvec(const Kernel& kernel, const Target& target) {
-  if (kernel.axes() != 4 || kernel.extents[0] != 1 || !suits_matvec(kernel.extents[1], kernel.extents[3], target))
+  if (kernel.axes() != depth_axis + 1 || kernel.extents[batch_axis] != 1) return false;
+  const Int rows = kernel.extents[row_axis].constant().value_or(0);
+  const Int depth = kernel.extents[depth_axis].constant().value_or(0);
+  const Int least_shared_bytes = rows * depth * 4 + block_warps * largest_stage_bytes + other_shared_bytes;
+  if (rows < 1 || rows > max_rows || depth < 1 || depth % 8 != 0 || least_shared_bytes > target.shared_bytes())
     return false;
-  if (kernel.blocks || kernel.streams.size() > 2) return true;
-  const lir::Access& weights = kernel.streams[1];
-  return is_float(kernel.buffers[weights.buffer]) && !is_storage_only(kernel.buffers[weights.buffer]) &&
-         kernel.constant_bytes[weights.buffer] > 0 && kernel.extents[2].constant() &&
-         kernel.streams[0].guards.empty() &&
-         weights.offset == kernel.coordinate(2) * kernel.extents[3] + kernel.coordinate(3);
+  const auto& product = kernel.as<Product>();
+  if (product.blocks) return true;
+  const DType weights = kernel.buffers[product.rhs.buffer];
+  return is_float(weights) && !is_storage_only(weights) && kernel.constant_bytes[product.rhs.buffer] > 0 &&
+         kernel.extents[column_axis].constant() && product.lhs.guards.empty() &&
+         product.rhs.offset == kernel.coordinate(column_axis) * depth + kernel.coordinate(depth_axis);
 }
 
 void print_format(Code& code, const BlockLayout& layout) {
@@ -67,19 +65,20 @@ void print_format(Code& code, const BlockLayout& layout) {
 }
 
 Schedule schedule_matvec(const Kernel& kernel, const Target& target) {
-  const Int rows = *kernel.extents[1].constant();
-  const Int columns = *kernel.extents[2].constant();
-  const Int depth = *kernel.extents[3].constant();
-  const DType element = kernel.buffers[kernel.streams[0].buffer];
-  const Int warps = Int{target.usual_cores()} * block_warps;
-  const Int units = kernel.blocks ? ceil_div(columns, panel_width) : columns;
+  const auto& product = kernel.as<Product>();
+  const Int rows = *kernel.extents[row_axis].constant();
+  const Int columns = *kernel.extents[column_axis].constant();
+  const Int depth = *kernel.extents[depth_axis].constant();
+  const DType element = product.element;
+  const Int warps = Int{target.usual_sms()} * block_warps;
+  const Int units = product.blocks ? ceil_div(columns, panel_width) : columns;
   const Int share = ceil_div(units, warps);
   Int ways = 1;
-  while (kernel.blocks && ways < block_warps && units * ways * 2 <= warps && ways * 2 * max_block_size <= depth)
+  while (product.blocks && ways < block_warps && units * ways * 2 <= warps && ways * 2 * max_block_size <= depth)
     ways *= 2;
-  const Int row_bytes = rows * (kernel.rounds_rows ? depth * 3 / 2 : depth * static_cast<Int>(size_of(element)));
-  const Int stage_bytes = kernel.blocks ? kernel.blocks->panel_bytes(max_block_size) : float_stage_bytes;
-  const Int steps = share * (kernel.blocks ? ceil_div(depth, max_block_size * ways)
+  const Int row_bytes = rows * (product.rounds_rows ? depth * 3 / 2 : depth * static_cast<Int>(size_of(element)));
+  const Int stage_bytes = product.blocks ? product.blocks->panel_bytes(max_block_size) : float_stage_bytes;
+  const Int steps = share * (product.blocks ? ceil_div(depth, max_block_size * ways)
                                            : ceil_div(depth * static_cast<Int>(size_of(element)), stage_bytes));
   const Int room =
       std::min<Int>(std::max(wanted_shared_bytes, 3 * row_bytes), target.shared_bytes() - other_shared_bytes) -
@@ -92,25 +91,14 @@ Schedule schedule_matvec(const Kernel& kernel, const Target& target) {
   code.line("using Element = {};", memory_type(element));
   code.line("static constexpr int rows = {}, columns = {}, depth = {}, share = {}, ways = {};", rows, columns, depth,
             share, ways);
-  code.line("static constexpr int stages = {}, is_brief = {};", stages, stages == steps);
-  code.line("static constexpr bool rounds = {}, has_gain = {}, is_gated = {};", kernel.rounds_rows,
-            kernel.norm_epsilon.has_value(), kernel.streams.size() > 2 && !kernel.norm_epsilon);
-  if (kernel.blocks) print_format(code, *kernel.blocks);
-  const lir::Vectorized body = lir::vectorize(kernel, std::nullopt, 1);
-  BodyPrinter printer = BodyPrinter(code, body, 1)
-                            .with(kernel.coordinate(1), "row", true)
-                            .with(kernel.coordinate(2), "0", true)
-                            .with(kernel.coordinate(3), "0", true);
-  for (std::size_t i = 0; i < kernel.streams.size(); ++i) {
-    const lir::Access& stream = kernel.streams[i];
-    code.line("DEVICE const {}* {} const {{ return b{} + {}; }}", memory_type(kernel.buffers[stream.buffer]),
-              std::array{"lhs(int row)", "weights()", "factors(int row)"}.at(i), stream.buffer,
-              printer.index(stream.offset));
-  }
-  if (kernel.norm_epsilon) code.line("static constexpr f32 epsilon = {:e};", *kernel.norm_epsilon);
+  code.line("static constexpr int stages = {}, is_short = {};", stages, stages == steps);
+  code.line("static constexpr bool rounds = {};", product.rounds_rows);
+  if (product.blocks) print_format(code, *product.blocks);
+  code.line("DEVICE auto weights() const {{ return b{}; }}", product.rhs.buffer);
+  print_prologue(code, kernel, block_warps * 32);
   print_epilogue(code, kernel, 1);
   close_problem(code, kernel, block_warps * 32, rows == 1 ? 2 : 1,
-                kernel.blocks ? "block_matvec(problem);" : "matvec(problem);");
+                product.blocks ? "block_matvec(problem);" : "matvec(problem);");
   return {code.text(), ceil_div(ceil_div(units, share) * ways, block_warps), block_warps * 32,
           static_cast<int>(block_warps * stages * stage_bytes + row_bytes)};
 }

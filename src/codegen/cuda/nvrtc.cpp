@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "codegen/cuda/driver.hpp"
-#include "runtime/kernel_cache.hpp"
+#include "runtime/devices/cuda/api.hpp"
+#include "codegen/kernel_cache.hpp"
 
 namespace ferrule::cuda {
 namespace {
@@ -86,12 +86,12 @@ void check_driver_suits_nvrtc() {
 }
 
 std::vector<std::string> compile_all(const std::vector<std::string>& sources, const Recipe& recipe,
-                                     const runtime::KernelCache& cache) {
+                                     const codegen::KernelCache& cache) {
   const auto [major, minor] = nvrtc_version();
   std::string all;
   for (const Skeleton& skeleton : skeletons) all += skeleton.text;
   const std::string key =
-      fmt::format("NVRTC {}.{} {} {}", major, minor, options_for(recipe), runtime::content_hash(all));
+      fmt::format("NVRTC {}.{} {} {}", major, minor, options_for(recipe), codegen::content_hash(all));
   return cache.compile_all(sources, key, [&](const std::string& source) { return compile(source, recipe); });
 }
 

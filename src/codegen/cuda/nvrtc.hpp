@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/kernel_cache.hpp"
+#include "codegen/kernel_cache.hpp"
 
 namespace ferrule::cuda {
 
@@ -18,6 +18,6 @@ void check_driver_suits_nvrtc();
 /// Thread-safe.
 std::string compile(const std::string& source, const Recipe& recipe);
 std::vector<std::string> compile_all(const std::vector<std::string>& sources, const Recipe& recipe,
-                                     const runtime::KernelCache& cache);
+                                     const codegen::KernelCache& cache);
 
 }  // namespace ferrule::cuda

@@ -158,16 +158,23 @@ std::string BodyPrinter::value(int id) {
   }
 }
 
-std::string BodyPrinter::result() {
-  const std::string computed = value(body_.kernel.store.value);
+std::string BodyPrinter::result(int store) {
+  const lir::Store& wanted = body_.kernel.stores[store];
+  const std::string computed = value(wanted.value);
   std::string name = code_.fresh_name();
-  code_.line("Result {};", name);
+  code_.line("Pack<{}, {}> {};", memory_type(body_.kernel.buffers[wanted.access.buffer]), lanes_, name);
   each_lane(fmt::format("assign({}.at[lane], {});", name, computed));
   return name;
 }
 
-void BodyPrinter::store(const std::string& result) {
-  const auto& [access, stored_value, condition, combine] = body_.kernel.store;
+void BodyPrinter::store_all(const std::vector<int>& stores) {
+  std::vector<std::string> results;
+  for (const int number : stores) results.push_back(result(number));
+  for (std::size_t i = 0; i < stores.size(); ++i) store(results[i], stores[i]);
+}
+
+void BodyPrinter::store(const std::string& result, int store) {
+  const auto& [access, stored_value, condition, combine] = body_.kernel.stores[store];
   const std::string only_if = condition ? fmt::format("if ({}) ", value(*condition)) : "";
   if (is_packed(access) && !(condition && body_.varies[*condition])) {
     return code_.line("{}store_pack(b{} + {}, {});", only_if, access.buffer, index(body_.first_lane(access.offset)),
@@ -193,18 +200,18 @@ int lanes_for(const lir::Kernel& kernel, std::optional<int> axis) {
 void open_problem(Code& code, const lir::Kernel& kernel, int lanes) {
   code.add("struct Problem {");
   for (std::size_t i = 0; i < kernel.buffers.size(); ++i) code.line("{}* b{};", memory_type(kernel.buffers[i]), i);
-  for (int i = 0; i < kernel.symbols; ++i) code.line("i64 {};", lir::parameter(i));
+  for (int i = 0; i < kernel.scalars; ++i) code.line("i64 {};", lir::parameter(i));
   code.add("IndexError* error;");
   code.add("i64 first_site;");
   code.line("static constexpr int lanes = {};", lanes);
-  code.line("using Result = Pack<{}, lanes>;", memory_type(kernel.buffers[kernel.store.access.buffer]));
+  code.line("using Result = Pack<{}, lanes>;", memory_type(kernel.buffers[kernel.stores.front().access.buffer]));
 }
 
-void close_problem(Code& code, const lir::Kernel& kernel, int threads, int blocks_per_core,
+void close_problem(Code& code, const lir::Kernel& kernel, int threads, int blocks_per_sm,
                    const std::string& statement) {
   code.add("};");
   code.line("extern \"C\" __global__ void __launch_bounds__({}, {}) kernel(const Problem problem) {{", threads,
-            blocks_per_core);
+            blocks_per_sm);
   for (std::size_t i = 0; i < kernel.buffers.size(); ++i) {
     const Int bytes = kernel.constant_bytes[i];
     if (bytes > 0 && bytes <= max_prefetched_bytes) code.line("prefetch_small(problem.b{}, {});", i, bytes);

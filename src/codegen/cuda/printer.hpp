@@ -49,9 +49,11 @@ class BodyPrinter {
   /// Runs a statement for each `lane`.
   void each_lane(const std::string& statement);
 
-  /// Declares the values to store as a `Result`, and gives its name.
-  std::string result();
-  void store(const std::string& result);
+  /// Declares the values of a store as a pack, and gives its name.
+  std::string result(int store = 0);
+  void store(const std::string& result, int store = 0);
+  /// Computes all of these before it stores the first, since one may write over what another loads.
+  void store_all(const std::vector<int>& stores);
 
  private:
   struct Index {
@@ -75,10 +77,10 @@ class BodyPrinter {
 /// The most lanes that divide the axis, and keep the narrowest buffer's accesses within 16 bytes.
 int lanes_for(const lir::Kernel& kernel, std::optional<int> axis);
 
-/// Opens `struct Problem` with the kernel's arguments as its members, and its `Result` type.
+/// Opens `struct Problem` with the kernel's arguments as its members, and `Result` for the pack of its first store.
 void open_problem(Code& code, const lir::Kernel& kernel, int lanes);
 /// Closes it, and defines the kernel, which is named `kernel`.
-void close_problem(Code& code, const lir::Kernel& kernel, int threads, int blocks_per_core,
+void close_problem(Code& code, const lir::Kernel& kernel, int threads, int blocks_per_sm,
                    const std::string& statement);
 
 }  // namespace ferrule::cuda

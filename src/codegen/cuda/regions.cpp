@@ -2,8 +2,6 @@
 
 #include <bit>
 
-#include "runtime/backend.hpp"
-
 namespace ferrule::cuda {
 
 using lir::Region;
@@ -18,8 +16,7 @@ extern "C" __global__ void kernel(const __grid_constant__ Region region) {
 }
 )",
           .blocks = sym::ceil_div(sym::product(region.extents), threads),
-          .threads = threads,
-          .is_interpreted = true};
+          .threads = threads};
 }
 
 void describe_region(Ints& arguments, const Region& region, std::span<const Int> sizes) {

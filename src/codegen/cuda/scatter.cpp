@@ -18,7 +18,8 @@ constexpr Int least_width = 8;
 }  // namespace
 
 bool adds_rows(const Kernel& kernel) {
-  const auto& [access, value, condition, combine] = kernel.store;
+  if (!kernel.is_atomic()) return false;
+  const auto& [access, value, condition, combine] = kernel.only_store();
   const DType dtype = kernel.buffers[access.buffer];
   if (combine != Scalar::add || (dtype != DType::f32 && dtype != DType::f64) || kernel.axes() == 0) return false;
   const Expr column = kernel.coordinate(kernel.axes() - 1);
@@ -26,11 +27,11 @@ bool adds_rows(const Kernel& kernel) {
   const std::vector<bool> varies = varies_with(kernel, {&column, 1});
   const auto moves = [&](int id) { return id != value && varies[id]; };
   return width >= least_width && width <= INT32_MAX && !(access.offset - column).depends_on(column) &&
-         (access.offset - column).divisor() % width == 0 && std::ranges::none_of(kernel.store.dependencies(), moves);
+         (access.offset - column).divisor() % width == 0 && std::ranges::none_of(kernel.only_store().dependencies(), moves);
 }
 
 Schedule schedule_added_rows(const Kernel& kernel) {
-  const auto& [access, value, condition, combine] = kernel.store;
+  const auto& [access, value, condition, combine] = kernel.only_store();
   const int last = kernel.axes() - 1;
   const Int width = *kernel.extents[last].constant();
   const Exprs leading = ir::part(kernel.extents, 0, last);
@@ -48,7 +49,7 @@ Schedule schedule_added_rows(const Kernel& kernel) {
   code.add("DEVICE i64 row_of(i64 at) const {");
   BodyPrinter row = printer;
   const std::string number =
-      row.index(sym::floor_div(body.kernel.store.access.offset - kernel.coordinate(last), width));
+      row.index(sym::floor_div(body.kernel.only_store().access.offset - kernel.coordinate(last), width));
   code.line("return {} ? {} : -1;", condition ? row.value(*condition) : "true", number);
   code.add("}");
   code.line("DEVICE {} term(i64 at, int column) const {{", memory_type(kernel.buffers[access.buffer]));

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "codegen/cuda/printer.hpp"
-#include "runtime/plan.hpp"
+#include "runtime/devices/cuda/code.hpp"
 
 namespace ferrule::cuda {
 
@@ -11,23 +11,24 @@ struct Target {
   bool allows_tf32 = false;
 
   bool has_warpgroups() const { return capability == 90; }
-  int usual_cores() const { return capability >= 90 ? 132 : 108; }
+  int usual_sms() const { return capability >= 90 ? 132 : 108; }
   /// The most that a block can have.
-  int shared_bytes() const { return (capability == 80 ? 163 : capability == 90 || capability == 100 ? 227 : 99) << 10; }
+  int shared_bytes() const {
+    if (capability == 90 || capability == 100) return 227 << 10;
+    return (capability == 80 ? 163 : 99) << 10;
+  }
 };
-
-using runtime::Tiling;
-using Schedule = runtime::GpuSchedule;
 
 Schedule schedule_loops(const lir::Kernel& kernel);
 bool adds_rows(const lir::Kernel& kernel);
 Schedule schedule_added_rows(const lir::Kernel& kernel);
+/// Whether attention has so few queries that the blocks of a cluster share its keys.
+bool splits_keys(const lir::Kernel& attention);
 Schedule schedule_attention(const lir::Kernel& kernel);
 enum class Breadth : std::uint8_t { one, few, all };
 /// Several, since the best tile depends on sizes that are known only at bind.
 std::vector<Schedule> schedule_contract(const lir::Kernel& kernel, const Target& target, Breadth breadth);
 
-bool suits_matvec(Expr rows, Expr depth, const Target& target);
 bool suits_matvec(const lir::Kernel& kernel, const Target& target);
 Schedule schedule_matvec(const lir::Kernel& kernel, const Target& target);
 
@@ -38,6 +39,8 @@ void print_format(Code& code, const BlockLayout& layout);
 /// A kernel that multiplies one tile in shared memory `steps` times. Its one argument is never written.
 Schedule schedule_multiply_alone(DType element, const Target& target, int steps);
 
+/// Prints `compute_rows` for a product of few rows, whose blocks have so many threads.
+void print_prologue(Code& code, const lir::Kernel& kernel, int threads);
 /// Prints `compute` and `store` for the epilogue of a product or of attention.
 void print_epilogue(Code& code, const lir::Kernel& kernel, int lanes);
 

@@ -211,7 +211,7 @@ Items Importer::convert_graph(Scope scope, const GraphProto& graph, const Items&
 ir::Graph Importer::run() {
   count_nodes(model_.graph, 0);
   Items arguments;
-  for (auto [name, type] : declared_inputs(model_)) {
+  for (auto [name, type, sizes] : declared_inputs(model_)) {
     type.shape = sym::substitute(type.shape, [&](const sym::Atom& symbol) {
       return options.sizes.contains(symbol.name) ? std::optional<Expr>(options.sizes.at(symbol.name)) : std::nullopt;
     });

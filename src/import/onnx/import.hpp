@@ -5,7 +5,7 @@
 #include <variant>
 
 #include "ferrule/options.hpp"
-#include "graph/sizes.hpp"
+#include "graph/graph.hpp"
 #include "import/onnx/call.hpp"
 
 namespace ferrule::onnx {

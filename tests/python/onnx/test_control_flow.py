@@ -5,8 +5,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ferrule
+from random_control import random_model
 from small_models import assert_matches_onnx_runtime, floats, parse, single
-from support import normal
+from support import assert_close, normal, reference
 
 DOUBLING = """
 g (float[n] x, float limit, bool start) => (last, sums) {
@@ -103,3 +104,71 @@ def test_structure_that_depends_on_computed_data_is_refused():
     text = "g (float[9, 99] x) => (y) { axes = ArgMax<keepdims = 0, axis = 1>(x) y = Unsqueeze(x, axes) }"
     with pytest.raises(ferrule.ModelError, match="its structure depends on data"):
         ferrule.compile(parse(text))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_nests_of_loops_branches_and_calls(seed, device):
+    model, runs = random_model(seed)
+    options = {"scan_unroll_max_length": 0, "donated_args": ["x"] if seed % 2 else ["auto"]}
+    compiled = ferrule.compile(model, device=device, **options)
+    for feeds in runs:
+        assert_close(compiled.run({name: array.copy() for name, array in feeds.items()}), reference(model, feeds), 0)
+
+
+FIBONACCI = """
+g (float[n] x, int64 trips) => (older, newer, history, flags) <float modulus = {1000}, float half = {500}> {
+    older, newer, history, flags = Loop(trips, "", x, x)
+        <body = each (int64 i, bool go, float[n] a, float[n] b) => (again, kept, next, shown, is_large) {
+            again = Identity(go)
+            kept = Identity(b)
+            count = Cast<to = 1>(i)
+            sum = Sum(a, b, count)
+            next = Mod<fmod = 1>(sum, modulus)
+            shown = Identity(next)
+            is_large = Greater(next, half)
+        }>
+}"""
+
+
+def test_a_loop_of_every_length_with_pieces_of_odd_sizes(device):
+    runs = [
+        {"x": np.arange(width, dtype=np.float32), "trips": np.array(trips)}
+        for width in (1, 7, 100_003)
+        for trips in (1, 2, 3, 63, 64, 65, 129, 2)
+    ]
+    assert_matches_onnx_runtime(parse(FIBONACCI), *runs, device=device, tolerance=0)
+
+
+LOOKUPS = """
+g (float[n] x, int64 trips) => (total) <float zero = {0}> {
+    total = Loop(trips, "", zero) <body = each (int64 i, bool go, float before) => (again, after) {
+        again = Identity(go)
+        [lookup] element = Gather(x, i)
+        after = Add(before, element)
+    }>
+}"""
+
+
+def test_a_bad_index_in_a_loop_is_named_and_spoils_no_later_run(device):
+    model = ferrule.compile(parse(LOOKUPS), device=device)
+    with pytest.raises(ferrule.InputError, match=r"lookup.*index 5 is out of range for an axis of size 5"):
+        model(np.ones(5, np.float32), np.array(6))
+    assert model(np.ones(5, np.float32), np.array(5))["total"] == 5
+
+
+SMALL_OR_LARGE = """
+g (float[n, 1] x, bool is_small) => (y) {
+    y = If(is_small) <
+        then_branch = small () => (mixed) {
+            across = Transpose(x)
+            square = MatMul(x, across)
+            twice = MatMul(square, square)
+            mixed = MatMul(twice, x)
+        },
+        else_branch = large () => (negated) { negated = Neg(x) }>
+}"""
+
+
+def test_a_side_that_is_not_taken_needs_no_memory(device):
+    runs = [{"x": normal(rows, 1), "is_small": np.array(rows < 10)} for rows in (3, 3_000_000)]
+    assert_matches_onnx_runtime(parse(SMALL_OR_LARGE), *runs, device=device)

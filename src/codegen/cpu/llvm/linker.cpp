@@ -3,7 +3,6 @@
 #include <lld/Common/Driver.h>
 #include <llvm/ADT/ScopeExit.h>
 #include <llvm/ADT/StringExtras.h>
-#include <llvm/Object/ObjectFile.h>
 #include <llvm/Support/FileSystem.h>
 #include <llvm/Support/Signals.h>
 
@@ -15,16 +14,16 @@
 #include "base/memory.hpp"
 #include "codegen/cpu/llvm/runtime_parts.hpp"
 #include "codegen/cpu/llvm/toolchain.hpp"
+#include "runtime/format/library.hpp"
 
 LLD_HAS_DRIVER(elf)
 
 namespace ferrule::cpu {
 namespace {
 
-constexpr const char* package_section = ".ferrule";
-
 std::string tables(std::size_t functions, std::string_view package, std::string_view metadata) {
-  std::string text = global_bytes("ferrule_package", package, fmt::format(", section \"{}\"", package_section)) +
+  std::string text = global_bytes("ferrule_package", package, fmt::format(", section \"{}\"", runtime::package_section)) +
+                     global_bytes("ferrule_checksum", std::string(8, '\0'), fmt::format(", section \"{}\"", runtime::checksum_section)) +
                      global_bytes("ferrule_metadata", std::string(metadata) + '\0') +
                      fmt::format("@ferrule_package_size = constant i64 {}\n", package.size());
   std::vector<std::string> pointers;
@@ -91,6 +90,7 @@ std::string link_artifact(const std::string& architecture, const std::vector<std
                                      "-z",
                                      "noexecstack",
                                      "--gc-sections",
+"--undefined=ferrule_checksum",
                                      "--strip-all",
                                      "--eh-frame-hdr",
                                      "--threads=1",
@@ -104,19 +104,9 @@ std::string link_artifact(const std::string& architecture, const std::vector<std
   const Target plain{.processor = {architecture, "generic"}};
   arguments.push_back(saved("tables.o", compile_to_object(tables(objects.size(), package, metadata), plain, 0)));
   run_linker(arguments);
-  return std::string(map_file(output).text());
-}
-
-std::optional<std::string_view> package_in_library(std::string_view file) {
-  if (!file.starts_with("\177ELF")) return std::nullopt;
-  const auto library = llvm::expectedToStdOptional(llvm::object::ObjectFile::createELFObjectFile({file, "artifact"}));
-  if (!library) return "";
-  for (const llvm::object::SectionRef section : (*library)->sections()) {
-    if (llvm::expectedToStdOptional(section.getName()) == package_section) {
-      return llvm::expectedToStdOptional(section.getContents()).value_or("");
-    }
-  }
-  return "";
+  std::string library(map_file(output).text());
+  runtime::seal_library(library);
+  return library;
 }
 
 }  // namespace ferrule::cpu

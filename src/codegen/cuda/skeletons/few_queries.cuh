@@ -53,8 +53,8 @@ DEVICE void attention(const P& p) {
   const int first_key = share * cluster.rank;
   const int end_key = min(first_key + share, p.keys());
   const int column = threadIdx.x % lanes * 8;
-  // A cache of keys is cold, and nearly all of it is older than the previous kernel.
-  if (const int key = first_key + threadIdx.x; key < end_key) {
+  // A cache of keys is cold, and nearly all of it is older than the previous kernel. A table of its pages may not be.
+  if (const int key = first_key + threadIdx.x; key < end_key && !P::is_indexed) {
     UNROLLED for (int at = 0; at < width; at += 64) prefetch(p.k(head, key) + at), prefetch(p.v(head, key) + at);
   }
   // A block's shared memory can be written only once it has started.

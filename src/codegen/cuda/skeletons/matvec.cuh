@@ -1,11 +1,11 @@
 // Products of a few rows, which are bound by reading the weights.
 //
-// There is one block for each core. Each warp owns a stretch of the weights, which it streams through a
-// ring in shared memory. Two kernels' rings fit on a core, so one fills while the kernel before it still runs, and the
-// memory is never idle. The rows are copied to shared memory too, and are normalised or rounded on the way.
+// There is one block for each SM. Each warp owns a run of the weights, which it streams through a ring in shared
+// memory. Two kernels' rings fit on an SM, so one fills while the kernel before it still runs, and the memory is never
+// idle. The rows go to shared memory too, through the prologue, and are rounded on the way.
 //
-// A problem `P` has: Element; rows, columns, depth, share, stages, is_brief; has_gain, epsilon, is_gated, factors();
-// lhs(), weights(); compute() and store(), one lane wide. With quantized weights it also has Format, rounds and ways.
+// A problem `P` has: Element; rows, columns, depth, share, stages, is_short; compute_rows(), weights(); compute() and
+// store(), one lane wide. With quantized weights it also has Format, rounds and ways.
 #pragma once
 
 #include "blocks.cuh"
@@ -26,7 +26,7 @@ DEVICE void copy_weights(u32 to, const void* from) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "l"(policy));
 }
 
-// Calls `use(step, bytes in shared memory)` for each piece of a warp's stretch. `prepare` waits for the previous
+// Calls `use(step, bytes in shared memory)` for each piece of a warp's run. `prepare` waits for the previous
 // kernel. `piece_at` gives a piece's size, and how far the next one is.
 template <int Stages, int StageBytes, class PieceAt, class Prepare, class Use>
 DEVICE void stream(u8* rings, const void* start, int steps, PieceAt piece_at, Prepare prepare, Use use) {
@@ -64,49 +64,19 @@ DEVICE void stream(u8* rings, const void* start, int steps, PieceAt piece_at, Pr
 DEVICE int warp_number() { return (blockIdx.x * matvec_threads + threadIdx.x) / 32; }
 
 // Waits for the previous kernel, and calls `keep(row, first, values, exists)` for each 8 elements, with whole warps.
-// Meanwhile it rehearses the epilogue of `column`, so that a residual is in the cache when the sums are ready.
 template <class P, class Keep>
 DEVICE void read_rows(const P& p, int column, Keep keep) {
-  constexpr int rounds = (P::depth / 8 + matvec_threads - 1) / matvec_threads;
-  const auto first_of = [](int round) { return (round * matvec_threads + int(threadIdx.x)) * 8; };
-  Pack<f32, 8> gains[P::has_gain ? rounds : 1];
-  if constexpr (P::has_gain) {
-    UNROLLED for (int i = 0; i < rounds; ++i) gains[i] =
-        load_pack<8>(p.factors(0) + first_of(i), first_of(i) < P::depth);
-  }
-  wait_for_previous_kernel(P::is_brief);
-  f32 anything = 0;
-  asm volatile("" : "+f"(anything));
-  const auto rehearsed = p.compute(0, 0, min(column, P::columns - 1), &anything);
-  UNROLLED for (int row = 0; row < P::rows; ++row) {
-    Pack<typename P::Element, 8> pieces[rounds];
-    UNROLLED for (int i = 0; i < rounds; ++i) pieces[i] =
-        load_pack<8>(p.lhs(row) + first_of(i), first_of(i) < P::depth);
-    Pack<typename P::Element, 8> gated[P::is_gated ? rounds : 1];
-    if constexpr (P::is_gated) {
-      UNROLLED for (int i = 0; i < rounds; ++i) gated[i] =
-          load_pack<8>(p.factors(row) + first_of(i), first_of(i) < P::depth);
-    }
-    f32 scale = 0;
-    if constexpr (P::has_gain) {
-      UNROLLED for (int i = 0; i < rounds; ++i) {
-        UNROLLED for (int k = 0; k < 8; ++k) scale = fmaf(widen(pieces[i].at[k]), widen(pieces[i].at[k]), scale);
-      }
-      if (row > 0) __syncthreads();
-      scale = rsqrtf(across_row<matvec_threads>(scale, [](f32 a, f32 b) { return a + b; }) / P::depth + P::epsilon);
-    }
-    UNROLLED for (int i = 0; i < rounds; ++i) {
-      f32 values[8];
-      UNROLLED for (int k = 0; k < 8; ++k) {
-        values[k] = widen(pieces[i].at[k]);
-        if constexpr (P::has_gain) values[k] *= scale * gains[i].at[k];
-        if constexpr (P::is_gated) values[k] = __fdividef(values[k], 1 + expf(-values[k])) * widen(gated[i].at[k]);
-      }
-      keep(row, first_of(i), values, first_of(i) < P::depth);
-    }
-  }
-  // Any use will do to keep its loads.
-  if (bit_cast<Pack<u8, sizeof rehearsed>>(rehearsed).at[0] == 1) asm volatile("nanosleep.u32 0;");
+  // Prefetch: running the epilogue of `column` on a made-up sum brings its residual into the cache.
+  typename P::Result unused;
+  const auto wait = [&] {
+    wait_for_previous_kernel(P::is_short);
+    f32 anything = 0;
+    asm volatile("" : "+f"(anything));
+    unused = p.compute(0, 0, min(column, P::columns - 1), &anything);
+  };
+  p.compute_rows(wait, keep);
+  // The compiler would drop those loads unless their result is used.
+  if (bit_cast<Pack<u8, sizeof unused>>(unused).at[0] == 1) asm volatile("nanosleep.u32 0;");
   __syncthreads();
 }
 

@@ -221,12 +221,12 @@ DEVICE T across_row(T value, Combine combine) {
   return value;
 }
 
-// From Hopper on, a kernel starts while the one before it still runs, and may read constants until it calls this.
-// It then lets the next one start, so no more than two are resident. A brief kernel lets it start at once, so that a
-// product behind several of them is fetching its weights meanwhile.
-DEVICE void wait_for_previous_kernel(bool is_brief = false) {
+// Programmatic dependent launch: from Hopper on, a kernel starts while the one before it still runs, and may read
+// constants until it calls this. It then lets the next one start, so no more than two are resident. A short kernel lets
+// it start at once, so that a product behind several of them is fetching its weights meanwhile.
+DEVICE void wait_for_previous_kernel(bool is_short = false) {
 #if __CUDA_ARCH__ >= 900
-  if (is_brief) asm volatile("griddepcontrol.launch_dependents;");
+  if (is_short) asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif

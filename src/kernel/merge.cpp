@@ -1,0 +1,281 @@
+// The two passes that move one kernel's body into another: to share its walk over memory, or as a product's prologue.
+#include <algorithm>
+
+#include "kernel/body.hpp"
+#include "kernel/passes.hpp"
+
+namespace ferrule::lir {
+namespace {
+
+using Kind = Instruction::Kind;
+
+// Each is one more stream for the hardware to follow, and one more vector to hold.
+constexpr std::size_t max_stores = 6;
+constexpr std::size_t max_buffers = 16;
+// A row kernel may compute a value again in each of its walks.
+constexpr int max_cost_in_row = 24;
+constexpr double least_run = 16;
+// Every block of a product computes the whole prologue.
+constexpr int max_prologue_cost = 80;
+constexpr std::size_t max_prologue_loads = 4;
+constexpr int max_prologue_reductions = 2;
+
+Expr flat_position(const Kernel& kernel) { return ir::flatten(ir::coordinates_of(kernel.extents), kernel.extents); }
+
+int complexity_of(Kernel kernel) {
+  int total = 0;
+  for_each_expression(kernel, [&](const Expr& e) { total += sym::complexity(e); });
+  return total;
+}
+
+/// The same work, over the axes of `host`. Nothing unless that walks as many elements, or rows of the same length.
+std::optional<Kernel> on_axes_of(const Kernel& guest, const Kernel& host) {
+  if (guest.extents == host.extents && (guest.is<Elementwise>() || guest.outer_axes == host.outer_axes)) return guest;
+  const Exprs coordinates = ir::coordinates_of(host.extents);
+  const Expr row = ir::flatten(std::span(coordinates).first(host.outer_axes), host.outer_extents());
+  const Expr column = ir::flatten(std::span(coordinates).subspan(host.outer_axes), host.inner_extents());
+  const bool has_same_rows = sym::product(guest.outer_extents()) == sym::product(host.outer_extents());
+  Exprs position;
+  if (guest.is<Elementwise>() && sym::product(guest.extents) == sym::product(host.extents)) {
+    position = ir::unflatten(flat_position(host), guest.extents);
+  } else if (guest.is<Row>() && has_same_rows &&
+             sym::product(guest.inner_extents()) == sym::product(host.inner_extents())) {
+    position = joined(ir::unflatten(row, guest.outer_extents()), ir::unflatten(column, guest.inner_extents()));
+  } else {
+    return std::nullopt;
+  }
+  Kernel moved = guest;
+  for_each_expression(moved, [&](Expr& e) { e = sym::recombine(sym::substitute(e, sym::at(position))); });
+  moved.extents = host.extents;
+  moved.outer_axes = host.outer_axes;
+  return complexity_of(moved) <= complexity_of(guest) ? std::optional(moved) : std::nullopt;
+}
+
+/// Whether each access runs through memory along the last axis, or stays where it is. Other kernels have schedules of
+/// their own, which a merge would take from them.
+bool is_dense(const Kernel& kernel) {
+  const Expr last = kernel.axes() > 0 ? kernel.coordinate(kernel.axes() - 1) : 0;
+  return std::ranges::all_of(accesses_of(kernel), [&](const Access& access) {
+    const std::optional<Expr> stride = last == 0 ? 0 : sym::stride_along(access.offset, last);
+    return access.guards.empty() && (stride == 0 || stride == 1);
+  });
+}
+
+/// Whether its last axis fills a vector, or is all that it has.
+bool has_long_runs(Kernel kernel) {
+  merge_axes(kernel);
+  return kernel.axes() <= 1 || sym::estimate(kernel.extents.back()) >= least_run;
+}
+
+bool is_simple(const Task& task, const FusionRules& rules) {
+  const auto is_apart = [&](const Group* group) { return rules.keeps_apart && rules.keeps_apart(*group->value); };
+  const auto writes_a_part = [](const Group* group) {
+    return group->owner && (group->owner->is(ir::op::concat) || group->owner->is(ir::op::scatter));
+  };
+  return !task.host_step && !task.is_state_copy() && !task.kernel.is_heavy() && !task.kernel.has(Kind::scan) &&
+         std::ranges::none_of(task.groups, writes_a_part) && std::ranges::none_of(task.groups, is_apart);
+}
+
+/// Builds the kernel that does the work of two, which are on the same axes.
+class Merger {
+ public:
+  Merger(const TaskList& list, const Kernel& host) : list_(list) {
+    merged_.kernel = {.kind = host.kind, .extents = host.extents, .outer_axes = host.outer_axes};
+  }
+
+  /// `kernel` is that of `task`, on the merged one's axes.
+  void append(const Task& task, const Kernel& kernel) {
+    std::vector<int> numbers;
+    const auto moved = [&](Access access) {
+      const auto renumbered = [&](const sym::Atom& leaf) {
+        return leaf.kind == sym::Atom::Kind::variable ? std::optional(sym::variable(numbers[leaf.number], leaf.extent()))
+                                                      : std::nullopt;
+      };
+      if (access.buffer >= 0) access.buffer = merged_.slot_of(task.buffers[access.buffer], list_.buffers);
+      access.offset = sym::substitute(access.offset, renumbered);
+      return access;
+    };
+    for (Instruction instruction : kernel.body) {
+      for (int& operand : instruction.operands) operand = numbers[operand];
+      instruction.access = moved(instruction.access);
+      if (instruction.kind == Kind::check) instruction.site += static_cast<int>(merged_.sites.size());
+      numbers.push_back(emit_or_forward(instruction));
+    }
+    for (const Store& store : kernel.stores) {
+      const Access access = moved(store.access);
+      // A buffer that is written over keeps only its later value.
+      std::erase_if(merged_.kernel.stores, [&](const Store& earlier) { return earlier.access == access; });
+      merged_.kernel.stores.push_back({access, numbers[store.value]});
+    }
+    Task earlier{.sources = std::exchange(merged_.sources, task.sources)};
+    merged_.add_sources_of(earlier);
+    merged_.sites = joined(merged_.sites, task.sites);
+    merged_.groups = joined(merged_.groups, task.groups);
+  }
+
+  Task result() { return std::move(merged_); }
+
+ private:
+  int emit(const Instruction& instruction) { return add_once(merged_.kernel.body, instruction); }
+  int cast(int value, DType to) { return emit({.kind = Kind::scalar, .dtype = to, .operands = {value}}); }
+
+  /// Store-to-load forwarding. The value is rounded as memory would have, since other kernels may compare with it.
+  int emit_or_forward(const Instruction& instruction) {
+    const auto store = std::ranges::find(merged_.kernel.stores, instruction.access, &Store::access);
+    if (instruction.kind != Kind::load || store == merged_.kernel.stores.end()) return emit(instruction);
+    const auto as = [&](int value, DType dtype) {
+      return merged_.kernel.body[value].dtype == dtype ? value : cast(value, dtype);
+    };
+    const DType stored = merged_.kernel.buffers[store->access.buffer];
+    return as(is_half(stored) ? cast(as(store->value, DType::f32), stored) : store->value, instruction.dtype);
+  }
+
+  const TaskList& list_;
+  Task merged_;
+};
+
+/// The accesses of a task's kernel, with the memory that they reach in place of their buffers.
+std::vector<Access> in_memory(std::vector<Access> accesses, const Task& task, const TaskList& list) {
+  for (Access& access : accesses) access.buffer = list.memory_of(task.buffers[access.buffer]);
+  return accesses;
+}
+
+/// Whether each of the two may do its work at one position before the other has done any at the next, and whether that
+/// saves reading something.
+bool can_share_walk(const TaskList& list, const Task& first, const Kernel& before, const Task& second,
+                    const Kernel& after) {
+  const std::vector<Access> early = in_memory(accesses_of(before), first, list);
+  const std::vector<Access> late = in_memory(accesses_of(after), second, list);
+  const Expr each = flat_position(before);
+  bool saves_reading = false;
+  for (std::size_t i = 0; i < early.size(); ++i) {
+    for (std::size_t j = 0; j < late.size(); ++j) {
+      if (early[i].buffer != late[j].buffer) continue;
+      const bool is_stored_first = i < before.stores.size();
+      const bool is_in_step = early[i].offset == late[j].offset && early[i].dependencies().empty();
+      if ((is_stored_first || j < after.stores.size()) && !is_in_step) return false;
+      saves_reading |= is_in_step && (is_stored_first || early[i].offset == each);
+    }
+  }
+  return saves_reading;
+}
+
+bool is_within_limits(const Task& merged, const FusionRules& rules) {
+  int steps = 0;
+  int long_functions = 0;
+  for (const Group* group : merged.groups) {
+    steps += group->size;
+    long_functions += group->long_functions;
+  }
+  return steps <= rules.max_steps && long_functions <= FusionRules::max_long_functions &&
+         merged.kernel.stores.size() <= max_stores && merged.buffers.size() <= max_buffers &&
+         std::ssize(loads_of(merged.kernel.body)) <= rules.max_inputs;
+}
+
+std::optional<Task> merged(const TaskList& list, const Task& first, const Task& second, const FusionRules& rules) {
+  if (!is_simple(first, rules) || !is_simple(second, rules)) return std::nullopt;
+  // The user, or an earlier pass, has asked for that one's result in memory.
+  if (first.groups.back()->value->is(ir::op::contiguous)) return std::nullopt;
+  for (const auto& [host, guest] : {std::pair(&second.kernel, &first.kernel), {&first.kernel, &second.kernel}}) {
+    const bool joins_row = host->is<Row>() && guest->is<Elementwise>();
+    if (joins_row ? cost_of(guest->body) > max_cost_in_row : host->kind.index() != guest->kind.index()) continue;
+    const std::optional<Kernel> moved = on_axes_of(*guest, *host);
+    if (!moved || !is_dense(*moved) || !is_dense(*host)) continue;
+    const Kernel& before = host == &first.kernel ? *host : *moved;
+    const Kernel& after = host == &first.kernel ? *moved : *host;
+    if (!can_share_walk(list, first, before, second, after)) continue;
+    Merger merger(list, *host);
+    merger.append(first, before);
+    merger.append(second, after);
+    if (Task task = merger.result(); is_within_limits(task, rules) && has_long_runs(task.kernel)) return task;
+  }
+  return std::nullopt;
+}
+
+/// The producer's kernel on the axes of a product, if it can be that one's prologue.
+std::optional<Kernel> as_prologue(const Task& producer, const Task& reader, int buffer) {
+  const Kernel& product = reader.kernel;
+  const Access& lhs = product.as<Product>().lhs;
+  const auto reads_it = [&](const Access& access) { return reader.buffers[access.buffer] == buffer; };
+  if (lhs.buffer < 0 || !reads_it(lhs) ||
+      std::ranges::count_if(joined(operands_of(product), accesses_of(product)), reads_it) > 1) {
+    return std::nullopt;
+  }
+  // One column stands for all, since the left operand is the same for each.
+  Kernel rows{.kind = Row{}, .extents = product.extents, .outer_axes = product.outer_axes};
+  rows.extents[Product::column_axis] = 1;
+  std::optional<Kernel> moved = on_axes_of(producer.kernel, rows);
+  const bool fits = moved && is_dense(*moved) && lhs.guards.empty() && lhs.offset == flat_position(rows) &&
+                    moved->only_store().access.offset == lhs.offset;
+  return fits ? moved : std::nullopt;
+}
+
+void set_prologue(Task& reader, const Task& producer, const Kernel& prologue, const TaskList& list) {
+  const std::vector<int> old_buffers = std::exchange(reader.buffers, {});
+  reader.kernel.buffers.clear();
+  reader.kernel.constant_bytes.clear();
+  auto& product = std::get<Product>(reader.kernel.kind);
+  product.lhs = {};
+  for_each_access(reader.kernel, [&](Access& access) {
+    if (access.buffer >= 0) access.buffer = reader.slot_of(old_buffers[access.buffer], list.buffers);
+  });
+  product.prologue = {prologue.body, prologue.only_store().value};
+  for (Instruction& instruction : product.prologue->body) {
+    int& buffer = instruction.access.buffer;
+    if (buffer >= 0) buffer = reader.slot_of(producer.buffers[buffer], list.buffers);
+  }
+  reader.add_sources_of(producer);
+}
+
+bool is_light(const Task& task, const TaskList& list, const FusionRules& rules) {
+  const Body& body = task.kernel.body;
+  // A later read of a state could keep that from being updated in place.
+  const auto is_state = [&](int buffer) { return list.buffers[buffer].kind == Buffer::Kind::state; };
+  return is_simple(task, rules) && list.buffers[task.written().front()].kind == Buffer::Kind::temporary &&
+         !task.kernel.has(Kind::check) && std::ranges::none_of(task.buffers, is_state) &&
+         cost_of(body) <= max_prologue_cost && loads_of(body).size() <= max_prologue_loads &&
+         std::ranges::count(body, Kind::reduce, &Instruction::kind) <= max_prologue_reductions;
+}
+
+}  // namespace
+
+void merge_kernels(TaskList& list, const FusionRules& rules) {
+  std::vector<Task> done;
+  for (Task& task : list.tasks) {
+    while (!done.empty()) {
+      std::optional<Task> both = merged(list, done.back(), task, rules);
+      if (!both) break;
+      task = std::move(*both);
+      done.pop_back();
+    }
+    done.push_back(std::move(task));
+  }
+  list.tasks = std::move(done);
+}
+
+void absorb_prologues(TaskList& list, const FusionRules& rules,
+                      const std::function<bool(const Kernel&)>& takes_prologue) {
+  const auto accepts = [&](const Task* task) { return task->kernel.is<Product>() && takes_prologue(task->kernel); };
+  std::vector<std::vector<Task*>> touched_by(list.buffers.size());
+  for (Task& task : list.tasks) {
+    for (const int buffer : task.buffers) touched_by[buffer].push_back(&task);
+  }
+  std::vector<bool> is_absorbed(list.buffers.size());
+  for (int buffer = 0; buffer < std::ssize(list.buffers); ++buffer) {
+    if (touched_by[buffer].size() < 2) continue;
+    const Task& producer = *touched_by[buffer].front();
+    const std::span readers = std::span(touched_by[buffer]).subspan(1);
+    if (!std::ranges::all_of(readers, accepts) || !producer.writes(buffer) || !is_light(producer, list, rules)) continue;
+    std::vector<Kernel> prologues;
+    for (const Task* reader : readers) {
+      if (auto prologue = as_prologue(producer, *reader, buffer)) prologues.push_back(std::move(*prologue));
+    }
+    if (prologues.size() < readers.size()) continue;
+    for (std::size_t i = 0; i < readers.size(); ++i) set_prologue(*readers[i], producer, prologues[i], list);
+    is_absorbed[buffer] = true;
+  }
+  std::erase_if(list.tasks,
+                [&](const Task& task) { return !task.host_step && is_absorbed[task.written().front()]; });
+}
+
+}  // namespace ferrule::lir

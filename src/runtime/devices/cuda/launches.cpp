@@ -1,0 +1,71 @@
+#include "runtime/devices/cuda/launches.hpp"
+
+namespace ferrule::cuda {
+namespace {
+
+constexpr Edge programmatic_edge{.from_port = 1, .type = 1};
+
+LaunchAttribute cluster_of(const KernelLaunch& launch) {
+  return {LaunchAttribute::cluster_dimension, {static_cast<std::uint32_t>(launch.cluster), 1, 1}};
+}
+
+}  // namespace
+
+void enqueue(const KernelLaunch& launch, Handle stream) {
+  const std::array attributes{LaunchAttribute{LaunchAttribute::programmatic_serialization, {1}}, cluster_of(launch)};
+  const LaunchConfig config{launch.shape, stream, attributes.data(),
+                            launch.cluster > 1 ? 2U
+                            : launch.overlaps  ? 1U
+                                               : 0U};
+  void* problem = const_cast<Int*>(launch.arguments.data());
+  api().launch(&config, launch.function, &problem, nullptr);
+}
+
+// Built node by node. Capturing a stream would fail whenever another thread waited for the whole GPU.
+LaunchGraph::LaunchGraph(const Gpu& gpu, std::span<const KernelLaunch> launches) {
+  Handle handle = nullptr;
+  api().create_graph(&handle, 0);
+  graph_ = gpu.own(handle, api().destroy_graph);
+  for (const KernelLaunch& launch : launches) {
+    void* problem = const_cast<Int*>(launch.arguments.data());
+    const KernelNode node{launch.function, launch.shape, &problem};
+    api().add_node(&handle, graph_.get(), nullptr, 0, &node);
+    if (launch.cluster > 1) {
+      const LaunchAttribute cluster = cluster_of(launch);
+      api().set_node_attribute(handle, cluster.id, cluster.value.data());
+    }
+    const Edge edge = launch.overlaps ? programmatic_edge : Edge();
+    if (!nodes_.empty()) api().add_edges(graph_.get(), &nodes_.back(), &handle, &edge, 1);
+    nodes_.push_back(handle);
+  }
+  api().instantiate(&handle, graph_.get(), 0);
+  instance_ = gpu.own(handle, api().destroy_instance);
+}
+
+void LaunchGraph::update(std::size_t position, const KernelLaunch& launch) const {
+  void* problem = const_cast<Int*>(launch.arguments.data());
+  const KernelNode node{launch.function, launch.shape, &problem};
+  api().update_node(instance_.get(), nodes_[position], &node);
+}
+
+double seconds_of(const Gpu& gpu, Handle stream, const std::function<void()>& work) {
+  const Resource start = gpu.event(true);
+  const Resource end = gpu.event(true);
+  api().record_event(start.get(), stream);
+  work();
+  api().record_event(end.get(), stream);
+  api().synchronize(stream);
+  float milliseconds = 0;
+  api().milliseconds_between(&milliseconds, start.get(), end.get());
+  return milliseconds * 1e-3;
+}
+
+double seconds_for(const Gpu& gpu, const KernelLaunch& launch, Handle stream) {
+  constexpr int repeats = 16;
+  const LaunchGraph graph(gpu, std::vector(repeats, launch));
+  // The first replay warms up, and keeps the GPU busy while the second is submitted.
+  graph.replay(stream);
+  return seconds_of(gpu, stream, [&] { graph.replay(stream); }) / repeats;
+}
+
+}  // namespace ferrule::cuda

@@ -1,0 +1,39 @@
+// Kernel launches, one by one or as a CUDA graph.
+#pragma once
+
+#include "runtime/devices/cuda/gpu.hpp"
+
+namespace ferrule::cuda {
+
+/// Its arguments are the words of the kernel's `Problem`.
+struct KernelLaunch {
+  Handle function = nullptr;
+  LaunchShape shape;
+  int cluster = 1;
+  /// Programmatic dependent launch: it may start before the launch before it has ended.
+  bool overlaps = false;
+  Ints arguments;
+};
+
+void enqueue(const KernelLaunch& launch, Handle stream);
+
+/// Launches that are replayed as one.
+class LaunchGraph {
+ public:
+  LaunchGraph(const Gpu& gpu, std::span<const KernelLaunch> launches);
+  /// For a launch whose arguments have changed.
+  void update(std::size_t position, const KernelLaunch& launch) const;
+  void replay(Handle stream) const { api().launch_graph(instance_.get(), stream); }
+
+ private:
+  Resource graph_;
+  Resource instance_;
+  std::vector<Handle> nodes_;
+};
+
+/// How long the GPU takes for what `work` queues.
+double seconds_of(const Gpu& gpu, Handle stream, const std::function<void()>& work);
+/// The time of one launch among many like it, which leaves out the cost of starting.
+double seconds_for(const Gpu& gpu, const KernelLaunch& launch, Handle stream);
+
+}  // namespace ferrule::cuda

@@ -1,0 +1,200 @@
+// Loads a program's cubins, and turns dispatches into launches.
+#include <algorithm>
+
+#include "base/lists.hpp"
+#include "runtime/devices/cuda/choices.hpp"
+#include "runtime/devices/cuda/launches.hpp"
+#include "runtime/format/archive.hpp"
+#include "runtime/format/checksum.hpp"
+
+namespace ferrule::cuda {
+namespace {
+
+using runtime::Dispatch;
+using runtime::evaluate_for;
+
+// A graph costs more to launch than this many kernels do.
+constexpr std::size_t max_direct_launches = 2;
+constexpr Int max_blocks = INT32_MAX;
+constexpr Int max_narrow_extent = INT32_MAX / 2;
+
+class Cubins final : public runtime::Module {
+ public:
+  Cubins(const Gpu& on, const runtime::Program& loaded, bool may_use_graphs)
+      : gpu(on), program(loaded), uses_graphs(may_use_graphs) {
+    int launches = 0;
+    for_each_launch(program.steps, [&](const runtime::Launch&) { ++launches; });
+    for (const runtime::Kernel& kernel : program.kernels) {
+      const KernelCode& code = code_of(kernel);
+      std::vector<Handle>& handles = functions.emplace_back();
+      for (int i = 0; i < std::ssize(code.schedules); ++i)
+        handles.push_back(code.fits(i, gpu) ? load(code, code.schedules[i], launches > 1) : nullptr);
+    }
+  }
+
+  std::unique_ptr<runtime::CommandList> record(std::span<const Dispatch> dispatches,
+                                               runtime::IndexError* error) const override;
+
+  const Gpu& gpu;
+  const runtime::Program& program;
+  const bool uses_graphs;
+  std::vector<std::vector<Handle>> functions;  ///< For each schedule of each kernel.
+
+ private:
+  Handle load(const KernelCode& code, const Schedule& schedule, bool overlaps_others) {
+    constexpr int max_dynamic_shared_attribute = 8;
+    constexpr int shared_carveout_attribute = 9;
+    modules_.push_back(gpu.load_module(gpu.runs_cubins_for(code.capability) ? schedule.cubin : schedule.ptx));
+    Handle function = nullptr;
+    api().find_function(&function, modules_.back().get(), "kernel");
+    api().set_function_attribute(function, max_dynamic_shared_attribute, schedule.shared_bytes);
+    // Two kernels share an SM only if they agree on how its memory is divided.
+    if (overlaps_others) api().set_function_attribute(function, shared_carveout_attribute, 100);
+    return function;
+  }
+
+  std::vector<Resource> modules_;
+};
+
+class Commands final : public runtime::CommandList {
+ public:
+  Commands(const Cubins& module, std::span<const Dispatch> dispatches, runtime::IndexError* error)
+      : module_(module), dispatches_(dispatches.begin(), dispatches.end()), launches_(dispatches.size()) {
+    for (std::size_t i = 0; i < dispatches.size(); ++i) {
+      const Dispatch& dispatch = dispatches[i];
+      check_extents(dispatch);
+      configure(i, choices_for(i).front());
+      Ints& arguments = launches_[i].arguments = dispatch.addresses;
+      if (code_for(i).describe_region) {
+        code_for(i).describe_region(arguments, dispatch.scalars);
+      } else {
+        arguments = joined(joined(arguments, dispatch.scalars), {address_of(error), dispatch.launch->first_site});
+      }
+    }
+  }
+
+  void set_address(std::size_t dispatch, std::size_t argument, Int address) override {
+    launches_[dispatch].arguments[argument] = address;
+    if (graph_ && (changed_.empty() || changed_.back() != dispatch)) changed_.push_back(dispatch);
+  }
+
+  void launch(Handle stream, std::byte*) override {
+    // Sizes that come only once never repay a graph, so it is built for their second launch.
+    const bool is_reused = std::exchange(has_launched_, true);
+    if (!is_reused || !module_.uses_graphs || launches_.size() <= max_direct_launches) {
+      for (const KernelLaunch& each : launches_) enqueue(each, stream);
+      return;
+    }
+    if (!graph_) graph_.emplace(module_.gpu, launches_);
+    for (const std::size_t dispatch : changed_) graph_->update(dispatch, launches_[dispatch]);
+    changed_.clear();
+    graph_->replay(stream);
+  }
+
+  void launch_one(std::size_t dispatch, Handle stream, std::byte*) override {
+    has_launched_ = true;
+    enqueue(launches_[dispatch], stream);
+  }
+
+  std::vector<double> launch_timed(Handle stream, std::byte*) override {
+    std::vector<double> seconds;
+    for (std::size_t i = 0; i < launches_.size(); ++i) {
+      const auto launch_once = [&] { enqueue(launches_[i], stream); };
+      seconds.push_back(dispatches_[i].is_repeatable ? measure(i, stream)
+                                                     : seconds_of(module_.gpu, stream, launch_once));
+    }
+    return seconds;
+  }
+
+  void rehearse(std::size_t dispatch, std::span<const Int> addresses, Handle stream, std::byte*) override {
+    KernelLaunch moved = launches_[dispatch];
+    moved.overlaps = false;
+    std::ranges::copy(addresses, moved.arguments.begin());
+    enqueue(moved, stream);
+    api().synchronize(stream);
+  }
+
+  std::vector<std::string> choices(std::size_t dispatch) const override {
+    std::vector<std::string> names;
+    for (const auto& [schedule, split] : choices_for(dispatch)) {
+      const auto& [rows, columns, stages] = code_for(dispatch).schedules[schedule].tiling;
+      names.push_back(fmt::format("{}x{}x{}/{}", rows, columns, stages, split));
+    }
+    return names;
+  }
+  void choose(std::size_t dispatch, std::size_t choice) override {
+    configure(dispatch, choices_for(dispatch).at(choice));
+    graph_.reset();
+    changed_.clear();
+  }
+  double measure(std::size_t dispatch, Handle stream) override {
+    return seconds_for(module_.gpu, launches_[dispatch], stream);
+  }
+  std::string fingerprint(std::size_t dispatch) const override {
+    std::string text = fmt::format("{} {}", module_.gpu.name, dispatches_[dispatch].scalars);
+    for (const Schedule& schedule : code_for(dispatch).schedules)
+      text += fmt::format(" {:x}", runtime::hash_of(schedule.cubin));
+    return text;
+  }
+
+ private:
+  const KernelCode& code_for(std::size_t dispatch) const {
+    return code_of(module_.program.kernels[dispatches_[dispatch].launch->kernel]);
+  }
+  std::vector<Choice> choices_for(std::size_t dispatch) const {
+    return rank_choices(code_for(dispatch), dispatches_[dispatch].scalars, module_.gpu);
+  }
+
+  void check_extents(const Dispatch& dispatch) const {
+    const runtime::Kernel& kernel = module_.program.kernels[dispatch.launch->kernel];
+    const auto is_too_long = [&](Expr extent) { return evaluate_for(extent, dispatch.scalars) > max_narrow_extent; };
+    if (!code_of(kernel).has_narrow_axes || std::ranges::none_of(kernel.extents, is_too_long)) return;
+    fail<InputError>("{}: on a GPU, a product may have at most 2^30 rows, columns or terms",
+                     dispatch.launch->sources.front());
+  }
+
+  /// Sets everything of a launch but its arguments.
+  void configure(std::size_t dispatch, const Choice& choice) {
+    const Schedule& schedule = code_for(dispatch).schedules[choice.schedule];
+    const Int blocks = evaluate_for(schedule.blocks, dispatches_[dispatch].scalars) * choice.split;
+    if (blocks > max_blocks)
+      fail<InputError>("these inputs need {} blocks in one kernel, and CUDA allows {}", blocks, max_blocks);
+    KernelLaunch& launch = launches_[dispatch];
+    launch.function = module_.functions[dispatches_[dispatch].launch->kernel][choice.schedule];
+    launch.shape.grid[0] = blocks;
+    launch.shape.block[0] = schedule.threads;
+    launch.shape.shared_bytes = schedule.shared_bytes;
+    launch.cluster = choice.split;
+    launch.overlaps = code_for(dispatch).is_hopper_or_later();
+  }
+
+  const Cubins& module_;
+  const std::vector<Dispatch> dispatches_;
+  std::vector<KernelLaunch> launches_;
+  bool has_launched_ = false;
+  std::optional<LaunchGraph> graph_;
+  std::vector<std::size_t> changed_;  ///< The launches that the graph has older arguments for.
+};
+
+std::unique_ptr<runtime::CommandList> Cubins::record(std::span<const Dispatch> dispatches,
+                                                     runtime::IndexError* error) const {
+  return std::make_unique<Commands>(*this, dispatches, error);
+}
+
+}  // namespace
+
+std::unique_ptr<runtime::Module> Gpu::load(const runtime::Program& program,
+                                           const runtime::ModuleSettings& settings) const {
+  return std::make_unique<Cubins>(*this, program, settings.uses_graphs);
+}
+
+void fields(runtime::Archive& archive, Schedule& x) {
+  archive.fields(x.blocks, x.threads, x.shared_bytes, x.tiling.rows, x.tiling.columns, x.tiling.stages, x.blocks_per_sm,
+                 x.uses_tensor_cores, x.cubin, x.ptx);
+}
+
+void KernelCode::fields(runtime::Archive& archive) {
+  archive.fields(schedules, capability, depth_bytes, split_keys, has_narrow_axes);
+}
+
+}  // namespace ferrule::cuda

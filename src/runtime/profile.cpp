@@ -1,0 +1,41 @@
+#include "runtime/profile.hpp"
+
+#include "base/lists.hpp"
+
+namespace ferrule::runtime {
+
+KernelInfo info_of(const Program& program, const Launch& launch) {
+  return {program.kernels[launch.kernel].kind, launch.sources};
+}
+
+void for_each_reported(const Program& program, const std::function<void(const KernelInfo&, const Launch*)>& visit) {
+  const Overloaded report{
+      [&](const Block& block) {
+        for (const Launch& launch : block.launches) visit(info_of(program, launch), &launch);
+      },
+      [](const Copy&) {},
+      [&](const auto& host_step) { visit(host_step_info(host_step.source), nullptr); },
+  };
+  for_each_step(program.steps, [&](const Step& step) { std::visit(report, step.action); });
+}
+
+KernelProfile profile_of(const Program& program, const Dispatch& dispatch, const Sizes& sizes,
+                         const std::function<Limits(DType)>& limits) {
+  const Kernel& kernel = program.kernels[dispatch.launch->kernel];
+  const auto value_of = [&](const Expr& e) { return static_cast<double>(evaluate_for(e, dispatch.scalars)); };
+  KernelProfile profile{.kernel = info_of(program, *dispatch.launch), .flops = 2 * value_of(kernel.multiplications)};
+  // A kernel that is not a product may touch little of a buffer: a row of a table, or a position in a cache.
+  double positions = 1;
+  for (const Expr& extent : kernel.extents) positions *= value_of(extent);
+  for (std::size_t i = 0; const auto& [loads, stores] : kernel.uses) {
+    const Buffer& buffer = program.buffers[dispatch.launch->buffers[i++]];
+    const double elements = std::min(static_cast<double>(sizes.of(buffer.elements)), positions * (loads + stores));
+    profile.bytes += elements * static_cast<double>(size_of(buffer.dtype));
+  }
+  const Limits best = limits(kernel.multiplies);
+  profile.peak_flops_per_second = best.flops_per_second;
+  profile.peak_bytes_per_second = best.bytes_per_second;
+  return profile;
+}
+
+}  // namespace ferrule::runtime

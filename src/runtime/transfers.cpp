@@ -1,0 +1,99 @@
+#include "runtime/transfers.hpp"
+
+#include <bit>
+#include <cstring>
+
+namespace ferrule::runtime {
+namespace {
+
+constexpr std::size_t mailbox_bytes = 32 << 10;
+constexpr std::size_t mailbox_alignment = 256;
+constexpr std::size_t max_mailed_output_bytes = 256;
+// Larger tensors are not worth holding pinned memory for: a driver stages them as fast.
+constexpr std::size_t max_staged_bytes = std::size_t{16} << 20;
+
+bool is_on_host(const Tensor& tensor) { return tensor.device() == Device(); }
+std::size_t staged_bytes_of(const Tensor& tensor) { return tensor.bytes() <= max_staged_bytes ? tensor.bytes() : 0; }
+std::byte* at(const Memory& memory, std::size_t offset) { return static_cast<std::byte*>(memory.get()) + offset; }
+
+}  // namespace
+
+void Transfers::start_run(const Driver& driver) {
+  driver_ = &driver;
+  if (!host_mailbox_) host_mailbox_ = driver.allocate_pinned(2 * mailbox_bytes);
+  if (!device_mailbox_) device_mailbox_ = driver.allocate(mailbox_bytes);
+  mailed_output_bytes_ = 0;
+  has_lent_memory_ = false;
+}
+
+std::optional<Tensor> Transfers::mailed_output(DType dtype, const Ints& shape) {
+  Tensor place(dtype, shape, at(host_mailbox_, mailbox_bytes + mailed_output_bytes_));
+  if (place.bytes() > max_mailed_output_bytes || mailed_output_bytes_ == mailbox_bytes) return std::nullopt;
+  mailed_output_bytes_ += round_up(place.bytes(), mailbox_alignment);
+  return place;
+}
+
+std::byte* Transfers::reserve(Staging& staging, std::size_t bytes) const {
+  if (bytes > staging.bytes) staging = {driver_->allocate_pinned(std::bit_ceil(bytes)), std::bit_ceil(bytes)};
+  return at(staging.memory, 0);
+}
+
+void Transfers::mail(std::vector<Tensor>& inputs, const std::vector<bool>& is_read, Stream stream) const {
+  std::size_t used = 0;
+  for (std::size_t i = 0; Tensor & input : inputs) {
+    if (!is_read[i++] || !is_on_host(input) || input.bytes() == 0 || used + input.bytes() > mailbox_bytes) continue;
+    std::memcpy(at(host_mailbox_, used), input.data(), input.bytes());
+    input = {input.dtype(), input.shape(), at(device_mailbox_, used), nullptr, driver_->device};
+    used += round_up(input.bytes(), mailbox_alignment);
+  }
+  driver_->copy(device_mailbox_.get(), host_mailbox_.get(), {used}, stream);
+}
+
+std::vector<Tensor> Transfers::to_device(std::span<const Tensor> given, const std::vector<bool>& is_read,
+                                         bool will_wait, Stream stream) {
+  std::vector<Tensor> inputs(given.begin(), given.end());
+  if (will_wait) mail(inputs, is_read, stream);
+  std::size_t staged_bytes = 0;
+  for (std::size_t i = 0; const Tensor& input : inputs) {
+    if (is_read[i++] && is_on_host(input)) staged_bytes += staged_bytes_of(input);
+  }
+  std::byte* staging = reserve(inbound_, staged_bytes);
+  for (std::size_t i = 0; Tensor & input : inputs) {
+    const bool is_in_place = !is_on_host(input) && address_of(input.data()) % driver_->alignment == 0;
+    if (!is_read[i++] || input.bytes() == 0 || is_in_place) continue;
+    const void* from = input.data();
+    has_lent_memory_ |= is_on_host(input);
+    if (is_on_host(input) && staged_bytes_of(input) > 0)
+      from = std::memcpy(std::exchange(staging, staging + input.bytes()), from, input.bytes());
+    input = driver_->tensor_on(stream, input.dtype(), input.shape());
+    driver_->copy(input.data(), from, {input.bytes()}, stream);
+  }
+  return inputs;
+}
+
+void Transfers::to_host(std::vector<Tensor>& outputs, Stream stream) {
+  std::size_t staged_bytes = 0;
+  for (const Tensor& output : outputs) staged_bytes += is_on_host(output) ? 0 : staged_bytes_of(output);
+  std::byte* staging = reserve(outbound_, staged_bytes);
+
+  std::vector<Tensor> copies;
+  std::vector<const void*> arrivals;
+  for (const Tensor& output : outputs) {
+    void* arrival = copies.emplace_back(output.dtype(), output.shape()).data();
+    if (is_on_host(output)) {
+      arrival = output.data();
+    } else {
+      if (staged_bytes_of(output) > 0) arrival = std::exchange(staging, staging + output.bytes());
+      driver_->copy(arrival, output.data(), {output.bytes()}, stream);
+    }
+    arrivals.push_back(arrival);
+  }
+  driver_->wait(stream);
+  for (std::size_t i = 0; i < copies.size(); ++i) {
+    if (copies[i].bytes() > 0 && arrivals[i] != copies[i].data())
+      std::memcpy(copies[i].data(), arrivals[i], copies[i].bytes());
+  }
+  outputs = std::move(copies);
+}
+
+}  // namespace ferrule::runtime
