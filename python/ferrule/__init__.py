@@ -1,5 +1,6 @@
 """Compiles machine-learning models to native code for the CPU and the GPU, and runs them."""
 
+from ferrule import _pickling as _pickling
 from ferrule import llm, nn, ops, optim, ort
 from ferrule._compiler import _inspect as _inspect
 from ferrule._compiler import _interpret as _interpret
@@ -33,7 +34,7 @@ from ferrule._records import (
     Verification,
 )
 from ferrule._reflection import manifest_difference, probe_specialization, reflect, reflect_component, run_passes
-from ferrule._trainer import Trainer
+from ferrule._training.trainer import Trainer
 from ferrule._transforms import grad, jvp, vmap
 
 __version__ = "0.2.0"

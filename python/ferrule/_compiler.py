@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 
 from ferrule import _native, _nvrtc
 from ferrule._errors import ModelError, OptionError
-from ferrule._model import Model, as_dict
+from ferrule._model import Model, Origin, as_dict
 from ferrule._native import Graph
 from ferrule._options import OF_THE_MACHINE, CompileOptions, resolve
-from ferrule._pickling import Origin
 from ferrule._records import CacheStats, Verification
 
 
@@ -48,7 +47,7 @@ def _native_source(source: Source) -> str | bytes | Graph:
     if isinstance(source, _Proto):
         return source.SerializeToString()
     if isinstance(source, _ExportedProgram):
-        from ferrule._torch_export import graph_of
+        from ferrule._torch.export import graph_of
 
         return graph_of(source)
     raise ModelError(

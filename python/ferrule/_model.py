@@ -7,14 +7,16 @@ import functools
 import json
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from ferrule import _native
 from ferrule._errors import InputError
-from ferrule._pickling import Origin
-from ferrule._records import KernelProfile, Manifest, Report, from_json
+from ferrule._from_json import from_json
+from ferrule._options import CompileOptions
+from ferrule._records import KernelProfile, Manifest, Report
 
 
 def as_dict(feeds: Mapping[str, Any]) -> dict[str, Any]:
@@ -97,6 +99,16 @@ class Session:
         return wanted
 
 
+@dataclass
+class Origin:
+    """Where a model came from, which `ferrule._pickling` needs to know."""
+
+    options: CompileOptions = field(default_factory=CompileOptions)
+    is_loaded: bool = False
+    params: dict[str, Any] = field(default_factory=dict)
+    """Those that have been set since it was loaded."""
+
+
 class Model(Session):
     """Compiled code for every input size, with a default session. Several threads may run it at once.
 
@@ -107,9 +119,6 @@ class Model(Session):
         super().__init__(model.default_session(), donated)
         self._model = model
         self._origin = origin or Origin()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._origin.reduce(self, self._model.source_files())
 
     @functools.cached_property
     def report(self) -> Report:

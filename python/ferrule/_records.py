@@ -1,13 +1,9 @@
 """What Ferrule tells about a model. The native module fills these in by position, or gives them as JSON."""
 
-import json
-from dataclasses import dataclass, fields
-from types import UnionType
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
-
-from ferrule import _native
 
 
 @dataclass(frozen=True)
@@ -232,25 +228,3 @@ class Component:
     layout: LirReflection
     cache_key: str
     """A hash of the graph, its frozen weights, the options that shape code, the target and Ferrule's version."""
-
-
-Record = TypeVar("Record")
-
-
-def from_json(kind: type[Record], text: str) -> Record:
-    record: Record = _converted(kind, json.loads(text))
-    return record
-
-
-def _converted(kind: Any, value: Any) -> Any:
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin is np.dtype:
-        return _native.numpy_dtype(value)
-    if isinstance(value, list):
-        return tuple(_converted(arguments[0], item) for item in value)
-    if not isinstance(value, dict):
-        return value
-    if origin is dict:
-        return {key: _converted(arguments[1], item) for key, item in value.items()}
-    record = arguments[0] if origin is UnionType else kind
-    return record(*(_converted(field.type, value[field.name]) for field in fields(record)))

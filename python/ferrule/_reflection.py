@@ -9,6 +9,7 @@ from typing import Literal, overload
 from ferrule import _native
 from ferrule._compiler import Source, _native_source, _prepare
 from ferrule._errors import OptionError
+from ferrule._from_json import from_json
 from ferrule._model import as_names
 from ferrule._options import CompileOptions
 from ferrule._records import (
@@ -18,7 +19,6 @@ from ferrule._records import (
     LirReflection,
     ManifestDifference,
     MirReflection,
-    from_json,
 )
 
 

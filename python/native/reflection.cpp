@@ -1,4 +1,4 @@
-// Reflection crosses as JSON, which `ferrule._records` turns into dataclasses.
+// Reflection crosses as JSON, which `ferrule._from_json` turns into dataclasses.
 #include "ferrule/reflection.hpp"
 
 #include <nanobind/stl/string.h>

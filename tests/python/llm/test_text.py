@@ -9,7 +9,7 @@ import pytest
 
 import ferrule
 from checkpoints import logits_of, random_model, save_gguf, torch, transformers
-from ferrule._tokenizer import Tokenizer
+from ferrule.llm._text.tokenizer import Tokenizer
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = ["Hello, world!", "  It's 12345 o'clock\n\n", "naïve 東京 🙂🙂 ok", "<|im_start|>user\nHi<|im_end|>"]

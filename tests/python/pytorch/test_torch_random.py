@@ -16,7 +16,7 @@ def test_random_programs(device):
 
 @pytest.mark.parametrize("fault", [lambda x: x * 1.001, lambda x: x * torch.nan], ids=["inexact", "nan"])
 def test_the_fuzzer_sees_a_fault(fault, monkeypatch):
-    from ferrule._torch_backend import _Layout
+    from ferrule._torch.backend import _Layout
 
     right = _Layout.tensor_of
     monkeypatch.setattr(_Layout, "tensor_of", lambda *arguments: fault(right(*arguments)))

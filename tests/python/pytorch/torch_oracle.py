@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ferrule
-from ferrule._torch_backend import _to_torch
+from ferrule._torch.backend import _to_torch
 from torch_programs import CALLS, WEIGHT_CHANGES, RandomProgram
 
 NOISY_RUNS = 4

@@ -18,9 +18,9 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from ferrule._chat_template import ChatTemplate, plain_messages
 from ferrule._errors import ModelError
-from ferrule._vocabulary import Vocabulary, encode
+from ferrule.llm._text.chat_template import ChatTemplate, plain_messages
+from ferrule.llm._text.vocabulary import Vocabulary, encode
 
 _TRUSTED_ROLES = ("system", "developer", "assistant")
 _PRIVATE_USE = range(0xF0000, 0x110000)

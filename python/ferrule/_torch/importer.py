@@ -13,13 +13,14 @@ import torch
 from numpy.typing import NDArray
 from torch.fx import Node
 
-from ferrule import _torch_decompositions, ops  # noqa: F401 (it fills RULES)
+from ferrule import ops
 from ferrule._errors import ModelError
 from ferrule._native import Dim, Graph, Value
-from ferrule._torch_rules import RULES, Call, numpy_type, rule_name, to_numpy, zero_unless
-from ferrule._torch_strides import base_of, dense_order, inverse, is_dense
+from ferrule._torch.rule import Call, numpy_type, rule_name, to_numpy, zero_unless
+from ferrule._torch.rules import RULES
+from ferrule._torch.strides import base_of, dense_order, inverse, is_dense
 
-# All but the first are on sizes and types, which the guards of torch.compile or `_torch_export` check.
+# All but the first are on sizes and types, which the guards of torch.compile or `ferrule._torch.export` check.
 _ASSERTIONS = (
     "_assert_async",
     "_assert_tensor_metadata",

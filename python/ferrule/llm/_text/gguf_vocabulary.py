@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from ferrule._errors import ModelError
-from ferrule._vocabulary import SPACE, Vocabulary, sentence_piece_decoder
+from ferrule.llm._text.vocabulary import SPACE, Vocabulary, sentence_piece_decoder
 
 _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5
 _PREFIX = "tokenizer.ggml."

@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, decoders, normalizers, pre_tokenizers
 
 from ferrule._errors import ModelError
-from ferrule._vocabulary import SPACE, Vocabulary, sentence_piece_decoder
+from ferrule.llm._text.vocabulary import SPACE, Vocabulary, sentence_piece_decoder
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _LLAMA_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}

@@ -1,4 +1,4 @@
-"""Language models from GGUF files and Hugging Face folders. Text needs the `llm` extra, and token ids need nothing."""
+"""Loading a language model, and generating with it."""
 
 from __future__ import annotations
 
@@ -24,9 +24,7 @@ from ferrule._options import CompileOptions, resolve
 from ferrule._records import Report
 
 if TYPE_CHECKING:
-    from ferrule._tokenizer import Tokenizer
-
-__all__ = ["LanguageModel", "Sampling", "Statistics", "load"]
+    from ferrule.llm._text.tokenizer import Tokenizer
 
 _HUB_FILES = ["*.json", "model*.safetensors", "chat_template.jinja"]
 
@@ -88,7 +86,7 @@ class LanguageModel:
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
         with _needing_extra():
-            from ferrule._tokenizer import Tokenizer
+            from ferrule.llm._text.tokenizer import Tokenizer
         return Tokenizer(self._description["tokenizer"], self.architecture)
 
     @property

@@ -1,4 +1,4 @@
-"""The rules for the ATen ops that work along axes. `_torch_rules` says what a rule is."""
+"""The rules for the ATen ops that work along axes. `ferrule._torch.rule` says what a rule is."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 
 from ferrule import ops
 from ferrule._native import Value
-from ferrule._torch_ops import gather
-from ferrule._torch_rules import F64, RULES, Call, Rule, rule
+from ferrule._torch.rule import F64, RULES, Call, Rule, rule
+from ferrule._torch.rules.movement import gather
 
 
 def _reduction(function: Callable[..., Value]) -> Rule:

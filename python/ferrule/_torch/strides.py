@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from ferrule._errors import ModelError
-from ferrule._torch_rules import rule_name
+from ferrule._torch.rule import rule_name
 
 # Whatever their operands' layouts, eager mode makes these contiguous.
 _ALWAYS_CONTIGUOUS = ("mean", "sum", "mm", "addmm", "embedding")

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ferrule._errors import ModelError
-from ferrule._vocabulary import Vocabulary
+from ferrule.llm._text.vocabulary import Vocabulary
 
 # With these decoders, a token's text depends only on whether it is the first.
 _STEPS = ("ByteFallback", "ByteLevel", "Fuse", "Metaspace", "Replace", "Strip", "WordPiece")

@@ -1,4 +1,4 @@
-"""The rules for ATen's products and norms. `_torch_rules` says what a rule is."""
+"""The rules for ATen's products and norms. `ferrule._torch.rule` says what a rule is."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from ferrule import ops
 from ferrule._native import Value
-from ferrule._torch_rules import Call, rule
+from ferrule._torch.rule import Call, rule
 
 
 @rule("mm bmm matmul")

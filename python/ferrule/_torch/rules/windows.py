@@ -1,4 +1,4 @@
-"""The rules for ATen's convolutions, pools and grid sampling. `_torch_rules` says what a rule is."""
+"""The rules for ATen's convolutions, pools and grid sampling. `ferrule._torch.rule` says what a rule is."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from typing import Any
 from ferrule import ops
 from ferrule._errors import ModelError
 from ferrule._native import Value
-from ferrule._torch_layers import per_channel, scaled_and_shifted
-from ferrule._torch_rules import I64, RULES, Call, Rule, along, rule
+from ferrule._torch.rule import I64, RULES, Call, Rule, along, rule
+from ferrule._torch.rules.layers import per_channel, scaled_and_shifted
 
 
 def _for_each_axis(numbers: Sequence[Any], x: Value) -> list[Any]:

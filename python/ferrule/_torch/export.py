@@ -10,11 +10,11 @@ from torch.fx import Node
 from ferrule import ops
 from ferrule._errors import ModelError
 from ferrule._native import Graph, Value
-from ferrule._torch_conditions import conditions_on_sizes, require
-from ferrule._torch_decompositions import corrected_composites, export_decompositions
-from ferrule._torch_import import Importer, check_ops
-from ferrule._torch_rules import to_numpy
-from ferrule._torch_strides import check_as_strided
+from ferrule._torch.conditions import conditions_on_sizes, require
+from ferrule._torch.decompositions import corrected_composites, export_decompositions
+from ferrule._torch.importer import Importer, check_ops
+from ferrule._torch.rule import to_numpy
+from ferrule._torch.strides import check_as_strided
 
 
 def graph_of(program: Any) -> Graph:

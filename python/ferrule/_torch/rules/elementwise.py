@@ -1,4 +1,4 @@
-"""The rules for ATen's elementwise ops and casts. `_torch_rules` says what a rule is."""
+"""The rules for ATen's elementwise ops and casts. `ferrule._torch.rule` says what a rule is."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import torch
 from ferrule import ops
 from ferrule._errors import ModelError
 from ferrule._native import Dim, Value
-from ferrule._torch_rules import F64, RULES, Call, Rule, as_in_eager, rule, to_numpy, zero_unless
+from ferrule._torch.rule import F64, RULES, Call, Rule, as_in_eager, rule, to_numpy, zero_unless
 
 _LARGEST_UNROLLED_POWER = 63
 # Below this, an f32 exponential is subnormal.

@@ -16,10 +16,10 @@ from ferrule import _compiler, ops
 from ferrule._errors import InputError, OptionError
 from ferrule._model import Model
 from ferrule._options import CompileOptions, resolve
-from ferrule._torch_decompositions import corrected_composites, decompositions
-from ferrule._torch_freezing import SNAPSHOTS
-from ferrule._torch_import import Importer, check_ops
-from ferrule._torch_strides import base_of, check_as_strided, dense_order, inverse, is_dense, is_view, overlap
+from ferrule._torch.decompositions import corrected_composites, decompositions
+from ferrule._torch.freezing import SNAPSHOTS
+from ferrule._torch.importer import Importer, check_ops
+from ferrule._torch.strides import base_of, check_as_strided, dense_order, inverse, is_dense, is_view, overlap
 
 
 class _CompiledGraph:

@@ -17,9 +17,9 @@ from torch._C import DispatchKey
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ferrule import _torch_reductions, _torch_windows  # noqa: F401 (they and their imports fill RULES)
-from ferrule._torch_rules import RULES, rule_name
-from ferrule._torch_strides import dense_order, in_order
+from ferrule._torch.rule import rule_name
+from ferrule._torch.rules import RULES
+from ferrule._torch.strides import dense_order, in_order
 
 aten = torch.ops.aten
 _Function = TypeVar("_Function", bound=Callable[..., Any])

@@ -15,16 +15,17 @@ from typing import Any, Literal
 
 from numpy.typing import NDArray
 
-from ferrule import _batches, _native
-from ferrule._batches import Data, Prefetcher
+from ferrule import _native
 from ferrule._compiler import Source, _native_source, _prepare
 from ferrule._errors import InputError, ModelError, OptionError
-from ferrule._fit import LAST, Fit, Progress
+from ferrule._from_json import from_json
 from ferrule._model import as_names
 from ferrule._native import Job, Value
 from ferrule._options import CompileOptions
-from ferrule._records import KernelProfile, Report, from_json
-from ferrule._training_log import PathLike, TrainingLog
+from ferrule._records import KernelProfile, Report
+from ferrule._training.batches import Data, Prefetcher, batches_of, named, split
+from ferrule._training.fit import LAST, Fit, Progress
+from ferrule._training.log import PathLike, TrainingLog
 from ferrule.optim import AdamW, Optimizer
 
 Measure = Callable[[Value, Any], Value]
@@ -144,11 +145,11 @@ class Trainer:
 
     def profile(self, feeds: Any, target: Any = None) -> tuple[KernelProfile, ...]:
         """Times each kernel of the gradient program, and changes nothing."""
-        return self._trainer.profile(_batches.named(feeds, self._inputs), target)
+        return self._trainer.profile(named(feeds, self._inputs), target)
 
     def step(self, feeds: Any, target: Any = None) -> float:
         """Runs one micro-batch and gives its loss. The optimizer runs after every `accumulate` of them."""
-        return self._trainer.step(_batches.named(feeds, self._inputs), target)
+        return self._trainer.step(named(feeds, self._inputs), target)
 
     def finish_step(self) -> None:
         """Runs the optimizer on the micro-batches that are pending, if any."""
@@ -159,9 +160,9 @@ class Trainer:
         _check_data(data=data)
         _check_counts(0, prefetch=prefetch)
         try:
-            with closing(Prefetcher(_batches.batches_of(data, 0), prefetch)) as batches:
+            with closing(Prefetcher(batches_of(data, 0), prefetch)) as batches:
                 for batch in batches:
-                    self._trainer.evaluate(*_batches.split(batch, self._inputs))
+                    self._trainer.evaluate(*split(batch, self._inputs))
                 batches.settle()
         except BaseException:
             if self._job is None:

@@ -6,12 +6,12 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ferrule._chat_encoder import ChatEncoder
-from ferrule._detokenizer import Detokenizer
 from ferrule._errors import ModelError
-from ferrule._folder_vocabulary import vocabulary_from_folder
-from ferrule._gguf_vocabulary import vocabulary_from_gguf
-from ferrule._vocabulary import encode
+from ferrule.llm._text.chat_encoder import ChatEncoder
+from ferrule.llm._text.detokenizer import Detokenizer
+from ferrule.llm._text.folder_vocabulary import vocabulary_from_folder
+from ferrule.llm._text.gguf_vocabulary import vocabulary_from_gguf
+from ferrule.llm._text.vocabulary import encode
 
 
 class Tokenizer:

@@ -1,4 +1,4 @@
-"""The rules for the ATen ops that make, move and index tensors. `_torch_rules` says what a rule is."""
+"""The rules for the ATen ops that make, move and index tensors. `ferrule._torch.rule` says what a rule is."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import torch
 from ferrule import ops
 from ferrule._errors import ModelError
 from ferrule._native import Dim, Value
-from ferrule._torch_elementwise import converted, floor_divide
-from ferrule._torch_rules import F64, I64, RULES, Call, as_in_eager, rule, to_numpy
+from ferrule._torch.rule import F64, I64, RULES, Call, as_in_eager, rule, to_numpy
+from ferrule._torch.rules.elementwise import converted, floor_divide
 
 # Making and moving.
 

@@ -12,8 +12,8 @@ import torch
 from ferrule import ops
 from ferrule._errors import ModelError
 from ferrule._native import Value
-from ferrule._torch_import import Importer
-from ferrule._torch_rules import F64, zero_unless
+from ferrule._torch.importer import Importer
+from ferrule._torch.rule import F64, zero_unless
 
 # PyTorch traces every dynamic size as if it were at least this, and its own programs let smaller ones pass.
 _ASSUMED_MINIMUM = 2

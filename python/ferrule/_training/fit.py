@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ferrule import _batches, _native
-from ferrule._batches import Data, Prefetcher
+from ferrule import _native
 from ferrule._errors import InputError, OptionError
-from ferrule._training_log import TrainingLog
+from ferrule._training.batches import Batch, Data, Prefetcher, batches_of, digest, random_state, set_random_state, split
+from ferrule._training.log import TrainingLog
 
 LAST = "last.safetensors"
 BEST = "best.safetensors"
@@ -64,7 +64,7 @@ class Fit:
     def __post_init__(self) -> None:
         self._inputs = [info.name for info in self.trainer.inputs()]
         self._signal: int | None = None
-        self._last_batch: _batches.Batch | None = None
+        self._last_batch: Batch | None = None
 
     def run(self) -> list[dict[str, float]]:
         with self._catching_signals():
@@ -81,14 +81,14 @@ class Fit:
     def _run_epoch(self) -> None:
         progress = self.progress
         if progress.random_state is None:
-            progress.random_state = _batches.random_state(self.train)
-        _batches.set_random_state(self.train, progress.random_state)
-        data = _batches.batches_of(self.train, progress.epoch)
+            progress.random_state = random_state(self.train)
+        set_random_state(self.train, progress.random_state)
+        data = batches_of(self.train, progress.epoch)
         self.log.start_epoch(f"epoch {progress.epoch + 1}/{self.epochs}", progress.batches, _length_of(data))
         with contextlib.closing(Prefetcher(data, self.prefetch)) as batches:
             self._skip_taken(batches)
             for batch in self._saving_if_interrupted(batches):
-                has_stepped = self._take(_batches.split(batch, self._inputs))
+                has_stepped = self._take(split(batch, self._inputs))
                 if has_stepped and self._after_step(batches):
                     return
                 # The processes of a job must agree, and can save only between optimizer steps.
@@ -106,7 +106,7 @@ class Fit:
             self._log_step()
         progress.epoch += 1
         progress.batches = 0
-        progress.random_state = _batches.random_state(self.train)
+        progress.random_state = random_state(self.train)
         self._record(progress.epoch)
         self._save(LAST)
 
@@ -122,14 +122,14 @@ class Fit:
     def _skip_taken(self, batches: Prefetcher) -> None:
         taken = self.progress.batches
         for batch in itertools.islice(batches, max(taken - 1, 0), taken):
-            self._last_batch = _batches.split(batch, self._inputs)
+            self._last_batch = split(batch, self._inputs)
         is_checked = taken > 0 and (self.job is None or self.job.rank == 0)
-        if is_checked and (self._last_batch is None or _batches.digest(self._last_batch) != self.progress.last_digest):
+        if is_checked and (self._last_batch is None or digest(self._last_batch) != self.progress.last_digest):
             warnings.warn(
                 "the data comes in another order than before the checkpoint, so the run is not exact", stacklevel=5
             )
 
-    def _take(self, batch: _batches.Batch) -> bool:
+    def _take(self, batch: Batch) -> bool:
         """Says whether the optimizer ran."""
         loss = self.trainer.step(*batch)
         self._last_batch = batch
@@ -168,9 +168,9 @@ class Fit:
         metrics = {}
         if self.validation is not None:
             # The training data must not depend on when this ran.
-            state = _batches.random_state(self.train)
+            state = random_state(self.train)
             metrics = self.evaluate(self.validation)
-            _batches.set_random_state(self.train, state)
+            set_random_state(self.train, state)
         figures |= {f"validation_{name}": value for name, value in metrics.items()}
         step = self.trainer.status()[0]
         progress.history.append({"step": step, "epoch": epoch, **figures})
@@ -190,7 +190,7 @@ class Fit:
         if self.checkpoints is None:
             return
         if self._last_batch is not None:
-            self.progress.last_digest = _batches.digest(self._last_batch)
+            self.progress.last_digest = digest(self._last_batch)
         self.save(self.checkpoints / name, self.progress)
 
     def _leave(self) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ferrule._torch_rules import to_numpy
+from ferrule._torch.rule import to_numpy
 
 
 class Snapshots:

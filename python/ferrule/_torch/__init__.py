@@ -1,0 +1,1 @@
+"""The PyTorch front end. Nothing outside this folder imports PyTorch."""
