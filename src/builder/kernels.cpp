@@ -1,9 +1,8 @@
 // Kernels that users write element by element. `passes/raise.cpp` explains their edges.
 #include <utility>
 
+#include "builder/adapters.hpp"
 #include "builder/operation.hpp"
-#include "ferrule/ops.hpp"
-#include "ops/ops.hpp"
 
 namespace ferrule {
 namespace {
@@ -57,24 +56,10 @@ Value Graph::sum_over(Dim count, const std::function<Value(const Value&)>& term)
   });
 }
 
-Value element_at(const Value& x, const std::vector<Value>& position) {
-  const Operation operation("element_at", x);
-  return operation.build([&](ir::Builder& b) {
-    const ir::Value data = operation.node(x);
-    if (std::ssize(position) != data->rank())
-      fail("{} needs {} indices, not {}", to_string(data->type), data->rank(), position.size());
-    if (position.empty()) return edge(b, data, "reads");
-    ir::Shape shape;
-    for (const Value& index : position) shape = broadcast_shapes(b, shape, operation.node(index)->shape());
-    ir::Values indices;
-    Exprs variables;
-    for (const Value& index : position) {
-      const int axis = static_cast<int>(indices.size());
-      variables.push_back(sym::variable(axis, data->extent(axis)));
-      indices.push_back(ir::broadcast_to(b, operation.node(index), shape));
-    }
-    return ir::gather(b, edge(b, data, "reads"), indices, data->shape(), shape, variables);
-  });
+ir::Value adapt::element_at(ir::Builder& b, ir::Value data, const ir::Values& position) {
+  if (std::ssize(position) != data->rank())
+    fail("{} needs {} indices, not {}", to_string(data->type), data->rank(), position.size());
+  return adapt::gather_at(b, edge(b, data, "reads"), position);
 }
 
 }  // namespace ferrule

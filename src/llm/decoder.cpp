@@ -4,7 +4,7 @@
 
 #include "llm/sampler.hpp"
 #include "llm/weights.hpp"
-#include "nn/shapes.hpp"
+#include "nn/decoder.hpp"
 
 namespace ferrule::llm {
 namespace {
@@ -58,22 +58,18 @@ class DecoderBuilder {
 
  private:
   static Value last(const Value& x, Dim count) { return narrow(x, 1, extent(x, 1) - count, count); }
-  Value split_heads(const Value& x, Int heads) const {
-    return reshape(x, {step_.batch, step_.length, heads, extent(x, 2) / heads});
-  }
-  Value merge_heads(const Value& x) const {
-    return reshape(x, {step_.batch, step_.length, extent(x, 2) * extent(x, 3)});
-  }
 
   Value normed(const Value& x, const std::string& name) {
     const Value gain = weights_.get(name + ".weight", {nn::fixed_extent(x, -1, "the width")});
-    return rms_norm(x, config_.epsilon) * (config_.centers_gains ? gain + 1 : gain);
+    return nn::scaled_rms_norm(x, config_.centers_gains ? gain + 1 : gain, config_.epsilon);
+  }
+  nn::Layer norm_named(const std::string& name) {
+    return [this, name](const Value& x) { return normed(x, name); };
   }
 
   Value logits_of(const Value& x, const std::string& head) {
-    const std::string name = weights_.has(head + ".weight")  ? head
-                             : weights_.has("output.weight") ? "output"
-                                                             : "token_embd";
+    const std::string shared_head = weights_.has("output.weight") ? "output" : "token_embd";
+    const std::string name = weights_.has(head + ".weight") ? head : shared_head;
     return graph_.block("output", "vocabulary",
                         [&] { return weights_.project(x, name, weights_.rows_of("token_embd.weight")); });
   }
@@ -86,19 +82,25 @@ class DecoderBuilder {
   Value layer(const Value& x, std::size_t number, const LayerConfig& kind) {
     const std::string label = fmt::format("blk.{}", number);
     const std::string prefix = label + ".";
-    return graph_.block(label, "decoder_layer", [&] {
-      const Value n = normed(x, prefix + "attn_norm");
-      const Value h = x + (kind.is_recurrent ? delta_net(n, prefix) : self_attention(n, prefix, kind.window));
-      const Value m = normed(
-          h, prefix + (weights_.has(prefix + "post_attention_norm.weight") ? "post_attention_norm" : "ffn_norm"));
-      const Int hidden = weights_.rows_of(prefix + "ffn_up.weight");
-      const Weights::Layer up{prefix + "ffn_up", hidden};
-      const Weights::Layer gate{prefix + "ffn_gate", hidden};
-      const auto both = numerics_.merges_gate_and_up
-                            ? weights_.project(m, {up, gate})
-                            : std::vector{weights_.project(m, up.name, hidden), weights_.project(m, gate.name, hidden)};
-      return h + weights_.project(silu(both[1]) * both[0], prefix + "ffn_down", config_.width);
-    });
+    const char* mlp_norm = weights_.has(prefix + "post_attention_norm.weight") ? "post_attention_norm" : "ffn_norm";
+    const auto mixer = [&](const Value& normed) {
+      return kind.is_recurrent ? delta_net(normed, prefix) : self_attention(normed, prefix, kind.window);
+    };
+    const nn::DecoderLayer parts{.mixer_norm = norm_named(prefix + "attn_norm"),
+                                 .mixer = mixer,
+                                 .mlp_norm = norm_named(prefix + mlp_norm),
+                                 .mlp = [&](const Value& normed) { return feed_forward(normed, prefix); }};
+    return graph_.block(label, "decoder_layer", [&] { return nn::decoder_layer(x, parts); });
+  }
+
+  Value feed_forward(const Value& x, const std::string& prefix) {
+    const Int hidden = weights_.rows_of(prefix + "ffn_up.weight");
+    const Weights::Layer up{prefix + "ffn_up", hidden};
+    const Weights::Layer gate{prefix + "ffn_gate", hidden};
+    const auto up_and_gate = numerics_.merges_gate_and_up ? weights_.project(x, {up, gate})
+                                                          : std::vector{weights_.project(x, up.name, hidden),
+                                                                        weights_.project(x, gate.name, hidden)};
+    return weights_.project(nn::silu_gated(up_and_gate[1], up_and_gate[0]), prefix + "ffn_down", config_.width);
   }
 
   /// Its rows are [sequences, heads, context].
@@ -144,16 +146,21 @@ class DecoderBuilder {
         weights_.project(x, {{prefix + "attn_q", config_.heads * width * (config_.gates_attention ? 2 : 1)},
                              {prefix + "attn_k", config_.kv_heads * width},
                              {prefix + "attn_v", config_.kv_heads * width}});
-    const auto rotated = [&](const Value& heads, const std::string& norm) {
-      return nn::rope(config_.normalizes_heads ? normed(heads, prefix + norm) : heads, unsqueeze(positions_, -1),
-                      config_.rope);
+    const auto attend_to_caches = [&](const nn::Qkv& heads) {
+      const Value keys = cached(prefix + "keys", heads.k);
+      return attend(heads.q, keys, cached(prefix + "values", heads.v), window);
     };
-    const Value query_and_gate = split_heads(projected[0], config_.heads);
-    const Value q = rotated(narrow(query_and_gate, -1, 0, width), "attn_q_norm");
-    const Value keys = cached(prefix + "keys", rotated(split_heads(projected[1], config_.kv_heads), "attn_k_norm"));
-    Value mixed = attend(q, keys, cached(prefix + "values", split_heads(projected[2], config_.kv_heads)), window);
-    if (config_.gates_attention) mixed = mixed * sigmoid(narrow(query_and_gate, -1, width, width));
-    return weights_.project(merge_heads(mixed), prefix + "attn_output", config_.width);
+    const nn::SelfAttention attention{
+        .heads = config_.heads,
+        .kv_heads = config_.kv_heads,
+        .is_gated = config_.gates_attention,
+        .query_norm = config_.normalizes_heads ? norm_named(prefix + "attn_q_norm") : nullptr,
+        .key_norm = config_.normalizes_heads ? norm_named(prefix + "attn_k_norm") : nullptr,
+        .positions = positions_,
+        .rope = config_.rope,
+        .attend = attend_to_caches};
+    const Value mixed = nn::self_attention({projected[0], projected[1], projected[2]}, attention);
+    return weights_.project(mixed, prefix + "attn_output", config_.width);
   }
 
   /// A state that each token overwrites. Its second bank holds what it was before a draft, which may be rejected.
@@ -236,24 +243,22 @@ class DecoderBuilder {
     const Value mixed = causal_convolution(wide[0], prefix);
 
     const auto unit_heads = [&](Int start) {
-      const Value heads = split_heads(narrow(mixed, -1, start, keys), net.key_heads);
+      const Value heads = nn::as_heads(narrow(mixed, -1, start, keys), net.key_heads);
       const Value units = heads * (1 / sqrt(sum(heads * heads, {-1}, true) + 1e-6));
       const Int copies = net.value_heads / net.key_heads;
-      if (!net.tiles_heads) return repeat(units, copies, 2);
-      const Value tiled =
-          broadcast_to(unsqueeze(units, 2), {step_.batch, step_.length, copies, net.key_heads, net.key_width});
-      return reshape(tiled, {step_.batch, step_.length, net.value_heads, net.key_width});
+      return net.tiles_heads ? tile(units, {1, 1, copies, 1}) : repeat(units, copies, 2);
     };
     const Value rates = weights_.get(prefix + "ssm_a", {net.value_heads});
     const Value time = per_head[1] + weights_.get(prefix + "ssm_dt.bias", {net.value_heads});
-    const Value decay = (net.has_log_rates ? -exp(rates) : rates) * (relu(time) + log(1 + exp(-abs(time))));
+    const Value decay = (net.has_log_rates ? -exp(rates) : rates) * softplus(time);
     const Value output = apply_delta_rule(
-        {unit_heads(0), unit_heads(keys), split_heads(narrow(mixed, -1, 2 * keys, values), net.value_heads), decay,
+        {unit_heads(0), unit_heads(keys), nn::as_heads(narrow(mixed, -1, 2 * keys, values), net.value_heads), decay,
          sigmoid(per_head[0])},
         memory_named(prefix + "memory", {net.value_heads, net.key_width, net.value_width}));
     const Value gain = weights_.get(prefix + "ssm_norm.weight", {net.value_width});
-    const Value gated = rms_norm(output, config_.epsilon) * gain * silu(split_heads(wide[1], net.value_heads));
-    return weights_.project(merge_heads(gated), prefix + "ssm_out", config_.width);
+    const Value gated =
+        nn::scaled_rms_norm(output, gain, config_.epsilon) * silu(nn::as_heads(wide[1], net.value_heads));
+    return weights_.project(nn::as_channels(gated), prefix + "ssm_out", config_.width);
   }
 
   /// The prediction head is one more layer, which sees each position's result together with the token after it.

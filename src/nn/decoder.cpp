@@ -1,59 +1,89 @@
 // The blocks of a transformer decoder.
-#include <cmath>
+#include "nn/decoder.hpp"
 
-#include "nn/shapes.hpp"
+#include <cmath>
 
 namespace ferrule::nn {
 namespace {
 
-Value normed(const Value& x, const Value& gain, const DecoderOptions& options) {
-  return ferrule::rms_norm(x, options.epsilon) * gain;
+Layer norm_by(const Value& gain, const DecoderOptions& options) {
+  return [gain, epsilon = options.epsilon](const Value& x) { return scaled_rms_norm(x, gain, epsilon); };
 }
 
-/// [batch, length, heads * width] becomes [batch, heads, length, width].
-Value split_heads(const Value& x, std::int64_t heads) {
-  const std::int64_t width = fixed_extent(x, 2, "the width");
-  if (heads < 1 || width % heads != 0) fail("a width of {} cannot be split into {} heads", width, heads);
-  return transpose(reshape(x, {extent(x, 0), extent(x, 1), heads, width / heads}), {0, 2, 1, 3});
-}
+/// Swaps [batch, length, heads, width] with [batch, heads, length, width].
+Value swap_heads_and_length(const Value& x) { return transpose(x, {0, 2, 1, 3}); }
 
-Value merge_heads(const Value& x) {
-  return reshape(transpose(x, {0, 2, 1, 3}), {extent(x, 0), extent(x, 2), extent(x, 1) * extent(x, 3)});
-}
-
-std::int64_t kv_heads(const DecoderOptions& options) {
-  return options.kv_heads == 0 ? options.heads : options.kv_heads;
-}
-
-/// Rotates queries and keys to their positions, and attends causally, to the cache too if there is one.
-Value self_attention(const Value& q, const Value& k, const Value& v, const DecoderOptions& options,
-                     const std::string& label) {
-  Graph graph = q.graph();
-  const Dim length = extent(q, 2);
-  if (options.cache_capacity <= 0) {
-    const Value positions = graph.arange(length);
-    return ferrule::attention(rope(q, positions, options.rope), rope(k, positions, options.rope), v, {.causal = true});
+/// Causal attention over the sequence `x`, and over the cache too if there is one.
+SelfAttention causal_attention(const Value& x, const DecoderOptions& options, const std::string& label) {
+  Graph graph = x.graph();
+  const Dim length = extent(x, 1);
+  SelfAttention attention{.heads = options.heads,
+                          .kv_heads = options.kv_heads == 0 ? options.heads : options.kv_heads,
+                          .positions = graph.arange(length),
+                          .rope = options.rope};
+  const std::int64_t capacity = options.cache_capacity;
+  if (capacity <= 0) {
+    attention.attend = [](const Qkv& heads) {
+      return swap_heads_and_length(ferrule::attention(swap_heads_and_length(heads.q), swap_heads_and_length(heads.k),
+                                                      swap_heads_and_length(heads.v), {.causal = true}));
+    };
+    return attention;
   }
   const Value start = graph.state(label + ".position", {}, DType::i64);
   graph.update(start, start + graph.size(length));
-  const Value positions = start + graph.arange(length);
-  const auto cached = [&](const char* name, const Value& fresh) {
-    const Value cache = graph.state(
-        label + name, {extent(fresh, 0), extent(fresh, 1), options.cache_capacity, extent(fresh, 3)}, fresh.dtype());
-    const Value written = update_slice(cache, fresh, start, 2);
-    graph.update(cache, written);
+  attention.positions = start + attention.positions;
+  const auto cached = [=](const char* name, const Value& fresh) {
+    const std::vector<Dim> shape{extent(fresh, 0), extent(fresh, 2), capacity, extent(fresh, 3)};
+    const Value cache = fresh.graph().state(label + name, shape, fresh.dtype());
+    const Value written = update_slice(cache, swap_heads_and_length(fresh), start, 2);
+    fresh.graph().update(cache, written);
     return written;
   };
-  const Value keys = cached(".keys", rope(k, positions, options.rope));
-  const Value is_seen = less_equal(graph.arange(options.cache_capacity), unsqueeze(positions, 1));
-  return ferrule::attention(rope(q, positions, options.rope), keys, cached(".values", v), {.mask = is_seen});
+  const Value is_seen = less_equal(graph.arange(capacity), unsqueeze(attention.positions, 1));
+  attention.attend = [=](const Qkv& heads) {
+    const Value keys = cached(".keys", heads.k);
+    const Value values = cached(".values", heads.v);
+    return swap_heads_and_length(ferrule::attention(swap_heads_and_length(heads.q), keys, values, {.mask = is_seen}));
+  };
+  return attention;
+}
+
+Qkv project(const Value& x, const LlamaWeights& weights) {
+  return {matmul(x, weights.query), matmul(x, weights.key), matmul(x, weights.value)};
 }
 
 Value feed_forward(const Value& x, const SwiGluWeights& weights) {
-  return matmul(silu(matmul(x, weights.gate)) * matmul(x, weights.up), weights.down);
+  const Value gate = matmul(x, weights.gate);
+  return matmul(silu_gated(gate, matmul(x, weights.up)), weights.down);
 }
 
 }  // namespace
+
+Value as_heads(const Value& x, std::int64_t heads) {
+  const std::int64_t width = fixed_extent(x, 2, "the width");
+  if (heads < 1 || width % heads != 0) fail("a width of {} cannot be split into {} heads", width, heads);
+  return reshape(x, {extent(x, 0), extent(x, 1), heads, width / heads});
+}
+
+Value as_channels(const Value& x) { return reshape(x, {extent(x, 0), extent(x, 1), extent(x, 2) * extent(x, 3)}); }
+
+Value self_attention(const Qkv& projected, const SelfAttention& attention) {
+  const auto rotated = [&](const Value& heads, const Layer& norm) {
+    return rope(norm ? norm(heads) : heads, unsqueeze(attention.positions, -1), attention.rope);
+  };
+  const Value query_and_gate = as_heads(projected.q, attention.heads);
+  const Dim width = extent(query_and_gate, -1) / (attention.is_gated ? 2 : 1);
+  Value mixed = attention.attend({.q = rotated(narrow(query_and_gate, -1, 0, width), attention.query_norm),
+                                  .k = rotated(as_heads(projected.k, attention.kv_heads), attention.key_norm),
+                                  .v = as_heads(projected.v, attention.kv_heads)});
+  if (attention.is_gated) mixed = mixed * sigmoid(slice(query_and_gate, -1, width));
+  return as_channels(mixed);
+}
+
+Value decoder_layer(const Value& x, const DecoderLayer& layer) {
+  const Value mixed = x + layer.mixer(layer.mixer_norm(x));
+  return mixed + layer.mlp(layer.mlp_norm(mixed));
+}
 
 Value rope(const Value& x, const Value& positions, const RopeOptions& options) {
   const std::int64_t width = fixed_extent(x, -1, "rope: the width");
@@ -71,24 +101,8 @@ Value rope(const Value& x, const Value& positions, const RopeOptions& options) {
                            (options.divisors.empty() ? 1 : options.divisors[i]));
   }
   const Value angles = unsqueeze(cast(positions, DType::f32), -1) * x.graph().constant(frequencies);
-
-  // With each pair along an axis of its own, a channel's partner is a view, and the rotation is one elementwise op.
-  const int pair_axis = options.is_interleaved ? -1 : -2;
-  std::vector<Dim> shape = x.shape();
-  shape.back() = rotated;
-  std::vector<Dim> paired_shape = shape;
-  paired_shape.back() = pairs;
-  paired_shape.insert(paired_shape.end() + pair_axis + 1, 2);
-  const Value paired = reshape(slice(x, -1, 0, rotated), paired_shape);
-  const Value partners = slice(paired, pair_axis, std::nullopt, std::nullopt, -1);
-  const Value sides = x.graph().arange(2);
-  const Value is_first = equal(options.is_interleaved ? sides : unsqueeze(sides, -1), 0);
-  const auto spread = [&](const Value& per_pair) {
-    return cast(unsqueeze(per_pair * options.magnitude, pair_axis), x.dtype());
-  };
-  const Value turned =
-      reshape(paired * spread(cos(angles)) + where(is_first, -partners, partners) * spread(sin(angles)), shape);
-  return rotated == width ? turned : concat({turned, slice(x, -1, rotated, width)}, -1);
+  const Value cosines = cos(angles) * options.magnitude;
+  return rotate_pairs(x, cosines, sin(angles) * options.magnitude, options.is_interleaved);
 }
 
 Value swiglu(const Value& x, const SwiGluWeights& weights, const std::string& label) {
@@ -104,12 +118,13 @@ Value llama_block(const Value& x, const LlamaWeights& weights, const DecoderOpti
                   const std::string& label) {
   expect_axes(x, 3, label, "x must be [batch, length, width]");
   return x.graph().block(label, "llama_block", [&] {
-    const Value n = normed(x, weights.attention_norm, options);
-    const Value q = split_heads(matmul(n, weights.query), options.heads);
-    const Value k = split_heads(matmul(n, weights.key), kv_heads(options));
-    const Value v = split_heads(matmul(n, weights.value), kv_heads(options));
-    const Value h = x + matmul(merge_heads(self_attention(q, k, v, options, label)), weights.output);
-    return h + feed_forward(normed(h, weights.mlp_norm, options), weights.mlp);
+    const auto mixer = [&](const Value& normed) {
+      return matmul(self_attention(project(normed, weights), causal_attention(x, options, label)), weights.output);
+    };
+    return decoder_layer(x, {.mixer_norm = norm_by(weights.attention_norm, options),
+                             .mixer = mixer,
+                             .mlp_norm = norm_by(weights.mlp_norm, options),
+                             .mlp = [&](const Value& normed) { return feed_forward(normed, weights.mlp); }});
   });
 }
 
@@ -117,25 +132,23 @@ Value mtp_head(const Value& ids, const Value& hidden, const MtpWeights& weights,
                const std::string& label) {
   expect_axes(hidden, 3, label, "hidden must be [batch, length, width]");
   const LlamaWeights& decoder = weights.decoder;
+  const auto normed = [&](const Value& x, const Value& gain) { return scaled_rms_norm(x, gain, options.epsilon); };
   return hidden.graph().block(label, "mtp_head", [&] {
-    const Value tokens = normed(gather(weights.embedding, ids), weights.embedding_norm, options);
-    const Value c = matmul(concat({tokens, normed(hidden, weights.hidden_norm, options)}, -1), weights.projection);
-    const Value x = normed(c, decoder.attention_norm, options);
-    const Value query_and_gate = split_heads(matmul(x, decoder.query), options.heads);
-    const Dim width = extent(query_and_gate, 3) / 2;
-    const Value q = normed(slice(query_and_gate, 3, 0, width), weights.query_norm, options);
-    const Value k = normed(split_heads(matmul(x, decoder.key), kv_heads(options)), weights.key_norm, options);
-    const Value v = split_heads(matmul(x, decoder.value), kv_heads(options));
-    const Value mixed =
-        self_attention(q, k, v, options, label) * sigmoid(slice(query_and_gate, 3, width, std::nullopt));
+    const Value tokens = normed(gather(weights.embedding, ids), weights.embedding_norm);
+    const Value c = matmul(concat({tokens, normed(hidden, weights.hidden_norm)}, -1), weights.projection);
+    SelfAttention attention = causal_attention(c, options, label);
+    attention.is_gated = true;
+    attention.query_norm = norm_by(weights.query_norm, options);
+    attention.key_norm = norm_by(weights.key_norm, options);
+    const Value mixed = self_attention(project(normed(c, decoder.attention_norm), decoder), attention);
 
     // Positions no longer mix, so only the last one needs the rest.
     const auto last = [](const Value& sequence) {
       return gather(sequence, sequence.graph().scalar(-1, DType::i64), 1);
     };
-    Value h = last(c) + matmul(last(merge_heads(mixed)), decoder.output);
-    h = h + feed_forward(normed(h, decoder.mlp_norm, options), decoder.mlp);
-    return matmul(normed(h, weights.final_norm, options), weights.vocabulary);
+    Value h = last(c) + matmul(last(mixed), decoder.output);
+    h = h + feed_forward(normed(h, decoder.mlp_norm), decoder.mlp);
+    return matmul(normed(h, weights.final_norm), weights.vocabulary);
   });
 }
 

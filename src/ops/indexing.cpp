@@ -134,18 +134,6 @@ Value put(Builder& b, Value data, Value indices, Value values) {
   return scatter(b, data, broadcast_to(b, values, shape), {spread}, {data->extent(0)}, index);
 }
 
-Value take_along(Builder& b, Value data, Value indices, Int axis) {
-  const int along = checked_axis(axis, data->rank());
-  const std::string complaint = fmt::format("cannot index {} by {}", to_string(data->type), to_string(indices->type));
-  if (indices->rank() != data->rank()) fail("{}", complaint);
-  for (int i = 0; i < data->rank(); ++i) {
-    if (i != along) b.require(data->extent(i) - indices->extent(i), complaint);
-  }
-  Exprs index = coordinates_of(indices->shape());
-  index[along] = sym::variable(0, data->extent(along));
-  return gather(b, data, {indices}, {data->extent(along)}, indices->shape(), index);
-}
-
 Value update_slice(Builder& b, Value data, Value values, Value position, Int axis) {
   const int along = checked_axis(axis, data->rank());
   const std::string complaint = fmt::format("cannot write {} into {}", to_string(values->type), to_string(data->type));

@@ -1,13 +1,14 @@
 // Matrix products and attention.
 #include <cmath>
-#include <limits>
 
-#include "ops/rules.hpp"
+#include "ops/movement.hpp"
+#include "ops/normalization.hpp"
+#include "ops/shorthand.hpp"
 
 namespace ferrule::ir {
 namespace {
 
-constexpr double masked = -std::numeric_limits<double>::infinity();
+constexpr double masked = -infinity;
 
 [[noreturn]] void mismatch(const Node& node) {
   fail("{} cannot multiply {} by {}", node.op->name, to_string(node.input(0)->type), to_string(node.input(1)->type));
@@ -52,11 +53,7 @@ Value share_heads(Builder& b, Value x, Value q) {
   if (q->rank() < 3 || x->rank() != q->rank() || x->extent(-3) == q->extent(-3)) return x;
   const Expr group = sym::floor_div(q->extent(-3), x->extent(-3));
   b.unify(group * x->extent(-3), q->extent(-3), "the query heads must be a multiple of the key and value heads");
-  View how{.shape = x->shape()};
-  how.shape[x->rank() - 3] = q->extent(-3);
-  how.index = coordinates_of(how.shape);
-  how.index[x->rank() - 3] = sym::floor_div(how.index[x->rank() - 3], group);
-  return view(b, x, how);
+  return with_shape(b, repeat(b, x, group, -3), with_extent(x->shape(), -3, q->extent(-3)));
 }
 
 }  // namespace
@@ -72,11 +69,9 @@ const Op op::attend{
     }};
 
 Value attention_weights(Builder& b, Value logits, Zeroing zeroing) {
+  if (zeroing == Zeroing::masked) return safe_softmax(b, logits, -1);
   const Value weights = softmax(b, logits, -1);
-  if (zeroing == Zeroing::none) return weights;
-  const Value is_zeroed =
-      zeroing == Zeroing::nan ? is_nan(b, weights) : equal(b, reduce(b, Scalar::max, logits, {-1}, true), masked);
-  return where(b, is_zeroed, 0, weights);
+  return zeroing == Zeroing::nan ? where(b, is_nan(b, weights), 0, weights) : weights;
 }
 
 Value attend(Builder& b, Value logits, Value values, Weighing weighing) {

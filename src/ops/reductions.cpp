@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "ops/rules.hpp"
+#include "ops/shorthand.hpp"
 
 namespace ferrule::ir {
 namespace {
@@ -35,9 +35,6 @@ Type infer_normalization(const Node& node) {
   }
   return x->type;
 }
-
-// Squares and long sums overflow half precision.
-Value widened(Builder& b, Value x) { return is_half(x->dtype()) ? cast(b, x, DType::f32) : x; }
 
 Value decompose_softmax(Builder& b, const Node& node) {
   const Value x = widened(b, node.input(0));

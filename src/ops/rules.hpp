@@ -1,6 +1,7 @@
 // Checks that several shape rules share, and the named ops that no pass refers to.
 #pragma once
 
+#include <algorithm>
 #include <numeric>
 
 #include "ops/ops.hpp"
@@ -21,7 +22,7 @@ inline Value with_shape(Builder& b, Value x, const Shape& shape) {
 }
 
 inline Ints axes_between(Int begin, Int end) {
-  Ints axes(end - begin);
+  Ints axes(std::max<Int>(end - begin, 0));
   std::iota(axes.begin(), axes.end(), begin);
   return axes;
 }

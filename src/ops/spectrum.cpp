@@ -1,8 +1,8 @@
 // Welch's estimate of a power spectrum.
 #include "ops/spectrum.hpp"
 
-#include "ops/host.hpp"
 #include "ops/rules.hpp"
+#include "ops/selection.hpp"
 
 namespace ferrule::ir {
 namespace {
@@ -35,8 +35,8 @@ std::pair<Value, Value> welch_peaks(Builder& b, Value spectrum, Int count) {
   const Value is_end = map(b, Scalar::bit_or, {equal(b, bin, 0), equal(b, bin, index(b, {}, bins - 1))});
   const Value segments = cast(b, index(b, {}, spectrum->extent(-3)), sums->dtype());
   const Value powers = div(b, where(b, is_end, sums, mul(b, sums, 2)), segments);
-  const Value strongest = slice(b, argsort(b, powers, true), -1, 0, count);
-  return {strongest, take_along(b, powers, strongest, -1)};
+  const Chosen strongest = top_k(b, powers, count, -1, true);
+  return {strongest.indices, strongest.values};
 }
 
 }  // namespace ferrule::ir

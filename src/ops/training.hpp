@@ -22,10 +22,16 @@ extern const Op times_slope;
 }  // namespace op
 
 Value dropout_factors(Builder& b, Value x, double ratio);
+inline Value dropout(Builder& b, Value x, double ratio) { return mul(b, x, dropout_factors(b, x, ratio)); }
+inline Value batch_norm(Builder& b, Value x, Value gain, Value bias, Value mean, Value variance, double epsilon,
+                        double momentum) {
+  return b.add(op::batch_norm, {x, gain, bias, mean, variance}, {{"epsilon", epsilon}, {"momentum", momentum}});
+}
 Value cross_entropy(Builder& b, Value logits, Value labels);
 inline Value straight_through(Builder& b, Value value, Value surrogate) {
   return b.add(op::straight_through, {value, surrogate});
 }
+inline Value stop_gradient(Builder& b, Value x) { return straight_through(b, x, full(b, x->shape(), 0, x->dtype())); }
 
 /// The sum over `axes`. Positions are summed before the batch, which keeps each walk in the cache and gives threads
 /// more to share.

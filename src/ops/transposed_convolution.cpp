@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ops/rules.hpp"
+#include "ops/shorthand.hpp"
 
 namespace ferrule::ir {
 namespace {
@@ -24,8 +24,41 @@ Type infer_overlap_add(const Node& node) {
   return {patches->dtype(), joined(part(patches->shape(), 0, 2), lengths)};
 }
 
+/// Whether the windows lie side by side and fill the result, so that there is nothing to add.
+bool are_tiles(const Node& node) {
+  const Value patches = node.input(0);
+  const int rank = node.rank() - 2;
+  for (int i = 0; i < rank; ++i) {
+    const Int stride = node.get<Ints>("strides")[i];
+    if (patches->extent(2 + rank + i) != stride || node.get<Ints>("dilations")[i] != 1 ||
+        node.get<Exprs>("before")[i] != 0 || node.extent(2 + i) != patches->extent(2 + i) * stride)
+      return false;
+  }
+  return true;
+}
+
+/// A rearrangement, which the product before it can store directly.
+Value joined_tiles(Builder& b, const Node& node) {
+  const int rank = node.rank() - 2;
+  Ints order{0, 1};
+  for (int i = 0; i < rank; ++i) order.insert(order.end(), {2 + i, 2 + rank + i});
+  return reshape(b, transpose(b, node.input(0), order), node.shape());
+}
+
+/// The sum over the last `depth` axes. A few terms are faster unrolled, as an elementwise loop.
+Value sum_of_taps(Builder& b, Value taps, int depth) {
+  constexpr Int most_unrolled = 16;
+  const Int count = sym::product(axes_from(taps, taps->rank() - depth)).constant().value_or(0);
+  if (count < 1 || count > most_unrolled) return reduce(b, Scalar::add, taps, axes_between(-depth, 0));
+  const Value listed = reshape(b, taps, joined(part(taps->shape(), 0, taps->rank() - depth), {count}));
+  Value sum = nullptr;
+  for (Int tap = 0; tap < count; ++tap) sum = plus(b, sum, widened(b, pick(b, listed, -1, tap)));
+  return cast(b, sum, taps->dtype());
+}
+
 /// Each element gathers the taps that cover it, so nothing is scattered.
 Value decompose_overlap_add(Builder& b, const Node& node) {
+  if (are_tiles(node)) return joined_tiles(b, node);
   const Value patches = node.input(0);
   const int rank = node.rank() - 2;
   const Ints& strides = node.get<Ints>("strides");
@@ -54,7 +87,7 @@ Value decompose_overlap_add(Builder& b, const Node& node) {
     taps.push_back(tap);
   }
   how.index = joined(how.index, taps);
-  return reduce(b, Scalar::add, view(b, patches, how), axes_between(-rank, 0));
+  return sum_of_taps(b, view(b, patches, how), rank);
 }
 
 bool is_known_finite(Value value) {
@@ -189,7 +222,9 @@ Value conv_transpose(Builder& b, Value x, Value weights, const Shape& lengths, c
   // With both a stride and a dilation, every phase has taps of its own.
   const bool has_even_phases = std::ranges::equal(
       window.strides, window.dilations, [](Int stride, Int dilation) { return stride == 1 || dilation == 1; });
-  if (has_even_phases && is_known_finite(weights)) return SubPixel(b, x, weights, lengths, window, groups).build();
+  const bool has_fixed_kernel = sym::product(part(weights->shape(), 2, weights->rank())).constant().has_value();
+  if (has_even_phases && has_fixed_kernel && is_known_finite(weights))
+    return SubPixel(b, x, weights, lengths, window, groups).build();
   return overlap_add(b, contributions(b, x, weights, groups), lengths, window);
 }
 

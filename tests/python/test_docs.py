@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from ops_stub import STUB, ops_stub
 from support import cli
 
 ROOT = Path(__file__).parents[2]
@@ -47,3 +48,13 @@ def test_links_lead_somewhere(page):
             re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")
             for title in re.findall("^#+ (.*)", text, re.MULTILINE)
         ]
+
+
+def test_the_stub_of_the_ops_follows_their_table():
+    assert STUB.read_text() == ops_stub(), "run `make docs`"
+
+
+def test_the_op_that_is_shown_to_contributors_is_real():
+    definition, row, *_ = blocks("contributing.md", "cpp")
+    assert definition in (ROOT / "src/ops/activations.hpp").read_text()
+    assert row in (ROOT / "include/ferrule/ops.def").read_text()

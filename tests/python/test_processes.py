@@ -31,6 +31,12 @@ def test_a_model_pickles_without_compiling_again(device):
     assert_close(pickle.loads(pickle.dumps(copy)).run(X), model.run(X), 0)
 
 
+@pytest.mark.parametrize("name", ["_pickling._restore", "_pickling._compile", "_options.CompileOptions"])
+def test_what_earlier_pickles_name_keeps_its_place(name):
+    module, _, attribute = name.partition(".")
+    assert pickle.loads(f"cferrule.{module}\n{attribute}\n.".encode()).__name__ == attribute
+
+
 def test_a_model_pickles_in_the_format_that_it_saves_in():
     model = ferrule.compile(mlp(), output_mode="LLVM_IR", constants_file="inner/weights.bin")
     assert_close(pickle.loads(pickle.dumps(model)).run(X), model.run(X), 0)

@@ -69,7 +69,11 @@ class Call:
 
     def positions(self, shape: Sequence[Any]) -> list[Value]:
         """The coordinates of each element, which broadcast to `shape`."""
-        return [along(self.graph.arange(size), axis, len(shape)) for axis, size in enumerate(shape)]
+        ones = [1] * len(shape)
+        return [
+            ops.reshape(self.graph.arange(size), [*ones[:axis], size, *ones[axis + 1 :]])
+            for axis, size in enumerate(shape)
+        ]
 
 
 def rule(names: str) -> Callable[[_Function], _Function]:
@@ -99,10 +103,6 @@ def zero_unless(fails: Value, label: str) -> Value:
     """Zeros. Where `fails` holds, they are read from out of range, which ends the run with an error naming `label`."""
     graph = fails.graph
     return graph.block(label, "assertion", lambda: ops.gather(graph.constant([0, 1]), 2 * ops.cast(fails, I64)))
-
-
-def along(vector: Value, axis: int, rank: int) -> Value:
-    return ops.reshape(vector, [vector.shape[0] if each == axis else 1 for each in range(rank)])
 
 
 def numpy_type(dtype: Any) -> np.dtype[Any]:

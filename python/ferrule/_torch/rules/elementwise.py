@@ -58,14 +58,11 @@ def _exp(x: Value) -> Value:
     return ops.exp(ops.where(is_tiny, x + _EXPONENT_SHIFT, x)) * ops.where(is_tiny, math.exp(-_EXPONENT_SHIFT), 1)
 
 
-def _log1p(x: Value) -> Value:
-    near = 1 + x
-    return ops.where(near == 1, x, ops.log(near) * ops.where(x < 1, x / (near - 1), 1))
-
-
-def _expm1(x: Value) -> Value:
-    power = ops.exp(x)
-    return ops.where(power == 1, x, (power - 1) * ops.where(abs(x) < 1, x / ops.log(power), 1))
+def _sign(x: Value) -> Value:
+    """Eager mode gives 0 for NaN, and for a zero of either sign."""
+    if x.dtype == bool:
+        return x
+    return ops.where(abs(x) > 0, ops.sign(x), 0) if x.dtype.kind == "f" else ops.sign(x)
 
 
 def _erfc(x: Value) -> Value:
@@ -93,7 +90,11 @@ def _atan2(y: Value, x: Value) -> Value:
 
 _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     name: getattr(ops, name)
-    for names in ("log sqrt erf sin cos tan asin acos atan", "sinh cosh tanh asinh acosh atanh", "relu sigmoid")
+    for names in (
+        "log log1p expm1 sqrt erf",
+        "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh",
+        "relu sigmoid",
+    )
     for name in names.split()
 } | {
     "abs": abs,
@@ -104,14 +105,12 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "rsqrt": lambda x: 1 / ops.sqrt(x),
     "log2": _in_f64(lambda x: ops.log(x) / math.log(2)),
     "log10": _in_f64(lambda x: ops.log(x) / math.log(10)),
-    "log1p": _log1p,
     "exp": _exp,
-    "expm1": _expm1,
     "exp2": lambda x: 2**x,
     "erfc": _in_f64(_erfc),
     "atan2": _atan2,
     "silu": ops.silu,
-    "sign": lambda x: x if x.dtype == bool else ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype),
+    "sign": _sign,
     "floor": _on_floats(ops.floor),
     "ceil": _on_floats(ops.ceil),
     "round": _on_floats(ops.round),
@@ -166,10 +165,6 @@ def _divisor(call: Call, y: Any, value: Value) -> Value:
     return value + ops.cast(zero_unless(value == 0, "integer division by zero"), value.dtype)
 
 
-def _has_other_sign(rest: Value, divisor: Value) -> Value:
-    return (rest != 0) & ((rest < 0) != (divisor < 0))
-
-
 @rule("fmod")
 def _fmod(call: Call, x: Any, y: Any) -> Value:
     return ops.fmod(call.operand(x), _divisor(call, y, call.operand(y)))
@@ -177,15 +172,14 @@ def _fmod(call: Call, x: Any, y: Any) -> Value:
 
 @rule("remainder")
 def _remainder(call: Call, x: Any, y: Any) -> Value:
-    rest, divisor = _fmod(call, x, y), call.operand(y)
-    return ops.where(_has_other_sign(rest, divisor), rest + divisor, rest)
+    return ops.remainder(call.operand(x), _divisor(call, y, call.operand(y)))
 
 
 @rule("floor_divide")
-def floor_divide(call: Call, dividend: Any, divisor: Any) -> Value:
+def _floor_divide(call: Call, dividend: Any, divisor: Any) -> Value:
     x, y = call.operand(dividend), _divisor(call, divisor, _factor(call, divisor))
     rest = ops.fmod(x, y)
-    correction = ops.cast(_has_other_sign(rest, y), x.dtype)
+    correction = ops.cast((rest != 0) & ((rest < 0) != (y < 0)), x.dtype)
     if x.dtype.kind in "iu":
         return x / y - correction
     whole = (x - rest) / y - correction
@@ -196,7 +190,7 @@ def floor_divide(call: Call, dividend: Any, divisor: Any) -> Value:
 @rule("div true_divide")
 def _div(call: Call, x: Any, y: Any, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
-        return floor_divide(call, x, y)
+        return _floor_divide(call, x, y)
     quotient = call.operand(x) / _divisor(call, y, _factor(call, y))
     return _on_floats(_trunc)(quotient) if rounding_mode else quotient
 
@@ -237,8 +231,7 @@ def _clamping(op: Callable[..., Any]) -> Rule:
 
 @rule("elu")
 def _elu(call: Call, x: Value, alpha: float, scale: float, input_scale: float) -> Value:
-    x = call.value(x)
-    return ops.where(x > 0, x, _expm1(x * input_scale) * alpha) * scale
+    return ops.elu(call.value(x), alpha, input_scale) * scale
 
 
 RULES |= {
@@ -246,7 +239,7 @@ RULES |= {
     "hardtanh": _clamping(torch.ops.aten.hardtanh.default),
     "where": lambda call, condition, x, y: ops.where(condition, call.value(x, call.dtype), call.value(y, call.dtype)),
     "gelu": lambda call, x, approximate: ops.gelu(call.value(x), approximate == "tanh"),
-    "leaky_relu": lambda call, x, slope: ops.where(x > 0, call.value(x), call.value(x) * slope),
+    "leaky_relu": lambda call, x, slope: ops.leaky_relu(call.value(x), slope),
     "isnan": lambda call, x: x != x,
     "isinf": lambda call, x: abs(ops.cast(x, "f64" if x.dtype == F64 else "f32")) == math.inf,
 }

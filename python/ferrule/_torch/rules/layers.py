@@ -39,14 +39,10 @@ def scaled_and_shifted(x: Value, gain: Value | None, bias: Value | None, shape: 
     return x if bias is None else x + ops.reshape(ops.cast(bias, x.dtype), shape)
 
 
-def _normalised(rows: Value, epsilon: float) -> tuple[Value, Value, Value]:
-    """With the mean and the inverse deviation, which only a backward pass reads."""
-    mean = ops.mean(rows, -1, True)
-    return (
-        ops.layer_norm(rows, epsilon),
-        mean,
-        1 / ops.sqrt(ops.mean((rows - mean) * (rows - mean), -1, True) + epsilon),
-    )
+def _statistics(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value]:
+    """The mean and the inverse deviation, which only a backward pass reads."""
+    mean, variance = ops.moments(x, axes, keepdims=True)
+    return mean, 1 / ops.sqrt(variance + epsilon)
 
 
 @rule("native_layer_norm")
@@ -54,10 +50,9 @@ def _layer_norm(
     call: Call, x: Value, shape: Sequence[Any], gain: Value | None, bias: Value | None, epsilon: float
 ) -> Any:
     outer = x.shape[: -len(shape)]
-    y, *moments = _normalised(ops.reshape(call.value(x), [*outer, math.prod(shape)]), epsilon)
-    return scaled_and_shifted(ops.reshape(y, x.shape), gain, bias, shape), *(
-        ops.reshape(each, [*outer, *[1] * len(shape)]) for each in moments
-    )
+    rows = ops.reshape(call.value(x), [*outer, math.prod(shape)])
+    y = scaled_and_shifted(ops.reshape(ops.layer_norm(rows, epsilon), x.shape), gain, bias, shape)
+    return y, *(ops.reshape(each, [*outer, *[1] * len(shape)]) for each in _statistics(rows, [-1], epsilon))
 
 
 @rule("_transformer_encoder_layer_fwd")
@@ -68,10 +63,9 @@ def _encoder_layer(call: Call, x: Value, width: int, heads: int, *settings: Any)
         mask = ~ops.cast(mask[:, None, None] if mask_kind == 1 else mask, "bool")
 
     def attend(x: Value) -> Value:
-        split = ops.reshape(_linear(call, x, qkv, qkv_bias), [*x.shape[:2], 3, heads, width // heads])
-        q, k, v = (ops.transpose(split[:, :, part], [0, 2, 1, 3]) for part in range(3))
-        mixed = ops.reshape(ops.transpose(ops.attention(q, k, v, mask=mask), [0, 2, 1, 3]), x.shape)
-        return _linear(call, mixed, output, output_bias)
+        all_heads = ops.split_heads(_linear(call, x, qkv, qkv_bias), 3 * heads)
+        q, k, v = (ops.narrow(all_heads, 1, part * heads, heads) for part in range(3))
+        return _linear(call, ops.merge_heads(ops.attention(q, k, v, mask=mask)), output, output_bias)
 
     def feed_forward(x: Value) -> Value:
         return _linear(call, (ops.gelu if uses_gelu else ops.relu)(_linear(call, x, *weights[4:6])), *weights[6:])
@@ -90,15 +84,22 @@ def per_channel(x: Value) -> list[Any]:
 
 @rule("native_group_norm")
 def _group_norm(call: Call, x: Value, gain: Value | None, bias: Value | None, *settings: Any) -> Any:
-    batch, channels, area, groups, epsilon = settings
-    y, mean, factor = _normalised(ops.reshape(call.value(x), [batch, groups, channels // groups * area]), epsilon)
-    return scaled_and_shifted(ops.reshape(y, x.shape), gain, bias, per_channel(x)), mean[..., 0], factor[..., 0]
+    batch, channels, _, groups, epsilon = settings
+    x = call.value(x)
+    y = scaled_and_shifted(ops.group_norm(x, groups, epsilon), gain, bias, per_channel(x))
+    grouped = ops.reshape(x, [batch, groups, channels // groups, *x.shape[2:]])
+    statistics = _statistics(grouped, range(2, len(grouped.shape)), epsilon)
+    return y, *(ops.reshape(each, [batch, groups]) for each in statistics)
 
 
 @rule("_native_batch_norm_legit_no_training")
 def _batch_norm(
     call: Call, x: Value, gain: Value | None, bias: Value | None, mean: Value, variance: Value, *settings: Any
 ) -> Any:
-    factor = call.value(1 if gain is None else gain) / ops.sqrt(call.value(variance) + settings[-1])
-    offset = call.value(0 if bias is None else bias) - call.value(mean) * factor
-    return scaled_and_shifted(call.value(x), factor, offset, per_channel(x)), call.value(0), call.value(0)
+    def spread(vector: Value | None, otherwise: int = 0) -> Value:
+        return call.value(otherwise) if vector is None else ops.reshape(call.value(vector), per_channel(x))
+
+    y = ops.frozen_batch_norm(
+        call.value(x), spread(gain, 1), spread(bias), spread(mean), spread(variance), settings[-1]
+    )
+    return y, call.value(0), call.value(0)

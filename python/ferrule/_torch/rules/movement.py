@@ -13,7 +13,7 @@ from ferrule import ops
 from ferrule._errors import ModelError
 from ferrule._native import Dim, Value
 from ferrule._torch.rule import F64, I64, RULES, Call, as_in_eager, rule, to_numpy
-from ferrule._torch.rules.elementwise import converted, floor_divide
+from ferrule._torch.rules.elementwise import converted
 
 # Making and moving.
 
@@ -75,43 +75,36 @@ def _cat(call: Call, pieces: Sequence[Value], axis: int) -> Value:
 
 
 @rule("flip")
-def flip(call: Call, x: Value, axes: Sequence[int]) -> Value:
-    return functools.reduce(lambda flipped, axis: _at(axis, flipped, slice(None, None, -1)), axes, x)
+def _flip(call: Call, x: Value, axes: Sequence[int]) -> Value:
+    return functools.reduce(ops.flip, axes, x)
 
 
 @rule("repeat")
 def _repeat(call: Call, x: Value, counts: Sequence[Any]) -> Value:
-    sizes = [1] * (len(counts) - len(x.shape)) + list(x.shape)
-    spaced = ops.reshape(x, [each for size in sizes for each in (1, size)])
-    return ops.reshape(
-        ops.broadcast_to(spaced, [each for pair in zip(counts, sizes, strict=True) for each in pair]), call.shape
-    )
+    return ops.tile(ops.reshape(x, [*[1] * (len(counts) - len(x.shape)), *x.shape]), counts)
 
 
 @rule("constant_pad_nd")
 def _pad(call: Call, x: Value, amounts: Sequence[Any], fill: float) -> Value:
-    def padded(inner: Value, number: float) -> Value:
-        for back in range(len(amounts) // 2):
-            inner = ops.pad(inner, -1 - back, amounts[2 * back], amounts[2 * back + 1], number)
-        return inner
-
-    if fill == 0:
-        return padded(x, fill)
-    # The builder pads with a double, which cannot hold every integer, and does not convert it as eager mode does.
-    return ops.where(padded(ops.broadcast_to(call.value(True, bool), x.shape), 0), padded(x, 0), call.checked(fill))
+    """`amounts` are pairs, from the last axis on."""
+    unpadded = [0] * (len(x.shape) - len(amounts) // 2)
+    before, after = ([*unpadded, *reversed(amounts[side::2])] for side in (0, 1))
+    if fill != 0:  # As a tensor, since a double cannot hold every integer, and does not convert as in eager mode.
+        return ops.pad_with(x, before, after, call.checked(fill))
+    for axis in range(len(unpadded), len(x.shape)):
+        x = ops.pad(x, axis, before[axis], after[axis])
+    return x
 
 
 @rule("unfold")
 def _unfold(call: Call, x: Value, axis: int, size: int, step: int) -> Value:
-    axis %= len(x.shape)
-    windows = ops.gather(x, call.graph.arange(call.shape[axis])[:, None] * step + call.graph.arange(size), axis)
-    return ops.transpose(windows, [*range(axis + 1), *range(axis + 2, len(call.shape)), axis + 1])
+    return ops.unfold(x, axis, size, step)
 
 
 @rule("diagonal")
 def _diagonal(call: Call, x: Value, offset: int, first: int, second: int) -> Value:
     steps = call.graph.arange(call.shape[-1])
-    picked = ops.gather_at(to_front(x, [first, second]), [steps + max(-offset, 0), steps + max(offset, 0)])
+    picked = ops.gather_at(_to_front(x, [first, second]), [steps + max(-offset, 0), steps + max(offset, 0)])
     return ops.transpose(picked, [*range(1, len(call.shape)), 0])
 
 
@@ -134,7 +127,7 @@ def _front_order(axes: Sequence[int], rank: int) -> list[int]:
     return front + [axis for axis in range(rank) if axis not in front]
 
 
-def to_front(x: Value, axes: Sequence[int]) -> Value:
+def _to_front(x: Value, axes: Sequence[int]) -> Value:
     return ops.transpose(x, _front_order(axes, len(x.shape)))
 
 
@@ -155,7 +148,7 @@ def _given(indices: Sequence[Value | None]) -> tuple[list[int], list[Value], lis
 @rule("index _unsafe_index")
 def _index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
     axes, position, placed = _given(indices)
-    return _from_front(ops.gather_at(to_front(x, axes), position), placed)
+    return _from_front(ops.gather_at(_to_front(x, axes), position), placed)
 
 
 @rule("index_put _unsafe_index_put")
@@ -166,27 +159,27 @@ def _index_put(call: Call, x: Value, indices: Sequence[Value | None], values: Va
         return ops.where(mask, x + values if accumulate else values, x)
     axes, position, placed = _given(indices)
     missing = len(x.shape) - len(axes) + len(placed) - len(values.shape)
-    values = to_front(ops.reshape(values, [*[1] * missing, *values.shape[max(-missing, 0) :]]), placed)
-    return _from_front(ops.scatter_at(to_front(x, axes), position, values, "add" if accumulate else "replace"), axes)
-
-
-def _along_axis(call: Call, x: Value, axis: int, index: Value) -> list[Value]:
-    position = call.positions(index.shape)
-    position[axis] = _refusing_negative(call, index, x.shape[axis])
-    return position
+    values = _to_front(ops.reshape(values, [*[1] * missing, *values.shape[max(-missing, 0) :]]), placed)
+    return _from_front(ops.scatter_at(_to_front(x, axes), position, values, "add" if accumulate else "replace"), axes)
 
 
 @rule("gather")
-def gather(call: Call, x: Value, axis: int, index: Value, *_: Any) -> Value:
-    return ops.gather_at(x, _along_axis(call, x, axis, index))
+def _gather(call: Call, x: Value, axis: int, index: Value, *_: Any) -> Value:
+    return ops.gather_along(x, _refusing_negative(call, index, x.shape[axis]), axis)
+
+
+def _updates(call: Call, source: Any, index: Value) -> Value:
+    """A source may be a number, or larger than the index."""
+    updates = call.checked(source)
+    for axis, size in enumerate(index.shape if updates.shape else ()):
+        updates = ops.narrow(updates, axis, 0, size)
+    return updates
 
 
 @rule("scatter")
 def _scatter(call: Call, x: Value, axis: int, index: Value, source: Any, combine: str = "replace") -> Value:
-    source = call.checked(source)
-    for each, size in enumerate(index.shape if source.shape else ()):
-        source = ops.narrow(source, each, 0, size)
-    return ops.scatter_at(x, _along_axis(call, x, axis, index), source, combine)
+    indices = _refusing_negative(call, index, x.shape[axis])
+    return ops.scatter_along(x, indices, _updates(call, source, index), axis, combine)
 
 
 RULES["scatter_add"] = functools.partial(_scatter, combine="add")
@@ -196,26 +189,24 @@ RULES["scatter_add"] = functools.partial(_scatter, combine="add")
 def _scatter_reduce(
     call: Call, x: Value, axis: int, index: Value, source: Value, kind: str, include_self: bool
 ) -> Value:
-    combine = {"sum": "add", "mean": "add", "prod": "multiply", "amin": "minimum", "amax": "maximum"}[kind]
+    if kind == "mean":
+        indices = _refusing_negative(call, index, x.shape[axis])
+        return ops.scatter_mean(x, indices, _updates(call, source, index), axis, include_self)
+    combine = {"sum": "add", "prod": "multiply", "amin": "minimum", "amax": "maximum"}[kind]
     if not include_self:
         x = _scatter(call, x, axis, index, {"add": 0, "multiply": 1}.get(combine, source))
-    result: Value = _scatter(call, x, axis, index, source, combine)
-    if kind != "mean":
-        return result
-    counts = _scatter(call, ops.broadcast_to(call.value(include_self, call.dtype), x.shape), axis, index, 1, "add")
-    counts = ops.maximum(counts, 1)
-    return floor_divide(call, result, counts) if call.dtype.kind in "iu" else call.value(result) / call.value(counts)
+    return _scatter(call, x, axis, index, source, combine)
 
 
 @rule("slice_scatter")
 def _slice_scatter(call: Call, x: Value, source: Value, axis: int, start: Any, stop: Any, step: int) -> Value:
     rows = call.graph.arange(x.shape[axis])[start : None if isinstance(stop, int) and stop >= 2**62 else stop : step]
     return _from_front(
-        ops.scatter_at(to_front(x, [axis]), [rows], to_front(call.value(source, call.dtype), [axis])), [axis]
+        ops.scatter_at(_to_front(x, [axis]), [rows], _to_front(call.value(source, call.dtype), [axis])), [axis]
     )
 
 
 @rule("select_scatter")
 def _select_scatter(call: Call, x: Value, source: Value, axis: int, index: Any) -> Value:
     row = call.value(index, I64)
-    return _from_front(ops.scatter_at(to_front(x, [axis]), [row], call.value(source, call.dtype)), [axis])
+    return _from_front(ops.scatter_at(_to_front(x, [axis]), [row], call.value(source, call.dtype)), [axis])

@@ -9,7 +9,6 @@ from typing import Any
 from ferrule import ops
 from ferrule._native import Value
 from ferrule._torch.rule import F64, RULES, Call, Rule, rule
-from ferrule._torch.rules.movement import gather
 
 
 def _reduction(function: Callable[..., Value]) -> Rule:
@@ -27,13 +26,7 @@ RULES |= {name: _reduction(getattr(ops, name.removeprefix("a"))) for name in ("s
 RULES["cumsum"] = lambda call, x, axis, *_: ops.cumsum(_accumulating(call, call.operand(x)), axis)
 RULES["_softmax"] = lambda call, x, axis, _: ops.softmax(call.value(x), axis)
 RULES["_log_softmax"] = lambda call, x, axis, _: ops.log_softmax(call.value(x), axis)
-
-
-@rule("_safe_softmax")
-def _safe_softmax(call: Call, x: Value, axis: int, *_: Any) -> Value:
-    """A row that is masked entirely gives zeros. The compiler knows this form, and fuses it into attention."""
-    logits = call.value(x)
-    return ops.where(ops.max(logits, axis, True) == -math.inf, 0, ops.softmax(logits, axis))
+RULES["_safe_softmax"] = lambda call, x, axis, *_: ops.safe_softmax(call.value(x), axis)
 
 
 @rule("any")
@@ -42,24 +35,19 @@ def _any(call: Call, x: Value, axes: Any = None, keep: bool = False) -> Value:
     return ops.max(ops.cast(ops.cast(x, "bool"), "u8"), axes if x.shape else None, keep)
 
 
-@rule("argmax")
-def _argmax(call: Call, x: Value, axis: int | None, keep: bool) -> Value:
-    return ops.argmax(ops.reshape(x, [-1]), 0) if axis is None else ops.argmax(x, axis, keep)
+def _position(find: Callable[..., Value]) -> Rule:
+    return lambda call, x, axis, keep: find(ops.reshape(x, [-1]), 0) if axis is None else find(x, axis, keep)
 
 
-@rule("argmin")
-def _argmin(call: Call, x: Value, axis: int | None, keep: bool) -> Value:
-    return _argmax(call, ~x if x.dtype.kind in "iub" else -x, axis, keep)
-
-
-def _extreme(reduce: Callable[..., Value], position: Rule) -> Rule:
+def _extreme(reduce: Callable[..., Value], find: Callable[..., Value]) -> Rule:
     def build(call: Call, x: Value, axis: int | None = None, keep: bool = False) -> Any:
-        return reduce(x) if axis is None else (reduce(x, axis, keep), position(call, x, axis, keep))
+        return reduce(x) if axis is None else (reduce(x, axis, keep), find(x, axis, keep))
 
     return build
 
 
-RULES |= {"min": _extreme(ops.min, _argmin), "max": _extreme(ops.max, _argmax)}
+RULES |= {"argmin": _position(ops.argmin), "argmax": _position(ops.argmax)}
+RULES |= {"min": _extreme(ops.min, ops.argmin), "max": _extreme(ops.max, ops.argmax)}
 
 
 @rule("var_mean")
@@ -84,8 +72,7 @@ RULES["std"] = lambda *arguments: _std_mean(*arguments)[0]
 
 @rule("topk")
 def _topk(call: Call, x: Value, count: Any, axis: int, largest: bool, *_: Any) -> tuple[Value, Value]:
-    order = ops.narrow(ops.argsort(x, axis, largest), axis, 0, count)
-    return gather(call, x, axis, order), order
+    return ops.top_k(x, count, axis, largest)
 
 
 @rule("sort")

@@ -10,10 +10,6 @@ namespace {
 Value logistic(Builder& b, Value x, double alpha) { return sigmoid(b, alpha == 1 ? x : mul(b, x, alpha)); }
 Value swish(Builder& b, Value x, double alpha) { return mul(b, x, logistic(b, x, alpha)); }
 Value affine(Builder& b, Value x, double alpha, double beta) { return add(b, mul(b, x, alpha), beta); }
-Value hard_sigmoid(Builder& b, Value x, double alpha, double beta) { return clamp(b, affine(b, x, alpha, beta), 0, 1); }
-/// 0 counts as negative, which gives it PyTorch's gradient.
-Value rectified(Builder& b, Value x, Value if_negative) { return where(b, less_equal(b, x, 0), if_negative, x); }
-Value elu(Builder& b, Value x, double alpha) { return rectified(b, x, mul(b, expm1(b, x), alpha)); }
 
 struct Parameter {
   Text name;
@@ -31,20 +27,14 @@ struct Formula {
 const std::vector<Formula>& formulas() {
   static const std::vector<Formula> table{
       {"Affine", affine, {"alpha", 1}, {"beta", 0}},
-      {"Celu",
-       [](Builder& b, Value x, double alpha, double) {
-         return rectified(b, x, mul(b, expm1(b, div(b, x, alpha)), alpha));
-       },
-       {"alpha", 1}},
+      {"Celu", [](Builder& b, Value x, double alpha, double) { return elu(b, x, alpha, 1 / alpha); }, {"alpha", 1}},
       {"Elu", [](Builder& b, Value x, double alpha, double) { return elu(b, x, alpha); }, {"alpha", 1}},
       {"Expm1", [](Builder& b, Value x, double, double) { return expm1(b, x); }},
       {"HardSigmoid", hard_sigmoid, {"alpha", 0.2}, {"beta", 0.5}},
-      {"HardSwish", [](Builder& b, Value x, double, double) { return mul(b, x, hard_sigmoid(b, x, 1.0 / 6, 0.5)); }},
-      {"LeakyRelu",
-       [](Builder& b, Value x, double alpha, double) { return rectified(b, x, mul(b, x, alpha)); },
-       {"alpha", 0.01}},
+      {"HardSwish", [](Builder& b, Value x, double, double) { return hard_swish(b, x); }},
+      {"LeakyRelu", [](Builder& b, Value x, double alpha, double) { return leaky_relu(b, x, alpha); }, {"alpha", 0.01}},
       {"Log1p", [](Builder& b, Value x, double, double) { return log1p(b, x); }},
-      {"Mish", [](Builder& b, Value x, double, double) { return mul(b, x, tanh(b, softplus(b, x))); }},
+      {"Mish", [](Builder& b, Value x, double, double) { return mish(b, x); }},
       {"QuickGelu", [](Builder& b, Value x, double alpha, double) { return swish(b, x, alpha); }, {"alpha", 1.702}},
       {"Relu", [](Builder& b, Value x, double, double) { return relu(b, x); }},
       {"ScaledTanh",
@@ -57,7 +47,7 @@ const std::vector<Formula>& formulas() {
        {"gamma", 1.05070102214813232421875}},
       {"Sigmoid", [](Builder& b, Value x, double, double) { return sigmoid(b, x); }},
       {"Softplus", [](Builder& b, Value x, double, double) { return softplus(b, x); }},
-      {"Softsign", [](Builder& b, Value x, double, double) { return div(b, x, add(b, abs(b, x), 1)); }},
+      {"Softsign", [](Builder& b, Value x, double, double) { return softsign(b, x); }},
       {"Swish", [](Builder& b, Value x, double alpha, double) { return swish(b, x, alpha); }, {"alpha", 1}},
       {"Tanh", [](Builder& b, Value x, double, double) { return tanh(b, x); }},
       {"ThresholdedRelu",

@@ -69,9 +69,7 @@ Item convert_attention(Call& call) {
                                    {.scale = options.scale,
                                     .mask = stage >= 2 ? options.mask : nullptr,
                                     .soft_cap = stage >= 1 ? options.soft_cap : 0});
-    if (stage == 3) {
-      shown = where(b, equal(b, reduce(b, Scalar::max, shown, {-1}, true), -infinity), 0, softmax(b, shown, -1));
-    }
+    if (stage == 3) shown = safe_softmax(b, shown, -1);
     call.set(3, cast(b, shown, dtype));
   }
   const Value y = cast(b, attention(b, q, k, cast(b, v, real), options), dtype);
@@ -92,9 +90,7 @@ Item rotary_embedding(Call& call) {
 
 /// Each head of x[batch, heads, ...] as often as it takes to have `heads` of them.
 Value repeat_heads(Builder& b, Value x, Expr heads) {
-  const Expr times = sym::floor_div(heads, x->extent(1));
-  const Value spread = unsqueeze(b, x, 2);
-  return reshape(b, broadcast_to(b, spread, with_extent(spread->shape(), 2, times)), with_extent(x->shape(), 1, heads));
+  return reshape(b, repeat(b, x, sym::floor_div(heads, x->extent(1)), 1), with_extent(x->shape(), 1, heads));
 }
 
 /// Attention whose scores and probabilities each pass through a subgraph.
@@ -162,35 +158,15 @@ Item linear_attention(Call& call) {
 
 }  // namespace
 
-Value split_heads(Builder& b, Value x, Expr heads) {
-  if (x->rank() != 3) fail("expected [batch, positions, channels], not {}", to_string(x->type));
-  return move_axis(b, reshape(b, x, {x->extent(0), x->extent(1), heads, sym::floor_div(x->extent(2), heads)}), 2, 1);
-}
-
-Value merge_heads(Builder& b, Value x) {
-  return reshape(b, move_axis(b, x, 1, 2), {x->extent(0), x->extent(2), x->extent(1) * x->extent(3)});
-}
-
 Value joint_mask(Builder& b, Value keep, Value bias) {
-  return keep && bias ? where(b, keep, bias, -infinity) : keep ? keep : bias;
+  if (keep && bias) return where(b, keep, bias, -infinity);
+  return keep ? keep : bias;
 }
 
-// Each channel meets its partner through a view, so the result needs no concatenation.
 Value rotate(Builder& b, Value x, Value cosines, Value sines, bool is_interleaved) {
-  const Expr pairs = cosines->extent(checked_axis(-1, cosines->rank()));
-  const Value head = slice(b, x, 3, 0, 2 * pairs);
-  const Exprs at = coordinates_of(head->shape());
-  const Expr pair = is_interleaved ? sym::floor_div(at[3], 2) : sym::mod(at[3], pairs);
-  const Expr side = is_interleaved ? sym::mod(at[3], 2) : sym::floor_div(at[3], pairs);
-  const Expr partner = is_interleaved ? 2 * pair + 1 - side : pair + (1 - side) * pairs;
-  const auto spread = [&](Value table) {
-    table = broadcast_to(b, cast(b, table, x->dtype()), {x->extent(0), x->extent(2), pairs});
-    return widened(b, view(b, table, {.shape = head->shape(), .index = {at[0], at[2], pair}}));
-  };
-  const Value other = widened(b, view(b, head, {.shape = head->shape(), .index = {at[0], at[1], at[2], partner}}));
-  const Value signed_sines = mul(b, spread(sines), cast(b, index(b, head->shape(), 2 * side - 1), other->dtype()));
-  const Value turned = add(b, mul(b, widened(b, head), spread(cosines)), mul(b, other, signed_sines));
-  return concat(b, {cast(b, turned, x->dtype()), slice(b, x, 3, 2 * pairs, x->extent(3) - 2 * pairs)}, 3);
+  const Shape angles{x->extent(0), x->extent(2), cosines->extent(checked_axis(-1, cosines->rank()))};
+  const auto for_every_head = [&](Value table) { return unsqueeze(b, broadcast_to(b, table, angles), 1); };
+  return rotate_pairs(b, x, for_every_head(cosines), for_every_head(sines), is_interleaved);
 }
 
 OpRows attention_ops() {

@@ -31,7 +31,7 @@ Labels parse_labels(Text text, Length ellipsis_length) {
   Labels labels;
   for (std::size_t i = 0; i < text.size(); ++i) {
     if (i == dots) {
-      labels = joined(labels, axis_range(-ellipsis_length(std::ssize(text) - 3), 0));
+      labels = joined(labels, axes_between(-ellipsis_length(std::ssize(text) - 3), 0));
       i += 2;
     } else if (std::isalpha(static_cast<unsigned char>(text[i]))) {
       labels.push_back(text[i]);
@@ -70,7 +70,7 @@ Term simplified(Builder& b, const Term& term, const Labels& needed, const Extent
     if (!has(kept, label) && !has(summed, label)) (has(needed, label) ? kept : summed).push_back(label);
   }
   const Value x = arranged(b, term, joined(kept, summed), extents);
-  return {reduce(b, Scalar::add, x, axis_range(-std::ssize(summed), 0)), kept};
+  return {reduce(b, Scalar::add, x, axes_between(-std::ssize(summed), 0)), kept};
 }
 
 Term multiplied(Builder& b, Term left, Term right, const Labels& needed, const Extents& extents) {

@@ -16,16 +16,7 @@ Item swapped(Call& call) {
 
 template <Scalar op>
 Item folded(Call& call) {
-  Value result = nullptr;
-  for (const Value next : call.inputs()) result = result ? map(call.b, op, {result, next}) : next;
-  return result;
-}
-
-template <Scalar op>
-Item extremum(Call& call) {
-  Value result = nullptr;
-  for (const Value next : call.inputs()) result = result ? fair_extremum(call.b, op, result, next) : next;
-  return result;
+  return fold(call.b, op, call.inputs());
 }
 
 Item power(Call& call) {
@@ -46,29 +37,23 @@ Item clip(Call& call) {
 }
 
 Item average(Call& call) {
-  return div(call.b, folded<Scalar::add>(call).value, static_cast<double>(call.input_count()));
+  return div(call.b, fold(call.b, Scalar::add, call.inputs()), static_cast<double>(call.input_count()));
 }
 
 Item modulo(Call& call) {
   Builder& b = call.b;
   const Value divisor = call.input(1);
-  const Value rest = map(b, Scalar::rem, {call.input(0), divisor});
-  if (call.flag("fmod") || is_unsigned_integer(rest->dtype())) return rest;
-  const Value is_negative = less(b, divisor, 0);
-  const Value floored = where(b, equal(b, less(b, rest, 0), is_negative), rest, add(b, rest, divisor));
-  return where(b, equal(b, rest, 0), where(b, is_negative, scalar(b, -0.0, rest->dtype()), 0), floored);
+  if (call.flag("fmod")) return map(b, Scalar::rem, {call.input(0), divisor});
+  const Value rest = remainder(b, call.input(0), divisor);
+  if (!is_float(rest->dtype())) return rest;
+  // To ONNX, a zero has the divisor's sign too.
+  return where(b, equal(b, rest, 0), where(b, less(b, divisor, 0), scalar(b, -0.0, rest->dtype()), 0), rest);
 }
 
 Item bit_shift(Call& call) {
   if (!call.has_attribute("direction")) fail("the attribute 'direction' is missing");
   const bool is_left = call.choice("direction", {"LEFT", "RIGHT"}) == "LEFT";
   return map(call.b, is_left ? Scalar::shift_left : Scalar::shift_right, {call.input(0), call.input(1)});
-}
-
-Item sign(Call& call) {
-  Builder& b = call.b;
-  const Value x = call.input(0);
-  return where(b, less(b, 0, x), 1, is_unsigned_integer(x->dtype()) ? x : where(b, less(b, x, 0), -1, x));
 }
 
 Value comparable(Call& call) {
@@ -79,7 +64,7 @@ Value comparable(Call& call) {
 Item is_infinite(Call& call) {
   Builder& b = call.b;
   const Value x = comparable(call);
-  if (!is_float(x->dtype())) fail("expected floats, not {}", to_string(x->type));
+  expect_floats(x);
   Value found = full(b, x->shape(), 0, DType::boolean);
   if (call.flag("detect_positive", true)) found = equal(b, x, infinity);
   return call.flag("detect_negative", true) ? either(b, found, equal(b, x, -infinity)) : found;
@@ -120,9 +105,9 @@ OpRows elementwise_ops() {
       {"Less", direct<Scalar::lt>},
       {"LessOrEqual", direct<Scalar::le>},
       {"Log", [](Call& call) -> Item { return stable_log(call.b, call.input(0)); }},
-      {"Max", extremum<Scalar::max>},
+      {"Max", folded<Scalar::max>},
       {"Mean", average},
-      {"Min", extremum<Scalar::min>},
+      {"Min", folded<Scalar::min>},
       {"Mod", modulo},
       {"Mul", direct<Scalar::mul>},
       {"Neg", direct<Scalar::neg>},
@@ -131,7 +116,7 @@ OpRows elementwise_ops() {
       {"Pow", power},
       {"Reciprocal", [](Call& call) -> Item { return div(call.b, 1, call.input(0)); }},
       {"Round", direct<Scalar::round>},
-      {"Sign", sign},
+      {"Sign", [](Call& call) -> Item { return sign(call.b, call.input(0)); }},
       {"Sin", direct<Scalar::sin>},
       {"Sinh", direct<Scalar::sinh>},
       {"Sqrt", direct<Scalar::sqrt>},

@@ -5,11 +5,6 @@ namespace ferrule::onnx {
 namespace {
 
 /// The elements of `data` that the tuples along the last axis of `indices` select.
-struct Selection {
-  Shape shape;
-  Places places;
-};
-
 Selection select_by_tuples(Call& call, Value data, Value indices, Int batch) {
   Builder& b = call.b;
   const Int depth = call.fixed(indices->extent(checked_axis(-1, indices->rank())));
@@ -32,25 +27,15 @@ Item gather_nd(Call& call) {
   return gather_at(call.b, call.input(0), shape, places);
 }
 
-/// The data counts as one term. Integers round down.
-Value scattered_mean(Builder& b, Value data, Value updates, const Places& places) {
-  const DType wide = is_float(data->dtype())       ? widened(b, data)->dtype()
-                     : data->dtype() == DType::u64 ? DType::u64
-                                                   : DType::i64;
-  Value sum = scatter_at(b, cast(b, data, wide), cast(b, updates, wide), places, Scalar::add);
-  const Value count =
-      scatter_at(b, full(b, data->shape(), 1, wide), full(b, updates->shape(), 1, wide), places, Scalar::add);
-  if (wide == DType::i64) sum = where(b, less(b, sum, 0), sub(b, sum, sub(b, count, 1)), sum);
-  return cast(b, div(b, sum, count), data->dtype());
-}
-
 Value scattered(Call& call, Value updates, const Places& places) {
-  const Value data = call.input(0);
+  static const std::map<Text, Combine> combinations{{"none", Combine::replace},
+                                                    {"add", Combine::add},
+                                                    {"mul", Combine::multiply},
+                                                    {"min", Combine::minimum},
+                                                    {"max", Combine::maximum}};
   const Text name = call.choice("reduction", {"none", "add", "mul", "max", "min", "mean"});
-  if (name == "mean") return scattered_mean(call.b, data, updates, places);
-  std::optional<Scalar> combine = scalar_named(name);
-  if (combine && data->dtype() == DType::boolean) combine = name == "add" || name == "max" ? Scalar::max : Scalar::min;
-  return scatter_at(call.b, data, updates, places, combine);
+  if (name == "mean") return scatter_mean(call.b, call.input(0), updates, places, /*counts_data=*/true);
+  return scatter_at(call.b, call.input(0), updates, places, combinations.at(name));
 }
 
 Value updates_of_shape(Call& call, const Shape& shape) {
@@ -67,15 +52,8 @@ Item scatter_nd(Call& call) {
 }
 
 Item scatter_elements(Call& call) {
-  const Value data = call.input(0);
-  const Value indices = input_of_rank(call, 1, data->rank());
-  const int axis = checked_axis(call.integer("axis", 0), data->rank());
-  for (int other = 0; other < data->rank(); ++other) {
-    if (other != axis) call.b.require(data->extent(other) - indices->extent(other), "the indices outgrow the data");
-  }
-  Places places = places_of(coordinates_of(indices->shape()));
-  places[axis] = indices;
-  return scattered(call, updates_of_shape(call, indices->shape()), places);
+  const auto [shape, places] = select_along(call.b, call.input(0), call.input(1), call.integer("axis", 0));
+  return scattered(call, updates_of_shape(call, shape), places);
 }
 
 Item tensor_scatter(Call& call) {
@@ -95,14 +73,13 @@ Item tensor_scatter(Call& call) {
   return scatter_at(b, cache, update, places);
 }
 
-Item one_hot(Call& call) {
+Item convert_one_hot(Call& call) {
   Builder& b = call.b;
   const Expr depth = call.sizes(cast(b, scalar_input(call, 1), DType::i64)).front();
   const Value values = reshape(b, call.input(2), {2});
-  const Int axis = call.integer("axis", -1);
-  Value indices = unsqueeze(b, cast(b, call.input(0), DType::i64), axis);
+  Value indices = cast(b, call.input(0), DType::i64);
   if (call.opset >= 11) indices = where(b, less(b, indices, 0), add(b, indices, number(b, depth)), indices);
-  const Value is_hot = equal(b, indices, along(b, arange(b, depth), axis, indices->rank()));
+  const Value is_hot = one_hot(b, indices, depth, call.integer("axis", -1));
   return where(b, is_hot, pick(b, values, 0, Expr(1)), pick(b, values, 0, Expr(0)));
 }
 
@@ -125,7 +102,7 @@ OpRows indexing_ops() {
       {"GatherElements",
        [](Call& call) -> Item { return take_along(call.b, call.input(0), call.input(1), call.integer("axis", 0)); }},
       {"GatherND", gather_nd},
-      {"OneHot", one_hot},
+      {"OneHot", convert_one_hot},
       {"ReverseSequence", reverse_sequence},
       {"Scatter", scatter_elements},
       {"ScatterElements", scatter_elements},

@@ -1,18 +1,7 @@
 #include "import/onnx/ops/families.hpp"
-#include "ops/training.hpp"
 
 namespace ferrule::onnx {
 namespace {
-
-struct Moments {
-  Value mean;
-  Value variance;
-};
-
-Moments moments_of(Builder& b, Value x, const Ints& axes) {
-  const Value center = mean(b, x, axes, true);
-  return {center, mean(b, square(b, sub(b, x, center)), axes, true)};
-}
 
 Value inverse_deviation(Builder& b, Value variance, double epsilon) {
   return div(b, 1, sqrt(b, add(b, variance, epsilon)));
@@ -30,7 +19,7 @@ Item layer_normalization(Call& call) {
   const double epsilon = call.real("epsilon", 1e-5);
   if (call.wants(1) || call.wants(2)) {
     const DType stash = type_attribute(call, "stash_type", DType::f32);
-    const auto [center, variance] = moments_of(b, widened(b, x), axis_range(axis, x->rank()));
+    const auto [center, variance] = moments(b, widened(b, x), axes_between(axis, x->rank()), true);
     call.set(1, cast(b, center, stash));
     call.set(2, cast(b, inverse_deviation(b, variance, epsilon), stash));
   }
@@ -79,23 +68,19 @@ Item batch_normalization(Call& call) {
   Moments used{parameter(3), parameter(4)};
   const double momentum = call.real("momentum", 0.9);
   if (call.flag("training_mode")) {
-    used = moments_of(b, x, joined({0}, axis_range(2, x->rank())));
+    used = moments(b, x, joined({0}, axes_between(2, x->rank())), true);
     for (const std::size_t i : {3, 4}) {
       const Value current = mul(b, i == 3 ? used.mean : used.variance, 1 - momentum);
       const Value running = add(b, mul(b, parameter(i), momentum), current);
       call.set(i - 2, cast(b, flattened(b, running), call.input(i)->dtype()));
     }
   }
-  if (call.is_for_training() && is_per_channel) {
-    Values operands{x};
-    for (const std::size_t i : {1, 2, 3, 4})
-      operands.push_back(reshape(b, cast(b, call.input(i), x->dtype()), {x->extent(1)}));
-    const ir::Attributes attributes{{"epsilon", call.real("epsilon", 1e-5)}, {"momentum", 1 - momentum}};
-    return reshape(b, cast(b, b.add(ir::op::batch_norm, operands, attributes), given->dtype()), given->shape());
-  }
-  const Value factor = mul(b, parameter(1), inverse_deviation(b, used.variance, call.real("epsilon", 1e-5)));
-  const Value offset = sub(b, parameter(2), mul(b, used.mean, factor));
-  return reshape(b, cast(b, add(b, mul(b, x, factor), offset), given->dtype()), given->shape());
+  const double epsilon = call.real("epsilon", 1e-5);
+  const auto vector = [&](std::size_t i) { return reshape(b, cast(b, call.input(i), x->dtype()), {x->extent(1)}); };
+  const Value y = call.is_for_training() && is_per_channel
+                      ? batch_norm(b, x, vector(1), vector(2), vector(3), vector(4), epsilon, 1 - momentum)
+                      : frozen_batch_norm(b, x, parameter(1), parameter(2), used.mean, used.variance, epsilon);
+  return reshape(b, cast(b, y, given->dtype()), given->shape());
 }
 
 Item instance_normalization(Call& call) {
@@ -108,13 +93,14 @@ Item group_normalization(Call& call) {
   Builder& b = call.b;
   const Value x = call.input(0);
   const Expr groups = count_attribute(call, "num_groups");
-  const Expr width = sym::floor_div(x->extent(checked_axis(1, x->rank())), groups);
-  const Value grouped = reshape(b, stashed(call, x), joined({x->extent(0), groups, width}, axes_from(x, 2)));
-  Value y = cast(b, layer_norm(b, grouped, 2, call.real("epsilon", 1e-5)), x->dtype());
-  // Before opset 21, the scale and the bias have one entry for each group.
-  if (call.opset >= 21) y = reshape(b, y, x->shape());
-  y = add(b, mul(b, y, per_channel(b, call.input(1), y)), per_channel(b, call.input(2), y));
-  return reshape(b, y, x->shape());
+  const Value y = cast(b, group_norm(b, stashed(call, x), groups, call.real("epsilon", 1e-5)), x->dtype());
+  const auto parameter = [&](std::size_t i) {
+    if (call.opset >= 21) return per_channel(b, call.input(i), y);
+    // Before opset 21, the scale and the bias have one entry for each group.
+    const Value for_groups = reshape(b, call.input(i), {groups});
+    return per_channel(b, repeat(b, for_groups, sym::floor_div(x->extent(1), groups), 0), y);
+  };
+  return add(b, mul(b, y, parameter(1)), parameter(2));
 }
 
 Item mean_variance_normalization(Call& call) {
@@ -122,7 +108,7 @@ Item mean_variance_normalization(Call& call) {
   const Value x = widened(b, call.input(0));
   // Before opset 9 it is an op of ONNX Runtime's, with two flags in the place of `axes`.
   const Ints usual_axes = call.flag("across_channels") ? Ints{0, 1, 2, 3} : Ints{0, 2, 3};
-  const auto [center, variance] = moments_of(b, x, call.integers("axes", usual_axes));
+  const auto [center, variance] = moments(b, x, call.integers("axes", usual_axes), true);
   const Value deviation = add(b, sqrt(b, variance), call.real("epsilon", 1e-9));
   const Value y = call.flag("normalize_variance", true) ? div(b, sub(b, x, center), deviation) : sub(b, x, center);
   return cast(b, y, call.input(0)->dtype());
@@ -138,16 +124,8 @@ Item lp_normalization(Call& call) {
 }
 
 Item local_response_normalization(Call& call) {
-  Builder& b = call.b;
-  const Value x = widened(b, call.input(0));
-  const Int size = count_attribute(call, "size");
-  const Value padded = pad_axis(b, square(b, x), 1, (size - 1) / 2, size / 2);
-  const Shape shape = joined(x->shape(), {size});
-  Exprs position = coordinates_of(x->shape());
-  position[1] += coordinates_of(shape).back();
-  const Value sum = reduce(b, Scalar::add, view(b, padded, {.shape = shape, .index = position}), {-1});
-  const Value base = add(b, mul(b, sum, call.real("alpha", 1e-4) / static_cast<double>(size)), call.real("bias", 1));
-  return cast(b, div(b, x, map(b, Scalar::pow, {base, call.real("beta", 0.75)})), call.input(0)->dtype());
+  return local_response_norm(call.b, call.input(0), count_attribute(call, "size"), call.real("alpha", 1e-4),
+                             call.real("beta", 0.75), call.real("bias", 1));
 }
 
 }  // namespace

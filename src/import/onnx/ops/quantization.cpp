@@ -65,7 +65,7 @@ struct Quantized {
 };
 
 Quantized quantized_to_fit(Builder& b, Value x) {
-  const Ints all = axis_range(0, x->rank());
+  const Ints all = axes_between(0, x->rank());
   const Value low = minimum(b, reduce(b, Scalar::min, x, all), 0);
   const Value high = maximum(b, reduce(b, Scalar::max, x, all), 0);
   const Value scale = where(b, equal(b, low, high), 1, div(b, sub(b, high, low), 255));
@@ -201,7 +201,7 @@ Item linear_leaky_relu(Call& call) {
 Item linear_global_average(Call& call) {
   const Value x = real_operand(call, 0);
   const Int first = call.flag("channels_last") ? 1 : 2;
-  return coded_result(call, mean(call.b, x, axis_range(first, first + x->rank() - 2), true), 3);
+  return coded_result(call, mean(call.b, x, axes_between(first, first + x->rank() - 2), true), 3);
 }
 
 Item linear_concat(Call& call) {

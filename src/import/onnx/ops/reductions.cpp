@@ -7,7 +7,7 @@ namespace {
 
 Ints reduced_axes(Call& call) {
   const Ints axes = axes_of(call, call.op_type() == "ReduceSum" ? 13 : 18).value_or(Ints{});
-  return !call.flag("noop_with_empty_axes") && axes.empty() ? axis_range(0, call.input(0)->rank()) : axes;
+  return !call.flag("noop_with_empty_axes") && axes.empty() ? axes_between(0, call.input(0)->rank()) : axes;
 }
 
 template <Scalar op>
@@ -45,23 +45,15 @@ Item sum_between(Call& call) {
   return cast(b, after(b, reduced<Scalar::add>(call, before(b, wide))), x->dtype());
 }
 
-/// What to subtract before `exp`, so that it cannot overflow. An infinite maximum would turn into NaN.
-Value shift_for(Builder& b, Value largest) { return where(b, less(b, abs(b, largest), infinity), largest, 0); }
-
-Item log_sum_exp(Call& call) {
-  Builder& b = call.b;
-  const Value x = as_real(b, call.input(0));
-  const Value shift = shift_for(b, reduce(b, Scalar::max, x, reduced_axes(call), true));
-  const Value sum = reduced<Scalar::add>(call, exp(b, sub(b, x, shift)));
-  return cast(b, add(b, log(b, sum), reshape(b, shift, sum->shape())), call.input(0)->dtype());
+Item reduce_log_sum_exp(Call& call) {
+  const Value x = as_real(call.b, call.input(0));
+  return cast(call.b, log_sum_exp(call.b, x, reduced_axes(call), call.flag("keepdims", true)), call.input(0)->dtype());
 }
 
 template <Scalar op>
 Item position_of(Call& call) {
-  const Value x = call.input(0);
-  const int axis = checked_axis(call.integer("axis", 0), x->rank());
-  call.b.require(x->extent(axis) - 1, "an empty axis has no extreme element");
-  return arg_extremum(call.b, op, x, axis, call.flag("keepdims", true), call.flag("select_last_index"));
+  return position_of_extremum(call.b, op, call.input(0), call.integer("axis", 0), call.flag("keepdims", true),
+                              call.flag("select_last_index"));
 }
 
 template <Scalar op>
@@ -122,7 +114,7 @@ OpRows reduction_ops() {
       {"ReduceL1", sum_between<abs, unchanged>},
       {"ReduceL2", sum_between<square, sqrt>},
       {"ReduceLogSum", sum_between<unchanged, log>},
-      {"ReduceLogSumExp", log_sum_exp},
+      {"ReduceLogSumExp", reduce_log_sum_exp},
       {"ReduceMax", extremum<Scalar::max>},
       {"ReduceMean", reduce_mean},
       {"ReduceMin", extremum<Scalar::min>},

@@ -102,6 +102,12 @@ Value interpolated(Call& call, const Method& method, const Axis& axis, Value x, 
   return sum;
 }
 
+/// How many times `size` fits into `length`, or 0 if only a run knows.
+Int whole_factor(Expr size, Expr length) {
+  if (size == length) return 1;
+  return size == 0 ? 0 : sym::floor_div(length, size).constant().value_or(0);
+}
+
 Value resized(Call& call, const Method& method, const std::vector<Axis>& axes) {
   Builder& b = call.b;
   const DType dtype = call.input(0)->dtype();
@@ -110,16 +116,11 @@ Value resized(Call& call, const Method& method, const std::vector<Axis>& axes) {
   Value is_inside = nullptr;
   for (const Axis& axis : axes) {
     const Expr size = x->extent(axis.number);
-    const Int factor = size == axis.length ? 1
-                       : size == 0         ? 0
-                                           : sym::floor_div(axis.length, size).constant().value_or(0);
+    const Int factor = whole_factor(size, axis.length);
     const bool is_multiple = axis.is_exact && factor > 0 && size * factor == axis.length;
     if (is_multiple && factor == 1 && !method.transformation.starts_with("tf_")) continue;
     if (is_multiple && repeats_pixels(method)) {
-      View how{.shape = with_extent(x->shape(), axis.number, axis.length)};
-      how.index = coordinates_of(how.shape);
-      how.index[axis.number] = sym::floor_div(how.index[axis.number], factor);
-      x = view(b, x, how);
+      x = repeat(b, x, factor, axis.number);
       continue;
     }
     const Value position = source_positions(b, method, axis, size);
@@ -192,7 +193,7 @@ Item upsample(Call& call) {
     scales = stack(call.b, listed, 0);
   }
   return resized(call, method,
-                 scaled_axes(call, axis_range(0, call.input(0)->rank()), scales ? scales : call.input(1)));
+                 scaled_axes(call, axes_between(0, call.input(0)->rank()), scales ? scales : call.input(1)));
 }
 
 Item resize(Call& call) {
@@ -207,7 +208,7 @@ Item resize(Call& call) {
                       call.flag("antialias"),
                       call.real("extrapolation_value", 0)};
   const int rank = call.input(0)->rank();
-  const Ints numbers = distinct_axes(call.integers("axes", axis_range(0, rank)), rank);
+  const Ints numbers = distinct_axes(call.integers("axes", axes_between(0, rank)), rank);
   const Text policy = call.choice("keep_aspect_ratio_policy", {"stretch", "not_larger", "not_smaller"});
   const bool has_sizes = call.has(3) && call.input(3)->elements() != 0;
   std::vector<Axis> axes = has_sizes ? sized_axes(call, numbers, policy) : scaled_axes(call, numbers, call.input(2));
@@ -219,12 +220,6 @@ Item resize(Call& call) {
 }
 
 }  // namespace
-
-Value cubic_weight(Builder& b, Value distance, double coefficient) {
-  const Value near = add(b, mul(b, sub(b, mul(b, distance, coefficient + 2), coefficient + 3), square(b, distance)), 1);
-  const Value far = mul(b, mul(b, sub(b, distance, 1), square(b, sub(b, distance, 2))), coefficient);
-  return where(b, less_equal(b, distance, 1), near, where(b, less(b, distance, 2), far, 0));
-}
 
 OpRows resize_ops() { return {{"Resize", resize}, {"Upsample", upsample}}; }
 

@@ -4,99 +4,16 @@
 namespace ferrule::onnx {
 namespace {
 
-/// One pixel along one axis.
-struct Tap {
-  Value index;
-  Value weight;
-  Value is_inside;
-};
-using Taps = std::vector<Tap>;
-
-Tap tap_at(Builder& b, Value position, Value weight, Expr size) {
-  const Value is_inside = between(b, position, 0, number(b, size - 1, position->dtype()));
-  return {cast(b, where(b, is_inside, position, 0), DType::i64), weight, is_inside};
-}
-
-Taps linear_taps(Builder& b, Value position, Expr size) {
-  const Value low = floor(b, position);
-  const Value fraction = sub(b, position, low);
-  return {tap_at(b, low, sub(b, 1, fraction), size), tap_at(b, add(b, low, 1), fraction, size)};
-}
-
-/// Combines the weighted pixel of every choice of one tap for each remaining axis.
-Value sample(Builder& b, Value x, const Shape& shape, const Places& places, std::span<const Taps> axes,
-             Scalar combine = Scalar::add) {
-  if (axes.empty()) return gather_at(b, x, shape, places);
-  Value result = nullptr;
-  for (const Tap& tap : axes.front()) {
-    const Value pixel = sample(b, x, shape, joined(places, {tap.index}), axes.subspan(1), combine);
-    // A tap outside the axis reads some other pixel, which may be infinite. So a weight of 0 would not do.
-    const Value term = where(b, tap.is_inside, mul(b, pixel, tap.weight), 0);
-    result = result ? map(b, combine, {result, term}) : term;
-  }
-  return result;
-}
-
-Value reflected(Builder& b, Value position, Value low, Value width) {
-  const Value phase = map(b, Scalar::rem, {abs(b, sub(b, position, low)), mul(b, width, 2)});
-  return where(b, equal(b, width, 0), 0, add(b, low, sub(b, width, abs(b, sub(b, phase, width)))));
-}
-
-Item grid_sample(Call& call) {
-  Builder& b = call.b;
-  const Value x = cast(b, call.input(0), call.input(0)->dtype() == DType::f64 ? DType::f64 : DType::f32);
-  const DType real = x->dtype();
-  const int rank = x->rank() - checked_axis(2, x->rank());
-  const Value grid = unsqueeze(b, cast(b, input_of_rank(call, 1, x->rank()), real), 1);
-  b.unify(grid->extent(-1), rank, "the grid needs one coordinate for each spatial axis");
-  const Text mode = call.choice("mode", {"linear", "bilinear", "nearest", "cubic", "bicubic"});
+Item convert_grid_sample(Call& call) {
+  Text mode = call.choice("mode", {"linear", "bilinear", "nearest", "cubic", "bicubic"});
+  if (mode.starts_with("bi")) mode.remove_prefix(2);  // The names before opset 20.
   const Text padding = call.choice("padding_mode", {"zeros", "border", "reflection"});
-  const bool aligns_corners = call.flag("align_corners");
-  std::vector<Taps> axes;
-  for (int i = 0; i < rank; ++i) {
-    const Expr size = x->extent(2 + i);
-    const Value low = scalar(b, aligns_corners ? 0 : -0.5, real);
-    const Value width = number(b, aligns_corners ? size - 1 : size, real);
-    const auto folded = [&](Value position) {
-      if (padding == "zeros") return position;
-      return clamp(b, padding == "border" ? position : reflected(b, position, low, width), 0,
-                   number(b, size - 1, real));
-    };
-    const Value position = add(b, mul(b, mul(b, add(b, pick(b, grid, -1, Expr(rank - 1 - i)), 1), 0.5), width), low);
-    if (mode == "nearest") {
-      axes.push_back({tap_at(b, round(b, folded(position)), scalar(b, 1, real), size)});
-    } else if (mode.ends_with("linear")) {
-      axes.push_back(linear_taps(b, folded(position), size));
-    } else {
-      axes.emplace_back();
-      for (const int offset : {-1, 0, 1, 2}) {
-        const Value pixel = add(b, floor(b, position), offset);
-        axes.back().push_back(tap_at(b, folded(pixel), cubic_weight(b, abs(b, sub(b, pixel, position)), -0.75), size));
-      }
-    }
-  }
-  const Shape shape = joined(part(x->shape(), 0, 2), part(grid->shape(), 2, rank + 2));
-  return cast(b, sample(b, x, shape, places_of(part(coordinates_of(shape), 0, 2)), axes), call.input(0)->dtype());
+  return grid_sample(call.b, call.input(0), call.input(1), mode_named<Interpolation>(mode),
+                     mode_named<GridPadding>(padding), call.flag("align_corners"));
 }
 
-Item affine_grid(Call& call) {
-  Builder& b = call.b;
-  const Value theta = widened(b, input_of_rank(call, 0, 3));
-  const Exprs sizes = call.sizes(call.input(1));
-  const Int rank = std::ssize(sizes) - checked_axis(2, std::ssize(sizes));
-  const bool aligns_corners = call.flag("align_corners");
-  const auto column = [&](Int i) {
-    return reshape(b, pick(b, theta, 2, Expr(i)), joined(joined({sizes[0]}, Shape(rank, 1)), {rank}));
-  };
-  Value grid = column(rank);
-  for (Int i = 0; i < rank; ++i) {
-    const Expr size = sizes[2 + i];
-    const Value doubled = add(b, mul(b, arange(b, size, theta->dtype()), 2), aligns_corners ? 0 : 1);
-    const Value base =
-        sub(b, div(b, doubled, number(b, aligns_corners ? sym::max(size - 1, 1) : size, theta->dtype())), 1);
-    grid = add(b, grid, mul(b, along(b, base, 1 + i, rank + 2), column(rank - 1 - i)));
-  }
-  return cast(b, grid, call.input(0)->dtype());
+Item convert_affine_grid(Call& call) {
+  return affine_grid(call.b, call.input(0), call.sizes(call.input(1)), call.flag("align_corners"));
 }
 
 /// Works in [regions, channels, rows, columns, samples down, samples across].
@@ -122,7 +39,7 @@ Item roi_align(Call& call) {
     const Value bin = div(b, is_centered ? length : maximum(b, length, 1), number(b, shape[1 + i], real));
     // Each region has its own number of samples. All take the largest, and mask the rest.
     const Value count = ratio > 0 ? number(b, ratio, real) : relu(b, ceil(b, bin));
-    const Value most = reduce(b, Scalar::max, cast(b, count, DType::i64), axis_range(0, count->rank()));
+    const Value most = reduce(b, Scalar::max, cast(b, count, DType::i64), axes_between(0, count->rank()));
     shape.push_back(call.sizes(maximum(b, most, 1)).front());
     const Value step = along(b, arange(b, shape.back(), real), 4 + i, 6);
     const Value cell = mul(b, along(b, arange(b, shape[1 + i], real), 1 + i, 6), bin);
@@ -201,8 +118,10 @@ Item deformable_convolution(Call& call) {
 
 OpRows sampling_ops() {
   return {
-      {"AffineGrid", affine_grid}, {"DeformConv", deformable_convolution},
-      {"GridSample", grid_sample}, {"MaxRoiPool", max_roi_pool},
+      {"AffineGrid", convert_affine_grid},
+      {"DeformConv", deformable_convolution},
+      {"GridSample", convert_grid_sample},
+      {"MaxRoiPool", max_roi_pool},
       {"RoiAlign", roi_align},
   };
 }

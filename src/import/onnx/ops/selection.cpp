@@ -4,15 +4,11 @@
 namespace ferrule::onnx {
 namespace {
 
-Item top_k(Call& call) {
-  Builder& b = call.b;
-  const Int axis = call.integer("axis", -1);
+Item convert_top_k(Call& call) {
   const Expr count = call.opset < 10 ? Expr(call.integer("k")) : call.sizes(scalar_input(call, 1)).front();
   call.ignore("sorted");  // Any order will do where it is off.
-  const Value x = move_axis(b, call.input(0), axis, -1);
-  const Value order = slice(b, argsort(b, x, call.flag("largest", true)), -1, 0, count);
-  call.set(1, move_axis(b, order, -1, axis));
-  return move_axis(b, take_along(b, x, order, -1), -1, axis);
+  const Chosen top = top_k(call.b, call.input(0), count, call.integer("axis", -1), call.flag("largest", true));
+  return call.set_all({top.values, top.indices});
 }
 
 Item non_zero(Call& call) {
@@ -84,7 +80,8 @@ Item non_max_suppression(Call& call) {
 
 OpRows selection_ops() {
   return {
-      {"Compress", compress}, {"NonMaxSuppression", non_max_suppression}, {"NonZero", non_zero}, {"TopK", top_k},
+      {"Compress", compress}, {"NonMaxSuppression", non_max_suppression},
+      {"NonZero", non_zero},  {"TopK", convert_top_k},
       {"Unique", unique},
   };
 }

@@ -153,7 +153,7 @@ Item convert_slice(Call& call) {
   };
   const Exprs starts = ends_of("starts", 1);
   const Exprs ends = ends_of("ends", 2);
-  Ints axes = axis_range(0, std::ssize(starts));
+  Ints axes = axes_between(0, std::ssize(starts));
   axes = call.has(3) ? call.fixed_integers(call.input(3)) : call.opset < 10 ? call.integers("axes", axes) : axes;
   const Ints steps = call.has(4) ? call.fixed_integers(call.input(4)) : Ints(starts.size(), 1);
   if (ends.size() != starts.size() || axes.size() != starts.size() || steps.size() != starts.size()) {

@@ -1,35 +1,6 @@
 #include "import/onnx/ops/vocabulary.hpp"
 
-#include <algorithm>
-#include <numeric>
-
-#include "ops/training.hpp"
-
 namespace ferrule::onnx {
-namespace {
-
-struct Addressing {
-  Values indices;
-  Exprs extents;
-  Exprs index;
-};
-
-Addressing addressing_of(Value data, const Places& places) {
-  if (std::ssize(places) != data->rank()) fail("cannot index {} with {} axes", to_string(data->type), places.size());
-  Addressing result;
-  for (int axis = 0; axis < data->rank(); ++axis) {
-    if (const auto* position = std::get_if<Expr>(&places[axis])) {
-      result.index.push_back(*position);
-      continue;
-    }
-    result.index.push_back(sym::variable(static_cast<int>(result.indices.size()), data->extent(axis)));
-    result.indices.push_back(std::get<Value>(places[axis]));
-    result.extents.push_back(data->extent(axis));
-  }
-  return result;
-}
-
-}  // namespace
 
 std::optional<Ints> axes_of(Call& call, Int input_since) {
   if (call.opset >= input_since) return call.has(1) ? std::optional(call.fixed_integers(call.input(1))) : std::nullopt;
@@ -59,21 +30,10 @@ void refuse_input(Call& call, std::size_t i, Text name) {
   if (call.has(i)) fail("the input '{}' is not supported", name);
 }
 
-Ints axis_range(Int first, Int end) {
-  Ints axes(std::max<Int>(end - first, 0));
-  std::iota(axes.begin(), axes.end(), first);
-  return axes;
-}
-
 Ints distinct_axes(Ints axes, Int rank) {
   for (Int& axis : axes) axis = checked_axis(axis, rank);
   if (std::set(axes.begin(), axes.end()).size() != axes.size()) fail("the axes {} repeat", axes);
   return axes;
-}
-
-Shape with_extent(Shape shape, int axis, Expr extent) {
-  shape[checked_axis(axis, std::ssize(shape))] = extent;
-  return shape;
 }
 
 Value saturating_cast(Builder& b, Value x, DType to) {
@@ -89,49 +49,16 @@ Value vector_of(Builder& b, const Exprs& elements) {
   return concat(b, pieces, 0);
 }
 
-Value along(Builder& b, Value vector, Int axis, Int rank) {
-  return reshape(b, vector, with_extent(Shape(rank, 1), checked_axis(axis, rank), vector->elements()));
-}
-
 Value per_channel(Builder& b, Value vector, Value x) {
   checked_axis(1, x->rank());
   return reshape(b, cast(b, vector, x->dtype()), with_extent(Shape(x->rank() - 1, 1), 0, x->extent(1)));
 }
-
-Value pick(Builder& b, Value x, Int axis, Expr position) { return squeeze(b, slice(b, x, axis, position, 1), axis); }
 
 Value pick(Builder& b, Value x, Int axis, Value position) {
   // The body of a loop over an empty axis never runs, but is built for its shapes.
   if (x->extent(checked_axis(axis, x->rank())) == 0) x = pad_axis(b, x, axis, 0, 1);
   const auto known = uniform_value(position);
   return known ? pick(b, x, axis, Expr(known->integer)) : take(b, x, position, axis);
-}
-
-Value stack(Builder& b, Values pieces, Int axis) {
-  for (Value& piece : pieces) piece = unsqueeze(b, piece, axis);
-  return concat(b, pieces, axis);
-}
-
-Value flip(Builder& b, Value x, Int axis) {
-  const Expr extent = x->extent(checked_axis(axis, x->rank()));
-  return slice(b, x, axis, extent - 1, extent, -1);
-}
-
-Value pad_axis(Builder& b, Value x, Int axis, Expr before, Expr after, double fill) {
-  const Exprs none(x->rank(), 0);
-  const int padded = checked_axis(axis, x->rank());
-  return pad(b, x, with_extent(none, padded, before), with_extent(none, padded, after), fill);
-}
-
-Value gather_at(Builder& b, Value data, const Shape& shape, const Places& places) {
-  const auto [indices, extents, index] = addressing_of(data, places);
-  if (indices.empty()) return view(b, data, {.shape = shape, .index = index});
-  return gather(b, data, indices, extents, shape, index);
-}
-
-Value scatter_at(Builder& b, Value data, Value updates, const Places& places, std::optional<Scalar> combine) {
-  const auto [indices, extents, index] = addressing_of(data, places);
-  return scatter(b, data, updates, indices, extents, index, combine);
 }
 
 Values repeat(Call& call, Builder& b, Expr trips, const Values& initial, const LoopBody& body) {

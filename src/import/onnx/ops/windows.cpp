@@ -1,6 +1,4 @@
 // Convolution and pooling.
-#include <algorithm>
-
 #include "import/onnx/ops/families.hpp"
 
 namespace ferrule::onnx {
@@ -27,10 +25,6 @@ Window explicit_window(Call& call, std::size_t rank) {
 }
 
 Text padding_mode(Call& call) { return call.choice("auto_pad", {"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"}); }
-
-Expr span_of(const Shape& kernel, const Window& window, std::size_t i) {
-  return (kernel[i] - 1) * window.dilations[i] + 1;
-}
 
 Shape kernel_of_weights(Call& call, Value weights) {
   const Shape kernel = axes_from(weights, checked_axis(2, weights->rank()));
@@ -60,7 +54,7 @@ Item transposed_convolution(Call& call) {
   for (int i = 0; i < rank; ++i) {
     const Int stride = window.strides[i];
     const Expr size = x->extent(2 + i);
-    const Expr whole = (size - 1) * stride + span_of(kernel, window, i) + extra[i];
+    const Expr whole = span_of_all(size, kernel, window, i) + extra[i];
     Expr& cropped = window.before[i];
     if (mode != "NOTSET") cropped = window.after[i] = 0;
     lengths.push_back(whole - cropped - window.after[i]);
@@ -88,78 +82,39 @@ Item causal_convolution(Call& call) {
   return cast(b, call.choice("activation", {"none", "silu", "swish"}) == "none" ? y : silu(b, y), x->dtype());
 }
 
-struct Pool {
-  Shape kernel;
-  Window declared;
-  Window window;  ///< With the padding that `ceil_mode` adds.
-
-  Value over(Builder& b, Value x, double fill) const { return windows(b, x, kernel, window, fill); }
-  Ints axes() const { return axis_range(-std::ssize(kernel), 0); }
-};
-
 Shape kernel_attribute(Call& call) {
   const Ints sizes = steps_attribute(call, "kernel_shape", call.integers("kernel_shape").size(), 1);
   return {sizes.begin(), sizes.end()};
 }
 
-Pool pool_of(Call& call) {
-  const Value x = call.input(0);
-  Pool pool{.kernel = kernel_attribute(call)};
-  pool.window = pool.declared = window_of(call, x, pool.kernel);
-  if (!call.flag("ceil_mode") || padding_mode(call) != "NOTSET") return pool;
-  for (std::size_t i = 0; i < pool.kernel.size(); ++i) {
-    const Int stride = pool.window.strides[i];
-    const Expr span = span_of(pool.kernel, pool.window, i);
-    const Expr start_of_padding = x->shape()[2 + i] + pool.window.before[i];
-    // A window that would start in the end padding is dropped.
-    const Expr last = sym::min(sym::ceil_div(start_of_padding + pool.window.after[i] - span, stride),
-                               sym::floor_div(start_of_padding - 1, stride));
-    pool.window.after[i] = last * stride + span - start_of_padding;
-  }
-  return pool;
+Pooling pool_of(Call& call) {
+  const Shape kernel = kernel_attribute(call);
+  return {kernel, window_of(call, call.input(0), kernel), call.flag("ceil_mode") && padding_mode(call) == "NOTSET"};
 }
 
-Item max_pool(Call& call) {
+/// For each row-major offset among `positions`, the column-major one.
+Value column_major_offsets(Builder& b, const Shape& positions) {
+  const Exprs at = coordinates_of(positions);
+  const Expr offset = flatten(Exprs(at.rbegin(), at.rend()), Shape(positions.rbegin(), positions.rend()));
+  return flattened(b, index(b, positions, offset));
+}
+
+Item convert_max_pool(Call& call) {
   Builder& b = call.b;
   const Value x = call.input(0);
-  const Pool pool = pool_of(call);
+  const Pooling pool = pool_of(call);
   const bool is_column_major = call.flag("storage_order");
-  const Value patches = pool.over(b, x, to_double(lowest_of(x->dtype()), x->dtype()));
-  const Value y = first_extremum(b, Scalar::max, patches, pool.axes());
-  if (!call.wants(1)) return y;
-
-  constexpr double nowhere = 0x1p62;
-  Shape shape = x->shape();
-  Exprs position = coordinates_of(shape);
-  const Value offsets = pool.over(b, index(b, shape, flatten(position, shape)), nowhere);
-  const Value largest = reshape(b, y, joined(y->shape(), Shape(pool.kernel.size(), 1)));
-  const Value is_best = either(b, equal(b, patches, largest), is_nan(b, patches));
-  const Value first = reduce(b, Scalar::min, where(b, is_best, offsets, nowhere), pool.axes());
-  std::reverse(shape.begin() + 2, shape.end());
-  std::reverse(position.begin() + 2, position.end());
-  call.set(1,
-           is_column_major ? take(b, flattened(b, index(b, x->shape(), flatten(position, shape))), first, 0) : first);
+  if (!call.wants(1)) return max_pool(b, x, pool);
+  auto [y, offsets] = max_pool_with_indices(b, x, pool);
+  if (is_column_major) offsets = take(b, column_major_offsets(b, axes_from(x, 2)), offsets, 0);
+  // ONNX counts from the start of the whole tensor.
+  const Expr channel = flatten(part(coordinates_of(y->shape()), 0, 2), part(y->shape(), 0, 2));
+  call.set(1, add(b, offsets, index(b, y->shape(), channel * sym::product(axes_from(x, 2)))));
   return y;
 }
 
-Item average_pool(Call& call) {
-  Builder& b = call.b;
-  const Value x = widened(b, call.input(0));
-  const Pool pool = pool_of(call);
-  const bool counts_padding = call.flag("count_include_pad");
-  const Value sums = reduce(b, Scalar::add, pool.over(b, x, 0), pool.axes());
-  Expr count = 1;
-  const Exprs position = coordinates_of(sums->shape());
-  for (std::size_t i = 0; i < pool.kernel.size(); ++i) {
-    const Expr low = counts_padding ? -pool.declared.before[i] : 0;
-    const Expr end = x->shape()[2 + i] + (counts_padding ? pool.declared.after[i] : 0);
-    const Expr start = position[2 + i] * pool.window.strides[i] - pool.window.before[i];
-    const auto taps_before = [&](Expr limit) {
-      return sym::clamp(sym::ceil_div(limit - start, pool.window.dilations[i]), 0, pool.kernel[i]);
-    };
-    count *= taps_before(end) - taps_before(low);
-  }
-  return cast(b, div(b, sums, cast(b, index(b, sums->shape(), count), x->dtype())), call.input(0)->dtype());
+Item convert_average_pool(Call& call) {
+  return average_pool(call.b, call.input(0), pool_of(call), call.flag("count_include_pad"));
 }
 
 Value lp_norm(Call& call, Value x, const Ints& axes, bool keep_axes) {
@@ -170,11 +125,11 @@ Value lp_norm(Call& call, Value x, const Ints& axes, bool keep_axes) {
 }
 
 Item lp_pool(Call& call) {
-  const Pool pool = pool_of(call);
-  return lp_norm(call, pool.over(call.b, call.input(0), 0), pool.axes(), false);
+  const Pooling pool = pool_of(call);
+  return lp_norm(call, pool_windows(call.b, call.input(0), pool, 0), pool.taps(), false);
 }
 
-Ints spatial_axes(Call& call) { return axis_range(2, call.input(0)->rank()); }
+Ints spatial_axes(Call& call) { return axes_between(2, call.input(0)->rank()); }
 
 Item max_unpool(Call& call) {
   Builder& b = call.b;
@@ -222,7 +177,7 @@ Window window_of(Call& call, Value x, const Shape& kernel) {
   const Text mode = padding_mode(call);
   for (std::size_t i = 0; i < kernel.size() && mode != "NOTSET"; ++i) {
     const Expr size = x->shape()[2 + i];
-    const Expr covered = (sym::ceil_div(size, window.strides[i]) - 1) * window.strides[i] + span_of(kernel, window, i);
+    const Expr covered = span_of_all(sym::ceil_div(size, window.strides[i]), kernel, window, i);
     const Expr total = mode == "VALID" ? 0 : sym::max(covered - size, 0);
     window.before[i] = sym::floor_div(total + (mode == "SAME_LOWER" ? 1 : 0), 2);
     window.after[i] = total - window.before[i];
@@ -237,7 +192,7 @@ Value convolve(Call& call, Value x, Value weights) {
 
 OpRows window_ops() {
   return {
-      {"AveragePool", average_pool},
+      {"AveragePool", convert_average_pool},
       {"CausalConvWithState", causal_convolution},
       {"Col2Im", col2im},
       {"Conv", [](Call& call) -> Item { return with_bias(call, convolve(call, call.input(0), call.input(1))); }},
@@ -247,7 +202,7 @@ OpRows window_ops() {
       {"GlobalMaxPool",
        [](Call& call) -> Item { return first_extremum(call.b, Scalar::max, call.input(0), spatial_axes(call), true); }},
       {"LpPool", lp_pool},
-      {"MaxPool", max_pool},
+      {"MaxPool", convert_max_pool},
       {"MaxUnpool", max_unpool},
   };
 }
