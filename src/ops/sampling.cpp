@@ -32,13 +32,12 @@ Value padded_position(Builder& b, Value at, const GridAxis& axis, GridPadding pa
   return where(b, less(b, 0, at), where(b, less(b, at, last), at, last), 0);
 }
 
-/// As `sample`, for one tap of weight 1 along each axis. Their conditions become one mask.
-Value nearest_pixel(Builder& b, Value x, const Shape& shape, Places places, std::span<const Taps> axes) {
+/// The pixel at whole `positions` along the last axes, or 0. One mask serves all of those axes.
+Value pixel_at(Builder& b, Value x, const Shape& shape, Places places, const Values& positions) {
   Value is_inside = nullptr;
-  for (const Taps& taps : axes) {
-    places.emplace_back(taps.front().index);
-    is_inside = both(b, is_inside, taps.front().is_inside);
-  }
+  for (Int axis = std::ssize(places); const Value at : positions)
+    is_inside = both(b, is_inside, between(b, at, 0, number(b, x->extent(axis++) - 1, at->dtype())));
+  for (const Value at : positions) places.emplace_back(cast(b, where(b, is_inside, at, 0), DType::i64));
   return where(b, is_inside, gather_at(b, x, shape, places), 0);
 }
 
@@ -84,6 +83,7 @@ Value grid_sample(Builder& b, Value x, Value grid, Interpolation mode, GridPaddi
   b.unify(grid->extent(-1), rank, "the grid needs one coordinate for each spatial axis");
   const DType real = x->dtype() == DType::f64 ? DType::f64 : DType::f32;
   const Value points = unsqueeze(b, cast(b, grid, real), 1);
+  Values nearest;
   std::vector<Taps> axes;
   Value has_no_weights = nullptr;
   for (int i = 0; i < rank; ++i) {
@@ -93,7 +93,7 @@ Value grid_sample(Builder& b, Value x, Value grid, Interpolation mode, GridPaddi
     Value position = add(b, mul(b, from_edge, mul(b, axis.width, 0.5)), axis.edge);
     if (mode != Interpolation::cubic) position = padded_position(b, position, axis, padding);
     if (mode == Interpolation::nearest) {
-      axes.push_back({tap_at(b, round(b, position), scalar(b, 1, real), size)});
+      nearest.push_back(round(b, position));
       continue;
     }
     axes.push_back(mode == Interpolation::linear ? linear_taps(b, position, size)
@@ -102,7 +102,7 @@ Value grid_sample(Builder& b, Value x, Value grid, Interpolation mode, GridPaddi
   }
   const Shape shape = joined(part(x->shape(), 0, 2), part(grid->shape(), 1, rank + 1));
   const Places channels = places_of(part(coordinates_of(shape), 0, 2));
-  if (mode == Interpolation::nearest) return nearest_pixel(b, x, shape, channels, axes);
+  if (mode == Interpolation::nearest) return pixel_at(b, x, shape, channels, nearest);
   const Value y = sample(b, cast(b, x, real), shape, channels, axes);
   // A position that is not finite has no tap inside, but its result is not 0.
   return cast(b, where(b, has_no_weights, std::numeric_limits<double>::quiet_NaN(), y), x->dtype());

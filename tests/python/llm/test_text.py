@@ -9,6 +9,7 @@ import pytest
 
 import ferrule
 from checkpoints import logits_of, random_model, save_gguf, torch, transformers
+from ferrule.llm._language_model import _local_path
 from ferrule.llm._text.tokenizer import Tokenizer
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -19,7 +20,7 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 @pytest.fixture(scope="module")
 def folder():
     try:
-        return ferrule.llm._local_path(NAME)
+        return _local_path(NAME)
     except ferrule.ModelError as error:
         pytest.skip(str(error))
 
