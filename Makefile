@@ -76,6 +76,7 @@ lock: $(VENV)/pip.ready
 docs: build $(VENV)/test.installed
 	$(PYTHON) tests/python/options_page.py
 	$(PYTHON) tests/python/ops_stub.py
+	$(PYTHON) tests/python/walkthrough_page.py
 
 bench-llm: build $(VENV)/llama.installed $(VENV)/bench.installed
 	$(PYTHON) bench/language_models.py $(ARGS)

@@ -25,7 +25,10 @@ FOR = "again = Identity(go) "
 BODIES = {
     "update": (FOR + "scaled = Mul(before, half) after = Add(scaled, start)", False),
     "running sum": (FOR + "row = Gather(x, i) after = Add(before, row)", True),
-    "recurrent cell": (FOR + "row = Gather(x, i) mixed = MatMul(before, w) sum = Add(mixed, row) after = Tanh(sum)", True),
+    "recurrent cell": (
+        FOR + "row = Gather(x, i) mixed = MatMul(before, w) sum = Add(mixed, row) after = Tanh(sum)",
+        True,
+    ),
     "while": ("after = Add(before, half) most = ReduceMax<keepdims = 0>(after) again = Less(most, limit)", False),
 }
 

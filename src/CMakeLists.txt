@@ -63,8 +63,8 @@ foreach(layer ${layers})
 endforeach()
 list(REMOVE_ITEM sources ${runtime_sources} ${CMAKE_CURRENT_SOURCE_DIR}/runtime/standalone.cc)
 
-# The CUDA skeletons are compiled at run time, so the library carries their text.
-file(GLOB skeletons CONFIGURE_DEPENDS codegen/cuda/skeletons/*.cuh)
+# The skeletons of GPU kernels are compiled at run time, so the library carries their text.
+file(GLOB skeletons CONFIGURE_DEPENDS codegen/*/skeletons/*)
 set(skeleton_table "")
 foreach(skeleton ${skeletons})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${skeleton})

@@ -200,7 +200,8 @@ void bind_graph(nb::module_& module) {
       .def(
           "size_input",
           [](Graph& self, const std::string& name, const Shape& sizes) { return self.size_input(name, sizes); },
-          "name"_a, "sizes"_a, "An i64 input on the host whose elements are these sizes, for those that no shape gives.")
+          "name"_a, "sizes"_a,
+          "An i64 input on the host whose elements are these sizes, for those that no shape gives.")
       .def(
           "state",
           [](Graph& self, const std::string& name, const Shape& shape, nb::handle dtype) {

@@ -2,18 +2,18 @@
 
 #include <nlohmann/json.hpp>
 
-#include "runtime/format/constants.hpp"
-#include "runtime/instance.hpp"
+#include "artifact/version1.hpp"
 #include "base/memory.hpp"
 #include "codegen/cpu/backend.hpp"
 #include "codegen/cpu/function.hpp"
 #include "codegen/cpu/llvm/bitcode.hpp"
 #include "codegen/cpu/llvm/linker.hpp"
 #include "codegen/cpu/llvm/toolchain.hpp"
-#include "artifact/version1.hpp"
 #include "runtime/cores.hpp"
 #include "runtime/format/checksum.hpp"
+#include "runtime/format/constants.hpp"
 #include "runtime/format/library.hpp"
+#include "runtime/instance.hpp"
 
 namespace ferrule::artifact {
 namespace {
@@ -119,9 +119,9 @@ void load_functions(Plan& plan, const Package& package, std::string_view file, c
   std::vector<int> numbers;
   for (const auto& entry : functions) numbers.push_back(entry.first);
   const auto parts = cpu::parts_of_bitcode(file);
-  const auto compiled =
-      parts ? cpu::compile_all(cpu::functions_in(parts->bitcode, numbers), cpu::target_of(plan.target.processor), options)
-            : std::vector<std::string>();
+  const auto compiled = parts ? cpu::compile_all(cpu::functions_in(parts->bitcode, numbers),
+                                                 cpu::target_of(plan.target.processor), options)
+                              : std::vector<std::string>();
   const auto library = std::make_shared<cpu::Library>();
   for (std::size_t i = 0; i < numbers.size(); ++i) {
     void* address = library->load(parts ? compiled[i] : package.objects.at(numbers[i]), cpu::function_name(numbers[i]));
@@ -137,10 +137,12 @@ std::pair<Plan, Origin> load_from(const std::string& file, const std::filesystem
                                   const FileSystem& constants, const CompileOptions& options) {
   Package package = package_in(file);
   if (options.device() != Device() && package.plans.at(0).target.device == Device::Kind::cpu) {
-    fail<OptionError>("option 'device' is {}, and {} was compiled for the CPU", name_of(options.device().kind), path.string());
+    fail<OptionError>("option 'device' is {}, and {} was compiled for the CPU", name_of(options.device().kind),
+                      path.string());
   }
   Plan plan = std::move(package.plans[choose_plan(package.plans, options.device().index)]);
-  const File weights = attach_constants(plan, package.constants, constants, options.threads() > 0 ? options.threads() : allowed_threads());
+  const File weights = attach_constants(plan, package.constants, constants,
+                                        options.threads() > 0 ? options.threads() : allowed_threads());
   load_functions(plan, package, file, options);
   return {std::move(plan), Origin{package.metadata, path.filename(), file, package.constants.name,
                                   constants.is_folder ? std::optional(weights) : std::nullopt}};
@@ -200,8 +202,8 @@ void save(std::vector<Plan> plans, const std::filesystem::path& path, const File
     const std::vector<std::string> texts = number_functions(plan, functions.size());
     functions = ir::joined(std::move(functions), texts);
     if (makes_library)
-      package.objects =
-          ir::joined(std::move(package.objects), cpu::compile_all(texts, cpu::target_of(plan.target.processor), options));
+      package.objects = ir::joined(std::move(package.objects),
+                                   cpu::compile_all(texts, cpu::target_of(plan.target.processor), options));
   }
   package.plans = std::move(plans);
   const std::string bitcode = makes_library ? "" : cpu::to_bitcode(architecture, functions, package.metadata);

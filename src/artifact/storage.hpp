@@ -3,9 +3,9 @@
 
 #include <filesystem>
 
+#include "ferrule/model.hpp"
 #include "runtime/format/files.hpp"
 #include "runtime/format/package.hpp"
-#include "ferrule/model.hpp"
 
 namespace ferrule::artifact {
 

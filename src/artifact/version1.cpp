@@ -156,8 +156,8 @@ class Reader {
   }
   void read(OldCode& x) {
     Program& program = x.program;
-    (*this)(program.inputs, program.outputs, program.requirements, program.buffers, x.kernels, x.launches, program.sites,
-            program.copied_states, program.arena_alignment, program.donations);
+    (*this)(program.inputs, program.outputs, program.requirements, program.buffers, x.kernels, x.launches,
+            program.sites, program.copied_states, program.arena_alignment, program.donations);
     (*this)(program.constants, x.on_cpu, x.on_gpu, x.preparation, x.prepared_from);
   }
   void read(OldStage::Result& x) { (*this)(x.position, x.slot, x.type); }
@@ -207,7 +207,8 @@ Kernel kernel_of(const OldCode& code, std::size_t number, int capability) {
   kernel.uses[old.stored] = {.stores = 1};
   if (!old.streams.empty()) kernel.multiplies = old.buffers[old.streams.front()];
   if (old.kind == OldKernel::contract) kernel.multiplications = sym::product(extents);
-  if (old.kind == OldKernel::winograd) kernel.multiplications = extents[0] * sym::product(std::span(extents).subspan(3));
+  if (old.kind == OldKernel::winograd)
+    kernel.multiplications = extents[0] * sym::product(std::span(extents).subspan(3));
   if (old.kind == OldKernel::attention) {
     // The axes were heads, queries, the values' width, keys, and the keys' widths.
     const Expr widths = std::accumulate(extents.begin() + 4, extents.end(), extents[2]);
@@ -268,7 +269,8 @@ class Migration {
   Case migrate(const OldGraph& graph) {
     const std::size_t inputs = graph.ports.size() - (graph.is_one_program ? 0 : plan_.states.size());
     for (const Port& port : std::span(graph.ports).first(inputs)) inputs_.push_back(add_input(program_, port));
-    for (const Port& port : plan_.states) states_.push_back(add_buffer(program_, Buffer::Kind::state, states_.size(), port.type));
+    for (const Port& port : plan_.states)
+      states_.push_back(add_buffer(program_, Buffer::Kind::state, states_.size(), port.type));
     if (graph.is_one_program) {
       migrate_whole(graph.stages.front().code.value());
     } else {
@@ -379,7 +381,8 @@ class Migration {
     return in_slots(graph.outputs);
   }
 
-  void add_branch(const OldStage& stage, const Operands& operands, const std::map<Int, Operand>& results, Steps& steps) {
+  void add_branch(const OldStage& stage, const Operands& operands, const std::map<Int, Operand>& results,
+                  Steps& steps) {
     const auto side = [&](const OldGraph& graph, Int first) {
       Steps own;
       const Operands given = run_stages(graph, part(operands, first, first + std::ssize(graph.inputs)), own);
@@ -387,7 +390,9 @@ class Migration {
       return own;
     };
     const OldGraph& taken = stage.regions.front();
-    steps.push_back({Branch{stage.source, {operands.front().buffer}, side(taken, 1),
+    steps.push_back({Branch{stage.source,
+                            {operands.front().buffer},
+                            side(taken, 1),
                             side(stage.regions.back(), 1 + std::ssize(taken.inputs))}});
   }
 

@@ -113,7 +113,8 @@ Lowering& Compiler::lower(const ir::Graph& hir, bool encodes_regions) {
     fmt::print(stderr, "{}", describe(report_.findings));
   }
   Lowering& lowering = lowerings_.emplace_back();
-  lowering.mir = run_graph_passes(hir, context_, [this](std::string_view pass, const std::string& result) { log(pass, result); });
+  lowering.mir =
+      run_graph_passes(hir, context_, [this](std::string_view pass, const std::string& result) { log(pass, result); });
   lir::Choices choices = settings_.choices();
   choices.encodes_regions = encodes_regions;
   lowering.lir = fuse_and_lower(lowering.mir, choices);

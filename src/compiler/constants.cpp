@@ -36,7 +36,8 @@ CompileOptions for_host(const CompileOptions& options) {
 }
 
 runtime::Program with_code(lir::Lowered lowered, codegen::Backend& backend) {
-  for (std::size_t i = 0; const auto& code : backend.generate(lowered.kernels)) lowered.program.kernels[i++].code = code;
+  for (std::size_t i = 0; const auto& code : backend.generate(lowered.kernels))
+    lowered.program.kernels[i++].code = code;
   return std::move(lowered.program);
 }
 

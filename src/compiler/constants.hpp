@@ -3,10 +3,10 @@
 
 #include <map>
 
+#include "codegen/backend.hpp"
 #include "ferrule/model.hpp"
 #include "graph/builder.hpp"
 #include "kernel/lower.hpp"
-#include "codegen/backend.hpp"
 
 namespace ferrule::compiler {
 

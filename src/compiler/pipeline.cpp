@@ -140,13 +140,15 @@ const Pass& pass_named(std::string_view option, const std::string& name, Names k
 }
 
 Graph run_everywhere(GraphPass pass, const Graph& graph, const Context& context) {
-  return with_subgraphs(pass(graph, context), [&](const Graph& region) { return run_everywhere(pass, region, context); });
+  return with_subgraphs(pass(graph, context),
+                        [&](const Graph& region) { return run_everywhere(pass, region, context); });
 }
 
 }  // namespace
 
 Graph run_import_passes(Graph graph, const ImportContext& context) {
-  for_each_wanted<ImportPass>(context.options, [&](std::string_view, ImportPass pass) { graph = pass(graph, context); });
+  for_each_wanted<ImportPass>(context.options,
+                              [&](std::string_view, ImportPass pass) { graph = pass(graph, context); });
   return graph;
 }
 

@@ -106,7 +106,9 @@ std::optional<lir::Boundary> Settings::keeps_apart(const ir::Node& node) const {
 
 bool Settings::updates_in_place() const { return options_.donated_args() != Names{"none"}; }
 
-Names Settings::donated_inputs() const { return is_keyword(options_.donated_args()) ? Names{} : options_.donated_args(); }
+Names Settings::donated_inputs() const {
+  return is_keyword(options_.donated_args()) ? Names{} : options_.donated_args();
+}
 
 lir::Choices Settings::choices() const {
   lir::FusionRules fusion{.keeps_apart = [this](const ir::Node& node) { return keeps_apart(node); }};

@@ -85,9 +85,11 @@ Tensors run_graph(const Graph& graph, std::span<const Tensor> arguments, Sizes s
     } else if (node.is(op::branch)) {
       value = run_branch(node, operands, sizes);
     } else if (node.op->is_external) {
-      value = {node.is(op::result) ? operands.at(node.get<Int>("position"))
-                                   : runtime::call_host_function(node.get<std::string>("function"), operands, node.source)};
-      if (std::ssize(value.front().shape()) != node.rank()) fail("{}: a result is not of its declared type", node.source);
+      value = {node.is(op::result)
+                   ? operands.at(node.get<Int>("position"))
+                   : runtime::call_host_function(node.get<std::string>("function"), operands, node.source)};
+      if (std::ssize(value.front().shape()) != node.rank())
+        fail("{}: a result is not of its declared type", node.source);
       sizes.learn(node.shape(), value.front().shape());
       sizes.check(graph.requirements);
     } else {

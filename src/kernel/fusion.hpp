@@ -18,7 +18,8 @@ struct Boundary {
 };
 
 struct FusionRules {
-  /// A sine or a logarithm is dozens of instructions, and code generators take more than linear time in a kernel's length.
+  /// A sine or a logarithm is dozens of instructions, and code generators take more than linear time in a kernel's
+  /// length.
   static constexpr int max_long_functions = 16;
 
   /// Compile time grows faster than a kernel's length, and by this size the memory traffic is paid for.

@@ -27,7 +27,9 @@ bool reads_only_what_it_writes(const Task& task, int buffer) {
   const Kernel& kernel = task.kernel;
   const Store& store = kernel.only_store();
   const auto is_buffer = [&](const Access& access) { return task.buffers[access.buffer] == buffer; };
-  const auto is_in_step = [&](const Access& access) { return !is_buffer(access) || access.offset == store.access.offset; };
+  const auto is_in_step = [&](const Access& access) {
+    return !is_buffer(access) || access.offset == store.access.offset;
+  };
   return store.is_plain() && store.access.dependencies().empty() &&
          std::ranges::none_of(operands_of(kernel), is_buffer) && std::ranges::all_of(accesses_of(kernel), is_in_step);
 }

@@ -152,7 +152,8 @@ int add_once(Body& body, const Instruction& instruction) {
                       each.number.integer);
   };
   const auto is_same = [&](const Instruction& other) {
-    return key(other) == key(instruction) && other.operands == instruction.operands && other.access == instruction.access;
+    return key(other) == key(instruction) && other.operands == instruction.operands &&
+           other.access == instruction.access;
   };
   const auto number = static_cast<int>(std::ranges::find_if(body, is_same) - body.begin());
   if (number == std::ssize(body)) body.push_back(instruction);

@@ -159,7 +159,8 @@ class Lifetimes {
       const auto* loop = std::get_if<Loop>(&span.step->action);
       if (!loop) continue;
       for (const auto& [current, next] : loop->carried) {
-        if (current.shape == next.shape) program_.buffers[next.buffer].is_late = program_.buffers[current.buffer].is_late;
+        if (current.shape == next.shape)
+          program_.buffers[next.buffer].is_late = program_.buffers[current.buffer].is_late;
       }
     }
   }

@@ -31,7 +31,8 @@ struct Interface {
 Expr multiplications_of(const Kernel& kernel) {
   const Exprs& extents = kernel.extents;
   if (kernel.is<Product>()) return sym::product(extents);
-  if (kernel.is<Winograd>()) return extents[Winograd::image] * sym::product(std::span(extents).subspan(Winograd::outputs));
+  if (kernel.is<Winograd>())
+    return extents[Winograd::image] * sym::product(std::span(extents).subspan(Winograd::outputs));
   if (!kernel.is<Attention>()) return 0;
   Expr widths = extents[Attention::value_width_axis];
   for (const Attention::Scores& scores : kernel.as<Attention>().scores) widths += extents[scores.keys.width_axis];
@@ -144,10 +145,11 @@ class Lowerer {
 
   /// Symbols are renamed by position, so that layers of equal shape share one kernel.
   void add_launch(Task task, Steps& steps) {
-    runtime::Launch launch{.buffers = task.buffers,
-                           .first_site = static_cast<int>(program_.sites.size()),
-                           .sources = task.sources,
-                           .reason = task.is_state_copy() ? "it is the next value of a state" : task.groups.back()->why.reason};
+    runtime::Launch launch{
+        .buffers = task.buffers,
+        .first_site = static_cast<int>(program_.sites.size()),
+        .sources = task.sources,
+        .reason = task.is_state_copy() ? "it is the next value of a state" : task.groups.back()->why.reason};
     program_.sites.insert(program_.sites.end(), task.sites.begin(), task.sites.end());
     std::optional<Region> region;
     if (choices_.encodes_regions && task.groups.size() == 1)
@@ -175,9 +177,7 @@ class Lowerer {
     Operand result(std::size_t i) const {
       return {buffer_at(task.host_step->results[i]), task.host_step->types[i].shape};
     }
-    ScalarOperand scalar(std::size_t i) const {
-      return {operand(i).buffer, known_integer(node.input(i)).value_or(0)};
-    }
+    ScalarOperand scalar(std::size_t i) const { return {operand(i).buffer, known_integer(node.input(i)).value_or(0)}; }
   };
 
   void add_host_step(const Task& task, Steps& steps) {
@@ -195,7 +195,8 @@ class Lowerer {
   /// A region reads its operand where it is. Its own name for the sizes, if it has one, is defined in its steps.
   static void capture(const Operand& operand, Value parameter, Interface& interface, Steps& steps) {
     interface.inputs.push_back(operand.buffer);
-    if (operand.shape != parameter->shape()) steps.push_back({runtime::Copy{operand, {operand.buffer, parameter->shape()}}});
+    if (operand.shape != parameter->shape())
+      steps.push_back({runtime::Copy{operand, {operand.buffer, parameter->shape()}}});
   }
 
   void check_type(const Operand& result, Value given, const Node& node) const {

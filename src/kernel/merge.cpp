@@ -88,8 +88,9 @@ class Merger {
     std::vector<int> numbers;
     const auto moved = [&](Access access) {
       const auto renumbered = [&](const sym::Atom& leaf) {
-        return leaf.kind == sym::Atom::Kind::variable ? std::optional(sym::variable(numbers[leaf.number], leaf.extent()))
-                                                      : std::nullopt;
+        return leaf.kind == sym::Atom::Kind::variable
+                   ? std::optional(sym::variable(numbers[leaf.number], leaf.extent()))
+                   : std::nullopt;
       };
       if (access.buffer >= 0) access.buffer = merged_.slot_of(task.buffers[access.buffer], list_.buffers);
       access.offset = sym::substitute(access.offset, renumbered);
@@ -265,7 +266,8 @@ void absorb_prologues(TaskList& list, const FusionRules& rules,
     if (touched_by[buffer].size() < 2) continue;
     const Task& producer = *touched_by[buffer].front();
     const std::span readers = std::span(touched_by[buffer]).subspan(1);
-    if (!std::ranges::all_of(readers, accepts) || !producer.writes(buffer) || !is_light(producer, list, rules)) continue;
+    if (!std::ranges::all_of(readers, accepts) || !producer.writes(buffer) || !is_light(producer, list, rules))
+      continue;
     std::vector<Kernel> prologues;
     for (const Task* reader : readers) {
       if (auto prologue = as_prologue(producer, *reader, buffer)) prologues.push_back(std::move(*prologue));
@@ -274,8 +276,7 @@ void absorb_prologues(TaskList& list, const FusionRules& rules,
     for (std::size_t i = 0; i < readers.size(); ++i) set_prologue(*readers[i], producer, prologues[i], list);
     is_absorbed[buffer] = true;
   }
-  std::erase_if(list.tasks,
-                [&](const Task& task) { return !task.host_step && is_absorbed[task.written().front()]; });
+  std::erase_if(list.tasks, [&](const Task& task) { return !task.host_step && is_absorbed[task.written().front()]; });
 }
 
 }  // namespace ferrule::lir

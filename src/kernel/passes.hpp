@@ -7,7 +7,8 @@ namespace ferrule::lir {
 
 /// Where products that `takes_prologue` accepts are the only readers of a light kernel's result, each computes that
 /// itself, as its prologue.
-void absorb_prologues(TaskList& list, const FusionRules& rules, const std::function<bool(const Kernel&)>& takes_prologue);
+void absorb_prologues(TaskList& list, const FusionRules& rules,
+                      const std::function<bool(const Kernel&)>& takes_prologue);
 
 /// Removes each launch that only copies a buffer, where the two buffers can be one. This is what makes a scatter into
 /// a state, or an elementwise update of it, happen in place while the graph stays pure.

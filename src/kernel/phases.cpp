@@ -23,8 +23,9 @@ Phases phases_of(const Kernel& kernel) {
   }
   std::vector<int> stored;
   for (int number = 0; const Store& store : kernel.stores) {
-    const bool is_inner = std::ranges::any_of(inner, [&](Expr along) { return store.access.offset.depends_on(along); }) ||
-                          std::ranges::any_of(store.dependencies(), [&](int id) { return phases.is_inner[id]; });
+    const bool is_inner =
+        std::ranges::any_of(inner, [&](Expr along) { return store.access.offset.depends_on(along); }) ||
+        std::ranges::any_of(store.dependencies(), [&](int id) { return phases.is_inner[id]; });
     (is_inner ? phases.inner_stores : phases.outer_stores).push_back(number++);
     stored = joined(stored, store.dependencies());
   }

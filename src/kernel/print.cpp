@@ -77,7 +77,9 @@ std::string head_of(const Winograd& winograd) {
          line_for("plain kernels", winograd.plain_kernels);
 }
 
-std::string text_of(const runtime::Operand& operand) { return fmt::format("buffer {} {}", operand.buffer, operand.shape); }
+std::string text_of(const runtime::Operand& operand) {
+  return fmt::format("buffer {} {}", operand.buffer, operand.shape);
+}
 
 std::string text_of(const runtime::ScalarOperand& scalar) {
   return scalar.buffer == runtime::no_buffer ? to_string(scalar.value) : fmt::format("buffer {}", scalar.buffer);
@@ -115,8 +117,8 @@ class StepPrinter {
   }
 
   void operator()(const runtime::Loop& loop) {
-    line("loop {} times{} for {}", text_of(loop.trips), loop.starts.is_always_true() ? "" : " if " + text_of(loop.starts),
-         sym::quoted(loop.source));
+    line("loop {} times{} for {}", text_of(loop.trips),
+         loop.starts.is_always_true() ? "" : " if " + text_of(loop.starts), sym::quoted(loop.source));
     if (loop.iteration != runtime::no_buffer) line("  count in buffer {}", loop.iteration);
     print_inside(loop.body);
     for (const auto& [current, next] : loop.carried) {

@@ -17,6 +17,8 @@ void postpone_state_updates(const Graph& graph, Fusion& fusion) {
   if (graph.states.empty()) return;
   const std::vector<Values> users = users_of(graph);
   const Values results = graph.results();
+  // A call, a branch or a loop may fail, and should then find the states as they were.
+  const bool may_stop_early = std::ranges::any_of(fusion.groups, &Group::is_host_step);
   std::set<Value> waiting;
   for (const auto& [current, next] : graph.states) {
     // Waiting keeps operands alive, so an update that is the only reader, as a gradient's is, does not.
@@ -25,7 +27,8 @@ void postpone_state_updates(const Graph& graph, Fusion& fusion) {
            std::ranges::count(users[reader->id], users[reader->id].front()) == std::ssize(users[reader->id]))
       reader = users[reader->id].front();
     const bool has_other_readers = reader != next && !users[current->id].empty();
-    if (has_other_readers && users[next->id].empty() && std::ranges::count(results, next) == 1) waiting.insert(next);
+    const bool can_wait = users[next->id].empty() && std::ranges::count(results, next) == 1;
+    if (can_wait && (has_other_readers || may_stop_early)) waiting.insert(next);
   }
   std::ranges::stable_partition(fusion.groups, [&](const Group& group) { return !waiting.contains(group.owner); });
 }

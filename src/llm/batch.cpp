@@ -32,11 +32,15 @@ std::vector<Token> Batch::next() {
     if (active == 0 && started_ == prompts_.size()) break;
     if (job_ != engine_->job) fail<InputError>("this generation is over, since its model has been given other work");
     const auto start = std::chrono::steady_clock::now();
-    active == 0   ? start_wave()
-    : active == 1 ? decode_alone(std::ranges::find(wave_, false, &Sequence::is_done) - wave_.begin())
-                  : decode_together();
-    (active == 0 ? statistics.prefill_seconds : statistics.decode_seconds) +=
-        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    if (active == 0) {
+      start_wave();
+    } else if (active == 1) {
+      decode_alone(std::ranges::find(wave_, false, &Sequence::is_done) - wave_.begin());
+    } else {
+      decode_together();
+    }
+    double& seconds = active == 0 ? statistics.prefill_seconds : statistics.decode_seconds;
+    seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
   return std::exchange(fresh_, {});
 }
@@ -52,10 +56,11 @@ void Batch::start_wave() {
   Ints kept;
   for (Int slot = 0; slot < count; ++slot) kept.push_back(engine_->reusable(slot, but_last(prompts[slot])));
   const auto [least, most] = std::ranges::minmax(kept);
-  const bool shares = count > 1 && least < std::ssize(shared);
-  for (Int slot = 0; slot < count; ++slot)
-    engine_->rewind(slot, !shares ? kept[slot] : engine_->is_recurrent && least != most ? 0 : least);
-  if (shares) prefill(0, count, shared, nullptr);
+  const bool shares_prefix = count > 1 && least < std::ssize(shared);
+  // A recurrent state cannot be cut short, so caches that hold different amounts all start again.
+  const Int reusable_by_all = engine_->is_recurrent && least != most ? 0 : least;
+  for (Int slot = 0; slot < count; ++slot) engine_->rewind(slot, shares_prefix ? reusable_by_all : kept[slot]);
+  if (shares_prefix) prefill(0, count, shared, nullptr);
 
   wave_.clear();
   for (Int slot = 0; slot < count; ++slot) {
@@ -122,7 +127,11 @@ void Batch::decode_alone(Int slot) {
   statistics.accepted_drafts += is_accepted ? 1 : 0;
   sequence.draft = answer.drafts[is_accepted ? 1 : 0];
   take(slot, answer.chosen[0]);
-  is_accepted && !sequence.is_done ? take(slot, answer.chosen[1]) : engine_->rewind(slot, held + 1);
+  if (is_accepted && !sequence.is_done) {
+    take(slot, answer.chosen[1]);
+  } else {
+    engine_->rewind(slot, held + 1);
+  }
 }
 
 void Batch::add_sampling(Request& request, Sequence& sequence) const {

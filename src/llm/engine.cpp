@@ -108,10 +108,10 @@ Answer Engine::run(const Request& request) {
   const Int span =
       std::min((std::ranges::max(starts) + length + span_step_ - 1) / span_step_ * span_step_, capacity.context);
   const Ints sizes{request.first, request.copies, span, request.wanted, request.shows_logits ? request.wanted : 0};
-  std::vector<Tensor> inputs{
-      i64_tensor(tokens, {batch, length}), i64_tensor(starts, {batch}), i64_tensor(sizes, {std::ssize(sizes)}),
-      Tensor(DType::f32, {request.sampling.empty() ? 0 : 1, batch, sampling_fields},
-             const_cast<void*>(static_cast<const void*>(request.sampling.data())))};
+  std::vector<Tensor> inputs{i64_tensor(tokens, {batch, length}), i64_tensor(starts, {batch}),
+                             i64_tensor(sizes, {std::ssize(sizes)}),
+                             Tensor(DType::f32, {request.sampling.empty() ? 0 : 1, batch, sampling_fields},
+                                    const_cast<void*>(static_cast<const void*>(request.sampling.data())))};
   if (is_recurrent) inputs.push_back(i64_tensor(banks, {batch}));
   if (repetition.is_on()) inputs.push_back(seen_tokens(request, span));
   if (capacity.speculates) inputs.push_back(i64_tensor(following, {batch, length}));

@@ -6,11 +6,11 @@
 #include "base/spelling.hpp"
 #include "builder/access.hpp"
 #include "builder/custom_ops.hpp"
+#include "compiler/pipeline.hpp"
 #include "graph/text.hpp"
 #include "import/mlir/module.hpp"
 #include "ops/params.hpp"
 #include "ops/verify.hpp"
-#include "compiler/pipeline.hpp"
 
 namespace ferrule::detail {
 namespace {

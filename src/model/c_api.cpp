@@ -1,11 +1,11 @@
-#include "runtime/c_calls.hpp"
 #include "ferrule/ferrule.h"
 #include "model/compiled_model.hpp"
+#include "runtime/c_calls.hpp"
 
 using ferrule::CompileOptions;
+using ferrule::detail::CompiledModel;
 using ferrule::runtime::guarded;
 using ferrule::runtime::require_argument;
-using ferrule::detail::CompiledModel;
 
 struct FerruleModel {
   const CompiledModel compiled;

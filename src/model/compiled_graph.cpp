@@ -70,8 +70,7 @@ std::vector<runtime::Plan> CompiledGraph::plans_to_save() const {
     for (std::size_t i = 0; i < plan.params.size(); ++i) {
       if (const auto value = instance_->params.value_of(i)) plan.params[i].initial = {*value};
     }
-    for_each_constant(
-        plan, [&](runtime::Constant& constant) { constant.value = runtime::on_host(constant.value); });
+    for_each_constant(plan, [&](runtime::Constant& constant) { constant.value = runtime::on_host(constant.value); });
   }
   return plans;
 }

@@ -24,7 +24,8 @@ const Op op::input{"input",
                      }
                      const auto* sizes = node.find<Exprs>("sizes");
                      if (sizes && type != Type{DType::i64, {std::ssize(*sizes)}}) {
-                       fail("the input '{}' holds {} sizes, so it cannot be {}", name_of(&node), sizes->size(), to_string(type));
+                       fail("the input '{}' holds {} sizes, so it cannot be {}", name_of(&node), sizes->size(),
+                            to_string(type));
                      }
                      return type;
                    },

@@ -5,9 +5,9 @@
 
 #include "base/block_format.hpp"
 #include "base/check.hpp"
+#include "base/lists.hpp"
 #include "base/number.hpp"
 #include "base/spelling.hpp"
-#include "base/lists.hpp"
 #include "options/given.hpp"
 #include "runtime/device.hpp"
 
@@ -129,7 +129,8 @@ struct Codec<Device> {
     const std::size_t colon = name.find(':');
     const auto kind = std::find(kinds.begin() + 1, kinds.end(), name.substr(0, colon));
     if (colon == std::string::npos || kind == kinds.end()) return {static_cast<Device::Kind>(given.choice(kinds))};
-    return {static_cast<Device::Kind>(kind - kinds.begin()), Codec<int>::read(Given::text(given.option(), name.substr(colon + 1)))};
+    return {static_cast<Device::Kind>(kind - kinds.begin()),
+            Codec<int>::read(Given::text(given.option(), name.substr(colon + 1)))};
   }
 };
 

@@ -152,7 +152,8 @@ std::vector<Streamed> streamed_operands(const Node& node, const Traits& traits) 
   const bool is_weight = viewed(matrices)->is_static();
   const DType storage = (is_weight ? traits.weight_storage : traits.activation_storage)(type());
   // Panels are widened as they are read, so weights that were half precision can stay so.
-  streams.push_back({1, axis, is_weight && traits.panel_for && storage == DType::f32 ? exact_type_of(matrices) : storage});
+  streams.push_back(
+      {1, axis, is_weight && traits.panel_for && storage == DType::f32 ? exact_type_of(matrices) : storage});
   return streams;
 }
 

@@ -45,7 +45,8 @@ std::vector<Streamed> streamed_operands(const ir::Node& node, const Traits& trai
 /// The layout of `viewed(operand)` in which `axis` of the operand is contiguous and unguarded, if there is one.
 std::optional<int> layout_for_streaming(ir::Value operand, int axis);
 
-/// Inputs, results, constants, and what calls, branches and loops take and give, whose layout and type are not the compiler's to choose.
+/// Inputs, results, constants, and what calls, branches and loops take and give, whose layout and type are not the
+/// compiler's to choose.
 std::vector<bool> fixed_in_memory(const ir::Graph& graph);
 
 /// The values that are added up on their way into a norm. Every layer adds to them, so their rounding errors add up

@@ -118,8 +118,8 @@ std::optional<Lookup> as_lookup(Builder& b, Value operand, int outer_axes) {
 Value indexed_operand(Builder& b, const Lookup& lookup, Value table, int outer_axes) {
   const Int variables = std::ssize(lookup.indices);
   const Exprs extents = part(table->shape(), 0, variables);
-  const Shape shape =
-      joined(part(lookup.indices.front()->shape(), 0, outer_axes), part(table->shape(), variables + outer_axes, table->rank()));
+  const Shape shape = joined(part(lookup.indices.front()->shape(), 0, outer_axes),
+                             part(table->shape(), variables + outer_axes, table->rank()));
   const Exprs position = coordinates_of(shape);
   Exprs outer = part(position, 0, outer_axes);
   outer.resize(position.size(), 0);

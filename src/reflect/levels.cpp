@@ -4,12 +4,12 @@
 #include <algorithm>
 
 #include "builder/access.hpp"
+#include "codegen/kernel_cache.hpp"
 #include "compiler/reports.hpp"
 #include "graph/text.hpp"
 #include "kernel/region.hpp"
 #include "ops/params.hpp"
 #include "ops/primitives.hpp"
-#include "codegen/kernel_cache.hpp"
 #include "runtime/profile.hpp"
 
 namespace ferrule {
@@ -62,7 +62,8 @@ void add_temporaries(LirReflection& layout, const runtime::Program& program) {
   const runtime::ArenaPlan arena = nominal_arena(program);
   std::map<int, std::string> names;
   for_each_launch(program.steps, [&](const runtime::Launch& launch) {
-    for (const int buffer : written_by(launch, program)) names.emplace(buffer, launch.sources.empty() ? "" : launch.sources.back());
+    for (const int buffer : written_by(launch, program))
+      names.emplace(buffer, launch.sources.empty() ? "" : launch.sources.back());
   });
   std::set<int> seen;
   for (const std::vector<int>& moment : timeline_of(program.steps)) {

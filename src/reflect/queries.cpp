@@ -1,12 +1,12 @@
 // What can be had from a model without compiling it to run.
 #include <algorithm>
 
+#include "codegen/kernel_cache.hpp"
 #include "compiler/compiler.hpp"
 #include "ferrule/reflection.hpp"
 #include "graph/text.hpp"
-#include "loader/source.hpp"
 #include "interpreter/interpreter.hpp"
-#include "codegen/kernel_cache.hpp"
+#include "loader/source.hpp"
 
 namespace ferrule {
 

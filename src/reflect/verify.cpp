@@ -4,11 +4,11 @@
 #include <array>
 #include <cmath>
 
+#include "interpreter/interpreter.hpp"
 #include "loader/source.hpp"
 #include "model/compiled_graph.hpp"
 #include "ops/host.hpp"
 #include "passes/precision.hpp"
-#include "interpreter/interpreter.hpp"
 #include "runtime/tensors.hpp"
 
 namespace ferrule {
@@ -69,8 +69,7 @@ Verification compare(const Tensor& actual, const Tensor& expected, double tolera
   Verdict verdict = agrees ? Verdict::agrees : Verdict::differs;
   if (has_nan) verdict = Verdict::nan;
   if (overflows) verdict = Verdict::overflow;
-  return {.verdict = verdict,
-          .error = std::isnan(error) ? INFINITY : error};
+  return {.verdict = verdict, .error = std::isnan(error) ? INFINITY : error};
 }
 
 Tensors fresh_states(const ir::Graph& graph) {

@@ -145,6 +145,8 @@ class Binder::BlockBinder {
     for (const int number : launch.buffers) {
       const auto [buffer, offset] = place_of(number, iteration);
       const std::optional<Int> address = fixed_address_of(buffer);
+      const bool is_written = program_.kernels[launch.kernel].uses[dispatch.addresses.size()].stores > 0;
+      bound_.writes_state |= is_written && (program_.buffers[number].kind == Buffer::Kind::state);
       if (!address) bound_.patches.push_back({bound_.dispatches.size(), dispatch.addresses.size(), buffer, offset});
       dispatch.addresses.push_back(address.value_or(0));
       note_if_late(buffer);
@@ -177,7 +179,8 @@ Binder::Binder(const Program& program, const Driver& driver, const ModuleSetting
   });
   for (int buffer = 0; buffer < std::ssize(program.buffers); ++buffer) memory_of_.push_back(buffer);
   for (const auto& [output, input] : program.donations)
-    memory_of_[buffer_of(program.buffers, Buffer::Kind::output, output)] = buffer_of(program.buffers, Buffer::Kind::input, input);
+    memory_of_[buffer_of(program.buffers, Buffer::Kind::output, output)] =
+        buffer_of(program.buffers, Buffer::Kind::input, input);
 }
 
 bool Binder::fits(const Binding& binding, std::span<const Tensor> inputs) const {

@@ -55,6 +55,7 @@ struct BoundBlock {
   std::vector<Series> pieces;
   Int commands_offset = 0;
   Int scratch_bytes = 0;
+  bool writes_state = false;
   bool has_run = false;
 };
 

@@ -70,7 +70,7 @@ void run_from_c(const FerruleRun* call, int gpu, std::size_t outputs, const RunF
 
   std::vector<std::optional<Tensor>> places(outputs);
   const Allocator place = [&](std::size_t position, DType dtype, const Ints& shape,
-                                       Device device) -> std::optional<Tensor> {
+                              Device device) -> std::optional<Tensor> {
     if (position >= outputs) return std::nullopt;
     const FerruleTensor type{static_cast<FerruleDType>(dtype), device == Device() ? 0 : 1, shape.size(), shape.data(),
                              nullptr};

@@ -1,8 +1,8 @@
 // What the library's C interface and that of a NATIVE artifact share.
 #pragma once
 
-#include "runtime/format/files.hpp"
 #include "runtime/executor.hpp"
+#include "runtime/format/files.hpp"
 
 namespace ferrule::runtime {
 

@@ -60,6 +60,7 @@ std::vector<Tensor> Executor::run(std::span<const Tensor> inputs, std::span<cons
   }
   if (workspace.slots.empty()) point_at_own_buffers(workspace);
   workspace.needed_scratch_bytes = 0;
+  workspace.has_written_state = false;
 
   std::vector<Tensor> outputs = early_outputs(workspace, context);
   try {
@@ -72,6 +73,7 @@ std::vector<Tensor> Executor::run(std::span<const Tensor> inputs, std::span<cons
     driver.wait_for_all();
     workspace.index_error() = {};
     workspace.slots.clear();
+    if (context.has_torn_state) *context.has_torn_state = workspace.has_written_state;
     throw;
   }
   loan.note_need(workspace.binding().needed_bytes + workspace.needed_scratch_bytes);

@@ -17,6 +17,8 @@ struct RunContext {
   std::vector<KernelProfile>* profile = nullptr;
   /// If set, a program for the CPU writes here those outputs whose sizes are known when it starts.
   const Allocator* allocate = nullptr;
+  /// If set, it becomes true when a run fails after it has written to a state.
+  bool* has_torn_state = nullptr;
 };
 
 /// A device's best rates.
@@ -76,9 +78,9 @@ class Executor {
   void run_with_transfers(Workspace& workspace, std::span<const Tensor> inputs, std::span<const Tensor> states,
                           std::vector<Tensor>& outputs, const RunContext& context) const;
 
-  std::vector<int> callers_buffers_;   ///< The inputs, outputs and states.
-  std::vector<bool> device_reads_;     ///< For each input. Only the host reads sizes, for one.
-  bool may_write_to_host_ = false;     ///< Whether its kernels can write small outputs straight there.
+  std::vector<int> callers_buffers_;  ///< The inputs, outputs and states.
+  std::vector<bool> device_reads_;    ///< For each input. Only the host reads sizes, for one.
+  bool may_write_to_host_ = false;    ///< Whether its kernels can write small outputs straight there.
   const std::unique_ptr<Workspaces<Workspace>> workspaces_;
 };
 

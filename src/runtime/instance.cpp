@@ -84,6 +84,10 @@ std::vector<Tensor> Instance::run(std::span<const Tensor> inputs, SessionState& 
   std::span<const Tensor> states;
   if (!plan.states.empty()) {
     turn.lock();
+    // A single block runs to its end even with a bad index, which writes nothing, so its update is whole.
+    if (state.is_torn && !chosen.executor.is_straight)
+      fail<InputError>("an earlier run failed when it had updated part of the state. Call reset");
+    context.has_torn_state = &state.is_torn;
     if (state.tensors.empty()) state.tensors = zeroed_states(context.stream);
     states = state.tensors;
   }

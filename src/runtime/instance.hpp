@@ -13,10 +13,12 @@ namespace ferrule::runtime {
 struct SessionState {
   std::mutex mutex;
   std::vector<Tensor> tensors;  ///< Empty until the first run.
+  bool is_torn = false;         ///< A run failed with its update half made.
 
   void reset() {
     const std::scoped_lock lock(mutex);
     tensors.clear();
+    is_torn = false;
   }
 };
 

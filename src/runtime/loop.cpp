@@ -33,6 +33,7 @@ class Run::LoopRun {
         stacks_(loop.collected.size()) {
     for (const Loop::Carried& carried : loop.carried) {
       if (carried.current.buffer == carried.next.buffer) continue;
+      run.note_write_to(carried.current.buffer);
       (carried.current.shape == carried.next.shape ? alternating_ : resized_).push_back(&carried);
     }
   }

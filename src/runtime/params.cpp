@@ -8,9 +8,7 @@
 namespace ferrule::runtime {
 
 Params::Params(const Plan& plan, Device device)
-    : model_device_(device),
-      home_(plan.hoists_params ? Device() : device),
-      values_(plan.params.size()) {
+    : model_device_(device), home_(plan.hoists_params ? Device() : device), values_(plan.params.size()) {
   for (const auto& [port, initial] : plan.params) {
     ports_.push_back(port);
     unset_.insert(port.name);
@@ -20,8 +18,7 @@ Params::Params(const Plan& plan, Device device)
 
 std::optional<Tensor> Params::value_of(std::size_t position) const {
   const std::scoped_lock lock(mutex_);
-  return unset_.contains(ports_[position].name) ? std::nullopt
-                                                : std::optional(on_host(values_[position]));
+  return unset_.contains(ports_[position].name) ? std::nullopt : std::optional(on_host(values_[position]));
 }
 
 void Params::set(const std::string& name, const Tensor& value) {

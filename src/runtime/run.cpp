@@ -30,14 +30,15 @@ Run::Run(const Executor& executor, Workspace& workspace, std::span<const Tensor>
 
 void Run::execute(const Steps& steps) {
   for (const Step& step : steps) {
-    std::visit(Overloaded{
-                   [&](const Block& block) { run_block(block); },
-                   [&](const Copy& copy) { run_copy(copy, std::ranges::count(step.releases, copy.from.buffer) > 0); },
-                   [&](const Call& call) { run_call(call); },
-                   [&](const Branch& branch) { execute(read(branch.condition) ? branch.then_steps : branch.else_steps); },
-                   [&](const Loop& loop) { run_loop(loop); },
-               },
-               step.action);
+    std::visit(
+        Overloaded{
+            [&](const Block& block) { run_block(block); },
+            [&](const Copy& copy) { run_copy(copy, std::ranges::count(step.releases, copy.from.buffer) > 0); },
+            [&](const Call& call) { run_call(call); },
+            [&](const Branch& branch) { execute(read(branch.condition) ? branch.then_steps : branch.else_steps); },
+            [&](const Loop& loop) { run_loop(loop); },
+        },
+        step.action);
     for (const int buffer : step.releases) slots_[buffer] = {};
   }
 }
@@ -69,6 +70,7 @@ void Run::prepare(BoundBlock& bound) {
 
 void Run::launch(BoundBlock& bound) {
   std::byte* const scratch = workspace_.scratch.start() + bound.commands_offset;
+  workspace_.has_written_state |= bound.writes_state;
   if (context_.profile) {
     const std::size_t first = context_.profile->size();
     // Before the launches, since measuring the device's limits would empty its caches.
@@ -143,6 +145,10 @@ void Run::run_call(const Call& call) {
   hand_over(call.result, result.shape(), {result.data(), owner, static_cast<Int>(result.bytes())});
 }
 
+void Run::note_write_to(int buffer) {
+  workspace_.has_written_state |= program_.buffers[buffer].kind == Buffer::Kind::state;
+}
+
 void Run::provide(int buffer, Int bytes) {
   Slot& slot = slots_[buffer];
   if (!program_.buffers[buffer].is_late || (slot.owner && bytes <= slot.bytes)) return;
@@ -165,6 +171,7 @@ void Run::hand_over(const Operand& to, const Ints& shape, Slot value) {
     slots_[to.buffer] = std::move(value);
     return;
   }
+  note_write_to(to.buffer);
   provide(to.buffer, bytes);
   copy(slots_[to.buffer].data, value.data, bytes);
 }

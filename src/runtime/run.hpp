@@ -23,6 +23,7 @@ struct Workspace {
   Sizes sizes;              ///< Those of the binding, and the late ones.
   Area scratch;
   Int needed_scratch_bytes = 0;
+  bool has_written_state = false;  ///< In this run.
   std::vector<std::array<Tensor, 2>> recent_outputs;
   Transfers transfers;
   std::optional<Stream> busy_on;  ///< The stream of a run that may not have finished.
@@ -57,6 +58,7 @@ class Run {
   void launch_for_first_time(BoundBlock& bound);
   void tune(BoundBlock& bound, std::size_t dispatch);
 
+  void note_write_to(int buffer);
   /// Makes sure that a late buffer has so many bytes. It loses its contents if it had fewer.
   void provide(int buffer, Int bytes);
   /// Gives the symbols that `to` defines their values, and checks its other extents. Gives its bytes.

@@ -59,7 +59,8 @@ FerruleErrorCode inference_init(const FerruleInitOptions* given, FerruleInferenc
     *inference = nullptr;
     const FerruleInitOptions options = checked_options(given);
     const int threads = options.threads > 0 ? options.threads : allowed_threads();
-    const std::string folder = options.constants_dir ? options.constants_dir : own_path.substr(0, own_path.rfind('/') + 1);
+    const std::string folder =
+        options.constants_dir ? options.constants_dir : own_path.substr(0, own_path.rfind('/') + 1);
     Package package = own_package();
     auto loaded = std::make_unique<FerruleInference>();
     loaded->plan = std::move(package.plans[choose_plan(package.plans, options.gpu)]);

@@ -7,11 +7,11 @@
 #include <algorithm>
 
 #include "base/spelling.hpp"
+#include "compiler/pipeline.hpp"
 #include "graph/text.hpp"
 #include "ops/params.hpp"
 #include "ops/random.hpp"
 #include "ops/training.hpp"
-#include "compiler/pipeline.hpp"
 #include "passes/precision.hpp"
 #include "transforms/transforms.hpp"
 

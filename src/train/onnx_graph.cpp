@@ -68,8 +68,11 @@ class GraphWriter {
   std::string write() {
     for (const Value input : graph_.inputs) {
       const Name& name = names_[input->id] = name_of(input);
-      is_param(input) ? out_.text(5, file_.tensor(name, *initial_value(input)))
-                      : out_.text(11, port_message(name, input->type));
+      if (is_param(input)) {
+        out_.text(5, file_.tensor(name, *initial_value(input)));
+      } else {
+        out_.text(11, port_message(name, input->type));
+      }
     }
     for (const Node& node : graph_.nodes()) {
       if (!node.is(op::input)) names_[node.id] = translate(node);

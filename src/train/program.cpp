@@ -37,9 +37,15 @@ Program::Program(const Draft& draft, const CompileOptions& options, const Store&
       read_(draft.read_),
       updated_(draft.updated_) {}
 
-std::vector<Tensor> Program::run(const std::vector<Tensor>& given, void* stream) const {
+std::vector<Tensor> Program::run(const std::vector<Tensor>& given, void* stream,
+                                 const std::function<void()>& undo) const {
   runtime::SessionState state{.tensors = updated_};
-  return compiled_.instance().run(ir::joined(given, read_), state, {store_.device, stream});
+  try {
+    return compiled_.instance().run(ir::joined(given, read_), state, {store_.device, stream});
+  } catch (...) {
+    if (state.is_torn && undo) undo();
+    throw;
+  }
 }
 
 std::vector<KernelProfile> Program::profile(const std::vector<Tensor>& given) const {

@@ -37,8 +37,9 @@ class Program {
  public:
   Program(const Draft& draft, const CompileOptions& options, const Store& store);
 
-  /// The outputs stay on the device.
-  std::vector<Tensor> run(const std::vector<Tensor>& given, void* stream = nullptr) const;
+  /// The outputs stay on the device. If it fails when it has begun to update tensors, it calls `undo` before it throws.
+  std::vector<Tensor> run(const std::vector<Tensor>& given, void* stream = nullptr,
+                          const std::function<void()>& undo = nullptr) const;
   /// Updates nothing.
   std::vector<KernelProfile> profile(const std::vector<Tensor>& given) const;
   const Report& report() const { return compiled_.report; }

@@ -24,8 +24,8 @@ Tensor Store::add_slab(std::string_view kind, std::span<const ir::Port> ports) {
     starts.push_back(starts.back() + *sym::round_up(sym::product(port.type.shape) * width, part_alignment).constant());
   const Tensor slab = zeros_on(device, dtype, {*sym::round_up(starts.back() / width, slab_granule).constant()});
   for (std::size_t i = 0; const ir::Port& port : ports) {
-    parts[key(kind, port.name)] = {dtype, *ir::fixed_sizes(port.type.shape), static_cast<std::byte*>(slab.data()) + starts[i++],
-                              slab.owner(), device};
+    parts[key(kind, port.name)] = {dtype, *ir::fixed_sizes(port.type.shape),
+                                   static_cast<std::byte*>(slab.data()) + starts[i++], slab.owner(), device};
   }
   return slab;
 }

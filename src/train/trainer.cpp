@@ -120,9 +120,9 @@ void Trainer::export_to(const std::filesystem::path& path, const Storage& storag
 std::map<std::string, Tensor> Trainer::params() const {
   const std::scoped_lock lock(trainer_->mutex);
   std::map<std::string, Tensor> copies;
-  for (const auto& [name, type, sizes] :
-       ir::joined(trainer_->training->learner.trained, trainer_->training->learner.statistics))
-    copies[name] = copy_of(on_host(trainer_->training->store.at("weights", name)));
+  const auto& training = *trainer_->training;
+  for (const ir::Port& port : joined(training.learner.trained, training.learner.statistics))
+    copies[port.name] = copy_of(on_host(training.store.at("weights", port.name)));
   return copies;
 }
 

@@ -89,11 +89,14 @@ const Program& Training::check_program() {
 }
 
 Training::Tally Training::run_gradient(const Batch& batch, double loss_scale, void* stream) {
-  std::vector<Tensor> outputs = gradient_program(batch).run(gradient_inputs(batch, loss_scale), stream);
+  const auto undo = [&] {
+    before_micro_batch_.restore(stream);
+    forget_pending();
+  };
+  std::vector<Tensor> outputs = gradient_program(batch).run(gradient_inputs(batch, loss_scale), stream, undo);
   outputs.push_back(check_program().run({}, stream).front());
   std::vector<double> sums;
-  for (const Tensor& output : outputs)
-    sums.push_back(to_double(element(on_host(output, stream), 0), output.dtype()));
+  for (const Tensor& output : outputs) sums.push_back(to_double(element(on_host(output, stream), 0), output.dtype()));
   if (job_) sums = job_->meet(Occasion::step, sums);
   return {sums[0], sums[1], sums[2]};
 }

@@ -215,7 +215,11 @@ void view_rule(Tape& tape, const Node& node, Value g) {
   }
   Value piece = view(b, g, *inverse);
   if (depth > 0) piece = b.add(op::reduce, {piece}, {{"op", Scalar::add}, {"depth", depth}});
-  run ? tape.add_slice(source, piece, run->axis, run->start) : tape.add(source, piece);
+  if (run) {
+    tape.add_slice(source, piece, run->axis, run->start);
+  } else {
+    tape.add(source, piece);
+  }
 }
 
 void contiguous_rule(Tape& tape, const Node& node, Value g) {

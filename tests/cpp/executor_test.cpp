@@ -60,7 +60,9 @@ TEST(Executor, RunsALoopOfEveryLength) {
 }
 
 void read_with_guard_pages(Int position) {
-  const auto read = [](const Int* arguments, Int, Int, void*) { *buffer(arguments, 1) = buffer(arguments, 0)[arguments[2]]; };
+  const auto read = [](const Int* arguments, Int, Int, void*) {
+    *buffer(arguments, 1) = buffer(arguments, 0)[arguments[2]];
+  };
   const Program program{.inputs = {{"x", {DType::i64, {5}}}},
                         .outputs = {{"y", {DType::i64}}},
                         .buffers = {{input, 0, DType::i64, 5}, {output, 0, DType::i64, 1}},

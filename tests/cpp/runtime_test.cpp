@@ -21,7 +21,7 @@ TEST(Arena, BuffersThatAreAliveTogetherNeverOverlap) {
     Dice dice(seed);
     const Int alignment = Int{1} << dice.between(3, 9);
     runtime::Program program;
-  runtime::Timeline timeline;
+    runtime::Timeline timeline;
     std::vector<int> last_use;
     for (int step = 0; step < 40; ++step) {
       program.buffers.push_back({Buffer::Kind::temporary, 0, DType::f32, dice.between(0, 500)});

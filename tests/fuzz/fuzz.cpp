@@ -5,11 +5,11 @@
 
 #include <typeinfo>
 
-#include "runtime/format/constants.hpp"
 #include "artifact/storage.hpp"
 #include "import/gguf.hpp"
 #include "loader/source.hpp"
 #include "runtime/format/checksum.hpp"
+#include "runtime/format/constants.hpp"
 
 namespace ferrule {
 namespace {

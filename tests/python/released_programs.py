@@ -65,7 +65,12 @@ def control_flow():
 
 def control_flow_feeds():
     return [
-        {"x": normal(rows, 8), "trips": np.array(trips), "limit": np.array(limit, np.float32), "shape": np.array([4, -1])}
+        {
+            "x": normal(rows, 8),
+            "trips": np.array(trips),
+            "limit": np.array(limit, np.float32),
+            "shape": np.array([4, -1]),
+        }
         for rows, trips, limit in [(3, 5, 100), (2, 0, 0), (5, 2, 300)]
     ]
 
@@ -164,7 +169,9 @@ def provider_session(model, config=None, **options):
 def context_results(session):
     names = [output.name for output in session.get_outputs()]
     runs = [session.run(None, feeds) for feeds in control_flow_feeds()]
-    return {f"{number} {name}": value for number, run in enumerate(runs) for name, value in zip(names, run, strict=True)}
+    return {
+        f"{number} {name}": value for number, run in enumerate(runs) for name, value in zip(names, run, strict=True)
+    }
 
 
 def save(model, folder, suffixes=("bc", "so")):
@@ -200,7 +207,10 @@ def write_fixtures():
     onnxruntime.register_execution_provider_library("ferrule", ferrule.ort.library_path())
     config = {"ep.context_enable": "1", "ep.context_file_path": str(root / "context" / "model.onnx")}
     session = provider_session(
-        control_flow().SerializeToString(), config | {"ep.context_embed_mode": "1"}, artifact_format="LLVM_IR", **portable
+        control_flow().SerializeToString(),
+        config | {"ep.context_embed_mode": "1"},
+        artifact_format="LLVM_IR",
+        **portable,
     )
     np.savez(root / "context" / "expected.npz", **context_results(session))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import walkthrough_page
 from ops_stub import STUB, ops_stub
 from support import cli
 
@@ -58,3 +59,7 @@ def test_the_op_that_is_shown_to_contributors_is_real():
     definition, row, *_ = blocks("contributing.md", "cpp")
     assert definition in (ROOT / "src/ops/activations.hpp").read_text()
     assert row in (ROOT / "include/ferrule/ops.def").read_text()
+
+
+def test_the_walkthrough_shows_real_output():
+    assert walkthrough_page.PAGE.read_text() == walkthrough_page.text(), "run `make docs`"

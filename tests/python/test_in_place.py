@@ -68,3 +68,29 @@ def test_a_model_with_state_a_loop_and_a_sort_copies_no_state_and_keeps_its_dona
         outputs = model(x, np.ones(8, np.float32))
         np.testing.assert_allclose(outputs["sum"], 1 + expected_cache.sum(0), atol=1e-4)
         np.testing.assert_array_equal(outputs["best"], np.argsort(-expected_cache.sum(0))[:3])
+
+
+def test_a_run_that_fails_midway_leaves_the_state_whole_or_says_that_it_has_not(device):
+    graph = ferrule.Graph()
+    ids, early = graph.input("ids", ["length"], "i64"), graph.input("early", [2], "i64")
+    table, count, total = (
+        graph.constant(np.arange(5, dtype=np.float32)),
+        graph.state("count", []),
+        graph.state("total", []),
+    )
+    graph.update(count, count + 1)
+    order = ops.argsort(ops.gather(table, early))
+    (last,), _ = ops.scan(lambda carried, rows: ([carried[0] + ops.gather(table, rows[0])], []), [total], [ids])
+    graph.update(total, last)
+    graph.output("y", last + count * 100 + ops.cast(order[0], "f32"))
+    model, good = ferrule.compile(graph, device=device), np.array([1, 2])
+    assert model(good, good)["y"] == 3
+    with pytest.raises(ferrule.InputError, match="index 9"):
+        model(good, np.array([9, 0]))
+    assert model(good, good)["y"] == 106
+    with pytest.raises(ferrule.InputError, match="index 9"):
+        model(np.array([1, 9]), good)
+    with pytest.raises(ferrule.InputError, match="part of the state"):
+        model(good, good)
+    model.reset()
+    assert model(good, good)["y"] == 3

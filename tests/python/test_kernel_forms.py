@@ -117,7 +117,8 @@ def test_attention_reads_the_pages_of_a_cache_where_they_are(queries, compiled):
     q, table = graph.input("q", ["batch", heads, queries, width]), graph.input("table", ["batch", "used"], "i64")
     pools = [graph.input(name, [pages, page, heads, width], "f16") for name in "kv"]
     k, v = (
-        ops.transpose(ops.reshape(ops.gather(pool, table), [q.shape[0], -1, heads, width]), [0, 2, 1, 3]) for pool in pools
+        ops.transpose(ops.reshape(ops.gather(pool, table), [q.shape[0], -1, heads, width]), [0, 2, 1, 3])
+        for pool in pools
     )
     graph.output("y", ops.attention(ops.cast(q, "f16"), k, v))
     assert kernel_kinds(graph, **CUDA) == ["loop", "attention"]

@@ -145,8 +145,12 @@ Type memory_type(DType dtype) {
   if (dtype == DType::f16) return {"half"};
   if (dtype == DType::f32) return f32;
   if (dtype == DType::f64) return {"double"};
-  const std::size_t size = size_of(dtype);
-  return size == 1 ? i8 : size == 2 ? Type{"i16"} : size == 4 ? i32 : i64;
+  switch (size_of(dtype)) {
+    case 1: return i8;
+    case 2: return {"i16"};
+    case 4: return i32;
+    default: return i64;
+  }
 }
 
 Type register_type(DType dtype) { return dtype == DType::boolean ? i1 : is_half(dtype) ? f32 : memory_type(dtype); }

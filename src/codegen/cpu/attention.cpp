@@ -21,8 +21,8 @@
 namespace ferrule::cpu {
 namespace {
 
-using lir::Instruction;
 using lir::Attention, lir::Kernel;
+using lir::Instruction;
 using enum Attention::Axis;
 
 constexpr int unroll = 4;
@@ -32,7 +32,9 @@ constexpr int key_block = 64;
 // Every block reads all the keys and values, which come from afar once there are about this many.
 constexpr Int many_queries = 512;
 
-DType element_of(const Kernel& kernel) { return kernel.buffers[kernel.as<Attention>().scores.front().queries.access.buffer]; }
+DType element_of(const Kernel& kernel) {
+  return kernel.buffers[kernel.as<Attention>().scores.front().queries.access.buffer];
+}
 
 int query_vectors_for(const Kernel& kernel, const Target& target) {
   if (element_of(kernel) != DType::f32) return 2;
@@ -52,7 +54,8 @@ class AttentionSchedule {
         value_width_(static_cast<int>(*kernel.extents[value_width_axis].constant())),
         element_(element_of(kernel)),
         key_words_(static_cast<int>(*kernel.extents[key_width_axis].constant()) / elements_per_word(element_)),
-        second_words_(kernel.axes() > second_width_axis ? static_cast<int>(*kernel.extents[second_width_axis].constant()) : 0),
+        second_words_(
+            kernel.axes() > second_width_axis ? static_cast<int>(*kernel.extents[second_width_axis].constant()) : 0),
         plain_(lir::vectorize(kernel, std::nullopt, 1)),
         by_query_(lir::vectorize(kernel, query_axis, block_)),
         by_column_(lir::vectorize(kernel, value_width_axis, lanes_)),
@@ -94,7 +97,8 @@ class AttentionSchedule {
           multiply_keys(attention().scores.back().keys, second_words_, second_queries, second_scores_);
         }
         const Operand peak = compute_logits(position[1]);
-        return finish(attention().weighing == ir::Weighing::statistics ? keep_statistics(peak) : multiply_by_values(peak));
+        return finish(attention().weighing == ir::Weighing::statistics ? keep_statistics(peak)
+                                                                       : multiply_by_values(peak));
       }
 
       const Packed keys{f_.address(f_.scratch, i8, sizes.index(square_bytes)), round_up(key_words_) * 4, all_keys_,
@@ -114,7 +118,11 @@ class AttentionSchedule {
       finish(total);
     };
     const auto run_tasks = [&] { f_.loop(f_.begin, f_.end, 1, run_task); };
-    MatrixUnit::multiplies(element_, f_.target) ? MatrixUnit::use(f_, run_tasks) : run_tasks();
+    if (MatrixUnit::multiplies(element_, f_.target)) {
+      MatrixUnit::use(f_, run_tasks);
+    } else {
+      run_tasks();
+    }
     return {.llvm_ir = f_.text(),
             .tasks = sym::product(task_extents),
             .cycles_per_task = (kernel_.extents[key_axis] + 8) * (key_words_ + second_words_ + value_width_ + 16),
@@ -145,11 +153,12 @@ class AttentionSchedule {
       const Operand end = f_.min(f_.add(start, block_), all_keys_);
       Operand is_seen = integer(1, i1);
       for (const lir::Mask& mask : masks) {
-        const Operand outcome = BodyEmitter(f_, plain_, 1)
-                                    .with(kernel_.coordinate(head_axis), head_)
-                                    .with(kernel_.coordinate(query_axis), mask.favours_late_queries ? last_query : first_query_)
-                                    .with(kernel_.coordinate(key_axis), mask.favours_late_keys ? f_.sub(end, 1) : start)
-                                    .value(mask.test);
+        const Operand outcome =
+            BodyEmitter(f_, plain_, 1)
+                .with(kernel_.coordinate(head_axis), head_)
+                .with(kernel_.coordinate(query_axis), mask.favours_late_queries ? last_query : first_query_)
+                .with(kernel_.coordinate(key_axis), mask.favours_late_keys ? f_.sub(end, 1) : start)
+                .value(mask.test);
         is_seen = f_.binary("and", is_seen, f_.compare("icmp eq", outcome, integer(mask.shows_if, i1)));
       }
       f_.set(first, f_.select(is_seen, f_.min(f_.get(first), start), f_.get(first)));
@@ -188,7 +197,8 @@ class AttentionSchedule {
     f_.loop(0, block_, lanes_, [&](const Operand& first) {
       Operands starts;
       for (int i = 0; i < lanes_; ++i)
-        starts.push_back(start_of_row(operand, f_.add(first_query_, f_.min(f_.add(first, i), f_.sub(query_count_, 1)))));
+        starts.push_back(
+            start_of_row(operand, f_.add(first_query_, f_.min(f_.add(first, i), f_.sub(query_count_, 1)))));
       f_.loop(0, words, lanes_, [&](const Operand& column) {
         Operands square;
         for (const Operand& start : starts) square.push_back(load_within(f32, start, column, words));
@@ -258,7 +268,8 @@ class AttentionSchedule {
     f_.loop(0, values.words, lanes_, [&](const Operand& first_pair) {
       f_.loop(0, lanes_ * 2, 1, [&](const Operand& i) {
         const Operand key = f_.add(f_.mul(first_pair, 2), i);
-        f_.store(f_.select(f_.less(key, all_keys_), start_of_row(attention().values, f_.min(key, f_.sub(all_keys_, 1))), f_.zeros(Int{value_width_} * 2)),
+        f_.store(f_.select(f_.less(key, all_keys_), start_of_row(attention().values, f_.min(key, f_.sub(all_keys_, 1))),
+                           f_.zeros(Int{value_width_} * 2)),
                  f_.address(starts, pointer, i));
       });
       f_.loop(0, value_width_, lanes_, [&](const Operand& column) {
@@ -298,8 +309,9 @@ class AttentionSchedule {
 
   /// Replaces the scores by the logits, and gives each query's largest.
   Operand compute_logits(const Operand& query_block) {
-    const BodyEmitter whole =
-        BodyEmitter(f_, by_query_, block_).with(kernel_.coordinate(head_axis), head_).with(by_query_.group, query_block);
+    const BodyEmitter whole = BodyEmitter(f_, by_query_, block_)
+                                  .with(kernel_.coordinate(head_axis), head_)
+                                  .with(by_query_.group, query_block);
     const Operand lowest = real(-std::numeric_limits<double>::infinity(), f32.times(block_));
     const Variable peak = f_.variable(lowest);
     for_each_group(
@@ -386,26 +398,27 @@ class AttentionSchedule {
     BodyEmitter head = BodyEmitter(f_, by_column_, lanes_).with(kernel_.coordinate(head_axis), head_);
     f_.loop(0, query_count_, lanes_, [&](const Operand& first) {
       const Operand scale = f_.load(f32.times(lanes_), f_.address(totals, f32, first));
-      for_each_group(
-          f_, head, by_column_.group, value_width_, lanes_, 0, round_up(value_width_) / lanes_,
-          [&](BodyEmitter& group, const Operand& number) {
-            Operands square;
-            for (int i = 0; i < lanes_; ++i) {
-              const Operand row = row_of(row_of(results_, f_.mul(number, lanes_)), i);
-              const Operand scaled = f_.binary("fmul", f_.load(scale.type, f_.address(row, f32, first)), scale);
-              square.push_back(attention().zeroing == ir::Zeroing::nan
-                                   ? f_.select(f_.compare("fcmp uno", scale, scale), real(0), scaled)
-                                   : scaled);
-            }
-            square = transposed(f_, square);
-            for (int i = 0; i < lanes_; ++i) f_.store(square[i], f_.address(square_rows, f32, i * lanes_));
-            f_.loop(0, f_.min(f_.sub(query_count_, first), lanes_), 1, [&](const Operand& row) {
-              BodyEmitter element = group.with(kernel_.coordinate(query_axis), f_.add(f_.add(first_query_, first), row));
-              element.set(kernel_.find(Instruction::Kind::product),
-                          f_.load(scale.type, f_.address(square_rows, f32, f_.mul(row, lanes_))));
-              element.store();
-            });
-          });
+      for_each_group(f_, head, by_column_.group, value_width_, lanes_, 0, round_up(value_width_) / lanes_,
+                     [&](BodyEmitter& group, const Operand& number) {
+                       Operands square;
+                       for (int i = 0; i < lanes_; ++i) {
+                         const Operand row = row_of(row_of(results_, f_.mul(number, lanes_)), i);
+                         const Operand scaled =
+                             f_.binary("fmul", f_.load(scale.type, f_.address(row, f32, first)), scale);
+                         square.push_back(attention().zeroing == ir::Zeroing::nan
+                                              ? f_.select(f_.compare("fcmp uno", scale, scale), real(0), scaled)
+                                              : scaled);
+                       }
+                       square = transposed(f_, square);
+                       for (int i = 0; i < lanes_; ++i) f_.store(square[i], f_.address(square_rows, f32, i * lanes_));
+                       f_.loop(0, f_.min(f_.sub(query_count_, first), lanes_), 1, [&](const Operand& row) {
+                         BodyEmitter element =
+                             group.with(kernel_.coordinate(query_axis), f_.add(f_.add(first_query_, first), row));
+                         element.set(kernel_.find(Instruction::Kind::product),
+                                     f_.load(scale.type, f_.address(square_rows, f32, f_.mul(row, lanes_))));
+                         element.store();
+                       });
+                     });
     });
   }
 

@@ -71,7 +71,8 @@ class BlockSchedule {
         return outside.with(kernel_.coordinate(row_axis), f_.add(first, row));
       };
       f_.when(f_.compare("icmp ne", f_.get(copied_block), position[0]), [&] {
-        each_row([&](const Operand& row) { copy_row(at_row(emitter, row).address(body_.kernel.as<Product>().lhs), row); });
+        each_row(
+            [&](const Operand& row) { copy_row(at_row(emitter, row).address(body_.kernel.as<Product>().lhs), row); });
       });
       f_.set(copied_block, position[0]);
 
@@ -237,7 +238,11 @@ class BlockSchedule {
       for (int line = 0; line < share; line += 64)
         f_.prefetch(f_.address(record, i8, f_.add(f_.mul(slab, share), prefetch_distance + line)));
       const Operand codes = f_.address(record, i8, f_.mul(slab, layout_.slab_bytes()));
-      rounds_ ? multiply_bytes(record, codes, block, slab) : multiply_floats(record, codes, block, slab);
+      if (rounds_) {
+        multiply_bytes(record, codes, block, slab);
+      } else {
+        multiply_floats(record, codes, block, slab);
+      }
     });
     if (!rounds_ || slabs == 1) return;
     const auto finish = block_finisher(record, block);
@@ -339,7 +344,11 @@ class BlockSchedule {
       for (int first = 0; first < 8; first += run)
         sum =
             f_.add(sum, dot(std::span(quads).subspan(first, run), f_.address(x, i32, first), sub_scales[first / run]));
-      finish ? finish(row, sum) : f_.store(sum, of_row(sums_, row));
+      if (finish) {
+        finish(row, sum);
+      } else {
+        f_.store(sum, of_row(sums_, row));
+      }
     });
   }
 

@@ -66,7 +66,8 @@ class ContractSchedule {
     const Expr tiles = sym::ceil_div(rows, tile_rows);
     const Expr tasks_across = sweeps_panels ? 1 : panels;
     // Blocks shrink where the threads would otherwise have too few tasks to share evenly.
-    const Expr wanted = sym::floor_div((thread_count(kernel_) - 1) * 4, sym::max(kernel_.extents[batch_axis] * tasks_across, 1));
+    const Expr wanted =
+        sym::floor_div((thread_count(kernel_) - 1) * 4, sym::max(kernel_.extents[batch_axis] * tasks_across, 1));
     const Expr blocks =
         sym::max(sym::ceil_div(tiles, most_tiles), sym::min(wanted, sym::ceil_div(tiles, uses_unit_ ? 1 : 2)));
     const Exprs task_extents{kernel_.extents[batch_axis], blocks, tasks_across};
@@ -83,7 +84,8 @@ class ContractSchedule {
       const Operand limit = f_.min(first_row_of(f_.add(position[row_axis], 1)), emitter.index(rows));
       if (uses_unit_) {
         const Operand block = f_.binary("udiv", task, emitter.index(tasks_across));
-        f_.when(f_.compare("icmp ne", f_.get(packed_block), block), [&] { pack_rows(position[batch_axis], first, limit); });
+        f_.when(f_.compare("icmp ne", f_.get(packed_block), block),
+                [&] { pack_rows(position[batch_axis], first, limit); });
         f_.set(packed_block, block);
       }
       const auto multiply = [&](const Operand& panel) {
@@ -192,9 +194,10 @@ class ContractSchedule {
         over_whole_depth(tile, at_piece, rows, piece);
         tile.store(sums);
       };
-      product_.for_each_tile(first, limit, kernel_.extents[row_axis], fill, [&](const Operand& row, const Operand& count) {
-        in_last_piece([&] { finish_rows(batch, panel, row, count, sums_of(row)); });
-      });
+      product_.for_each_tile(first, limit, kernel_.extents[row_axis], fill,
+                             [&](const Operand& row, const Operand& count) {
+                               in_last_piece([&] { finish_rows(batch, panel, row, count, sums_of(row)); });
+                             });
     };
     if (pieces_ == 1) return multiply_piece(0);
     f_.loop(0, pieces_, 1, multiply_piece);
@@ -249,7 +252,8 @@ class ContractSchedule {
   };
 
   void over_whole_depth(Tile& tile, BodyEmitter emitter, const Operands& rows, const Operand& piece) {
-    if (lhs_ != DType::f32 || !lir::is_long_depth(words_)) return over_depth(tile, emitter, rows, depth_axis, piece, nullptr);
+    if (lhs_ != DType::f32 || !lir::is_long_depth(words_))
+      return over_depth(tile, emitter, rows, depth_axis, piece, nullptr);
     const WideTotals totals{f_.stack(tile.wide_bytes()), f_.variable(0)};
     const Operand uses_totals = f_.less(lir::max_plain_terms - 1, emitter.index(words_));
     f_.when(uses_totals, [&] {
@@ -278,7 +282,8 @@ class ContractSchedule {
       BodyEmitter start = emitter.with(kernel_.coordinate(axis), from);
       Operands starts;
       for (const Operand& row : rows)
-        starts.push_back(start.with(kernel_.coordinate(row_axis), row).address_or_zeros(panels_.kernel.as<Product>().lhs, extent));
+        starts.push_back(
+            start.with(kernel_.coordinate(row_axis), row).address_or_zeros(panels_.kernel.as<Product>().lhs, extent));
       product_.accumulate(tile, starts, start.address(panels_.kernel.as<Product>().rhs), count, known_count);
     };
     const Expr words = sym::floor_div(words_from(axis), pieces);
@@ -297,8 +302,8 @@ class ContractSchedule {
   void finish_rows(const Operand& batch, const Operand& panel, const Operand& first_row, const Operand& count,
                    const Operand& tile) {
     const BodyEmitter emitter = BodyEmitter(f_, epilogue_, epilogue_lanes_).with(kernel_.coordinate(batch_axis), batch);
-    for_each_group_in_panel(f_, emitter, epilogue_.group, kernel_.extents[column_axis], epilogue_lanes_, panel, product_.width,
-                            [&](BodyEmitter& group, const Operand& column) {
+    for_each_group_in_panel(f_, emitter, epilogue_.group, kernel_.extents[column_axis], epilogue_lanes_, panel,
+                            product_.width, [&](BodyEmitter& group, const Operand& column) {
                               f_.loop(0, count, 1, [&](const Operand& row) {
                                 BodyEmitter element = group.with(kernel_.coordinate(row_axis), f_.add(first_row, row));
                                 const Operand sums = f_.address(tile, f32, f_.add(f_.mul(row, product_.width), column));

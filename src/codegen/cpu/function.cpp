@@ -14,22 +14,18 @@ Operand repeated(const std::string& literal, Type type) {
 
 /// How a type appears in the name of an overloaded intrinsic.
 std::string suffix_of(Type type) {
-  const std::string_view e = type.element;
-  const std::string_view element = e == "float"    ? "f32"
-                                   : e == "double" ? "f64"
-                                   : e == "half"   ? "f16"
-                                   : e == "ptr"    ? "p0"
-                                                   : e;
+  static const std::map<std::string_view, std::string_view> renamed{
+      {"float", "f32"}, {"double", "f64"}, {"half", "f16"}, {"ptr", "p0"}};
+  const std::string_view element = renamed.contains(type.element) ? renamed.at(type.element) : type.element;
   return type.lanes == 1 ? std::string(element) : fmt::format("v{}{}", type.lanes, element);
 }
 
 }  // namespace
 
 int Type::bytes() const {
-  const int bits = element == "float"  ? 32
-                   : element == "half" ? 16
-                   : element[0] == 'i' ? std::stoi(std::string(element.substr(1)))
-                                       : 64;
+  if (element == "half") return 2 * lanes;
+  if (element == "float") return 4 * lanes;
+  const int bits = element.starts_with('i') ? std::stoi(std::string(element.substr(1))) : 64;
   return (bits + 7) / 8 * lanes;
 }
 

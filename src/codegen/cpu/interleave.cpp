@@ -17,8 +17,7 @@ constexpr Int groups_per_task = 64;
 
 std::optional<Schedule> schedule_interleaved(const lir::Kernel& kernel, const Target& target) {
   const int pixel_axis = kernel.axes() - 2;
-  if (!kernel.is<lir::Elementwise>() || pixel_axis < 0 || !kernel.has_one_plain_store())
-    return {};
+  if (!kernel.is<lir::Elementwise>() || pixel_axis < 0 || !kernel.has_one_plain_store()) return {};
   const Int channels = kernel.extents.back().constant().value_or(0);
   const Expr channel = kernel.coordinate(pixel_axis + 1);
   const Expr pixels = kernel.extents[pixel_axis];
@@ -47,7 +46,8 @@ std::optional<Schedule> schedule_interleaved(const lir::Kernel& kernel, const Ta
       ir::joined(ir::part(kernel.extents, 0, pixel_axis), {sym::ceil_div(groups, groups_per_task)});
   const auto compute = [&](BodyEmitter& group, const Operand&) {
     Operands vectors;
-    for (const lir::Vectorized& body : bodies) vectors.push_back(group.for_body(body).stored_lanes(body.kernel.only_store()));
+    for (const lir::Vectorized& body : bodies)
+      vectors.push_back(group.for_body(body).stored_lanes(body.kernel.only_store()));
     vectors.resize(max_channels, vectors.back());
     const Operand first_two = f.shuffle(vectors[0], vectors[1], both);
     const Operand run = f.shuffle(first_two, f.shuffle(vectors[2], vectors[3], both), mixed);

@@ -74,7 +74,11 @@ double flops_per_second(const Target& target, DType lhs, int threads) {
     tile.store(sums);
   };
   const auto all = [&] { f.loop(f.mul(f.begin, repeats), f.mul(f.end, repeats), 1, multiply); };
-  uses_unit ? MatrixUnit::use(f, all) : all();
+  if (uses_unit) {
+    MatrixUnit::use(f, all);
+  } else {
+    all();
+  }
   const Int tasks = tasks_per_thread * threads;
   return 2.0 * rows * width * depth_words * elements_per_word(lhs) * repeats * static_cast<double>(tasks) /
          seconds_for(f, tasks, threads, nullptr);

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "codegen/cpu/target.hpp"
 #include "codegen/backend.hpp"
+#include "codegen/cpu/target.hpp"
 
 namespace ferrule::cpu {
 

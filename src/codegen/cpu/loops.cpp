@@ -101,7 +101,8 @@ class LoopSchedule {
 
   bool can_stream(const lir::Store& store) const {
     const auto element_bytes = static_cast<Int>(size_of(kernel_.buffers[store.access.buffer]));
-    return store.is_plain() && lanes_ * element_bytes >= streamed_alignment && body_.stride_of(store.access.offset) == 1 &&
+    return store.is_plain() && lanes_ * element_bytes >= streamed_alignment &&
+           body_.stride_of(store.access.offset) == 1 &&
            body_.first_lane(store.access.offset).divisor() * element_bytes % streamed_alignment == 0;
   }
 

@@ -126,21 +126,23 @@ class OuterProductSchedule {
     const Operands later = split_task(f_, sizes, f_.add(term, depth_piece), depth_);
     const auto distance = [&](const lir::Access& operand) {
       const Expr along = sym::substitute(operand.offset, [](const sym::Atom& leaf) {
-        return leaf.kind == sym::Atom::Kind::coordinate && leaf.number < depth_axis ? std::optional<Expr>(0) : std::nullopt;
+        return leaf.kind == sym::Atom::Kind::coordinate && leaf.number < depth_axis ? std::optional<Expr>(0)
+                                                                                    : std::nullopt;
       });
       return f_.sub(sizes.with(along_depth, later).index(along), sizes.with(along_depth, position).index(along));
     };
     const std::array distances{distance(lhs()), distance(rhs())};
     const Operand first = f_.binary("udiv", first_row_, row_lanes_);
     const Operand limit = f_.min(f_.add(first, block_rows_ / row_lanes_), sizes.index(rows_.kernel.extents[row_axis]));
-    for_each_group(f_, sizes.with(along_depth, position), rows_.group, kernel_.extents[row_axis], row_lanes_, first, limit,
-                   [&](BodyEmitter& group, const Operand& number) {
+    for_each_group(f_, sizes.with(along_depth, position), rows_.group, kernel_.extents[row_axis], row_lanes_, first,
+                   limit, [&](BodyEmitter& group, const Operand& number) {
                      const Operand at = f_.add(f_.mul(step, row_pitch_), f_.mul(f_.sub(number, first), row_lanes_));
                      f_.store(f_.splat(group.value(0), row_lanes_), f_.address(left_, f32, at));
                      list_lines(group.address(rows_.kernel.body[0].access), distances[0], row_lanes_);
                    });
-    const BodyEmitter right =
-        BodyEmitter(f_, columns_, column_lanes_).with(kernel_.coordinate(batch_axis), batch_).with(along_depth, position);
+    const BodyEmitter right = BodyEmitter(f_, columns_, column_lanes_)
+                                  .with(kernel_.coordinate(batch_axis), batch_)
+                                  .with(along_depth, position);
     for_each_column(right, columns_, [&](BodyEmitter& group, const Operand& panel, const Operand& column) {
       f_.store(f_.splat(group.value(0), column_lanes_), f_.address(right_at(panel, step), f32, column));
       list_lines(group.address(columns_.kernel.body[0].access), distances[1], column_lanes_);
@@ -158,8 +160,8 @@ class OuterProductSchedule {
   void for_each_column(const BodyEmitter& outside, const lir::Vectorized& body,
                        const std::function<void(BodyEmitter&, const Operand& panel, const Operand& column)>& visit) {
     f_.loop(0, panel_count_, 1, [&](const Operand& panel) {
-      for_each_group_in_panel(f_, outside, body.group, kernel_.extents[column_axis], column_lanes_, f_.add(first_panel_, panel),
-                              product_.width,
+      for_each_group_in_panel(f_, outside, body.group, kernel_.extents[column_axis], column_lanes_,
+                              f_.add(first_panel_, panel), product_.width,
                               [&](BodyEmitter& group, const Operand& column) { visit(group, panel, column); });
     });
   }

@@ -152,7 +152,8 @@ Operands transposed(Function& f, Operands rows) {
 std::optional<Schedule> schedule_transposing(const Kernel& kernel, const Target& target) {
   const auto is_long = [&](int axis) { return sym::estimate(kernel.extents[axis]) >= least_side; };
   const int last = kernel.axes() - 1;
-  if (!kernel.is<lir::Elementwise>() || last < 1 || !is_long(last) || !kernel.has_one_plain_store() || kernel.has(Instruction::Kind::check)) {
+  if (!kernel.is<lir::Elementwise>() || last < 1 || !is_long(last) || !kernel.has_one_plain_store() ||
+      kernel.has(Instruction::Kind::check)) {
     return std::nullopt;
   }
   for (int axis = last; axis-- > 0;) {

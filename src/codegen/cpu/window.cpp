@@ -104,7 +104,11 @@ class WindowSchedule {
       // The overlap is stored only once, since the result may overwrite an operand.
       for (Int i = 0; i < pixels; ++i) {
         const auto store = [&] { finished[i].store(); };
-        sym::mod(row_, pixels) == 0 ? store() : f_.when(f_.less(first_new, f_.add(first, i + 1)), store);
+        if (sym::mod(row_, pixels) == 0) {
+          store();
+        } else {
+          f_.when(f_.less(first_new, f_.add(first, i + 1)), store);
+        }
       }
     };
     BodyEmitter at_run = at_row.with(first_pixel, first);

@@ -181,7 +181,8 @@ class WinogradSchedule {
       const Operand pixel = tile.with(point, {f_.add(row, down), f_.add(column, across), 0})
                                 .address_or_zeros(kernel_.as<Winograd>().tiles, channels_);
       f_.loop(0, channels_, 1, [&](const Operand& channel) {
-        const Operand from = tile.with(point, {down, across, channel}).address(epilogue_.kernel.as<Winograd>().plain_kernels);
+        const Operand from =
+            tile.with(point, {down, across, channel}).address(epilogue_.kernel.as<Winograd>().plain_kernels);
         const Operand weights = tile.mask() ? f_.masked_load(vector, from, *tile.mask()) : f_.load(vector, from);
         f_.set(sum, f_.fma(f_.load(f32, f_.address(pixel, f32, channel)), weights, f_.get(sum)));
       });

@@ -7,8 +7,8 @@
 namespace ferrule::cuda {
 namespace {
 
-using lir::Instruction;
 using lir::Attention, lir::Kernel;
+using lir::Instruction;
 using enum Attention::Axis;
 
 // These repeat the skeletons' constants.
@@ -43,8 +43,9 @@ class AttentionPrinter {
     code.line("#include \"{}.cuh\"", skeleton);
     open_problem(code, kernel, 2);
     code.line("using Element = {};", memory_type(kernel.buffers[attention.scores.front().queries.access.buffer]));
-    code.line("static constexpr int key_width = {}, value_width = {}, second_width = {};", width_of(kernel, key_width_axis),
-              width_of(kernel, value_width_axis), width_of(kernel, second_width_axis));
+    code.line("static constexpr int key_width = {}, value_width = {}, second_width = {};",
+              width_of(kernel, key_width_axis), width_of(kernel, value_width_axis),
+              width_of(kernel, second_width_axis));
     code.line("static DEVICE bool is_zeroed(f32 total) {{ return {}; }}",
               std::array{"false", "total == 0", "!(total > 0)"}.at(static_cast<int>(attention.zeroing)));
     BodyPrinter printer = at("query", "key");
@@ -140,8 +141,10 @@ Schedule schedule_blocks(const Kernel& kernel) {
   // For the scores and the result.
   const int registers = 32 * (static_cast<int>(kernel.as<Attention>().scores.size()) + value_panels) + spare_registers;
   close_problem(code, kernel, block_threads, std::max(65536 / block_threads / registers, 1), "attention(problem);");
-  return {code.text(), kernel.extents[head_axis] * sym::ceil_div(kernel.extents[query_axis], block_rows), block_threads,
-          (3 * (panels(key_width_axis) + panels(second_width_axis)) + (values_are_keys(kernel) ? 0 : 2 * value_panels)) * panel_bytes};
+  return {
+      code.text(), kernel.extents[head_axis] * sym::ceil_div(kernel.extents[query_axis], block_rows), block_threads,
+      (3 * (panels(key_width_axis) + panels(second_width_axis)) + (values_are_keys(kernel) ? 0 : 2 * value_panels)) *
+          panel_bytes};
 }
 
 }  // namespace

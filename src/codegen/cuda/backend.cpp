@@ -60,7 +60,8 @@ class CudaBackend final : public codegen::Backend {
         cache_(options) {}
 
   runtime::Target target() const override {
-    return {Device::Kind::cuda, fmt::format("sm_{}", target_.capability), {runtime::this_architecture}, target_.capability};
+    return {
+        Device::Kind::cuda, fmt::format("sm_{}", target_.capability), {runtime::this_architecture}, target_.capability};
   }
 
   passes::Traits traits() const override {

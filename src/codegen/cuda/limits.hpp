@@ -1,7 +1,7 @@
 #pragma once
 
-#include "runtime/devices/cuda/gpu.hpp"
 #include "codegen/backend.hpp"
+#include "runtime/devices/cuda/gpu.hpp"
 
 namespace ferrule::cuda {
 

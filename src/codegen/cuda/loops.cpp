@@ -44,7 +44,8 @@ class LoopSchedule {
     code_.add("#include \"prelude.cuh\"");
     open_problem(code_, kernel_, lanes_);
     code_.add("DEVICE void run() const {");
-    code_.line("wait_for_previous_kernel({});", sym::product(kernel_.extents).range().high <= max_short_kernel_elements);
+    code_.line("wait_for_previous_kernel({});",
+               sym::product(kernel_.extents).range().high <= max_short_kernel_elements);
     // A long reduction is shared even if that means strided reads: one thread would take forever.
     const bool shares_rows =
         kernel_.is<lir::Row>() && !kernel_.has(Instruction::Kind::scan) && !kernel_.is_atomic() &&

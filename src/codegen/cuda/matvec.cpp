@@ -79,7 +79,7 @@ Schedule schedule_matvec(const Kernel& kernel, const Target& target) {
   const Int row_bytes = rows * (product.rounds_rows ? depth * 3 / 2 : depth * static_cast<Int>(size_of(element)));
   const Int stage_bytes = product.blocks ? product.blocks->panel_bytes(max_block_size) : float_stage_bytes;
   const Int steps = share * (product.blocks ? ceil_div(depth, max_block_size * ways)
-                                           : ceil_div(depth * static_cast<Int>(size_of(element)), stage_bytes));
+                                            : ceil_div(depth * static_cast<Int>(size_of(element)), stage_bytes));
   const Int room =
       std::min<Int>(std::max(wanted_shared_bytes, 3 * row_bytes), target.shared_bytes() - other_shared_bytes) -
       row_bytes;

@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "runtime/devices/cuda/api.hpp"
 #include "codegen/kernel_cache.hpp"
+#include "runtime/devices/cuda/api.hpp"
 
 namespace ferrule::cuda {
 namespace {

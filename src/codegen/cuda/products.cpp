@@ -49,16 +49,18 @@ void print_warpgroup_multiply(Code& code, DType element, int columns, bool depth
     registers.push_back(fmt::format("%{}", i));
     operands.push_back(fmt::format("\"+{}\"(sums[{}])", is_integer ? 'r' : 'f', i));
   }
-  const std::string types = is_half(element)        ? fmt::format("k16.f32.{0}.{0}", name_of(element))
-                            : is_integer            ? "k32.s32.u8.s8"
-                            : element == DType::f32 ? "k8.f32.tf32.tf32"
-                                                    : "k32.f32.e4m3.e4m3";
+  // The depth and the types, and then whether each operand is negated and whether it is transposed.
+  std::string types = "k32.f32.e4m3.e4m3";
+  std::string modifiers = is_integer ? "" : ", 1, 1";
+  if (is_integer) types = "k32.s32.u8.s8";
+  if (element == DType::f32) types = "k8.f32.tf32.tf32";
+  if (is_half(element)) {
+    types = fmt::format("k16.f32.{0}.{0}", name_of(element));
+    modifiers += fmt::format(", {0:d}, {0:d}", depth_is_outer);
+  }
   code.line("static DEVICE void multiply_async(Sum (&sums)[{}], u64 a, u64 b) {{", count);
   code.line(R"(asm volatile("wgmma.mma_async.sync.aligned.m64n{}{} {{{}}}, %{}, %{}, 1{};")", columns, types,
-            fmt::join(registers, ", "), count, count + 1,
-            is_half(element) ? fmt::format(", 1, 1, {0:d}, {0:d}", depth_is_outer)
-            : is_integer     ? ""
-                             : ", 1, 1");
+            fmt::join(registers, ", "), count, count + 1, modifiers);
   code.line(R"(  : {} : "l"(a), "l"(b));)", fmt::join(operands, ", "));
   code.add("}");
 }
@@ -98,7 +100,8 @@ Schedule schedule_tiles(const Kernel& kernel, const Target& target, const Tiling
   open_problem(code, kernel, lanes);
   code.line("using Element = {};", memory_type(element));
   code.line("using Sum = {};", element == DType::u8 ? "i32" : "f32");
-  code.line("static constexpr bool is_f8 = {}, depth_is_outer = {};", element == DType::f8e4m3, kernel.as<Product>().depth_is_outer);
+  code.line("static constexpr bool is_f8 = {}, depth_is_outer = {};", element == DType::f8e4m3,
+            kernel.as<Product>().depth_is_outer);
   code.line("static constexpr int tile_rows = {}, tile_columns = {}, stages = {};", tiling.rows, tiling.columns,
             tiling.stages);
   code.line("static constexpr bool is_batched = {}, has_constant_rhs = {};", kernel.extents[batch_axis] != 1,
@@ -156,7 +159,8 @@ std::vector<Schedule> schedule_contract(const Kernel& kernel, const Target& targ
   const bool has_many_columns = kernel.extents[column_axis].range().high > 64;
   if (has_many_rows && breadth > Breadth::one) tilings.push_back({128, has_many_columns ? 128 : 64, is_f8 ? 6 : 3});
   if (breadth > Breadth::one && !is_f32) {
-    if (kernel.extents[row_axis].range().low <= few_rows && !kernel.as<Product>().depth_is_outer) tilings.push_back({64, 32, 8});
+    if (kernel.extents[row_axis].range().low <= few_rows && !kernel.as<Product>().depth_is_outer)
+      tilings.push_back({64, 32, 8});
     const bool is_wide = has_many_rows && kernel.extents[column_axis].range().high >= 256;
     const bool is_deep = breadth == Breadth::all || depth_of(kernel).range().high >= long_depth;
     if (is_wide && (is_deep || is_f8)) tilings.push_back({128, 192, 5});

@@ -54,7 +54,8 @@ class ProloguePrinter {
 
   void print_row(Int row, const std::vector<BodyPrinter>& shared) {
     std::vector<BodyPrinter> groups;
-    for (const BodyPrinter& group : shared) groups.push_back(group.with(kernel_.coordinate(row_axis), std::to_string(row), true));
+    for (const BodyPrinter& group : shared)
+      groups.push_back(group.with(kernel_.coordinate(row_axis), std::to_string(row), true));
     // All loads are in flight before the first is needed.
     for (BodyPrinter& group : groups) {
       for (int id = 0; id < std::ssize(kernel_.body); ++id) {
@@ -69,7 +70,8 @@ class ProloguePrinter {
       const std::string values = code_.fresh_name();
       code_.line("f32 {}[{}];", values, lanes);
       group.each_lane(fmt::format("{}[lane] = {};", values, value));
-      code_.line("keep({}, (int(threadIdx.x) + {}) * {}, {}, {});", row, round * threads_, lanes, values, exists(round));
+      code_.line("keep({}, (int(threadIdx.x) + {}) * {}, {}, {});", row, round * threads_, lanes, values,
+                 exists(round));
       ++round;
     }
   }
@@ -86,7 +88,8 @@ class ProloguePrinter {
       const std::string term = group.value(reduction.operands.front());
       group.each_lane(fmt::format("if ({}) {} = {};", exists(round++), total, combined(total, term)));
     }
-    code_.line("{0} = across_row<{1}>({0}, [](auto a, auto b) {{ return {2}; }});", total, threads_, combined("a", "b"));
+    code_.line("{0} = across_row<{1}>({0}, [](auto a, auto b) {{ return {2}; }});", total, threads_,
+               combined("a", "b"));
     for (BodyPrinter& group : groups) group.set(id, total);
   }
 
@@ -100,6 +103,8 @@ class ProloguePrinter {
 
 }  // namespace
 
-void print_prologue(Code& code, const lir::Kernel& kernel, int threads) { ProloguePrinter(code, kernel, threads).print(); }
+void print_prologue(Code& code, const lir::Kernel& kernel, int threads) {
+  ProloguePrinter(code, kernel, threads).print();
+}
 
 }  // namespace ferrule::cuda

@@ -77,10 +77,10 @@ std::string operation(Scalar op, DType from, DType to, const std::vector<std::st
   if (!is_float(from) && !is_comparison(op)) return on_integers(op, from, a, b);
   if (symbol_of(op)) return fmt::format("({} {} {})", a, symbol_of(op), b);
   if (op == Scalar::neg) return fmt::format("(-{})", a);
-  const std::string_view name = op == Scalar::abs     ? "fabs"
-                                : op == Scalar::round ? "rint"
-                                : op == Scalar::rem   ? "fmod"
-                                                      : info_of(op).name;
+  std::string_view name = info_of(op).name;
+  if (op == Scalar::abs) name = "fabs";
+  if (op == Scalar::round) name = "rint";
+  if (op == Scalar::rem) name = "fmod";
   return fmt::format("{}{}({})", name, from == DType::f64 ? "" : "f", fmt::join(operands, ", "));
 }
 

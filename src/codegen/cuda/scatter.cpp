@@ -27,7 +27,8 @@ bool adds_rows(const Kernel& kernel) {
   const std::vector<bool> varies = varies_with(kernel, {&column, 1});
   const auto moves = [&](int id) { return id != value && varies[id]; };
   return width >= least_width && width <= INT32_MAX && !(access.offset - column).depends_on(column) &&
-         (access.offset - column).divisor() % width == 0 && std::ranges::none_of(kernel.only_store().dependencies(), moves);
+         (access.offset - column).divisor() % width == 0 &&
+         std::ranges::none_of(kernel.only_store().dependencies(), moves);
 }
 
 Schedule schedule_added_rows(const Kernel& kernel) {

@@ -256,7 +256,11 @@ class ModuleReader {
     NodeProto node{.name = values_.keep(fmt::format("line {}", in_.line())),
                    .op_type = name.substr(name.find('.') + 1)};
     if (returns) {
-      is_generic ? static_cast<void>(generic_form(node, depth)) : short_return(node);
+      if (is_generic) {
+        generic_form(node, depth);
+      } else {
+        short_return(node);
+      }
       for (const Text value : node.inputs) graph.outputs.push_back({value});
       return;
     }

@@ -55,6 +55,8 @@ void RunningChecksum::add(std::string_view bytes) {
   }
 }
 
-std::uint64_t RunningChecksum::value() const { return hash_of(partial_.empty() ? hashes_ : hashes_ + hash_bytes(partial_)); }
+std::uint64_t RunningChecksum::value() const {
+  return hash_of(partial_.empty() ? hashes_ : hashes_ + hash_bytes(partial_));
+}
 
 }  // namespace ferrule::runtime

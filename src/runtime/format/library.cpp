@@ -33,7 +33,9 @@ Record record_at(std::string_view file, std::size_t offset) {
 
 std::vector<Section> sections_of(std::string_view file) {
   const auto elf = record_at<Elf64_Ehdr>(file, 0);
-  const auto header_of = [&](std::size_t i) { return record_at<Elf64_Shdr>(file, elf.e_shoff + i * sizeof(Elf64_Shdr)); };
+  const auto header_of = [&](std::size_t i) {
+    return record_at<Elf64_Shdr>(file, elf.e_shoff + i * sizeof(Elf64_Shdr));
+  };
   const std::string_view names = range_of(file, header_of(elf.e_shstrndx).sh_offset);
   std::vector<Section> sections;
   for (std::size_t i = 0; i < elf.e_shnum; ++i) {

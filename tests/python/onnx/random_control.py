@@ -110,16 +110,24 @@ class Scope:
         graph = body.graph(inputs, [body.flag() if stops else going, *nexts, shown])
         trips = "trips" if self.depth == 0 else self.constant(self.random.integers(1, 4))
         starts = self.constant(True, bool) if stops or self.chance(0.5) else ""
-        *lasts, stack = self.add("Loop", trips, starts, *(name for name, _ in firsts), outputs=len(firsts) + 1, body=graph)
+        *lasts, stack = self.add(
+            "Loop", trips, starts, *(name for name, _ in firsts), outputs=len(firsts) + 1, body=graph
+        )
         results = [(last, last if rows == name else rows) for last, (name, rows) in zip(lasts, carried, strict=True)]
         if self.chance(0.7):
             last_piece = self.add("Gather", stack, self.constant(-1))
-            mixed = self.wrapped(self.add("Add", last_piece, self.add("ReduceSum", stack, self.constant([0]), keepdims=0)))
+            mixed = self.wrapped(
+                self.add("Add", last_piece, self.add("ReduceSum", stack, self.constant([0]), keepdims=0))
+            )
             results.append((mixed, mixed))
         return results
 
     def grow(self, steps):
-        kinds = [self.arithmetic] * 4 + [self.sort, self.select] + [self.branch, self.loop, self.loop] * (self.depth < MAX_DEPTH)
+        kinds = (
+            [self.arithmetic] * 4
+            + [self.sort, self.select]
+            + [self.branch, self.loop, self.loop] * (self.depth < MAX_DEPTH)
+        )
         for _ in range(steps):
             self.values += kinds[self.random.integers(len(kinds))]()
 

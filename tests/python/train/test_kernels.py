@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import ferrule
-from ferrule import ops
+from ferrule import ops, optim
 from networks import graph_of
+from small_runs import classifier, samples
 from support import CUDA, has_gpu, normal
 
 
@@ -118,3 +119,11 @@ def test_an_embedding_adds_its_rows_in_order(compiled, rows, width):
     expected = np.zeros((rows, width), np.float32)
     np.add.at(expected, ids, g)
     np.testing.assert_array_equal(model(expected, ids, g)["grad_table"], expected)
+
+
+@pytest.mark.parametrize("optimizer", [optim.SGD(0.1, 0.9), optim.AdamW(0.1), optim.Adam(0.1, amsgrad=True)])
+def test_an_optimizer_step_is_one_launch(optimizer, device):
+    trainer = ferrule.Trainer(classifier(), optimizer=optimizer, compile_options={"device": device})
+    trainer.step(*samples(8))
+    report = trainer.reports()["optimizer"]
+    assert (len(report.kernels), report.copied_states) == (1, ())

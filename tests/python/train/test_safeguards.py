@@ -132,3 +132,24 @@ def test_a_checkpoint_of_release_0_1_that_trained_constants_resumes_whole(tmp_pa
         for name in ("val_1", "mask"):
             assert_array_equal(trainer.params()[name], safetensors.numpy.load_file(path)[f"weights/{name}"])
         trainer.save(path := tmp_path / "again.safetensors")
+
+
+def test_a_bad_label_leaves_no_trace_in_statistics_or_pending_gradients(device):
+    spoiled, clean = (
+        ferrule.Trainer(
+            classifier(normalises=True), optimizer=optim.SGD(0.1), accumulate=2, compile_options={"device": device}
+        )
+        for _ in range(2)
+    )
+    x, labels = normal(8, 6), np.arange(8) % 3
+    with pytest.raises(ferrule.InputError, match="out of range"):
+        spoiled.step(x * 100, labels + 5)
+    for trainer in (spoiled, clean):
+        trainer.step(x, labels)
+    with pytest.raises(ferrule.InputError):
+        spoiled.step(x[:, :5], labels)  # Refused before it runs, so the pending gradients stay.
+    for trainer in (spoiled, clean):
+        trainer.step(x, labels)
+    assert spoiled.steps == 1
+    for name, array in clean.params().items():
+        assert_array_equal(spoiled.params()[name], array, err_msg=name)

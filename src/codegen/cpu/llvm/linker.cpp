@@ -22,10 +22,12 @@ namespace ferrule::cpu {
 namespace {
 
 std::string tables(std::size_t functions, std::string_view package, std::string_view metadata) {
-  std::string text = global_bytes("ferrule_package", package, fmt::format(", section \"{}\"", runtime::package_section)) +
-                     global_bytes("ferrule_checksum", std::string(8, '\0'), fmt::format(", section \"{}\"", runtime::checksum_section)) +
-                     global_bytes("ferrule_metadata", std::string(metadata) + '\0') +
-                     fmt::format("@ferrule_package_size = constant i64 {}\n", package.size());
+  std::string text =
+      global_bytes("ferrule_package", package, fmt::format(", section \"{}\"", runtime::package_section)) +
+      global_bytes("ferrule_checksum", std::string(8, '\0'),
+                   fmt::format(", section \"{}\"", runtime::checksum_section)) +
+      global_bytes("ferrule_metadata", std::string(metadata) + '\0') +
+      fmt::format("@ferrule_package_size = constant i64 {}\n", package.size());
   std::vector<std::string> pointers;
   for (std::size_t i = 0; i < functions; ++i) {
     text += fmt::format("declare void @{}()\n", function_name(i));
@@ -90,7 +92,7 @@ std::string link_artifact(const std::string& architecture, const std::vector<std
                                      "-z",
                                      "noexecstack",
                                      "--gc-sections",
-"--undefined=ferrule_checksum",
+                                     "--undefined=ferrule_checksum",
                                      "--strip-all",
                                      "--eh-frame-hdr",
                                      "--threads=1",

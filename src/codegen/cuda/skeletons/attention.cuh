@@ -173,7 +173,11 @@ DEVICE void attention(const P& p) {
     };
     const bool is_inside =
         first + key_block <= p.keys() && p.shows_all(head, first_query, last_query, first, first + key_block - 1);
-    is_inside ? make_logits(true) : make_logits(false);
+    if (is_inside) {
+      make_logits(true);
+    } else {
+      make_logits(false);
+    }
     if constexpr (P::weighing != Weighing::as_given) softmax.weigh(scores, result);
 
     if constexpr (has_values) {

@@ -312,7 +312,11 @@ DEVICE void contract(const P& p) {
   constexpr int stride = P::tile_columns + 8;
   auto* tile = reinterpret_cast<typename P::Sum*>(shared);
   cores.write(tile, stride);
-  cluster.size > 1 ? cluster.synchronize() : __syncthreads();
+  if (cluster.size > 1) {
+    cluster.synchronize();
+  } else {
+    __syncthreads();
+  }
   finish_tile(p, cluster, tile, stride, batch, first_row, first_column);
   // A block's shared memory must outlast its readers.
   if (cluster.size > 1) cluster.synchronize();

@@ -113,7 +113,11 @@ DEVICE void attention(const P& p) {
     store_pack(part.result + at % width, bit_cast<Pack<f32, 2>>(own.result));
     if (at % width == 0) part.peak = own.peak, part.total = own.total;
   }
-  cluster.size > 1 ? cluster.synchronize() : __syncthreads();
+  if (cluster.size > 1) {
+    cluster.synchronize();
+  } else {
+    __syncthreads();
+  }
   for (int at = threadIdx.x * 2; at < queries * width && cluster.rank == 0; at += few_queries_threads * 2) {
     const Part<2> all = merged(of_blocks + at / width * max_parts, cluster.size, at % width);
     const bool is_zero = p.keys() == 0 || P::is_zeroed(all.total);

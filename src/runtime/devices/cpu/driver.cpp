@@ -66,7 +66,9 @@ class Commands final : public runtime::CommandList {
   }
   Int scratch_bytes() const override { return scratch_per_thread_ * threads_; }
 
-  void launch(Stream, std::byte* scratch) override { runtime::run_steps(work_, threads_, scratch, scratch_per_thread_); }
+  void launch(Stream, std::byte* scratch) override {
+    runtime::run_steps(work_, threads_, scratch, scratch_per_thread_);
+  }
   void launch_one(std::size_t dispatch, Stream, std::byte* scratch) override {
     runtime::run_steps({&work_[dispatch], 1}, threads_, scratch, scratch_per_thread_);
   }
