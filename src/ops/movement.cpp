@@ -76,13 +76,14 @@ Value pad_with(Builder& b, Value x, const Exprs& before, const Exprs& after, Val
 
 Value pad_from_inside(Builder& b, Value x, Int axis, Expr before, Expr after, PadMode mode) {
   const int padded = checked_axis(axis, x->rank());
+  const Expr length = before + x->extent(padded) + after;
   x = pad_axis(b, x, padded, sym::min(before, 0), sym::min(after, 0));
   before = sym::max(before, 0);
   after = sym::max(after, 0);
   if (before == 0 && after == 0) return x;
   const Expr size = x->extent(padded);
   b.require(sym::max(size - 1, -before - after), "an empty axis can be padded only with a constant");
-  View how{.shape = with_extent(x->shape(), padded, before + size + after)};
+  View how{.shape = with_extent(x->shape(), padded, length)};
   how.index = coordinates_of(how.shape);
   how.index[padded] = folded_inside(how.index[padded] - before, size, mode);
   return view(b, x, how);

@@ -151,3 +151,12 @@ def test_a_broadcast_of_many_sizes_grows_in_proportion(device):
         assert_allclose(model(*arrays)["y"], sum(arrays), atol=1e-5)
     with pytest.raises(ferrule.InputError, match="cannot broadcast"):
         model(normal(2, 4), *arrays[1:])
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "edge", "wrap"])
+def test_pads_from_data_make_a_short_kernel(device, mode):
+    inputs = [tensor("x", [2, 3, 5, 4]), tensor("pads", [8], np.int64)]
+    model = onnx_model([node("Pad", ["x", "pads"], "y", mode=mode)], inputs, [tensor("y", None)])
+    assert len(ferrule._inspect(model, "lir")) < 20_000
+    feeds = {"x": normal(2, 3, 5, 4), "pads": np.int64([0, 1, 2, 0, 1, 0, 1, 2])}
+    assert_array_equal(ferrule.compile(model, device=device).run(feeds)["y"], reference(model, feeds)["y"])

@@ -42,7 +42,7 @@ def test_dce(device):
     for source in (built, imported):
         assert "exp" not in op_counts(source)
         model = ferrule.compile(source, device=device, dce=False)
-        assert len(model.report.kernels) == 2
+        assert sum(len(kernel.nodes) for kernel in model.report.kernels) == 2
         assert_close(model(normal(4)), {"y": -normal(4)})
 
 

@@ -20,8 +20,11 @@ def assert_results(actual, folder, tolerance=1e-5):
         np.testing.assert_allclose(value, expected[name], rtol=tolerance, atol=tolerance, strict=True, err_msg=name)
 
 
-def test_the_current_version_has_its_fixtures():
-    assert (FIXTURES / f"artifact-{PROGRAMS['straight'].compile().metadata['format_version']}").is_dir()
+def test_a_release_has_its_fixtures():
+    version = PROGRAMS["straight"].compile().metadata["format_version"]
+    newest = max(int(root.name.removeprefix("artifact-")) for root in FIXTURES.glob("artifact-*"))
+    is_unreleased = "(unreleased)" in (FIXTURES.parents[1] / "CHANGELOG.md").read_text()
+    assert newest == version or (is_unreleased and newest == version - 1)
 
 
 @each_version

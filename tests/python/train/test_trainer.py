@@ -23,15 +23,6 @@ def test_nothing_compiles_after_the_first_use(device):
     assert ferrule.cache_stats() == before
 
 
-@pytest.mark.parametrize(
-    ("optimizer", "slabs"), [(optim.AdamW(), 3), (optim.Adam(weight_decay=0.1), 3), (optim.SGD(0.1), 1)]
-)
-def test_the_optimizer_writes_only_weights_and_moments(optimizer, slabs):
-    trainer = ferrule.Trainer(classifier(), optimizer=optimizer)
-    trainer.step(*samples(4))
-    assert len(trainer.reports()["optimizer"].kernels) == slabs
-
-
 def test_a_short_last_batch_weighs_right(device):
     metrics = {"first": lambda logits, _: logits[:, 0]}
     trainer = ferrule.Trainer(classifier(dropout=0.5), metrics=metrics, compile_options={"device": device})

@@ -4,13 +4,34 @@
 namespace ferrule::onnx {
 namespace {
 
+/// The amounts before each of `axes`, and then those after. Where they come from data, each padded length is read as one
+/// size. As sums of several, their product would have thousands of terms.
+Exprs pads_of(Call& call, Value x, const Ints& axes) {
+  if (call.opset < 11) {
+    const Ints listed = call.integers("pads");
+    return {listed.begin(), listed.end()};
+  }
+  Builder& b = call.b;
+  const Value pads = call.input(1);
+  const Int count = std::ssize(axes);
+  if (call.known_integers(pads) || count == 0 || pads->shape() != Shape{2 * count}) return call.signed_sizes(pads);
+  Values extents;
+  for (const Int axis : axes) extents.push_back(index(b, {1}, x->extent(axis)));
+  // Their sums must not wrap around.
+  const Value bounded = clamp(b, cast(b, pads, DType::i64), -0x1p40, 0x1p40);
+  const Value before = slice(b, bounded, 0, 0, count);
+  const Exprs lengths = call.sizes(add(b, concat(b, extents, 0), add(b, before, slice(b, bounded, 0, count, count))));
+  Exprs amounts = call.signed_sizes(before);
+  for (Int i = 0; i < count; ++i) amounts.push_back(lengths[i] - x->extent(axes[i]) - amounts[i]);
+  return amounts;
+}
+
 Item convert_pad(Call& call) {
   Builder& b = call.b;
   Value x = call.input(0);
-  const Ints listed = call.opset < 11 ? call.integers("pads") : Ints{};
-  const Exprs pads = call.opset < 11 ? Exprs(listed.begin(), listed.end()) : call.signed_sizes(call.input(1));
   const Ints axes =
       call.has(3) ? distinct_axes(call.fixed_integers(call.input(3)), x->rank()) : axes_between(0, x->rank());
+  const Exprs pads = pads_of(call, x, axes);
   if (pads.size() != 2 * axes.size()) fail("{} pads are given for {} axes", pads.size(), axes.size());
   Exprs before(x->rank(), 0);
   Exprs after(x->rank(), 0);
