@@ -8,6 +8,8 @@ function(add_standalone_runtime library sources headers)
   list(JOIN headers "\n" includes)
   set(header ${CMAKE_CURRENT_BINARY_DIR}/generated/standalone.hpp)
   file(CONFIGURE OUTPUT ${header} CONTENT "@includes@\n" @ONLY)
+  set(exports ${CMAKE_CURRENT_BINARY_DIR}/generated/standalone.exports)
+  file(CONFIGURE OUTPUT ${exports} CONTENT "{ global: inference_*; local: *; };\n")
   set(declarations "")
   set(rows "")
   set(parts "")
@@ -46,8 +48,10 @@ function(add_standalone_runtime library sources headers)
     endforeach()
     add_custom_command(
       OUTPUT ${folder}/runtime.o ${folder}/libc.so.6 ${folder}/libm.so.6
-      COMMAND ${FERRULE_LLD} -r --gc-sections -uinference_init -uinference_compute -uinference_cleanup
-              -uinference_get_metadata_json ${objects} ${statics} -o ${folder}/runtime.o
+      # Only a final link optimizes the whole and drops what is unused, so one is made for the object that it leaves.
+      COMMAND ${FERRULE_LLD} -shared --version-script ${exports} --lto-obj-path=${folder}/optimized.o ${objects} ${statics}
+              -o ${folder}/unused.so
+      COMMAND ${FERRULE_LLD} -r ${folder}/optimized.o ${statics} -o ${folder}/runtime.o
       COMMAND ${clang} -c -x c /dev/null -o ${folder}/empty.o
       COMMAND ${FERRULE_LLD} -shared -soname libc.so.6 ${folder}/empty.o -o ${folder}/libc.so.6
       COMMAND ${FERRULE_LLD} -shared -soname libm.so.6 ${folder}/empty.o -o ${folder}/libm.so.6

@@ -1,6 +1,5 @@
 // ONNX Runtime draws from the C++ library's default engine and distributions, so on Linux these give its numbers.
 #include <random>
-#include <sstream>
 
 #include "base/number.hpp"
 #include "runtime/host_functions.hpp"
@@ -24,9 +23,11 @@ Tensor ort_draws(std::span<const Tensor> operands, bool is_normal) {
   (operands[2].dtype() == DType::f64 ? draw<double> : draw<float>)(result.values<double>().first(count), engine,
                                                                    is_normal, element(operands[2], 0).real,
                                                                    element(operands[3], 0).real);
-  std::stringstream state;
-  state << engine;
-  state >> result.values<double>().back();
+  // The state is the number before the next. Printing the engine would give it too, and add 300 kB of locales to
+  // artifacts.
+  constexpr std::uint64_t inverse_multiplier = 1'407'677'000;
+  static_assert(inverse_multiplier * std::minstd_rand0::multiplier % std::minstd_rand0::modulus == 1);
+  result.values<double>().back() = static_cast<double>(engine() * inverse_multiplier % std::minstd_rand0::modulus);
   return result;
 }
 

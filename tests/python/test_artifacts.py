@@ -162,6 +162,8 @@ def test_an_aarch64_artifact(tmp_path):
     expected = ferrule.compile(graph)(np.ones((1, 3, 7, 9), np.float32))["y"][0, :4]
     actual = first_values("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", program, "f32:1x3x7x9")
     np.testing.assert_allclose(actual, expected, atol=1e-4)
+    refused = subprocess.run(["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", program, "f32:1"], check=False)
+    assert refused.returncode == c.INPUT
     with pytest.raises(ferrule.DeviceError, match="it is for aarch64"):
         ferrule.load(artifact)
 
@@ -199,6 +201,28 @@ def test_c_errors_have_distinct_codes(tmp_path):
         with pytest.raises(c.CallFailedError, match=words) as caught:
             action()
         assert caught.value.args[0] == code
+
+
+def test_a_native_artifact_reports_its_errors(tmp_path):
+    def flip(file, position):
+        data = bytearray(file.read_bytes())
+        data[position] ^= 1
+        file.write_bytes(data)
+
+    def complaint(program, *inputs):
+        result = subprocess.run([program, *inputs], capture_output=True, text=True, check=False)
+        return result.returncode, result.stderr
+
+    ferrule.compile(mlp()).save(artifact := tmp_path / "model.so")
+    program = example_program(artifact, "cc")
+    code, message = complaint(program, "f32:5x7")
+    assert (code, "[5, 7]" in message) == (c.INPUT, True), message
+    flip(tmp_path / "constants.bin", -1)
+    code, message = complaint(program, "f32:5x8")
+    assert (code, "constants.bin is damaged" in message) == (c.ARTIFACT, True), message
+    flip(artifact, artifact.read_bytes().index(b"the allocator gave no memory"))
+    code, message = complaint(program, "f32:5x8")
+    assert (code, "model.so: it is damaged" in message) == (c.ARTIFACT, True), message
 
 
 def test_a_second_model_leaves_the_first_whole(path):

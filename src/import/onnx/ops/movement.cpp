@@ -4,8 +4,8 @@
 namespace ferrule::onnx {
 namespace {
 
-/// The amounts before each of `axes`, and then those after. Where they come from data, each padded length is read as one
-/// size. As sums of several, their product would have thousands of terms.
+/// The amounts before each of `axes`, and then those after. Where they come from data, each padded length is read as
+/// one size. As sums of several, their product would have thousands of terms.
 Exprs pads_of(Call& call, Value x, const Ints& axes) {
   if (call.opset < 11) {
     const Ints listed = call.integers("pads");
