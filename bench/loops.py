@@ -15,7 +15,8 @@ from measure import Table, relative_l2, time_calls
 
 WIDTH = 16
 LOOP = """<ir_version: 10, opset_import: ["": 21]>
-g (float[1, {width}] start, float[steps, 1, {width}] x, int64 trips) => (y) <float half = {{0.5}}, float limit = {{1e9}}> {{
+g (float[1, {width}] start, float[steps, 1, {width}] x, int64 trips) => (y)
+  <float half = {{0.5}}, float limit = {{1e9}}> {{
     always = Constant<value = bool {{1}}>()
     {results} = Loop(trips, always, start)
         <body = each (int64 i, bool go, float[1, {width}] before) => (again, {given}) {{ {body} }}>

@@ -41,7 +41,8 @@ g (float[n, 8] x, int64 trips, float limit, int64[2] shape) =>
             same = Identity(x)
         }>
     magnitudes = Abs(x)
-    grown, sums = Loop("", always, magnitudes) <body = doubling (int64 j, bool on, float[?, 8] before) => (more, after, sum) {
+    grown, sums = Loop("", always, magnitudes)
+      <body = doubling (int64 j, bool on, float[?, 8] before) => (more, after, sum) {
         after = Concat<axis = 0>(before, before)
         sum = ReduceSum<keepdims = 0>(after)
         more = Less(sum, limit)
