@@ -279,12 +279,10 @@ class BodyBuilder {
   std::map<std::vector<const void*>, Pulled> pulled_;
 };
 
-int complexity_of(Kernel kernel) {
-  // A product's right operand is read front to back, however its offset is spelled.
+/// A product's right operand is read front to back, however its offset is spelled.
+int complexity_of_walk(Kernel kernel) {
   if (auto* product = std::get_if<Product>(&kernel.kind); product && !product->depth_is_outer) product->rhs = {};
-  int total = 0;
-  for_each_expression(kernel, [&](Expr& e) { total += sym::complexity(e); });
-  return total;
+  return complexity_of(std::move(kernel));
 }
 
 /// The kernel with `axis` and the next as one.
@@ -323,7 +321,7 @@ void merge_axes(Kernel& kernel) {
   for (int axis = kernel.axes() - 2; axis >= first; --axis) {
     if (axis + 1 == kernel.outer_axes) continue;
     Kernel joined = with_axes_joined(kernel, axis);
-    if (keeps_runs(joined) && complexity_of(joined) <= complexity_of(kernel)) kernel = std::move(joined);
+    if (keeps_runs(joined) && complexity_of_walk(joined) <= complexity_of_walk(kernel)) kernel = std::move(joined);
   }
 }
 

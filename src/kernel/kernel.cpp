@@ -160,6 +160,12 @@ int add_once(Body& body, const Instruction& instruction) {
   return number;
 }
 
+int complexity_of(Kernel kernel) {
+  int total = 0;
+  for_each_expression(kernel, [&](const Expr& e) { total += sym::complexity(e); });
+  return total;
+}
+
 int cost_of(const Body& body) {
   int cost = 1;
   for (const Instruction& instruction : body)

@@ -190,6 +190,8 @@ Kernel prologue_of(const Kernel& product);
 std::vector<bool> varies_with(const Kernel& kernel, std::span<const Expr> coordinates);
 /// Gives its number, which is that of an equal one if the body has one.
 int add_once(Body& body, const Instruction& instruction);
+/// Of all its indices together.
+int complexity_of(Kernel kernel);
 /// Roughly the cycles that a body takes for one vector.
 int cost_of(const Body& body);
 

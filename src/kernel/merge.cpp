@@ -22,12 +22,6 @@ constexpr int max_prologue_reductions = 2;
 
 Expr flat_position(const Kernel& kernel) { return ir::flatten(ir::coordinates_of(kernel.extents), kernel.extents); }
 
-int complexity_of(Kernel kernel) {
-  int total = 0;
-  for_each_expression(kernel, [&](const Expr& e) { total += sym::complexity(e); });
-  return total;
-}
-
 /// The same work, over the axes of `host`. Nothing unless that walks as many elements, or rows of the same length.
 std::optional<Kernel> on_axes_of(const Kernel& guest, const Kernel& host) {
   if (guest.extents == host.extents && (guest.is<Elementwise>() || guest.outer_axes == host.outer_axes)) return guest;

@@ -2,6 +2,7 @@
 #include <map>
 
 #include "ops/blocks.hpp"
+#include "ops/movement.hpp"
 #include "passes/layouts.hpp"
 #include "passes/passes.hpp"
 
@@ -15,10 +16,8 @@ constexpr Int few_channels = 16;
 // With more, each key is read so often that copying it costs less than looking it up each time.
 constexpr Int few_queries = 16;
 
-Value pad_axis(Builder& b, Value x, int axis, Expr extent) {
-  Exprs after(x->rank(), 0);
-  after[axis] = extent - x->extent(axis);
-  return after[axis] == 0 ? x : pad(b, x, Exprs(x->rank(), 0), after);
+Value padded_to(Builder& b, Value x, int axis, Expr extent) {
+  return extent == x->extent(axis) ? x : pad_axis(b, x, axis, 0, extent - x->extent(axis));
 }
 
 /// A copy of `x` in which `axis` is innermost.
@@ -28,7 +27,7 @@ Value copied(Builder& b, Value x, int axis) {
 
 Value packed_in_panels(Builder& b, Value rhs, Int batch_axes, const Panel& panel) {
   const int last = rhs->rank() - 1;
-  rhs = pad_axis(b, rhs, last - 1, sym::round_up(rhs->extent(last - 1), panel.group));
+  rhs = padded_to(b, rhs, last - 1, sym::round_up(rhs->extent(last - 1), panel.group));
   // Axes along which the matrix repeats are stored once.
   Shape distinct = rhs->shape();
   const View how = view_of(rhs);
@@ -41,14 +40,14 @@ Value packed_in_panels(Builder& b, Value rhs, Int batch_axes, const Panel& panel
   const Shape depth = part(distinct, batch_axes, last);
   const Expr panels = sym::ceil_div(distinct[last], panel.width);
   Value x = view(b, rhs, {.shape = distinct, .index = coordinates_of(distinct)});
-  x = pad_axis(b, x, last, panels * panel.width);
+  x = padded_to(b, x, last, panels * panel.width);
   // Splitting the last axis of the depth spares the packing kernel its divisions, unless the whole needs padding.
   Shape groups = depth;
   groups.back() = sym::floor_div(groups.back(), panel.group);
   if (sym::product(groups).divisor() % panel.steps != 0) {
     groups = {sym::round_up(sym::product(groups), panel.steps)};
     x = reshape(b, x, joined(batch, {sym::product(depth), x->extent(-1)}));
-    x = pad_axis(b, x, static_cast<int>(batch_axes), groups[0] * panel.group);
+    x = padded_to(b, x, static_cast<int>(batch_axes), groups[0] * panel.group);
   }
   x = reshape(b, x, joined(joined(batch, groups), {panel.group, panels, panel.width}));
   x = move_axis(b, move_axis(b, x, -2, batch_axes), -2, -1);
@@ -227,7 +226,7 @@ class Arranger {
     const Int piece = traits_.piece_of(storage);
     const Expr extent = operand->extent(axis);
     const Expr padded = sym::round_up(extent, piece);
-    const auto plain_copy = [&] { return copied(b, pad_axis(b, operand, axis, padded), axis); };
+    const auto plain_copy = [&] { return copied(b, padded_to(b, operand, axis, padded), axis); };
     const auto innermost = layout_for_streaming(operand, axis);
     if (!innermost && padded == extent && viewed(operand)->is(op::attend)) return moved(b, operand, plain_copy());
     if (!innermost || viewed(operand)->is_static()) return plain_copy();
