@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import tempfile
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,15 @@ def perturb_vectors(module: torch.nn.Module) -> None:
             parameter.add_(0.02 * torch.randn_like(parameter))
 
 
+def calibrate_batch_norms(module: torch.nn.Module, inputs: Callable[[], tuple[torch.Tensor, ...]]) -> None:
+    """Without real statistics in them, activations vanish or explode."""
+    norms = [layer for layer in module.modules() if isinstance(layer, torch.nn.BatchNorm2d | torch.nn.BatchNorm3d)]
+    for layer in norms:
+        layer.momentum = 1.0
+    if norms:
+        module.train()(*inputs())
+
+
 def transformer(model: Model, random_weights: bool) -> torch.nn.Module:
     import transformers
 
@@ -85,11 +95,7 @@ def random_convolutional(model: Model) -> torch.nn.Module:
         if name.endswith(last_norm):
             parameter.fill_(RESIDUAL_SCALE)
     perturb_vectors(module)
-    # Without real statistics in the batch norms, activations vanish or explode.
-    for layer in module.modules():
-        if isinstance(layer, torch.nn.BatchNorm2d):
-            layer.momentum = 1.0
-    module.train()(*example_inputs(model, batch=4))
+    calibrate_batch_norms(module, lambda: example_inputs(model, batch=4))
     return module
 
 
@@ -112,33 +118,38 @@ def example_inputs(model: Model, batch: int) -> tuple[torch.Tensor, ...]:
     return tuple(torch.from_numpy(array) for array in model.feeds(batch, 16, padded=True).values())
 
 
-def export(module: torch.nn.Module, model: Model, exporter: str, path: Path) -> None:
-    # Exporters specialise on a size of 1, and on a mask with no zeros.
-    inputs = example_inputs(model, batch=2)
-    axes = {0: "batch", 1: "sequence"} if model.is_text else {0: "batch"}
-    settings: dict[str, Any]
-    if exporter == "dynamo":
-        shapes = tuple(axes for _ in inputs)
-        settings = {"dynamo": True, "dynamic_shapes": (shapes,) if isinstance(module, Positional) else shapes}
-    else:
-        dynamic_axes = dict.fromkeys((*model.inputs, model.output), axes)
-        settings = {"dynamo": False, "dynamic_axes": dynamic_axes, "opset_version": 17}
-
+def write_onnx(
+    module: torch.nn.Module, inputs: dict[str, torch.Tensor], output: str, exporter: str, path: Path, **settings: Any
+) -> None:
+    settings |= {"dynamo": True} if exporter == "dynamo" else {"dynamo": False, "opset_version": 17}
     # The model's file appears last, so an interrupted export is not mistaken for a finished one.
     with tempfile.TemporaryDirectory(dir=path.parent) as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         staged = Path(folder) / path.name
         torch.onnx.export(
             module,
-            inputs,
+            tuple(inputs.values()),
             str(staged),
-            input_names=list(model.inputs),
-            output_names=[model.output],
+            input_names=list(inputs),
+            output_names=[output],
             verbose=False,
             **settings,
         )
         for file in sorted(Path(folder).iterdir(), key=lambda file: file == staged):
             file.replace(path.with_name(file.name))
+
+
+def export(module: torch.nn.Module, model: Model, exporter: str, path: Path) -> None:
+    # Exporters specialise on a size of 1, and on a mask with no zeros.
+    inputs = dict(zip(model.inputs, example_inputs(model, batch=2), strict=True))
+    axes = {0: "batch", 1: "sequence"} if model.is_text else {0: "batch"}
+    settings: dict[str, Any]
+    if exporter == "dynamo":
+        shapes = tuple(axes for _ in inputs)
+        settings = {"dynamic_shapes": (shapes,) if isinstance(module, Positional) else shapes}
+    else:
+        settings = {"dynamic_axes": dict.fromkeys((*model.inputs, model.output), axes)}
+    write_onnx(module, inputs, model.output, exporter, path, **settings)
 
 
 def main() -> None:

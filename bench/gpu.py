@@ -20,7 +20,7 @@ import torch
 
 import export
 import ferrule
-from measure import TOLERANCES, Table, onnx_runtime, relative_l2, time_calls
+from measure import TOLERANCES, Call, Table, onnx_runtime, relative_l2, time_calls
 from models import MODELS, Feeds, Model, onnx_file
 
 TORCH_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -32,24 +32,41 @@ def on_gpu(feeds: Feeds) -> dict[str, torch.Tensor]:
     return {name: torch.from_numpy(array).cuda() for name, array in feeds.items()}
 
 
-def median_milliseconds(launch: Callable[[], object], seconds: float) -> float:
+def set_up_pytorch() -> None:
+    if not torch.cuda.is_available():
+        sys.exit("error: PyTorch finds no CUDA device")
+    # f32 means f32 for both engines.
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.benchmark = True
+
+
+def waiting(launch: Call) -> Call:
     def call() -> None:
         launch()
         torch.cuda.synchronize()
 
-    return statistics.median(time_calls(call, seconds, WARMUP_CALLS))
+    return call
 
 
-def time_pytorch(
+def median_milliseconds(launch: Call, seconds: float) -> float:
+    return statistics.median(time_calls(waiting(launch), seconds, WARMUP_CALLS))
+
+
+def capture_pytorch(
     module: torch.nn.Module,
     feeds: Feeds,
     precision: str,
-    seconds: float,
     prepare: Callable[[torch.nn.Module], torch.nn.Module] = lambda module: module,
-) -> float:
-    """PyTorch at its best: channels last, tuned convolutions, inputs already in its type, and no mask to apply."""
+) -> Call:
+    """PyTorch at its best: channels last, tuned convolutions, inputs already in its type, and no mask to apply.
+
+    The call replays a CUDA graph, and gives the output.
+    """
     dtype = TORCH_TYPES[precision]
-    module = prepare(copy.deepcopy(module).to("cuda", dtype, memory_format=torch.channels_last))
+    module = copy.deepcopy(module).to("cuda", dtype)
+    for parameter in module.parameters():
+        parameter.data = channels_last(parameter.data)
+    module = prepare(module)
     inputs = [
         None if name == "attention_mask" else torch_input(tensor, dtype) for name, tensor in on_gpu(feeds).items()
     ]
@@ -60,14 +77,23 @@ def time_pytorch(
             for _ in range(3):
                 module(*inputs)
         with torch.cuda.graph(graph, stream=stream):
-            module(*inputs)
-    return median_milliseconds(graph.replay, seconds)
+            output = module(*inputs)
+
+    # The graph holds only the addresses of what it reads.
+    def replay(_alive: object = (module, inputs)) -> Any:
+        graph.replay()
+        return output
+
+    return replay
+
+
+def channels_last(tensor: torch.Tensor) -> torch.Tensor:
+    layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
+    return tensor.to(memory_format=layouts[tensor.dim()]) if tensor.dim() in layouts else tensor
 
 
 def torch_input(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    if tensor.dim() == 4:
-        tensor = tensor.contiguous(memory_format=torch.channels_last)
-    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+    return channels_last(tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
 
 def profile_text(title: str, profile: Sequence[ferrule.KernelProfile]) -> str:
@@ -131,7 +157,7 @@ class Benchmark:
         if self.module is None:
             return f"{ours:.3f}", "", ""
         try:
-            theirs = time_pytorch(self.module, feeds, precision, self.arguments.seconds)
+            theirs = median_milliseconds(capture_pytorch(self.module, feeds, precision), self.arguments.seconds)
         except RuntimeError:  # Not every model can be captured, and Ferrule's time is still of use.
             traceback.print_exc(limit=-3)
             return f"{ours:.3f}", "failed", ""
@@ -152,11 +178,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    if not torch.cuda.is_available():
-        sys.exit("error: PyTorch finds no CUDA device")
-    # f32 means f32 for both engines.
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    torch.backends.cudnn.benchmark = True
+    set_up_pytorch()
 
     failed: list[str] = []
 

@@ -8,7 +8,7 @@ import time
 import torch
 
 import export
-from gpu import time_pytorch
+from gpu import capture_pytorch, median_milliseconds
 from measure import Table
 from models import MODELS
 
@@ -27,7 +27,8 @@ def main() -> None:
     table = Table(torch.cuda.get_device_name(), "compile s", "f16 ms")
     for name in arguments.models:
         module, start = export.build(MODELS[name], random_weights=True), time.perf_counter()
-        milliseconds = time_pytorch(module, MODELS[name].feeds(arguments.batch), "f16", 1, compiled)
+        replay = capture_pytorch(module, MODELS[name].feeds(arguments.batch), "f16", compiled)
+        milliseconds = median_milliseconds(replay, 1)
         table.row(f"{name} b{arguments.batch}", f"{time.perf_counter() - start:.0f}", f"{milliseconds:.3f}")
 
 

@@ -18,11 +18,16 @@ import ferrule
 from llm_files import MIXES, SIZES, VOCABULARY, random_file
 from measure import Table, relative_l2
 
-CONTEXT = 1024
+LEAST_CONTEXT = 1024
 # Both engines round their activations, each in its own way, and random weights magnify that.
 TOLERANCE = 0.15
 # Gives the seconds for a prompt, and for each token after it.
 Engine = Callable[[list[int], int], tuple[float, float]]
+
+
+def context_for(arguments: argparse.Namespace) -> int:
+    needed: int = arguments.prompt + arguments.tokens + 1
+    return -(-needed // LEAST_CONTEXT) * LEAST_CONTEXT
 
 
 def with_ferrule(model: ferrule.llm.LanguageModel) -> Engine:
@@ -73,15 +78,15 @@ print(json.dumps([seconds, peak, caches]))
 """
 
 
-def cold_start(path: Path, threads: int) -> Any:
+def cold_start(path: Path, threads: int, context: int) -> Any:
     """In a fresh process with no cache of kernels: seconds to the first token, peak resident bytes, and cache bytes."""
-    return json.loads(subprocess.check_output([sys.executable, "-c", COLD_START, path, str(threads), str(CONTEXT)]))
+    return json.loads(subprocess.check_output([sys.executable, "-c", COLD_START, path, str(threads), str(context)]))
 
 
 def on_cpu(arguments: argparse.Namespace, prompt: list[int]) -> None:
     import llama_cpp
 
-    threads = arguments.threads
+    threads, context = arguments.threads, context_for(arguments)
     table = Table(
         "model",
         "difference",
@@ -96,12 +101,12 @@ def on_cpu(arguments: argparse.Namespace, prompt: list[int]) -> None:
     )
     for mix in arguments.mixes:
         path = random_file(arguments.size, mix)
-        first_token, peak, caches = cold_start(path, threads)
-        model = ferrule.llm.load(path, threads=threads, context=CONTEXT)
+        first_token, peak, caches = cold_start(path, threads, context)
+        model = ferrule.llm.load(path, threads=threads, context=context)
         engines = [with_ferrule(model)]
         for flash in (False, True):
             peer = llama_cpp.Llama(
-                str(path), n_ctx=CONTEXT, n_threads=threads, n_threads_batch=threads, flash_attn=flash, verbose=False
+                str(path), n_ctx=context, n_threads=threads, n_threads_batch=threads, flash_attn=flash, verbose=False
             )
             engines.append(with_llama_cpp(peer))
         peer.eval(prompt[:16])
@@ -111,7 +116,7 @@ def on_cpu(arguments: argparse.Namespace, prompt: list[int]) -> None:
         ours, *theirs = np.median(rounds, 0)
         best = np.min(theirs, 0)
         # A step reads the weights and the caches. The limit is the best of its runs, so the best round counts.
-        read = model.report.weight_bytes + caches * (len(prompt) + arguments.tokens / 2) / CONTEXT
+        read = model.report.weight_bytes + caches * (len(prompt) + arguments.tokens / 2) / context
         table.row(
             f"{arguments.size} {mix}",
             f"{difference:.1e}",
@@ -123,12 +128,13 @@ def on_cpu(arguments: argparse.Namespace, prompt: list[int]) -> None:
 
 
 def on_gpu(arguments: argparse.Namespace, prompt: list[int]) -> None:
+    context = context_for(arguments)
     table = Table("model", "difference", "prefill/s", "ms a token", "GB/s", "load s")
     for mix in arguments.mixes:
         path = random_file(arguments.size, mix)
-        expected = ferrule.llm.load(path, context=CONTEXT).logits(prompt[:16])[-1]
+        expected = ferrule.llm.load(path, context=context).logits(prompt[:16])[-1]
         start = time.perf_counter()
-        model = ferrule.llm.load(path, device="cuda", context=CONTEXT)
+        model = ferrule.llm.load(path, device="cuda", context=context)
         loaded = time.perf_counter() - start
         if (difference := relative_l2(model.logits(prompt[:16])[-1], expected)) > TOLERANCE:
             raise ValueError(f"the logits differ from the CPU's by {difference:.1e}")

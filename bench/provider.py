@@ -8,9 +8,8 @@ from typing import Any
 import onnxruntime
 
 import ferrule
-from measure import Table, relative_l2
+from measure import Table, relative_l2, take_turns
 from models import MODELS, Feeds, onnx_file
-from run import take_turns
 
 THREADS = 2
 
@@ -36,7 +35,8 @@ def main() -> None:
         provided = functools.partial(inside, onnxruntime.InferenceSession(path, settings), model.output)
         if relative_l2(provided(feeds), direct(feeds)) > 1e-5:
             raise ValueError("the results differ")
-        alone, through = take_turns({"direct": direct, "provider": provided}, feeds, rounds=30, seconds=4).values()
+        calls = {"direct": functools.partial(direct, feeds), "provider": functools.partial(provided, feeds)}
+        alone, through = take_turns(calls, rounds=30, seconds=4).values()
         table.row(model.name, f"{alone:.2f}", f"{through:.2f}", f"{through / alone - 1:+.1%}")
 
 

@@ -10,16 +10,23 @@ import functools
 import json
 import statistics
 import sys
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import ferrule
-from measure import TOLERANCES, Engine, Table, onnx_runtime, relative_l2, speed_up, time_calls
-from models import EXPORTERS, MODELS, Feeds, Model, onnx_file, quantized_file
-
-# An engine's threads spin for a while after its last run, and would slow the next engine's first runs.
-SETTLING_SECONDS = 0.1
+from measure import (
+    TOLERANCES,
+    Engine,
+    Table,
+    add_timing_arguments,
+    clock_for,
+    onnx_runtime,
+    open_vino,
+    relative_l2,
+    speed_up,
+    take_turns,
+)
+from models import EXPORTERS, MODELS, Model, onnx_file, quantized_file
 
 _MAIN = "minilm:1x16 minilm minilm:32x128 bert bert:1x512 gpt2 vit whisper resnet18 resnet50 mobilenetv2 convnext"
 SUITES = {
@@ -43,29 +50,6 @@ class Case:
         return Case(text, MODELS[name], int(batch or 1), int(length or 128))
 
 
-def open_vino(model: Model, path: Path, threads: int, feeds: Feeds, precision: str) -> Engine:
-    # Importing the package would also start its model converter, which reports usage over the network.
-    sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
-    import openvino
-
-    core = openvino.Core()
-    network = core.read_model(path)
-    network.reshape({name: list(array.shape) for name, array in feeds.items()})
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "LATENCY"}
-    request = core.compile_model(network, "CPU", settings).create_infer_request()
-    return lambda feeds: request.infer(feeds, share_inputs=True, share_outputs=True)[model.output]
-
-
-def take_turns(engines: dict[str, Engine], feeds: Feeds, rounds: int, seconds: float) -> dict[str, float]:
-    """Each engine's median time. Turns spread the machine's changes of speed over all of them."""
-    times: dict[str, list[float]] = {name: [] for name in engines}
-    for _ in range(rounds):
-        for name, engine in engines.items():
-            time.sleep(SETTLING_SECONDS)
-            times[name] += time_calls(functools.partial(engine, feeds), seconds / rounds, least=1)
-    return {name: statistics.median(samples) for name, samples in times.items()}
-
-
 def compare(case: Case, arguments: argparse.Namespace, table: Table) -> dict[str, float]:
     """Adds a row to the table, and gives each engine's milliseconds."""
     model, threads, precision = case.model, arguments.threads, arguments.precision
@@ -83,7 +67,8 @@ def compare(case: Case, arguments: argparse.Namespace, table: Table) -> dict[str
         engines["OpenVINO"] = open_vino(model, path, threads, feeds, precision)
     error, *peer_errors = (relative_l2(engine(feeds), expected) for engine in engines.values())
 
-    times = take_turns(engines, feeds, arguments.rounds, arguments.seconds)
+    calls = {name: functools.partial(engine, feeds) for name, engine in engines.items()}
+    times = take_turns(calls, arguments.rounds, arguments.seconds, clock=clock_for(arguments))
     if "fixed" in times:
         times["ONNX Runtime"] = min(times["ONNX Runtime"], times.pop("fixed"))
     cells = (f"{times[name]:.2f}" if name in times else "" for name in ("Ferrule", "ONNX Runtime", "OpenVINO"))
@@ -98,13 +83,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("cases", nargs="*", default=["main"], help=f"MODEL[:BATCHxTOKENS], or {', '.join(SUITES)}")
     parser.add_argument("--precision", choices=("f32", "bf16", "int8"), default="f32", help="for every engine")
-    parser.add_argument("--threads", type=int, default=2, help="for every engine")
     parser.add_argument("--origin", choices=(*EXPORTERS, "hub"), default="dynamo", help="of the ONNX files")
     parser.add_argument("--random-weights", action="store_true", help="download nothing")
-    parser.add_argument("--seconds", type=float, default=2, help="for each engine and case")
-    parser.add_argument("--rounds", type=int, default=5, help="turns that each engine gets")
     parser.add_argument("--no-openvino", action="store_true", help="where it is not installed")
     parser.add_argument("--json", type=Path, help="a file for the times, which chart.py draws")
+    add_timing_arguments(parser, seconds=2, rounds=5)
     arguments = parser.parse_args()
     cases = [Case.named(text) for name in arguments.cases for text in SUITES.get(name, [name])]
     for case in cases:

@@ -10,9 +10,8 @@ import torch
 
 import ferrule
 from export import build, example_inputs
-from measure import TOLERANCES, Engine, Table, relative_l2
+from measure import TOLERANCES, Call, Table, relative_l2, take_turns
 from models import MODELS, onnx_file
-from run import take_turns
 
 
 def compare(name: str, arguments: argparse.Namespace, table: Table) -> None:
@@ -27,8 +26,8 @@ def compare(name: str, arguments: argparse.Namespace, table: Table) -> None:
     module.to(device)
     inputs = {key: torch.from_numpy(array).to(device) for key, array in model.feeds().items()}
 
-    def engine(function: Any) -> Engine:
-        def call(_: object) -> Any:
+    def engine(function: Any) -> Call:
+        def call() -> Any:
             with torch.no_grad():
                 result = function(*inputs.values())
             if device == "cuda":
@@ -44,12 +43,10 @@ def compare(name: str, arguments: argparse.Namespace, table: Table) -> None:
         "compile": engine(torch.compile(module, backend="ferrule", options=options)),
         "freeze": engine(torch.compile(module, backend="ferrule", options=options | {"freeze": True})),
     }
-    expected, *outputs = (torch.from_dlpack(each({})).cpu().numpy() for each in engines.values())
+    expected, *outputs = (torch.from_dlpack(each()).cpu().numpy() for each in engines.values())
     if (error := max(relative_l2(output, expected) for output in outputs)) > TOLERANCES["f32"]:
         sys.exit(f"{name}: the outputs differ from PyTorch's by {error:.1e}")
-    table.row(
-        name, f"{error:.1e}", *(f"{time:.2f}" for time in take_turns(engines, {}, 10, arguments.seconds).values())
-    )
+    table.row(name, f"{error:.1e}", *(f"{time:.2f}" for time in take_turns(engines, 10, arguments.seconds).values()))
 
 
 def main() -> None:
