@@ -31,8 +31,10 @@ class PixelAttention(nn.Module):
         self.project, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
 
     def forward(self, x: Any) -> Any:
-        mixed = functional.scaled_dot_product_attention(*self.project(x.flatten(2).mT[:, None]).chunk(3, -1))
-        return self.out(mixed).mT.reshape(x.shape)
+        mixed = functional.scaled_dot_product_attention(
+            *self.project(x.flatten(2).transpose(-1, -2)[:, None]).chunk(3, -1)
+        )
+        return self.out(mixed).transpose(-1, -2).reshape(x.shape)
 
 
 def image_decoder() -> nn.Module:
@@ -128,7 +130,7 @@ class Recommender(nn.Module):
     def forward(self, numbers: Any, ids: Any) -> Any:
         dense = self.bottom(numbers)
         features = torch.stack([dense, *(table(ids[:, i]).mean(1) for i, table in enumerate(self.tables))], 1)
-        return self.top(torch.cat([dense, (features @ features.mT).flatten(1)[:, self.pairs]], 1))
+        return self.top(torch.cat([dense, (features @ features.transpose(-1, -2)).flatten(1)[:, self.pairs]], 1))
 
 
 class GraphNetwork(nn.Module):
