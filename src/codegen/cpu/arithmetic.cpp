@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "base/check.hpp"
+#include "codegen/cpu/transcendental.hpp"
 
 namespace ferrule::cpu {
 namespace {
@@ -37,9 +38,11 @@ Operand library_call(Function& f, std::string_view name, const Operands& operand
 
 /// Only the missing lanes take the library's result, so that none depends on its neighbours.
 Operand completed(Function& f, const Partial& partial, std::string_view name, const Operands& operands) {
-  const Variable result = f.variable(partial.value);
-  f.when(across_lanes(f, Scalar::bit_or, DType::boolean, partial.is_missing),
-         [&] { f.set(result, f.select(partial.is_missing, library_call(f, name, operands), partial.value)); });
+  const Operand& value = partial.value.operand();
+  const Operand& is_missing = partial.is_missing.bits;
+  const Variable result = f.variable(value);
+  f.when(across_lanes(f, Scalar::bit_or, DType::boolean, is_missing),
+         [&] { f.set(result, f.select(is_missing, library_call(f, name, operands), value)); });
   return f.get(result);
 }
 
@@ -72,7 +75,7 @@ Operand apply_to_floats(Function& f, Scalar op, DType dtype, const Operand& a, c
     const Operand poison = f.convert("sext", f.compare("fcmp uno", b, b), bits);
     return f.convert("bitcast", f.binary("or", f.convert("bitcast", chosen, bits), poison), chosen.type.element);
   };
-  const bool is_single = dtype != DType::f64;
+  const Real x(f, a);
   switch (op) {
     case Scalar::neg: return f.unary("fneg", a);
     case Scalar::abs: return f.intrinsic("fabs", {a});
@@ -80,25 +83,34 @@ Operand apply_to_floats(Function& f, Scalar op, DType dtype, const Operand& a, c
     case Scalar::floor:
     case Scalar::ceil: return f.intrinsic(info_of(op).name, {a});
     case Scalar::round: return f.intrinsic("roundeven", {a});
-    case Scalar::exp: return is_single ? exponential(f, a) : library_call(f, "exp", {a});
-    case Scalar::log: return is_single ? logarithm(f, a) : library_call(f, "log", {a});
-    case Scalar::tanh: return is_single ? hyperbolic_tangent(f, a) : library_call(f, "tanh", {a});
-    case Scalar::erf: return is_single ? error_function(f, a) : library_call(f, "erf", {a});
-    case Scalar::sin: return is_single ? completed(f, sine(f, a), "sin", {a}) : library_call(f, "sin", {a});
-    case Scalar::cos: return is_single ? completed(f, cosine(f, a), "cos", {a}) : library_call(f, "cos", {a});
+    case Scalar::exp: return exponential(x).operand();
+    case Scalar::log: return logarithm(x).operand();
+    case Scalar::erf: return error_function(x).operand();
+    case Scalar::sinh: return hyperbolic_sine(x).operand();
+    case Scalar::cosh: return hyperbolic_cosine(x).operand();
+    case Scalar::tanh: return hyperbolic_tangent(x).operand();
+    case Scalar::asinh: return inverse_hyperbolic_sine(x).operand();
+    case Scalar::acosh: return inverse_hyperbolic_cosine(x).operand();
+    case Scalar::atanh: return inverse_hyperbolic_tangent(x).operand();
+    case Scalar::asin: return arcsine(x).operand();
+    case Scalar::acos: return arccosine(x).operand();
+    case Scalar::atan: return arctangent(x).operand();
+    case Scalar::sin: return completed(f, sine(x), "sin", {a});
+    case Scalar::cos: return completed(f, cosine(x), "cos", {a});
+    case Scalar::tan: return completed(f, tangent(x), "tan", {a});
     case Scalar::add: return f.binary("fadd", a, b);
     case Scalar::sub: return f.binary("fsub", a, b);
     case Scalar::mul: return f.binary("fmul", a, b);
     case Scalar::div: return f.binary("fdiv", a, b);
-    case Scalar::rem: return library_call(f, "fmod", {a, b});
-    case Scalar::pow: return is_single ? completed(f, power(f, a, b), "pow", {a, b}) : library_call(f, "pow", {a, b});
+    case Scalar::rem: return completed(f, truncated_remainder(x, {f, b}), "fmod", {a, b});
+    case Scalar::pow: return power(x, {f, b}).operand();
     case Scalar::min: return extreme("fcmp olt");
     case Scalar::max: return extreme("fcmp ogt");
     case Scalar::eq: return f.compare("fcmp oeq", a, b);
     case Scalar::ne: return f.compare("fcmp une", a, b);
     case Scalar::lt: return f.compare("fcmp olt", a, b);
     case Scalar::le: return f.compare("fcmp ole", a, b);
-    default: return library_call(f, info_of(op).name, {a});
+    default: internal_error("this op does not take floats");
   }
 }
 
@@ -197,6 +209,8 @@ Operand apply(Function& f, Scalar op, DType from, DType to, const Operands& oper
   if (op == Scalar::select) return f.select(a, operands[1], operands[2]);
   return (is_float(from) ? apply_to_floats : apply_to_integers)(f, op, from, a, operands.back());
 }
+
+Operand exponential(Function& f, const Operand& x) { return exponential(Real(f, x)).operand(); }
 
 Operand across_lanes(Function& f, Scalar op, DType dtype, Operand vector) {
   while (vector.type.lanes > 1) {

@@ -19,20 +19,7 @@ Operand apply(Function& f, Scalar op, DType from, DType to, const Operands& oper
 /// Combines the lanes, in an order that depends only on their number.
 Operand across_lanes(Function& f, Scalar op, DType dtype, Operand vector);
 
-// On f32. Each is within 4e-7 of the true value, relatively, and passes NaN on.
-/// Results below 1.7e-38 are 0, which avoids the cost of subnormal numbers.
+/// The op `exp`, for schedules that have a softmax of their own.
 Operand exponential(Function& f, const Operand& x);
-Operand logarithm(Function& f, const Operand& x);
-Operand hyperbolic_tangent(Function& f, const Operand& x);
-Operand error_function(Function& f, const Operand& x);
-
-/// Of a formula that leaves rare arguments, such as huge angles and negative bases, to the C library.
-struct Partial {
-  Operand value;
-  Operand is_missing;
-};
-Partial sine(Function& f, const Operand& x);
-Partial cosine(Function& f, const Operand& x);
-Partial power(Function& f, const Operand& x, const Operand& y);
 
 }  // namespace ferrule::cpu

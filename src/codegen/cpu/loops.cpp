@@ -36,7 +36,14 @@ int lanes_for(const Kernel& kernel, std::optional<int> axis, const Target& targe
   for (const int registers : {4, 2}) {
     if (is_light && extent.divisor() % (registers * target.lanes) == 0) return registers * target.lanes;
   }
-  return target.lanes;
+  // A lone polynomial waits for each of its steps too, and is too long for the processor to overlap with the next.
+  const auto polynomials = std::ranges::count_if(kernel.body, [](const Instruction& each) {
+    return each.kind == Instruction::Kind::scalar && each.op >= Scalar::exp && each.op <= Scalar::atanh &&
+           each.dtype != DType::f64;
+  });
+  const bool takes_pairs = kernel.is<lir::Elementwise>() && polynomials == 1 && target.registers >= 32 &&
+                           extent.divisor() % (2 * target.lanes) == 0;
+  return takes_pairs ? 2 * target.lanes : target.lanes;
 }
 
 class LoopSchedule {
