@@ -28,7 +28,9 @@ constexpr Int claims_per_thread = 4;
 // With few rows, memory is the limit, and a core has more misses in flight if it reads in several places.
 constexpr Int few_rows = 4;
 constexpr int distant_panels = 4;
-constexpr int prefetch_distance = 1024;
+// Prefetches run a whole record and this many bytes ahead. A record's scales lie at its end and are read first, so a
+// shorter lead would leave every record waiting for memory.
+constexpr int prefetch_margin = 1024;
 
 class BlockSchedule {
  public:
@@ -70,12 +72,6 @@ class BlockSchedule {
       const auto at_row = [&](const BodyEmitter& outside, const Operand& row) {
         return outside.with(kernel_.coordinate(row_axis), f_.add(first, row));
       };
-      f_.when(f_.compare("icmp ne", f_.get(copied_block), position[0]), [&] {
-        each_row(
-            [&](const Operand& row) { copy_row(at_row(emitter, row).address(body_.kernel.as<Product>().lhs), row); });
-      });
-      f_.set(copied_block, position[0]);
-
       const auto each_panel = [&](const std::function<void(const Operand& panel)>& body) {
         f_.loop(0, streams_, 1, [&](const Operand& stream) {
           const Operand panel = f_.add(f_.mul(stream, emitter.index(across)), position[1]);
@@ -83,19 +79,30 @@ class BlockSchedule {
           f_.when(f_.less(panel, emitter.index(panels)), [&] { body(panel); });
         });
       };
+      const Operand weights = emitter.address(body_.kernel.as<Product>().rhs);
+      const auto start_of = [&](const Operand& panel) {
+        return f_.address(weights, i8, f_.mul(panel, layout_.panel_bytes(depth_)));
+      };
+      f_.when(f_.compare("icmp ne", f_.get(copied_block), position[0]), [&] {
+        // No earlier task has prefetched these panels. They arrive while the rows are copied.
+        each_panel([&](const Operand& panel) {
+          f_.loop(0, prefetch_distance(), 64,
+                  [&](const Operand& at) { f_.prefetch(f_.address(start_of(panel), i8, at)); });
+        });
+        each_row(
+            [&](const Operand& row) { copy_row(at_row(emitter, row).address(body_.kernel.as<Product>().lhs), row); });
+      });
+      f_.set(copied_block, position[0]);
+
       each_panel([&](const Operand&) {
         each_row([&](const Operand& row) {
           f_.store(real(0, f32.times(lanes_)), of_row(totals_, row));
           f_.store(integer(0, i32.times(lanes_)), of_row(sums_, row));
         });
       });
-      const Operand weights = emitter.address(body_.kernel.as<Product>().rhs);
       f_.loop(0, depth_ / format_.size, 1, [&](const Operand& block) {
         each_panel([&](const Operand& panel) {
-          multiply_block(
-              f_.address(weights, i8,
-                         f_.add(f_.mul(panel, layout_.panel_bytes(depth_)), f_.mul(block, layout_.record_bytes()))),
-              block);
+          multiply_block(f_.address(start_of(panel), i8, f_.mul(block, layout_.record_bytes())), block);
         });
       });
       each_panel([&](const Operand& panel) {
@@ -119,6 +126,7 @@ class BlockSchedule {
   }
 
  private:
+  int prefetch_distance() const { return layout_.record_bytes() + prefetch_margin; }
   void each_row(const std::function<void(const Operand&)>& body) { f_.loop(0, count_, 1, body); }
   Operand of_row(const Operand& vectors, const Operand& row) { return f_.address(vectors, f32, f_.mul(row, lanes_)); }
   /// Slabs are numbered along the whole depth.
@@ -236,7 +244,7 @@ class BlockSchedule {
     const int share = (layout_.record_bytes() + slabs - 1) / slabs;
     f_.loop(0, slabs, 1, [&](const Operand& slab) {
       for (int line = 0; line < share; line += 64)
-        f_.prefetch(f_.address(record, i8, f_.add(f_.mul(slab, share), prefetch_distance + line)));
+        f_.prefetch(f_.address(record, i8, f_.add(f_.mul(slab, share), prefetch_distance() + line)));
       const Operand codes = f_.address(record, i8, f_.mul(slab, layout_.slab_bytes()));
       if (rounds_) {
         multiply_bytes(record, codes, block, slab);
