@@ -48,6 +48,15 @@ std::shared_ptr<Engine> load_artifact(const std::filesystem::path& path, const C
   return engine;
 }
 
+DType cache_type_for(const Checkpoint& checkpoint, Precision precision, const LoadOptions& loading, bool is_on_gpu) {
+  if (precision == Precision::bf16) return DType::bf16;
+  if (is_on_gpu) return precision == Precision::f16 ? DType::f16 : DType::f32;
+  // Beside quantized weights, a long cache in f32 would be a large part of what a step reads.
+  const bool is_quantized =
+      std::ranges::any_of(checkpoint.tensors, [](const auto& each) { return each.second.format.has_value(); });
+  return is_quantized && !loading.keeps_f32 ? DType::f16 : DType::f32;
+}
+
 std::shared_ptr<Engine> compile_checkpoint(const std::filesystem::path& path, CompileOptions options,
                                            const LoadOptions& loading) {
   if (const double penalty = loading.repetition_penalty.value_or(1); !std::isfinite(penalty) || penalty <= 0)
@@ -57,9 +66,7 @@ std::shared_ptr<Engine> compile_checkpoint(const std::filesystem::path& path, Co
   const bool is_on_gpu = options.device() != Device();
   if (is_on_gpu && !loading.keeps_f32 && options.precision() == Precision::f32) options.precision(Precision::bf16);
   const Capacity capacity = capacity_for(checkpoint.config, loading, is_on_gpu);
-  const Numerics numerics{.cache_type = options.precision() == Precision::bf16               ? DType::bf16
-                                        : options.precision() == Precision::f16 && is_on_gpu ? DType::f16
-                                                                                             : DType::f32,
+  const Numerics numerics{.cache_type = cache_type_for(checkpoint, options.precision(), loading, is_on_gpu),
                           .rounds_activations = !loading.keeps_f32,
                           .search_bits = is_on_gpu ? 4 : 2,
                           .merges_gate_and_up = is_on_gpu};

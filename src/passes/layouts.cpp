@@ -138,9 +138,19 @@ std::vector<Streamed> streamed_operands(const Node& node, const Traits& traits) 
   const auto rows_of = [&](std::size_t position) {
     return Streamed{position, node.input(position)->rank() - 1, traits.activation_storage(type())};
   };
+  // A back end that multiplies f16 as f32 widens a cache as it reads it, which saves a copy of it in each run.
+  const auto keys_or_values = [&] {
+    Streamed rows = rows_of(1);
+    const Value source = viewed(node.input(1));
+    const bool is_cache = source->is(op::input) || source->is(op::scatter);
+    if (is_cache && traits.activation_storage(DType::f16) == DType::f32 && source->dtype() == DType::f16 &&
+        rows.storage == DType::f32 && sym::mod(node.input(1)->extent(-1), traits.piece_of(DType::f16)) == 0)
+      rows.storage = DType::f16;
+    return rows;
+  };
   if (node.is_static()) return {};
-  if (node.is(op::scores)) return {rows_of(0), rows_of(1)};
-  if (node.is(op::attend) && weighing_of(node) != Weighing::statistics) return {rows_of(1)};
+  if (node.is(op::scores)) return {rows_of(0), keys_or_values()};
+  if (node.is(op::attend) && weighing_of(node) != Weighing::statistics) return {keys_or_values()};
   if (!is_product(node)) return {};
   if (has_outer_depth(node, traits)) return {{0, node.rank() - 2, rows_of(0).storage}, rows_of(1)};
   std::vector<Streamed> streams{rows_of(0)};

@@ -7,16 +7,18 @@
 // In bf16, a word holds two neighbours along the depth. The second product runs along the keys, so each head's values
 // are first transposed in scratch memory, where they stay for the next task, as do its keys.
 //
+// In f32, keys and values may be stored as f16, and are then widened a few rows at a time.
+//
 // Keys that a mask hides from the whole block are left out at both ends.
 //
 // Gradients use the same loops, in f32. They may have a second product of queries and keys, and skip the softmax.
+#include "codegen/cpu/attention.hpp"
+
 #include <algorithm>
 #include <limits>
 
 #include "codegen/cpu/matrix_unit.hpp"
-#include "codegen/cpu/schedules.hpp"
 #include "codegen/cpu/tile.hpp"
-#include "kernel/masks.hpp"
 
 namespace ferrule::cpu {
 namespace {
@@ -45,12 +47,12 @@ int query_vectors_for(const Kernel& kernel, const Target& target) {
 
 class AttentionSchedule {
  public:
-  AttentionSchedule(const Kernel& kernel, const Target& target)
+  AttentionSchedule(Function& f, const Kernel& kernel)
       : kernel_(kernel),
-        lanes_(target.lanes),
-        query_vectors_(query_vectors_for(kernel, target)),
+        lanes_(f.target.lanes),
+        query_vectors_(query_vectors_for(kernel, f.target)),
         block_(query_vectors_ * lanes_),
-        tile_rows_(std::min(8, (target.registers >= 32 ? 16 : 12) / query_vectors_)),
+        tile_rows_(std::min(8, (f.target.registers >= 32 ? 16 : 12) / query_vectors_)),
         value_width_(static_cast<int>(*kernel.extents[value_width_axis].constant())),
         element_(element_of(kernel)),
         key_words_(static_cast<int>(*kernel.extents[key_width_axis].constant()) / elements_per_word(element_)),
@@ -59,8 +61,9 @@ class AttentionSchedule {
         plain_(lir::vectorize(kernel, std::nullopt, 1)),
         by_query_(lir::vectorize(kernel, query_axis, block_)),
         by_column_(lir::vectorize(kernel, value_width_axis, lanes_)),
-        f_(target) {}
+        f_(f) {}
 
+  /// Gives all but the text.
   Schedule build() {
     const Exprs task_extents{kernel_.extents[head_axis], by_query_.kernel.extents[query_axis]};
     const bool is_narrow = element_ != DType::f32;
@@ -82,7 +85,10 @@ class AttentionSchedule {
       first_query_ = f_.mul(position[1], block_);
       query_count_ = f_.min(f_.sub(sizes.index(kernel_.extents[query_axis]), first_query_), block_);
       all_keys_ = sizes.index(kernel_.extents[key_axis]);
-      find_seen_keys();
+      const Run seen =
+          seen_keys(f_, BodyEmitter(f_, plain_, 1), kernel_, {head_, 1}, {first_query_, query_count_}, block_);
+      first_key_ = seen.first;
+      keys_ = seen.count;
       queries_ = f_.scratch;
       results_ = row_of(queries_, round_up(key_words_));
       near_values_ = row_of(results_, result_rows);
@@ -123,8 +129,7 @@ class AttentionSchedule {
     } else {
       run_tasks();
     }
-    return {.llvm_ir = f_.text(),
-            .tasks = sym::product(task_extents),
+    return {.tasks = sym::product(task_extents),
             .cycles_per_task = (kernel_.extents[key_axis] + 8) * (key_words_ + second_words_ + value_width_ + 16),
             .scratch_bytes = square_bytes + (is_narrow ? key_bytes + value_stride * result_rows : second_bytes),
             .tasks_that_share = is_narrow ? task_extents[1] : 1};
@@ -141,42 +146,6 @@ class AttentionSchedule {
 
   int round_up(int width) const { return (width + lanes_ - 1) / lanes_ * lanes_; }
 
-  void find_seen_keys() {
-    first_key_ = 0;
-    keys_ = all_keys_;
-    const std::vector<lir::Mask> masks = lir::masks_of(kernel_);
-    if (masks.empty()) return;
-    const Variable first = f_.variable(all_keys_);
-    const Variable limit = f_.variable(0);
-    const Operand last_query = f_.add(first_query_, f_.sub(query_count_, 1));
-    f_.loop(0, all_keys_, block_, [&](const Operand& start) {
-      const Operand end = f_.min(f_.add(start, block_), all_keys_);
-      Operand is_seen = integer(1, i1);
-      for (const lir::Mask& mask : masks) {
-        const Operand outcome =
-            BodyEmitter(f_, plain_, 1)
-                .with(kernel_.coordinate(head_axis), head_)
-                .with(kernel_.coordinate(query_axis), mask.favours_late_queries ? last_query : first_query_)
-                .with(kernel_.coordinate(key_axis), mask.favours_late_keys ? f_.sub(end, 1) : start)
-                .value(mask.test);
-        is_seen = f_.binary("and", is_seen, f_.compare("icmp eq", outcome, integer(mask.shows_if, i1)));
-      }
-      f_.set(first, f_.select(is_seen, f_.min(f_.get(first), start), f_.get(first)));
-      f_.set(limit, f_.select(is_seen, end, f_.get(limit)));
-    });
-    // Queries that see nothing still take some keys, and so come out as they would have from all.
-    const Operand sees_any = f_.less(0, f_.get(limit));
-    first_key_ = f_.select(sees_any, f_.get(first), 0);
-    keys_ = f_.select(sees_any, f_.sub(f_.get(limit), first_key_), f_.min(all_keys_, 1));
-  }
-
-  /// A vector from a row of `width` elements, with zeros past its end.
-  Operand load_within(Type type, const Operand& row, const Operand& column, int width) {
-    const Operand from = f_.address(row, type, column);
-    if (width % lanes_ == 0) return f_.load(type.times(lanes_), from);
-    return f_.masked_load(type.times(lanes_), from, f_.less(f_.add(lane_numbers(i64.times(lanes_)), column), width));
-  }
-
   /// Scratch matrices have one column for each query of the block.
   Operand row_of(const Operand& matrix, const Operand& row) { return f_.address(matrix, f32, f_.mul(row, block_)); }
   Operand vector_at(const Operand& row, int column) {
@@ -186,11 +155,7 @@ class AttentionSchedule {
   const Attention& attention() const { return kernel_.as<Attention>(); }
 
   Operand start_of_row(const Attention::Operand& operand, const Operand& row) {
-    return BodyEmitter(f_, plain_, 1)
-        .with(kernel_.coordinate(head_axis), head_)
-        .with(kernel_.coordinate(operand.row_axis), row)
-        .with(kernel_.coordinate(operand.width_axis), 0)
-        .address(operand.access);
+    return cpu::start_of_row(BodyEmitter(f_, plain_, 1), kernel_, operand, head_, row);
   }
 
   void gather_queries(const Attention::Operand& operand, int words, const Operand& into) {
@@ -201,7 +166,7 @@ class AttentionSchedule {
             start_of_row(operand, f_.add(first_query_, f_.min(f_.add(first, i), f_.sub(query_count_, 1)))));
       f_.loop(0, words, lanes_, [&](const Operand& column) {
         Operands square;
-        for (const Operand& start : starts) square.push_back(load_within(f32, start, column, words));
+        for (const Operand& start : starts) square.push_back(load_within(f_, f32, start, column, words));
         square = transposed(f_, square);
         for (int i = 0; i < lanes_; ++i) f_.store(square[i], f_.address(row_of(into, f_.add(column, i)), f32, first));
       });
@@ -229,8 +194,23 @@ class AttentionSchedule {
     });
   }
 
+  /// A seen key or value, as f32.
+  void copy_row(const Attention::Operand& operand, const Operand& key, int width, const Operand& to) {
+    const Operand from = start_of_row(operand, f_.add(key, first_key_));
+    for (int column = 0; column < width; column += lanes_)
+      f_.store(load_floats(f_, kernel_.buffers[operand.access.buffer], from, column, width),
+               f_.address(to, f32, column));
+  }
+
   void multiply_keys(const Attention::Operand& operand, int words, const Operand& queries, const Operand& sums) {
-    const auto row_at = [&](const Operand& key) { return start_of_row(operand, f_.add(key, first_key_)); };
+    const bool is_wide = kernel_.buffers[operand.access.buffer] == DType::f32;
+    const Operand widened = is_wide ? Operand() : f_.stack(Int{tile_rows_} * round_up(words) * 4);
+    const auto row_at = [&](const Operand& key) {
+      if (is_wide) return start_of_row(operand, f_.add(key, first_key_));
+      const Operand to = f_.address(widened, f32, f_.mul(f_.binary("urem", key, tile_rows_), round_up(words)));
+      copy_row(operand, key, words, to);
+      return to;
+    };
     multiply_rows(row_at, keys_, queries, words, words, sums);
   }
 
@@ -253,7 +233,7 @@ class AttentionSchedule {
     f_.loop(0, all_keys_, 1, [&](const Operand& key) {
       const Operand from = start_of_row(attention().scores.front().keys, key);
       for (int word = 0; word < key_words_; word += lanes_) {
-        f_.store(load_within(i32, from, word, key_words_), f_.address(packed_row(keys, key), i32, word));
+        f_.store(load_within(f_, i32, from, word, key_words_), f_.address(packed_row(keys, key), i32, word));
       }
     });
   }
@@ -274,7 +254,7 @@ class AttentionSchedule {
       });
       f_.loop(0, value_width_, lanes_, [&](const Operand& column) {
         const auto row = [&](int i) {
-          return load_within({"i16"}, f_.load(pointer, f_.address(starts, pointer, i)), column, value_width_);
+          return load_within(f_, {"i16"}, f_.load(pointer, f_.address(starts, pointer, i)), column, value_width_);
         };
         Operands square;
         for (int i = 0; i < lanes_; ++i) {
@@ -328,9 +308,7 @@ class AttentionSchedule {
             f_.set(peak, f_.select(f_.compare("fcmp ogt", logit, f_.get(peak)), logit, f_.get(peak)));
           });
         });
-    if (attention().zeroing != ir::Zeroing::masked) return f_.get(peak);
-    // Keys that are all masked then weigh 0, and not NaN.
-    return f_.select(f_.compare("fcmp oeq", f_.get(peak), lowest), real(0), f_.get(peak));
+    return shift_for(f_, attention(), f_.get(peak));
   }
 
   /// Replaces logits by their weights, and adds those to `total`. Several at once hide each other's latency.
@@ -366,10 +344,8 @@ class AttentionSchedule {
       const Operand limit = f_.min(f_.add(first_key, key_block), keys_);
       // Where they lie, the rows would share a few sets of the cache.
       f_.loop(first_key, limit, 1, [&](const Operand& key) {
-        const Operand from = start_of_row(attention().values, f_.add(key, first_key_));
         const Operand to = f_.opaque(f_.address(near_values_, f32, f_.mul(f_.sub(key, first_key), near_stride)));
-        for (int column = 0; column < value_width_; column += lanes_)
-          f_.store(load_within(f32, from, column, value_width_), f_.address(to, f32, column));
+        copy_row(attention().values, key, value_width_, to);
       });
       if (is_softmax) exponentiate(first_key, limit, peak, total);
       const auto multiply = [&](const Operand& first_column, int rows) {
@@ -393,32 +369,28 @@ class AttentionSchedule {
   void finish(const Operand& total) {
     const Operand totals = f_.stack(Int{block_} * 4);
     const Operand square_rows = f_.stack(Int{lanes_} * lanes_ * 4);
-    // With no keys at all, the result is zero.
-    f_.store(f_.select(f_.compare("fcmp oeq", total, real(0)), real(0), f_.binary("fdiv", real(1), total)), totals);
+    f_.store(inverse_of_total(f_, total), totals);
     BodyEmitter head = BodyEmitter(f_, by_column_, lanes_).with(kernel_.coordinate(head_axis), head_);
     f_.loop(0, query_count_, lanes_, [&](const Operand& first) {
       const Operand scale = f_.load(f32.times(lanes_), f_.address(totals, f32, first));
-      for_each_group(f_, head, by_column_.group, value_width_, lanes_, 0, round_up(value_width_) / lanes_,
-                     [&](BodyEmitter& group, const Operand& number) {
-                       Operands square;
-                       for (int i = 0; i < lanes_; ++i) {
-                         const Operand row = row_of(row_of(results_, f_.mul(number, lanes_)), i);
-                         const Operand scaled =
-                             f_.binary("fmul", f_.load(scale.type, f_.address(row, f32, first)), scale);
-                         square.push_back(attention().zeroing == ir::Zeroing::nan
-                                              ? f_.select(f_.compare("fcmp uno", scale, scale), real(0), scaled)
-                                              : scaled);
-                       }
-                       square = transposed(f_, square);
-                       for (int i = 0; i < lanes_; ++i) f_.store(square[i], f_.address(square_rows, f32, i * lanes_));
-                       f_.loop(0, f_.min(f_.sub(query_count_, first), lanes_), 1, [&](const Operand& row) {
-                         BodyEmitter element =
-                             group.with(kernel_.coordinate(query_axis), f_.add(f_.add(first_query_, first), row));
-                         element.set(kernel_.find(Instruction::Kind::product),
-                                     f_.load(scale.type, f_.address(square_rows, f32, f_.mul(row, lanes_))));
-                         element.store();
-                       });
-                     });
+      for_each_group(
+          f_, head, by_column_.group, value_width_, lanes_, 0, round_up(value_width_) / lanes_,
+          [&](BodyEmitter& group, const Operand& number) {
+            Operands square;
+            for (int i = 0; i < lanes_; ++i) {
+              const Operand row = row_of(row_of(results_, f_.mul(number, lanes_)), i);
+              square.push_back(normalized(f_, attention(), f_.load(scale.type, f_.address(row, f32, first)), scale));
+            }
+            square = transposed(f_, square);
+            for (int i = 0; i < lanes_; ++i) f_.store(square[i], f_.address(square_rows, f32, i * lanes_));
+            f_.loop(0, f_.min(f_.sub(query_count_, first), lanes_), 1, [&](const Operand& row) {
+              BodyEmitter element =
+                  group.with(kernel_.coordinate(query_axis), f_.add(f_.add(first_query_, first), row));
+              element.set(kernel_.find(Instruction::Kind::product),
+                          f_.load(scale.type, f_.address(square_rows, f32, f_.mul(row, lanes_))));
+              element.store();
+            });
+          });
     });
   }
 
@@ -434,7 +406,7 @@ class AttentionSchedule {
   const lir::Vectorized plain_;
   const lir::Vectorized by_query_;
   const lir::Vectorized by_column_;
-  Function f_;
+  Function& f_;
   Operand head_;
   Operand first_query_;
   Operand query_count_;
@@ -451,8 +423,31 @@ class AttentionSchedule {
 
 }  // namespace
 
+// Where the number of queries is not known, the kernel has both schedules, and each call takes one.
 Schedule schedule_attention(const Kernel& kernel, const Target& target) {
-  return AttentionSchedule(kernel, target).build();
+  const Attention& attention = kernel.as<Attention>();
+  const Expr queries = kernel.extents[query_axis];
+  const Int few = target.lanes / 2;
+  const bool is_plain = attention.weighing == ir::Weighing::softmax && attention.scores.size() == 1;
+  Function f(target);
+  Schedule schedule;
+  if (!is_plain || queries.range().low > few) {
+    schedule = AttentionSchedule(f, kernel).build();
+  } else if (queries.range().high <= few) {
+    schedule = emit_few_queries(f, kernel);
+  } else {
+    const lir::Vectorized plain = lir::vectorize(kernel, std::nullopt, 1);
+    const Expr is_many = sym::min(sym::max(queries - few, 0), 1);
+    Schedule many;
+    f.when(
+        f.less(few, BodyEmitter(f, plain, 1).index(queries)), [&] { many = AttentionSchedule(f, kernel).build(); },
+        [&] { schedule = emit_few_queries(f, kernel); });
+    for (const auto field :
+         {&Schedule::tasks, &Schedule::cycles_per_task, &Schedule::scratch_bytes, &Schedule::tasks_that_share})
+      schedule.*field = is_many * many.*field + (1 - is_many) * schedule.*field;
+  }
+  schedule.llvm_ir = f.text();
+  return schedule;
 }
 
 }  // namespace ferrule::cpu
