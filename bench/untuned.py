@@ -33,7 +33,7 @@ from measure import (
     take_turns,
 )
 from models import DIRECTORY, EXPORTERS, Feeds, Model
-from untuned_models import UNTUNED
+from untuned_models import UNTUNED, Untuned
 
 OUTPUT = "y"
 COLUMNS = {"cpu": ("Ferrule", "ONNX Runtime", "OpenVINO"), "cuda": ("Ferrule", "PyTorch")}
@@ -41,10 +41,15 @@ COLUMNS = {"cpu": ("Ferrule", "ONNX Runtime", "OpenVINO"), "cuda": ("Ferrule", "
 
 class Case:
     def __init__(self, name: str, arguments: argparse.Namespace) -> None:
-        self.name, self.model, self.arguments = name, UNTUNED[name], arguments
+        self.name, self.arguments = name, arguments
         self.size = self.model.cpu_size if arguments.device == "cpu" else self.model.gpu_size
         self.path: Path = DIRECTORY / "untuned" / f"{name}-{self.size}.{arguments.origin}.onnx"
         self.compiles_peer = arguments.device == "cuda" and arguments.peer == "compile" and not self.model.is_recurrent
+
+    @property
+    def model(self) -> Untuned:
+        """Looked up by name, since its functions cannot be sent to another process."""
+        return UNTUNED[self.name]
 
     def prepare(self, threads: int) -> None:
         """In a process of its own: exports the model, and fills torch.compile's cache."""
