@@ -100,10 +100,7 @@ Value scatter_mean(Builder& b, Value data, Value indices, Value values, Int axis
   return ir::scatter_mean(b, data, ir::broadcast_to(b, values, shape), places, counts_data);
 }
 
-Value fft(Builder& b, Value x) {
-  const Value with_imaginary_zeros = ir::pad_axis(b, ir::unsqueeze(b, x, -1), -1, 0, 1);
-  return ir::fourier(b, with_imaginary_zeros, /*inverse=*/false);
-}
+Value fft(Builder& b, Value x) { return ir::fourier(b, ir::unsqueeze(b, x, -1), -2, /*inverse=*/false); }
 
 Value attention(Builder& b, Value q, Value k, Value v, Value mask, bool causal, std::optional<double> scale,
                 double soft_cap, Int window, Value key_padding) {

@@ -48,8 +48,11 @@ constexpr auto all_passes = std::to_array<Pass>({
 
     // On named ops.
     {"fuse_welch_peaks", optimization,
-     [](const Graph& g, const Context& c) { return c.options.no_io_peaks_output() ? g : passes::fuse_welch_peaks(g); }},
+     [](const Graph& g, const Context& c) { return c.options.no_io_peaks_output() ? g : passes::fuse_welch_peaks(g, c.traits.rows); }},
     {"shorten_sorts", optimization, [](const Graph& g, const Context&) { return passes::shorten_sorts(g); }},
+    {"lower_sorts", lowering, [](const Graph& g, const Context& c) { return passes::lower_sorts(g, c.traits.rows); }},
+    {"lower_fourier", lowering,
+     [](const Graph& g, const Context& c) { return passes::lower_fourier(g, c.traits.rows); }},
     {"hoist_params", lowering,
      [](const Graph& g, const Context& c) { return c.options.cache_param_invariant() ? with_params_hoisted(g) : g; }},
     {"count_op_kinds", lowering,

@@ -7,6 +7,7 @@
 #include <map>
 #include <numeric>
 
+#include "interpreter/algorithms.hpp"
 #include "ops/primitives.hpp"
 
 namespace ferrule::ir {
@@ -217,7 +218,7 @@ Tensor evaluate(const Node& node, std::span<const Tensor> operands, const Sizes&
       {&op::contract, run_contract}, {&op::cumulative, run_reduce_or_cumulative},
       {&op::scores, run_scores},     {&op::attend, run_attend},
   };
-  ensure(meanings.contains(node.op), "the interpreter runs only primitives");
+  if (!meanings.contains(node.op)) return evaluate_algorithm(node, operands, sizes);
   Call call{node, operands, sizes, Tensor(node.dtype(), sizes.of(node.shape()))};
   meanings.at(node.op)(call);
   return call.result;

@@ -18,6 +18,7 @@ class BodyBuilder {
   BodyBuilder(const Group& group, const Memory& memory) : group_(group), memory_(memory) {}
 
   Task build(const Place& target) {
+    if (group_.owner == group_.value && is_algorithm(*group_.value)) return build_algorithm(*group_.value, target);
     const Exprs position = group_.heavy ? lay_out_heavy() : lay_out_loops(target);
     const Value whole = group_.written_value();
     Store store{.value = group_.owner == group_.value ? compute(group_.value, position) : pull(group_.value, position)};
@@ -38,6 +39,27 @@ class BodyBuilder {
 
  private:
   Kernel& kernel() { return task_.kernel; }
+
+  Task build_algorithm(const Node& node, const Place& target) {
+    Algorithm algorithm{node.op};
+    if (node.is(op::fft))
+      algorithm = {node.op, node.get<Int>("inverse") != 0, static_cast<FftLayout>(node.get<Int>("layout"))};
+    kernel().kind = algorithm;
+    const Shape& shape = node.input(0)->shape();
+    kernel().extents = part(shape, 0, std::ssize(shape) - 1);
+    Exprs position = coordinates_of(kernel().extents);
+    const Expr written = add_axis({node.elements()}).front();
+    kernel().outer_axes = kernel().axes();
+    position.push_back(add_axis({shape.back()}).front());
+    kernel().extents = joined(kernel().extents, sizes_of_algorithm(node));
+    Instruction result{Kind::product, node.dtype()};
+    for (const Value input : node.inputs) result.operands.push_back(pull(input, position));
+    note_source(node);
+    const int value = emit(result);
+    kernel().stores = {{.access = {slot_of(target), written}, .value = value}};
+    task_.groups = {&group_};
+    return std::move(task_);
+  }
 
   /// Adds one axis that walks all of `shape`, and gives the position in that.
   Exprs add_axis(const Shape& shape) {
@@ -316,7 +338,7 @@ Task build_kernel(const Group& group, const Place& target, const Memory& memory)
 }
 
 void merge_axes(Kernel& kernel) {
-  if (kernel.is<Attention>() || kernel.is<Winograd>()) return;
+  if (kernel.is<Attention>() || kernel.is<Winograd>() || kernel.is<Algorithm>()) return;
   const int first = kernel.is<Product>() ? kernel.outer_axes : 0;
   for (int axis = kernel.axes() - 2; axis >= first; --axis) {
     if (axis + 1 == kernel.outer_axes) continue;

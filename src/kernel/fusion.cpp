@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/algorithms.hpp"
 #include "ops/host.hpp"
 #include "passes/layouts.hpp"
 
@@ -243,6 +244,12 @@ class Fuser {
     fusion_.is_stored[node.id] = true;
     if (node.is(op::input) || node.is(op::result) || node.is_static()) return;
     if (node.op->is_external) return open_host_step(node);
+    if (is_algorithm(node)) {
+      const int group = open({.owner = &node, .value = &node, .is_closed = true}).group;
+      for (const Value input : node.inputs)
+        read(input, {group, coordinates_of(input->shape()), sym::estimate(input->elements())});
+      return;
+    }
     if (node.is(op::concat)) {
       const Exprs starts = piece_starts(node);
       for (int i = static_cast<int>(node.inputs.size()); i-- > 0;)

@@ -66,6 +66,11 @@ int Kernel::find(Instruction::Kind wanted) const {
 }
 
 std::string_view kind_name(const Kernel& kernel) {
+  if (const auto* algorithm = std::get_if<Algorithm>(&kernel.kind)) {
+    const ir::Op* op = algorithm->op;
+    if (op == &ir::op::sort_runs || op == &ir::op::merge_runs) return "sort";
+    return op == &ir::op::pack_flags || op == &ir::op::flag_offsets ? "compact" : op->name;
+  }
   return std::array{"loop", "row", "contract", "attention", "winograd"}.at(kernel.kind.index());
 }
 

@@ -7,6 +7,7 @@
 
 #include "base/block_format.hpp"
 #include "base/scalar.hpp"
+#include "ops/algorithms.hpp"
 #include "ops/primitives.hpp"
 #include "runtime/program.hpp"
 
@@ -121,10 +122,19 @@ struct Winograd {
   Access plain_kernels;
 };
 
+/// One of `ops/algorithms.hpp`. The body computes its operands, which are those of the `product` instruction.
+/// The axes are [the operands' but for the last, the result's elements | the operands' last, the op's sizes].
+struct Algorithm {
+  const ir::Op* op;
+  // Of a Fourier transform.
+  bool is_inverse = false;
+  ir::FftLayout layout = ir::FftLayout::rows;
+};
+
 struct Region;
 
 struct Kernel {
-  std::variant<Elementwise, Row, Product, Attention, Winograd> kind;
+  std::variant<Elementwise, Row, Product, Attention, Winograd, Algorithm> kind;
   Exprs extents;
   int outer_axes = 0;  ///< The first so many are independent of each other.
   std::vector<DType> buffers;

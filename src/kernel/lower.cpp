@@ -52,7 +52,7 @@ runtime::Kernel summary_of(const Kernel& kernel) {
   for (const Store& store : kernel.stores) ++summary.uses[store.access.buffer].stores;
   if (kernel.is<Product>()) {
     summary.multiplies = kernel.as<Product>().element;
-  } else if (kernel.is_heavy()) {
+  } else if (!operands.empty()) {
     summary.multiplies = kernel.buffers[operands.front().buffer];
   }
   return summary;

@@ -77,6 +77,12 @@ std::string head_of(const Winograd& winograd) {
          line_for("plain kernels", winograd.plain_kernels);
 }
 
+std::string head_of(const Algorithm& algorithm) {
+  constexpr std::array layouts{"", ", into columns", ", summed power"};
+  return fmt::format("  {}{}{}\n", algorithm.op->name, algorithm.is_inverse ? ", inverse" : "",
+                     layouts.at(static_cast<std::size_t>(algorithm.layout)));
+}
+
 std::string text_of(const runtime::Operand& operand) {
   return fmt::format("buffer {} {}", operand.buffer, operand.shape);
 }

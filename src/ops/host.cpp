@@ -80,10 +80,6 @@ Type seen_from_outside(Builder& b, Type type, std::size_t first_inner) {
   return type;
 }
 
-Value call_host(Builder& b, const char* function, const Values& operands, const Type& type) {
-  return b.add(op::host_call, operands, {{"function", function}, {"dtype", type.dtype}, {"shape", type.shape}});
-}
-
 }  // namespace
 
 const Op op::branch{"branch", infer_branch, nullptr, true};
@@ -191,7 +187,10 @@ Exprs read_sizes(Builder& b, Value x) {
   // The result has no elements, and exists for its shape.
   Exprs symbols;
   for (Int i = 0; i < *count; ++i) symbols.push_back(b.fresh_symbol());
-  if (*count > 0) call_host(b, "read_sizes", {cast(b, x, DType::i64)}, {DType::u8, joined({0}, symbols)});
+  if (*count > 0) {
+    b.add(op::host_call, {cast(b, x, DType::i64)},
+          {{"function", "read_sizes"}, {"dtype", DType::u8}, {"shape", joined({0}, symbols)}});
+  }
   return symbols;
 }
 
@@ -203,37 +202,6 @@ Exprs read_integers(Builder& b, Value x) {
   Exprs integers;
   for (std::size_t i = 0; i < parts.size() / 2; ++i) integers.push_back(parts[i] - parts[i + parts.size() / 2]);
   return integers;
-}
-
-Value true_offsets(Builder& b, Value mask) {
-  return call_host(b, "true_offsets", {cast(b, mask, DType::boolean)}, {DType::i64, {b.fresh_symbol()}});
-}
-
-Value argsort(Builder& b, Value x, bool descending) {
-  checked_axis(-1, x->rank());
-  return call_host(b, descending ? "argsort_descending" : "argsort", {x}, {DType::i64, x->shape()});
-}
-
-Value fourier(Builder& b, Value x, bool inverse) {
-  if (x->rank() < 2 || x->extent(-1) != 2 || !is_float(x->dtype())) {
-    fail("a Fourier transform takes [..., n, 2] floats, not {}", to_string(x->type));
-  }
-  return call_host(b, inverse ? "inverse_fourier" : "fourier", {x}, x->type);
-}
-
-Value suppress_boxes(Builder& b, Value boxes, Value scores, Value limit, Value overlap_threshold,
-                     Value score_threshold) {
-  const std::string complaint =
-      fmt::format("the boxes {} and scores {} do not fit", to_string(boxes->type), to_string(scores->type));
-  if (boxes->rank() != 3 || scores->rank() != 3) fail("{}", complaint);
-  b.unify(boxes->extent(0), scores->extent(0), complaint);
-  b.unify(boxes->extent(1), scores->extent(2), complaint);
-  b.unify(boxes->extent(2), 4, complaint);
-  const auto single = [&](Value x, DType dtype) { return reshape(b, cast(b, x, dtype), {}); };
-  return call_host(b, "suppress_boxes",
-                   {cast(b, boxes, DType::f32), cast(b, scores, DType::f32), single(limit, DType::i64),
-                    single(overlap_threshold, DType::f32), single(score_threshold, DType::f32)},
-                   {DType::i64, {b.fresh_symbol(), 3}});
 }
 
 }  // namespace ferrule::ir

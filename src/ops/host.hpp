@@ -1,5 +1,5 @@
-// Ops that are steps of a program and not kernels: control flow, and calls of host functions such as sorts. A size that
-// depends on data is a fresh symbol in the result's shape.
+// Ops that are steps of a program and not kernels: control flow, and calls of host functions. A size that depends on
+// data is a fresh symbol in the result's shape.
 #pragma once
 
 #include <functional>
@@ -53,15 +53,5 @@ Values loop(Builder& b, Value trips, Value condition, const Values& initial, con
 Exprs read_sizes(Builder& b, Value x);
 /// The same for elements of either sign.
 Exprs read_integers(Builder& b, Value x);
-/// The row-major offsets of the true elements, as i64[n].
-Value true_offsets(Builder& b, Value mask);
-/// The stable order along the last axis, as i64. NaN counts as the largest value.
-Value argsort(Builder& b, Value x, bool descending);
-/// The discrete Fourier transform along axis -2 of [..., n, 2], unscaled in both directions.
-Value fourier(Builder& b, Value x, bool inverse);
-/// Greedy non-maximum suppression. Boxes are f32[batch, n, 4] as two opposite corners, and scores f32[batch, classes,
-/// n]. The limit is i64[] for each class, and the thresholds are f32[]. Gives i64[kept, 3]: batch, class and box.
-Value suppress_boxes(Builder& b, Value boxes, Value scores, Value limit, Value overlap_threshold,
-                     Value score_threshold);
 
 }  // namespace ferrule::ir

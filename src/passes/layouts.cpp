@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/algorithms.hpp"
 #include "ops/blocks.hpp"
 #include "ops/winograd.hpp"
 
@@ -75,6 +76,14 @@ DType exact_type_of(Value value) {
   while (value->is(op::contiguous) || (value->is(op::view) && view_of(value).fill == 0)) value = value->input(0);
   if (is_map(value, Scalar::cast)) value = value->input(0);
   return is_half(value->dtype()) ? value->dtype() : DType::f32;
+}
+
+/// What must not be stored in a narrower type: an algorithm's result, and the boxes that are compared.
+Values kept_exact_by(const Node& node) {
+  if (!is_algorithm(node)) return {};
+  Values values{&node};
+  if (node.is(op::suppress) && node.input(0)->is(op::gather)) values.push_back(viewed(node.input(0)->input(0)));
+  return values;
 }
 
 }  // namespace
@@ -184,7 +193,7 @@ std::optional<int> layout_for_streaming(Value operand, int axis) {
 std::vector<bool> fixed_in_memory(const Graph& graph) {
   std::vector<bool> is_fixed;
   for (const Node& node : graph.nodes()) {
-    is_fixed.push_back(node.op->is_external || node.is(op::contiguous) || node.is_static());
+    is_fixed.push_back(node.op->is_external || node.is(op::contiguous) || node.is_static() || is_algorithm(node));
     if (!node.op->is_external) continue;
     for (const Value input : node.inputs) is_fixed[input->id] = true;
   }
@@ -216,6 +225,9 @@ std::vector<Layout> choose_layouts(const Graph& graph, const Traits& traits) {
       const int id = viewed(read)->id;
       layouts[id].storage = storage;
       demanded[id] = layout_for_streaming(read, axis + read->rank() - operand->rank());
+    }
+    for (const Value value : kept_exact_by(node)) {
+      if (!layouts[value->id].storage) layouts[value->id].storage = value->dtype();
     }
     if (!node.op->is_external) continue;
     for (const Value value : joined(node.inputs, {&node})) layouts[value->id].storage = value->dtype();

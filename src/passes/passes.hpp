@@ -17,8 +17,11 @@ Graph unroll_loops(const Graph& graph, Int max_trips);
 /// With `keeps_gradients`, those pass straight through the rounding.
 Graph quantize_products(const Graph& graph, const ScaledQuant& how, bool keeps_gradients = false);
 /// Sums the power of an FFT as it is computed, where nothing else needs the spectrum.
-Graph fuse_welch_peaks(const Graph& graph);
+Graph fuse_welch_peaks(const Graph& graph, const RowLimits& limits);
 Graph shorten_sorts(const Graph& graph);
+/// These two leave only the primitives of `ops/algorithms.hpp`.
+Graph lower_sorts(const Graph& graph, const RowLimits& limits);
+Graph lower_fourier(const Graph& graph, const RowLimits& limits);
 std::vector<Finding> lint_numerics(const Graph& graph, const Traits& traits);
 
 // On a graph, and on each region in it.

@@ -16,6 +16,20 @@ struct Panel {
   Int steps = 1;  ///< The number of groups is padded to a multiple of this.
 };
 
+/// How sorts and Fourier transforms are cut into kernels. The defaults suit a CPU.
+struct RowLimits {
+  /// The most words that one pass over a row can keep. More take a whole sort.
+  Int most_kept = 1 << 15;
+  /// A selection from few rows is cut into about this many pieces in all, if they are long enough.
+  Int wanted_pieces = 16;
+  Int least_piece = 1 << 16;
+  /// The most complex points that one kernel transforms well, and at all.
+  Int fft_points = 2048;
+  Int most_fft_points = 1 << 16;
+  /// With fewer rows than this, a transform is split so that it has more.
+  Int least_fft_rows = 8;
+};
+
 struct Traits {
   /// The types that an f32 product wants its operands stored in. Those of half-precision products are listed too.
   std::function<DType(DType product)> activation_storage;
@@ -39,6 +53,7 @@ struct Traits {
   std::function<BlockLayout(const BlockFormat&)> block_layout;
   /// Whether what norms read stays in f32, at the cost of a narrow copy where a product reads it too.
   bool keeps_residuals_wide = false;
+  RowLimits rows;
 
   // The options have a say too. The compiler fills these in.
   /// The type to ask the functions above about, for a product by itself or as part of attention.

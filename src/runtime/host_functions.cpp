@@ -88,17 +88,6 @@ Tensor argsort(Operands operands) {
   return order;
 }
 
-float overlap(const float* a, const float* b) {
-  float shared = 1;
-  for (const int axis : {0, 1}) {
-    const auto [a_low, a_high] = std::minmax(a[axis], a[axis + 2]);
-    const auto [b_low, b_high] = std::minmax(b[axis], b[axis + 2]);
-    shared *= std::max(std::min(a_high, b_high) - std::max(a_low, b_low), 0.0F);
-  }
-  const auto area = [](const float* box) { return std::abs((box[2] - box[0]) * (box[3] - box[1])); };
-  return shared > 0 ? shared / (area(a) + area(b) - shared) : 0;
-}
-
 Tensor suppress_boxes(Operands operands) {
   const Ints& shape = operands[1].shape();
   const Int count = shape[2];
@@ -117,7 +106,7 @@ Tensor suppress_boxes(Operands operands) {
     Ints kept;
     for (const Int box : candidates) {
       if (std::ssize(kept) >= limit) break;
-      const auto covers = [&](Int other) { return overlap(boxes + box * 4, boxes + other * 4) > most_overlap; };
+      const auto covers = [&](Int other) { return box_overlap(boxes + box * 4, boxes + other * 4) > most_overlap; };
       if (std::ranges::any_of(kept, covers)) continue;
       kept.push_back(box);
       selected.insert(selected.end(), {row / shape[1], row % shape[1], box});
@@ -149,6 +138,17 @@ HostFunction host_function(const std::string& name, std::size_t operands) {
 }
 
 }  // namespace
+
+float box_overlap(const float* a, const float* b) {
+  float shared = 1;
+  for (const int axis : {0, 1}) {
+    const auto [a_low, a_high] = std::minmax(a[axis], a[axis + 2]);
+    const auto [b_low, b_high] = std::minmax(b[axis], b[axis + 2]);
+    shared *= std::max(std::min(a_high, b_high) - std::max(a_low, b_low), 0.0F);
+  }
+  const auto area = [](const float* box) { return std::abs((box[2] - box[0]) * (box[3] - box[1])); };
+  return shared > 0 ? shared / (area(a) + area(b) - shared) : 0;
+}
 
 void check_host_function(const std::string& name, std::size_t operands) { host_function(name, operands); }
 

@@ -1,4 +1,5 @@
-// The few algorithms that are no composition of primitives. `ops/host.hpp` says what each one computes.
+// What a program may call between its kernels. New programs only read sizes and draw random numbers. The others serve
+// artifacts of format version 1, and are the interpreter's reference for sorts and Fourier transforms.
 #pragma once
 
 #include <span>
@@ -13,6 +14,8 @@ void check_host_function(const std::string& name, std::size_t operands);
 /// The message of an `InputError` starts with `source`.
 Tensor call_host_function(const std::string& name, std::span<const Tensor> operands, const std::string& source);
 
+/// The intersection over union of two boxes, each given as two opposite corners.
+float box_overlap(const float* a, const float* b);
 /// `fourier` and `inverse_fourier`: O(n log n) for every length.
 Tensor fourier_transform(const Tensor& signal, bool inverse);
 /// `fourier_power`: `op::segment_power` of the transform.

@@ -1,5 +1,6 @@
 // What can be proved about an expression's value: numeric intervals first, then symbolic bounds.
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "sym/atoms.hpp"
@@ -37,13 +38,21 @@ bool is_modest(Expr e) {
   });
 }
 
+bool has_modest_product(const Expr& a, const Expr& b) {
+  const auto largest = [](const Expr& e) {
+    double found = 0;
+    for (const Term& term : e.terms()) found = std::max(found, std::abs(static_cast<double>(term.coefficient)));
+    return found;
+  };
+  return largest(a) * largest(b) < static_cast<double>(largest_size * 64);
+}
+
 bool prove(Expr e, int depth);
 
 /// Tries to prove `rest + weight * atom >= 0` by replacing the atom with a bound of it.
 bool prove_through(Expr rest, Expr weight, bool weight_is_positive, const Atom& atom, int depth) {
   const auto holds_with = [&](Expr bound) {
-    return is_modest(bound) && __int128{bound.divisor()} * weight.divisor() < largest_size * 64 &&
-           prove(rest + weight * bound, depth - 1);
+    return has_modest_product(bound, weight) && prove(rest + weight * bound, depth - 1);
   };
   switch (atom.kind) {
     case Kind::coordinate:
@@ -57,7 +66,10 @@ bool prove_through(Expr rest, Expr weight, bool weight_is_positive, const Atom& 
       // a - d + 1 <= d * (a / d) <= a. The whole is an integer, so it is enough to show that it exceeds -1.
       const Expr a = atom.operands[0];
       const Expr d = atom.operands[1];
-      if (d.range().low > Int{1} << 24 || rest.divisor() > Int{1} << 32 || !is_modest(a)) return false;
+      if (d.range().low > Int{1} << 24 || !has_modest_product(rest, d) || !has_modest_product(weight, a) ||
+          !has_modest_product(weight, d)) {
+        return false;
+      }
       return prove(rest * d + weight * (weight_is_positive ? a - d + 1 : a) + d - 1, depth - 1);
     }
     default: return false;

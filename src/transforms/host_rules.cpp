@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "ops/host.hpp"
+#include "ops/movement.hpp"
 #include "ops/rules.hpp"
+#include "ops/spectrum.hpp"
 #include "transforms/tape.hpp"
 
 namespace ferrule::transforms {
@@ -113,16 +115,19 @@ void loop_rule(Tape& tape, const Node& node, Value /*unused*/) {
   for (std::size_t i = 0; i < wanted.size(); ++i) tape.add(node.input(wanted[i] + 1), finals[i]);
 }
 
-void host_call_rule(Tape& tape, const Node& node, Value g) {
-  const auto& function = node.get<std::string>("function");
-  if (function != "fourier" && function != "inverse_fourier") fail("{}: {} has no gradient", node.source, function);
-  tape.add(node.input(0), fourier(tape.b, g, function == "fourier"));
+// The transform's adjoint is the unscaled inverse. Bins that were left out get no cotangent.
+void fourier_rule(Tape& tape, const Node& node, Value g) {
+  Builder& b = tape.b;
+  const Value x = node.input(0);
+  const int axis = transformed_axis(node);
+  const Value all_bins = pad_axis(b, g, axis, 0, x->extent(axis) - g->extent(axis));
+  tape.add(x, slice(b, fourier(b, all_bins, axis, node.get<Int>("inverse") == 0), -1, 0, x->extent(-1)));
 }
 
 }  // namespace
 
 GradientRules host_rules() {
-  return {{&op::branch, branch_rule}, {&op::loop, loop_rule}, {&op::host_call, host_call_rule}};
+  return {{&op::branch, branch_rule}, {&op::loop, loop_rule}, {&op::fourier, fourier_rule}};
 }
 
 }  // namespace ferrule::transforms

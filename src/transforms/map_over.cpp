@@ -1,6 +1,7 @@
 // vmap. Most primitives count their axes from the back, so a new first axis passes straight through them.
 #include <algorithm>
 
+#include "ops/algorithms.hpp"
 #include "ops/blocks.hpp"
 #include "ops/decompose.hpp"
 #include "ops/host.hpp"
@@ -91,11 +92,9 @@ class Mapper {
       return gather(b_, operands[0].value, indices, extents, joined({count_}, shape),
                     part(index, is_shared ? 1 : 0, std::ssize(index)));
     }
-    if (!node.is(op::host_call)) return b_.add(*node.op, all, node.attributes);
-    const auto& function = node.get<std::string>("function");
-    if (function.ends_with("fourier")) return fourier(b_, all[0], function != "fourier");
-    if (function.starts_with("argsort")) return argsort(b_, all[0], function != "argsort");
-    fail("{}: vmap cannot map over a result whose size depends on the data", node.source);
+    if (node.is(op::host_call) || is_algorithm(node))
+      fail("{}: vmap cannot map over a result whose size depends on the data", node.source);
+    return b_.add(*node.op, all, node.attributes);
   }
 
   /// Shared weights make the new axis more rows of one product.

@@ -72,17 +72,17 @@ def test_a_model_with_state_a_loop_and_a_sort_copies_no_state_and_keeps_its_dona
 
 def test_a_run_that_fails_midway_leaves_the_state_whole_or_says_that_it_has_not(device):
     graph = ferrule.Graph()
-    ids, early = graph.input("ids", ["length"], "i64"), graph.input("early", [2], "i64")
+    ids, early = graph.input("ids", ["length"], "i64"), graph.input("early", ["few"], "i64")
     table, count, total = (
         graph.constant(np.arange(5, dtype=np.float32)),
         graph.state("count", []),
         graph.state("total", []),
     )
     graph.update(count, count + 1)
-    order = ops.argsort(ops.gather(table, early))
+    (zero,), _ = ops.scan(lambda carried, rows: ([carried[0] * rows[0]], []), [table[0]], [ops.gather(table, early)])
     (last,), _ = ops.scan(lambda carried, rows: ([carried[0] + ops.gather(table, rows[0])], []), [total], [ids])
     graph.update(total, last)
-    graph.output("y", last + count * 100 + ops.cast(order[0], "f32"))
+    graph.output("y", last + count * 100 + zero)
     model, good = ferrule.compile(graph, device=device), np.array([1, 2])
     assert model(good, good)["y"] == 3
     with pytest.raises(ferrule.InputError, match="index 9"):

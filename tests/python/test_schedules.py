@@ -73,5 +73,5 @@ def test_the_start_of_a_sort_is_that_of_the_whole(descending):
     for options in ({}, {"optimize": "cleanup"}):
         assert np.array_equal(ferrule.compile(graph, **options)(x)["y"], expected)
     shortened = ferrule.compile(graph).report.kernels
-    assert [kernel.kind for kernel in shortened].count("host") == 1
-    assert "i64[n, 9]" not in "".join(ferrule._inspect(graph, "mir"))
+    assert [kernel.kind for kernel in shortened].count("sort") == 1
+    assert "kept=[4]" in ferrule._inspect(graph, "mir")

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "codegen/cpu/algorithms.hpp"
 #include "codegen/cpu/llvm/toolchain.hpp"
 #include "codegen/cpu/schedules.hpp"
 #include "codegen/kernel_cache.hpp"
@@ -101,6 +102,7 @@ class CpuBackend final : public codegen::Backend {
       if (product->depth_is_outer) return schedule_outer_products(kernel, target_);
       return product->blocks ? schedule_blocks(kernel, target_) : schedule_contract(kernel, target_);
     }
+    if (kernel.is<lir::Algorithm>()) return schedule_algorithm(kernel, target_);
     if (kernel.is<lir::Attention>()) return schedule_attention(kernel, target_);
     return kernel.is<lir::Winograd>() ? schedule_winograd(kernel, target_) : schedule_loops(kernel, target_);
   }

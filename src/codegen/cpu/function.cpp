@@ -221,6 +221,17 @@ void Function::loop(const Operand& first, const Operand& limit, const Operand& s
   body_ += fmt::format("  br {}, label %{}, label %{}\n{}:\n", repeats.typed(), top, exit, exit);
 }
 
+void Function::loop_while(const std::function<Operand()>& condition, const std::function<void()>& body) {
+  const std::string test = new_label();
+  const std::string top = new_label();
+  const std::string exit = new_label();
+  body_ += fmt::format("  br label %{}\n{}:\n", test, test);
+  const Operand continues = condition();
+  body_ += fmt::format("  br {}, label %{}, label %{}\n{}:\n", continues.typed(), top, exit, top);
+  body();
+  body_ += fmt::format("  br label %{}\n{}:\n", test, exit);
+}
+
 void Function::when(const Operand& condition, const std::function<void()>& then,
                     const std::function<void()>& otherwise) {
   const std::string yes = new_label();

@@ -125,6 +125,7 @@ class Function {
   void set(const Variable& to, const Operand& value) { store(splat(value, to.type.lanes), to.address); }
 
   void loop(const Operand& first, const Operand& limit, const Operand& step, const std::function<void(Operand)>& body);
+  void loop_while(const std::function<Operand()>& condition, const std::function<void()>& body);
   void when(const Operand& condition, const std::function<void()>& then, const std::function<void()>& otherwise = {});
 
   std::string text() const;

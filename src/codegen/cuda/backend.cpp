@@ -2,6 +2,7 @@
 
 #include <charconv>
 
+#include "codegen/cuda/algorithms.hpp"
 #include "codegen/cuda/nvrtc.hpp"
 #include "codegen/cuda/regions.hpp"
 #include "codegen/tuner.hpp"
@@ -80,7 +81,8 @@ class CudaBackend final : public codegen::Backend {
                 },
             .fuses_attention_gradient = is_half,
             .takes_outer_depth = is_half,
-            .block_layout = block_layout_for};
+            .block_layout = block_layout_for,
+            .rows = row_limits};
   }
 
   bool takes_prologue(const lir::Kernel& product) const override { return suits_matvec(product, target_); }
@@ -116,7 +118,7 @@ class CudaBackend final : public codegen::Backend {
     code.schedules = schedules_of(kernel);
     code.capability = recipe_.capability;
     code.approximates = recipe_.approximates;
-    code.has_narrow_axes = kernel.is_heavy();
+    code.has_narrow_axes = kernel.is_heavy() && !kernel.is<lir::Algorithm>();
     if (const auto* product = std::get_if<lir::Product>(&kernel.kind))
       code.depth_bytes = sym::product(kernel.inner_extents()) * static_cast<Int>(size_of(product->element));
     if (kernel.is<lir::Attention>() && splits_keys(kernel)) code.split_keys = kernel.extents[lir::Attention::key_axis];
@@ -136,6 +138,7 @@ class CudaBackend final : public codegen::Backend {
       return schedule_contract(kernel, target_, breadth_for(options_));
     }
     if (kernel.is<lir::Attention>()) return {schedule_attention(kernel)};
+    if (kernel.is<lir::Algorithm>()) return {schedule_algorithm(kernel)};
     if (adds_rows(kernel)) return {schedule_added_rows(kernel)};
     return {is_interpreted(kernel) ? schedule_region(*kernel.region) : schedule_loops(kernel)};
   }

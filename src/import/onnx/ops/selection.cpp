@@ -1,4 +1,4 @@
-// Ops that sort, or whose result has a size that depends on data. Each has a step on the host.
+// Ops that sort, or whose result has a size that depends on data.
 #include "import/onnx/ops/families.hpp"
 
 namespace ferrule::onnx {
@@ -14,11 +14,16 @@ Item convert_top_k(Call& call) {
 Item non_zero(Call& call) {
   Builder& b = call.b;
   const Value x = call.input(0);
-  const Value offsets = true_offsets(b, x);
-  Values rows{full(b, {0, offsets->extent(0)}, 0, DType::i64)};
+  // Vectors of 64-bit integers cannot be divided.
+  const DType narrow = x->elements().range().high <= INT32_MAX && x->rank() > 1 ? DType::u32 : DType::i64;
+  const Value offsets = cast(b, true_offsets(b, x), narrow);
+  const auto size = [&](Expr e) { return number(b, e, narrow); };
+  if (x->rank() == 0) return full(b, {0, offsets->extent(0)}, 0, DType::i64);
+  Values rows;
   for (int axis = 0; axis < x->rank(); ++axis) {
-    const Value outer = div(b, offsets, number(b, sym::product(axes_from(x, axis + 1))));
-    rows.push_back(unsqueeze(b, map(b, Scalar::rem, {outer, number(b, x->extent(axis))}), 0));
+    const Value outer = div(b, offsets, size(sym::product(axes_from(x, axis + 1))));
+    const Value place = axis == 0 ? outer : map(b, Scalar::rem, {outer, size(x->extent(axis))});
+    rows.push_back(unsqueeze(b, cast(b, place, DType::i64), 0));
   }
   return concat(b, rows, 0);
 }

@@ -9,49 +9,52 @@ namespace {
 Expr size_input(Call& call, std::size_t i) { return call.sizes(scalar_input(call, i)).front(); }
 
 /// A real signal has one component on its last axis.
-Value as_complex(Builder& b, Value x) {
+Value as_signal(Builder& b, Value x) {
   const Expr components = x->extent(checked_axis(-1, x->rank()));
   b.require(sym::min(components - 1, 2 - components), "the last axis of a signal must have one or two elements");
-  return pad_axis(b, widened(b, x), -1, 0, 2 - components);
+  return components == 1 ? widened(b, x) : pad_axis(b, widened(b, x), -1, 0, 2 - components);
 }
 
-Value with_length(Builder& b, Value x, Expr length) { return pad_axis(b, x, -2, 0, length - x->extent(-2)); }
-
-Value spectrum(Builder& b, Value x, bool is_one_sided) {
-  const Value all = fourier(b, x, false);
-  return is_one_sided ? slice(b, all, -2, 0, sym::floor_div(x->extent(-2), 2) + 1) : all;
+Value spectrum(Builder& b, Value x, int axis, bool is_one_sided) {
+  const Expr length = x->extent(axis);
+  return fourier(b, x, axis, /*inverse=*/false, is_one_sided ? sym::floor_div(length, 2) + 1 : length);
 }
 
 Item dft(Call& call) {
   Builder& b = call.b;
-  const Int axis = call.opset < 20 ? call.integer("axis", 1)
-                   : call.has(2)   ? call.fixed_integers(scalar_input(call, 2)).front()
-                                   : -2;
-  if (checked_axis(axis, call.input(0)->rank()) == call.input(0)->rank() - 1)
-    fail("the last axis cannot be transformed");
+  const Int given_axis = call.opset < 20 ? call.integer("axis", 1)
+                         : call.has(2)   ? call.fixed_integers(scalar_input(call, 2)).front()
+                                         : -2;
+  const int axis = checked_axis(given_axis, call.input(0)->rank());
+  if (axis == call.input(0)->rank() - 1) fail("the last axis cannot be transformed");
   const bool is_inverse = call.flag("inverse");
   const bool is_one_sided = call.flag("onesided");
-  Value x = move_axis(b, as_complex(b, call.input(0)), axis, -2);
+  Value x = as_signal(b, call.input(0));
   const Expr length = call.has(1)                  ? size_input(call, 1)
-                      : is_inverse && is_one_sided ? 2 * x->extent(-2) - 2
-                                                   : x->extent(-2);
+                      : is_inverse && is_one_sided ? 2 * x->extent(axis) - 2
+                                                   : x->extent(axis);
   b.require(length - 1, "a Fourier transform needs at least one point");
-  x = with_length(b, x, length);
-  if (is_inverse && is_one_sided) {
+  x = pad_axis(b, x, axis, 0, length - x->extent(axis));
+  if (!is_inverse) return cast(b, spectrum(b, x, axis, is_one_sided), call.input(0)->dtype());
+
+  // The scale comes first, where it is fused with the transform's reads.
+  Value scale = div(b, 1, number(b, length, x->dtype()));
+  if (is_one_sided) {
     // A bin and its missing conjugate add up to twice the real part.
-    const Value bin = mul(b, along(b, arange(b, length), 0, 2), 2);
+    const Value bin = mul(b, along(b, arange(b, length), axis, x->rank()), 2);
     const Value is_paired = both(b, less(b, 0, bin), less(b, bin, number(b, length)));
-    x = where(b, less(b, number(b, length), bin), 0, where(b, is_paired, mul(b, x, 2), x));
+    scale = where(b, is_paired, mul(b, scale, 2), scale);
+    const Expr bins = sym::floor_div(length, 2) + 1;
+    x = pad_axis(b, slice(b, x, axis, 0, bins), axis, 0, length - bins);
   }
-  Value y = is_inverse ? div(b, fourier(b, x, true), number(b, length, x->dtype())) : spectrum(b, x, is_one_sided);
-  if (is_inverse && is_one_sided) y = slice(b, y, -1, 0, 1);
-  return cast(b, move_axis(b, y, -2, axis), call.input(0)->dtype());
+  const Value y = fourier(b, mul(b, x, scale), axis, /*inverse=*/true);
+  return cast(b, is_one_sided ? slice(b, y, -1, 0, 1) : y, call.input(0)->dtype());
 }
 
 Item stft(Call& call) {
   Builder& b = call.b;
   const Value given = call.input(0);
-  const Value signal = as_complex(b, given->rank() == 2 ? unsqueeze(b, given, 2) : input_of_rank(call, 0, 3));
+  const Value signal = as_signal(b, given->rank() == 2 ? unsqueeze(b, given, 2) : input_of_rank(call, 0, 3));
   const Expr step = size_input(call, 1);
   const Expr length = call.has(2)   ? input_of_rank(call, 2, 1)->extent(0)
                       : call.has(3) ? size_input(call, 3)
@@ -59,11 +62,11 @@ Item stft(Call& call) {
   if (call.has(3)) b.unify(length, size_input(call, 3), "the window must be as long as a frame");
   b.require(sym::min(step, length) - 1, "the step and the length of frames must be positive");
   b.require(signal->extent(1) - length, "the signal is shorter than a frame");
-  const Shape shape{signal->extent(0), sym::floor_div(signal->extent(1) - length, step) + 1, length, 2};
+  const Shape shape{signal->extent(0), sym::floor_div(signal->extent(1) - length, step) + 1, length, signal->extent(2)};
   const Exprs at = coordinates_of(shape);
   Value frames = view(b, signal, {.shape = shape, .index = {at[0], at[1] * step + at[2], at[3]}});
   if (call.has(2)) frames = mul(b, frames, along(b, widened(b, call.input(2)), 2, 4));
-  return cast(b, spectrum(b, frames, call.flag("onesided", true)), given->dtype());
+  return cast(b, spectrum(b, frames, 2, call.flag("onesided", true)), given->dtype());
 }
 
 /// a - b cos(t) + c cos(2t)
