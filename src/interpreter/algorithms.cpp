@@ -58,7 +58,8 @@ void run_fourier(Call& call) {
 }
 
 void run_fft(Call& call) {
-  constexpr std::size_t first_part = 2;
+  constexpr std::size_t scale = 2;
+  constexpr std::size_t first_part = 3;
   const Int rows = call.operands[0].shape()[1];
   const Int n = call.length();
   const Int bins = call.sizes[0];
@@ -69,7 +70,7 @@ void run_fft(Call& call) {
     });
     for (Int i = 0; i < 2 * bins; ++i) {
       const Int bin = i / 2;
-      const double value = part_of_bin(spectrum, bin, i % 2);
+      const double value = part_of_bin(spectrum, bin, i % 2) * call.real(scale, 0);
       if (layout == FftLayout::power) {
         const Int sum = (row / rows * ((rows + summed_rows - 1) / summed_rows) + row % rows / summed_rows) * bins + bin;
         call.set(sum, {.real = element(call.result, sum).real + value * value});

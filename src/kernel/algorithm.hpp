@@ -34,7 +34,7 @@ struct SortSizes {
 
 struct FftShape {
   enum Axis : std::uint8_t { group_axis, row_axis };
-  enum Operand : std::uint8_t { cosine, sine, re, im };
+  enum Operand : std::uint8_t { cosine, sine, scale, re, im };
 
   explicit FftShape(const Kernel& kernel);
 

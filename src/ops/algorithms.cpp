@@ -58,7 +58,7 @@ Type infer_suppress(const Node& node) {
 
 Type infer_fft(const Node& node) {
   const DType dtype = node.input(0)->dtype() == DType::f64 ? DType::f64 : DType::f32;
-  expect_rows(node, 3, std::vector(std::clamp<std::size_t>(node.inputs.size(), 3, 4), dtype));
+  expect_rows(node, 3, std::vector(std::clamp<std::size_t>(node.inputs.size(), 4, 5), dtype));
   const Shape& signal = node.input(0)->shape();
   if (signal[2].constant() && !radices_of(*signal[2].constant())) fail("no fft has {} points", signal[2]);
   axis_count(node, "inverse", 1);
@@ -94,15 +94,16 @@ Exprs sizes_of_algorithm(const Node& node) {
 std::optional<Ints> radices_of(Int length) {
   if (length < 1) return std::nullopt;
   Ints radices;
+  // With the odd ones first, the middle bin is only sums and differences, as the first is.
+  for (const Int radix : odd_radices) {
+    for (; length % radix == 0; length /= radix) radices.push_back(radix);
+  }
   for (int twos = std::countr_zero(static_cast<std::uint64_t>(length)); twos > 0;) {
     // Two passes of radix 4 multiply less than one of 8 and one of 2.
     const int taken = twos == 4 ? 2 : std::min(twos, 3);
     radices.push_back(Int{1} << taken);
     length >>= taken;
     twos -= taken;
-  }
-  for (const Int radix : odd_radices) {
-    for (; length % radix == 0; length /= radix) radices.push_back(radix);
   }
   return length == 1 ? std::optional(radices) : std::nullopt;
 }

@@ -22,9 +22,10 @@ extern const Op flag_offsets;
 /// positions of up to `limit` of a row's first `count` boxes, and then -1. A box is kept unless its intersection over
 /// union with an earlier one that is kept exceeds `threshold`.
 extern const Op suppress;
-/// (cos, sin, re [groups, rows, n], im unless the signal is real) {bins, inverse, layout, shape}: the first `bins` of
-/// each row's Fourier transform. `cos` and `sin` are the powers of exp(-2 pi i / n). A fixed n must have `radices_of`,
-/// and a symbolic one must be a power of two. `shape` is any that has as many elements as the layout.
+/// (cos, sin, scale, re [groups, rows, n], im unless the signal is real) {bins, inverse, layout, shape}: the first
+/// `bins` of each row's Fourier transform, times the first element of `scale`. `cos` and `sin` are the powers of
+/// exp(-2 pi i / n). A fixed n must have `radices_of`, and a symbolic one must be a power of two. `shape` is any that
+/// has as many elements as the layout.
 extern const Op fft;
 }  // namespace op
 

@@ -33,6 +33,12 @@ struct Complex {
   Complex changed(const std::function<Value(Value)>& change) const { return {change(re), im ? change(im) : nullptr}; }
 };
 
+/// Which way a transform goes, and the one number that its result is multiplied by.
+struct Sense {
+  bool is_inverse;
+  Value scale = nullptr;  ///< Null means 1.
+};
+
 /// Signals are [groups, rows, n].
 class FourierLowering {
  public:
@@ -66,10 +72,10 @@ class FourierLowering {
     return radices_of(n) && points <= limits_.fft_points && !(has_few_rows && n >= least_split_length);
   }
 
-  Value transform(const Complex& x, Expr bins, bool inverse, FftLayout layout) {
-    if (takes_one_kernel(x)) return kernel(x, bins, inverse, layout);
+  Value transform(const Complex& x, Expr bins, Sense sense, FftLayout layout) {
+    if (takes_one_kernel(x)) return kernel(x, bins, sense, layout);
     const Int n = x.re->extent(2).constant().value_or(0);
-    const Value rows = radices_of(n) ? four_step(x, middle_factors(n), bins, inverse) : bluestein(x, bins, inverse);
+    const Value rows = radices_of(n) ? four_step(x, middle_factors(n), bins, sense) : bluestein(x, bins, sense);
     return layout == FftLayout::columns ? transpose(b_, rows, {0, 2, 1, 3}) : rows;
   }
 
@@ -112,34 +118,40 @@ class FourierLowering {
     return {sub(b_, mul(b_, x.re, y.re), mul(b_, x.im, y.im)), add(b_, mul(b_, x.re, y.im), mul(b_, x.im, y.re))};
   }
 
-  Value kernel(const Complex& x, Expr bins, bool inverse, FftLayout layout) {
+  Value scale_of(const Sense& sense) { return sense.scale ? cast(b_, sense.scale, dtype_) : scalar(b_, 1, dtype_); }
+
+  Value kernel(const Complex& x, Expr bins, Sense sense, FftLayout layout) {
     const Shape& signal = x.re->shape();
     const Complex table = roots({signal[2]}, sym::coordinate(0, signal[2]), signal[2]);
-    Values operands{broadcast_to(b_, table.re, signal), broadcast_to(b_, table.im, signal), x.re};
+    Values operands{table.re, table.im, scale_of(sense), x.re};
+    for (Value& operand : operands) operand = broadcast_to(b_, operand, signal);
     if (x.im) operands.push_back(x.im);
     Shape shape{signal[0], signal[1], bins, 2};
     if (layout == FftLayout::columns) std::swap(shape[1], shape[2]);
     if (layout == FftLayout::power) shape = {signal[0], sym::ceil_div(signal[1], summed_rows), bins};
-    return b_.add(
-        op::fft, operands,
-        {{"bins", Exprs{bins}}, {"inverse", Int{inverse}}, {"layout", static_cast<Int>(layout)}, {"shape", shape}});
+    return b_.add(op::fft, operands,
+                  {{"bins", Exprs{bins}},
+                   {"inverse", Int{sense.is_inverse}},
+                   {"layout", static_cast<Int>(layout)},
+                   {"shape", shape}});
   }
 
   /// Each row is a matrix [first, second]: transform its columns, multiply by twiddle factors, and transform its rows.
   /// Both kernels read across their rows, so neither needs a transposed copy.
-  Value four_step(const Complex& x, const Factors& factors, Expr bins, bool inverse) {
+  Value four_step(const Complex& x, const Factors& factors, Expr bins, Sense sense) {
     const auto [first, second] = factors;
-    const auto columns_of = [&](const Complex& matrices, Expr wanted, FftLayout layout) {
+    const auto columns_of = [&](const Complex& matrices, Expr wanted, Sense step, FftLayout layout) {
       const Complex columns = matrices.changed([&](Value each) { return transpose(b_, each, {0, 2, 1}); });
-      return columns.re->extent(2).constant() ? transform(columns, wanted, inverse, layout)
-                                              : kernel(columns, wanted, inverse, layout);
+      return columns.re->extent(2).constant() ? transform(columns, wanted, step, layout)
+                                              : kernel(columns, wanted, step, layout);
     };
     const Shape& signal = x.re->shape();
-    const Value halfway = columns_of(reshaped(x, {signal[0] * signal[1], first, second}), first, FftLayout::rows);
+    const Value halfway =
+        columns_of(reshaped(x, {signal[0] * signal[1], first, second}), first, {sense.is_inverse}, FftLayout::rows);
     const Shape matrix{second, first};
-    const Complex twiddles = roots(matrix, sym::product(coordinates_of(matrix)), first * second, inverse);
+    const Complex twiddles = roots(matrix, sym::product(coordinates_of(matrix)), first * second, sense.is_inverse);
     const Expr wanted = bins == signal[2] ? second : sym::ceil_div(bins, first);
-    const Value spectrum = columns_of(times(parts_of(halfway), twiddles), wanted, FftLayout::columns);
+    const Value spectrum = columns_of(times(parts_of(halfway), twiddles), wanted, sense, FftLayout::columns);
     return slice(b_, reshaped(spectrum, {signal[0], signal[1], wanted * first, 2}), 2, 0, bins);
   }
 
@@ -161,22 +173,22 @@ class FourierLowering {
   }
 
   /// j k = (j^2 + k^2 - (k - j)^2) / 2, so the transform is a convolution between two products by a chirp.
-  Value bluestein(const Complex& x, Expr bins, bool inverse) {
+  Value bluestein(const Complex& x, Expr bins, Sense sense) {
     const Expr n = x.re->extent(2);
     std::optional<Factors> factors;
     if (!n.constant()) factors = powers_covering(2 * n - 1);
     const Expr length = factors ? factors->first * factors->second : Expr(convenient_length(2 * *n.constant() - 1));
     const auto whole_transform = [&](const Complex& signal, bool backwards) {
-      return factors ? four_step(signal, *factors, length, backwards)
-                     : transform(signal, length, backwards, FftLayout::rows);
+      return factors ? four_step(signal, *factors, length, {backwards})
+                     : transform(signal, length, {backwards}, FftLayout::rows);
     };
 
     // The filter is the conjugate of the chirp, and wraps around.
     const Expr position = sym::coordinate(0, length);
     const Expr distance = sym::min(position, length - position);
-    const Complex filter = roots({length}, sym::mod(distance * distance, 2 * n), sym::max(2 * n, 1), !inverse);
+    const Complex filter = roots({length}, sym::mod(distance * distance, 2 * n), sym::max(2 * n, 1), !sense.is_inverse);
     const Complex chirp{filter.re, neg(b_, filter.im)};
-    const Value scale = div(b_, 1, number(b_, length, dtype_));
+    const Value scale = div(b_, scale_of(sense), number(b_, length, dtype_));
     const Complex scaled = filter.changed([&](Value each) { return mul(b_, each, scale); });
     const Complex response = parts_of(whole_transform(reshaped(scaled, {1, 1, length}), false));
     const Complex padded = x.changed([&](Value each) { return pad_axis(b_, each, 2, 0, length - n); });
@@ -192,6 +204,31 @@ class FourierLowering {
   const DType given_;
   const DType dtype_;  ///< That it computes in.
 };
+
+/// Whether every element is the same size, as a float.
+bool is_size(Value x) {
+  const Value one = viewed(x);
+  return view_of(x).guards.empty() && one->rank() == 0 && is_map(one, Scalar::cast) && one->input(0)->is(op::index);
+}
+
+Value lowered(Builder& b, const Node& node, Value scale, const RowLimits& limits) {
+  const int axis = transformed_axis(node);
+  const Expr n = node.input(0)->extent(axis);
+  const Expr bins = node.extent(axis);
+  b.require(n - bins, fmt::format("a Fourier transform of {} points has no {} bins", n, bins));
+  if (node.elements() == 0) return full(b, node.shape(), 0, node.dtype());
+  const Expr outer = sym::product(part(node.shape(), 0, axis));
+  const Expr inner = sym::product(part(node.shape(), axis + 1, node.rank() - 1));
+  const bool has_columns = inner.range().high >= least_columns;
+
+  FourierLowering lowering(b, limits, node.dtype(), n);
+  const Complex parts = lowering.parts_of(move_axis(b, node.input(0), axis, -2));
+  const Complex rows = lowering.reshaped(parts, has_columns ? Shape{outer, inner, n} : Shape{1, outer * inner, n});
+  Value y = lowering.transform(rows, bins, {node.get<Int>("inverse") != 0, scale},
+                               has_columns ? FftLayout::columns : FftLayout::rows);
+  if (!has_columns && inner != 1) y = transpose(b, lowering.reshaped(y, {outer, inner, bins, 2}), {0, 2, 1, 3});
+  return cast(b, lowering.reshaped(y, node.shape()), node.dtype());
+}
 
 }  // namespace
 
@@ -213,31 +250,25 @@ Graph fuse_welch_peaks(const Graph& graph, const RowLimits& limits) {
     const Complex segments = lowering.reshaped(lowering.parts_of(x), {signals, x->extent(-3), x->extent(-2)});
     if (!lowering.takes_one_kernel(segments)) return nullptr;
     const Value sums =
-        lowering.transform(segments, old.extent(-1), spectrum->get<Int>("inverse") != 0, FftLayout::power);
+        lowering.transform(segments, old.extent(-1), {spectrum->get<Int>("inverse") != 0}, FftLayout::power);
     return cast(b, reshape(b, reduce(b, Scalar::add, sums, {1}), old.shape()), old.dtype());
   });
 }
 
 Graph lower_fourier(const Graph& graph, const RowLimits& limits) {
   if (std::ranges::count(graph.nodes(), &op::fourier, &Node::op) == 0) return graph;
+  const std::vector<Values> users = uses_of(graph);
+  // The kernels do the division of an inverse transform themselves.
+  const auto is_divided = [&](Value node) {
+    if (!node->is(op::fourier) || users[node->id].size() != 1 || is_half(node->dtype())) return false;
+    const Value user = users[node->id].front();
+    return is_map(user, Scalar::div) && user->input(0) == node && is_size(user->input(1));
+  };
   return rewrite(graph, [&](Builder& b, const Node& old, const Values& inputs) -> Value {
-    if (!old.is(op::fourier)) return nullptr;
-    const int axis = transformed_axis(old);
-    const Expr n = inputs[0]->extent(axis);
-    const Expr bins = old.extent(axis);
-    b.require(n - bins, fmt::format("a Fourier transform of {} points has no {} bins", n, bins));
-    if (old.elements() == 0) return full(b, old.shape(), 0, old.dtype());
-    const Expr outer = sym::product(part(old.shape(), 0, axis));
-    const Expr inner = sym::product(part(old.shape(), axis + 1, old.rank() - 1));
-    const bool has_columns = inner.range().high >= least_columns;
-
-    FourierLowering lowering(b, limits, old.dtype(), n);
-    const Complex parts = lowering.parts_of(move_axis(b, inputs[0], axis, -2));
-    const Complex rows = lowering.reshaped(parts, has_columns ? Shape{outer, inner, n} : Shape{1, outer * inner, n});
-    Value y = lowering.transform(rows, bins, old.get<Int>("inverse") != 0,
-                                 has_columns ? FftLayout::columns : FftLayout::rows);
-    if (!has_columns && inner != 1) y = transpose(b, lowering.reshaped(y, {outer, inner, bins, 2}), {0, 2, 1, 3});
-    return cast(b, lowering.reshaped(y, old.shape()), old.dtype());
+    if (old.is(op::fourier) && !is_divided(&old))
+      return lowered(b, *b.add(op::fourier, inputs, old.attributes), nullptr, limits);
+    if (!old.is(op::map) || !is_divided(old.input(0))) return nullptr;
+    return lowered(b, *inputs[0], div(b, 1, viewed(inputs[1])), limits);
   });
 }
 

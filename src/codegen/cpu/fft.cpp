@@ -209,13 +209,14 @@ class FftSchedule {
 
   Complex spectrum_at(const Operand& bin) {
     const Complex z = transformed(bin);
-    if (!shape_.is_packed) return {z.re, oriented(z.im)};
+    const Operand scale = times(single_.read(FftShape::scale, {0, 0, 0}), number(shape_.is_packed ? 0.5 : 1));
+    if (!shape_.is_packed) return {times(z.re, scale), times(z.im, oriented(scale))};
     // Z = E + i O, where E and O are the transforms of the even and the odd elements, and are symmetric.
     const Operand turns = f_.binary("urem", bin, *shape_.length.constant());
     const Complex mirrored = transformed(f_.sub(*shape_.length.constant(), turns));
     const Complex odd = rotated({plus(z.im, mirrored.im), minus(mirrored.re, z.re)}, turns);
-    return {times(plus(plus(z.re, mirrored.re), odd.re), number(0.5)),
-            oriented(times(plus(minus(z.im, mirrored.im), odd.im), number(0.5)))};
+    return {times(plus(plus(z.re, mirrored.re), odd.re), scale),
+            times(plus(minus(z.im, mirrored.im), odd.im), oriented(scale))};
   }
 
   void store_first(const Operand& values, const Operand& count, const Operand& to) {

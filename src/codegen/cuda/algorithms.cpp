@@ -170,7 +170,7 @@ Schedule schedule_fft(const Kernel& kernel) {
   }
   const Expr block_rows = sums ? ir::summed_rows : tile_rows;
 
-  Problem problem(kernel, "fft.cuh", {"cosine", "sine", "re", "im"});
+  Problem problem(kernel, "fft.cuh", {"cosine", "sine", "scale", "re", "im"});
   Code& code = problem.code;
   code.line("using Real = {};", register_type(dtype));
   code.line("static constexpr bool is_real = {}, is_packed = {}, is_inverse = {};", shape.is_real, shape.is_packed,

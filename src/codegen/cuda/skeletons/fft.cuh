@@ -6,7 +6,7 @@
 // digit-reversed order, which is undone as they are written.
 //
 // A problem `P` has: Real, is_real, is_packed, is_inverse, is_symbolic, reads_across, layout; rows(), points(), bins(),
-// tile_rows(), block_rows(); cosine(), sine(), re(), im(); and butterfly() for each radix.
+// tile_rows(), block_rows(); cosine(), sine(), scale(), re(), im(); and butterfly() for each radix.
 #pragma once
 
 #include "prelude.cuh"
@@ -134,11 +134,13 @@ struct Fft {
 
   DEVICE Point spectrum_at(int row, u32 bin) const {
     const Point z = transformed(row, bin);
-    if constexpr (!P::is_packed) return oriented(z);
+    const Real scale = p.scale(0, 0, 0);
+    if constexpr (!P::is_packed) return oriented({z.re * scale, z.im * scale});
     // Z = E + i O, where E and O are the transforms of the even and the odd elements, and are symmetric.
     const Point mirrored = transformed(row, length - bin % length);
     const Point odd = Point{z.im + mirrored.im, mirrored.re - z.re} * root(bin % length);
-    return oriented({(z.re + mirrored.re + odd.re) * Real(0.5), (z.im - mirrored.im + odd.im) * Real(0.5)});
+    const Real half = scale * Real(0.5);
+    return oriented({(z.re + mirrored.re + odd.re) * half, (z.im - mirrored.im + odd.im) * half});
   }
 
   DEVICE void store(i64 group, i64 first_row, int rows) const {

@@ -36,18 +36,13 @@ Item dft(Call& call) {
   b.require(length - 1, "a Fourier transform needs at least one point");
   x = pad_axis(b, x, axis, 0, length - x->extent(axis));
   if (!is_inverse) return cast(b, spectrum(b, x, axis, is_one_sided), call.input(0)->dtype());
-
-  // The scale comes first, where it is fused with the transform's reads.
-  Value scale = div(b, 1, number(b, length, x->dtype()));
   if (is_one_sided) {
     // A bin and its missing conjugate add up to twice the real part.
     const Value bin = mul(b, along(b, arange(b, length), axis, x->rank()), 2);
     const Value is_paired = both(b, less(b, 0, bin), less(b, bin, number(b, length)));
-    scale = where(b, is_paired, mul(b, scale, 2), scale);
-    const Expr bins = sym::floor_div(length, 2) + 1;
-    x = pad_axis(b, slice(b, x, axis, 0, bins), axis, 0, length - bins);
+    x = where(b, less(b, number(b, length), bin), 0, where(b, is_paired, mul(b, x, 2), x));
   }
-  const Value y = fourier(b, mul(b, x, scale), axis, /*inverse=*/true);
+  const Value y = div(b, fourier(b, x, axis, /*inverse=*/true), number(b, length, x->dtype()));
   return cast(b, is_one_sided ? slice(b, y, -1, 0, 1) : y, call.input(0)->dtype());
 }
 
