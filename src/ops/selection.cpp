@@ -52,7 +52,7 @@ Value true_offsets(Builder& b, Value mask) {
   const Value ends = cumulative(b, Scalar::add, counts, 0);
   const Expr total = read_sizes(b, pick(b, ends, 0, ends->extent(0) - 1)).front();
   const Value bits = slice(b, packed, 1, 0, flag_words);
-  const Value starts = broadcast_to(b, sub(b, ends, counts), bits->shape());
+  const Value starts = broadcast_to(b, pad_axis(b, ends, 0, 1, -1), bits->shape());
   return b.add(op::flag_offsets, {bits, starts}, {{"length", Exprs{total}}});
 }
 

@@ -57,8 +57,12 @@ class FourierLowering {
   Complex reshaped(const Complex& x, const Shape& shape) {
     return x.changed([&](Value each) { return reshape(b_, each, shape); });
   }
-  /// A kernel's result takes the shape itself, since a view of it may cost a copy.
+  /// A spectrum is made in its last shape, [..., 2], since a view of it may cost a copy.
   Value reshaped(Value x, const Shape& shape) {
+    if (x->is(op::concat)) {
+      const Complex parts = reshaped(Complex{x->input(0), x->input(1)}, with_extent(shape, -1, 1));
+      return concat(b_, {parts.re, parts.im}, -1);
+    }
     if (!x->is(op::fft)) return reshape(b_, x, shape);
     Attributes attributes = x->attributes;
     std::ranges::find(attributes, "shape", &Attributes::value_type::first)->second = shape;
@@ -205,10 +209,11 @@ class FourierLowering {
   const DType dtype_;  ///< That it computes in.
 };
 
-/// Whether every element is the same size, as a float.
-bool is_size(Value x) {
+/// Whether every element is the same integer, as a float. Its reciprocal then cannot overflow.
+bool is_one_integer(Value x) {
   const Value one = viewed(x);
-  return view_of(x).guards.empty() && one->rank() == 0 && is_map(one, Scalar::cast) && one->input(0)->is(op::index);
+  return view_of(x).guards.empty() && one->rank() == 0 && is_map(one, Scalar::cast) &&
+         is_integer(one->input(0)->dtype());
 }
 
 Value lowered(Builder& b, const Node& node, Value scale, const RowLimits& limits) {
@@ -262,7 +267,7 @@ Graph lower_fourier(const Graph& graph, const RowLimits& limits) {
   const auto is_divided = [&](Value node) {
     if (!node->is(op::fourier) || users[node->id].size() != 1 || is_half(node->dtype())) return false;
     const Value user = users[node->id].front();
-    return is_map(user, Scalar::div) && user->input(0) == node && is_size(user->input(1));
+    return is_map(user, Scalar::div) && user->input(0) == node && is_one_integer(user->input(1));
   };
   return rewrite(graph, [&](Builder& b, const Node& old, const Values& inputs) -> Value {
     if (old.is(op::fourier) && !is_divided(&old))

@@ -46,6 +46,7 @@ def test_one_sided_and_inverse(length, device):
     assert_spectrum(half, np.fft.rfft(x[..., 0].astype(np.float64)))
     x = normal(9, length, 2)
     assert_spectrum(ferrule.compile(dft(x.shape, inverse=1), device=device)(x)["y"], np.fft.ifft(as_complex(x)))
+    assert kernel_kinds(dft(x.shape, inverse=1)) == kernel_kinds(dft(x.shape))
 
 
 @pytest.mark.parametrize("shape", [(2, 24, 3, 2), (2, 24, 21, 2), (2, 24, 21, 1), (2, 23, 9, 2)])
@@ -87,3 +88,19 @@ def test_rows_do_not_disturb_each_other(device):
 def test_transforms_compile_for_a_gpu(source):
     assert "call " not in ferrule._inspect(source, "lir", **CUDA)
     assert "fft.cuh" in ferrule._inspect(source, "code", **CUDA)
+
+
+@pytest.mark.parametrize("level", ["hir", "mir"])
+@pytest.mark.parametrize("shape", [(1, 1024, 2), (2, 19, 9, 1)])
+def test_the_interpreter_agrees_before_and_after_lowering(shape, level, tmp_path):
+    (path := tmp_path / "graph.ferrule").write_text(ferrule._inspect(dft(shape, inverse=1), level))
+    assert ferrule.verify(path, {"x": normal(*shape)})
+
+
+def test_vmap_and_gradient_of_a_one_sided_transform(device):
+    source, x = dft([2, 12, 3, 1], onesided=1), normal(4, 2, 12, 3, 1)
+    mapped = ferrule.compile(ferrule.vmap(source, "x"), device=device)(x)["y"]
+    assert_spectrum(mapped, np.fft.rfft(x[..., 0].astype(np.float64), axis=2))
+    cotangent = normal(2, 7, 3, 2, seed=1)
+    pulled = ferrule.compile(ferrule.grad(source, cotangents=True), device=device)(x[0], cotangent)["grad_x"]
+    assert_allclose(pulled[..., 0], np.fft.ifft(as_complex(cotangent), 12, 1, "forward").real, rtol=0, atol=1e-5)

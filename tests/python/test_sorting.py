@@ -174,3 +174,36 @@ def test_only_sizes_go_to_the_host(source):
     steps = [line.split() for line in ferrule._inspect(source(), "lir", **CUDA).splitlines()]
     assert {step[1] for step in steps if step[0] == "call"} <= {"read_sizes"}
     assert "sort_runs" in ferrule._inspect(source(), "code", **CUDA)
+
+
+@pytest.mark.parametrize("level", ["hir", "mir"])
+def test_the_interpreter_agrees_before_and_after_lowering(level, tmp_path):
+    boxes = {"boxes": normal(1, 50, 4), "scores": normal(1, 2, 50), "limit": np.array(9)}
+    thresholds = {"overlap": np.array(0.1, np.float32), "least": np.array(0, np.float32)}
+    for source, feeds in [(top_k([2, 5000], "all"), {"x": normal(2, 5000)}), (suppression(), boxes | thresholds)]:
+        (path := tmp_path / "graph.ferrule").write_text(ferrule._inspect(source, level))
+        assert ferrule.verify(path, feeds)
+
+
+def test_vmap_and_gradient_of_top_k(device):
+    x = with_ties((3, 2, 40))
+    assert_top(ferrule.compile(ferrule.vmap(top_k([2, 40], 5), "x"), device=device)(x), x, 5)
+    pulled = ferrule.compile(ferrule.grad(top_k([2, 40], 5), of=["values"], cotangents=True), device=device)
+    x, cotangent, expected = normal(2, 40), normal(2, 5, seed=1), np.zeros((2, 40), np.float32)
+    np.put_along_axis(expected, stable_order(x, True)[:, :5], cotangent, 1)
+    assert_array_equal(pulled(x, cotangent)["grad_x"], expected)
+
+
+def test_half_precision_leaves_boxes_alone(device):
+    source = one_node(
+        "NonMaxSuppression",
+        {"boxes": (3, np.float32), "scores": (3, np.float32), "limit": (0, np.int64)},
+        ["y"],
+        center_point_box=1,
+    )
+    feeds = {
+        "boxes": np.abs(normal(1, 60, 4)) + np.float32([4000, 4000, 0, 0]),
+        "scores": 1 + normal(1, 1, 60) / 1e4,
+        "limit": np.array(60),
+    }
+    assert_close(ferrule.compile(source, device=device, precision="f16").run(feeds), reference(source, feeds), 0)

@@ -62,17 +62,29 @@ void OperandReader::load_alternate_elements(BodyEmitter& emitter) const {
   }
 }
 
-Operands OperandReader::read_all(const std::vector<int>& operands, const Operands& position,
-                                 const std::optional<Operand>& count) const {
+BodyEmitter OperandReader::emitter_at(Operands position) const {
   Exprs coordinates;
-  Operands values = position;
   for (int i = 0; i < std::ssize(position); ++i) {
     const int axis = i + 1 == std::ssize(position) ? position_axis(kernel_) : i;
     coordinates.push_back(axis == axis_ ? body_.group : kernel_.coordinate(axis));
     if (axis == axis_ && start_ == Start::aligned)
-      values[i] = f_.binary("lshr", values[i], std::countr_zero(static_cast<unsigned>(lanes_)));
+      position[i] = f_.binary("lshr", position[i], std::countr_zero(static_cast<unsigned>(lanes_)));
   }
-  const BodyEmitter emitter = BodyEmitter(f_, body_, lanes_).with(coordinates, values);
+  return BodyEmitter(f_, body_, lanes_).with(coordinates, position);
+}
+
+std::optional<Operand> OperandReader::source(const Operands& position) const {
+  const Expr row = kernel_.coordinate(kernel_.outer_axes - 2);
+  for (const lir::Access& load : loads_of(body_.kernel.body)) {
+    if (kernel_.constant_bytes[load.buffer] == 0 && load.dependencies().empty() && load.offset.depends_on(row))
+      return emitter_at(position).address(load);
+  }
+  return std::nullopt;
+}
+
+Operands OperandReader::read_all(const std::vector<int>& operands, const Operands& position,
+                                 const std::optional<Operand>& count) const {
+  const BodyEmitter emitter = emitter_at(position);
   if (!count) return compute(emitter, operands);
   std::vector<Variable> results;
   for (const int operand : operands) {
@@ -85,7 +97,7 @@ Operands OperandReader::read_all(const std::vector<int>& operands, const Operand
   f_.when(
       f_.less(*count, lanes_), [&] { keep(compute(emitter.with_lanes(*count), operands)); },
       [&] { keep(compute(emitter, operands)); });
-  values.clear();
+  Operands values;
   for (const Variable& each : results) values.push_back(f_.get(each));
   return values;
 }
@@ -102,6 +114,12 @@ Operand OperandReader::result(const Operand& offset) const {
 
 Operand first_lanes(Function& f, const Operand& count, int lanes) {
   return f.less(lane_numbers(i32.times(lanes)), f.convert("trunc", f.min(count, lanes), "i32"));
+}
+
+void store_first(Function& f, const Operand& lanes, const Operand& count, const Operand& to) {
+  f.when(
+      f.less(count, lanes.type.lanes), [&] { f.masked_store(lanes, to, first_lanes(f, count, lanes.type.lanes)); },
+      [&] { f.store(lanes, to); });
 }
 
 void for_each_bit(Function& f, const Operand& bits, const std::function<void(const Operand&)>& visit) {

@@ -30,6 +30,9 @@ class OperandReader {
   Operands read_all(const std::vector<int>& operands, const Operands& position,
                     const std::optional<Operand>& count = std::nullopt) const;
 
+  /// Where the first load that streams through memory reads. The position need not exist.
+  std::optional<Operand> source(const Operands& position) const;
+
   /// An expression of the kernel's parameters.
   Operand size(Expr e) const { return BodyEmitter(f_, body_, lanes_).index(e); }
   /// The position of a task along `extents`.
@@ -38,6 +41,7 @@ class OperandReader {
   Operand result(const Operand& offset) const;
 
  private:
+  BodyEmitter emitter_at(Operands position) const;
   Operands compute(BodyEmitter emitter, const std::vector<int>& operands) const;
   void load_alternate_elements(BodyEmitter& emitter) const;
 
@@ -51,6 +55,7 @@ class OperandReader {
 
 /// Which lanes are among the first `count`.
 Operand first_lanes(Function& f, const Operand& count, int lanes);
+void store_first(Function& f, const Operand& lanes, const Operand& count, const Operand& to);
 /// Calls `visit` with the number of each bit that is set, from the lowest.
 void for_each_bit(Function& f, const Operand& bits, const std::function<void(const Operand&)>& visit);
 /// An i64 with a bit for each lane.

@@ -3,6 +3,11 @@
 // A task's rows are transposed into scratch memory, where each point is two vectors. The passes then shuffle nothing,
 // and a twiddle factor is one number for all lanes. They work in place and depth first, so that most of them stay in
 // the first-level cache. That leaves the bins in digit-reversed order, which costs nothing to undo as they are written.
+//
+// Memory would stand idle during the arithmetic. So the passes prefetch the result's lines, and the writing of the
+// result prefetches the next task's signal.
+#include <bit>
+
 #include "codegen/butterflies.hpp"
 #include "codegen/cpu/algorithms.hpp"
 
@@ -12,6 +17,8 @@ namespace {
 using ir::FftLayout;
 using lir::FftShape;
 
+constexpr Int cache_line = 64;
+constexpr Int squares_at_once = 8;
 constexpr Int cycles_per_point = 40;
 
 struct Complex {
@@ -39,12 +46,15 @@ class FftSchedule {
     const Exprs tasks{kernel_.extents[FftShape::group_axis], sym::ceil_div(rows, task_rows)};
     f_.loop(f_.begin, f_.end, 1, [&](const Operand& task) {
       const Operands position = single_.split(task, tasks);
+      scale_ = times(single_.read(FftShape::scale, {0, 0, 0}), number(shape_.is_packed ? 0.5 : 1));
       const Operand start = f_.mul(position[1], task_rows);
       const Operand end = f_.min(f_.add(start, task_rows), single_.size(rows));
       f_.loop(start, end, lanes_, [&](const Operand& first) {
         const Tile tile{position[0], first, f_.min(f_.sub(end, first), lanes_)};
         load(tile);
+        plan_result_prefetches(tile);
         transform();
+        plan_signal_prefetches(single_.split(f_.add(task, 1), tasks), task_rows);
         switch (algorithm_.layout) {
           case FftLayout::rows: return store_rows(tile);
           case FftLayout::columns: return store_columns(tile);
@@ -64,6 +74,48 @@ class FftSchedule {
     Operand first_row;
     Operand rows;
   };
+
+  /// Each step prefetches a few neighbouring lines, and moves on.
+  struct Prefetches {
+    Variable next;
+    Operand stride;
+    Int lines;
+  };
+
+  void plan_result_prefetches(const Tile& tile) {
+    prefetches_.reset();
+    const auto bins = shape_.bins.constant();
+    Int butterflies = 0;
+    for (const Int radix : shape_.radices) butterflies += *shape_.points.constant() / radix;
+    if (algorithm_.layout != FftLayout::rows || !bins || butterflies == 0) return;
+    const Int stride = *bins * 2 * type_.bytes() / butterflies;
+    prefetches_ = {f_.variable(single_.result(f_.mul(first_row_of(tile), *bins * 2))), stride,
+                   (stride + cache_line - 1) / cache_line};
+  }
+
+  void plan_signal_prefetches(const Operands& task, Int task_rows) {
+    prefetches_.reset();
+    const Operand row = f_.mul(task[1], task_rows);
+    const auto start = single_.source({task[0], row, 0});
+    if (!start || !shape_.points.constant()) return;
+    const Operand end = *single_.source(shape_.reads_across ? Operands{task[0], row, single_.size(shape_.length)}
+                                                            : Operands{task[0], f_.add(row, lanes_), 0});
+    const Operand bytes = f_.sub(f_.convert("ptrtoint", end, "i64"), f_.convert("ptrtoint", *start, "i64"));
+    prefetches_ = {f_.variable(*start), f_.binary("sdiv", bytes, single_.size(shape_.bins)),
+                   (2 * type_.bytes() + cache_line - 1) / cache_line};
+  }
+
+  void prefetch_step() {
+    if (!prefetches_) return;
+    const Operand next = f_.get(prefetches_->next);
+    for (Int line = 0; line < prefetches_->lines; ++line) f_.prefetch(f_.address(next, i8, line * cache_line));
+    f_.set(prefetches_->next, f_.address(next, i8, prefetches_->stride));
+  }
+
+  /// Among the rows of all groups.
+  Operand first_row_of(const Tile& tile) {
+    return f_.add(f_.mul(tile.group, single_.size(kernel_.extents[FftShape::row_axis])), tile.first_row);
+  }
 
   /// The vectors in scratch memory for each element of the signal.
   int parts() const { return shape_.is_packed ? 1 : 2; }
@@ -94,7 +146,7 @@ class FftSchedule {
   }
 
   /// Stores a vector of the signal for the element at `to`.
-  void load_parts(const Operands& position, const Operand& count, const Operand& to) {
+  void load_parts(const Operands& position, const std::optional<Operand>& count, const Operand& to) {
     if (shape_.is_packed) return f_.store(vectors_.read_all({FftShape::re}, position, count).front(), slot(to));
     if (shape_.is_real) return set_point(to, {vectors_.read_all({FftShape::re}, position, count).front(), number(0)});
     const Operands both = vectors_.read_all({FftShape::re, FftShape::im}, position, count);
@@ -107,15 +159,24 @@ class FftSchedule {
             [&](const Operand& i) { load_parts({tile.group, tile.first_row, i}, tile.rows, i); });
   }
 
-  /// Each row is read from end to end, into its place in every square. Those are then transposed where they are.
+  /// A stretch of each row is read into its place in a few squares. Those are transposed where they are, while they are
+  /// in the first-level cache.
   void load_along(const Tile& tile) {
     const Operand length = single_.size(shape_.length);
+    const Int stretch = squares_at_once * lanes_ / parts();
+    f_.loop(0, length, stretch,
+            [&](const Operand& start) { load_squares(tile, start, f_.min(f_.add(start, stretch), length)); });
+  }
+
+  void load_squares(const Tile& tile, const Operand& start, const Operand& end) {
+    const bool has_tail = shape_.length.divisor() % lanes_ != 0;
     f_.loop(0, tile.rows, 1, [&](const Operand& row) {
-      f_.loop(0, length, lanes_, [&](const Operand& i) {
-        load_parts({tile.group, f_.add(tile.first_row, row), i}, f_.sub(length, i), f_.add(i, row));
+      f_.loop(start, end, lanes_, [&](const Operand& i) {
+        load_parts({tile.group, f_.add(tile.first_row, row), i},
+                   has_tail ? std::optional(f_.sub(end, i)) : std::nullopt, f_.add(i, row));
       });
     });
-    f_.loop(0, length, lanes_, [&](const Operand& first) {
+    f_.loop(start, end, lanes_, [&](const Operand& first) {
       f_.loop(0, parts(), 1, [&](const Operand& part) {
         const Operand square = slot(f_.add(f_.mul(first, parts()), part));
         const auto at = [&](const Operand& row) { return f_.address(square, type_, f_.mul(row, parts() * lanes_)); };
@@ -154,6 +215,7 @@ class FftSchedule {
   void split(const Operand& first, Int radix, const Operand& part, const std::optional<Operand>& turns) {
     f_.loop(0, part, 1, [&](const Operand& i) {
       const auto place = [&](Int number) { return f_.add(f_.add(first, i), f_.mul(part, number)); };
+      prefetch_step();
       Operands values;
       for (Int number = 0; number < radix; ++number) {
         const Complex x = point(place(number));
@@ -208,30 +270,39 @@ class FftSchedule {
   }
 
   Complex spectrum_at(const Operand& bin) {
+    prefetch_step();
     const Complex z = transformed(bin);
-    const Operand scale = times(single_.read(FftShape::scale, {0, 0, 0}), number(shape_.is_packed ? 0.5 : 1));
-    if (!shape_.is_packed) return {times(z.re, scale), times(z.im, oriented(scale))};
+    if (!shape_.is_packed) return {times(z.re, scale_), times(z.im, oriented(scale_))};
     // Z = E + i O, where E and O are the transforms of the even and the odd elements, and are symmetric.
-    const Operand turns = f_.binary("urem", bin, *shape_.length.constant());
+    const bool may_wrap = shape_.bins.range().high > *shape_.length.constant();
+    const Operand turns = may_wrap ? f_.binary("urem", bin, *shape_.length.constant()) : bin;
     const Complex mirrored = transformed(f_.sub(*shape_.length.constant(), turns));
     const Complex odd = rotated({plus(z.im, mirrored.im), minus(mirrored.re, z.re)}, turns);
-    return {times(plus(plus(z.re, mirrored.re), odd.re), scale),
-            times(plus(minus(z.im, mirrored.im), odd.im), oriented(scale))};
+    return {times(plus(plus(z.re, mirrored.re), odd.re), scale_),
+            times(plus(minus(z.im, mirrored.im), odd.im), oriented(scale_))};
   }
 
-  void store_first(const Operand& values, const Operand& count, const Operand& to) {
-    const int lanes = values.type.lanes;
-    f_.when(
-        f_.less(count, lanes), [&] { f_.masked_store(values, to, first_lanes(f_, count, lanes)); },
-        [&] { f_.store(values, to); });
-  }
-
+  /// Whole squares are unrolled, and go from registers to memory.
   void store_rows(const Tile& tile) {
+    const int square_bins = lanes_ / 2;
     const Operand bins = single_.size(shape_.bins);
-    const Operand first_row =
-        f_.add(f_.mul(tile.group, single_.size(kernel_.extents[FftShape::row_axis])), tile.first_row);
-    f_.loop(0, bins, lanes_ / 2, [&](const Operand& first) {
-      const Operand count = f_.min(f_.sub(bins, first), lanes_ / 2);
+    const Operand start = single_.result(f_.mul(f_.mul(first_row_of(tile), bins), 2));
+    const auto place = [&](const Operand& row, const Operand& bin) {
+      return f_.address(f_.address(start, type_, f_.mul(bin, 2)), type_, f_.mul(f_.mul(row, bins), 2));
+    };
+    const Operand whole = f_.select(f_.less(tile.rows, lanes_), 0, f_.binary("sdiv", bins, square_bins));
+    f_.loop(0, whole, 1, [&](const Operand& square) {
+      // A shift tells LLVM that the low bits are clear, so that the bins share their digit reversal.
+      const Operand first = f_.binary("shl", square, std::countr_zero(static_cast<unsigned>(square_bins)));
+      Operands vectors;
+      for (int i = 0; i < square_bins; ++i) {
+        const Complex x = spectrum_at(f_.add(first, i));
+        vectors.insert(vectors.end(), {x.re, x.im});
+      }
+      for (int row = 0; const Operand& each : transposed(f_, vectors)) f_.store(each, place(row++, first));
+    });
+    f_.loop(f_.mul(whole, square_bins), bins, square_bins, [&](const Operand& first) {
+      const Operand count = f_.min(f_.sub(bins, first), square_bins);
       f_.loop(0, count, 1, [&](const Operand& i) {
         const Complex x = spectrum_at(f_.add(first, i));
         f_.store(x.re, in_square(f_.mul(i, 2)));
@@ -239,8 +310,7 @@ class FftSchedule {
       });
       transpose([&](const Operand& row) { return in_square(row); });
       f_.loop(0, tile.rows, 1, [&](const Operand& row) {
-        const Operand to = single_.result(f_.mul(f_.add(f_.mul(f_.add(first_row, row), bins), first), 2));
-        store_first(f_.load(type_, in_square(row)), f_.mul(count, 2), to);
+        store_first(f_, f_.load(type_, in_square(row)), f_.mul(count, 2), place(row, first));
       });
     });
   }
@@ -253,7 +323,7 @@ class FftSchedule {
       const Complex x = spectrum_at(bin);
       const Operand line =
           f_.mul(f_.add(f_.mul(tile.group, bins), bin), single_.size(kernel_.extents[FftShape::row_axis]));
-      store_first(f_.shuffle(x.re, x.im, interleaved), f_.mul(tile.rows, 2),
+      store_first(f_, f_.shuffle(x.re, x.im, interleaved), f_.mul(tile.rows, 2),
                   single_.result(f_.mul(f_.add(line, tile.first_row), 2)));
     });
   }
@@ -280,6 +350,8 @@ class FftSchedule {
   const OperandReader single_;
   const OperandReader vectors_;
   const Operand square_;
+  Operand scale_;  ///< With the half that unpacking needs.
+  std::optional<Prefetches> prefetches_;
 };
 
 }  // namespace

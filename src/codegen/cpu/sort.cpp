@@ -5,7 +5,7 @@
 // filter, which lets into the buffer only what beats the k-th word so far. That is soon next to nothing.
 //
 // A merge's task writes one tile. It finds its share of both runs by a merge-path search, and lays them out as one
-// bitonic sequence. None of this branches on data, but for the filter and the search.
+// bitonic sequence. What is in order already skips the networks, as the high halves of small 64-bit keys are.
 #include <algorithm>
 
 #include "codegen/cpu/algorithms.hpp"
@@ -55,26 +55,56 @@ class Network {
                   });
   }
 
-  /// Each group of `size` words is a bitonic sequence.
+  /// Each group of `size` words is a bitonic sequence. A walk over the buffer does two stages where it can.
   void sort_bitonic(const Operand& count, const Operand& size) {
     const Variable next = f_.variable(half(size));
-    f_.loop_while([&] { return f_.less(width_ - 1, f_.get(next)); },
+    f_.loop_while([&] { return f_.less(width_, f_.get(next)); },
                   [&] {
-                    const Operand distance = f_.get(next);
-                    f_.loop(0, half(count), width_, [&](const Operand& pair) {
-                      const Operand low = lower_of(pair, distance);
-                      const Operand high = f_.add(low, distance);
-                      const Operand a = load(low);
-                      const Operand b = load(high);
-                      f_.store(f_.min(a, b), at(low));
-                      f_.store(f_.max(a, b), at(high));
+                    const Operand near = half(f_.get(next));
+                    f_.loop(0, half(half(count)), width_, [&](const Operand& number) {
+                      const Operand first = f_.add(number, f_.mul(f_.binary("and", number, f_.sub(0, near)), 3));
+                      Operands words;
+                      for (int i = 0; i < 4; ++i) words.push_back(load(f_.add(first, f_.mul(near, i))));
+                      for (const auto& [a, b] : {std::pair(0, 2), {1, 3}, {0, 1}, {2, 3}}) order(words[a], words[b]);
+                      for (int i = 0; i < 4; ++i) f_.store(words[i], at(f_.add(first, f_.mul(near, i))));
                     });
-                    f_.set(next, half(distance));
+                    f_.set(next, half(near));
                   });
-    f_.loop(0, count, width_, [&](const Operand& i) { f_.store(finished(load(i), width_), at(i)); });
+    f_.when(
+        f_.less(f_.get(next), width_),
+        [&] { f_.loop(0, count, width_, [&](const Operand& i) { f_.store(finished(load(i), width_), at(i)); }); },
+        [&] {
+          f_.loop(0, count, 2 * width_, [&](const Operand& i) {
+            Operand low = load(i);
+            Operand high = load(f_.add(i, width_));
+            order(low, high);
+            f_.store(finished(low, width_), at(i));
+            f_.store(finished(high, width_), at(f_.add(i, width_)));
+          });
+        });
+  }
+
+  /// Whether some word is greater than the next. It stops at the first.
+  Operand has_descent(const Operand& count) {
+    f_.store(padding_word, at(count));
+    const Variable next = f_.variable(0);
+    const Variable descents = f_.variable(0);
+    const auto has_none = [&] { return f_.compare("icmp eq", f_.get(descents), 0); };
+    f_.loop_while([&] { return f_.binary("and", f_.less(f_.get(next), count), has_none()); },
+                  [&] {
+                    const Operand i = f_.get(next);
+                    f_.set(descents, bits_of_lanes(f_, f_.less(load(f_.add(i, 1)), load(i))));
+                    f_.set(next, f_.add(i, width_));
+                  });
+    return f_.compare("icmp ne", f_.get(descents), 0);
   }
 
  private:
+  void order(Operand& a, Operand& b) {
+    const Operand lesser = f_.min(a, b);
+    b = f_.max(a, b);
+    a = lesser;
+  }
   Operand half(const Operand& x) { return f_.binary("lshr", x, 1); }
   /// The position of a pair's first word: its number, with a zero bit inserted.
   Operand lower_of(const Operand& pair, const Operand& distance) {
@@ -126,14 +156,8 @@ class Network {
 };
 
 void copy_out(Function& f, Network& network, const Operand& count, const Operand& to) {
-  f.loop(0, count, network.width(), [&](const Operand& i) {
-    const Operand words = network.load(i);
-    const Operand left = f.sub(count, i);
-    f.when(
-        f.less(left, network.width()),
-        [&] { f.masked_store(words, f.address(to, i64, i), first_lanes(f, left, network.width())); },
-        [&] { f.store(words, f.address(to, i64, i)); });
-  });
+  f.loop(0, count, network.width(),
+         [&](const Operand& i) { store_first(f, network.load(i), f.sub(count, i), f.address(to, i64, i)); });
 }
 
 class SortSchedule {
@@ -188,10 +212,11 @@ class SortSchedule {
                     f_.loop(f_.get(count), padded, network_.width(), [&](const Operand& i) {
                       f_.store(integer(padding_word, i64.times(network_.width())), network_.at(i));
                     });
-                    network_.keep_least(padded, group);
+                    const bool is_long = sizes_.longest.range().high > least_capacity;
+                    f_.when(is_long ? network_.has_descent(padded) : integer(1, i1),
+                            [&] { network_.keep_least(padded, group); });
                     f_.set(count, wanted);
-                    if (sizes_.longest.range().high > least_capacity && sizes_.kept != sizes_.run)
-                      filter(words_at, length, capacity, next, count);
+                    if (is_long && sizes_.kept != sizes_.run) filter(words_at, length, capacity, next, count);
                     f_.set(is_unsorted, f_.less(wanted, f_.get(count)));
                   });
     copy_out(f_, network_, wanted, reader_.result(f_.add(f_.mul(row, reader_.size(sizes_.length)), written)));
@@ -253,6 +278,10 @@ class MergeSchedule {
 
  private:
   enum Input : std::uint8_t { words, level };
+  struct Share {
+    Operand start;
+    Operand count;
+  };
   struct Pair {
     Operand row;
     Operand start;
@@ -288,20 +317,38 @@ class MergeSchedule {
     const Operand from_left = f_.max(f_.min(f_.sub(search(runs, f_.add(first, count)), left), count), 0);
     const Operand from_right = f_.sub(count, from_left);
 
+    const Operand to = single_.result(f_.add(f_.mul(row, length), first));
+    f_.when(
+        f_.less(0, f_.min(from_left, from_right)),
+        [&] {
+          merge_shares(row, {left, from_left}, {right, from_right});
+          copy_out(f_, network_, count, to);
+        },
+        [&] {
+          const Operand from = f_.select(f_.less(0, from_left), left, right);
+          f_.loop(0, count, width, [&](const Operand& i) {
+            const Operand remaining = f_.sub(count, i);
+            store_first(f_, vectors_.read_all({words}, {row, f_.add(from, i)}, remaining).front(), remaining,
+                        f_.address(to, i64, i));
+          });
+        });
+  }
+
+  void merge_shares(const Operand& row, const Share& left, const Share& right) {
+    const int width = network_.width();
     // The second run's share is reversed at the far end, and any gap holds the largest word.
-    f_.loop(0, from_right, width, [&](const Operand& i) {
-      const Operand read = vectors_.read_all({words}, {row, f_.add(right, i)}, f_.sub(from_right, i)).front();
+    f_.loop(0, right.count, width, [&](const Operand& i) {
+      const Operand read = vectors_.read_all({words}, {row, f_.add(right.start, i)}, f_.sub(right.count, i)).front();
       f_.store(network_.reversed(read), network_.at(f_.sub(ir::sort_tile - width, i)));
     });
-    f_.loop(from_left, f_.sub(ir::sort_tile, from_right), 1,
+    f_.loop(left.count, f_.sub(ir::sort_tile, right.count), 1,
             [&](const Operand& i) { f_.store(padding_word, network_.at(i)); });
-    f_.loop(0, from_left, width, [&](const Operand& i) {
-      const Operand remaining = f_.sub(from_left, i);
-      const Operand read = vectors_.read_all({words}, {row, f_.add(left, i)}, remaining).front();
+    f_.loop(0, left.count, width, [&](const Operand& i) {
+      const Operand remaining = f_.sub(left.count, i);
+      const Operand read = vectors_.read_all({words}, {row, f_.add(left.start, i)}, remaining).front();
       f_.store(f_.select(first_lanes(f_, remaining, width), read, network_.load(i)), network_.at(i));
     });
     network_.sort_bitonic(ir::sort_tile, ir::sort_tile);
-    copy_out(f_, network_, count, single_.result(f_.add(f_.mul(row, length), first)));
   }
 
   const lir::Kernel& kernel_;

@@ -82,7 +82,7 @@ Schedule schedule_sort_runs(const Kernel& kernel) {
   problem.size("length", sizes.length);
   problem.size("width", width);
   return problem.finish(fmt::format("sort_runs<{}, {}>(problem);", tile, held),
-                        sym::ceil_div(kernel.extents.front() * sizes.runs * width, tile), tile / held);
+                        sym::ceil_div(kernel.extents.front() * width, tile) * sizes.runs, tile / held);
 }
 
 Schedule schedule_merge_runs(const Kernel& kernel) {

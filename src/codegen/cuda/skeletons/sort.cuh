@@ -134,27 +134,30 @@ DEVICE void sort_runs(const P& p) {
   const int width_bits = ceil_log2(int(p.width()));
   const int kept = int(min(p.kept(), p.width()));
   const int kept_bits = max(ceil_log2(kept), Sorter::held_bits);
-  const i64 first_run = i64(blockIdx.x) * (Tile >> width_bits);
-  const i64 all_runs = p.rows() * p.runs();
-  const auto start_of = [&](i64 run) { return modulo(run, p.runs()) * p.run(); };
-  const auto end_of = [&](i64 run) { return min(start_of(run) + p.run(), p.row_length()); };
+  // A tile holds the same run of neighbouring rows.
+  const i64 first_row = quotient(blockIdx.x, p.runs()) * (Tile >> width_bits);
+  const int rows = int(min(p.rows() - first_row, i64(Tile >> width_bits)));
+  const i64 run = modulo(blockIdx.x, p.runs());
+  const i64 start = run * p.run();
+  const i64 end = min(start + p.run(), p.row_length());
+  const int loaded = int(max(min(end - start, i64(Tile)), i64(0)));
   wait_for_previous_kernel();
 
   i64 words[Held];
   UNROLLED for (int j = 0; j < Held; ++j) {
     const int slot = j * Sorter::threads + threadIdx.x;
-    const i64 run = first_run + (slot >> width_bits);
-    const i64 position = start_of(run) + (slot & ((1 << width_bits) - 1));
-    words[j] = run < all_runs && position < end_of(run) ? p.word(quotient(run, p.runs()), position) : padding_word;
+    const int row = slot >> width_bits;
+    const int i = slot & ((1 << width_bits) - 1);
+    words[j] = row < rows && i < loaded ? p.word(first_row + row, start + i) : padding_word;
   }
   UNROLLED for (int j = 0; j < Held; ++j) tile[j * Sorter::threads + threadIdx.x] = words[j];
   __syncthreads();
 
-  i64 next = start_of(first_run) + Tile;
+  i64 next = start + Tile;
   for (int count = Tile, run_bits = width_bits;;) {
     tile.keep_least(count, run_bits, kept_bits);
-    if (!P::filters || next >= end_of(first_run)) break;
-    const int filled = filter_words(p, tile, kept, quotient(first_run, p.runs()), next, end_of(first_run));
+    if (!P::filters || next >= end) break;
+    const int filled = filter_words(p, tile, kept, first_row, next, end);
     if (filled == kept) break;
     run_bits = max(ceil_log2(filled), kept_bits);
     count = 1 << run_bits;
@@ -162,12 +165,12 @@ DEVICE void sort_runs(const P& p) {
     __syncthreads();
   }
 
-  for (int slot = threadIdx.x; slot < Tile >> width_bits << kept_bits; slot += Sorter::threads) {
-    const i64 run = first_run + (slot >> kept_bits);
+  const int wanted = int(min(i64(kept), p.length() - run * p.kept()));
+  i64* const to = p.result() + first_row * p.length() + run * p.kept();
+  for (int slot = threadIdx.x; slot < rows << kept_bits; slot += Sorter::threads) {
+    const int row = slot >> kept_bits;
     const int rank = slot & ((1 << kept_bits) - 1);
-    const i64 position = modulo(run, p.runs()) * p.kept() + rank;
-    if (run < all_runs && rank < kept && position < p.length())
-      p.result()[quotient(run, p.runs()) * p.length() + position] = tile[(slot >> kept_bits << width_bits) + rank];
+    if (rank < wanted) to[row * p.length() + rank] = tile[(row << width_bits) + rank];
   }
 }
 
