@@ -145,7 +145,10 @@ class Reader {
     x.value = Tensor(dtype, shape, nullptr);
   }
   void read(cpu::KernelCode& x) {
-    (*this)(x.number, x.tasks, x.cycles_per_task, x.scratch_bytes, x.tasks_that_share, x.is_serial);
+    bool is_serial = false;
+    (*this)(x.number, x.tasks, x.cycles_per_task, x.scratch_bytes, x.tasks_that_share, is_serial);
+    // Work that costs nothing is left to one thread.
+    if (is_serial) x.cycles_per_task = 0;
   }
   void read(cuda::Schedule& x) {
     (*this)(x.blocks, x.threads, x.shared_bytes, x.tiling.rows, x.tiling.columns, x.tiling.stages, x.blocks_per_sm,

@@ -135,6 +135,7 @@ class BodyBuilder {
     const auto [left, right, result] = add_matrix_axes(heavy, heavy.is(op::linear) ? 0 : heavy.get<Int>("batch_axes"));
     Product product{.lhs = operand(heavy.input(0), left),
                     .depth_is_outer = heavy.find<Int>("depth_is_outer") != nullptr,
+                    .is_unpacked = heavy.find<Int>("is_unpacked") != nullptr,
                     .blocks = layout_of(heavy)};
     product.element = kernel().buffers[product.lhs.buffer];
     product.rhs = operand(heavy.input(1), product.blocks ? Exprs{0} : right);
@@ -338,7 +339,7 @@ Task build_kernel(const Group& group, const Place& target, const Memory& memory)
 }
 
 void merge_axes(Kernel& kernel) {
-  if (kernel.is<Attention>() || kernel.is<Winograd>() || kernel.is<Algorithm>()) return;
+  if (kernel.is_heavy() && !kernel.is<Product>()) return;
   const int first = kernel.is<Product>() ? kernel.outer_axes : 0;
   for (int axis = kernel.axes() - 2; axis >= first; --axis) {
     if (axis + 1 == kernel.outer_axes) continue;

@@ -154,6 +154,21 @@ class Fuser {
     return true;
   }
 
+  /// A scan's reader becomes its epilogue if it walks the scanned axis forwards, as an axis of its own.
+  bool join_scan(const Node& node, const Use& use) {
+    Group& group = fusion_.groups[use.group];
+    const Expr along = use.position.back();
+    const auto moves = [&](Expr e) { return e.depends_on(along); };
+    const Exprs axes = non_unit(coordinates_of(group.value->shape()), 0);
+    if (group.is_closed || group.inner || !use.destination || std::ranges::count(axes, along) == 0 ||
+        along.atom()->extent() != node.extent(-1) || std::ranges::count_if(use.position, moves) > 1) {
+      return false;
+    }
+    group.inner = Exprs{along};
+    group.is_closed = true;
+    return true;
+  }
+
   /// Makes the node part of its reader's group, or says why it cannot be.
   std::optional<Boundary> absorb(const Node& node, const Use& use) {
     Group& group = fusion_.groups[use.group];
@@ -163,6 +178,8 @@ class Fuser {
         return std::nullopt;
       return Boundary{"each of its elements is read many times"};
     }
+    if (node.is(op::cumulative))
+      return join_scan(node, use) ? std::nullopt : std::optional(Boundary{"its reader walks other axes"});
     if (!node.is(op::reduce) && !is_heavy(node)) return Boundary{"it is a copy, or an op that writes its own buffer"};
     if (group.is_closed) return Boundary{"its reader has another dominant op"};
     if (node.is(op::reduce))

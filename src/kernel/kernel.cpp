@@ -31,6 +31,9 @@ void for_each_operand(MaybeConstKernel& kernel, const Visit& visit) {
     visit(attention->values.access);
   } else if (auto* winograd = std::get_if<Winograd>(&kernel.kind)) {
     for (auto* access : {&winograd->tiles, &winograd->transformed_kernels, &winograd->plain_kernels}) visit(*access);
+  } else if (auto* recurrence = std::get_if<Recurrence>(&kernel.kind)) {
+    visit(recurrence->weights);
+    visit(recurrence->exchange);
   }
 }
 
@@ -71,7 +74,7 @@ std::string_view kind_name(const Kernel& kernel) {
     if (op == &ir::op::sort_runs || op == &ir::op::merge_runs) return "sort";
     return op == &ir::op::pack_flags || op == &ir::op::flag_offsets ? "compact" : op->name;
   }
-  return std::array{"loop", "row", "contract", "attention", "winograd"}.at(kernel.kind.index());
+  return std::array{"loop", "row", "contract", "attention", "winograd", "recurrence"}.at(kernel.kind.index());
 }
 
 void for_each_access(Kernel& kernel, const std::function<void(Access&)>& visit) {

@@ -35,9 +35,9 @@ struct Instruction {
     scalar,    ///< `op` of the operands.
     check,     ///< The operand as a position below `access.offset`. Expressions call it variable <its own number>.
                ///< A bad one is reported as `site`, and gives 0.
-    reduce,    ///< `op` of the operand over the inner axes.
+    reduce,    ///< `op` of the operand over the inner axes. In a register tile, of several operands.
     scan,      ///< The same, up to and including this position.
-    product,   ///< What the heavy op computed. In attention, its operand is the logit.
+    product,   ///< What the heavy op computed. In attention, its operand is the logit. A cell has one for gate `pair`.
     score,     ///< One query times one key, of the attention's scores number `pair`.
   };
   Kind kind;
@@ -88,6 +88,8 @@ struct Product {
   std::optional<Prologue> prologue;
   /// Whether the operands are contiguous along the rows and the columns, and not along the depth.
   bool depth_is_outer = false;
+  /// Whether the right operand lies as it came, for the schedule to pack piece by piece.
+  bool is_unpacked = false;
   /// If the right operand is quantized. Its access then gives only where the panels start.
   std::optional<BlockLayout> blocks;
   bool rounds_rows = false;  ///< To 8 bits, if that is faster.
@@ -131,10 +133,20 @@ struct Algorithm {
   ir::FftLayout layout = ir::FftLayout::rows;
 };
 
+/// All the steps of a recurrent layer. Each multiplies a carried value by the weights, and runs the body as its cell,
+/// which has a product for each gate. A position loads what it stored itself in the step before.
+struct Recurrence {
+  enum Axis : std::uint8_t { row, unit, step, gate, depth };
+  Access weights;
+  /// What each step multiplies, over the depth. An element is -0 until it has been written, and never afterwards.
+  Access exchange;
+  int fed_back = 0;  ///< The store whose value that is.
+};
+
 struct Region;
 
 struct Kernel {
-  std::variant<Elementwise, Row, Product, Attention, Winograd, Algorithm> kind;
+  std::variant<Elementwise, Row, Product, Attention, Winograd, Recurrence, Algorithm> kind;
   Exprs extents;
   int outer_axes = 0;  ///< The first so many are independent of each other.
   std::vector<DType> buffers;

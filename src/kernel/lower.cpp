@@ -7,6 +7,7 @@
 #include "kernel/arguments.hpp"
 #include "kernel/body.hpp"
 #include "kernel/late_sizes.hpp"
+#include "kernel/recurrence.hpp"
 #include "kernel/region.hpp"
 #include "kernel/tasks_of.hpp"
 #include "ops/host.hpp"
@@ -30,7 +31,7 @@ struct Interface {
 
 Expr multiplications_of(const Kernel& kernel) {
   const Exprs& extents = kernel.extents;
-  if (kernel.is<Product>()) return sym::product(extents);
+  if (kernel.is<Product>() || kernel.is<Recurrence>()) return sym::product(extents);
   if (kernel.is<Winograd>())
     return extents[Winograd::image] * sym::product(std::span(extents).subspan(Winograd::outputs));
   if (!kernel.is<Attention>()) return 0;
@@ -152,7 +153,7 @@ class Lowerer {
         .reason = task.is_state_copy() ? "it is the next value of a state" : task.groups.back()->why.reason};
     program_.sites.insert(program_.sites.end(), task.sites.begin(), task.sites.end());
     std::optional<Region> region;
-    if (choices_.encodes_regions && task.groups.size() == 1)
+    if (choices_.encodes_regions && task.groups.size() == 1 && !task.groups.front()->is_host_step())
       region = region_of(task.kernel, task.groups.front()->value->shape());
     merge_axes(task.kernel);
     Arguments arguments(task);
@@ -182,6 +183,7 @@ class Lowerer {
 
   void add_host_step(const Task& task, Steps& steps) {
     const HostTask host{task};
+    if (host.node.is(op::loop) && add_recurrence(host, steps)) return;
     if (host.node.is(op::loop)) return add_loop(host, steps);
     if (host.node.is(op::branch)) return add_branch(host, steps);
     runtime::Call call{host.node.source, host.node.get<std::string>("function"), {}, host.result(0)};
@@ -229,6 +231,30 @@ class Lowerer {
     branch.then_steps = side_of(host, taken, 1);
     branch.else_steps = side_of(host, *host.node.get<Subgraph>("else"), 1 + taken.inputs.size());
     steps.push_back({std::move(branch)});
+  }
+
+  bool add_recurrence(const HostTask& host, Steps& steps) {
+    const auto carried = static_cast<std::size_t>(host.node.get<Int>("carried"));
+    const auto add_constant = [&](Value value, DType storage) {
+      lowered_.constants.push_back({value, storage});
+      return add_buffer(
+          {Buffer::Kind::constant, static_cast<int>(lowered_.constants.size()) - 1, storage, value->elements()});
+    };
+    LoopBuffers buffers{
+        program_.buffers, {no_buffer}, {}, add_constant, [&](const Type& type) { return add_temporary(type).buffer; }};
+    for (std::size_t i = 0; i < host.task.host_step->results.size(); ++i)
+      (i < carried ? buffers.inputs : buffers.stacks).push_back(host.result(i).buffer);
+    for (std::size_t i = first_carried_operand + carried; i < host.node.inputs.size(); ++i)
+      buffers.inputs.push_back(host.operand(i).buffer);
+    std::vector<Task> launches = as_recurrence(host.node, traits_, buffers);
+    if (launches.empty()) return false;
+    steps = joined(std::move(steps), start_of(*host.node.get<Subgraph>("body")));
+    for (Task& launch : launches) {
+      launch.sources = host.task.sources;
+      launch.groups = host.task.groups;
+      add_launch(std::move(launch), steps);
+    }
+    return true;
   }
 
   /// A carried value that keeps its type becomes a state of the body, and is updated in place as any state is.

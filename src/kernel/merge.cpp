@@ -55,6 +55,25 @@ bool is_dense(const Kernel& kernel) {
   });
 }
 
+/// Whether two row kernels on the same axes reduce the same elements. Any layout then suits both alike.
+bool have_same_terms(const Task& first, const Task& second) {
+  const Kernel& kernel = first.kernel;
+  if (!kernel.is<Row>() || !second.kernel.is<Row>() || kernel.extents != second.kernel.extents ||
+      kernel.outer_axes != second.kernel.outer_axes)
+    return false;
+  const auto reads_row = [&](const Access& load) {
+    const auto is_same = [&](const Access& other) {
+      return second.buffers[other.buffer] == first.buffers[load.buffer] && other.offset == load.offset &&
+             other.guards.empty();
+    };
+    const auto is_used = [&](Expr along) { return along == 0 || load.offset.depends_on(along); };
+    return load.guards.empty() && load.dependencies().empty() &&
+           std::ranges::all_of(ir::coordinates_of(kernel.extents), is_used) &&
+           std::ranges::any_of(loads_of(second.kernel.body), is_same);
+  };
+  return std::ranges::any_of(loads_of(kernel.body), reads_row);
+}
+
 /// Whether its last axis fills a vector, or is all that it has.
 bool has_long_runs(Kernel kernel) {
   merge_axes(kernel);
@@ -142,7 +161,7 @@ bool can_share_walk(const TaskList& list, const Task& first, const Kernel& befor
   const std::vector<Access> early = in_memory(accesses_of(before), first, list);
   const std::vector<Access> late = in_memory(accesses_of(after), second, list);
   const Expr each = flat_position(before);
-  bool saves_reading = false;
+  bool saves_reading = have_same_terms(first, second);
   for (std::size_t i = 0; i < early.size(); ++i) {
     for (std::size_t j = 0; j < late.size(); ++j) {
       if (early[i].buffer != late[j].buffer) continue;
@@ -175,7 +194,7 @@ std::optional<Task> merged(const TaskList& list, const Task& first, const Task& 
     const bool joins_row = host->is<Row>() && guest->is<Elementwise>();
     if (joins_row ? cost_of(guest->body) > max_cost_in_row : host->kind.index() != guest->kind.index()) continue;
     const std::optional<Kernel> moved = on_axes_of(*guest, *host);
-    if (!moved || !is_dense(*moved) || !is_dense(*host)) continue;
+    if (!moved || !((is_dense(*moved) && is_dense(*host)) || have_same_terms(first, second))) continue;
     const Kernel& before = host == &first.kernel ? *host : *moved;
     const Kernel& after = host == &first.kernel ? *moved : *host;
     if (!can_share_walk(list, first, before, second, after)) continue;

@@ -8,6 +8,19 @@ namespace ferrule::lir {
 
 using Kind = Instruction::Kind;
 
+namespace {
+
+/// From 1 for lanes that are neighbours in memory, to -1 for those that each have a cache line of their own.
+double merit_of(Expr offset, Expr along) {
+  if (sym::stride_along(offset, along) == 1) return 1;
+  constexpr Int steps = 8;
+  const auto at = [&](Int position) { return sym::substitute(offset, sym::replacing(along, position)); };
+  const auto distance = (at(steps) - at(0)).constant();
+  return distance && std::abs(*distance) <= 3 * steps && offset.depends_on(along) ? 0.5 : -1;
+}
+
+}  // namespace
+
 Phases phases_of(const Kernel& kernel) {
   const Exprs inner = ir::part(ir::coordinates_of(kernel.extents), kernel.outer_axes, kernel.axes());
   Phases phases{.is_inner = varies_with(kernel, inner)};
@@ -51,10 +64,25 @@ Phases phases_of(const Kernel& kernel) {
 
 bool is_long_sum(const Instruction& reduction, Expr terms) {
   const bool is_held_in_f32 = reduction.dtype == DType::f32 || is_half(reduction.dtype);
-  return reduction.op == Scalar::add && is_held_in_f32 && terms.range().high > max_plain_terms;
+  return reduction.op == Scalar::add && is_held_in_f32 &&
+         terms.range().high > max_plain_terms / std::ssize(reduction.operands);
 }
 
 bool is_long_depth(Expr terms) { return terms.range().high > 16 * max_plain_terms; }
+
+std::optional<Int> combined_row_width(const Kernel& kernel) {
+  if (!kernel.is_atomic() || kernel.axes() == 0) return std::nullopt;
+  const Store& store = kernel.only_store();
+  const Expr column = kernel.coordinate(kernel.axes() - 1);
+  const Expr start = store.access.offset - column;
+  const Int width = kernel.extents.back().constant().value_or(0);
+  const std::vector<bool> varies = varies_with(kernel, {&column, 1});
+  const auto moves = [&](int id) { return id != store.value && varies[id]; };
+  const bool has_rows = width > 1 && !start.depends_on(column) && start.divisor() % width == 0 &&
+                        std::ranges::none_of(store.dependencies(), moves) &&
+                        std::ranges::none_of(store.access.dependencies(), [&](int id) { return varies[id]; });
+  return has_rows ? std::optional(width) : std::nullopt;
+}
 
 std::optional<int> vector_axis_of(const Kernel& kernel) {
   if (kernel.is_atomic()) return std::nullopt;
@@ -66,7 +94,7 @@ std::optional<int> vector_axis_of(const Kernel& kernel) {
       const bool is_inner = std::ranges::any_of(access.offset.leaves(), [&](const sym::Atom* leaf) {
         return leaf->kind == sym::Atom::Kind::coordinate && leaf->number >= kernel.outer_axes;
       });
-      if (stride != 0) total += (stride == 1 ? 1 : -1) * (is_inner ? 1 : 0.25);
+      if (stride != 0) total += merit_of(access.offset, kernel.coordinate(axis)) * (is_inner ? 1 : 0.25);
     }
     // Short rows leave lanes empty, in however many accesses.
     return sym::estimate(kernel.extents[axis]) < 8 ? std::min(total, 2.5) - 2.5 : total;
@@ -74,7 +102,7 @@ std::optional<int> vector_axis_of(const Kernel& kernel) {
   std::optional<int> best;
   if (kernel.outer_axes > 0) best = kernel.outer_axes - 1;
   const int last = kernel.axes() - 1;
-  if (last >= kernel.outer_axes && !kernel.has(Kind::scan) && (!best || merit(last) >= merit(*best))) best = last;
+  if (last >= kernel.outer_axes && (!best || merit(last) >= merit(*best))) best = last;
   return best;
 }
 

@@ -26,6 +26,9 @@ bool is_long_sum(const Instruction& reduction, Expr terms);
 /// The same for the depth of a product. Its terms seldom share a sign, so it is allowed more.
 bool is_long_depth(Expr terms);
 
+/// For a scatter that combines whole rows, which are its last axis: their width. Two rows coincide or do not meet.
+std::optional<Int> combined_row_width(const Kernel& kernel);
+
 /// The axis to put in vector lanes: the last outer or the last inner one, whichever is contiguous in more accesses.
 /// Nothing if the kernel must go element by element.
 std::optional<int> vector_axis_of(const Kernel& kernel);

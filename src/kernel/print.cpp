@@ -31,7 +31,8 @@ std::string text_of(const Instruction& instruction) {
       return fmt::format("check{} below {} site {}", operands, instruction.access.offset, instruction.site);
     case Kind::reduce: return fmt::format("reduce {}{}", op, operands);
     case Kind::scan: return fmt::format("scan {}{}", op, operands);
-    case Kind::product: return "product" + operands;
+    case Kind::product:
+      return "product" + (instruction.pair == 0 ? "" : fmt::format(" {}", instruction.pair)) + operands;
     case Kind::score: return instruction.pair == 0 ? "score" : "second score";
   }
   return "";
@@ -56,6 +57,7 @@ std::string head_of(const Product& product) {
   if (product.blocks)
     text += fmt::format("  weights {}{}\n", product.blocks->format.name, product.rounds_rows ? ", rows rounded" : "");
   if (product.depth_is_outer) text += "  depth is outer\n";
+  if (product.is_unpacked) text += "  rhs is unpacked\n";
   text += product.prologue ? fmt::format("  lhs {} from %{} of\n{}", name_of(product.element), product.prologue->value,
                                          text_of(product.prologue->body, "    "))
                            : line_for("lhs", product.lhs);
@@ -81,6 +83,11 @@ std::string head_of(const Algorithm& algorithm) {
   constexpr std::array layouts{"", ", into columns", ", summed power"};
   return fmt::format("  {}{}{}\n", algorithm.op->name, algorithm.is_inverse ? ", inverse" : "",
                      layouts.at(static_cast<std::size_t>(algorithm.layout)));
+}
+
+std::string head_of(const Recurrence& recurrence) {
+  return line_for("weights", recurrence.weights) +
+         line_for(fmt::format("store {} is exchanged in", recurrence.fed_back), recurrence.exchange);
 }
 
 std::string text_of(const runtime::Operand& operand) {

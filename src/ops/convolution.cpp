@@ -1,6 +1,7 @@
 // Convolution is a product whose left side is a view of sliding windows. Nothing is ever unfolded in memory.
 #include <algorithm>
 
+#include "ops/convolution.hpp"
 #include "ops/rules.hpp"
 
 namespace ferrule::ir {
@@ -56,21 +57,11 @@ Value decompose_conv(Builder& b, const Node& node) {
   const Int spatial = std::ssize(kernel);
   const Expr group_inputs = weights->extent(1);
   const Expr group_outputs = sym::floor_div(weights->extent(0), groups);
+  if (groups > 1 && group_inputs == 1) return direct_conv(b, node, node.input(0), weights);
+
   // [batch, positions..., kernel..., channels]
   const Value patches = move_axis(b, windows(b, node.input(0), kernel, window_of(node), 0), 1, -1);
   const Shape patch_axes = part(patches->shape(), 0, patches->rank() - 1);
-
-  if (groups > 1 && group_inputs == 1) {
-    // Depthwise: nothing sums over channels, so it is a plain reduction over the kernel.
-    View each_output{.shape = joined(patch_axes, {weights->extent(0)})};
-    each_output.index = coordinates_of(each_output.shape);
-    each_output.index.back() = sym::floor_div(each_output.index.back(), group_outputs);
-    const Value taps = contiguous(b, move_axis(b, squeeze(b, weights, 1), 0, -1));
-    const Value terms = mul(b, move_axis(b, view(b, patches, each_output), -1, spatial + 1), move_axis(b, taps, -1, 0));
-    const Value sums = b.add(op::reduce, {terms}, {{"op", Scalar::add}, {"depth", spatial}});
-    return move_axis(b, sums, -1, 1);
-  }
-
   const Value lhs = move_axis(b, reshape(b, patches, joined(patch_axes, {groups, group_inputs})), -2, 0);
   Value rhs = reshape(b, weights, joined({groups, group_outputs, group_inputs}, kernel));
   rhs = move_axis(b, move_axis(b, rhs, 2, -1), 1, -1);
@@ -81,6 +72,23 @@ Value decompose_conv(Builder& b, const Node& node) {
 }  // namespace
 
 const Op op::conv{"conv", infer_conv, decompose_conv};
+
+Value direct_conv(Builder& b, const Node& conv, Value x, Value weights) {
+  const int spatial = x->rank() - 2;
+  const Expr group_inputs = weights->extent(1);
+  const Expr group_outputs = sym::floor_div(weights->extent(0), conv.get<Int>("groups"));
+  const Value patches = windows(b, x, kernel_of(weights), window_of(conv), 0);
+
+  // [batch, positions..., outputs, inputs of the group, kernel...]
+  const Shape shape = joined(joined({x->extent(0)}, part(patches->shape(), 2, x->rank())), weights->shape());
+  const Exprs at = coordinates_of(shape);
+  const Expr channel = sym::floor_div(at[spatial + 1], group_outputs) * group_inputs + at[spatial + 2];
+  const Exprs index = joined(joined({at[0], channel}, part(at, 1, spatial + 1)), part(at, spatial + 3, std::ssize(at)));
+  const Value taps = move_axis(b, contiguous(b, move_axis(b, weights, 0, -1)), -1, 0);
+  const Value terms = mul(b, view(b, patches, {.shape = shape, .index = index}), taps);
+  const Attributes attributes{{"op", Scalar::add}, {"depth", Int{spatial + 1}}, {"convolves", Int{1}}};
+  return move_axis(b, b.add(op::reduce, {terms}, attributes), -1, 1);
+}
 
 Value windows(Builder& b, Value x, const Shape& kernel, const Window& window, double fill) {
   require_room(b, x, kernel, window);

@@ -9,6 +9,9 @@ namespace {
 Expr folded_inside(Expr at, Expr size, PadMode mode) {
   if (mode == PadMode::edge) return sym::clamp(at, 0, size - 1);
   if (mode == PadMode::wrap) return sym::mod(at, size);
+  // One reflection at each end needs no division.
+  if (sym::known_nonnegative(at + size - 1) && sym::known_at_most(at, 2 * size - 2))
+    return sym::min(sym::max(at, -at), 2 * size - 2 - at);
   const Expr period = sym::max(2 * size - 2, 1);
   return sym::min(sym::mod(at, period), period - sym::mod(at, period));
 }

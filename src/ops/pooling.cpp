@@ -12,6 +12,36 @@ Value windows_for_maximum(Builder& b, Value x, const Pooling& pool) {
   return pool_windows(b, x, pool, to_double(lowest_of(x->dtype()), x->dtype()));
 }
 
+/// Whether overlapping windows are so large that going along one axis at a time saves more than its extra kernels cost.
+bool is_worth_separating(const Pooling& pool) {
+  const auto& [strides, dilations, before, after] = pool.window;
+  const std::size_t rank = pool.kernel.size();
+  if (strides != Ints(rank, 1) || dilations.size() != rank || before.size() != rank || after.size() != rank)
+    return false;
+  double at_once = 1;
+  double in_turn = 0;
+  for (const Expr& extent : pool.kernel) {
+    const auto taps = static_cast<double>(extent.constant().value_or(1));
+    at_once *= taps;
+    in_turn += taps;
+  }
+  return at_once >= 2.5 * in_turn && in_turn > 0;
+}
+
+/// The last axis goes first, so that the first of equal maxima is still the first in row-major order.
+Value separately(Builder& b, Value x, const Pooling& pool, Value (*along_one)(Builder&, Value, const Pooling&)) {
+  const std::size_t rank = pool.kernel.size();
+  for (std::size_t i = rank; i-- > 0;) {
+    Pooling line{Shape(rank, 1), {Ints(rank, 1), Ints(rank, 1), Exprs(rank, 0), Exprs(rank, 0)}, pool.ceil_mode};
+    line.kernel[i] = pool.kernel[i];
+    line.window.dilations[i] = pool.window.dilations[i];
+    line.window.before[i] = pool.window.before[i];
+    line.window.after[i] = pool.window.after[i];
+    x = along_one(b, x, line);
+  }
+  return x;
+}
+
 /// How many taps an average divides by, for the window at `position` along axis `i` of the kernel.
 Expr counted_taps(const Pooling& pool, std::size_t i, Expr position, Expr length, bool counts_padding) {
   const Window& window = pool.window;
@@ -45,6 +75,7 @@ Value pool_windows(Builder& b, Value x, const Pooling& pool, double fill) {
 }
 
 Value max_pool(Builder& b, Value x, const Pooling& pool) {
+  if (is_worth_separating(pool)) return separately(b, x, pool, max_pool);
   return first_extremum(b, Scalar::max, windows_for_maximum(b, x, pool), pool.taps());
 }
 
@@ -62,6 +93,7 @@ Chosen max_pool_with_indices(Builder& b, Value x, const Pooling& pool) {
 }
 
 Value sum_pool(Builder& b, Value x, const Pooling& pool) {
+  if (is_worth_separating(pool)) return cast(b, separately(b, widened(b, x), pool, sum_pool), x->dtype());
   return cast(b, reduce(b, Scalar::add, pool_windows(b, widened(b, x), pool, 0), pool.taps()), x->dtype());
 }
 

@@ -43,7 +43,8 @@ bool is_broadcast(Value value) {
 
 std::optional<int> follow_operands(const Node& node, const std::vector<Layout>& layouts) {
   if (node.is(op::view) || node.is(op::gather)) return follow_index(node, layouts[node.input(0)->id].innermost);
-  if (!node.is(op::map) && !node.is(op::concat) && !node.is(op::reduce)) return std::nullopt;
+  if (!node.is(op::map) && !node.is(op::concat) && !node.is(op::reduce) && !node.is(op::cumulative))
+    return std::nullopt;
   for (const Value input : node.inputs) {
     const int innermost = layouts[input->id].innermost;
     if (!input->uses_inputs || is_broadcast(input)) continue;
@@ -115,6 +116,22 @@ bool has_outer_depth(const Node& node, const Traits& traits) {
          node.extent(-2).divisor() % piece == 0;
 }
 
+Expr row_count(const Node& product) {
+  return sym::product(part(product.shape(), product.get<Int>("batch_axes"), product.rank() - 1));
+}
+
+bool is_unpacked(const Node& node, const Traits& traits) {
+  // With more, one packing for all the rows costs less than one for each block of them.
+  constexpr Int most_rows = 528;
+  if (!traits.packs_as_it_goes || !node.is(op::contract) || multiplies_codes(node) || node.get<Int>("depth") != 1 ||
+      has_outer_depth(node, traits))
+    return false;
+  // What a kernel computes can be stored packed at no cost.
+  return node.dtype() == DType::f64 ||
+         (viewed(node.input(1))->op->is_external && row_count(node).range().low <= most_rows &&
+          traits.activation_storage(traits.type_of(node, false)) == DType::f32);
+}
+
 std::optional<Padding> as_padding(const Shape& operand, View how) {
   const Exprs guards = how.guards;
   const auto take_guard = [&](Expr edge) {
@@ -163,7 +180,7 @@ std::vector<Streamed> streamed_operands(const Node& node, const Traits& traits) 
   if (!is_product(node)) return {};
   if (has_outer_depth(node, traits)) return {{0, node.rank() - 2, rows_of(0).storage}, rows_of(1)};
   std::vector<Streamed> streams{rows_of(0)};
-  if (node.is(op::linear)) return streams;
+  if (node.is(op::linear) || is_unpacked(node, traits)) return streams;
   const Value rhs = node.input(1);
   const int axis = rhs->rank() - (traits.panel_for ? 1 : 2);
   if (multiplies_codes(node)) return {{0, node.input(0)->rank() - 1, node.input(0)->dtype()}, {1, axis, rhs->dtype()}};

@@ -25,6 +25,11 @@ inline bool is_indexed(ir::Value operand) { return operand->is(ir::op::gather) &
 /// Whether the back end follows a contraction's hint that its depth is outermost.
 bool has_outer_depth(const ir::Node& node, const Traits& traits);
 
+/// Of a contraction, in each of its batch entries.
+Expr row_count(const ir::Node& product);
+/// Whether a contraction takes its right operand as it lies, and packs it as it goes.
+bool is_unpacked(const ir::Node& node, const Traits& traits);
+
 /// A guarded view, as a view with no guards over a padded operand.
 struct Padding {
   Exprs before;

@@ -2,8 +2,10 @@
 // each are reduced first, in parallel. The pieces depend on the shape alone, and so does the result.
 #include <algorithm>
 
+#include "ops/movement.hpp"
 #include "ops/ops.hpp"
 #include "ops/primitives.hpp"
+#include "ops/shorthand.hpp"
 #include "passes/passes.hpp"
 
 namespace ferrule::passes {
@@ -17,6 +19,8 @@ constexpr Int few_results = 256;
 constexpr Int long_reduction = 1 << 17;
 constexpr Int least_piece = 256;
 constexpr Int usual_piece = 4096;
+constexpr Int long_scan = 1 << 15;
+constexpr Int scan_piece = 2048;
 
 bool is_long(const Node& node) {
   if (!node.is(op::reduce) || node.is_static() || node.elements().range().high > few_results) return false;
@@ -34,6 +38,11 @@ Expr piece_of(const Shape& summed) {
   return sym::estimate(piece) >= least_piece && sym::estimate(piece) < long_reduction ? piece : usual_piece;
 }
 
+/// A view's fill is a double, which cannot hold the ends of a 64-bit integer.
+bool can_pad(Scalar combine, DType dtype) {
+  return !is_integer(dtype) || bits_of(dtype) < 64 || combine == Scalar::add || combine == Scalar::mul;
+}
+
 Value in_pieces(Builder& b, const Node& node, Value x) {
   const Scalar combine = node.get<Scalar>("op");
   const Shape summed = part(x->shape(), node.rank(), x->rank());
@@ -41,9 +50,7 @@ Value in_pieces(Builder& b, const Node& node, Value x) {
   const Expr piece = piece_of(summed);
   const Expr pieces = piece == usual_piece ? sym::ceil_div(length, piece) : sym::floor_div(length, piece);
   if (pieces * piece != length) {
-    // A view's fill is a double, which cannot hold the ends of a 64-bit integer.
-    if (is_integer(x->dtype()) && bits_of(x->dtype()) == 64 && (combine == Scalar::min || combine == Scalar::max))
-      return nullptr;
+    if (!can_pad(combine, x->dtype())) return nullptr;
     const Exprs none(node.rank(), 0);
     x = pad(b, reshape(b, x, joined(node.shape(), {length})), joined(none, {0}),
             joined(none, {pieces * piece - length}), to_double(identity_of(combine, x->dtype()), x->dtype()));
@@ -54,7 +61,37 @@ Value in_pieces(Builder& b, const Node& node, Value x) {
   return cast(b, reduce(b, combine, reduce(b, combine, x, {-1}), {-1}), node.dtype());
 }
 
+bool is_long_scan(const Node& node) {
+  if (!node.is(op::cumulative) || node.is_static()) return false;
+  const Int rows = sym::product(std::span(node.shape()).first(node.rank() - 1)).range().high;
+  const auto length = node.extent(-1).constant();
+  return length ? *length >= long_scan && rows <= few_results / 4 : rows == 1;
+}
+
+/// Reduce, then scan: each piece is scanned by itself, and starts from the total of those before it.
+Value scanned_in_pieces(Builder& b, const Node& node, Value x) {
+  const Scalar combine = node.get<Scalar>("op");
+  if (!can_pad(combine, x->dtype())) return nullptr;
+  const double nothing = to_double(identity_of(combine, x->dtype()), x->dtype());
+  const Expr length = x->extent(-1);
+  const Expr pieces = sym::ceil_div(length, scan_piece);
+  const Shape rows = part(x->shape(), 0, x->rank() - 1);
+  x = widened(
+      b, reshape(b, pad_axis(b, x, -1, 0, pieces * scan_piece - length, nothing), joined(rows, {pieces, scan_piece})));
+  const Value earlier = pad_axis(b, reduce(b, combine, x, {-1}), -1, 1, -1, nothing);
+  const Value starts = b.add(op::cumulative, {earlier}, {{"op", combine}, {"stays_wide", Int{1}}});
+  const Value running = map(b, combine, {unsqueeze(b, starts, -1), cumulative(b, combine, x, -1)});
+  return slice(b, reshape(b, cast(b, running, node.dtype()), joined(rows, {pieces * scan_piece})), -1, 0, length);
+}
+
 }  // namespace
+
+Graph split_long_scans(const Graph& graph) {
+  if (std::ranges::none_of(graph.nodes(), is_long_scan)) return graph;
+  return rewrite(graph, [](Builder& b, const Node& old, const Values& inputs) {
+    return is_long_scan(old) ? scanned_in_pieces(b, old, inputs[0]) : nullptr;
+  });
+}
 
 Graph split_long_reductions(const Graph& graph) {
   if (std::ranges::none_of(graph.nodes(), is_long)) return graph;

@@ -13,6 +13,8 @@ using namespace ir;
 
 // With fewer channels than this, a window's rows are padded in memory, so that a whole row of taps is one run.
 constexpr Int few_channels = 16;
+// So few rows or columns of a product are summed as a plain reduction.
+constexpr Int few_lines = 4;
 // With more, each key is read so often that copying it costs less than looking it up each time.
 constexpr Int few_queries = 16;
 
@@ -132,6 +134,22 @@ Value indexed_operand(Builder& b, const Lookup& lookup, Value table, int outer_a
   return b.add(op::gather, inputs, {{"shape", shape}, {"extents", extents}, {"index", index}, {"is_operand", Int{1}}});
 }
 
+/// Whether a product reads each element of a changing right operand so seldom that any copy would cost more than the
+/// arithmetic.
+bool has_few_rows(const Node& node, const Traits& traits) {
+  if (!node.is(op::contract) || multiplies_codes(node) || node.get<Int>("depth") != 1 ||
+      !viewed(node.input(1))->op->is_external)
+    return false;
+  return row_count(node).range().high <= (traits.panel_for ? few_lines : 1);
+}
+
+/// Whether most lanes of a tile would idle. Tensor cores have those to spare.
+bool has_few_columns(const Node& node, const Traits& traits) {
+  return node.is(op::contract) && !multiplies_codes(node) && node.extent(-1).range().high <= few_lines &&
+         size_of(traits.activation_storage(traits.type_of(node, false))) >= 4 && !node.find<Int>("depth_is_outer") &&
+         sym::estimate(node.input(0)->extent(-1)) >= few_channels;
+}
+
 class Arranger {
  public:
   Arranger(const Graph& graph, const Traits& traits)
@@ -149,7 +167,8 @@ class Arranger {
  private:
   bool is_native(const Node& product) const {
     const std::pair operands(product.input(0)->dtype(), product.input(1)->dtype());
-    if (!multiplies_codes(product)) return is_float(product.dtype()) && product.dtype() != DType::f64;
+    if (product.dtype() == DType::f64) return !traits_.panel_for || is_unpacked(product, traits_);
+    if (!multiplies_codes(product)) return is_float(product.dtype());
     if (is_float(product.dtype())) return traits_.multiplies_f8;
     const bool is_small = operands == std::pair(DType::u8, DType::i8) && product.find<Int>("rhs_is_small");
     return operands == traits_.integer_operands || (is_small && traits_.multiplies_small_bytes);
@@ -159,6 +178,11 @@ class Arranger {
     if (old.is_static()) return b.add(*old.op, inputs, old.attributes);
     if (old.is(op::contract) && (!is_native(old) || traits_.is_decomposed(old)))
       return as_reduction(b, old, inputs[0], inputs[1]);
+    if (has_few_rows(old, traits_)) return as_reduction(b, old, inputs[0], inputs[1]);
+    if (has_few_columns(old, traits_)) {
+      const int depth = old.input(1)->rank() - 2;
+      return as_reduction(b, old, inputs[0], inputs[1]->is_static() ? copied(b, inputs[1], depth) : inputs[1]);
+    }
     const std::vector<Streamed> streams = streamed_operands(old, traits_);
     const bool is_outer = has_outer_depth(old, traits_);
     for (const auto& [position, axis, storage] : streams) {
@@ -179,7 +203,10 @@ class Arranger {
       }
     }
     Attributes attributes = old.attributes;
-    if (!is_outer) std::erase_if(attributes, [](const auto& attribute) { return attribute.first == "depth_is_outer"; });
+    std::erase_if(attributes, [&](const auto& attribute) {
+      return attribute.first == "is_unpacked" || (attribute.first == "depth_is_outer" && !is_outer);
+    });
+    if (is_unpacked(old, traits_)) attributes.emplace_back("is_unpacked", Int{1});
     return b.add(*old.op, inputs, attributes);
   }
 

@@ -30,6 +30,9 @@ std::vector<Finding> lint_numerics(const Graph& graph, const Traits& traits);
 Graph keep_blocks_packed(const Graph& graph, const Traits& traits);
 /// Trades the multiplications of 3 x 3 convolutions for additions, where that is estimated to be faster.
 Graph use_winograd(const Graph& graph);
+Graph convolve_narrow_groups(const Graph& graph, const Traits& traits);
+/// Takes the statistics of group and instance norms in pieces, where a row kernel would be slow.
+Graph split_norms(const Graph& graph, const Traits& traits);
 /// Folds small constants and index arithmetic, applies exact identities, and computes before broadcasting.
 Graph simplify(const Graph& graph);
 /// Multiplies the codes of quantized operands, and decodes the result instead.
@@ -40,6 +43,7 @@ bool is_quantized(ir::Value value);
 /// Reduces in two steps where a few results would each take a long time.
 Graph split_long_reductions(const Graph& graph);
 
+Graph split_long_scans(const Graph& graph);
 /// Marks arithmetic on constants as work for every run.
 Graph unfold_constants(const Graph& graph);
 Graph assume_no_nan(const Graph& graph, bool nor_infinity);

@@ -51,7 +51,7 @@ Makeup makeup_of(const Node& node, const std::vector<Makeup>& before) {
   return {(number && std::abs(number->real) > largest_narrow) || (passes_on && any(&Makeup::may_be_huge)),
           is_float(node.dtype()) &&
               (node.op->is_external || node.is(op::gather) || is_product(node) || any(&Makeup::is_activation)),
-          node.is(op::reduce) || weighing_of(node) == Weighing::statistics ||
+          (node.is(op::reduce) && !node.find<Int>("convolves")) || weighing_of(node) == Weighing::statistics ||
               (stays_small && any(&Makeup::is_statistic) && std::ranges::all_of(node.inputs, is_statistic))};
 }
 
@@ -117,7 +117,7 @@ std::vector<DType> StoragePolicy::storage_types(const Graph& graph, const Origin
     types.push_back(node.dtype());
     // A scatter accumulates in its buffer.
     if (node.dtype() != DType::f32 || node.inputs.empty() || !node.uses_inputs || node.is(op::scatter)) continue;
-    if (makeup.may_be_huge || !makeup.is_activation) continue;
+    if (makeup.may_be_huge || node.find<Int>("stays_wide") || !makeup.is_activation) continue;
     // Sums of codes are far larger than the result that they stand for, and scales far smaller.
     const bool multiplies_bytes = node.is(op::contract) && node.input(0)->dtype() != DType::f32;
     if (multiplies_bytes || (quantizes_ && origins.class_of(node) == OpClass::compute)) continue;

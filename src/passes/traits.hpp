@@ -50,6 +50,14 @@ struct Traits {
   /// Whether a product can take operands that are stored in this type with their depth outermost.
   std::function<bool(DType stored)> takes_outer_depth;
   bool has_winograd = false;
+  /// Whether one kernel can run all the steps of a recurrent layer, with weights of this type that stay on the chip.
+  std::function<bool(DType weights, Expr rows, Int units, Int gates)> fuses_recurrence;
+  /// Whether a product can pack its right operand as it goes. Only such a one multiplies f64 where there are panels.
+  bool packs_as_it_goes = false;
+  /// A convolution whose groups have no more channels than this runs without a product.
+  Int direct_group_channels = 0;
+  /// Whether it takes so many rows to fill the device that long scans and norms are better done in pieces.
+  bool needs_many_rows = false;
   std::function<BlockLayout(const BlockFormat&)> block_layout;
   /// Whether what norms read stays in f32, at the cost of a narrow copy where a product reads it too.
   bool keeps_residuals_wide = false;

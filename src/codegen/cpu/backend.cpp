@@ -28,6 +28,7 @@ class CpuBackend final : public codegen::Backend {
     const DType narrow = codegen::storage_for(options_.precision());
     const auto weights = [=](DType product) { return product == DType::f32 ? narrow : product; };
     const auto activations = [=, has_dot = target_.has_bf16_dot](DType product) {
+      if (product == DType::f64) return product;
       return has_dot && weights(product) == DType::bf16 ? DType::bf16 : DType::f32;
     };
     return {
@@ -49,6 +50,8 @@ class CpuBackend final : public codegen::Backend {
         .takes_outer_depth = [](DType stored) { return stored == DType::f32; },
         // Its transforms magnify the rounding of weights, which half precision cannot afford.
         .has_winograd = narrow == DType::f32,
+        .packs_as_it_goes = true,
+        .direct_group_channels = target_.lanes / 2,
         .block_layout = [target = target_](const BlockFormat& format) { return block_layout_for(format, target); },
         // A kernel more costs a CPU next to nothing. A policy has the last word.
         .keeps_residuals_wide =
@@ -77,7 +80,6 @@ class CpuBackend final : public codegen::Backend {
       code->cycles_per_task = each.cycles_per_task;
       code->scratch_bytes = each.scratch_bytes;
       code->tasks_that_share = each.tasks_that_share;
-      code->is_serial = each.is_serial;
       code->function = loaded_[each.llvm_ir];
       code->library = library_;
       code->llvm_ir = std::move(each.llvm_ir);
@@ -100,6 +102,7 @@ class CpuBackend final : public codegen::Backend {
   Schedule schedule(const lir::Kernel& kernel) const {
     if (const auto* product = std::get_if<lir::Product>(&kernel.kind)) {
       if (product->depth_is_outer) return schedule_outer_products(kernel, target_);
+      if (product->is_unpacked) return schedule_unpacked(kernel, target_);
       return product->blocks ? schedule_blocks(kernel, target_) : schedule_contract(kernel, target_);
     }
     if (kernel.is<lir::Algorithm>()) return schedule_algorithm(kernel, target_);

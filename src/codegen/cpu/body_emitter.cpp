@@ -1,5 +1,8 @@
 #include "codegen/cpu/body_emitter.hpp"
 
+#include <algorithm>
+#include <numeric>
+#include <set>
 #include "base/check.hpp"
 
 namespace ferrule::cpu {
@@ -130,6 +133,56 @@ Operand BodyEmitter::scattered_addresses(const lir::Access& access) {
   return f_.address(f_.argument(access.buffer, pointer), type, f_.splat(index(access.offset), lanes_));
 }
 
+std::optional<Operand> BodyEmitter::is_one_run(const lir::Access& access) {
+  const std::optional<Exprs> numbers = piece_numbers(body_, access.offset);
+  if (!numbers) return std::nullopt;
+  const auto spans = [&](Expr e, Int distance) {
+    const Expr last = sym::substitute(e, sym::replacing(body_.lane, lanes_ - 1));
+    return f_.compare("icmp eq", index(last - body_.first_lane(e)), distance);
+  };
+  Operand all = spans(access.offset, lanes_ - 1);
+  for (const Expr& number : *numbers) all = f_.binary("and", all, spans(number, 0));
+  return all;
+}
+
+// Each run is loaded under the mask of the lanes that want its elements, so nothing else is touched.
+Operand BodyEmitter::load_pattern(const lir::Access& access, const LanePattern& pattern, const Operand& mask) {
+  const Type type = memory_type(body_.kernel.buffers[access.buffer]).times(lanes_);
+  Operands runs;
+  for (const Expr& start : pattern.starts) {
+    std::vector<int> readers;
+    for (int element = 0; element < lanes_; ++element) {
+      const auto reader = std::ranges::find(pattern.sources, std::ssize(runs) * lanes_ + element);
+      readers.push_back(static_cast<int>(reader - pattern.sources.begin()));
+    }
+    const Operand wanted = f_.shuffle(f_.splat(mask, lanes_), integer(0, i1.times(lanes_)), readers);
+    runs.push_back(f_.masked_load(type, address({access.buffer, start}), wanted));
+  }
+  if (runs.size() <= 2) return f_.shuffle(runs.front(), runs.back(), pattern.sources);
+  std::vector<int> both(static_cast<std::size_t>(2 * lanes_));
+  std::iota(both.begin(), both.end(), 0);
+  const Operand first_two = f_.shuffle(runs[0], runs[1], both);
+  return f_.shuffle(first_two, f_.shuffle(runs[2], runs.back(), both), pattern.sources);
+}
+
+Operand BodyEmitter::load_spread(const lir::Access& access, const std::optional<Operand>& exists) {
+  const Type type = memory_type(body_.kernel.buffers[access.buffer]).times(lanes_);
+  const Operand mask = both(mask_, exists).value_or(integer(1, i1));
+  if (const auto pattern = pattern_of(body_, access.offset, lanes_)) {
+    // An element that several lanes share goes by the first of them, which suits only a mask that is a prefix.
+    const bool has_repeats = std::ssize(std::set(pattern->sources.begin(), pattern->sources.end())) < lanes_;
+    if (!has_repeats || !exists || exists->type.lanes == 1) return load_pattern(access, *pattern, mask);
+  }
+  const std::optional<Operand> is_run = is_one_run(access);
+  if (!is_run) return f_.masked_load(type, scattered_addresses(access), mask);
+  const Operand start = address(access);
+  const Variable loaded = f_.variable({type, "zeroinitializer"});
+  f_.when(
+      *is_run, [&] { f_.set(loaded, f_.masked_load(type, start, mask)); },
+      [&] { f_.set(loaded, f_.masked_load(type, BodyEmitter(*this).scattered_addresses(access), mask)); });
+  return f_.get(loaded);
+}
+
 Operand BodyEmitter::load(const lir::Instruction& instruction) {
   for (const int check : instruction.operands) value(check);
   const lir::Access& access = instruction.access;
@@ -149,9 +202,14 @@ Operand BodyEmitter::load(const lir::Instruction& instruction) {
     const Operand fill = f_.global(f_.splat(constant(instruction.number, stored), type.lanes));
     return f_.load(type, f_.select(*exists, address(access), fill));
   }
-  const Operand loaded = is_plain ? f_.load(type, f_.select(*exists, address(access), f_.zeros(type.bytes())))
-                                  : f_.masked_load(type, stride == 1 ? address(access) : scattered_addresses(access),
-                                                   both(mask_, exists).value_or(integer(1, i1)));
+  Operand loaded;
+  if (is_plain) {
+    loaded = f_.load(type, f_.select(*exists, address(access), f_.zeros(type.bytes())));
+  } else if (stride == 1) {
+    loaded = f_.masked_load(type, address(access), both(mask_, exists).value_or(integer(1, i1)));
+  } else {
+    loaded = load_spread(access, exists);
+  }
   const Operand result = from_memory(f_, loaded, stored);
   const bool fills_with_zero = std::bit_cast<Int>(instruction.number.real) == 0 && instruction.number.integer == 0;
   return !exists || fills_with_zero ? result
@@ -197,8 +255,26 @@ Operand BodyEmitter::value(int id) {
 }
 
 Operand BodyEmitter::accumulate(int id, const Operand& total) {
-  const lir::Instruction& reduction = body_.kernel.body[id];
-  const int operand = reduction.operands.front();
+  Operand result = total;
+  for (const int term : body_.kernel.body[id].operands) result = add_term(body_.kernel.body[id], term, result);
+  return result;
+}
+
+// Hillis and Steele's scan: each round doubles the reach.
+Operand BodyEmitter::scan_lanes(int id, const Operand& total) {
+  const lir::Instruction& scan = body_.kernel.body[id];
+  const DType held_in = total.type.element == register_type(scan.dtype).element ? scan.dtype : DType::f64;
+  const Operand nothing = f_.splat(constant(identity_of(scan.op, held_in), held_in), lanes_);
+  Operand running = f_.splat(f_.convert("fpext", value(scan.operands.front()), total.type.element), lanes_);
+  for (int reach = 1; reach < lanes_; reach *= 2) {
+    std::vector<int> earlier;
+    for (int lane = 0; lane < lanes_; ++lane) earlier.push_back(lanes_ + lane - reach);
+    running = apply(f_, scan.op, held_in, held_in, {f_.shuffle(nothing, running, earlier), running});
+  }
+  return apply(f_, scan.op, held_in, held_in, {total, running});
+}
+
+Operand BodyEmitter::add_term(const lir::Instruction& reduction, int operand, const Operand& total) {
   const lir::Instruction& term = body_.kernel.body[operand];
   if (total.type.element != register_type(reduction.dtype).element)
     return f_.binary("fadd", total, f_.convert("fpext", value(operand), total.type.element));
@@ -214,28 +290,69 @@ Operand BodyEmitter::stored_lanes(const lir::Store& store) {
   return f_.splat(convert(f_, value(store.value), body_.kernel.buffers[store.access.buffer]), lanes_);
 }
 
+// Lanes may hit one element, so they take turns, unless they turn out to be neighbours.
+void BodyEmitter::combine_lanes(const lir::Store& store) {
+  const DType dtype = body_.kernel.buffers[store.access.buffer];
+  const Type type = memory_type(dtype);
+  const Operand terms = f_.splat(value(store.value), lanes_);
+  const auto is_wanted = store.condition ? std::optional(value(*store.condition)) : std::nullopt;
+  const Operand active = f_.splat(both(mask_, is_wanted).value_or(integer(1, i1)), lanes_);
+  const auto combined = [&](const Operand& old, const Operand& term) {
+    return to_memory(
+        f_, apply(f_, store.combine.value_or(Scalar::add), dtype, dtype, {from_memory(f_, old, dtype), term}), dtype);
+  };
+  const auto at_once = [&](const Operand& to) {
+    if (mask_ || (is_wanted && is_wanted->type.lanes > 1))
+      return f_.masked_store(combined(f_.masked_load(type.times(lanes_), to, active), terms), to, active);
+    f_.when(f_.extract(active, 0), [&] { f_.store(combined(f_.load(type.times(lanes_), to), terms), to); });
+  };
+  if (lanes_ == 1 || body_.stride_of(store.access.offset) == 1) return at_once(address(store.access));
+
+  const Operand offsets = f_.splat(index(store.access.offset), lanes_);
+  const auto element = [&](int lane) {
+    return f_.address(f_.argument(store.access.buffer, pointer), type, f_.extract(offsets, lane));
+  };
+  const Operand is_apart = f_.compare("icmp ne", offsets, f_.add(lane_numbers(offsets.type), f_.extract(offsets, 0)));
+  const auto in_turn = [&] {
+    for (int lane = 0; lane < lanes_; ++lane) {
+      f_.when(f_.extract(active, lane), [&] {
+        const Operand to = element(lane);
+        f_.store(combined(f_.load(type, to), f_.extract(terms, lane)), to);
+      });
+    }
+  };
+  f_.when(across_lanes(f_, Scalar::bit_or, DType::boolean, f_.binary("and", is_apart, active)), in_turn,
+          [&] { at_once(element(0)); });
+}
+
 void BodyEmitter::store(const lir::Store& store) {
-  const auto& [access, stored_value, condition, combine] = store;
-  const DType dtype = body_.kernel.buffers[access.buffer];
-  const Operand result = value(stored_value);
-  const auto is_wanted = condition ? std::optional(value(*condition)) : std::nullopt;
+  if (store.combine) return combine_lanes(store);
+  const lir::Access& access = store.access;
+  const Operand result = value(store.value);
+  const auto is_wanted = store.condition ? std::optional(value(*store.condition)) : std::nullopt;
   const auto stride = body_.stride_of(access.offset);
-  const bool is_single = stride == 0 && (!is_wanted || is_wanted->type.lanes == 1);
-  const Operand to = is_single || stride == 1 ? address(access) : scattered_addresses(access);
-  if (is_single) {
-    const auto write = [&] {
-      Operand single = f_.extract(result, 0);
-      if (combine)
-        single = apply(f_, *combine, dtype, dtype, {from_memory(f_, f_.load(memory_type(dtype), to), dtype), single});
-      f_.store(to_memory(f_, single, dtype), to);
-    };
+  if (stride == 0 && (!is_wanted || is_wanted->type.lanes == 1)) {
+    const Operand to = address(access);
+    const auto write = [&] { f_.store(to_memory(f_, f_.extract(result, 0), body_.kernel.buffers[access.buffer]), to); };
     if (is_wanted) return f_.when(*is_wanted, write);
     return write();
   }
   const Operand lanes = stored_lanes(store);
   const auto active = both(mask_, is_wanted);
-  if (stride == 1 && !active) return f_.store(lanes, to);
-  f_.masked_store(lanes, to, active.value_or(integer(1, i1)));
+  const auto write_run = [&](const Operand& to) {
+    if (!active) return f_.store(lanes, to);
+    if (active->type.lanes == 1) return f_.when(*active, [&] { f_.store(lanes, to); });
+    f_.masked_store(lanes, to, *active);
+  };
+  if (stride == 1) return write_run(address(access));
+  const auto write_each = [&](BodyEmitter& emitter) {
+    f_.masked_store(lanes, emitter.scattered_addresses(access), active.value_or(integer(1, i1)));
+  };
+  const std::optional<Operand> is_run = is_one_run(access);
+  if (!is_run) return write_each(*this);
+  const Operand start = address(access);
+  BodyEmitter in_branch = *this;
+  f_.when(*is_run, [&] { write_run(start); }, [&] { write_each(in_branch); });
 }
 
 }  // namespace ferrule::cpu

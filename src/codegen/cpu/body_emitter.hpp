@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "codegen/cpu/arithmetic.hpp"
+#include "codegen/cpu/lanes.hpp"
 #include "kernel/phases.hpp"
 
 namespace ferrule::cpu {
@@ -28,6 +29,8 @@ class BodyEmitter {
   void set(int instruction, const Operand& value) { values_[instruction] = value; }
   /// `total` with one more term of a reduction or a scan. That of a sum may be wider than its terms.
   Operand accumulate(int reduction, const Operand& total);
+  /// The running results of a scan along the lanes, which goes on from `total`.
+  Operand scan_lanes(int scan, const Operand& total);
   /// What `store` would write, for each lane.
   Operand stored_lanes(const lir::Store& store);
   void store(const lir::Store& store);
@@ -45,6 +48,13 @@ class BodyEmitter {
   Operand atom(const sym::Atom& atom);
   Operand divide(const sym::Atom& division);
   Operand load(const lir::Instruction& instruction);
+  /// For lanes that are not simply neighbours in memory.
+  Operand load_spread(const lir::Access& access, const std::optional<Operand>& exists);
+  Operand load_pattern(const lir::Access& access, const LanePattern& pattern, const Operand& mask);
+  /// Whether the lanes turn out to be neighbours. Nothing if they never are, or it is not quick to tell.
+  std::optional<Operand> is_one_run(const lir::Access& access);
+  Operand add_term(const lir::Instruction& reduction, int term, const Operand& total);
+  void combine_lanes(const lir::Store& store);
   Operand check(const lir::Instruction& instruction);
   Operand scattered_addresses(const lir::Access& access);
   std::optional<Operand> both(const std::optional<Operand>& a, const std::optional<Operand>& b);

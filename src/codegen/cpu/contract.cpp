@@ -9,6 +9,7 @@
 // points at zeros. The matrix unit takes evenly spaced rows, so a block is first copied to scratch memory, where it
 // stays for the next task. A finished tile goes through the stack to the epilogue.
 #include <algorithm>
+#include <numeric>
 
 #include "codegen/cpu/matrix_unit.hpp"
 #include "codegen/cpu/panel.hpp"
@@ -33,6 +34,8 @@ struct Blocking {
 constexpr Blocking for_vectors{192 << 10, 192, 384, 24};
 // Every processor with a matrix unit has 2 MB of that cache.
 constexpr Blocking for_matrix_unit{640 << 10, 128, 256, MatrixUnit::side};
+// A result that is stored by columns is then written several cache lines at a time.
+constexpr Int turned_rows = 96;
 // With as many bytes of rows, this fills the first-level cache.
 constexpr Int large_panel_bytes = 24 << 10;
 
@@ -50,16 +53,18 @@ class ContractSchedule {
         epilogue_(lir::vectorize(kernel, column_axis, epilogue_lanes_)),
         words_(sym::round_up(words_from(depth_axis), uses_unit_ ? MatrixUnit::step : 1)),
         panel_bytes_(words_ * (product_.width * elements_per_word(lhs_) * static_cast<Int>(size_of(weights_)))),
-        pieces_(count_pieces()) {}
+        pieces_(count_pieces()),
+        by_columns_(!uses_unit_ && is_stored_by_columns(kernel, target)) {}
 
   Schedule build() {
     const Expr rows = kernel_.extents[row_axis];
     const Expr panels = panels_.kernel.extents[column_axis];
-    const int tile_rows = product_.shape.rows;
+    const int tile_rows = by_columns_ ? std::lcm(product_.shape.rows, f_.target.lanes) : product_.shape.rows;
     const Blocking& blocking = uses_unit_ ? for_matrix_unit : for_vectors;
     const bool sweeps_panels = (panel_bytes_ * panels).range().high <= blocking.cached_bytes;
     const auto row_bytes = static_cast<Int>(sym::estimate(uses_unit_ ? words_ : words_from(kernel_.axes() - 1))) * 4;
-    const Int most_rows = sweeps_panels ? blocking.sweeping_rows
+    const Int sweeping_rows = by_columns_ ? turned_rows : blocking.sweeping_rows;
+    const Int most_rows = sweeps_panels ? sweeping_rows
                                         : std::clamp(blocking.cached_bytes / std::max<Int>(row_bytes, 1),
                                                      blocking.min_rows, blocking.max_rows);
     const Int most_tiles = (most_rows + tile_rows - 1) / tile_rows;
@@ -68,8 +73,8 @@ class ContractSchedule {
     // Blocks shrink where the threads would otherwise have too few tasks to share evenly.
     const Expr wanted =
         sym::floor_div((thread_count(kernel_) - 1) * 4, sym::max(kernel_.extents[batch_axis] * tasks_across, 1));
-    const Expr blocks =
-        sym::max(sym::ceil_div(tiles, most_tiles), sym::min(wanted, sym::ceil_div(tiles, uses_unit_ ? 1 : 2)));
+    const Expr blocks = sym::max(sym::ceil_div(tiles, most_tiles),
+                                 sym::min(wanted, sym::ceil_div(tiles, uses_unit_ || by_columns_ ? 1 : 2)));
     const Exprs task_extents{kernel_.extents[batch_axis], blocks, tasks_across};
     sums_ = f_.stack(Int{tile_rows} * product_.width * 4);
 
@@ -117,7 +122,7 @@ class ContractSchedule {
 
   Expr scratch_bytes_for(Int block_rows) const {
     if (uses_unit_) return MatrixUnit::row_stride(words_) * block_rows;
-    return pieces_ > 1 ? block_rows * product_.width * 4 : 0;
+    return pieces_ > 1 || by_columns_ ? block_rows * product_.width * 4 : 0;
   }
 
   /// Equal pieces of the depth's first axis.
@@ -172,7 +177,9 @@ class ContractSchedule {
           [&](const Operand& row, const Operand& count) { finish_rows(batch, panel, row, count, sums_); });
     }
     const auto sums_of = [&](const Operand& row) {
-      return pieces_ == 1 ? sums_ : f_.opaque(f_.address(f_.scratch, f32, f_.mul(f_.sub(row, first), product_.width)));
+      return pieces_ == 1 && !by_columns_
+                 ? sums_
+                 : f_.opaque(f_.address(f_.scratch, f32, f_.mul(f_.sub(row, first), product_.width)));
     };
     const auto multiply_piece = [&](const Operand& piece) {
       const auto in_last_piece = [&](const std::function<void()>& work) {
@@ -196,11 +203,19 @@ class ContractSchedule {
       };
       product_.for_each_tile(first, limit, kernel_.extents[row_axis], fill,
                              [&](const Operand& row, const Operand& count) {
-                               in_last_piece([&] { finish_rows(batch, panel, row, count, sums_of(row)); });
+                               if (!by_columns_)
+                                 in_last_piece([&] { finish_rows(batch, panel, row, count, sums_of(row)); });
                              });
     };
-    if (pieces_ == 1) return multiply_piece(0);
-    f_.loop(0, pieces_, 1, multiply_piece);
+    if (pieces_ == 1) {
+      multiply_piece(0);
+    } else {
+      f_.loop(0, pieces_, 1, multiply_piece);
+    }
+    if (by_columns_) {
+      finish_by_columns(f_, kernel_, batch, sum_type(lhs_).times(f_.target.lanes),
+                        {f_.scratch, first, f_.sub(limit, first), panel, product_.width});
+    }
   }
 
   void multiply_packed_rows(BodyEmitter& emitter, const Operand& first, const Operand& limit, const Operand& weights,
@@ -302,16 +317,8 @@ class ContractSchedule {
   void finish_rows(const Operand& batch, const Operand& panel, const Operand& first_row, const Operand& count,
                    const Operand& tile) {
     const BodyEmitter emitter = BodyEmitter(f_, epilogue_, epilogue_lanes_).with(kernel_.coordinate(batch_axis), batch);
-    for_each_group_in_panel(f_, emitter, epilogue_.group, kernel_.extents[column_axis], epilogue_lanes_, panel,
-                            product_.width, [&](BodyEmitter& group, const Operand& column) {
-                              f_.loop(0, count, 1, [&](const Operand& row) {
-                                BodyEmitter element = group.with(kernel_.coordinate(row_axis), f_.add(first_row, row));
-                                const Operand sums = f_.address(tile, f32, f_.add(f_.mul(row, product_.width), column));
-                                element.set(kernel_.find(lir::Instruction::Kind::product),
-                                            f_.load(sum_type(lhs_).times(epilogue_lanes_), sums));
-                                element.store();
-                              });
-                            });
+    finish_tile(f_, kernel_, emitter, epilogue_.group, sum_type(lhs_).times(epilogue_lanes_),
+                {tile, first_row, count, panel, product_.width});
   }
 
   const Kernel& kernel_;
@@ -326,20 +333,11 @@ class ContractSchedule {
   const Expr words_;
   const Expr panel_bytes_;
   const Int pieces_;
+  const bool by_columns_;
   Operand sums_;
 };
 
 }  // namespace
-
-void for_each_group_in_panel(Function& f, BodyEmitter outside, Expr group, Expr columns, int lanes,
-                             const Operand& panel, int width,
-                             const std::function<void(BodyEmitter&, const Operand&)>& body) {
-  const Operand first = f.mul(panel, width / lanes);
-  Operand limit = f.add(first, width / lanes);
-  if (columns.divisor() % width != 0) limit = f.min(limit, outside.index(sym::ceil_div(columns, lanes)));
-  for_each_group(f, outside, group, columns, lanes, first, limit,
-                 [&](BodyEmitter& inside, const Operand& number) { body(inside, f.mul(f.sub(number, first), lanes)); });
-}
 
 Schedule schedule_contract(const Kernel& kernel, const Target& target) {
   return ContractSchedule(kernel, target).build();

@@ -48,7 +48,8 @@ double seconds_for(const Function& f, Int tasks, int threads, const void* argume
 double flops_per_second(const Target& target, DType lhs, int threads) {
   const bool uses_unit = MatrixUnit::multiplies(lhs, target);
   const int rows = uses_unit ? MatrixUnit::side : target.registers >= 32 ? 12 : 6;
-  const int width = 2 * target.lanes;
+  const int lanes = lanes_of(lhs, target);
+  const int width = 2 * lanes;
   const Type word = word_type(lhs);
   Function f(target);
   const Operand panel = f.address(f.scratch, i8, scratch_bytes / 2);
@@ -67,8 +68,8 @@ double flops_per_second(const Target& target, DType lhs, int threads) {
             return f.load(word, f.address(f.address(f.scratch, word, base), word, offset + row * row_pitch));
           },
           [&](int column) {
-            return f.load(word.times(target.lanes), f.address(f.address(panel, word, f.mul(base, width)), word,
-                                                              offset * width + column * target.lanes));
+            return f.load(word.times(lanes),
+                          f.address(f.address(panel, word, f.mul(base, width)), word, offset * width + column * lanes));
           });
     });
     tile.store(sums);

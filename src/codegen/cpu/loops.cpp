@@ -7,6 +7,7 @@
 
 #include "codegen/cpu/schedules.hpp"
 #include "graph/graph.hpp"
+#include "kernel/register_tile.hpp"
 
 namespace ferrule::cpu {
 namespace {
@@ -27,12 +28,13 @@ constexpr Int streamed_alignment = 32;
 constexpr Int prefetch_distance = 4096;
 
 /// A reduction waits for its last addition, so it is given several registers' worth of lanes to work on.
-int lanes_for(const Kernel& kernel, std::optional<int> axis, const Target& target) {
+int lanes_for(const Kernel& kernel, std::optional<int> axis, bool is_tiled, const Target& target) {
   if (!axis) return 1;
   const Expr extent = kernel.extents[*axis];
   if (extent.range().high < target.lanes)
     return static_cast<int>(std::bit_floor<std::uint64_t>(std::max<Int>(extent.range().high, 1)));
-  const bool is_light = kernel.is<lir::Row>() && cost_of(kernel.body) < 64;
+  const bool scans_lanes = kernel.has(Instruction::Kind::scan) && *axis >= kernel.outer_axes;
+  const bool is_light = kernel.is<lir::Row>() && cost_of(kernel.body) < 64 && !scans_lanes && !is_tiled;
   for (const int registers : {4, 2}) {
     if (is_light && extent.divisor() % (registers * target.lanes) == 0) return registers * target.lanes;
   }
@@ -48,10 +50,10 @@ int lanes_for(const Kernel& kernel, std::optional<int> axis, const Target& targe
 
 class LoopSchedule {
  public:
-  LoopSchedule(const Kernel& kernel, const Target& target)
+  LoopSchedule(const Kernel& kernel, std::optional<int> axis, bool is_tiled, const Target& target)
       : kernel_(kernel),
-        axis_(lir::vector_axis_of(kernel)),
-        lanes_(lanes_for(kernel, axis_, target)),
+        axis_(axis),
+        lanes_(lanes_for(kernel, axis_, is_tiled, target)),
         body_(lir::vectorize(kernel, axis_, lanes_)),
         phases_(lir::phases_of(kernel)),
         lanes_are_outer_(axis_ && *axis_ < kernel.outer_axes),
@@ -85,8 +87,7 @@ class LoopSchedule {
     return {.llvm_ir = f_.text(),
             .tasks = sym::product(task_extents),
             .cycles_per_task = groups * inner_size() * cost_of(kernel_.body) * std::max(lanes_ / 16, 1) + 20,
-            .scratch_bytes = kept_row_bytes_ * Int{std::ssize(kept_)},
-            .is_serial = kernel_.is_atomic()};
+            .scratch_bytes = kept_row_bytes_ * Int{std::ssize(kept_)}};
   }
 
  private:
@@ -203,6 +204,12 @@ class LoopSchedule {
       }
       for (std::size_t i = 0; i < combined.size(); ++i) {
         const Operand before = f_.get(totals[i]);
+        if (stores && !lanes_are_outer_) {
+          const Operand running = emitter.scan_lanes(combined[i], before);
+          f_.set(totals[i], f_.extract(running, lanes_ - 1));
+          emitter.set(combined[i], in_own_type(i, running));
+          continue;
+        }
         const Operand after = emitter.accumulate(combined[i], before);
         f_.set(totals[i], emitter.mask() && !lanes_are_outer_ ? f_.select(*emitter.mask(), after, before) : after);
         emitter.set(combined[i], in_own_type(i, after));
@@ -284,17 +291,21 @@ Operands split_task(Function& f, BodyEmitter& emitter, Operand task, const Exprs
   return position;
 }
 
-Schedule schedule_loops(const Kernel& kernel, const Target& target) {
+Schedule schedule_loops(const Kernel& given, const Target& target) {
+  if (given.is_atomic()) return schedule_combining(given, target);
   for (const auto special : {schedule_window, schedule_interleaved, schedule_transposing}) {
-    if (auto schedule = kernel.stores.size() == 1 ? special(kernel, target) : std::nullopt) return std::move(*schedule);
+    if (auto schedule = given.stores.size() == 1 ? special(given, target) : std::nullopt) return std::move(*schedule);
   }
   // A few channels cannot fill the lanes, so the pixels do.
-  const int last = kernel.outer_axes - 1;
-  if (last > 0 && kernel.extents[last].range().high <= 4 && sym::estimate(kernel.extents[last - 1]) >= target.lanes &&
-      !kernel.is_atomic()) {
-    return LoopSchedule(with_axes_swapped(kernel, last - 1), target).build();
-  }
-  return LoopSchedule(kernel, target).build();
+  const int last = given.outer_axes - 1;
+  const bool has_few_channels =
+      last > 0 && given.extents[last].range().high <= 4 && sym::estimate(given.extents[last - 1]) >= target.lanes;
+  const Kernel kernel = has_few_channels ? with_axes_swapped(given, last - 1) : given;
+  const std::optional<int> axis = lir::vector_axis_of(kernel);
+  const auto tiled = axis ? with_register_tile(kernel, *axis, target.registers / 4) : std::nullopt;
+  if (auto schedule = axis == last ? schedule_strips(tiled.value_or(kernel), target) : std::nullopt)
+    return std::move(*schedule);
+  return LoopSchedule(tiled.value_or(kernel), axis, tiled.has_value(), target).build();
 }
 
 }  // namespace ferrule::cpu

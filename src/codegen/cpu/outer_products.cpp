@@ -83,13 +83,7 @@ class OuterProductSchedule {
   const lir::Access& lhs() const { return kernel_.as<Product>().lhs; }
   const lir::Access& rhs() const { return kernel_.as<Product>().rhs; }
 
-  /// A kernel whose body only loads an operand.
-  Kernel loading(const lir::Access& operand) const {
-    Kernel loader = kernel_;
-    loader.body = {{.kind = lir::Instruction::Kind::load, .dtype = DType::f32, .access = operand}};
-    loader.stores.clear();
-    return loader;
-  }
+  Kernel loading(const lir::Access& operand) const { return cpu::loading(kernel_, operand, DType::f32); }
 
   /// As many as are contiguous, so that they share the arithmetic on their position.
   int lanes_along_rows() const {
@@ -204,13 +198,9 @@ class OuterProductSchedule {
 
   void finish() {
     const BodyEmitter emitter = BodyEmitter(f_, epilogue_, column_lanes_).with(kernel_.coordinate(batch_axis), batch_);
-    for_each_column(emitter, epilogue_, [&](BodyEmitter& group, const Operand& panel, const Operand& column) {
-      f_.loop(0, row_count_, 1, [&](const Operand& row) {
-        BodyEmitter element = group.with(kernel_.coordinate(row_axis), f_.add(first_row_, row));
-        element.set(kernel_.find(lir::Instruction::Kind::product),
-                    f_.load(f32.times(column_lanes_), f_.address(sums_at(panel, row), f32, column)));
-        element.store();
-      });
+    f_.loop(0, panel_count_, 1, [&](const Operand& panel) {
+      finish_tile(f_, kernel_, emitter, epilogue_.group, f32.times(column_lanes_),
+                  {sums_at(panel, 0), first_row_, row_count_, f_.add(first_panel_, panel), product_.width});
     });
   }
 

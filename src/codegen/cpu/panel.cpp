@@ -19,7 +19,7 @@ TileShape tile_for(DType lhs, Int columns, const Target& target) {
                                             ? std::vector<TileShape>{{8, 3}, {6, 4}, {12, 2}, {12, 1}}
                                             : std::vector<TileShape>{{6, 2}, {4, 3}, {8, 1}};
   const auto cost = [&](TileShape shape) {
-    const Int width = Int{shape.vectors} * target.lanes;
+    const Int width = Int{shape.vectors} * lanes_of(lhs, target);
     const Int padded = (columns + width - 1) / width * width;
     // A tile of one vector loads more than it multiplies, and a tall one runs out of registers for its pointers.
     return static_cast<double>(padded) * (shape.vectors == 1 ? 1.4 : shape.rows > 8 ? 1.05 : 1);
@@ -37,9 +37,9 @@ passes::Panel panel_for(DType lhs, Int columns, const Target& target) {
 
 PanelProduct::PanelProduct(Function& f, Expr columns, DType lhs, DType weights)
     : shape(tile_for(lhs, static_cast<Int>(sym::estimate(columns)), f.target)),
-      width(shape.vectors * f.target.lanes),
+      width(shape.vectors * lanes_of(lhs, f.target)),
       f_(f),
-      lanes_(f.target.lanes),
+      lanes_(lanes_of(lhs, f.target)),
       lhs_(lhs),
       weights_(weights) {}
 
@@ -49,6 +49,22 @@ void PanelProduct::prefetch_during(const Operand& next, const Operand& bytes, co
   const Operand rounds = f_.max(f_.mul(tiles, f_.binary("udiv", words, depth_unroll)), 1);
   prefetch_step_ = f_.binary("udiv", f_.add(bytes, f_.sub(rounds, 1)), rounds);
   prefetched_ = f_.variable(next);
+}
+
+void PanelProduct::prefetch_runs(const Runs& runs) {
+  runs_ = runs;
+  runs_fetched_ = f_.variable(0);
+}
+
+void PanelProduct::prefetch_next_run(const Variable& fetched) {
+  const Int parts = (runs_.bytes + runs_.bytes_at_once - 1) / runs_.bytes_at_once;
+  const Operand number = f_.get(fetched);
+  f_.when(f_.less(number, runs_.count * parts), [&] {
+    const Operand run = f_.address(runs_.start, i8, f_.mul(f_.binary("udiv", number, parts), runs_.stride));
+    const Operand part = f_.address(run, i8, f_.mul(f_.binary("urem", number, parts), runs_.bytes_at_once));
+    for (Int line = 0; line < runs_.bytes_at_once; line += 64) f_.prefetch(f_.address(part, i8, line));
+    f_.set(fetched, f_.add(number, 1));
+  });
 }
 
 void PanelProduct::accumulate(Tile& tile, Operands starts, Operand panel, const Operand& count,
@@ -69,6 +85,7 @@ void PanelProduct::accumulate(Tile& tile, Operands starts, Operand panel, const 
         });
   };
   unrolled_loop(f_, count, known_count, depth_unroll, step, [&] {
+    if (runs_fetched_) prefetch_next_run(*runs_fetched_);
     if (!prefetched_) return;
     // With few rows a step is longer than a cache line. The hardware fetches what these leave out.
     const Operand next = f_.get(*prefetched_);

@@ -24,6 +24,16 @@ class PanelProduct {
   /// have all arrived once `rows` rows have been multiplied over `words`.
   void prefetch_during(const Operand& next, const Operand& bytes, const Operand& rows, const Operand& words);
 
+  /// Evenly spaced runs of bytes.
+  struct Runs {
+    Operand start;
+    Int count = 0;
+    Operand stride;
+    Int bytes = 0;
+    Int bytes_at_once = 0;
+  };
+  /// From now on, each round of a multiplication fetches some of these, until all have arrived.
+  void prefetch_runs(const Runs& runs);
   /// Adds the products of rows that start at `starts` with a panel, over `count` words.
   void accumulate(Tile& tile, Operands starts, Operand panel, const Operand& count, std::optional<Int> known_count);
 
@@ -34,12 +44,16 @@ class PanelProduct {
                      const std::function<void(const Operand& row, const Operand& count)>& finish);
 
  private:
+  void prefetch_next_run(const Variable& fetched);
+
   Function& f_;
   const int lanes_;
   const DType lhs_;
   const DType weights_;
   std::optional<Variable> prefetched_;
   Operand prefetch_step_;
+  Runs runs_;
+  std::optional<Variable> runs_fetched_;
 };
 
 }  // namespace ferrule::cpu

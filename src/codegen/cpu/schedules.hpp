@@ -14,7 +14,6 @@ struct Schedule {
   Expr cycles_per_task;
   Expr scratch_bytes = 0;
   Expr tasks_that_share = 1;
-  bool is_serial = false;
 };
 
 Schedule schedule_loops(const lir::Kernel& kernel, const Target& target);
@@ -22,6 +21,11 @@ Schedule schedule_loops(const lir::Kernel& kernel, const Target& target);
 std::optional<Schedule> schedule_transposing(const lir::Kernel& kernel, const Target& target);
 std::optional<Schedule> schedule_interleaved(const lir::Kernel& kernel, const Target& target);
 std::optional<Schedule> schedule_window(const lir::Kernel& kernel, const Target& target);
+/// For reductions and scans whose lanes run along the last outer axis. Nothing unless their terms lie far apart.
+std::optional<Schedule> schedule_strips(const lir::Kernel& kernel, const Target& target);
+/// For a scatter that combines its updates with what is there.
+Schedule schedule_combining(const lir::Kernel& kernel, const Target& target);
+Schedule schedule_unpacked(const lir::Kernel& kernel, const Target& target);
 Schedule schedule_winograd(const lir::Kernel& kernel, const Target& target);
 Schedule schedule_contract(const lir::Kernel& kernel, const Target& target);
 Schedule schedule_outer_products(const lir::Kernel& kernel, const Target& target);
@@ -45,6 +49,24 @@ void for_each_group_in_panel(Function& f, BodyEmitter outside, Expr group, Expr 
                              const Operand& panel, int width,
                              const std::function<void(BodyEmitter&, const Operand& column)>& body);
 
+/// The finished sums of some rows and one panel, row-major in memory.
+struct Sums {
+  Operand start;
+  Operand first_row;
+  Operand rows;
+  Operand panel;
+  int width;
+};
+/// Runs a product's epilogue on them. `in_batch` has its columns in `group`, and `vector` is the type of a group's
+/// sums.
+void finish_tile(Function& f, const lir::Kernel& kernel, const BodyEmitter& in_batch, Expr group, Type vector,
+                 const Sums& sums);
+/// Whether a product's result is contiguous along its rows, as a convolution's is when it leaves the model.
+bool is_stored_by_columns(const lir::Kernel& kernel, const Target& target);
+/// The epilogue of such a product, which turns squares of sums over in registers. It reads whole squares.
+void finish_by_columns(Function& f, const lir::Kernel& kernel, const Operand& batch, Type vector, const Sums& sums);
+/// A kernel over the same axes whose body only loads an operand.
+lir::Kernel loading(const lir::Kernel& kernel, const lir::Access& operand, DType dtype);
 /// For a square of vectors.
 Operands transposed(Function& f, Operands rows);
 

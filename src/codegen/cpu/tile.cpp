@@ -16,7 +16,7 @@ Operand pairs_summed(Function& f, const Operand& left, const Operand& right) {
 }  // namespace
 
 Tile::Tile(Function& f, DType lhs, int rows, int vectors) : f_(f), lhs_(lhs), rows_(rows), vectors_(vectors) {
-  const Type type = sum_type(lhs).times(f.target.lanes);
+  const Type type = sum_type(lhs).times(lanes_of(lhs, f.target));
   for (int i = 0; i < rows * vectors; ++i) sums_.push_back(f.variable({type, "zeroinitializer"}));
 }
 
@@ -52,7 +52,7 @@ void Tile::accumulate(const Source& word_of_row, const Source& vector_of_column)
   Operands columns;
   for (int column = 0; column < vectors_; ++column) columns.push_back(vector_of_column(column));
   for (int row = 0; row < rows_; ++row) {
-    const Operand word = f_.splat(word_of_row(row), f_.target.lanes);
+    const Operand word = f_.splat(word_of_row(row), lanes_of(lhs_, f_.target));
     for (int column = 0; column < vectors_; ++column) {
       const Variable& sum = sums_[row * vectors_ + column];
       f_.set(sum, multiply_add(word, columns[column], f_.get(sum)));

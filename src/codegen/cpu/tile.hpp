@@ -4,10 +4,15 @@
 
 namespace ferrule::cpu {
 
-/// Products go along their depth a word of 32 bits at a time: one f32, two bf16 or i16, or four bytes.
-inline int elements_per_word(DType lhs) { return 4 / static_cast<int>(size_of(lhs)); }
-inline Type word_type(DType lhs) { return lhs == DType::f32 ? f32 : i32; }
-inline Type sum_type(DType lhs) { return is_float(lhs) ? f32 : i32; }
+/// Products go along their depth a word at a time: one f32 or f64, two bf16 or i16, or four bytes.
+inline int elements_per_word(DType lhs) { return std::max(4 / static_cast<int>(size_of(lhs)), 1); }
+inline Type sum_type(DType lhs) {
+  if (lhs == DType::f64) return {"double"};
+  return is_float(lhs) ? f32 : i32;
+}
+inline Type word_type(DType lhs) { return size_of(lhs) >= 4 ? sum_type(lhs) : i32; }
+/// The sums in one register.
+inline int lanes_of(DType lhs, const Target& target) { return target.lanes * 4 / sum_type(lhs).bytes(); }
 
 /// A block of sums that stays in registers: the inner loop of every product.
 class Tile {

@@ -81,6 +81,9 @@ class CudaBackend final : public codegen::Backend {
                 },
             .fuses_attention_gradient = is_half,
             .takes_outer_depth = is_half,
+            .fuses_recurrence = std::bind_front(suits_recurrence, target_),
+            .direct_group_channels = 8,
+            .needs_many_rows = true,
             .block_layout = block_layout_for,
             .rows = row_limits};
   }
@@ -118,6 +121,7 @@ class CudaBackend final : public codegen::Backend {
     code.schedules = schedules_of(kernel);
     code.capability = recipe_.capability;
     code.approximates = recipe_.approximates;
+    code.is_cooperative = kernel.is<lir::Recurrence>();
     code.has_narrow_axes = kernel.is_heavy() && !kernel.is<lir::Algorithm>();
     if (const auto* product = std::get_if<lir::Product>(&kernel.kind))
       code.depth_bytes = sym::product(kernel.inner_extents()) * static_cast<Int>(size_of(product->element));
@@ -139,6 +143,7 @@ class CudaBackend final : public codegen::Backend {
     }
     if (kernel.is<lir::Attention>()) return {schedule_attention(kernel)};
     if (kernel.is<lir::Algorithm>()) return {schedule_algorithm(kernel)};
+    if (kernel.is<lir::Recurrence>()) return {schedule_recurrence(kernel, target_)};
     if (adds_rows(kernel)) return {schedule_added_rows(kernel)};
     return {is_interpreted(kernel) ? schedule_region(*kernel.region) : schedule_loops(kernel)};
   }

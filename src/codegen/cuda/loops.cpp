@@ -8,6 +8,7 @@
 
 #include "codegen/cuda/schedules.hpp"
 #include "graph/graph.hpp"
+#include "kernel/register_tile.hpp"
 
 namespace ferrule::cuda {
 namespace {
@@ -25,16 +26,46 @@ constexpr Int few_rows = 128;
 // Where a reduction runs down columns, this many neighbouring threads take neighbouring groups, and so whole sectors.
 constexpr Int columns_abreast = 4;
 constexpr Int max_unrolled_taps = 64;
+constexpr Int max_unrolled_instructions = 1024;
+// Four warps for each SM.
+constexpr double enough_threads = 16 << 10;
+// The sums of a register tile, and the row of a window that they share, then take about 100 registers.
+constexpr int max_tile_lanes = 4;
+constexpr double max_tile_results = 8;
 // Of the square that a block transposes. Two of them in f32 fit in the shared memory that every kernel may have.
 constexpr int square_side = 64;
 constexpr std::size_t max_square_bytes_per_element = 8;
 
+double threads_of(const Kernel& kernel, int lanes) {
+  return sym::estimate(sym::product(kernel.outer_extents())) / lanes;
+}
+
+/// A long reduction is shared even if that means strided reads: one thread would take forever.
+bool shares_rows(const Kernel& kernel, std::optional<int> axis, int lanes) {
+  if (!kernel.is<lir::Row>() || kernel.is_atomic()) return false;
+  const Int most_alone = threads_of(kernel, lanes) >= enough_threads ? 8 * max_unrolled_taps : max_unrolled_taps / 2;
+  return axis >= kernel.outer_axes || sym::product(kernel.inner_extents()).range().high > most_alone;
+}
+
+/// Lanes along an outer axis are worth having only if they are loaded as one.
+bool loads_packs(const Kernel& kernel, int axis, int lanes) {
+  const lir::Vectorized body = lir::vectorize(kernel, axis, lanes);
+  return std::ranges::none_of(loads_of(body.kernel.body), [&](const lir::Access& load) {
+    const bool is_walked = std::ranges::any_of(ir::coordinates_of(kernel.inner_extents(), kernel.outer_axes),
+                                               [&](Expr along) { return load.offset.depends_on(along); });
+    const auto stride = body.stride_of(load.offset);
+    return is_walked && stride && stride != 0 &&
+           (stride != 1 || body.first_lane(load.offset).divisor() % lanes != 0 ||
+            std::ranges::any_of(load.guards, [&](Expr guard) { return body.varies_in(guard); }));
+  });
+}
+
 class LoopSchedule {
  public:
-  explicit LoopSchedule(const Kernel& kernel)
+  LoopSchedule(const Kernel& kernel, std::optional<int> axis, int lanes)
       : kernel_(kernel),
-        axis_(lir::vector_axis_of(kernel)),
-        lanes_(lanes_for(kernel, axis_)),
+        axis_(axis),
+        lanes_(lanes),
         body_(lir::vectorize(kernel, axis_, lanes_)),
         phases_(lir::phases_of(kernel)),
         outer_(ir::part(body_.kernel.extents, 0, kernel.outer_axes)),
@@ -46,12 +77,8 @@ class LoopSchedule {
     code_.add("DEVICE void run() const {");
     code_.line("wait_for_previous_kernel({});",
                sym::product(kernel_.extents).range().high <= max_short_kernel_elements);
-    // A long reduction is shared even if that means strided reads: one thread would take forever.
-    const bool shares_rows =
-        kernel_.is<lir::Row>() && !kernel_.has(Instruction::Kind::scan) && !kernel_.is_atomic() &&
-        ((axis_ && *axis_ >= kernel_.outer_axes) || sym::product(inner_).range().high > max_unrolled_taps / 2);
     Schedule schedule;
-    if (shares_rows) {
+    if (shares_rows(kernel_, axis_, lanes_)) {
       schedule = share_rows();
     } else {
       schedule = crossing_loads().empty() ? one_thread_each() : through_shared_memory();
@@ -63,19 +90,6 @@ class LoopSchedule {
   }
 
  private:
-  /// Binds the coordinates from `first` on to a row-major position in `extents`.
-  BodyPrinter at_offset(BodyPrinter printer, const std::string& offset, const Exprs& extents, int first) {
-    const Expr flat = sym::coordinate(kernel_.axes() + 1, sym::product(extents));
-    std::optional<BodyPrinter> bound(printer);
-    const Exprs position = ir::unflatten(flat, extents);
-    for (int i = 0; i < std::ssize(extents); ++i) {
-      const std::string name = code_.fresh_name();
-      code_.line("const auto {} = {};", name, printer.with(flat, offset).index(position[i]));
-      bound.emplace(bound->with(sym::coordinate(first + i, extents[i]), name));
-    }
-    return *bound;
-  }
-
   /// A thread's part of a reduction, for each lane.
   struct Total {
     std::string name;
@@ -98,12 +112,13 @@ class LoopSchedule {
 
   void accumulate(BodyPrinter& printer, int id, const Total& total, const std::string& condition) {
     const Instruction& reduction = kernel_.body[id];
-    const std::string term = printer.value(reduction.operands.front());
     const std::string old = total.name + "[lane]";
-    const std::string next = total.lost.empty()
-                                 ? operation(reduction.op, reduction.dtype, reduction.dtype, {old, term})
-                                 : fmt::format("add_compensated({}, {}, {}[lane])", old, term, total.lost);
-    printer.each_lane(fmt::format("{}{} = {};", condition, old, next));
+    for (const int term : reduction.operands) {
+      const std::string next =
+          total.lost.empty() ? printer.with_term(reduction, term, old)
+                             : fmt::format("add_compensated({}, {}, {}[lane])", old, printer.value(term), total.lost);
+      printer.each_lane(fmt::format("{}{} = {};", condition, old, next));
+    }
   }
 
   void print_shared_values(BodyPrinter& printer, std::size_t level) {
@@ -115,10 +130,12 @@ class LoopSchedule {
   void walk_alone(BodyPrinter outside, const std::function<void(BodyPrinter&)>& visit) {
     const Expr count = sym::product(inner_);
     const std::string name = code_.fresh_name();
-    code_.line("{} for (i64 {} = 0; {} < {}; ++{}) {{",
-               count.range().high <= max_unrolled_taps ? "UNROLLED" : "_Pragma(\"unroll 4\")", name, name,
-               outside.index(count), name);
-    BodyPrinter inside = at_offset(outside, name, inner_, kernel_.outer_axes);
+    const Int size = std::ssize(kernel_.body) * lanes_;
+    const Int most_unrolled = std::clamp<Int>(max_unrolled_instructions / size, 1, max_unrolled_taps);
+    const Int unrolled = count.range().high <= most_unrolled ? most_unrolled : std::min<Int>(most_unrolled, 8);
+    code_.line("_Pragma(\"unroll {0}\") for ({1} {2} = 0; {2} < {3}; ++{2}) {{", unrolled,
+               count.range().high <= INT32_MAX ? "int" : "i64", name, outside.index(count));
+    BodyPrinter inside = outside.at_offset(name, inner_, kernel_.outer_axes);
     visit(inside);
     code_.add("}");
   }
@@ -126,29 +143,17 @@ class LoopSchedule {
   void compute_alone(BodyPrinter printer) {
     for (std::size_t level = 0; level < phases_.reductions.size(); ++level) {
       print_shared_values(printer, level);
-      for (const int id : phases_.reductions[level]) {
-        const Total total = start_total(id, sym::product(inner_));
-        walk_alone(printer, [&](BodyPrinter& inside) { accumulate(inside, id, total, ""); });
-        printer.set(id, total.name + (lanes_ == 1 ? "[0]" : "[lane]"));
-      }
+      std::map<int, Total> totals;
+      for (const int id : phases_.reductions[level]) totals[id] = start_total(id, sym::product(inner_));
+      walk_alone(printer, [&](BodyPrinter& inside) {
+        for (const auto& [id, total] : totals) accumulate(inside, id, total, "");
+      });
+      for (const auto& [id, total] : totals) printer.set(id, total.name + (lanes_ == 1 ? "[0]" : "[lane]"));
     }
     print_shared_values(printer, phases_.reductions.size());
-    if (!phases_.inner_stores.empty()) store_along_row(printer);
+    if (!phases_.inner_stores.empty())
+      walk_alone(printer, [&](BodyPrinter& inside) { inside.store_all(phases_.inner_stores); });
     printer.store_all(phases_.outer_stores);
-  }
-
-  void store_along_row(const BodyPrinter& printer) {
-    std::map<int, Total> scans;
-    for (int id = 0; id < std::ssize(kernel_.body); ++id) {
-      if (kernel_.body[id].kind == Instruction::Kind::scan) scans[id] = start_total(id, sym::product(inner_));
-    }
-    walk_alone(printer, [&](BodyPrinter& inside) {
-      for (const auto& [id, total] : scans) {
-        accumulate(inside, id, total, "");
-        inside.set(id, total.name + (lanes_ == 1 ? "[0]" : "[lane]"));
-      }
-      inside.store_all(phases_.inner_stores);
-    });
   }
 
   Schedule one_thread_each() {
@@ -160,11 +165,11 @@ class LoopSchedule {
     code_.line("const i64 first = blockIdx.x * i64({}) + threadIdx.x, count = {};", threads * each,
                printer.index(count));
     code_.add("if (first >= count) return;");
-    if (each == 1) compute_alone(at_offset(printer, "first", outer_, 0));
+    if (each == 1) compute_alone(printer.at_offset("first", outer_, 0));
     std::vector<std::pair<BodyPrinter, std::vector<std::string>>> items;
     for (int i = 0; i < each && each > 1; ++i) {
       BodyPrinter item =
-          at_offset(printer, fmt::format("(first + {0} < count ? first + {0} : first)", i * threads), outer_, 0);
+          printer.at_offset(fmt::format("(first + {0} < count ? first + {0} : first)", i * threads), outer_, 0);
       std::vector<std::string> results;
       for (const int store : phases_.outer_stores) results.push_back(item.result(store));
       items.emplace_back(item, results);
@@ -227,7 +232,7 @@ class LoopSchedule {
     const int across = *crossing_axis(kernel_.body[loads.front()]);
     Exprs squares = kernel_.extents;
     for (const int axis : {across, *axis_}) squares[axis] = sym::ceil_div(squares[axis], square_side);
-    BodyPrinter square = at_offset(BodyPrinter(code_, body_, lanes_), "blockIdx.x", squares, 0);
+    BodyPrinter square = BodyPrinter(code_, body_, lanes_).at_offset("blockIdx.x", squares, 0);
     for (int axis = 0; axis < std::ssize(squares); ++axis) {
       code_.line("const i64 t{} = {};", axis, square.index(sym::coordinate(axis, squares[axis])));
     }
@@ -259,7 +264,7 @@ class LoopSchedule {
     }
     if (!held.empty()) return;
     code_.line("_Pragma(\"unroll 4\") for (i64 at = member; at < {}; at += {}) {{", row.index(count), threads);
-    BodyPrinter inside = at_offset(row, "at", inner_, kernel_.outer_axes);
+    BodyPrinter inside = row.at_offset("at", inner_, kernel_.outer_axes);
     visit(inside, "");
     code_.add("}");
   }
@@ -290,12 +295,12 @@ class LoopSchedule {
     code_.line("const int member = threadIdx.x / {} % {};", abreast, threads);
     code_.line("const i64 row = blockIdx.x * i64({0}) + threadIdx.x / {1} * {2} + threadIdx.x % {2}, rows = {3};",
                rows_per_block, threads * abreast, abreast, sizes.index(rows));
-    BodyPrinter row = at_offset(sizes, "min(row, rows - 1)", outer_, 0);
+    BodyPrinter row = sizes.at_offset("min(row, rows - 1)", outer_, 0);
     print_shared_values(row, 0);
     std::vector<BodyPrinter> held;
     for (Int first = 0; is_held && first < *groups; first += threads) {
       held.push_back(
-          at_offset(row, fmt::format("min(member + {}, {})", first, *groups - 1), inner_, kernel_.outer_axes));
+          row.at_offset(fmt::format("min(member + {}, {})", first, *groups - 1), inner_, kernel_.outer_axes));
     }
     for (std::size_t level = 0; level < phases_.reductions.size(); ++level) {
       std::map<int, Total> totals;
@@ -356,6 +361,19 @@ class LoopSchedule {
 
 }  // namespace
 
-Schedule schedule_loops(const Kernel& kernel) { return LoopSchedule(kernel).build(); }
+Schedule schedule_loops(const Kernel& kernel) {
+  if (kernel.has(Instruction::Kind::scan)) return schedule_scan(kernel);
+  const std::optional<int> axis = lir::vector_axis_of(kernel);
+  int lanes = lanes_for(kernel, axis);
+  if (!kernel.is<lir::Row>() || !axis) return LoopSchedule(kernel, axis, lanes).build();
+
+  if (*axis < kernel.outer_axes && !loads_packs(kernel, *axis, lanes)) lanes = 1;
+  // A tile takes the place of threads, so it is only as large as leaves enough of them.
+  const int tile_lanes = std::min(lanes, max_tile_lanes);
+  const double threads = *axis < kernel.outer_axes ? threads_of(kernel, tile_lanes) : 32 * threads_of(kernel, 1);
+  const auto most = static_cast<Int>(std::min(threads / enough_threads, max_tile_results));
+  if (const auto tiled = with_register_tile(kernel, *axis, most)) return LoopSchedule(*tiled, axis, tile_lanes).build();
+  return LoopSchedule(kernel, axis, lanes).build();
+}
 
 }  // namespace ferrule::cuda

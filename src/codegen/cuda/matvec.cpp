@@ -39,8 +39,9 @@ bool suits_matvec(const Kernel& kernel, const Target& target) {
   const auto& product = kernel.as<Product>();
   if (product.blocks) return true;
   const DType weights = kernel.buffers[product.rhs.buffer];
-  return is_float(weights) && !is_storage_only(weights) && kernel.constant_bytes[product.rhs.buffer] > 0 &&
-         kernel.extents[column_axis].constant() && product.lhs.guards.empty() &&
+  return is_float(weights) && weights != DType::f64 && !is_storage_only(weights) &&
+         kernel.constant_bytes[product.rhs.buffer] > 0 && kernel.extents[column_axis].constant() &&
+         product.lhs.guards.empty() &&
          product.rhs.offset == kernel.coordinate(column_axis) * depth + kernel.coordinate(depth_axis);
 }
 

@@ -1,8 +1,10 @@
 #include "codegen/cuda/printer.hpp"
 
 #include <algorithm>
+#include <bit>
 
 #include "base/check.hpp"
+#include "graph/graph.hpp"
 
 namespace ferrule::cuda {
 namespace {
@@ -29,6 +31,18 @@ BodyPrinter BodyPrinter::with(Expr coordinate, const std::string& name, bool is_
                                             is_narrow || fits_int(coordinate)};
   }
   return copy;
+}
+
+BodyPrinter BodyPrinter::at_offset(const std::string& offset, const Exprs& extents, int first) const {
+  const Expr flat = sym::coordinate(body_.kernel.axes() + 1, sym::product(extents));
+  std::optional<BodyPrinter> bound(*this);
+  const Exprs position = ir::unflatten(flat, extents);
+  for (int i = 0; i < std::ssize(extents); ++i) {
+    const std::string name = code_.fresh_name();
+    code_.line("const auto {} = {};", name, with(flat, offset).index(position[i]));
+    bound.emplace(bound->with(sym::coordinate(first + i, extents[i]), name));
+  }
+  return *bound;
 }
 
 // Arithmetic stays in 32 bits wherever its range is known to allow it.
@@ -134,7 +148,9 @@ std::string BodyPrinter::load(int id) {
   } else {
     element = fmt::format("widen(b{}[{}])", access.buffer, index(access.offset));
   }
-  return define(id, access.guards.empty()
+  // A pack that does not exist is zeros already.
+  const bool fills_with_zero = std::bit_cast<Int>(instruction.number.real) == 0 && instruction.number.integer == 0;
+  return define(id, access.guards.empty() || (is_packed(access) && fills_with_zero)
                         ? element
                         : fmt::format("{} ? {} : {}", exists, element, literal(instruction.number, instruction.dtype)));
 }
@@ -158,6 +174,16 @@ std::string BodyPrinter::value(int id) {
   }
 }
 
+std::string BodyPrinter::with_term(const lir::Instruction& reduction, int term, const std::string& total) {
+  const lir::Instruction& product = body_.kernel.body[term];
+  if (reduction.op != Scalar::add || product.kind != Kind::scalar || product.op != Scalar::mul ||
+      !is_float(product.dtype))
+    return operation(reduction.op, reduction.dtype, reduction.dtype, {total, value(term)});
+  const std::string left = value(product.operands[0]);
+  return fmt::format("fma{}({}, {}, {})", product.dtype == DType::f64 ? "" : "f", left, value(product.operands[1]),
+                     total);
+}
+
 std::string BodyPrinter::result(int store) {
   const lir::Store& wanted = body_.kernel.stores[store];
   const std::string computed = value(wanted.value);
@@ -176,13 +202,16 @@ void BodyPrinter::store_all(const std::vector<int>& stores) {
 void BodyPrinter::store(const std::string& result, int store) {
   const auto& [access, stored_value, condition, combine] = body_.kernel.stores[store];
   const std::string only_if = condition ? fmt::format("if ({}) ", value(*condition)) : "";
-  if (is_packed(access) && !(condition && body_.varies[*condition])) {
+  if (is_packed(access) && !combine && !(condition && body_.varies[*condition])) {
     return code_.line("{}store_pack(b{} + {}, {});", only_if, access.buffer, index(body_.first_lane(access.offset)),
                       result);
   }
   const std::string element = fmt::format("b{}[{}]", access.buffer, index(access.offset));
   if (!combine) return each_lane(fmt::format("{}{} = {}.at[lane];", only_if, element, result));
   const DType dtype = body_.kernel.body[stored_value].dtype;
+  if (combine == Scalar::add && (dtype == DType::f32 || dtype == DType::f64 || dtype == DType::i32) &&
+      dtype == body_.kernel.buffers[access.buffer])
+    return each_lane(fmt::format("{}atomicAdd(&{}, {}.at[lane]);", only_if, element, result));
   const std::string combined = operation(*combine, dtype, dtype, {"old", fmt::format("widen({}.at[lane])", result)});
   each_lane(fmt::format("{}update_atomically(&{}, [&](auto old) {{ return {}; }});", only_if, element, combined));
 }

@@ -40,12 +40,17 @@ class BodyPrinter {
 
   /// A copy in which a coordinate is this variable. `is_narrow` says that it is an `int` whatever its extent.
   BodyPrinter with(Expr coordinate, const std::string& name, bool is_narrow = false) const;
+  /// A copy in which the coordinates from `first` on are the row-major position of `offset` in `extents`.
+  BodyPrinter at_offset(const std::string& offset, const Exprs& extents, int first) const;
+
   std::string index(Expr e);
   /// The same, in two sums, so that the one without `leaf` can be hoisted out of its loop.
   std::string index_split_by(Expr e, Expr leaf);
   /// An expression for lane `lane`.
   std::string value(int instruction);
   void set(int instruction, const std::string& text) { values_[instruction] = text; }
+  /// `total` with one more term of a reduction, for lane `lane`.
+  std::string with_term(const lir::Instruction& reduction, int term, const std::string& total);
   /// Runs a statement for each `lane`.
   void each_lane(const std::string& statement);
 

@@ -27,16 +27,22 @@ bool has_constant_rhs(const Kernel& kernel) {
   return kernel.constant_bytes[rhs.buffer] > 0 && rhs.dependencies().empty();
 }
 
-int shared_bytes_of(const Tiling& tiling) {
+DType sum_type_of(DType element) {
+  if (element == DType::u8) return DType::i32;
+  return element == DType::f64 ? element : DType::f32;
+}
+
+int shared_bytes_of(const Kernel& kernel, const Tiling& tiling) {
   return std::max(tiling.stages * (tiling.rows + tiling.columns) * stage_row_bytes,
-                  tiling.rows * (tiling.columns + 8) * 4);
+                  tiling.rows * (tiling.columns + 8) * static_cast<int>(size_of(sum_type_of(element_of(kernel)))));
 }
 
 int blocks_per_sm(const Kernel& kernel, const Tiling& tiling, const Target& target) {
   // The driver takes 1 KB for each block, and the sums take half a register for each column.
-  const int sums = element_of(kernel) == DType::f8e4m3 ? tiling.columns : tiling.columns / 2;
+  const int sums =
+      element_of(kernel) == DType::f8e4m3 || element_of(kernel) == DType::f64 ? tiling.columns : tiling.columns / 2;
   const int by_registers = 65536 / (tiling.rows * 2) / (sums + 56);
-  return std::clamp((target.shared_bytes() + 1024) / (shared_bytes_of(tiling) + 1024), 1, by_registers);
+  return std::clamp((target.shared_bytes() + 1024) / (shared_bytes_of(kernel, tiling) + 1024), 1, by_registers);
 }
 
 /// Hopper's instruction names every one of its sums, so its text depends on the tile.
@@ -99,7 +105,7 @@ Schedule schedule_tiles(const Kernel& kernel, const Target& target, const Tiling
   code.add("#include \"contract.cuh\"");
   open_problem(code, kernel, lanes);
   code.line("using Element = {};", memory_type(element));
-  code.line("using Sum = {};", element == DType::u8 ? "i32" : "f32");
+  code.line("using Sum = {};", memory_type(sum_type_of(element)));
   code.line("static constexpr bool is_f8 = {}, depth_is_outer = {};", element == DType::f8e4m3,
             kernel.as<Product>().depth_is_outer);
   code.line("static constexpr int tile_rows = {}, tile_columns = {}, stages = {};", tiling.rows, tiling.columns,
@@ -113,20 +119,20 @@ Schedule schedule_tiles(const Kernel& kernel, const Target& target, const Tiling
   if (kernel.as<Product>().blocks) print_format(code, *kernel.as<Product>().blocks);
   print_operands(code, kernel);
   print_epilogue(code, kernel, lanes);
-  const bool uses_tensor_cores = element != DType::f32 || target.allows_tf32;
+  const bool uses_tensor_cores = element != DType::f64 && (element != DType::f32 || target.allows_tf32);
   if (uses_tensor_cores && target.has_warpgroups())
     print_warpgroup_multiply(code, element, tiling.columns, kernel.as<Product>().depth_is_outer);
   const int threads = tiling.rows * 2;
-  const std::string cores = uses_tensor_cores
-                                ? "TensorCores<Problem>"
-                                : fmt::format("PlainCores<Problem, {}>", lir::is_long_depth(depth_of(kernel)));
+  std::string cores = uses_tensor_cores ? "TensorCores<Problem>" : "DoubleCores<Problem>";
+  if (element == DType::f32 && !uses_tensor_cores)
+    cores = fmt::format("PlainCores<Problem, {}>", lir::is_long_depth(depth_of(kernel)));
   close_problem(code, kernel, threads, blocks_per_sm(kernel, tiling, target),
                 fmt::format("contract<{}>(problem);", cores));
   return {code.text(),
           kernel.extents[batch_axis] * sym::ceil_div(kernel.extents[row_axis], tiling.rows) *
               sym::ceil_div(kernel.extents[column_axis], tiling.columns),
           threads,
-          shared_bytes_of(tiling),
+          shared_bytes_of(kernel, tiling),
           tiling,
           blocks_per_sm(kernel, tiling, target),
           uses_tensor_cores};
@@ -151,6 +157,12 @@ void print_epilogue(Code& code, const Kernel& kernel, int lanes) {
 }
 
 std::vector<Schedule> schedule_contract(const Kernel& kernel, const Target& target, Breadth breadth) {
+  if (element_of(kernel) == DType::f64) {
+    std::vector<Schedule> schedules{schedule_tiles(kernel, target, {64, 64, 3})};
+    if (kernel.extents[row_axis].range().high > 64 && breadth > Breadth::one)
+      schedules.push_back(schedule_tiles(kernel, target, {128, 64, 4}));
+    return schedules;
+  }
   const bool is_f32 = element_of(kernel) == DType::f32 && !target.allows_tf32;
   const bool is_f8 = element_of(kernel) == DType::f8e4m3;
   // The first has a long ring, to hide the latency of few rows. The others have room for several blocks on an SM.
@@ -174,25 +186,29 @@ std::vector<Schedule> schedule_contract(const Kernel& kernel, const Target& targ
   }
   std::vector<Schedule> schedules;
   for (const Tiling& tiling : tilings) {
-    if (shared_bytes_of(tiling) <= target.shared_bytes()) schedules.push_back(schedule_tiles(kernel, target, tiling));
+    if (shared_bytes_of(kernel, tiling) <= target.shared_bytes())
+      schedules.push_back(schedule_tiles(kernel, target, tiling));
   }
   return schedules;
 }
 
 Schedule schedule_multiply_alone(DType element, const Target& target, int steps) {
-  constexpr Tiling tiling{128, 128, 1};
+  const bool is_f64 = element == DType::f64;
+  const Tiling tiling{128, is_f64 ? 64 : 128, 1};
   Code code;
   code.add("#include \"contract.cuh\"");
   code.add("struct Problem {");
   code.line("using Element = {};", memory_type(element));
-  code.line("using Sum = {};", element == DType::u8 ? "i32" : "f32");
+  code.line("using Sum = {};", memory_type(sum_type_of(element)));
   code.line(
       "static constexpr int tile_rows = {}, tile_columns = {}, stages = 4, is_f8 = false, depth_is_outer = false;",
       tiling.rows, tiling.columns);
-  if (element != DType::f32 && target.has_warpgroups()) print_warpgroup_multiply(code, element, tiling.columns);
+  if (element != DType::f32 && !is_f64 && target.has_warpgroups())
+    print_warpgroup_multiply(code, element, tiling.columns);
   code.add("};");
   code.line(R"(extern "C" __global__ void __launch_bounds__({}, 2) kernel(Problem::Sum* unused) {{)", tiling.rows * 2);
-  code.line("multiply_alone<{}<Problem>, Problem>({}, unused);", element == DType::f32 ? "PlainCores" : "TensorCores",
+  const char* own_cores = is_f64 ? "DoubleCores" : "TensorCores";
+  code.line("multiply_alone<{}<Problem>, Problem>({}, unused);", element == DType::f32 ? "PlainCores" : own_cores,
             steps);
   code.add("}");
   return {code.text(), 0, tiling.rows * 2, (tiling.rows + tiling.columns) * stage_row_bytes, tiling};

@@ -9,26 +9,20 @@ namespace {
 
 using lir::Kernel;
 
-// More owners share the rows more finely, and each reads every index.
-constexpr int owners = 256;
-constexpr Int max_threads = 256;
+// About one for each SM. More would share the rows more finely, but each reads every index.
+constexpr Int wanted_blocks = 128;
+constexpr int threads = 1024;
 // Narrower rows would leave most of a warp idle.
 constexpr Int least_width = 8;
 
 }  // namespace
 
 bool adds_rows(const Kernel& kernel) {
-  if (!kernel.is_atomic()) return false;
-  const auto& [access, value, condition, combine] = kernel.only_store();
-  const DType dtype = kernel.buffers[access.buffer];
-  if (combine != Scalar::add || (dtype != DType::f32 && dtype != DType::f64) || kernel.axes() == 0) return false;
-  const Expr column = kernel.coordinate(kernel.axes() - 1);
-  const Int width = kernel.extents.back().constant().value_or(0);
-  const std::vector<bool> varies = varies_with(kernel, {&column, 1});
-  const auto moves = [&](int id) { return id != value && varies[id]; };
-  return width >= least_width && width <= INT32_MAX && !(access.offset - column).depends_on(column) &&
-         (access.offset - column).divisor() % width == 0 &&
-         std::ranges::none_of(kernel.only_store().dependencies(), moves);
+  const Int width = combined_row_width(kernel).value_or(0);
+  if (width < least_width || width > INT32_MAX) return false;
+  const lir::Store& store = kernel.only_store();
+  const DType dtype = kernel.buffers[store.access.buffer];
+  return store.combine == Scalar::add && (dtype == DType::f32 || dtype == DType::f64);
 }
 
 Schedule schedule_added_rows(const Kernel& kernel) {
@@ -44,7 +38,10 @@ Schedule schedule_added_rows(const Kernel& kernel) {
   code.add("#include \"scatter.cuh\"");
   open_problem(code, kernel, 1);
   const BodyPrinter printer = BodyPrinter(code, body, 1).with(at, "at").with(kernel.coordinate(last), "column", true);
-  code.line("static constexpr int owners = {}, width = {};", owners, width);
+  const Int part = width > 32 && kernel.buffers[access.buffer] == DType::f32 ? 64 : 32;
+  const Int parts = (width + part - 1) / part;
+  const Int owners = std::max<Int>(wanted_blocks / parts, 1);
+  code.line("static constexpr int owners = {}, width = {}, part = {};", owners, width, part);
   code.line("DEVICE i64 count() const {{ return {}; }}", BodyPrinter(printer).index(sym::product(leading)));
   code.line("DEVICE auto table() const {{ return b{}; }}", access.buffer);
   code.add("DEVICE i64 row_of(i64 at) const {");
@@ -56,9 +53,8 @@ Schedule schedule_added_rows(const Kernel& kernel) {
   code.line("DEVICE {} term(i64 at, int column) const {{", memory_type(kernel.buffers[access.buffer]));
   code.line("return {};", BodyPrinter(printer).value(value));
   code.add("}");
-  const auto threads = static_cast<int>(std::min((width + 31) / 32 * 32, max_threads));
   close_problem(code, kernel, threads, 1, "add_rows(problem);");
-  return {code.text(), sym::ceil_div(width, threads) * owners, threads};
+  return {code.text(), parts * owners, threads};
 }
 
 }  // namespace ferrule::cuda

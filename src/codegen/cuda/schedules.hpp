@@ -20,6 +20,7 @@ struct Target {
 };
 
 Schedule schedule_loops(const lir::Kernel& kernel);
+Schedule schedule_scan(const lir::Kernel& kernel);
 bool adds_rows(const lir::Kernel& kernel);
 Schedule schedule_added_rows(const lir::Kernel& kernel);
 /// Whether attention has so few queries that the blocks of a cluster share its keys.
@@ -29,6 +30,8 @@ enum class Breadth : std::uint8_t { one, few, all };
 /// Several, since the best tile depends on sizes that are known only at bind.
 std::vector<Schedule> schedule_contract(const lir::Kernel& kernel, const Target& target, Breadth breadth);
 
+bool suits_recurrence(const Target& target, DType weights, Expr rows, Int units, Int gates);
+Schedule schedule_recurrence(const lir::Kernel& kernel, const Target& target);
 bool suits_matvec(const lir::Kernel& kernel, const Target& target);
 Schedule schedule_matvec(const lir::Kernel& kernel, const Target& target);
 

@@ -14,6 +14,14 @@
 #include "blocks.cuh"
 #include "tiles.cuh"
 
+template <class Sum, int Count>
+DEVICE void write_fragments(const Sum (&sums)[Count], Sum* tile, int stride) {
+  Sum* first = tile + (threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4) * stride + threadIdx.x % 4 * 2;
+  UNROLLED for (int i = 0; i < Count; i += 2) {
+    store_pack(first + i / 2 % 2 * 8 * stride + i / 4 * 8, Pack<Sum, 2>{{sums[i], sums[i + 1]}});
+  }
+}
+
 template <class P>
 struct TensorCores {
   static constexpr int count = P::tile_columns / 2;
@@ -81,10 +89,38 @@ struct TensorCores {
     if constexpr (promotes) {
       UNROLLED for (int i = 0; i < count; ++i) sums[i] += promoted[i];
     }
-    Sum* first = tile + (threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4) * stride + threadIdx.x % 4 * 2;
-    UNROLLED for (int i = 0; i < count; i += 2) {
-      store_pack(first + i / 2 % 2 * 8 * stride + i / 4 * 8, Pack<Sum, 2>{{sums[i], sums[i + 1]}});
+    write_fragments(sums, tile, stride);
+  }
+};
+
+// f64 has tensor cores of its own. A warp has 16 rows, and its sums lie as those of `TensorCores` do. Any order of the
+// depth will do if both operands have it, so a thread takes two neighbouring terms with one load.
+template <class P>
+struct DoubleCores {
+  static constexpr int stages_in_use = 1;
+  using Totals = int;
+  Totals& totals;
+  f64 sums[P::tile_columns / 2] = {};
+
+  DEVICE void end_step(int) {}
+
+  DEVICE void start(u32 lhs, u32 rhs) {
+    const int line = threadIdx.x % 32 / 4;
+    UNROLLED for (int step = 0; step < 2; ++step) {
+      const auto pair_at = [&](u32 tile, int row) {
+        return load_pack<2>(
+            static_cast<const f64*>(__cvta_shared_to_generic(tile + swizzled(row, threadIdx.x % 4 * 2 + step))));
+      };
+      const auto upper = pair_at(lhs, threadIdx.x / 32 * 16 + line),
+                 lower = pair_at(lhs, threadIdx.x / 32 * 16 + line + 8);
+      UNROLLED for (int i = 0; i < P::tile_columns / 8; ++i)
+          multiply_16x8(sums + 4 * i, upper, lower, pair_at(rhs, 8 * i + line));
     }
+  }
+
+  DEVICE void write(f64* tile, int stride) const {
+    __syncthreads();
+    write_fragments(sums, tile, stride);
   }
 };
 

@@ -195,6 +195,8 @@ DEVICE void update_atomically(T* element, Combine combine) {
     for (u32 seen = *word, old = ~seen; seen != old;) {
       old = seen;
       const W fresh = bit_cast<W>(narrow<T>(combine(widen(bit_cast<T>(W(old >> shift))))));
+      // Most updates of a maximum change nothing.
+      if (fresh == W(old >> shift) && old == *static_cast<volatile u32*>(word)) return;
       seen = atomicCAS(word, old, (old & ~(u32(W(~0)) << shift)) | u32(fresh) << shift);
     }
   }

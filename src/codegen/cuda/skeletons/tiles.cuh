@@ -185,3 +185,18 @@ struct Cluster {
   }
 #endif
 };
+
+// Eight terms in f64. `upper` is of the first eight rows, and `lower` of the others.
+DEVICE void multiply_16x8(f64* sums, Pack<f64, 2> upper, Pack<f64, 2> lower, Pack<f64, 2> b) {
+#if __CUDA_ARCH__ >= 900
+  asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+d"(sums[0]), "+d"(sums[1]), "+d"(sums[2]), "+d"(sums[3])
+      : "d"(upper.at[0]), "d"(lower.at[0]), "d"(upper.at[1]), "d"(lower.at[1]), "d"(b.at[0]), "d"(b.at[1]));
+#else
+  UNROLLED for (int i = 0; i < 4; ++i) {
+    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+d"(sums[i % 2 * 2]), "+d"(sums[i % 2 * 2 + 1])
+        : "d"((i % 2 == 0 ? upper : lower).at[i / 2]), "d"(b.at[i / 2]));
+  }
+#endif
+}

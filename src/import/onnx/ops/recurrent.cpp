@@ -4,6 +4,9 @@
 namespace ferrule::onnx {
 namespace {
 
+// A loop's steps share their kernels, and run as fast as unrolled ones.
+constexpr Int max_unrolled_steps = 8;
+
 /// One direction of a layer. Gates lie side by side on the last axis.
 struct Cell {
   Expr width;
@@ -104,7 +107,10 @@ Values run_direction(Call& call, const Layer& layer, Value x, Int direction, boo
     for (std::size_t i = 0; i < next.size(); ++i) next[i] = where(b, is_live, next[i], state[i]);
     return {.carried = next, .collected = {shown}};
   };
-  Values results = repeat(call, outer, x->extent(0), initial, step);
+  // The gradient of a loop runs it twice, so training unrolls where it may.
+  const bool may_unroll = call.is_for_training() || x->extent(0).range().high <= max_unrolled_steps;
+  Values results = may_unroll ? repeat(call, outer, x->extent(0), initial, step)
+                              : loop(outer, number(outer, x->extent(0)), nullptr, initial, step);
   if (is_reversed) results.back() = flip(outer, results.back(), 0);
   return results;
 }

@@ -96,7 +96,7 @@ class Commands final : public runtime::CommandList {
     const double cycles = static_cast<double>(tasks) * static_cast<double>(evaluate_for(code.cycles_per_task, scalars));
     const double worth =
         std::min({cycles / min_cycles_per_thread, static_cast<double>(tasks), static_cast<double>(threads)});
-    const int ways = code.is_serial ? 1 : std::max(static_cast<int>(worth), 1);
+    const int ways = std::max(static_cast<int>(worth), 1);
     const Int shared = std::min(evaluate_for(code.tasks_that_share, scalars), (tasks + ways - 1) / ways);
     const Int grain = ways == 1 ? tasks : std::max(tasks / (ways * claims_per_thread), shared);
     work_.push_back({.function = code.function, .tasks = tasks, .grain = std::max<Int>(grain, 1), .ways = ways});
@@ -184,7 +184,7 @@ class Host final : public runtime::Driver {
 }  // namespace
 
 void KernelCode::fields(runtime::Archive& archive) {
-  archive.fields(number, tasks, cycles_per_task, scratch_bytes, tasks_that_share, is_serial);
+  archive.fields(number, tasks, cycles_per_task, scratch_bytes, tasks_that_share);
 }
 
 void for_each_function(const runtime::Plan& plan, const std::function<void(KernelCode&)>& visit) {

@@ -13,7 +13,6 @@ struct KernelCode final : runtime::Code {
   Expr scratch_bytes;
   /// A run of this many tasks shares some work, and is best left to one thread.
   Expr tasks_that_share = 1;
-  bool is_serial = false;
   int number = 0;  ///< Among the functions of an artifact.
 
   // A package holds none of these.

@@ -13,7 +13,7 @@ namespace ferrule::cuda {
 using Handle = void*;
 
 struct LaunchAttribute {
-  enum Id : std::uint32_t { cluster_dimension = 4, programmatic_serialization = 6 };
+  enum Id : std::uint32_t { cooperative = 2, cluster_dimension = 4, programmatic_serialization = 6 };
   Id id;
   alignas(8) std::array<std::uint32_t, 16> value;
 };

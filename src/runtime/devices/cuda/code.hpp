@@ -38,6 +38,8 @@ struct KernelCode final : runtime::Code {
   Expr split_keys;
   /// Whether its coordinates are 32 bits wide.
   bool has_narrow_axes = false;
+  /// Whether its blocks wait for each other, and so must all run at once. It gets at most one for each SM.
+  bool is_cooperative = false;
 
   // A package holds neither of these.
   bool approximates = false;  ///< See `codegen/cuda/nvrtc.hpp`.

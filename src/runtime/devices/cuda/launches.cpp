@@ -1,22 +1,26 @@
 #include "runtime/devices/cuda/launches.hpp"
+#include <optional>
 
 namespace ferrule::cuda {
 namespace {
 
 constexpr Edge programmatic_edge{.from_port = 1, .type = 1};
 
-LaunchAttribute cluster_of(const KernelLaunch& launch) {
-  return {LaunchAttribute::cluster_dimension, {static_cast<std::uint32_t>(launch.cluster), 1, 1}};
+/// How its blocks are placed together, if they are.
+std::optional<LaunchAttribute> placement_of(const KernelLaunch& launch) {
+  if (launch.is_cooperative) return LaunchAttribute{LaunchAttribute::cooperative, {1}};
+  if (launch.cluster == 1) return std::nullopt;
+  return LaunchAttribute{LaunchAttribute::cluster_dimension, {static_cast<std::uint32_t>(launch.cluster), 1, 1}};
 }
 
 }  // namespace
 
 void enqueue(const KernelLaunch& launch, Handle stream) {
-  const std::array attributes{LaunchAttribute{LaunchAttribute::programmatic_serialization, {1}}, cluster_of(launch)};
-  const LaunchConfig config{launch.shape, stream, attributes.data(),
-                            launch.cluster > 1 ? 2U
-                            : launch.overlaps  ? 1U
-                                               : 0U};
+  std::array<LaunchAttribute, 2> attributes{};
+  std::uint32_t count = 0;
+  if (launch.overlaps) attributes.at(count++) = {LaunchAttribute::programmatic_serialization, {1}};
+  if (const auto placement = placement_of(launch)) attributes.at(count++) = *placement;
+  const LaunchConfig config{launch.shape, stream, attributes.data(), count};
   void* problem = const_cast<Int*>(launch.arguments.data());
   api().launch(&config, launch.function, &problem, nullptr);
 }
@@ -30,10 +34,8 @@ LaunchGraph::LaunchGraph(const Gpu& gpu, std::span<const KernelLaunch> launches)
     void* problem = const_cast<Int*>(launch.arguments.data());
     const KernelNode node{launch.function, launch.shape, &problem};
     api().add_node(&handle, graph_.get(), nullptr, 0, &node);
-    if (launch.cluster > 1) {
-      const LaunchAttribute cluster = cluster_of(launch);
-      api().set_node_attribute(handle, cluster.id, cluster.value.data());
-    }
+    if (const auto placement = placement_of(launch))
+      api().set_node_attribute(handle, placement->id, placement->value.data());
     const Edge edge = launch.overlaps ? programmatic_edge : Edge();
     if (!nodes_.empty()) api().add_edges(graph_.get(), &nodes_.back(), &handle, &edge, 1);
     nodes_.push_back(handle);

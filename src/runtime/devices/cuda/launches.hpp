@@ -12,6 +12,7 @@ struct KernelLaunch {
   int cluster = 1;
   /// Programmatic dependent launch: it may start before the launch before it has ended.
   bool overlaps = false;
+  bool is_cooperative = false;
   Ints arguments;
 };
 

@@ -161,11 +161,13 @@ class Commands final : public runtime::CommandList {
       fail<InputError>("these inputs need {} blocks in one kernel, and CUDA allows {}", blocks, max_blocks);
     KernelLaunch& launch = launches_[dispatch];
     launch.function = module_.functions[dispatches_[dispatch].launch->kernel][choice.schedule];
-    launch.shape.grid[0] = blocks;
+    launch.is_cooperative = code_for(dispatch).is_cooperative;
+    launch.shape.grid[0] = launch.is_cooperative ? std::min<Int>(blocks, module_.gpu.sms) : blocks;
     launch.shape.block[0] = schedule.threads;
     launch.shape.shared_bytes = schedule.shared_bytes;
     launch.cluster = choice.split;
-    launch.overlaps = code_for(dispatch).is_hopper_or_later();
+    const bool follows_cooperative = dispatch > 0 && code_for(dispatch - 1).is_cooperative;
+    launch.overlaps = code_for(dispatch).is_hopper_or_later() && !launch.is_cooperative && !follows_cooperative;
   }
 
   const Cubins& module_;
@@ -194,7 +196,7 @@ void fields(runtime::Archive& archive, Schedule& x) {
 }
 
 void KernelCode::fields(runtime::Archive& archive) {
-  archive.fields(schedules, capability, depth_bytes, split_keys, has_narrow_axes);
+  archive.fields(schedules, capability, depth_bytes, split_keys, has_narrow_axes, is_cooperative);
 }
 
 }  // namespace ferrule::cuda

@@ -1,0 +1,140 @@
+// Group and instance norms, in pieces.
+//
+// As one row kernel, such a norm would give a whole group to one thread or one block of a GPU. After a convolution,
+// whose channels are innermost, it would also use a few bytes of each cache line. So one kernel takes the sums of short
+// runs of pixels, for each channel, in whichever layout they have. A small one joins those by Chan's formula, and what
+// is left is elementwise.
+#include <algorithm>
+
+#include "ops/rules.hpp"
+#include "ops/shorthand.hpp"
+#include "passes/passes.hpp"
+
+namespace ferrule::passes {
+namespace {
+
+using namespace ir;
+
+// A run is summed in one walk, relative to its first element. That loses at most this factor to cancellation.
+constexpr Int usual_run = 64;
+constexpr Int long_row = 1 << 15;
+
+/// For each node, whether it is an image that still has the layout in which a convolution left it.
+std::vector<bool> from_convolutions(const Graph& graph) {
+  std::vector<bool> is_image;
+  for (const Node& node : graph.nodes()) {
+    const auto passes_on = [&](Value input) { return is_image[input->id] && input->rank() == node.rank(); };
+    bool follows = std::ranges::any_of(node.inputs, passes_on);
+    if (node.is(op::view) && node.rank() > 2 && node.input(0)->rank() > 2) {
+      const Exprs index = view_of(&node).index;
+      const Exprs at = coordinates_of(node.shape());
+      follows = is_image[node.input(0)->id] && index[1].depends_on(at[1]) && index.back().depends_on(at.back());
+    }
+    is_image.push_back(node.is(op::conv) || node.is(op::overlap_add) || follows);
+  }
+  return is_image;
+}
+
+/// A norm's operand as [batch, channels, positions...], with so many channels in each row.
+struct Groups {
+  Value image;
+  Int channels;
+};
+
+std::optional<Groups> groups_of(const Node& norm, Value x) {
+  const View how = view_of(x);
+  const Value source = viewed(x);
+  const bool is_reshape =
+      how.guards.empty() && source->elements() == x->elements() && source->rank() > 2 &&
+      sym::recombine(flatten(how.index, source->shape())) == flatten(coordinates_of(how.shape), how.shape);
+  const Expr length = sym::product(axes_from(x, x->rank() - static_cast<int>(norm.get<Int>("depth"))));
+  for (const Value image : {is_reshape ? source : x, x}) {
+    if (image->rank() < 3) continue;
+    const Expr pixels = sym::product(axes_from(image, 2));
+    const Int channels = sym::floor_div(length, pixels).constant().value_or(0);
+    if (channels > 0 && channels * pixels == length && image->extent(1).divisor() % channels == 0 &&
+        sym::estimate(pixels) >= 2 * usual_run)
+      return Groups{image, channels};
+  }
+  return std::nullopt;
+}
+
+Int run_for(Expr pixels) {
+  for (Int run = usual_run; run >= usual_run / 2; --run) {
+    if (pixels.divisor() % run == 0) return run;
+  }
+  return usual_run;
+}
+
+/// The same node, with a note for a later pass.
+Value marked(Builder& b, Value x, const std::string& note) {
+  if (x->inputs.empty() || x->is(op::view) || x->find<Int>(note)) return x;
+  return b.add(*x->op, x->inputs, joined(x->attributes, {{note, Int{1}}}));
+}
+
+Value normalized(Builder& b, const Groups& groups, double epsilon) {
+  const auto [image, width] = groups;
+  const Shape channels = part(image->shape(), 0, 2);
+  const Expr pixels = sym::product(axes_from(image, 2));
+  const Int run = run_for(pixels);
+  const Expr runs = sym::ceil_div(pixels, run);
+  const auto cheap = [&](Value x) { return x->is(op::map) ? marked(b, x, "recomputed") : x; };
+  const auto wide = [&](Value x) { return marked(b, x, "stays_wide"); };
+
+  // A short last run is filled up with zeros.
+  const Shape shape = joined(channels, {runs, run});
+  const Exprs at = coordinates_of(shape);
+  const Value flat = reshape(b, image, joined(channels, {pixels}));
+  const auto pixel_at = [&](const Shape& in, Expr position) {
+    return cheap(widened(b, view(b, flat, {.shape = in, .index = {at[0], at[1], position}})));
+  };
+  const Expr position = at[2] * run + at[3];
+  const bool is_even = runs * run == pixels;
+  Value offsets =
+      cheap(sub(b, pixel_at(shape, is_even ? position : sym::min(position, pixels - 1)), pixel_at(shape, at[2] * run)));
+  if (!is_even) offsets = cheap(where(b, less(b, index(b, shape, position - pixels), 0), offsets, 0));
+  const Value sums = wide(reduce(b, Scalar::add, offsets, {-1}));
+  const Value squares = wide(reduce(b, Scalar::add, square(b, offsets), {-1}));
+
+  const DType real = sums->dtype();
+  const Shape grouped{channels[0], sym::floor_div(channels[1], width), width, runs};
+  const auto in_groups = [&](Value x) { return move_axis(b, reshape(b, x, grouped), 2, 3); };
+  const Value counts =
+      in_groups(cast(b, index(b, sums->shape(), is_even ? run : sym::min(pixels - at[2] * run, run)), real));
+  const Value mean_offsets = cheap(div(b, in_groups(sums), counts));
+  const Value means = cheap(add(b, in_groups(pixel_at(sums->shape(), at[2] * run)), mean_offsets));
+  const auto average = [&](Value totals) {
+    return div(b, reduce(b, Scalar::add, totals, {2, 3}, true), number(b, pixels * width, real));
+  };
+  const Value mean = wide(average(mul(b, means, counts)));
+  const Value within = relu(b, sub(b, in_groups(squares), mul(b, in_groups(sums), mean_offsets)));
+  const Value variance = average(add(b, within, mul(b, square(b, sub(b, means, mean)), counts)));
+  const Value scale = wide(div(b, 1, sqrt(b, add(b, variance, epsilon))));
+
+  const auto for_channels = [&](Value statistic) {
+    const Value spread = reshape(b, broadcast_to(b, statistic, {grouped[0], grouped[1], width, 1}), channels);
+    return reshape(b, width == 1 ? spread : wide(contiguous(b, spread)), joined(channels, Shape(image->rank() - 2, 1)));
+  };
+  return cast(b, mul(b, sub(b, widened(b, image), for_channels(mean)), for_channels(scale)), image->dtype());
+}
+
+}  // namespace
+
+Graph split_norms(const Graph& graph, const Traits& traits) {
+  const std::vector<bool> is_image = from_convolutions(graph);
+  const auto is_split = [&](const Node& node) {
+    const auto groups = node.is(op::layer_norm) && !node.is_static() ? groups_of(node, node.input(0)) : std::nullopt;
+    if (!groups) return false;
+    const Expr length = sym::product(axes_from(groups->image, 2)) * groups->channels;
+    // A length that is not known yet is taken to be long only if it is that of a picture.
+    const Int likely_length = groups->image->rank() > 3 ? length.range().high : length.range().low;
+    return is_image[groups->image->id] || (traits.needs_many_rows && likely_length >= long_row);
+  };
+  if (std::ranges::none_of(graph.nodes(), is_split)) return graph;
+  return rewrite(graph, [&](Builder& b, const Node& old, const Values& inputs) -> Value {
+    const auto groups = is_split(old) ? groups_of(old, inputs[0]) : std::nullopt;
+    return groups ? reshape(b, normalized(b, *groups, old.get<double>("epsilon")), old.shape()) : nullptr;
+  });
+}
+
+}  // namespace ferrule::passes

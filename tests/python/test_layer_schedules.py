@@ -1,0 +1,177 @@
+"""Scans, scatters, pads, pools, norms, narrow products and recurrent layers, at sizes around their schedules' edges."""
+
+import numpy as np
+import pytest
+
+import ferrule
+from ferrule import ops
+from support import CUDA, assert_close, kernel_kinds, node, normal, onnx_model, reference, tensor
+
+# These schedules depend only on the width of the vectors.
+pytestmark = pytest.mark.parametrize("compiled", ["x86-64-v3", "x86-64-v4", "cuda"], indirect=True)
+
+
+def model_of(nodes, inputs, weights=None, outputs=("y",), dtype=np.float32):
+    """`inputs` maps names to shapes. Those that start with i are indices."""
+    declared = [tensor(name, shape, np.int64 if name.startswith("i") else dtype) for name, shape in inputs.items()]
+    return onnx_model(nodes, declared, [tensor(name, None, dtype) for name in outputs], weights)
+
+
+def check(compiled, source, *all_feeds, tolerance=1e-5, **options):
+    model = compiled(source, **options)
+    for feeds in all_feeds:
+        assert_close(model.run(feeds), reference(source, feeds), tolerance)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_running_sums_of_any_size_with_an_epilogue(compiled, axis, dtype):
+    graph = ferrule.Graph()
+    x = graph.input("x", ["rows", "columns"], dtype)
+    graph.output("y", ops.cumsum(x + x, axis) - x)
+    assert kernel_kinds(graph) == ["row"]
+    model = compiled(graph)
+    for shape in [(1, 1), (0, 5), (5, 0), (3, 17), (37, 300), (2, 5000), (131, 16)]:
+        x = (normal(*shape) * 8).round().astype(dtype)
+        assert np.array_equal(model(x)["y"], np.cumsum(2 * x, axis) - x)
+
+
+@pytest.mark.parametrize("shape", [(1, 70001), (3, 1 << 15), (1, "n"), (2100, 24), (9, 3), (5, 520)])
+def test_running_sums_and_products_of_long_and_short_rows(compiled, shape):
+    graph = ferrule.Graph()
+    x = graph.input("x", list(shape))
+    graph.output("sums", ops.cumsum(x, 1))
+    graph.output("signs", ops.cumprod(ops.sign(x - 0.5), 1))
+    x = np.random.default_rng(0).random((shape[0], 4099 if shape[1] == "n" else shape[1]), np.float32)
+    expected = {"sums": x.cumsum(1, np.float64).astype(np.float32), "signs": np.sign(x - 0.5).cumprod(1)}
+    assert_close(compiled(graph).run({"x": x}), expected, 1e-6)
+
+
+def test_sums_and_maxima_down_wide_columns(compiled):
+    axes = {"axes": np.array([1])}
+    source = model_of([node(op, ["x", "axes"], op) for op in ("ReduceSum", "ReduceMax")], {"x": [2, "m", "n"]}, axes, ["ReduceSum", "ReduceMax"])
+    check(compiled, source, *({"x": normal(2, *shape)} for shape in [(1, 1), (7, 130), (35, 2100), (600, 17)]), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("width", [1, 5, 40, 200])
+@pytest.mark.parametrize("reduction", ["add", "max"])
+def test_scattered_rows(compiled, width, reduction):
+    inputs = {"x": [300, width], "i": ["n", 1], "u": ["n", width]}
+    source = model_of([node("ScatterND", ["x", "i", "u"], "y", reduction=reduction)], inputs)
+    model = compiled(source)
+    for count in (0, 3, 9000 if width == 40 else 70):
+        rows = np.random.default_rng(count).integers(-300, 300, count)
+        rows[::2] = 7
+        feeds = {"x": normal(300, width), "i": rows[:, None], "u": normal(count, width)}
+        expected = feeds["x"].copy()
+        (np.add if reduction == "add" else np.maximum).at(expected, rows, feeds["u"])
+        # Whole rows are combined in order on every device.
+        assert_close(model.run(feeds), {"y": expected}, 0 if width >= 8 else 1e-4)
+    feeds["i"][-1] = 300
+    with pytest.raises(ferrule.InputError, match="300 is out of range"):
+        model.run(feeds)
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_scattered_elements(compiled, axis):
+    inputs = {"x": [4, 6, 37], "i": [4, 6, 37], "u": [4, 6, 37]}
+    source = model_of([node("ScatterElements", ["x", "i", "u"], "y", axis=axis, reduction="add")], inputs)
+    anywhere = np.random.default_rng(0).integers(0, 4, (4, 6, 37))
+    places = [anywhere, anywhere[..., :1].repeat(37, 2)]
+    check(compiled, source, *({"x": normal(4, 6, 37), "i": i, "u": normal(4, 6, 37, seed=1)} for i in places))
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+@pytest.mark.parametrize("declared", [[5, 70], ["rows", "columns"]])
+def test_pads_from_inside(compiled, mode, declared):
+    source = model_of([node("Pad", ["x", "pads"], "y", mode=mode)], {"x": declared}, {"pads": np.array([1, 19, 2, 3])})
+    model = compiled(source)
+    for shape in [(5, 70), (3, 20), (4, 133)][: 1 if declared[0] == 5 else 3]:
+        assert np.array_equal(model(normal(*shape))["y"], np.pad(normal(*shape), [(1, 2), (19, 3)], mode))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8, np.int64])
+def test_strided_reversed_and_repeated_lanes(compiled, dtype):
+    graph = ferrule.Graph()
+    x = graph.input("x", [4, "n"], dtype)
+    graph.output("flipped", ops.flip(x, 1))
+    graph.output("tiled", ops.tile(x, [1, 3]))
+    graph.output("second", x[:, 1::2])
+    graph.output("third", ops.pad(x, 1, 2, 2, 9)[:, ::3])
+    graph.output("mixed", ops.reshape(ops.transpose(ops.reshape(x, [2, 2, -1]), [0, 2, 1]), [2, -1]))
+    model = compiled(graph)
+    for length in (1, 16, 33, 101):
+        x = np.random.default_rng(0).integers(0, 200, (4, length)).astype(dtype)
+        expected = {"flipped": x[:, ::-1], "tiled": np.tile(x, (1, 3)), "second": x[:, 1::2]}
+        expected["third"] = np.pad(x, [(0, 0), (2, 2)], constant_values=9)[:, ::3]
+        assert_close(model.run({"x": x}), expected | {"mixed": x.reshape(2, 2, -1).mT.reshape(2, -1)}, 0)
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+def test_large_pools_go_along_one_axis_at_a_time(compiled, op):
+    source = model_of([node(op, ["x"], "y", kernel_shape=[5, 9], pads=[2, 4, 1, 3])], {"x": [1, 3, "h", "w"]})
+    check(compiled, source, {"x": normal(1, 3, 2, 2)}, {"x": normal(1, 3, 19, 35)})
+
+
+@pytest.mark.parametrize("after_product", [False, True])
+@pytest.mark.parametrize(("inputs", "outputs", "taps", "stride"), [(1, 1, 7, 1), (1, 2, 3, 2), (4, 4, 3, 1), (3, 2, 3, 2)])
+def test_convolutions_with_narrow_groups(compiled, after_product, inputs, outputs, taps, stride):
+    groups = 12
+    weights = {"a": normal(groups * inputs, groups * inputs, 1, 1) / 4, "w": normal(groups * outputs, inputs, taps, taps) / 4}
+    weights["b"] = normal(20, groups * outputs, 1, 1) / 4
+    window = {"group": groups, "pads": [taps // 2] * 4, "strides": [stride] * 2}
+    nodes = [node("Conv", ["x", "a"], "p"), node("Conv", ["p", "w"], "q", **window), node("Conv", ["q", "b"], "y")]
+    source = model_of(nodes if after_product else [node("Conv", ["x", "w"], "y", **window)], {"x": ["n", groups * inputs, "h", "w_"]}, weights)
+    check(compiled, source, *({"x": normal(n, groups * inputs, h, w)} for n, h, w in [(1, 1, 1), (2, 9, 21), (1, 17, 8)]), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("outputs", [3, 50])
+def test_convolutions_that_leave_the_model_channels_first(compiled, outputs):
+    nodes = [node("Conv", ["x", "a"], "p"), node("Conv", ["p", "w"], "q", pads=[1] * 4), node("Relu", ["q"], "y")]
+    source = model_of(nodes, {"x": ["n", 5, "h", "w_"]}, {"a": normal(24, 5, 1, 1), "w": normal(outputs, 24, 3, 3) / 16})
+    check(compiled, source, *({"x": normal(n, 5, h, w)} for n, h, w in [(1, 1, 1), (3, 5, 7), (2, 19, 13)]), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("groups", [1, 4, 24])
+@pytest.mark.parametrize("sides", [[16, 24], ["h", "w_"]])
+def test_group_norms_after_a_convolution_keep_their_accuracy(compiled, groups, sides):
+    weights = {"w": np.eye(24, dtype=np.float32)[..., None, None], "gain": normal(24), "bias": normal(24, seed=1)}
+    nodes = [node("Conv", ["x", "w"], "p"), node("GroupNormalization", ["p", "gain", "bias"], "y", num_groups=groups)]
+    model = compiled(model_of(nodes, {"x": [2, 24, *sides]}, weights))
+    for height, width in [(16, 24), (1, 2), (13, 11)][: 1 if sides[0] == 16 else 3]:
+        x = normal(2, 24, height, width) + 100
+        rows = x.astype(np.float64).reshape(2, groups, -1)
+        unit = ((rows - rows.mean(2, keepdims=True)) / np.sqrt(rows.var(2, keepdims=True) + 1e-5)).reshape(x.shape)
+        expected = unit * weights["gain"][:, None, None] + weights["bias"][:, None, None]
+        np.testing.assert_allclose(model(x)["y"], expected, atol=1e-3 if width == 2 else 1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("transposed", [0, 1])
+@pytest.mark.parametrize("rows", ["m", 1, 3])
+def test_products_of_two_inputs(compiled, dtype, transposed, rows):
+    inputs = {"a": [rows, "k"], "b": ["n", "k"] if transposed else ["k", "n"], "c": ["n"]}
+    model = compiled(model_of([node("Gemm", ["a", "b", "c"], "y", transB=transposed)], inputs, dtype=dtype))
+    for m, k, n in [(1, 1, 1), (5, 0, 3), (9, 300, 50), (290, 17, 33), (13, 130, 401)]:
+        a, b, c = (normal(*shape).astype(dtype) for shape in [(m if rows == "m" else rows, k), (k, n), (n,)])
+        actual = model(a, b.T.copy() if transposed else b, c)["y"]
+        np.testing.assert_allclose(actual, a.astype(np.float64) @ b + c, atol=1e-4 if dtype == np.float32 else 1e-12)
+
+
+@pytest.mark.parametrize("columns", [1, 3])
+def test_products_with_few_columns(compiled, columns):
+    source = model_of([node("MatMul", ["x", "w"], "y")], {"x": ["m", 70]}, {"w": normal(70, columns)})
+    check(compiled, source, {"x": normal(1, 70)}, {"x": normal(45, 70)}, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("precision", ["f32", "f16"])
+@pytest.mark.parametrize(("op", "gates", "width"), [("LSTM", 4, 20), ("GRU", 3, 70), ("RNN", 1, 3)])
+def test_recurrent_layers_are_not_unrolled(compiled, precision, op, gates, width):
+    shapes = {"w": (gates * width, 6), "r": (gates * width, width), "b": (2 * gates * width,)}
+    weights = {name: normal(1, *shape) / 8 for name, shape in shapes.items()}
+    layer = node(op, ["x", "w", "r", "b"], "y", hidden_size=width, **({"linear_before_reset": 1} if op == "GRU" else {}))
+    layer.output.append("last")
+    source = model_of([layer], {"x": [12, "batch", 6]}, weights, ["y", "last"])
+    assert kernel_kinds(source, **CUDA, precision=precision).count("recurrence") == 1
+    feeds = [{"x": normal(12, batch, 6)} for batch in (1, 19)]
+    check(compiled, source, *feeds, tolerance=1e-5 if precision == "f32" else 1e-2, precision=precision)
