@@ -3,7 +3,7 @@
 //
 //   y = A [(G g G^T) * (B d B^T)] A^T,  with * elementwise and summed over the input channels.
 //
-// The points are 0, 1, -1 and infinity for m = 2, and also 2 and -2 for m = 4.
+// The points are 0, 1, -1 and infinity for m = 2. For m = 4, `winograd.hpp` has those besides 0 and infinity.
 //
 // The transforms mix a whole tile, so an infinity, a NaN or an overflow would reach results whose windows do not hold
 // it. The op therefore keeps the plain kernels too, and means the direct convolution, which such a tile falls back on.
@@ -20,12 +20,13 @@ using Matrix = std::vector<std::vector<double>>;
 
 Matrix kernel_matrix(Int tile) {
   if (tile == 2) return {{1, 0, 0}, {0.5, 0.5, 0.5}, {0.5, -0.5, 0.5}, {0, 0, 1}};
-  return {{1.0 / 4, 0, 0},
-          {-1.0 / 6, -1.0 / 6, -1.0 / 6},
-          {-1.0 / 6, 1.0 / 6, -1.0 / 6},
-          {1.0 / 24, 1.0 / 12, 1.0 / 6},
-          {1.0 / 24, -1.0 / 12, 1.0 / 6},
-          {0, 0, 1}};
+  const auto row_for = [](double point, double other) {
+    const double scale = 1 / (2 * point * point * (point * point - other * other));
+    return std::vector{scale, scale * point, scale * point * point};
+  };
+  const double a = winograd_small_point;
+  const double b = winograd_large_point;
+  return {{1 / (a * a * b * b), 0, 0}, row_for(a, b), row_for(-a, b), row_for(b, a), row_for(-b, a), {0, 0, 1}};
 }
 
 /// M x M^T over the first two axes.

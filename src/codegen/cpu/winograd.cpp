@@ -6,6 +6,7 @@
 // again, directly.
 #include "codegen/cpu/panel.hpp"
 #include "codegen/cpu/schedules.hpp"
+#include "ops/winograd.hpp"
 
 namespace ferrule::cpu {
 namespace {
@@ -17,6 +18,8 @@ using enum Winograd::Axis;
 constexpr Int block_tiles = 24;
 
 constexpr int kernel_side = 3;
+constexpr double small = ir::winograd_small_point;
+constexpr double large = ir::winograd_large_point;
 
 class WinogradSchedule {
  public:
@@ -80,12 +83,16 @@ class WinogradSchedule {
 
   Operands forward(const Operands& d) {
     if (side_ == 4) return {minus(d[0], d[2]), plus(d[1], d[2]), minus(d[2], d[1]), minus(d[1], d[3])};
-    const Operand even_one = plus(d[4], -4, d[2]);
-    const Operand odd_one = plus(d[3], -4, d[1]);
-    const Operand even_two = minus(d[4], d[2]);
-    const Operand odd_two = minus(d[3], d[1]);
-    return {plus(even_two, 4, minus(d[0], d[2])), plus(even_one, odd_one),     minus(even_one, odd_one),
-            plus(even_two, 2, odd_two),           plus(even_two, -2, odd_two), plus(minus(d[5], d[3]), -4, odd_two)};
+    const Operand even_small = plus(d[4], -large * large, d[2]);
+    const Operand odd_small = plus(d[3], -large * large, d[1]);
+    const Operand even_large = plus(d[4], -small * small, d[2]);
+    const Operand odd_large = plus(d[3], -small * small, d[1]);
+    return {plus(even_large, -large * large, plus(d[2], -small * small, d[0])),
+            plus(even_small, small, odd_small),
+            plus(even_small, -small, odd_small),
+            plus(even_large, large, odd_large),
+            plus(even_large, -large, odd_large),
+            plus(plus(d[5], -small * small, d[3]), -large * large, odd_large)};
   }
 
   Operands backward(const Operands& m) {
@@ -94,8 +101,10 @@ class WinogradSchedule {
     if (side_ == 4) return {plus(m[0], even_one), minus(odd_one, m[3])};
     const Operand even_two = plus(m[3], m[4]);
     const Operand odd_two = minus(m[3], m[4]);
-    return {plus(plus(m[0], even_one), even_two), plus(odd_one, 2, odd_two), plus(even_one, 4, even_two),
-            plus(plus(odd_one, 8, odd_two), m[5])};
+    const auto times = [&](double factor, const Operand& x) { return f_.binary("fmul", real(factor), x); };
+    return {plus(plus(m[0], even_one), even_two), plus(times(small, odd_one), large, odd_two),
+            plus(times(small * small, even_one), large * large, even_two),
+            plus(plus(m[5], small * small * small, odd_one), large * large * large, odd_two)};
   }
 
   /// Transforms the columns of a square, then its rows.
