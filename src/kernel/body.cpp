@@ -261,6 +261,7 @@ class BodyBuilder {
     }
     if (node.is(op::reduce)) {
       instruction.kind = Kind::reduce;
+      instruction.pair = node.find<Int>("is_product") ? 1 : 0;
       instruction.operands = {pull(node.input(0), reduced_position(node, position, inner_))};
     } else if (node.is(op::scores)) {
       instruction.pair = add_scores(node, position);

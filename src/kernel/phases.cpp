@@ -64,6 +64,7 @@ Phases phases_of(const Kernel& kernel) {
 
 bool is_long_sum(const Instruction& reduction, Expr terms) {
   const bool is_held_in_f32 = reduction.dtype == DType::f32 || is_half(reduction.dtype);
+  if (reduction.pair != 0) return is_held_in_f32 && is_long_depth(terms * Int{std::ssize(reduction.operands)});
   return reduction.op == Scalar::add && is_held_in_f32 &&
          terms.range().high > max_plain_terms / std::ssize(reduction.operands);
 }
@@ -86,15 +87,25 @@ std::optional<Int> combined_row_width(const Kernel& kernel) {
 
 std::optional<int> vector_axis_of(const Kernel& kernel) {
   if (kernel.is_atomic()) return std::nullopt;
+  const std::vector<bool> is_walked = varies_with(kernel, ir::coordinates_of(kernel.inner_extents(), kernel.outer_axes));
   const auto merit = [&](int axis) {
+    const Expr along = kernel.coordinate(axis);
+    const std::vector<bool> moves = varies_with(kernel, {&along, 1});
     double total = 0;
     for (const Access& access : accesses_of(kernel)) {
-      const auto stride = sym::stride_along(access.offset, kernel.coordinate(axis));
+      const auto looks_up = [&](const std::vector<bool>& varies) {
+        return std::ranges::any_of(access.dependencies(), [&](int check) { return varies[check]; });
+      };
       // An access outside the inner loop happens far less often.
-      const bool is_inner = std::ranges::any_of(access.offset.leaves(), [&](const sym::Atom* leaf) {
+      const bool is_inner = looks_up(is_walked) || std::ranges::any_of(access.offset.leaves(), [&](const sym::Atom* leaf) {
         return leaf->kind == sym::Atom::Kind::coordinate && leaf->number >= kernel.outer_axes;
       });
-      if (stride != 0) total += merit_of(access.offset, kernel.coordinate(axis)) * (is_inner ? 1 : 0.25);
+      const double weight = is_inner ? 1 : 0.25;
+      if (looks_up(moves)) {
+        total -= weight;
+      } else if (sym::stride_along(access.offset, along) != 0) {
+        total += merit_of(access.offset, along) * weight;
+      }
     }
     // Short rows leave lanes empty, in however many accesses.
     return sym::estimate(kernel.extents[axis]) < 8 ? std::min(total, 2.5) - 2.5 : total;

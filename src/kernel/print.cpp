@@ -29,7 +29,7 @@ std::string text_of(const Instruction& instruction) {
     case Kind::scalar: return fmt::format("{}{}", op, operands);
     case Kind::check:
       return fmt::format("check{} below {} site {}", operands, instruction.access.offset, instruction.site);
-    case Kind::reduce: return fmt::format("reduce {}{}", op, operands);
+    case Kind::reduce: return fmt::format("reduce {}{}{}", op, operands, instruction.pair == 0 ? "" : " as a product");
     case Kind::scan: return fmt::format("scan {}{}", op, operands);
     case Kind::product:
       return "product" + (instruction.pair == 0 ? "" : fmt::format(" {}", instruction.pair)) + operands;

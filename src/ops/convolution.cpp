@@ -86,7 +86,7 @@ Value direct_conv(Builder& b, const Node& conv, Value x, Value weights) {
   const Exprs index = joined(joined({at[0], channel}, part(at, 1, spatial + 1)), part(at, spatial + 3, std::ssize(at)));
   const Value taps = move_axis(b, contiguous(b, move_axis(b, weights, 0, -1)), -1, 0);
   const Value terms = mul(b, view(b, patches, {.shape = shape, .index = index}), taps);
-  const Attributes attributes{{"op", Scalar::add}, {"depth", Int{spatial + 1}}, {"convolves", Int{1}}};
+  const Attributes attributes{{"op", Scalar::add}, {"depth", Int{spatial + 1}}, {"is_product", Int{1}}};
   return move_axis(b, b.add(op::reduce, {terms}, attributes), -1, 1);
 }
 

@@ -128,7 +128,8 @@ Graph split_norms(const Graph& graph, const Traits& traits) {
     const Expr length = sym::product(axes_from(groups->image, 2)) * groups->channels;
     // A length that is not known yet is taken to be long only if it is that of a picture.
     const Int likely_length = groups->image->rank() > 3 ? length.range().high : length.range().low;
-    return is_image[groups->image->id] || (traits.needs_many_rows && likely_length >= long_row);
+    const bool has_groups = groups->image->rank() > 3 && groups->channels > 1;
+    return is_image[groups->image->id] || has_groups || (traits.needs_many_rows && likely_length >= long_row);
   };
   if (std::ranges::none_of(graph.nodes(), is_split)) return graph;
   return rewrite(graph, [&](Builder& b, const Node& old, const Values& inputs) -> Value {

@@ -74,7 +74,7 @@ Value as_reduction(Builder& b, const Node& product, Value lhs, Value rhs) {
   const Value right =
       view(b, rhs, {.shape = shape, .index = joined(joined(part(position, 0, batch), summed), {position[rank - 1]})});
   return b.add(op::reduce, {mul(b, cast(b, left, product.dtype()), cast(b, right, product.dtype()))},
-               {{"op", Scalar::add}, {"depth", depth}});
+               {{"op", Scalar::add}, {"depth", depth}, {"is_product", Int{1}}});
 }
 
 /// An operand that is a gather, taken apart.

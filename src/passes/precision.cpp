@@ -51,7 +51,7 @@ Makeup makeup_of(const Node& node, const std::vector<Makeup>& before) {
   return {(number && std::abs(number->real) > largest_narrow) || (passes_on && any(&Makeup::may_be_huge)),
           is_float(node.dtype()) &&
               (node.op->is_external || node.is(op::gather) || is_product(node) || any(&Makeup::is_activation)),
-          (node.is(op::reduce) && !node.find<Int>("convolves")) || weighing_of(node) == Weighing::statistics ||
+          (node.is(op::reduce) && !node.find<Int>("is_product")) || weighing_of(node) == Weighing::statistics ||
               (stays_small && any(&Makeup::is_statistic) && std::ranges::all_of(node.inputs, is_statistic))};
 }
 

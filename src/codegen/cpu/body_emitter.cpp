@@ -173,6 +173,18 @@ Operand BodyEmitter::load_spread(const lir::Access& access, const std::optional<
     const bool has_repeats = std::ssize(std::set(pattern->sources.begin(), pattern->sources.end())) < lanes_;
     if (!has_repeats || !exists || exists->type.lanes == 1) return load_pattern(access, *pattern, mask);
   }
+  if (!exists && !mask_ && lanes_ > 4 && !access.dependencies().empty()) {
+    // Offsets come out of memory faster than out of a vector.
+    const Operand offsets = f_.stack(Int{lanes_} * 8);
+    f_.store(f_.splat(index(access.offset), lanes_), offsets);
+    const Operand listed = f_.opaque(offsets);
+    Operand loaded{type, "poison"};
+    for (int lane = 0; lane < lanes_; ++lane) {
+      const Operand from = f_.address(f_.argument(access.buffer, pointer), type, f_.load(i64, f_.address(listed, i64, lane)));
+      loaded = f_.insert(loaded, f_.load(type.times(1), from), lane);
+    }
+    return loaded;
+  }
   const std::optional<Operand> is_run = is_one_run(access);
   if (!is_run) return f_.masked_load(type, scattered_addresses(access), mask);
   const Operand start = address(access);
@@ -205,6 +217,16 @@ Operand BodyEmitter::load(const lir::Instruction& instruction) {
   Operand loaded;
   if (is_plain) {
     loaded = f_.load(type, f_.select(*exists, address(access), f_.zeros(type.bytes())));
+  } else if (stride == 1 && exists && memory_type(stored) == register_type(stored)) {
+    // The guards on the lanes are the same for every row of a window, so only they go into the mask.
+    Exprs of_lanes = access.guards;
+    Exprs of_row = access.guards;
+    std::erase_if(of_lanes, [&](Expr guard) { return !body_.varies_in(guard); });
+    std::erase_if(of_row, [&](Expr guard) { return body_.varies_in(guard); });
+    const Operand fill = f_.splat(constant(instruction.number, stored), lanes_);
+    const auto has_row = passes(of_row);
+    const Operand mask = both(mask_, passes(of_lanes)).value_or(integer(1, i1));
+    return f_.select(mask, f_.masked_load(type, has_row ? f_.select(*has_row, address(access), f_.global(fill)) : address(access), mask), fill);
   } else if (stride == 1) {
     loaded = f_.masked_load(type, address(access), both(mask_, exists).value_or(integer(1, i1)));
   } else {

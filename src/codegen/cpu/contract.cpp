@@ -34,8 +34,6 @@ struct Blocking {
 constexpr Blocking for_vectors{192 << 10, 192, 384, 24};
 // Every processor with a matrix unit has 2 MB of that cache.
 constexpr Blocking for_matrix_unit{640 << 10, 128, 256, MatrixUnit::side};
-// A result that is stored by columns is then written several cache lines at a time.
-constexpr Int turned_rows = 96;
 // With as many bytes of rows, this fills the first-level cache.
 constexpr Int large_panel_bytes = 24 << 10;
 
@@ -63,7 +61,8 @@ class ContractSchedule {
     const Blocking& blocking = uses_unit_ ? for_matrix_unit : for_vectors;
     const bool sweeps_panels = (panel_bytes_ * panels).range().high <= blocking.cached_bytes;
     const auto row_bytes = static_cast<Int>(sym::estimate(uses_unit_ ? words_ : words_from(kernel_.axes() - 1))) * 4;
-    const Int sweeping_rows = by_columns_ ? turned_rows : blocking.sweeping_rows;
+    // A result that is stored by columns is written in long runs.
+    const Int sweeping_rows = by_columns_ ? blocking.max_rows : blocking.sweeping_rows;
     const Int most_rows = sweeps_panels ? sweeping_rows
                                         : std::clamp(blocking.cached_bytes / std::max<Int>(row_bytes, 1),
                                                      blocking.min_rows, blocking.max_rows);

@@ -49,6 +49,8 @@ bool is_stored_by_columns(const Kernel& kernel, const Target& target) {
 
 void finish_by_columns(Function& f, const Kernel& kernel, const Operand& batch, Type vector, const Sums& sums) {
   const int lanes = vector.lanes;
+  // No block of a product has more.
+  constexpr Int most_rows = 384;
   // The lanes may start at any row.
   const Expr first_row = sym::coordinate(kernel.axes() + 1, kernel.extents[row_axis]);
   Kernel square =
@@ -57,27 +59,31 @@ void finish_by_columns(Function& f, const Kernel& kernel, const Operand& batch, 
   const lir::Vectorized body = lir::vectorize(square, row_axis, lanes);
   BodyEmitter in_batch = BodyEmitter(f, body, lanes).with(kernel.coordinate(batch_axis), batch);
 
-  const Operand turned = f.stack(Int{lanes} * vector.bytes());
+  const Int pitch = most_rows + lanes;
+  const Operand turned = f.stack(pitch * vector.bytes());
   const Operand first_column = f.mul(sums.panel, sums.width);
   const Operand columns = f.min(f.sub(in_batch.index(kernel.extents[column_axis]), first_column), sums.width);
+  const Operand whole_rows = f.binary("and", sums.rows, -lanes);
   f.loop(0, columns, lanes, [&](const Operand& column) {
     f.loop(0, sums.rows, lanes, [&](const Operand& row) {
       const Operand corner = f.address(sums.start, vector, f.add(f.mul(row, sums.width), column));
       Operands lines;
       for (int i = 0; i < lanes; ++i) lines.push_back(f.load(vector, f.address(corner, vector, i * sums.width)));
-      for (Int i = 0; const Operand& line : transposed(f, lines)) f.store(line, f.address(turned, vector, i++ * lanes));
-
-      const auto finish = [&](const BodyEmitter& rows) {
-        f.loop(0, f.min(f.sub(columns, column), lanes), 1, [&](const Operand& i) {
-          BodyEmitter element = rows.with(kernel.coordinate(column_axis), f.add(f.add(first_column, column), i));
-          element.set(kernel.find(Instruction::Kind::product),
-                      f.load(vector, f.address(turned, vector, f.mul(i, lanes))));
-          element.store();
-        });
+      for (Int i = 0; const Operand& line : transposed(f, lines)) f.store(line, f.address(turned, vector, f.add(row, i++ * pitch)));
+    });
+    f.loop(0, f.min(f.sub(columns, column), lanes), 1, [&](const Operand& i) {
+      const Operand own_column = f.add(f.add(first_column, column), i);
+      const auto finish = [&](const BodyEmitter& outside, const Operand& row) {
+        const BodyEmitter rows = outside.with(first_row, f.add(sums.first_row, row));
+        // Columns are too far apart for the hardware to foresee the next.
+        if (!kernel.has(Instruction::Kind::check))
+          f.prefetch(rows.with(kernel.coordinate(column_axis), f.add(own_column, 1)).address(body.kernel.only_store().access));
+        BodyEmitter element = rows.with(kernel.coordinate(column_axis), own_column);
+        element.set(kernel.find(Instruction::Kind::product), f.load(vector, f.address(turned, vector, f.add(f.mul(i, pitch), row))));
+        element.store();
       };
-      const BodyEmitter rows = in_batch.with(first_row, f.add(sums.first_row, row));
-      const Operand left = f.sub(sums.rows, row);
-      f.when(f.less(left, lanes), [&] { finish(rows.with_lanes(left)); }, [&] { finish(rows); });
+      f.loop(0, whole_rows, lanes, [&](const Operand& row) { finish(in_batch, row); });
+      f.when(f.less(whole_rows, sums.rows), [&] { finish(in_batch.with_lanes(f.sub(sums.rows, whole_rows)), whole_rows); });
     });
   });
 }

@@ -300,7 +300,10 @@ Schedule schedule_loops(const Kernel& given, const Target& target) {
   const int last = given.outer_axes - 1;
   const bool has_few_channels =
       last > 0 && given.extents[last].range().high <= 4 && sym::estimate(given.extents[last - 1]) >= target.lanes;
-  const Kernel kernel = has_few_channels ? with_axes_swapped(given, last - 1) : given;
+  // Those of a piece of a concatenation would then be stored one by one.
+  const bool is_piece = has_few_channels && given.is<lir::Elementwise>() && given.extents[last] == 4 &&
+                        sym::stride_along(given.stores.front().access.offset, given.coordinate(last - 1)) != 4;
+  const Kernel kernel = has_few_channels && !is_piece ? with_axes_swapped(given, last - 1) : given;
   const std::optional<int> axis = lir::vector_axis_of(kernel);
   const auto tiled = axis ? with_register_tile(kernel, *axis, target.registers / 4) : std::nullopt;
   if (auto schedule = axis == last ? schedule_strips(tiled.value_or(kernel), target) : std::nullopt)

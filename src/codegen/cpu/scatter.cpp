@@ -42,7 +42,7 @@ class CombiningSchedule {
       : kernel_(kernel),
         last_(kernel.axes() - 1),
         width_(combined_row_width(kernel).value_or(0)),
-        lanes_(last_ < 0 ? 1 : lanes_for(kernel.extents.back(), target)),
+        lanes_(lanes_for(kernel, target)),
         body_(lir::vectorize(kernel, last_ < 0 ? std::nullopt : std::optional(last_), lanes_)),
         owners_(width_ >= least_owned_width ? thread_count(kernel) : 1),
         task_axes_(owners_ == 1 ? independent_axes(kernel) : 0),
@@ -63,8 +63,10 @@ class CombiningSchedule {
   }
 
  private:
-  static int lanes_for(Expr extent, const Target& target) {
-    return static_cast<int>(std::bit_floor<std::uint64_t>(std::clamp<Int>(extent.range().high, 1, target.lanes)));
+  /// Lanes help only if they may be neighbours in the result.
+  static int lanes_for(const Kernel& kernel, const Target& target) {
+    if (kernel.axes() == 0 || !kernel.only_store().access.offset.depends_on(kernel.coordinate(kernel.axes() - 1))) return 1;
+    return static_cast<int>(std::bit_floor<std::uint64_t>(std::clamp<Int>(kernel.extents.back().range().high, 1, target.lanes)));
   }
 
   void walk(BodyEmitter emitter, int axis) {

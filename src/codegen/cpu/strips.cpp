@@ -4,6 +4,7 @@
 // task takes a wide strip of columns, keeps its totals in scratch memory, and reads a few rows of it at a time. Each
 // column still meets its terms in order, so the width of the strips does not change the result.
 #include <algorithm>
+#include <map>
 
 #include "codegen/cpu/arithmetic.hpp"
 #include "codegen/cpu/schedules.hpp"
@@ -69,6 +70,10 @@ class StripSchedule {
   DType held_in(int id) const {
     return is_long_sum(kernel_.body[id], sym::product(inner_)) ? DType::f64 : kernel_.body[id].dtype;
   }
+  int storing_walk() const { return static_cast<int>(phases_.reductions.size()); }
+  int walk_of(int id) const {
+    return kernel_.body[id].kind == Instruction::Kind::scan ? storing_walk() : phases_.level[id] - 1;
+  }
   Type total_type(int id) const { return register_type(held_in(id)).times(lanes_); }
   Operand in_own_type(int id, const Operand& total) {
     return f_.convert("fptrunc", total, register_type(kernel_.body[id].dtype).element);
@@ -96,21 +101,35 @@ class StripSchedule {
     for (const int number : stores) emitter.store(body_.kernel.stores[number]);
   }
 
-  void add_rows(BodyEmitter outside, const Operand& first, int count) {
+  /// Gives a group what the walks before this one have found.
+  void recall(BodyEmitter& group, const Operands& places, int walk) {
+    for (std::size_t i = 0; i < combined_.size(); ++i) {
+      const int id = combined_[i];
+      if (walk_of(id) < walk) group.set(id, in_own_type(id, f_.load(total_type(id), places[i])));
+    }
+    for (int id = 0; id < std::ssize(kernel_.body) && walk > 0; ++id) {
+      if (!phases_.is_inner[id] && phases_.level[id] <= walk && phases_.level[id] > 0) group.value(id);
+    }
+  }
+
+  void add_rows(BodyEmitter outside, int walk, const Operand& first, int count) {
     std::vector<Operands> rows;
     for (int i = 0; i < count; ++i) rows.push_back(split_task(f_, outside, f_.add(first, i), inner_));
     across_strip(outside, [&](BodyEmitter& group, const Operands& places) {
-      Operands totals;
-      for (const int id : combined_) totals.push_back(f_.load(total_type(id), places[totals.size()]));
+      recall(group, places, walk);
+      std::map<std::size_t, Operand> totals;
+      for (std::size_t i = 0; i < combined_.size(); ++i) {
+        if (walk_of(combined_[i]) == walk) totals[i] = f_.load(total_type(combined_[i]), places[i]);
+      }
       for (const Operands& row : rows) {
         BodyEmitter element = group.with(ir::coordinates_of(inner_, kernel_.outer_axes), row);
-        for (std::size_t i = 0; const int id : combined_) {
-          totals[i] = element.accumulate(id, totals[i]);
-          element.set(id, in_own_type(id, totals[i++]));
+        for (auto& [i, total] : totals) {
+          total = element.accumulate(combined_[i], total);
+          element.set(combined_[i], in_own_type(combined_[i], total));
         }
-        store(element, phases_.inner_stores);
+        if (walk == storing_walk()) store(element, phases_.inner_stores);
       }
-      for (std::size_t i = 0; i < totals.size(); ++i) f_.store(totals[i], places[i]);
+      for (const auto& [i, total] : totals) f_.store(total, places[i]);
     });
   }
 
@@ -121,13 +140,14 @@ class StripSchedule {
     });
     const Expr rows = sym::product(inner_);
     const Operand whole = outside.index(rows - sym::mod(rows, rows_at_once));
-    f_.loop(0, whole, rows_at_once, [&](const Operand& row) { add_rows(outside, row, rows_at_once); });
-    if (sym::mod(rows, rows_at_once) != 0)
-      f_.loop(whole, outside.index(rows), 1, [&](const Operand& row) { add_rows(outside, row, 1); });
+    for (int walk = 0; walk < storing_walk() + (phases_.inner_stores.empty() ? 0 : 1); ++walk) {
+      f_.loop(0, whole, rows_at_once, [&](const Operand& row) { add_rows(outside, walk, row, rows_at_once); });
+      if (sym::mod(rows, rows_at_once) != 0)
+        f_.loop(whole, outside.index(rows), 1, [&](const Operand& row) { add_rows(outside, walk, row, 1); });
+    }
     if (phases_.outer_stores.empty()) return;
     across_strip(outside, [&](BodyEmitter& group, const Operands& places) {
-      for (std::size_t i = 0; const int id : combined_)
-        group.set(id, in_own_type(id, f_.load(total_type(id), places[i++])));
+      recall(group, places, storing_walk());
       store(group, phases_.outer_stores);
     });
   }
@@ -153,14 +173,13 @@ std::optional<Schedule> schedule_strips(const Kernel& kernel, const Target& targ
     return std::nullopt;
   }
   const lir::Phases phases = lir::phases_of(kernel);
-  const bool has_one_walk = phases.reductions.size() + (phases.inner_stores.empty() ? 0 : 1) == 1;
   const auto crosses_rows = [&](const lir::Access& load) {
     const Expr across = kernel.coordinate(kernel.outer_axes - 1);
     const auto step = sym::stride_along(load.offset, kernel.coordinate(kernel.axes() - 1));
     return load.guards.empty() && sym::stride_along(load.offset, across) == 1 && step &&
            std::abs(step->constant().value_or(least_columns)) >= least_columns;
   };
-  if (!has_one_walk || std::ranges::none_of(loads_of(kernel.body), crosses_rows)) return std::nullopt;
+  if (std::ranges::none_of(loads_of(kernel.body), crosses_rows)) return std::nullopt;
   return StripSchedule(kernel, phases, target).build();
 }
 

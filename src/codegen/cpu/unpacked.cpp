@@ -20,10 +20,15 @@ using enum Product::Axis;
 constexpr Int block_rows = 264;
 // The sums of a task stay in the second-level cache.
 constexpr Int max_sum_bytes = 192 << 10;
-// More rows than this, at a stride of whole pages, would evict each other before they are copied.
-constexpr Int row_major_piece = 128;
 constexpr Int column_major_piece_bytes = 1024;
 constexpr Int prefetched_bytes = 256;
+
+/// More rows of the right operand, at a stride of whole pages, would evict each other before they are copied. A product
+/// of few rows waits for memory, and takes no more than the hardware follows at once.
+Int row_major_piece(Expr rows) {
+  if (rows.range().high <= 48) return 16;
+  return rows.range().low <= 48 ? 64 : 128;
+}
 
 class UnpackedSchedule {
  public:
@@ -35,7 +40,7 @@ class UnpackedSchedule {
         f_(target),
         product_(f_, kernel.extents[column_axis], element_, element_),
         is_column_major_(stride_of(column_axis) != 1 && stride_of(depth_axis) == 1),
-        piece_(is_column_major_ ? column_major_piece_bytes / type_.bytes() : row_major_piece),
+        piece_(is_column_major_ ? column_major_piece_bytes / type_.bytes() : row_major_piece(kernel.extents[row_axis])),
         rhs_(lir::vectorize(loading(kernel, kernel.as<Product>().rhs, element_),
                             is_column_major_ ? depth_axis : column_axis, lanes_)),
         epilogue_(lir::vectorize(kernel, column_axis, lanes_)),
