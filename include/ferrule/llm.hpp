@@ -14,8 +14,8 @@ struct LoadOptions {
   std::int64_t sequences = 1;
   /// Uses a multi-token-prediction head, if there is one, for the greedy generation of one sequence.
   bool speculates = true;
-  /// Otherwise a GPU computes in bf16 where `precision` is f32, and products with quantized weights round their
-  /// activations to 8 bits.
+  /// Otherwise a GPU computes in bf16 where `precision` is f32, products with quantized weights round their
+  /// activations to 8 bits, and beside such weights a CPU keeps its cache in f16.
   bool keeps_f32 = false;
   Progress progress;
   /// Above 1, tokens that a sequence already has become less likely. By default it is what the model's files say.

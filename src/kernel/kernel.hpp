@@ -37,7 +37,7 @@ struct Instruction {
                ///< A bad one is reported as `site`, and gives 0.
     reduce,    ///< `op` of the operand over the inner axes. In a register tile, of several operands.
     scan,      ///< The same, up to and including this position.
-    product,   ///< What the heavy op computed. In attention, its operand is the logit. A cell has one for gate `pair`.
+    product,   ///< What the heavy op computed. In attention, its operand is the logit.
     score,     ///< One query times one key, of the attention's scores number `pair`.
   };
   Kind kind;
@@ -47,7 +47,7 @@ struct Instruction {
   Access access;
   Number number;
   int site = 0;
-  int pair = 0;
+  int pair = 0;  ///< Of a product in a recurrence, the gate. Of a reduction, 1 if that is a product's depth.
 
   /// The operands, and the checks whose variables it uses.
   std::vector<int> dependencies() const;

@@ -87,7 +87,8 @@ std::optional<Int> combined_row_width(const Kernel& kernel) {
 
 std::optional<int> vector_axis_of(const Kernel& kernel) {
   if (kernel.is_atomic()) return std::nullopt;
-  const std::vector<bool> is_walked = varies_with(kernel, ir::coordinates_of(kernel.inner_extents(), kernel.outer_axes));
+  const std::vector<bool> is_walked =
+      varies_with(kernel, ir::coordinates_of(kernel.inner_extents(), kernel.outer_axes));
   const auto merit = [&](int axis) {
     const Expr along = kernel.coordinate(axis);
     const std::vector<bool> moves = varies_with(kernel, {&along, 1});
@@ -97,9 +98,10 @@ std::optional<int> vector_axis_of(const Kernel& kernel) {
         return std::ranges::any_of(access.dependencies(), [&](int check) { return varies[check]; });
       };
       // An access outside the inner loop happens far less often.
-      const bool is_inner = looks_up(is_walked) || std::ranges::any_of(access.offset.leaves(), [&](const sym::Atom* leaf) {
-        return leaf->kind == sym::Atom::Kind::coordinate && leaf->number >= kernel.outer_axes;
-      });
+      const bool is_inner =
+          looks_up(is_walked) || std::ranges::any_of(access.offset.leaves(), [&](const sym::Atom* leaf) {
+            return leaf->kind == sym::Atom::Kind::coordinate && leaf->number >= kernel.outer_axes;
+          });
       const double weight = is_inner ? 1 : 0.25;
       if (looks_up(moves)) {
         total -= weight;

@@ -24,14 +24,15 @@ extern const Op concat;
 extern const Op gather;
 /// (data, updates, indices...) {shape, extents, index, op to combine with}: the reverse, over the shape of `updates`.
 extern const Op scatter;
-/// {op, depth, first_wins: see `first_extremum`}: combines the last `depth` axes away.
+/// {op, depth, first_wins: see `first_extremum`}: combines the last `depth` axes away. {is_product} marks the
+/// depth of a product, which is summed and stored as a contraction's is.
 extern const Op reduce;
 /// {op}: the running combination along the last axis, each element included.
 extern const Op cumulative;
 /// {batch_axes, depth}: a[batch..., rows..., depth...] times b[batch..., depth..., n] is [batch..., rows..., n].
 /// With {dtype}, narrow operands are summed in that type: integers in i32, or 8-bit floats in f32. {depth_is_outer} is
 /// the hint that both operands lie in memory with their depth outermost. {rhs_is_small} promises that no element of b
-/// is further than 64 from zero.
+/// is further than 64 from zero. {is_unpacked} says that b has been left as it lies.
 extern const Op contract;
 /// q[batch..., queries, d] times k[batch..., keys, d]. It appears only under an `attend`, and is never stored.
 extern const Op scores;

@@ -15,6 +15,8 @@ using namespace ir;
 constexpr Int few_channels = 16;
 // So few rows or columns of a product are summed as a plain reduction.
 constexpr Int few_lines = 4;
+// With fewer terms, adding up the lanes costs more than the idle ones do.
+constexpr Int least_dot_terms = 64;
 // With more, each key is read so often that copying it costs less than looking it up each time.
 constexpr Int few_queries = 16;
 
@@ -147,7 +149,8 @@ bool has_few_rows(const Node& node, const Traits& traits) {
 bool has_few_columns(const Node& node, const Traits& traits) {
   return node.is(op::contract) && !multiplies_codes(node) && node.extent(-1).range().high <= few_lines &&
          size_of(traits.activation_storage(traits.type_of(node, false))) >= 4 && !node.find<Int>("depth_is_outer") &&
-         sym::estimate(node.input(0)->extent(-1)) >= few_channels;
+         sym::estimate(node.input(0)->extent(-1)) >= few_channels &&
+         sym::estimate(sym::product(part(node.input(0)->shape(), node.rank() - 1, node.input(0)->rank()))) >= least_dot_terms;
 }
 
 class Arranger {

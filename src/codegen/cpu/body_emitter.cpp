@@ -180,7 +180,8 @@ Operand BodyEmitter::load_spread(const lir::Access& access, const std::optional<
     const Operand listed = f_.opaque(offsets);
     Operand loaded{type, "poison"};
     for (int lane = 0; lane < lanes_; ++lane) {
-      const Operand from = f_.address(f_.argument(access.buffer, pointer), type, f_.load(i64, f_.address(listed, i64, lane)));
+      const Operand from =
+          f_.address(f_.argument(access.buffer, pointer), type, f_.load(i64, f_.address(listed, i64, lane)));
       loaded = f_.insert(loaded, f_.load(type.times(1), from), lane);
     }
     return loaded;
@@ -226,7 +227,10 @@ Operand BodyEmitter::load(const lir::Instruction& instruction) {
     const Operand fill = f_.splat(constant(instruction.number, stored), lanes_);
     const auto has_row = passes(of_row);
     const Operand mask = both(mask_, passes(of_lanes)).value_or(integer(1, i1));
-    return f_.select(mask, f_.masked_load(type, has_row ? f_.select(*has_row, address(access), f_.global(fill)) : address(access), mask), fill);
+    return f_.select(
+        mask,
+        f_.masked_load(type, has_row ? f_.select(*has_row, address(access), f_.global(fill)) : address(access), mask),
+        fill);
   } else if (stride == 1) {
     loaded = f_.masked_load(type, address(access), both(mask_, exists).value_or(integer(1, i1)));
   } else {
@@ -335,13 +339,19 @@ void BodyEmitter::combine_lanes(const lir::Store& store) {
     return f_.address(f_.argument(store.access.buffer, pointer), type, f_.extract(offsets, lane));
   };
   const Operand is_apart = f_.compare("icmp ne", offsets, f_.add(lane_numbers(offsets.type), f_.extract(offsets, 0)));
+  const auto update = [&](int lane) {
+    const Operand to = element(lane);
+    f_.store(combined(f_.load(type, to), f_.extract(terms, lane)), to);
+  };
   const auto in_turn = [&] {
-    for (int lane = 0; lane < lanes_; ++lane) {
-      f_.when(f_.extract(active, lane), [&] {
-        const Operand to = element(lane);
-        f_.store(combined(f_.load(type, to), f_.extract(terms, lane)), to);
-      });
-    }
+    f_.when(
+        across_lanes(f_, Scalar::bit_and, DType::boolean, active),
+        [&] {
+          for (int lane = 0; lane < lanes_; ++lane) update(lane);
+        },
+        [&] {
+          for (int lane = 0; lane < lanes_; ++lane) f_.when(f_.extract(active, lane), [&] { update(lane); });
+        });
   };
   f_.when(across_lanes(f_, Scalar::bit_or, DType::boolean, f_.binary("and", is_apart, active)), in_turn,
           [&] { at_once(element(0)); });

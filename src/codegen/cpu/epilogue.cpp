@@ -69,7 +69,8 @@ void finish_by_columns(Function& f, const Kernel& kernel, const Operand& batch, 
       const Operand corner = f.address(sums.start, vector, f.add(f.mul(row, sums.width), column));
       Operands lines;
       for (int i = 0; i < lanes; ++i) lines.push_back(f.load(vector, f.address(corner, vector, i * sums.width)));
-      for (Int i = 0; const Operand& line : transposed(f, lines)) f.store(line, f.address(turned, vector, f.add(row, i++ * pitch)));
+      for (Int i = 0; const Operand& line : transposed(f, lines))
+        f.store(line, f.address(turned, vector, f.add(row, i++ * pitch)));
     });
     f.loop(0, f.min(f.sub(columns, column), lanes), 1, [&](const Operand& i) {
       const Operand own_column = f.add(f.add(first_column, column), i);
@@ -77,13 +78,16 @@ void finish_by_columns(Function& f, const Kernel& kernel, const Operand& batch, 
         const BodyEmitter rows = outside.with(first_row, f.add(sums.first_row, row));
         // Columns are too far apart for the hardware to foresee the next.
         if (!kernel.has(Instruction::Kind::check))
-          f.prefetch(rows.with(kernel.coordinate(column_axis), f.add(own_column, 1)).address(body.kernel.only_store().access));
+          f.prefetch(
+              rows.with(kernel.coordinate(column_axis), f.add(own_column, 1)).address(body.kernel.only_store().access));
         BodyEmitter element = rows.with(kernel.coordinate(column_axis), own_column);
-        element.set(kernel.find(Instruction::Kind::product), f.load(vector, f.address(turned, vector, f.add(f.mul(i, pitch), row))));
+        element.set(kernel.find(Instruction::Kind::product),
+                    f.load(vector, f.address(turned, vector, f.add(f.mul(i, pitch), row))));
         element.store();
       };
       f.loop(0, whole_rows, lanes, [&](const Operand& row) { finish(in_batch, row); });
-      f.when(f.less(whole_rows, sums.rows), [&] { finish(in_batch.with_lanes(f.sub(sums.rows, whole_rows)), whole_rows); });
+      f.when(f.less(whole_rows, sums.rows),
+             [&] { finish(in_batch.with_lanes(f.sub(sums.rows, whole_rows)), whole_rows); });
     });
   });
 }

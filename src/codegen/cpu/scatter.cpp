@@ -63,10 +63,10 @@ class CombiningSchedule {
   }
 
  private:
-  /// Lanes help only if they may be neighbours in the result.
   static int lanes_for(const Kernel& kernel, const Target& target) {
-    if (kernel.axes() == 0 || !kernel.only_store().access.offset.depends_on(kernel.coordinate(kernel.axes() - 1))) return 1;
-    return static_cast<int>(std::bit_floor<std::uint64_t>(std::clamp<Int>(kernel.extents.back().range().high, 1, target.lanes)));
+    if (kernel.axes() == 0) return 1;
+    return static_cast<int>(
+        std::bit_floor<std::uint64_t>(std::clamp<Int>(kernel.extents.back().range().high, 1, target.lanes)));
   }
 
   void walk(BodyEmitter emitter, int axis) {

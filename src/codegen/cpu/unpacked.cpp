@@ -21,6 +21,8 @@ constexpr Int block_rows = 264;
 // The sums of a task stay in the second-level cache.
 constexpr Int max_sum_bytes = 192 << 10;
 constexpr Int column_major_piece_bytes = 1024;
+// A longer depth moves its sums to totals in f64 after each such block.
+constexpr Int block_terms = 4096;
 constexpr Int prefetched_bytes = 256;
 
 /// More rows of the right operand, at a stride of whole pages, would evict each other before they are copied. A product
@@ -84,7 +86,7 @@ class UnpackedSchedule {
     return {.llvm_ir = f_.text(),
             .tasks = sym::product(task_extents),
             .cycles_per_task = cycles_per_panel * sym::ceil_div(panels, sym::max(strips, 1)) * product_.shape.vectors,
-            .scratch_bytes = (piece_ + most_panels_ * most_rows_) * product_.width * type_.bytes()};
+            .scratch_bytes = (piece_ + most_panels_ * most_rows_ * (has_wide_totals() ? 3 : 1)) * product_.width * type_.bytes()};
   }
 
  private:
@@ -94,9 +96,13 @@ class UnpackedSchedule {
   Operand packed_at(const Operand& step, const Operand& column) {
     return f_.address(f_.scratch, type_, f_.add(f_.mul(step, product_.width), column));
   }
-  Operand sums_at(const Operand& panel, const Operand& row) {
-    const Operand place = f_.add(f_.mul(f_.sub(panel, first_panel_), most_rows_), f_.sub(row, first_row_));
-    return f_.opaque(packed_at(f_.add(place, piece_), 0));
+  Operand line_of(const Operand& panel, const Operand& row) {
+    return f_.add(f_.mul(f_.sub(panel, first_panel_), most_rows_), f_.sub(row, first_row_));
+  }
+  Operand sums_at(const Operand& panel, const Operand& row) { return f_.opaque(packed_at(f_.add(line_of(panel, row), piece_), 0)); }
+  bool has_wide_totals() const { return element_ == DType::f32 && lir::is_long_depth(kernel_.extents[depth_axis]); }
+  Operand wide_totals_at(const Operand& panel, const Operand& row) {
+    return packed_at(f_.add(f_.mul(line_of(panel, row), 2), piece_ + most_panels_ * most_rows_), 0);
   }
   BodyEmitter in_batch(const lir::Vectorized& body) {
     return BodyEmitter(f_, body, lanes_).with(kernel_.coordinate(batch_axis), batch_);
@@ -174,6 +180,17 @@ class UnpackedSchedule {
       product_.accumulate(tile, starts, packed_at(0, 0), count, std::nullopt);
       const Operand sums = sums_at(panel, rows.front());
       f_.when(f_.less(0, first), [&] { tile.add_to(sums); }, [&] { tile.store(sums); });
+      if (!has_wide_totals()) return;
+      const Operand block = f_.binary("udiv", first, block_terms);
+      const Operand ends_block = f_.compare("icmp eq", f_.binary("urem", f_.add(first, piece_), block_terms), 0);
+      f_.when(f_.select(is_last, f_.less(0, block), ends_block), [&] {
+        const Operand totals = wide_totals_at(panel, rows.front());
+        f_.when(f_.less(block, 1), [&] { tile.clear_wide(totals); });
+        tile.load(sums);
+        tile.move_to_wide(totals);
+        f_.when(is_last, [&] { tile.load_wide(totals); });
+        tile.store(sums);
+      });
     };
     const auto finish = [&](const Operand& row, const Operand& rows) {
       f_.when(is_last, [&] {

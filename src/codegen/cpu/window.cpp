@@ -141,6 +141,12 @@ std::optional<Schedule> schedule_window(const Kernel& kernel, const Target& targ
       pixels_at_once(kernel.extents[channel_axis - 1]) < 2 || kernel.has(lir::Instruction::Kind::check)) {
     return std::nullopt;
   }
+  const auto slides_along_row = [&](const lir::Access& load) {
+    const auto step = sym::stride_along(load.offset, kernel.coordinate(channel_axis - 1));
+    const auto tap_step = sym::stride_along(load.offset, kernel.coordinate(kernel.axes() - 1));
+    return step && tap_step && tap_step != 0 && sym::known_at_most(*step, *tap_step * taps) && step != 0;
+  };
+  if (std::ranges::none_of(loads_of(kernel.body), slides_along_row)) return std::nullopt;
   const int reduction = phases.reductions[0][0];
   if (is_long_sum(kernel.body[reduction], sym::product(std::span(kernel.extents).subspan(kernel.outer_axes))))
     return {};

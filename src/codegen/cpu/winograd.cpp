@@ -4,9 +4,9 @@
 // for as long as the next task has the same block. Each point of the transformed tile is then one small product over
 // the input channels, and the transform back feeds the epilogue. A tile whose results are not all finite is computed
 // again, directly.
+#include "ops/winograd.hpp"
 #include "codegen/cpu/panel.hpp"
 #include "codegen/cpu/schedules.hpp"
-#include "ops/winograd.hpp"
 
 namespace ferrule::cpu {
 namespace {
