@@ -34,6 +34,38 @@ Expr start_of(const Access& access) {
   return start.range().low >= 0 ? start : 0;
 }
 
+/// The terms of a store's offset that step over whole rows of the result.
+Expr across_rows(const Kernel& kernel) {
+  const Access& access = kernel.stores.front().access;
+  return access.offset - start_of(access) - kernel.coordinate(kernel.axes() - 1);
+}
+
+/// For a piece of a concatenation along the innermost axis: the length of the result's rows. Otherwise 0.
+Int row_length_of(const Task& task) {
+  const ir::Value owner = task.is_state_copy() ? nullptr : task.groups.front()->owner;
+  const Kernel& kernel = task.kernel;
+  if (!owner || !owner->is(ir::op::concat) || !kernel.is<Elementwise>() || kernel.axes() < 2) return 0;
+  const Int length = owner->extent(owner->get<Int>("axis")).constant().value_or(0);
+  const bool is_innermost = length > 0 && !across_rows(kernel).depends_on(kernel.coordinate(kernel.axes() - 1));
+  return is_innermost && across_rows(kernel).divisor() % length == 0 ? length : 0;
+}
+
+/// Concatenations of different lengths, as a DenseNet's are, then copy their pieces with the same kernels.
+void pass_row_lengths_as_arguments(TaskList& list) {
+  std::set<Int> lengths;
+  for (const Task& task : list.tasks) lengths.insert(task.host_step ? 0 : row_length_of(task));
+  if (lengths.size() <= max_unshared_launches) return;
+  for (Task& task : list.tasks) {
+    const Int length = task.host_step ? 0 : row_length_of(task);
+    if (length == 0) continue;
+    const Int unit = std::gcd(length, Int{16});
+    const Expr rows = across_rows(task.kernel);
+    task.kernel.stores.front().access.offset +=
+        sym::floor_div(rows, length) * sym::symbol("(row length)") * unit - rows;
+    task.offsets.emplace("(row length)", length / unit);
+  }
+}
+
 std::string text_without_starts(const Task& task) {
   Kernel kernel = task.kernel;
   for (Access* access : accesses_in(kernel)) access->offset += -start_of(*access);
@@ -61,6 +93,7 @@ void pass_starts_as_arguments(const std::vector<Task*>& alike) {
 
 void share_offsets(TaskList& list) {
   if (list.tasks.size() <= max_unshared_launches) return;
+  pass_row_lengths_as_arguments(list);
   std::map<std::string, std::vector<Task*>> alike;
   for (Task& task : list.tasks) {
     if (!task.host_step && !task.kernel.is_heavy()) alike[text_without_starts(task)].push_back(&task);

@@ -19,6 +19,10 @@ constexpr Int few_results = 256;
 constexpr Int long_reduction = 1 << 17;
 constexpr Int least_piece = 256;
 constexpr Int usual_piece = 4096;
+constexpr Int few_products = 128 * 128;
+constexpr Int least_depth_piece = 256;
+constexpr Int least_depth_pieces = 32;
+constexpr Int max_depth_pieces = 128;
 constexpr Int long_scan = 1 << 15;
 constexpr Int scan_piece = 2048;
 
@@ -61,6 +65,36 @@ Value in_pieces(Builder& b, const Node& node, Value x) {
   return cast(b, reduce(b, combine, reduce(b, combine, x, {-1}), {-1}), node.dtype());
 }
 
+/// Split-K: into how many pieces to cut the depth of a product that has too few tiles for the threads. 1 for any other.
+Int pieces_of_depth(const Node& node) {
+  if (!node.is(op::contract) || node.is_static() || node.get<Int>("depth") != 1 || node.find<DType>("dtype") ||
+      node.find<Int>("depth_is_outer") || size_of(node.dtype()) < 4 || !is_float(node.dtype()) ||
+      node.elements().range().high > few_products)
+    return 1;
+  const Int depth = node.input(0)->extent(-1).constant().value_or(0);
+  for (Int pieces = std::min(depth / least_depth_piece, max_depth_pieces); pieces >= least_depth_pieces; --pieces) {
+    if (depth % (pieces * 8) == 0) return pieces;
+  }
+  return 1;
+}
+
+// Constant weights of that depth have columns enough, or else a kernel for few rows.
+bool is_deep(const Node& node) { return pieces_of_depth(node) > 1 && !node.input(1)->is_static(); }
+
+Value multiplied_in_pieces(Builder& b, const Node& node, const Values& operands) {
+  const Int batch = node.get<Int>("batch_axes");
+  const Int pieces = pieces_of_depth(node);
+  const auto cut = [&](Value x, int axis) {
+    const Shape depth{pieces, sym::floor_div(x->extent(axis), pieces)};
+    return move_axis(b, reshape(b, x, joined(joined(part(x->shape(), 0, axis), depth), axes_from(x, axis + 1))), axis,
+                     0);
+  };
+  const Value parts =
+      b.add(op::contract, {cut(operands[0], operands[0]->rank() - 1), cut(operands[1], static_cast<int>(batch))},
+            {{"batch_axes", batch + 1}, {"depth", Int{1}}, {"stays_wide", Int{1}}});
+  return reduce(b, Scalar::add, parts, {0});
+}
+
 bool is_long_scan(const Node& node) {
   if (!node.is(op::cumulative) || node.is_static()) return false;
   const Int rows = sym::product(std::span(node.shape()).first(node.rank() - 1)).range().high;
@@ -94,8 +128,10 @@ Graph split_long_scans(const Graph& graph) {
 }
 
 Graph split_long_reductions(const Graph& graph) {
-  if (std::ranges::none_of(graph.nodes(), is_long)) return graph;
+  if (std::ranges::none_of(graph.nodes(), [](const Node& node) { return is_long(node) || is_deep(node); }))
+    return graph;
   return rewrite(graph, [](Builder& b, const Node& old, const Values& inputs) {
+    if (is_deep(old)) return multiplied_in_pieces(b, old, inputs);
     return is_long(old) ? in_pieces(b, old, inputs[0]) : nullptr;
   });
 }

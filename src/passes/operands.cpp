@@ -11,7 +11,7 @@ namespace {
 
 using namespace ir;
 
-// With fewer channels than this, a window's rows are padded in memory, so that a whole row of taps is one run.
+// With no more channels than this, a window's rows are padded in memory, so that a whole row of taps is one run.
 constexpr Int few_channels = 16;
 // So few rows or columns of a product are summed as a plain reduction.
 constexpr Int few_lines = 4;
@@ -150,7 +150,8 @@ bool has_few_columns(const Node& node, const Traits& traits) {
   return node.is(op::contract) && !multiplies_codes(node) && node.extent(-1).range().high <= few_lines &&
          size_of(traits.activation_storage(traits.type_of(node, false))) >= 4 && !node.find<Int>("depth_is_outer") &&
          sym::estimate(node.input(0)->extent(-1)) >= few_channels &&
-         sym::estimate(sym::product(part(node.input(0)->shape(), node.rank() - 1, node.input(0)->rank()))) >= least_dot_terms;
+         sym::estimate(sym::product(part(node.input(0)->shape(), node.rank() - 1, node.input(0)->rank()))) >=
+             least_dot_terms;
 }
 
 class Arranger {
@@ -266,7 +267,7 @@ class Arranger {
     const Expr along = sym::coordinate(axis, extent);
     const Expr row_start = offset_in(source->shape(), *innermost, how.index) - along;
     const bool is_aligned = padded == extent && row_start.divisor() % piece == 0;
-    const bool joins_taps = traits_.panel_for && !how.guards.empty() && extent.range().high < few_channels;
+    const bool joins_taps = traits_.panel_for && !how.guards.empty() && extent.range().high <= few_channels;
     const auto padding = joins_taps ? as_padding(source->shape(), how) : std::nullopt;
     if (is_aligned && !padding) {
       return claim(source, *innermost, storage) ? operand : view(b, copied(b, source, *innermost), how);

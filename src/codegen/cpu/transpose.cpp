@@ -145,6 +145,10 @@ Operands transposed(Function& f, Operands rows) {
       rows[row] = f.shuffle(first, rows[row + block], upper);
       rows[row + block] = f.shuffle(first, rows[row + block], lower);
     }
+    // LLVM would search all the rounds together for better shuffles, which takes longer than the rest of a kernel.
+    if (f.target.is_x86() && rows[0].type.bytes() == f.target.lanes * 4) {
+      for (Operand& row : rows) row = f.pinned(row);
+    }
   }
   return rows;
 }

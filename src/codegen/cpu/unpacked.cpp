@@ -53,7 +53,9 @@ class UnpackedSchedule {
     const Expr rows = kernel_.extents[row_axis];
     const Expr tiles = sym::ceil_div(rows, product_.shape.rows);
     const Expr panels = sym::ceil_div(kernel_.extents[column_axis], product_.width);
-    const Expr blocks = sym::ceil_div(tiles, block_rows / product_.shape.rows);
+    // Few panels leave threads idle, unless those share the rows.
+    const Expr idle = sym::floor_div(thread_count(kernel_), sym::max(kernel_.extents[batch_axis] * panels, 1));
+    const Expr blocks = sym::max(sym::ceil_div(tiles, block_rows / product_.shape.rows), sym::min(idle, tiles));
     const Expr wanted =
         sym::ceil_div((thread_count(kernel_) - 1) * 4, sym::max(kernel_.extents[batch_axis] * blocks, 1));
     const Expr strips = sym::max(sym::ceil_div(panels, most_panels_), sym::min(wanted, panels));
@@ -86,7 +88,8 @@ class UnpackedSchedule {
     return {.llvm_ir = f_.text(),
             .tasks = sym::product(task_extents),
             .cycles_per_task = cycles_per_panel * sym::ceil_div(panels, sym::max(strips, 1)) * product_.shape.vectors,
-            .scratch_bytes = (piece_ + most_panels_ * most_rows_ * (has_wide_totals() ? 3 : 1)) * product_.width * type_.bytes()};
+            .scratch_bytes =
+                (piece_ + most_panels_ * most_rows_ * (has_wide_totals() ? 3 : 1)) * product_.width * type_.bytes()};
   }
 
  private:
@@ -99,7 +102,9 @@ class UnpackedSchedule {
   Operand line_of(const Operand& panel, const Operand& row) {
     return f_.add(f_.mul(f_.sub(panel, first_panel_), most_rows_), f_.sub(row, first_row_));
   }
-  Operand sums_at(const Operand& panel, const Operand& row) { return f_.opaque(packed_at(f_.add(line_of(panel, row), piece_), 0)); }
+  Operand sums_at(const Operand& panel, const Operand& row) {
+    return f_.opaque(packed_at(f_.add(line_of(panel, row), piece_), 0));
+  }
   bool has_wide_totals() const { return element_ == DType::f32 && lir::is_long_depth(kernel_.extents[depth_axis]); }
   Operand wide_totals_at(const Operand& panel, const Operand& row) {
     return packed_at(f_.add(f_.mul(line_of(panel, row), 2), piece_ + most_panels_ * most_rows_), 0);
