@@ -52,7 +52,7 @@ class AttentionSchedule {
         lanes_(f.target.lanes),
         query_vectors_(query_vectors_for(kernel, f.target)),
         block_(query_vectors_ * lanes_),
-        tile_rows_(std::min(8, (f.target.registers >= 32 ? 16 : 12) / query_vectors_)),
+        tile_rows_(std::min(8, (f.target.registers >= 32 ? 24 : 12) / query_vectors_)),
         value_width_(static_cast<int>(*kernel.extents[value_width_axis].constant())),
         element_(element_of(kernel)),
         key_words_(static_cast<int>(*kernel.extents[key_width_axis].constant()) / elements_per_word(element_)),
@@ -194,6 +194,13 @@ class AttentionSchedule {
     });
   }
 
+  /// The rows of one head lie pages apart, where the hardware does not foresee them.
+  void prefetch_row(const Attention::Operand& operand, const Operand& key, int width) {
+    const Operand start = start_of_row(operand, f_.add(f_.min(key, f_.sub(keys_, 1)), first_key_));
+    const Int bytes = width * static_cast<Int>(size_of(kernel_.buffers[operand.access.buffer]));
+    for (Int line = 0; line < bytes; line += 64) f_.prefetch(f_.address(start, i8, line));
+  }
+
   /// A seen key or value, as f32.
   void copy_row(const Attention::Operand& operand, const Operand& key, int width, const Operand& to) {
     const Operand from = start_of_row(operand, f_.add(key, first_key_));
@@ -206,6 +213,7 @@ class AttentionSchedule {
     const bool is_wide = kernel_.buffers[operand.access.buffer] == DType::f32;
     const Operand widened = is_wide ? Operand() : f_.stack(Int{tile_rows_} * round_up(words) * 4);
     const auto row_at = [&](const Operand& key) {
+      prefetch_row(operand, f_.add(key, 2 * tile_rows_), words);
       if (is_wide) return start_of_row(operand, f_.add(key, first_key_));
       const Operand to = f_.address(widened, f32, f_.mul(f_.binary("urem", key, tile_rows_), round_up(words)));
       copy_row(operand, key, words, to);
@@ -318,6 +326,8 @@ class AttentionSchedule {
     const Variable subtotal = f_.variable(real(0, peak.type));
     unrolled_loop(f_, f_.sub(limit, first_key), std::nullopt, unroll, [&](const Operand& base, int offset) {
       const Operand row = row_of(row_of(logits, base), offset);
+      if (attention().weighing == ir::Weighing::softmax)
+        prefetch_row(attention().values, f_.add(f_.add(first_key, base), key_block + offset), value_width_);
       const Operand weight = exponential(f_, f_.binary("fsub", f_.load(peak.type, row), peak));
       f_.store(weight, row);
       f_.set(subtotal, f_.binary("fadd", f_.get(subtotal), weight));
