@@ -49,8 +49,18 @@ def test_running_sums_and_products_of_long_and_short_rows(compiled, shape):
 
 def test_sums_and_maxima_down_wide_columns(compiled):
     axes = {"axes": np.array([1])}
-    source = model_of([node(op, ["x", "axes"], op) for op in ("ReduceSum", "ReduceMax")], {"x": [2, "m", "n"]}, axes, ["ReduceSum", "ReduceMax"])
-    check(compiled, source, *({"x": normal(2, *shape)} for shape in [(1, 1), (7, 130), (35, 2100), (600, 17)]), tolerance=1e-4)
+    source = model_of(
+        [node(op, ["x", "axes"], op) for op in ("ReduceSum", "ReduceMax")],
+        {"x": [2, "m", "n"]},
+        axes,
+        ["ReduceSum", "ReduceMax"],
+    )
+    check(
+        compiled,
+        source,
+        *({"x": normal(2, *shape)} for shape in [(1, 1), (7, 130), (35, 2100), (600, 17)]),
+        tolerance=1e-4,
+    )
 
 
 @pytest.mark.parametrize("width", [1, 5, 40, 200])
@@ -114,22 +124,43 @@ def test_large_pools_go_along_one_axis_at_a_time(compiled, op):
 
 
 @pytest.mark.parametrize("after_product", [False, True])
-@pytest.mark.parametrize(("inputs", "outputs", "taps", "stride"), [(1, 1, 7, 1), (1, 2, 3, 2), (4, 4, 3, 1), (3, 2, 3, 2)])
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "taps", "stride"), [(1, 1, 7, 1), (1, 2, 3, 2), (4, 4, 3, 1), (3, 2, 3, 2)]
+)
 def test_convolutions_with_narrow_groups(compiled, after_product, inputs, outputs, taps, stride):
     groups = 12
-    weights = {"a": normal(groups * inputs, groups * inputs, 1, 1) / 4, "w": normal(groups * outputs, inputs, taps, taps) / 4}
+    weights = {
+        "a": normal(groups * inputs, groups * inputs, 1, 1) / 4,
+        "w": normal(groups * outputs, inputs, taps, taps) / 4,
+    }
     weights["b"] = normal(20, groups * outputs, 1, 1) / 4
     window = {"group": groups, "pads": [taps // 2] * 4, "strides": [stride] * 2}
     nodes = [node("Conv", ["x", "a"], "p"), node("Conv", ["p", "w"], "q", **window), node("Conv", ["q", "b"], "y")]
-    source = model_of(nodes if after_product else [node("Conv", ["x", "w"], "y", **window)], {"x": ["n", groups * inputs, "h", "w_"]}, weights)
-    check(compiled, source, *({"x": normal(n, groups * inputs, h, w)} for n, h, w in [(1, 1, 1), (2, 9, 21), (1, 17, 8)]), tolerance=1e-4)
+    source = model_of(
+        nodes if after_product else [node("Conv", ["x", "w"], "y", **window)],
+        {"x": ["n", groups * inputs, "h", "w_"]},
+        weights,
+    )
+    check(
+        compiled,
+        source,
+        *({"x": normal(n, groups * inputs, h, w)} for n, h, w in [(1, 1, 1), (2, 9, 21), (1, 17, 8)]),
+        tolerance=1e-4,
+    )
 
 
 @pytest.mark.parametrize("outputs", [3, 50])
 def test_convolutions_that_leave_the_model_channels_first(compiled, outputs):
     nodes = [node("Conv", ["x", "a"], "p"), node("Conv", ["p", "w"], "q", pads=[1] * 4), node("Relu", ["q"], "y")]
-    source = model_of(nodes, {"x": ["n", 5, "h", "w_"]}, {"a": normal(24, 5, 1, 1), "w": normal(outputs, 24, 3, 3) / 16})
-    check(compiled, source, *({"x": normal(n, 5, h, w)} for n, h, w in [(1, 1, 1), (3, 5, 7), (2, 19, 13)]), tolerance=1e-4)
+    source = model_of(
+        nodes, {"x": ["n", 5, "h", "w_"]}, {"a": normal(24, 5, 1, 1), "w": normal(outputs, 24, 3, 3) / 16}
+    )
+    check(
+        compiled,
+        source,
+        *({"x": normal(n, 5, h, w)} for n, h, w in [(1, 1, 1), (3, 5, 7), (2, 19, 13)]),
+        tolerance=1e-4,
+    )
 
 
 @pytest.mark.parametrize("groups", [1, 4, 24])
@@ -169,7 +200,9 @@ def test_products_with_few_columns(compiled, columns):
 def test_recurrent_layers_are_not_unrolled(compiled, precision, op, gates, width):
     shapes = {"w": (gates * width, 6), "r": (gates * width, width), "b": (2 * gates * width,)}
     weights = {name: normal(1, *shape) / 8 for name, shape in shapes.items()}
-    layer = node(op, ["x", "w", "r", "b"], "y", hidden_size=width, **({"linear_before_reset": 1} if op == "GRU" else {}))
+    layer = node(
+        op, ["x", "w", "r", "b"], "y", hidden_size=width, **({"linear_before_reset": 1} if op == "GRU" else {})
+    )
     layer.output.append("last")
     source = model_of([layer], {"x": [12, "batch", 6]}, weights, ["y", "last"])
     assert kernel_kinds(source, **CUDA, precision=precision).count("recurrence") == 1
