@@ -126,6 +126,8 @@ bool is_unpacked(const Node& node, const Traits& traits) {
   if (!traits.packs_as_it_goes || !node.is(op::contract) || multiplies_codes(node) || node.get<Int>("depth") != 1 ||
       has_outer_depth(node, traits))
     return false;
+  // An operand's guards can only give zeros.
+  if (view_of(node.input(1)).fill != 0) return false;
   // What a kernel computes can be stored packed at no cost.
   return node.dtype() == DType::f64 ||
          (viewed(node.input(1))->op->is_external && row_count(node).range().low <= most_rows &&

@@ -1,5 +1,7 @@
 """Scans, scatters, pads, pools, norms, narrow products and recurrent layers, at sizes around their schedules' edges."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -187,6 +189,34 @@ def test_products_of_two_inputs(compiled, dtype, transposed, rows):
         a, b, c = (normal(*shape).astype(dtype) for shape in [(m if rows == "m" else rows, k), (k, n), (n,)])
         actual = model(a, b.T.copy() if transposed else b, c)["y"]
         np.testing.assert_allclose(actual, a.astype(np.float64) @ b + c, atol=1e-4 if dtype == np.float32 else 1e-12)
+
+
+@pytest.mark.parametrize("fill", [0, 0.5])
+def test_a_padded_input_as_the_right_operand(compiled, fill):
+    graph = ferrule.Graph()
+    a, b = graph.input("a", [9, 7]), graph.input("b", [4, 20])
+    graph.output("y", a @ ops.pad(b, 0, 1, 2, fill))
+    a, b = normal(9, 7), normal(4, 20)
+    np.testing.assert_allclose(
+        compiled(graph)(a, b)["y"], a @ np.pad(b, [(1, 2), (0, 0)], constant_values=fill), atol=1e-5
+    )
+
+
+def test_a_small_and_deep_product_is_split(compiled):
+    source = model_of([node("MatMul", ["a", "b"], "y")], {"a": [2, 9, 8192], "b": [2, 8192, 20]})
+    assert kernel_kinds(source) == ["contract", "row"]
+    check(compiled, source, {"a": normal(2, 9, 8192), "b": normal(2, 8192, 20) / 64}, tolerance=1e-4)
+
+
+def test_growing_concatenations_share_their_kernels(compiled):
+    nodes, weights, pieces = [node("Conv", ["x", "w"], "p0")], {"w": normal(16, 3, 1, 1)}, ["p0"]
+    for i in range(1, 13):
+        weights[f"w{i}"] = normal(16, 16 * i, 1, 1) / 16
+        nodes += [node("Concat", pieces, f"c{i}", axis=1), node("Conv", [f"c{i}", f"w{i}"], f"p{i}")]
+        pieces = [*pieces, f"p{i}"]
+    source = model_of(nodes, {"x": ["n", 3, 5, 6]}, weights, ["p12"])
+    assert len(re.findall(r"^kernel \d+: loop", ferrule._inspect(source, "lir"), re.MULTILINE)) < 8
+    check(compiled, source, {"x": normal(2, 3, 5, 6)}, tolerance=1e-4)
 
 
 @pytest.mark.parametrize("columns", [1, 3])
