@@ -31,8 +31,11 @@ struct Interface {
 
 Expr multiplications_of(const Kernel& kernel) {
   const Exprs& extents = kernel.extents;
-  const auto is_depth = [](const Instruction& each) { return each.kind == Instruction::Kind::reduce && each.pair != 0; };
-  if (kernel.is<Product>() || kernel.is<Recurrence>() || std::ranges::any_of(kernel.body, is_depth)) return sym::product(extents);
+  const auto is_depth = [](const Instruction& each) {
+    return each.kind == Instruction::Kind::reduce && each.pair != 0;
+  };
+  if (kernel.is<Product>() || kernel.is<Recurrence>() || std::ranges::any_of(kernel.body, is_depth))
+    return sym::product(extents);
   if (kernel.is<Winograd>())
     return extents[Winograd::image] * sym::product(std::span(extents).subspan(Winograd::outputs));
   if (!kernel.is<Attention>()) return 0;
