@@ -11,7 +11,7 @@ namespace {
 
 using namespace ir;
 
-// With no more channels than this, a window's rows are padded in memory, so that a whole row of taps is one run.
+// With fewer channels than this, a window's rows are padded in memory, so that a whole row of taps is one run.
 constexpr Int few_channels = 16;
 // So few rows or columns of a product are summed as a plain reduction.
 constexpr Int few_lines = 4;
@@ -267,7 +267,9 @@ class Arranger {
     const Expr along = sym::coordinate(axis, extent);
     const Expr row_start = offset_in(source->shape(), *innermost, how.index) - along;
     const bool is_aligned = padded == extent && row_start.divisor() % piece == 0;
-    const bool joins_taps = traits_.panel_for && !how.guards.empty() && extent.range().high <= few_channels;
+    // A window in three dimensions has so many taps that the copy pays for a full vector of channels too.
+    const Int most_channels = how.guards.size() > 4 ? few_channels : few_channels - 1;
+    const bool joins_taps = traits_.panel_for && !how.guards.empty() && extent.range().high <= most_channels;
     const auto padding = joins_taps ? as_padding(source->shape(), how) : std::nullopt;
     if (is_aligned && !padding) {
       return claim(source, *innermost, storage) ? operand : view(b, copied(b, source, *innermost), how);
