@@ -42,7 +42,7 @@ Expr across_rows(const Kernel& kernel) {
 
 /// For a piece of a concatenation along the innermost axis: the length of the result's rows. Otherwise 0.
 Int row_length_of(const Task& task) {
-  const ir::Value owner = task.is_state_copy() ? nullptr : task.groups.front()->owner;
+  const ir::Value owner = task.host_step || task.is_state_copy() ? nullptr : task.groups.front()->owner;
   const Kernel& kernel = task.kernel;
   if (!owner || !owner->is(ir::op::concat) || !kernel.is<Elementwise>() || kernel.axes() < 2) return 0;
   const Int length = owner->extent(owner->get<Int>("axis")).constant().value_or(0);
@@ -53,10 +53,10 @@ Int row_length_of(const Task& task) {
 /// Concatenations of different lengths, as a DenseNet's are, then copy their pieces with the same kernels.
 void pass_row_lengths_as_arguments(TaskList& list) {
   std::set<Int> lengths;
-  for (const Task& task : list.tasks) lengths.insert(task.host_step ? 0 : row_length_of(task));
+  for (const Task& task : list.tasks) lengths.insert(row_length_of(task));
   if (lengths.size() <= max_unshared_launches) return;
   for (Task& task : list.tasks) {
-    const Int length = task.host_step ? 0 : row_length_of(task);
+    const Int length = row_length_of(task);
     if (length == 0) continue;
     const Int unit = std::gcd(length, Int{16});
     const Expr rows = across_rows(task.kernel);

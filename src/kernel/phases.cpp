@@ -80,8 +80,7 @@ std::optional<Int> combined_row_width(const Kernel& kernel) {
   const std::vector<bool> varies = varies_with(kernel, {&column, 1});
   const auto moves = [&](int id) { return id != store.value && varies[id]; };
   const bool has_rows = width > 1 && !start.depends_on(column) && start.divisor() % width == 0 &&
-                        std::ranges::none_of(store.dependencies(), moves) &&
-                        std::ranges::none_of(store.access.dependencies(), [&](int id) { return varies[id]; });
+                        std::ranges::none_of(store.dependencies(), moves);
   return has_rows ? std::optional(width) : std::nullopt;
 }
 

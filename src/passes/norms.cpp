@@ -8,6 +8,7 @@
 
 #include "ops/rules.hpp"
 #include "ops/shorthand.hpp"
+#include "ops/training.hpp"
 #include "passes/passes.hpp"
 
 namespace ferrule::passes {
@@ -66,10 +67,10 @@ Int run_for(Expr pixels) {
   return usual_run;
 }
 
-/// The same node, with a note for a later pass.
-Value marked(Builder& b, Value x, const std::string& note) {
-  if (x->inputs.empty() || x->is(op::view) || x->find<Int>(note)) return x;
-  return b.add(*x->op, x->inputs, joined(x->attributes, {{note, Int{1}}}));
+/// The same node, which keeps its type under any storage policy.
+Value kept_wide(Builder& b, Value x) {
+  if (x->inputs.empty() || x->is(op::view) || x->find<Int>("stays_wide")) return x;
+  return b.add(*x->op, x->inputs, joined(x->attributes, {{"stays_wide", Int{1}}}));
 }
 
 Value normalized(Builder& b, const Groups& groups, double epsilon) {
@@ -78,8 +79,8 @@ Value normalized(Builder& b, const Groups& groups, double epsilon) {
   const Expr pixels = sym::product(axes_from(image, 2));
   const Int run = run_for(pixels);
   const Expr runs = sym::ceil_div(pixels, run);
-  const auto cheap = [&](Value x) { return x->is(op::map) ? marked(b, x, "recomputed") : x; };
-  const auto wide = [&](Value x) { return marked(b, x, "stays_wide"); };
+  const auto cheap = [&](Value x) { return x->is(op::map) ? recomputed(b, x) : x; };
+  const auto wide = [&](Value x) { return kept_wide(b, x); };
 
   // A short last run is filled up with zeros.
   const Shape shape = joined(channels, {runs, run});
