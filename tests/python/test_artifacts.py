@@ -157,6 +157,8 @@ def test_an_aarch64_artifact(tmp_path):
     codes = ops.cast(ops.cast(ops.minimum(ops.relu(tokens * 9), 255), "u8"), "f32")
     tokens = tokens + codes @ ops.cast(graph.constant(np.eye(32, dtype=np.int8)), "f32") / 4096
     graph.output("y", ops.layer_norm(ops.attention(tokens, tokens, tokens)))
+    # The linker runs in this process, and must keep nothing from a link for another architecture.
+    scaled(1).save(tmp_path / "host.so")
     ferrule.compile(graph, target="aarch64").save(artifact := tmp_path / "model.so")
     program = example_program(artifact, "clang-19", "--target=aarch64-linux-gnu", "-fuse-ld=lld-19")
     expected = ferrule.compile(graph)(np.ones((1, 3, 7, 9), np.float32))["y"][0, :4]

@@ -93,6 +93,9 @@ std::string link_artifact(const std::string& architecture, const std::vector<std
                                      "noexecstack",
                                      "--gc-sections",
                                      "--undefined=ferrule_checksum",
+                                     // LLD keeps a pointer to this symbol from one link to the next. A link that does
+                                     // not name it, as on AArch64, would write through that, into freed memory.
+                                     "--undefined=_GLOBAL_OFFSET_TABLE_",
                                      "--strip-all",
                                      "--eh-frame-hdr",
                                      "--threads=1",
