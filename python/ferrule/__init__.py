@@ -8,6 +8,7 @@ from ferrule._compiler import cache_stats, clear_cache, compile, load, verify
 from ferrule._custom_ops import register_op, unregister_op
 from ferrule._dlpack import CudaArray
 from ferrule._errors import ArtifactError, DeviceError, Error, InputError, ModelError, OptionError, TrainingError
+from ferrule._inference_session import InferenceSession, SessionOptions
 from ferrule._model import Model, Session
 from ferrule._native import Dim, Graph, Job, Value
 from ferrule._options import CompileOptions
@@ -56,6 +57,7 @@ __all__ = [
     "FusionReport",
     "Graph",
     "HirReflection",
+    "InferenceSession",
     "InputError",
     "Job",
     "KernelInfo",
@@ -71,6 +73,7 @@ __all__ = [
     "OptionError",
     "Report",
     "Session",
+    "SessionOptions",
     "TensorInfo",
     "Trainer",
     "TrainingError",

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ferrule import _native, _nvrtc
 from ferrule._errors import ModelError, OptionError
+from ferrule._hub import model_path
 from ferrule._model import Model, Origin, as_dict
 from ferrule._native import Graph
 from ferrule._options import OF_THE_MACHINE, CompileOptions, resolve
@@ -41,7 +42,7 @@ def _native_source(source: Source) -> str | bytes | Graph:
         path = os.fsdecode(source)
         if "\0" in path:
             raise ModelError("the model's path holds a null character")
-        return path
+        return model_path(source)
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
     if isinstance(source, _Proto):
@@ -69,6 +70,8 @@ def compile(source: Source, options: CompileOptions | None = None, **fields: obj
     `source` is the path or the bytes of an ONNX file or of graph text, an `onnx.ModelProto`, a PyTorch
     `ExportedProgram`, or a `Graph`. Keywords such as `device="cuda"` override `options`, which by default are
     `CompileOptions.from_env()`.
+
+    A folder or a hub name, "owner/name", stands for its ONNX file, and "owner/name/path.onnx" picks one of several.
     """
     resolved = resolve(options, fields)
     model = _native.compile(_native_source(source), _prepare(resolved, {}))

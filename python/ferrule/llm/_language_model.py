@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
+import fnmatch
 import functools
+import glob
 import json
 import operator
 import os
@@ -18,7 +19,9 @@ from numpy.typing import NDArray
 
 from ferrule import _native
 from ferrule._compiler import _prepare
-from ferrule._errors import Error, InputError, ModelError, OptionError
+from ferrule._errors import InputError, OptionError
+from ferrule._extras import needing_extra
+from ferrule._hub import Repository, hub_name
 from ferrule._model import Model
 from ferrule._options import CompileOptions, resolve
 from ferrule._records import Report
@@ -55,14 +58,6 @@ class Statistics:
     decode_seconds: float = 0
 
 
-@contextlib.contextmanager
-def _needing_extra() -> Iterator[None]:
-    try:
-        yield
-    except ImportError as error:
-        raise Error(f"this needs the package {error.name}: pip install 'ferrule[llm]'") from error
-
-
 def _token_list(tokens: Iterable[int]) -> list[int]:
     try:
         return np.array([operator.index(token) for token in tokens], np.int64).tolist()  # type: ignore[no-any-return]
@@ -85,7 +80,7 @@ class LanguageModel:
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
-        with _needing_extra():
+        with needing_extra("llm"):
             from ferrule.llm._text.tokenizer import Tokenizer
         return Tokenizer(self._description["tokenizer"], self.architecture)
 
@@ -168,20 +163,13 @@ class LanguageModel:
 
 
 def _local_path(source: str | os.PathLike[str]) -> Path:
-    path = Path(source).expanduser()
-    name = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+\.gguf))?", source) if isinstance(source, str) else None
-    if not name or path.exists() or Path(path.parts[0]).is_dir() or name[1].endswith((".gguf", ".so", ".bc")):
-        return path
-    with _needing_extra():
-        import huggingface_hub
-    repository, file = name.groups()
-    try:
-        if file:
-            every_part = re.sub(r"-\d{5}-of-", "-*-of-", file)
-            return Path(huggingface_hub.snapshot_download(repository, allow_patterns=[every_part]), file)
-        return Path(huggingface_hub.snapshot_download(repository, allow_patterns=_HUB_FILES))
-    except (OSError, ValueError) as error:
-        raise ModelError(f"{source} is no file or folder, and cannot be fetched from Hugging Face: {error}") from error
+    name = hub_name(source, ".gguf")
+    if not name:
+        return Path(source).expanduser()
+    repository, file = Repository(name[0]), name[1]
+    patterns = [re.sub(r"-\d{5}-of-", "-*-of-", glob.escape(file))] if file else _HUB_FILES
+    folder = repository.fetch(path for pattern in patterns for path in fnmatch.filter(repository.paths, pattern))
+    return repository.path(file) if file else folder
 
 
 def load(
