@@ -35,6 +35,7 @@ from ferrule._records import (
     Verification,
 )
 from ferrule._reflection import manifest_difference, probe_specialization, reflect, reflect_component, run_passes
+from ferrule._sentences.models import Embedder, Reranker
 from ferrule._training.trainer import Trainer
 from ferrule._transforms import grad, jvp, vmap
 
@@ -52,6 +53,7 @@ __all__ = [
     "DeviceError",
     "Dim",
     "DispatchInfo",
+    "Embedder",
     "Error",
     "Finding",
     "FusionReport",
@@ -72,6 +74,7 @@ __all__ = [
     "ModelError",
     "OptionError",
     "Report",
+    "Reranker",
     "Session",
     "SessionOptions",
     "TensorInfo",

@@ -29,6 +29,8 @@ namespace fs = std::filesystem;
 constexpr std::size_t hash_digits = 32;
 // The number is the format's version. An entry is the hash of its binary, then the binary.
 constexpr std::string_view extension = ".kernel1";
+// The folders in which Python's Embedder and Reranker keep whole networks. Only `clear` removes them.
+constexpr std::string_view network_extension = ".network1";
 
 std::atomic<std::size_t> hits;
 std::atomic<std::size_t> misses;
@@ -153,9 +155,11 @@ void KernelCache::trim() const {
 CacheStats KernelCache::stats() const { return {hits, misses, entries().size()}; }
 
 void KernelCache::clear() const {
-  for (const auto& entry : entries()) {
+  std::error_code ignored;
+  for (const auto& entry : fs::directory_iterator(directory_, ignored)) {
+    if (entry.path().extension() != extension && entry.path().extension() != network_extension) continue;
     std::error_code error;
-    fs::remove(entry, error);
+    fs::remove_all(entry, error);
     if (error) fail<OptionError>("cannot remove {}: {}", entry.path().string(), error.message());
   }
 }

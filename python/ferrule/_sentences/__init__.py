@@ -1,0 +1,1 @@
+"""Embedding and reranking models, laid out as sentence-transformers saves them."""
