@@ -63,6 +63,12 @@ bool is_long_function(const Node& node) {
   return node.is(op::map) && info_of(node.get<Scalar>("op")).cost >= long_function_cost;
 }
 
+/// Several readers had better share its operand, which has half the bytes.
+bool widens_float(const Node& node) {
+  return is_map(&node, Scalar::cast) && is_float(node.input(0)->dtype()) && is_float(node.dtype()) &&
+         size_of(node.input(0)->dtype()) < size_of(node.dtype());
+}
+
 bool is_heavy(const Node& node) { return passes::is_product(node) || node.is(op::attend); }
 
 Exprs non_unit(const Exprs& list, Expr unit) {
@@ -293,7 +299,7 @@ class Fuser {
     const std::vector<Use> uses = std::move(uses_[node.id]);
     const Facts& facts = facts_[node.id];
     const bool is_repeatable =
-        node.find<Int>("recomputed") ||
+        node.find<Int>("recomputed") || (uses.size() > 1 && widens_float(node)) ||
         facts.repeat_cost <= (node.elements() == 1 ? max_repeated_scalar_cost : max_repeated_cost);
     const bool must_store = fusion_.is_stored[node.id] || node.op->is_external;
     if (node.is(op::view)) {

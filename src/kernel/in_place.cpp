@@ -55,10 +55,22 @@ class CopyRemover {
       rename(source, target);
       return true;
     }
+    if (buffers_[target].kind == output && buffers_[source].kind == temporary && stay_equal(copy, source, target)) {
+      rename(source, target);
+      return true;
+    }
     return false;
   }
 
  private:
+  bool stay_equal(std::size_t copy, int source, int target) const {
+    const auto is_written_later = [&](int buffer) {
+      return std::ranges::any_of(touched_by_[buffer],
+                                 [&](std::size_t i) { return i > copy && tasks_[i].writes(buffer); });
+    };
+    return !is_written_later(source) && !is_written_later(target);
+  }
+
   /// Whether the target can live in the source's memory.
   bool can_take_over(std::size_t copy, int source, int target) const {
     auto last_read = touched_by_[source].rbegin();

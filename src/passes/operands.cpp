@@ -154,10 +154,27 @@ bool has_few_columns(const Node& node, const Traits& traits) {
              least_dot_terms;
 }
 
+/// The values that some heavy op streams row by row.
+std::vector<bool> streamed_by_rows(const Graph& graph, const Traits& traits) {
+  std::vector<bool> is_streamed(graph.nodes().size());
+  for (const Node& node : graph.nodes()) {
+    for (const Streamed& stream : streamed_operands(node, traits)) {
+      const Value source = viewed(node.input(stream.position));
+      const auto innermost = layout_for_streaming(node.input(stream.position), stream.axis);
+      if (stream.position == 0 && innermost && is_row_major(source->shape(), *innermost))
+        is_streamed[source->id] = true;
+    }
+  }
+  return is_streamed;
+}
+
 class Arranger {
  public:
   Arranger(const Graph& graph, const Traits& traits)
-      : traits_(traits), was_fixed_(fixed_in_memory(graph)), was_wide_(wide_residuals(graph, traits)) {}
+      : traits_(traits),
+        was_fixed_(fixed_in_memory(graph)),
+        was_wide_(wide_residuals(graph, traits)),
+        was_read_by_rows_(streamed_by_rows(graph, traits)) {}
 
   Value visit(Builder& b, const Node& old, Values inputs) {
     const bool is_moved = !inputs.empty() && old.is(op::view) && moved_.contains(inputs[0]);
@@ -165,6 +182,7 @@ class Arranger {
     const Value value = is_moved ? view(b, inputs[0], view_of(&old)) : arranged(b, old, std::move(inputs));
     if (was_fixed_[old.id]) fixed_.insert(value);
     if (was_wide_[old.id]) wide_.insert(value);
+    if (was_read_by_rows_[old.id]) read_by_rows_.insert(value);
     return value;
   }
 
@@ -239,7 +257,8 @@ class Arranger {
   bool claim(Value source, int innermost, DType storage) {
     const bool is_fixed = fixed_.contains(source) || source->is(op::contiguous);
     if (source->is_static() || source->is(op::view)) return false;
-    if (is_fixed && !is_row_major(source->shape(), innermost)) return false;
+    // Where readers disagree, one gets a copy anyway, and the producer may as well write its rows.
+    if ((is_fixed || read_by_rows_.contains(source)) && !is_row_major(source->shape(), innermost)) return false;
     if ((is_fixed || wide_.contains(source)) && storage != source->dtype()) return false;
     const std::pair wanted(innermost, storage);
     return claims_.emplace(source, wanted).first->second == wanted;
@@ -299,6 +318,8 @@ class Arranger {
   const Traits& traits_;
   std::vector<bool> was_fixed_;
   std::vector<bool> was_wide_;
+  std::vector<bool> was_read_by_rows_;
+  std::set<Value> read_by_rows_;
   std::set<Value> fixed_;
   std::set<Value> wide_;
   std::map<Value, Value> moved_;

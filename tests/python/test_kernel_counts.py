@@ -26,3 +26,22 @@ def test_convolution_takes_its_bias_residual_and_relu(target):
     one, two = (kernel_kinds(residual_block(blocks), **TARGETS[target]) for blocks in (1, 2))
     assert len(two) - len(one) == 1
     assert one[-1] in ("contract", "winograd")
+
+
+def test_a_reshaped_output_that_is_also_read_is_not_copied():
+    graph, weights = ferrule.Graph(), normal(16, 16)
+    y = graph.input("x", [6, 16]) @ graph.constant(weights)
+    graph.output("kept", ops.reshape(y, [2, 3, 16]))
+    graph.output("next", y @ graph.constant(weights))
+    assert kernel_kinds(graph) == ["contract", "contract"]
+    kept, following = ferrule.compile(graph)(x := normal(6, 16)).values()
+    np.testing.assert_allclose(kept.reshape(6, 16), x @ weights, atol=1e-5)
+    np.testing.assert_allclose(following, x @ weights @ weights, atol=1e-4)
+
+
+def test_a_widened_copy_is_not_stored_for_several_readers():
+    graph = ferrule.Graph()
+    wide = ops.cast(graph.input("x", [40, 50]), "f64")
+    for axis in (0, 1):
+        graph.output(f"sums_{axis}", ops.sum(wide, axis))
+    assert kernel_kinds(graph) == ["row", "row"]
