@@ -87,9 +87,9 @@ class Repository(Files):
 
     def fetch(self, paths: Iterable[str]) -> Path:
         folder = self._cache() / "snapshots" / self._commit
-        if missing := [glob.escape(path) for path in paths if not (folder / path).exists()]:
-            with self._explaining_errors():
-                return Path(self._hub.snapshot_download(self.name, revision=self._commit, allow_patterns=missing))
+        with self._explaining_errors():
+            for path in [path for path in paths if not (folder / path).exists()]:
+                self._hub.hf_hub_download(self.name, path, revision=self._commit)
         return folder
 
     def _with_external_data(self, path: str) -> Path:

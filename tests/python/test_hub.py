@@ -27,9 +27,6 @@ class Handler(http.server.BaseHTTPRequestHandler):
         files = self.server.repositories.get(name)
         if files is None:
             self.reply(401, b"{}", {"X-Error-Code": "RepoNotFound"})
-        elif rest[:1] == ["tree"]:
-            entries = [{"type": "file", "path": path, "size": len(data), "oid": COMMIT} for path, data in files.items()]
-            self.reply(200, json.dumps(entries).encode())
         elif rest[:1] != ["resolve"]:
             info = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": path} for path in files]}
             self.reply(200, json.dumps(info).encode())
@@ -169,7 +166,8 @@ def test_a_local_path_is_never_looked_up(hub, tmp_path):
 def test_the_program_takes_a_name_and_shows_progress(hub, tmp_path):
     def program(*words):
         command = [sys.executable, "-m", "ferrule", *words]
-        environment = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "0"}
+        # The second shows the bar without a terminal.
+        environment = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "0", "TQDM_POSITION": "-1"}
         return subprocess.run(command, capture_output=True, text=True, check=False, env=environment)
 
     hub.repositories["owner/name"] = {"model.onnx": mlp().SerializeToString()}

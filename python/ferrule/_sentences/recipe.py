@@ -62,12 +62,10 @@ class Recipe:
             raise ModelError(f"{files.name} starts with a {kinds[0]} module, and only a Transformer is supported")
         self.folder: str = modules[0].get("path", "") if modules else ""
         """Of the network and its tokenizer."""
-        folders = [self.folder, *(module.get("path", "") for module in modules[1:])]
-        # One download, with one progress bar.
-        files.fetch(path for path in files.paths if path.endswith("config.json") and posixpath.dirname(path) in folders)
+        folders = [module.get("path", "") for module in modules[1:]]
         self.steps = [
             Step(kind, folder, read_json(files, posixpath.join(folder, "config.json"), {}) if folder else {})
-            for kind, folder in zip(kinds[1:], folders[1:], strict=True)
+            for kind, folder in zip(kinds[1:], folders, strict=True)
         ]
         self.has_modules = bool(modules)
         self.config = read_json(files, self.in_folder("config.json"))
