@@ -150,10 +150,10 @@ $(VENV)/%.installed: pyproject.toml $(LOCK) $(VENV)/pip.ready
 	$(PYTHON) -m pip install --quiet --constraint $(LOCK) --group $*
 	@touch $@
 
-# ort/CMakeLists.txt looks here, under pip too. ONNX Runtime's own wheel has no headers.
+# Only tests/ort_abi.cpp needs them, to check the plugin's declarations. ONNX Runtime's own wheel has none.
 ort-headers: $(ORT_HEADERS)
 $(ORT_HEADERS): | $(VENV)/pip.ready
 	@command -v micromamba >/dev/null || { \
-		echo "error: the ONNX Runtime plugin needs headers from conda-forge, and micromamba is not installed." \
+		echo "error: the check of the ONNX Runtime plugin needs headers from conda-forge, and micromamba is not installed." \
 			"Install it, or put the include folder of one of ONNX Runtime's release archives at $@" >&2; exit 1; }
 	micromamba create --quiet --yes --no-deps --prefix $(abspath $(@D)) --channel conda-forge 'onnxruntime-cpp=1.24'

@@ -11,12 +11,17 @@ namespace {
 
 namespace fs = std::filesystem;
 
-template <class T>
-T attribute_of(const Ort::ConstNode& node, const std::string& name, T fallback) {
-  for (const Ort::ConstOpAttr& attribute : node.GetAttributes()) {
-    if (attribute.GetName() == name) Ort::ThrowOnError(attribute.GetValue(fallback));
+/// Null if the node lacks it.
+const OrtOpAttr* attribute_named(const OrtNode* node, const std::string& name) {
+  for (const OrtOpAttr* attribute : attributes_of(node)) {
+    if (name_of(attribute) == name) return attribute;
   }
-  return fallback;
+  return nullptr;
+}
+
+std::string text_of(const OrtNode* node, const std::string& name) {
+  const OrtOpAttr* attribute = attribute_named(node, name);
+  return attribute ? bytes_of(attribute, abi::AttributeType::text) : "";
 }
 
 fs::path inside(const fs::path& folder, const fs::path& name) {
@@ -71,24 +76,24 @@ std::unique_ptr<Part> unpacked(const std::string& bytes, const std::string& form
   return load_part(folder.path / (std::string("model") + extension_of(format)), options);
 }
 
-std::vector<std::string> names_of(const Values& values) {
-  std::vector<std::string> names;
-  for (const Ort::ConstValueInfo& value : values) names.push_back(value.GetName());
+std::vector<const char*> names_of(const Values& values) {
+  std::vector<const char*> names;
+  for (const OrtValueInfo* value : values) names.push_back(ask<const char*>(abi::GetValueInfoName, value));
   return names;
 }
 
 }  // namespace
 
-bool is_our_context(const Ort::ConstNode& node) {
-  return node.GetOperatorType() == "EPContext" && attribute_of<std::string>(node, "source", "") == provider_name;
+bool is_our_context(const OrtNode* node) {
+  return op_type_of(node) == "EPContext" && text_of(node, "source") == provider_name;
 }
 
-Ort::Node save_context(const Model& model, std::string_view source, const Ort::ConstGraph& graph,
-                       const Ort::ConstNode& fused, const CompileOptions& options, const ContextSettings& settings) {
+OrtNode* save_context(const Model& model, std::string_view source, const OrtGraph* graph, const OrtNode* fused,
+                      const CompileOptions& options, const ContextSettings& settings) {
   // The point of a context is to compile nothing at load, so it is NATIVE unless the other format is asked for.
   const std::string format = options.output_mode() == OutputMode::llvm_ir ? "LLVM_IR" : "NATIVE";
-  const fs::path beside = settings.model_path.empty() ? fs::path(graph.GetModelPath()) : settings.model_path;
-  std::string content = beside.stem().string() + "_" + fused.GetName() + extension_of(format);
+  const fs::path beside = settings.model_path.empty() ? fs::path(model_path_of(graph)) : settings.model_path;
+  std::string content = beside.stem().string() + "_" + name_of(fused) + extension_of(format);
   if (settings.embeds) {
     content = packed(model, source, format);
   } else if (beside.empty()) {
@@ -99,29 +104,33 @@ Ort::Node save_context(const Model& model, std::string_view source, const Ort::C
   if (content.size() > INT32_MAX)
     throw ArtifactError("the artifact is too large to embed. Set ep.context_embed_mode to 0");
 
-  std::vector<Ort::OpAttr> attributes;
+  std::vector<OrtOpAttr*> attributes;  // The node takes them over.
   for (const auto& [name, number] :
        {std::pair<const char*, std::int64_t>("main_context", 1), {"embed_mode", settings.embeds}}) {
-    attributes.emplace_back(name, &number, 1, ORT_OP_ATTR_INT);
+    attributes.push_back(ask<OrtOpAttr*>(abi::CreateOpAttr, name, &number, 1, abi::AttributeType::integer));
   }
-  const std::string partition = fused.GetName();
+  const std::string partition = name_of(fused);
   for (const auto& [name, text] : {std::pair<const char*, std::string_view>("ep_cache_context", content),
                                    {"source", provider_name},
                                    {"ep_sdk_version", FERRULE_VERSION},
                                    {"partition_name", partition},
                                    {"notes", format}}) {
-    attributes.emplace_back(name, text.data(), static_cast<int>(text.size()), ORT_OP_ATTR_STRING);
+    const auto size = static_cast<int>(text.size());
+    attributes.push_back(ask<OrtOpAttr*>(abi::CreateOpAttr, name, text.data(), size, abi::AttributeType::text));
   }
-  return {"EPContext", "com.microsoft", partition, names_of(fused.GetInputs()), names_of(fused.GetOutputs()),
-          attributes};
+  const auto inputs = names_of(inputs_of(fused));
+  const auto outputs = names_of(outputs_of(fused));
+  return ask<OrtNode*>(abi::CreateNode, "EPContext", "com.microsoft", partition.c_str(), inputs.data(), inputs.size(),
+                       outputs.data(), outputs.size(), attributes.data(), attributes.size());
 }
 
-std::unique_ptr<Part> load_context(const Ort::ConstGraph& graph, const Ort::ConstNode& node,
-                                   const CompileOptions& options, const ContextSettings& settings) {
-  const auto content = attribute_of<std::string>(node, "ep_cache_context", "");
-  if (attribute_of<std::int64_t>(node, "embed_mode", 1) != 0)
-    return unpacked(content, attribute_of<std::string>(node, "notes", ""), options);
-  const fs::path beside = graph.GetModelPath().empty() ? settings.model_path : fs::path(graph.GetModelPath());
+std::unique_ptr<Part> load_context(const OrtGraph* graph, const OrtNode* node, const CompileOptions& options,
+                                   const ContextSettings& settings) {
+  const auto content = text_of(node, "ep_cache_context");
+  const OrtOpAttr* mode = attribute_named(node, "embed_mode");
+  if (!mode || numbers_of<std::int64_t>(mode, abi::AttributeType::integer).at(0) != 0)
+    return unpacked(content, text_of(node, "notes"), options);
+  const fs::path beside = model_path_of(graph).empty() ? settings.model_path : fs::path(model_path_of(graph));
   if (beside.empty())
     throw OptionError("an EPContext model from memory needs ep.context_file_path, to find " + content);
   return load_part(inside(beside.parent_path(), content), options);

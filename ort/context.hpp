@@ -13,12 +13,12 @@ struct ContextSettings {
   std::filesystem::path model_path;  ///< Of the ONNX file with the nodes, where the session names one.
 };
 
-bool is_our_context(const Ort::ConstNode& node);
+bool is_our_context(const OrtNode* node);
 
 /// Saves the model, with its source unless that is empty, and gives the node that stands for `fused`.
-Ort::Node save_context(const Model& model, std::string_view source, const Ort::ConstGraph& graph,
-                       const Ort::ConstNode& fused, const CompileOptions& options, const ContextSettings& settings);
-std::unique_ptr<Part> load_context(const Ort::ConstGraph& graph, const Ort::ConstNode& node,
-                                   const CompileOptions& options, const ContextSettings& settings);
+OrtNode* save_context(const Model& model, std::string_view source, const OrtGraph* graph, const OrtNode* fused,
+                      const CompileOptions& options, const ContextSettings& settings);
+std::unique_ptr<Part> load_context(const OrtGraph* graph, const OrtNode* node, const CompileOptions& options,
+                                   const ContextSettings& settings);
 
 }  // namespace ferrule::ort

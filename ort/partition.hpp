@@ -9,9 +9,9 @@
 namespace ferrule::ort {
 
 /// For the types that both lay out alike, and so may cross between them.
-std::optional<DType> shared_type(ONNXTensorElementDataType type);
+std::optional<DType> shared_type(abi::ElementType type);
 
 /// Groups of nodes that can each run as one.
-std::vector<Nodes> claimed_groups(const Ort::ConstGraph& graph, const CompileOptions& options);
+std::vector<Nodes> claimed_groups(const OrtGraph* graph, const CompileOptions& options);
 
 }  // namespace ferrule::ort

@@ -13,12 +13,13 @@ OrtStatus* status_of(Action action) noexcept {
     return nullptr;
   } catch (const std::exception& error) {
     const bool is_callers = dynamic_cast<const OptionError*>(&error) || dynamic_cast<const InputError*>(&error);
-    return Ort::GetApi().CreateStatus(is_callers ? ORT_INVALID_ARGUMENT : ORT_EP_FAIL, error.what());
+    return abi::CreateStatus(is_callers ? abi::ErrorCode::invalid_argument : abi::ErrorCode::provider_failure,
+                             error.what());
   }
 }
 
-struct Provider : OrtEp {
-  explicit Provider(const OrtSessionOptions& session);
+struct Provider : abi::Provider {
+  explicit Provider(const OrtSessionOptions* session);
 
   CompileOptions options = CompileOptions::from_env();
   ContextSettings context;

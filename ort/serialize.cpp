@@ -2,6 +2,7 @@
 
 #include <protozero/pbf_reader.hpp>
 #include <set>
+#include <sstream>
 
 #include "ferrule/error.hpp"
 #include "import/onnx/writer.hpp"
@@ -13,70 +14,61 @@ using onnx::Message;
 
 std::string graph_message(const Nodes& nodes, const Values& inputs, const Values& outputs);
 
-std::string tensor_message(const std::string& name, const Ort::ConstValue& value) {
-  const auto type = value.GetTensorTypeAndShapeInfo();
-  // Strings have no raw form. The importer refuses them by their type.
-  const bool has_bytes = type.GetElementType() != ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING;
-  const std::string_view raw =
-      has_bytes ? std::string_view(static_cast<const char*>(value.GetTensorRawData()), value.GetTensorSizeInBytes())
-                : "";
-  return onnx::tensor_message(name, type.GetElementType(), type.GetShape(), raw);
+std::string tensor_message(const std::string& name, const OrtValue* value) {
+  const TensorType type = type_of(value);
+  // Strings have no raw form. The importer finds them missing, so their nodes are left to ONNX Runtime.
+  const std::string_view raw = type.element == abi::ElementType::string ? "" : bytes_of(value);
+  return onnx::tensor_message(name, static_cast<int>(type.element), type.sizes, raw);
 }
 
-std::string value_message(const Ort::ConstValueInfo& value) {
+std::string value_message(const OrtValueInfo* value) {
   Message message;
-  message.text(1, value.GetName());
-  if (value.TypeInfo().GetONNXType() != ONNX_TYPE_TENSOR) return message.bytes;
-  const auto type = value.TypeInfo().GetTensorTypeAndShapeInfo();
-  const std::vector<const char*> symbols = type.GetSymbolicDimensions();
+  message.text(1, name_of(value));
+  const auto type = type_of(value);
+  if (!type) return message.bytes;
   Message shape;
-  for (std::size_t axis = 0; const std::int64_t size : type.GetShape()) {
-    shape.text(1, (size >= 0 ? Message().integer(1, size) : Message().text(2, symbols[axis])).bytes);
+  for (std::size_t axis = 0; const std::int64_t size : type->sizes) {
+    shape.text(1, (size >= 0 ? Message().integer(1, size) : Message().text(2, type->symbols[axis])).bytes);
     ++axis;
   }
   Message tensor;
-  tensor.integer(1, type.GetElementType());
-  if (type.HasShape()) tensor.text(2, shape.bytes);
+  tensor.integer(1, static_cast<int>(type->element));
+  if (type->has_shape) tensor.text(2, shape.bytes);
   return message.text(2, Message().text(1, tensor.bytes).bytes).bytes;
 }
 
-template <class T>
-std::vector<T> values_of(const Ort::ConstOpAttr& attribute, bool is_list) {
-  std::vector<T> values(is_list ? 0 : 1);
-  Ort::ThrowOnError(is_list ? attribute.GetValueArray(values) : attribute.GetValue(values[0]));
-  return values;
-}
-
-std::string attribute_message(const Ort::ConstOpAttr& attribute) {
+std::string attribute_message(const OrtOpAttr* attribute, abi::AttributeType type) {
+  using enum abi::AttributeType;
   Message message;
-  message.text(1, attribute.GetName());
-  const OrtOpAttrType type = attribute.GetType();
-  const bool is_list = type == ORT_OP_ATTR_INTS || type == ORT_OP_ATTR_FLOATS || type == ORT_OP_ATTR_STRINGS;
-  if (type == ORT_OP_ATTR_INT || type == ORT_OP_ATTR_INTS) {
-    for (const auto value : values_of<std::int64_t>(attribute, is_list)) message.integer(is_list ? 8 : 3, value);
-  } else if (type == ORT_OP_ATTR_FLOAT || type == ORT_OP_ATTR_FLOATS) {
-    for (const auto value : values_of<float>(attribute, is_list)) message.real(is_list ? 7 : 2, value);
-  } else if (type == ORT_OP_ATTR_STRING || type == ORT_OP_ATTR_STRINGS) {
-    for (const auto& value : values_of<std::string>(attribute, is_list)) message.text(is_list ? 9 : 4, value);
-  } else if (Ort::Value tensor; type == ORT_OP_ATTR_TENSOR) {
-    Ort::ThrowOnError(attribute.GetTensorAttributeAsOrtValue(tensor));
-    message.text(5, tensor_message("", tensor.GetConst()));
+  message.text(1, name_of(attribute));
+  if (type == integer || type == integers) {
+    for (const auto value : numbers_of<std::int64_t>(attribute, type)) message.integer(type == integer ? 3 : 8, value);
+  } else if (type == real || type == reals) {
+    for (const auto value : numbers_of<float>(attribute, type)) message.real(type == real ? 2 : 7, value);
+  } else if (type == text) {
+    message.text(4, bytes_of(attribute, type));
+  } else if (type == texts) {
+    std::istringstream all(bytes_of(attribute, type));
+    for (std::string each; std::getline(all, each, '\0');) message.text(9, each);
+  } else if (type == tensor) {
+    const auto value = owned(ask<OrtValue*>(abi::OpAttr_GetTensorAttributeAsOrtValue, attribute), abi::ReleaseValue);
+    message.text(5, tensor_message("", value.get()));
   }
   return message.bytes;
 }
 
-std::string node_message(const Ort::ConstNode& node) {
+std::string node_message(const OrtNode* node) {
   Message message;
-  for (const Ort::ConstValueInfo& input : node.GetInputs()) message.text(1, input ? input.GetName() : "");
-  for (const Ort::ConstValueInfo& output : node.GetOutputs()) message.text(2, output ? output.GetName() : "");
-  message.text(3, node.GetName()).text(4, node.GetOperatorType()).text(7, node.GetDomain());
-  for (const Ort::ConstOpAttr& attribute : node.GetAttributes()) {
-    if (attribute.GetType() != ORT_OP_ATTR_GRAPH) message.text(5, attribute_message(attribute));
+  for (const OrtValueInfo* input : inputs_of(node)) message.text(1, name_of(input));
+  for (const OrtValueInfo* output : outputs_of(node)) message.text(2, name_of(output));
+  message.text(3, name_of(node)).text(4, op_type_of(node)).text(7, ask<const char*>(abi::Node_GetDomain, node));
+  for (const OrtOpAttr* attribute : attributes_of(node)) {
+    const auto type = ask<abi::AttributeType>(abi::OpAttr_GetType, attribute);
+    if (type != abi::AttributeType::graph) message.text(5, attribute_message(attribute, type));
   }
-  for (const auto& [name, graph] : node.GetSubgraphs()) {
+  for (const auto& [name, graph] : subgraphs_of(node)) {
     message.text(
-        5,
-        Message().text(1, name).text(6, graph_message(graph.GetNodes(), graph.GetInputs(), graph.GetOutputs())).bytes);
+        5, Message().text(1, name).text(6, graph_message(nodes_of(graph), inputs_of(graph), outputs_of(graph))).bytes);
   }
   return message.bytes;
 }
@@ -84,25 +76,24 @@ std::string node_message(const Ort::ConstNode& node) {
 std::string graph_message(const Nodes& nodes, const Values& inputs, const Values& outputs) {
   Message graph;
   std::set<std::string> declared;
-  for (const Ort::ConstValueInfo& input : inputs) {
+  for (const OrtValueInfo* input : inputs) {
     graph.text(11, value_message(input));
-    declared.insert(input.GetName());
+    declared.insert(name_of(input));
   }
   const auto add_constants = [&](const Values& values) {
-    for (const Ort::ConstValueInfo& value : values) {
-      if (!value.IsConstantInitializer() || value.IsFromOuterScope() || !declared.insert(value.GetName()).second)
+    for (const OrtValueInfo* value : values) {
+      if (!is_constant(value) || ask<bool>(abi::ValueInfo_IsFromOuterScope, value) ||
+          !declared.insert(name_of(value)).second)
         continue;
-      Ort::ConstValue tensor{nullptr};
-      Ort::ThrowOnError(value.GetInitializer(tensor));
-      graph.text(5, tensor_message(value.GetName(), tensor));
+      graph.text(5, tensor_message(name_of(value), ask<const OrtValue*>(abi::ValueInfo_GetInitializerValue, value)));
     }
   };
-  for (const Ort::ConstNode& node : nodes) {
+  for (const OrtNode* node : nodes) {
     graph.text(1, node_message(node));
     add_constants(operands_of(node));
   }
   add_constants(outputs);
-  for (const Ort::ConstValueInfo& output : outputs) graph.text(12, value_message(output));
+  for (const OrtValueInfo* output : outputs) graph.text(12, value_message(output));
   return std::move(graph.bytes);
 }
 
@@ -128,18 +119,11 @@ std::string with_shape(std::string_view value, const Extents& extents) {
 
 }  // namespace
 
-Values operands_of(const Ort::ConstNode& node) {
-  Values operands = node.GetImplicitInputs();
-  for (const Ort::ConstValueInfo& input : node.GetInputs()) {
-    if (input) operands.push_back(input);
-  }
-  return operands;
-}
-
-std::string model_of(const Ort::ConstGraph& graph, const Nodes& nodes, const Values& inputs, const Values& outputs) {
+std::string model_of(const OrtGraph* graph, const Nodes& nodes, const Values& inputs, const Values& outputs) {
   Message model;
-  model.integer(1, graph.GetOnnxIRVersion()).text(7, graph_message(nodes, inputs, outputs));
-  for (const auto& [domain, version] : graph.GetOperatorSets())
+  model.integer(1, ask<std::int64_t>(abi::Graph_GetOnnxIRVersion, graph))
+      .text(7, graph_message(nodes, inputs, outputs));
+  for (const auto& [domain, version] : opsets_of(graph))
     model.text(8, Message().text(1, domain).integer(2, version).bytes);
   return std::move(model.bytes);
 }

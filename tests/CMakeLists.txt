@@ -27,3 +27,11 @@ else()
   target_compile_definitions(fuzz_entry PRIVATE READER="onnx" FIXTURES="")
   target_link_libraries(fuzz_entry PRIVATE ferrule_objects)
 endif()
+
+# `make ort-headers` puts the headers here.
+find_path(ONNXRUNTIME_INCLUDE_DIR onnxruntime_ep_c_api.h PATH_SUFFIXES onnxruntime onnxruntime/core/session
+          HINTS ${PROJECT_SOURCE_DIR}/.venv/onnxruntime/include)
+if(ONNXRUNTIME_INCLUDE_DIR)
+  add_library(ort_abi_check OBJECT ort_abi.cpp)
+  target_include_directories(ort_abi_check SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE_DIR})
+endif()

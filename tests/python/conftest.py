@@ -2,7 +2,6 @@ import os
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 import ferrule
@@ -30,14 +29,7 @@ def guard_pages(request, cache_dir, monkeypatch):
 
 @pytest.fixture(scope="session")
 def plugin():
-    try:
-        path = ferrule.ort.library_path()
-    except ferrule.Error as error:
-        # A developer may lack the headers. CI must not.
-        if os.environ.get("CI") == "true":
-            raise
-        pytest.skip(str(error))
-    onnxruntime.register_execution_provider_library("ferrule", path)
+    ferrule.ort.register()
 
 
 @pytest.fixture(params=["cpu", "cuda"])

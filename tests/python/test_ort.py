@@ -1,9 +1,5 @@
 """The execution provider, through the real ONNX Runtime."""
 
-import os
-import subprocess
-import sys
-
 import numpy as np
 import onnx
 import onnxruntime
@@ -45,8 +41,8 @@ def small_convolution():
 def with_foreign_op():
     nodes = [
         node("Tanh", ["x"], "before"),
-        node("Binarizer", ["before"], "binary", domain="ai.onnx.ml", threshold=0.25),
-        node("Mul", ["binary", "before"], "kept"),
+        node("SampleOp", ["before"], "copy", domain="com.microsoft"),
+        node("Mul", ["copy", "before"], "kept"),
         node("MatMul", ["kept", "w"], "y"),
     ]
     return onnx_model(nodes, [tensor("x", ["batch", 8])], [tensor("y", ["batch", 3])], {"w": normal(8, 3)})
@@ -84,7 +80,7 @@ def test_a_foreign_op_splits_the_model(tmp_path):
     with pytest.raises(Exception, match="fallback"):
         session(model)
     opened = session(model, True, {"ep.context_enable": "1", "ep.context_file_path": str(saved)})
-    assert [each.op_type for each in onnx.load(saved).graph.node] == ["EPContext", "Binarizer", "EPContext"]
+    assert [each.op_type for each in onnx.load(saved).graph.node] == ["EPContext", "SampleOp", "EPContext"]
     for each in (opened, session(saved, True)):
         assert_close(run(each, FEEDS), reference(model, FEEDS))
 
@@ -204,9 +200,24 @@ def test_sizes_that_an_op_cannot_take_are_still_an_error():
         run(opened, {"a": normal(3, 3), "b": normal(2, 2)})
 
 
-def test_these_tests_fail_in_ci_without_the_plugin():
-    code = "import sys, ferrule, pytest; ferrule.ort.__file__ = '/absent/ort.py'; sys.exit(pytest.main(sys.argv[1:]))"
-    command = [sys.executable, "-c", code, f"{__file__}::test_options_and_errors_are_ferrules"]
-    result = subprocess.run(command, env=os.environ | {"CI": "true"}, capture_output=True, text=True, check=False)
-    assert result.returncode == pytest.ExitCode.TESTS_FAILED
-    assert "has no plugin" in result.stdout
+def test_the_shortest_use_is_through_providers():
+    source = mlp().SerializeToString()
+    opened = onnxruntime.InferenceSession(source, providers=[ferrule.ort.register()])
+    assert opened.get_providers()[0] == ferrule.ort.PROVIDER_NAME
+    assert_close(run(opened, FEEDS), reference(mlp(), FEEDS))
+    providers = [(ferrule.ort.register(), {"precision": "f7"})]
+    with pytest.raises(Exception, match="'precision'"):
+        onnxruntime.InferenceSession(source, providers=providers, enable_fallback=False)
+
+
+def test_text_is_left_to_onnx_runtime():
+    nodes = [
+        node("StringNormalizer", ["words"], "lower", case_change_action="LOWER", locale="C"),
+        node("LabelEncoder", ["lower"], "codes", domain="ai.onnx.ml", classes_strings=["no", "yes"]),
+        node("Gather", ["table", "codes"], "y"),
+    ]
+    model = onnx_model(nodes, [tensor("words", ["n"], object)], [tensor("y", ["n", 3])], {"table": normal(2, 3)})
+    with pytest.raises(ferrule.ModelError, match=r"text is not processed.*plugin"):
+        ferrule.compile(model)
+    feeds = {"words": np.array(["Yes", "NO"], object)}
+    assert_close(run(session(model, falls_back=True), feeds), reference(model, feeds))
