@@ -12,6 +12,7 @@ from ferrule._inference_session import InferenceSession, SessionOptions
 from ferrule._model import Model, Session
 from ferrule._native import Dim, Graph, Job, Value
 from ferrule._options import CompileOptions
+from ferrule._quantize.quantize import Quantization, quantize
 from ferrule._records import (
     Binding,
     BlockChoice,
@@ -73,6 +74,7 @@ __all__ = [
     "Model",
     "ModelError",
     "OptionError",
+    "Quantization",
     "Report",
     "Reranker",
     "Session",
@@ -95,6 +97,7 @@ __all__ = [
     "optim",
     "ort",
     "probe_specialization",
+    "quantize",
     "reflect",
     "reflect_component",
     "register_op",
