@@ -1,4 +1,4 @@
-"""Times one model in f32 through `torch.compile`, with and without `freeze`, through `torch.export` and from ONNX."""
+"""Times one model in f32 through each of Ferrule's ways in from PyTorch, beside eager mode and Inductor."""
 
 from __future__ import annotations
 
@@ -38,6 +38,7 @@ def compare(name: str, arguments: argparse.Namespace, table: Table) -> None:
 
     engines = {
         "eager": engine(module),
+        "Inductor": engine(torch.compile(module)),
         "ONNX": engine(lambda *_: from_onnx.run(inputs)[model.output]),
         "export": engine(lambda *tensors: exported(*tensors)["output"]),
         "compile": engine(torch.compile(module, backend="ferrule", options=options)),
@@ -59,7 +60,7 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    table = Table("ms", "error", "eager", "ONNX", "torch.export", "torch.compile", "with freeze")
+    table = Table("ms", "error", "eager", "Inductor", "ONNX", "torch.export", "torch.compile", "with freeze")
     for name in arguments.models:
         compare(name, arguments, table)
 

@@ -20,6 +20,8 @@ struct LoadOptions {
   Progress progress;
   /// Above 1, tokens that a sequence already has become less likely. By default it is what the model's files say.
   std::optional<double> repetition_penalty;
+  /// A folder that PEFT saved a LoRA adapter in, for a model that is a Hugging Face folder. Empty means none.
+  std::filesystem::path adapter;
 };
 
 struct Sampling {

@@ -2,7 +2,7 @@
 // A negative axis counts from the end. Mistakes throw `ModelError` at once.
 //
 // `ops.def` lists the functions, with their parameters and meanings. Here are the types that they take and give, the
-// operators, and `scan`.
+// operators, and the functions that take a body.
 #pragma once
 
 #include <cstdint>
@@ -129,5 +129,25 @@ using ScanBody = std::function<ScanStep(const std::vector<Value>& carried, const
 /// Walks `inputs` along their first axis. Gives the last carried values, and the collected ones stacked along a new
 /// first axis. `body` is called once. It may use values from outside, and its own are not valid after it.
 FERRULE_API ScanStep scan(const std::vector<Value>& initial, const std::vector<Value>& inputs, const ScanBody& body);
+
+// As in a scan, each of these bodies is called once, and may use values from outside.
+using Body = std::function<std::vector<Value>(const std::vector<Value>&)>;
+
+/// Runs one of the two on `operands`. Where the sizes of their results differ, each run decides them.
+FERRULE_API std::vector<Value> branch(const Value& condition, const Body& if_true, const Body& if_false,
+                                      const std::vector<Value>& operands = {});
+/// Applies `body` for as long as `condition` holds, which may be never. `condition` is called twice.
+FERRULE_API std::vector<Value> while_loop(const std::function<Value(const std::vector<Value>&)>& condition,
+                                          const Body& body, const std::vector<Value>& initial);
+/// Reverse mode: for each of `inputs`, the sum over the results of `function` of cotangent times derivative. A caller
+/// that already has those results may give them as `results`, and they are then not computed again.
+FERRULE_API std::vector<Value> pull_back(const Body& function, const std::vector<Value>& inputs,
+                                         const std::vector<Value>& cotangents, const std::vector<Value>& results = {});
+
+/// The only element of an integer tensor, as a size, which the host waits for. Unless it `may_be_negative`, a negative
+/// one fails the run.
+FERRULE_API Dim to_size(const Value& x, bool may_be_negative = false);
+/// Gives the nodes that are built from now on this name in reports and errors. An empty one numbers them again.
+FERRULE_API void name_nodes(const Graph& graph, const std::string& name);
 
 }  // namespace ferrule

@@ -49,12 +49,13 @@ void bind_llm(nb::module_& module) {
   module.def(
       "load_language_model",
       [](const std::filesystem::path& path, const CompileOptions& options, Int context, Int sequences, bool speculates,
-         bool keeps_f32, const Progress& progress, std::optional<double> repetition_penalty) {
-        const LoadOptions loading{context, sequences, speculates, keeps_f32, progress, repetition_penalty};
+         bool keeps_f32, const Progress& progress, std::optional<double> repetition_penalty,
+         const std::string& adapter) {
+        const LoadOptions loading{context, sequences, speculates, keeps_f32, progress, repetition_penalty, adapter};
         return without_gil([&] { return LanguageModel(path, options, loading); });
       },
       "path"_a, "options"_a, "context"_a, "sequences"_a, "speculates"_a, "keeps_f32"_a, "progress"_a,
-      "repetition_penalty"_a.none());
+      "repetition_penalty"_a.none(), "adapter"_a);
 }
 
 }  // namespace ferrule::python

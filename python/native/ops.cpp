@@ -120,6 +120,33 @@ std::pair<Values, Values> scan_with(const nb::callable& body, const Values& init
   return {result.carried, result.collected};
 }
 
+Body body_of(const nb::callable& function) {
+  return [&function](const Values& arguments) {
+    Values results;
+    if (!nb::try_cast(function(Values(arguments)), results)) throw ModelError("a body must give a list of values");
+    return results;
+  };
+}
+
+Values branch_with(const Value& condition, const nb::callable& if_true, const nb::callable& if_false,
+                   const Values& operands) {
+  return branch(condition, body_of(if_true), body_of(if_false), operands);
+}
+
+Values loop_with(const nb::callable& condition, const nb::callable& body, const Values& initial) {
+  const auto holds = [&](const Values& carried) {
+    const nb::object result = condition(Values(carried));
+    if (!nb::isinstance<Value>(result)) throw ModelError("a condition must give one value");
+    return nb::cast<Value>(result);
+  };
+  return while_loop(holds, body_of(body), initial);
+}
+
+Values pull_back_with(const nb::callable& function, const Values& inputs, const Values& cotangents,
+                      const Values& results) {
+  return pull_back(body_of(function), inputs, cotangents, results);
+}
+
 }  // namespace
 
 void bind_ops(nb::module_& module) {
@@ -138,6 +165,17 @@ void bind_ops(nb::module_& module) {
       "scan", scan_with, "body"_a, "initial"_a, "inputs"_a,
       "Walks `inputs` along their first axis. `body(carried, slices)` is called once, and gives two lists: the next "
       "carried values, and values to collect. The result is the last carried values and the collected ones, stacked.");
+  module.def("branch", branch_with, "condition"_a, "if_true"_a, "if_false"_a, "operands"_a = Values(),
+             "Runs one of the two functions on `operands`. Each takes and gives a list of values.");
+  module.def("while_loop", loop_with, "condition"_a, "body"_a, "initial"_a,
+             "Replaces a list of values by `body(values)` for as long as `condition(values)` holds.");
+  module.def("pull_back", pull_back_with, "function"_a, "inputs"_a, "cotangents"_a, "results"_a = Values(),
+             "The gradients of `inputs`, from a cotangent for each value in the list `function(inputs)`. If that list "
+             "is given as `results`, it is not computed again.");
+  module.def("to_size", to_size, "x"_a, "may_be_negative"_a = false,
+             "The only element of an integer tensor, as a size.");
+  module.def("name_nodes", name_nodes, "graph"_a, "name"_a,
+             "Gives the nodes that are built from now on this name in reports and errors. An empty one numbers them.");
 }
 
 }  // namespace ferrule::python

@@ -14,6 +14,8 @@ struct GraphState {
   std::vector<ir::Graph> finished_bodies;
   /// The labels of the blocks that are being built, each followed by a slash.
   std::string scope;
+  /// The name of the nodes that are being built. If it is empty, each gets its op and a number.
+  std::string node_name;
   std::vector<ir::Graph> special_cases;
   std::string notes;
   /// How many indices the index-style kernel that is being built has so far.

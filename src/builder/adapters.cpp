@@ -124,6 +124,13 @@ Value conv(Builder& b, Value x, Value weights, const Ints& strides, const Ints& 
   return ir::conv(b, x, weights, window_over(x, strides, padding, dilations), groups);
 }
 
+Value deform_conv(Builder& b, Value x, Value weights, Value offsets, Value mask, Int offset_groups, const Ints& strides,
+                  const Ints& padding, const Ints& dilations, Int groups) {
+  if (groups < 1 || offset_groups < 1) fail("the numbers of groups must be positive");
+  return ir::deform_conv(b, x, weights, offsets, mask, window_over(x, strides, padding, dilations), groups,
+                         offset_groups);
+}
+
 Value conv_transpose(Builder& b, Value x, Value weights, const Ints& strides, const Ints& padding,
                      const Ints& output_padding, const Ints& dilations, Int groups) {
   const ir::Window window = window_over(x, strides, padding, dilations);

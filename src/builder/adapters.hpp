@@ -99,6 +99,13 @@ Value conv(Builder& b, Value x, Value weights, const Ints& strides, const Ints& 
 Value conv_transpose(Builder& b, Value x, Value weights, const Ints& strides, const Ints& padding,
                      const Ints& output_padding, const Ints& dilations, Int groups);
 
+Value deform_conv(Builder& b, Value x, Value weights, Value offsets, Value mask, Int offset_groups, const Ints& strides,
+                  const Ints& padding, const Ints& dilations, Int groups);
+inline Value roi_align(Builder& b, Value x, Value boxes, Value images, const Exprs& bins, double scale, Int samples,
+                       bool centered, bool position_sensitive) {
+  return ir::roi_align(b, x, boxes, images, {bins, scale, samples, centered, position_sensitive});
+}
+
 ir::Window window_over(Value x, const Ints& strides, const Ints& padding, const Ints& dilations);
 
 template <auto definition>

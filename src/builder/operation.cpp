@@ -39,7 +39,9 @@ ir::Value Operation::outermost_node(const Value& operand) const {
 
 Value Operation::build(const std::function<ir::Value(ir::Builder&)>& make, bool is_leaf) const {
   ir::Builder& builder = is_leaf ? graph_->builder : graph_->current();
-  builder.set_source(fmt::format("{}{}_{}", graph_->scope, name_, builder.graph().nodes().size()));
+  builder.set_source(graph_->node_name.empty()
+                         ? fmt::format("{}{}_{}", graph_->scope, name_, builder.graph().nodes().size())
+                         : graph_->scope + graph_->node_name);
   try {
     return Access::value(graph_, make(builder));
   } catch (const ModelError& error) {

@@ -103,6 +103,19 @@ Value operator|(const Operand& x, const Operand& y) { return binary_operator<Sca
 Value operator^(const Operand& x, const Operand& y) { return binary_operator<Scalar::bit_xor>(x, y); }
 Value operator~(const Value& x) { return unary_operator<Scalar::bit_not>(x); }
 
+Dim to_size(const Value& x, bool may_be_negative) {
+  const Operation operation("to_size", x);
+  Expr size;
+  operation.build([&](ir::Builder& b) {
+    const ir::Value element = ir::reshape(b, operation.node(x), {});
+    size = (may_be_negative ? read_integers(b, element) : read_sizes(b, element)).front();
+    return element;
+  });
+  return Access::dim(size);
+}
+
+void name_nodes(const Graph& graph, const std::string& name) { Access::state(graph)->node_name = name; }
+
 Dim min_size(Dim a, Dim b) { return Access::dim(sym::min(Access::expression(a), Access::expression(b))); }
 Dim max_size(Dim a, Dim b) { return Access::dim(sym::max(Access::expression(a), Access::expression(b))); }
 

@@ -62,6 +62,8 @@ struct Checkpoint {
 
 Checkpoint read_gguf(const std::filesystem::path& path);
 Checkpoint read_hugging_face(const std::filesystem::path& folder);
+/// Adds a LoRA adapter that PEFT saved. A layer gains the tensors `lora_a` and `lora_b`, and a `lora_scale`.
+void add_adapter(Checkpoint& checkpoint, const std::filesystem::path& folder);
 
 constexpr Int max_layers = 1024;
 constexpr Int max_head_width = 4096;

@@ -107,11 +107,51 @@ Json tokenizer_in(const fs::path& folder) {
   return tokenizer;
 }
 
+/// Every layer must have the same alpha, though ranks may differ.
+std::function<double(Int rank)> read_lora_scale(const fs::path& path) {
+  const Json values = json_in(path);
+  const Settings settings(values, path.string());
+  if (settings.text("peft_type") != "LORA") settings.refuse("peft_type", "LORA");
+  const double alpha = settings.positive("lora_alpha", 8);
+  const bool is_rank_stabilized = settings.flag("use_rslora", false);
+  // These other ways to start, such as PiSSA, change the base model's weights.
+  const Json& start = settings["init_lora_weights"];
+  if (start.is_string() && start != "gaussian" && start != "eva" && start != "orthogonal")
+    settings.refuse("init_lora_weights", "one that leaves the base model as it is");
+  settings.require_if_set("bias", "none");
+  // The tensors show which layers are adapted, and at what rank.
+  settings.ignore({"r", "rank_pattern", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern",
+                   "modules_to_save", "lora_dropout", "task_type", "inference_mode", "base_model_name_or_path",
+                   "revision", "peft_version", "auto_mapping", "megatron_core", "qalora_group_size", "eva_config"});
+  settings.refuse_unread();
+  return [=](Int rank) { return alpha / std::pow(rank, is_rank_stabilized ? 0.5 : 1); };
+}
+
 }  // namespace
+
+void add_adapter(Checkpoint& checkpoint, const fs::path& folder) {
+  const auto scale_for = read_lora_scale(folder / "adapter_config.json");
+  for (const auto& [name, tensor] : safetensors::read(folder / "adapter_model.safetensors").tensors) {
+    constexpr std::string_view wrapper = "base_model.model.";
+    std::string ours =
+        gguf_name(name.substr(name.starts_with(wrapper) ? wrapper.size() : 0), checkpoint.config.layers.size());
+    const std::string layer = ours.substr(0, ours.rfind(".lora_"));
+    if (ours == layer + ".lora_A.weight" && tensor.shape().size() == 2) {
+      ours = layer + ".lora_a";
+      const Tensor scale(DType::f32, {});
+      scale.values<float>().front() = static_cast<float>(scale_for(tensor.shape().front()));
+      checkpoint.tensors[layer + ".lora_scale"] = {{}, std::nullopt, scale};
+    } else if (ours == layer + ".lora_B.weight") {
+      ours = layer + ".lora_b";
+    }
+    // Any other replaces the model's own tensor, or is refused as unused.
+    checkpoint.tensors[ours] = {tensor.shape(), std::nullopt, tensor};
+  }
+}
 
 Checkpoint read_hugging_face(const fs::path& folder) {
   if (fs::exists(folder / "adapter_config.json"))
-    fail("{} has an adapter_config.json, and adapters are not supported. Merge it into the weights", folder.string());
+    fail("{} has an adapter_config.json. Load its base model, with this folder as the adapter", folder.string());
   const fs::path model_path = folder / "config.json";
   const auto [settled, ties_embeddings, biased] = read_model_config(json_in(model_path), model_path.string());
   Checkpoint checkpoint{.config = settled};

@@ -33,6 +33,7 @@ Capacity capacity_for(const Config& config, const LoadOptions& loading, bool is_
 
 std::shared_ptr<Engine> load_artifact(const std::filesystem::path& path, const CompileOptions& options,
                                       const LoadOptions& loading) {
+  if (!loading.adapter.empty()) fail<OptionError>("{} is compiled already, and takes no adapter", path.string());
   const Model model = load(path, options);
   auto engine = std::make_shared<Engine>(model, Json::parse(model.metadata()).value("notes", ""));
   const Capacity& fixed = engine->capacity;
@@ -62,6 +63,10 @@ std::shared_ptr<Engine> compile_checkpoint(const std::filesystem::path& path, Co
   if (const double penalty = loading.repetition_penalty.value_or(1); !std::isfinite(penalty) || penalty <= 0)
     fail<OptionError>("repetition_penalty is {}, and must be above 0", penalty);
   Checkpoint checkpoint = std::filesystem::is_directory(path) ? read_hugging_face(path) : read_gguf(path);
+  if (!loading.adapter.empty()) {
+    if (!std::filesystem::is_directory(path)) fail<OptionError>("an adapter needs a Hugging Face folder as its model");
+    add_adapter(checkpoint, loading.adapter);
+  }
   if (loading.repetition_penalty) checkpoint.config.repetition.penalty = *loading.repetition_penalty;
   const bool is_on_gpu = options.device() != Device();
   if (is_on_gpu && !loading.keeps_f32 && options.precision() == Precision::f32) options.precision(Precision::bf16);

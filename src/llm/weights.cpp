@@ -64,6 +64,15 @@ std::vector<Value> Weights::project(const Value& x, const std::vector<Layer>& la
       results.push_back(narrow(all, -1, std::exchange(start, start + layer.outputs), layer.outputs));
     first += std::ssize(family);
   }
+  // An adapter stays a product of its own. Merged into halves, its small changes would be rounded away.
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    const auto& [name, outputs] = layers[i];
+    if (!has(name + ".lora_a")) continue;
+    const Int rank = rows_of(name + ".lora_a");
+    const Value up = get(name + ".lora_b", {outputs, rank}) * get(name + ".lora_scale", {});
+    const Value reduced = matmul(x, transpose(get(name + ".lora_a", {rank, inputs}), {1, 0}));
+    results[i] = results[i] + matmul(reduced, transpose(up, {1, 0}));
+  }
   return results;
 }
 

@@ -12,6 +12,9 @@ using Words = std::array<Value, 4>;
 /// Philox4x32-10 of four u32 tensors, in primitives.
 Words philox(Builder& b, Words counter, std::array<std::uint32_t, 2> key);
 
+/// One word for each element. `seed` is u32[2]. The low half of `stream` is the key's first word.
+Value random_bits(Builder& b, Value seed, const Shape& shape, Int stream);
+
 struct Draws {
   Value values;
   Value next_state;

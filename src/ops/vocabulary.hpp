@@ -3,6 +3,7 @@
 
 #include "ops/activations.hpp"
 #include "ops/arithmetic.hpp"
+#include "ops/detection.hpp"
 #include "ops/heads.hpp"
 #include "ops/host.hpp"
 #include "ops/losses.hpp"
@@ -11,6 +12,7 @@
 #include "ops/ops.hpp"
 #include "ops/places.hpp"
 #include "ops/pooling.hpp"
+#include "ops/random.hpp"
 #include "ops/sampling.hpp"
 #include "ops/selection.hpp"
 #include "ops/shorthand.hpp"

@@ -54,6 +54,8 @@ void Origins::add(const Graph& hir) {
     Origin& origin = origins_[node.source];
     origin.op_class = std::max(origin.op_class, own_class(node));
     if (is_row_op(node) || node.is(op::conv)) origin.named_op = node.op->name;
+    if (is_map(&node, Scalar::cast) && is_half(node.dtype()) && node.input(0)->dtype() == DType::f32)
+      origin.half_result = node.dtype();
   }
 }
 
@@ -67,6 +69,11 @@ std::string_view Origins::kind_of(const Node& node) const {
 OpClass Origins::class_of(const Node& node) const {
   const auto found = origins_.find(node.source);
   return found == origins_.end() ? own_class(node) : std::max(own_class(node), found->second.op_class);
+}
+
+std::optional<DType> Origins::half_result_of(const Node& node) const {
+  const auto found = origins_.find(node.source);
+  return found == origins_.end() ? std::nullopt : found->second.half_result;
 }
 
 Names Origins::names() const {

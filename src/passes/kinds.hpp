@@ -26,6 +26,8 @@ class Origins {
   /// The named op that a primitive is part of, or else its own kind.
   std::string_view kind_of(const ir::Node& node) const;
   OpClass class_of(const ir::Node& node) const;
+  /// The half type that the user's node rounds its f32 work to, if it does.
+  std::optional<DType> half_result_of(const ir::Node& node) const;
   Names names() const;
 
  private:
@@ -34,6 +36,7 @@ class Origins {
   struct Origin {
     OpClass op_class = OpClass::movement;
     std::string_view named_op;
+    std::optional<DType> half_result;
   };
   std::map<std::string, Origin> origins_;
 };

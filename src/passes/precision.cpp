@@ -118,6 +118,8 @@ std::vector<DType> StoragePolicy::storage_types(const Graph& graph, const Origin
     // A scatter accumulates in its buffer.
     if (node.dtype() != DType::f32 || node.inputs.empty() || !node.uses_inputs || node.is(op::scatter)) continue;
     if (makeup.may_be_huge || node.find<Int>("stays_wide") || !makeup.is_activation) continue;
+    // The gradient of attention subtracts these from logits that are not rounded.
+    if (weighing_of(node) == Weighing::statistics) continue;
     // Sums of codes are far larger than the result that they stand for, and scales far smaller.
     const bool multiplies_bytes = node.is(op::contract) && node.input(0)->dtype() != DType::f32;
     if (multiplies_bytes || (quantizes_ && origins.class_of(node) == OpClass::compute)) continue;

@@ -86,11 +86,7 @@ struct TrainingMode {
       fail<OptionError>("{}: a trainer's dropout needs rng.backend=philox", node.source);
     const double ratio = node.get<double>("ratio");
     if (ratio == 1) return full(b, node.shape(), 0, node.dtype());
-    const ir::Value position = index(b, node.shape(), ir::flatten(ir::coordinates_of(node.shape()), node.shape()));
-    const ir::Words counter{cast(b, position, DType::u32),
-                            cast(b, map(b, Scalar::shift_right, {position, 32}), DType::u32),
-                            squeeze(b, slice(b, draw, 0, 0, 1), 0), squeeze(b, slice(b, draw, 0, 1, 1), 0)};
-    const ir::Value word = philox(b, counter, {rng.seed, streams++})[0];
+    const ir::Value word = random_bits(b, draw, node.shape(), Int{streams++} << 32 | rng.seed);
     // The backward pass reads the bytes of the mask, which is cheaper than drawing again.
     const ir::Value is_kept = contiguous(b, less_equal(b, std::floor(ratio * 0x1p32), word));
     return mul(b, cast(b, is_kept, node.dtype()), 1 / (1 - ratio));

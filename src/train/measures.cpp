@@ -69,6 +69,19 @@ Tally accuracy(Builder& b, ir::Value logits, ir::Value target) {
   return of_labelled(b, equal(b, arg_extremum(b, Scalar::max, logits, -1), labels), labels);
 }
 
+/// Each position's label is the next token. Shifting the labels, and not the far larger logits, copies nothing.
+template <Tally (*measure)(Builder&, ir::Value, ir::Value)>
+Tally of_next_tokens(Builder& b, ir::Value logits, ir::Value target) {
+  if (logits->rank() < 2 || !holds_labels(target, logits))
+    fail<InputError>("causal_lm takes logits [..., positions, tokens], and an integer label for each position");
+  const ir::Value labels = labels_for(b, target, logits);
+  Exprs before(labels->rank(), 0);
+  Exprs after = before;
+  before.back() = -1;
+  after.back() = 1;
+  return measure(b, logits, pad(b, labels, before, after, ignored_label));
+}
+
 Tally binary_cross_entropy(Builder& b, ir::Value logits, ir::Value target) {
   // Both terms take the same side at 0, which keeps the gradient there right.
   const ir::Value is_positive = less(b, 0, logits);
@@ -125,6 +138,7 @@ Measures::Measures(const TrainerOptions& options) {
   };
   static const std::map<std::string, Row> rows{
       {"cross_entropy", {cross_entropy_loss, "accuracy", accuracy}},
+      {"causal_lm", {of_next_tokens<cross_entropy_loss>, "accuracy", of_next_tokens<accuracy>}},
       {"binary_cross_entropy", {binary_cross_entropy, "accuracy", binary_accuracy}},
       {"mse", {squared_error, "mae", absolute_error}},
       {"l1", {absolute_error, "mse", squared_error}}};

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 
 from numpy.typing import DTypeLike
 
-from ferrule._native import Dim, Value, _Operand, _Size
+from ferrule._native import Dim, Graph, Value, _Operand, _Size
 
 """
 # nanobind knows nothing of what converts implicitly, nor of what a callback must give.
@@ -21,7 +21,11 @@ ACCEPTED = {
     "Operand": "_Operand",
     "Dim": "_Size",
     "object": "DTypeLike",
-    "Callable": "Callable[[list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]]",
+    "Callable": "Callable[[list[Value]], Sequence[Value]]",
+}
+CALLBACKS = {
+    ("scan", "body"): "Callable[[list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]]",
+    ("while_loop", "condition"): "Callable[[list[Value]], Value]",
 }
 
 
@@ -32,6 +36,8 @@ def declaration(function):
     parameters = []
     for parameter in listed.split(", "):
         parameter = re.sub(r"\b\w+\b(?!:)", lambda word: ACCEPTED.get(word[0], word[0]), parameter)
+        if (key := (name, parameter.partition(":")[0])) in CALLBACKS:
+            parameter = f"{key[1]}: {CALLBACKS[key]}"
         # A default is written as its position among the defaults.
         parameters.append(re.sub(r"\\(\d+)", lambda at: repr(defaults[int(at[1])]).replace("'", '"'), parameter))
     line = f"def {name}({', '.join(parameters)}) -> {result}: ...\n"

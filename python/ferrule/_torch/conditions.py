@@ -3,54 +3,28 @@
 from __future__ import annotations
 
 import functools
-import operator
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from ferrule import ops
-from ferrule._errors import ModelError
-from ferrule._native import Value
 from ferrule._torch.importer import Importer
-from ferrule._torch.rule import F64, zero_unless
+from ferrule._torch.sizes import Sizes, is_of_integers, require_size, symbols_in
 
 # PyTorch traces every dynamic size as if it were at least this, and its own programs let smaller ones pass.
 _ASSUMED_MINIMUM = 2
 
-# By the names of SymPy's and PyTorch's classes.
-_ON_FLOATS: dict[str, Callable[..., Value]] = {
-    "Add": lambda *terms: functools.reduce(operator.add, terms),
-    "Mul": lambda *factors: functools.reduce(operator.mul, factors),
-    "And": lambda *parts: functools.reduce(operator.and_, parts),
-    "Or": lambda *parts: functools.reduce(operator.or_, parts),
-    "Min": lambda *parts: functools.reduce(ops.minimum, parts),
-    "Max": lambda *parts: functools.reduce(ops.maximum, parts),
-    "Equality": operator.eq,
-    "Unequality": operator.ne,
-    "LessThan": operator.le,
-    "StrictLessThan": operator.lt,
-    "GreaterThan": operator.ge,
-    "StrictGreaterThan": operator.gt,
-    "ToFloat": lambda x: x,
-    "IntTrueDiv": operator.truediv,
-    "FloatTrueDiv": operator.truediv,
-    "FloatPow": operator.pow,
-    "OpaqueUnaryFn_sqrt": ops.sqrt,
-    "FloorToInt": ops.floor,
-    "CeilToInt": ops.ceil,
-    "RoundToInt": ops.round,
-    "TruncToInt": lambda x: ops.where(x < 0, ops.ceil(x), ops.floor(x)),
-}
-
 
 def conditions_on_sizes(program: Any) -> Iterator[Any]:
+    """If an example had a dynamic size of 1, the trace assumed no minimum, and every condition counts."""
     placeholders = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
     examples = [node.meta.get("val") for spec, node in placeholders if spec.target is None]
     sizes = [size for each in examples for size in getattr(each, "shape", ()) if isinstance(size, torch.SymInt)]
     if not sizes:
         return
-    symbols, trace = {size.node.expr for size in sizes}, sizes[0].node.shape_env
+    symbols, trace = symbols_in(sizes), sizes[0].node.shape_env
     # A program that was saved has its guards only as code. Run on the symbolic sizes, that code records them again.
     if not trace.guards and (check_inputs := getattr(program.module(), "_guards_fn", None)):
         check_inputs(*examples)
@@ -58,8 +32,10 @@ def conditions_on_sizes(program: Any) -> Iterator[Any]:
     conditions += [check.expr for checks in trace.deferred_runtime_asserts.values() for check in checks]
     for size, bounds in program.range_constraints.items():
         conditions += [size >= bounds.lower] + ([size <= bounds.upper] if bounds.upper.is_Integer else [])
+    assumes_minimum = all(size.node.hint != 1 for size in sizes)
     for condition in dict.fromkeys(map(trace.replace, conditions)):
-        if condition.free_symbols and condition.free_symbols <= symbols and not _follows_from_minimum(condition):
+        is_implied = assumes_minimum and _follows_from_minimum(condition)
+        if condition.free_symbols and condition.free_symbols <= symbols and not is_implied:
             yield condition
 
 
@@ -69,36 +45,27 @@ def _follows_from_minimum(condition: Any) -> bool:
     return bool((shifted.expand() if shifted.is_Relational else shifted) == True)  # noqa: E712 (SymPy's own `true`)
 
 
-def require(importer: Importer, condition: Any, output_name: str) -> None:
+def require(importer: Importer, condition: Any, names: Mapping[Any, str]) -> None:
     """Sizes are checked before a run starts. Only a condition on floats has to be computed, as one more output."""
-    graph, label = importer.graph, f"the program was exported for {condition}"
-    try:
-        margin = _margin(importer, condition)
-    except ModelError:
-        graph.output(output_name, zero_unless(~_in_floats(importer, condition), label))
+    spelled = re.sub(r"\w+", lambda word: next((names[s] for s in names if s.name == word[0]), word[0]), str(condition))
+    label = f"the program was exported for {spelled}"
+    margin = _margin(importer.sizes, condition)
+    if margin is None:
+        importer.refuse_where(~importer.sizes.scalar(condition), label)
     else:
-        # Taking a negative number of elements fails the run, even though nothing reads them.
-        graph.block(label, "assertion", lambda: ops.narrow(graph.arange(ops.max_size(margin, 0)), 0, 0, margin))
+        require_size(importer.graph, margin, label)
 
 
-def _margin(importer: Importer, condition: Any) -> Any:
-    """A size that is negative where the condition is false."""
+def _margin(sizes: Sizes, condition: Any) -> Any:
+    """A size that is negative where the condition is false. None unless it compares integers."""
     kind = type(condition).__name__
     if kind in ("And", "Or"):
-        parts = (_margin(importer, part) for part in condition.args)
-        return functools.reduce(ops.min_size if kind == "And" else ops.max_size, parts)
-    if not condition.is_Relational:
-        raise ModelError(f"the condition {condition} compares no sizes")
-    excess = importer.size(condition.lhs) - importer.size(condition.rhs)
+        parts = [_margin(sizes, part) for part in condition.args]
+        combine = ops.min_size if kind == "And" else ops.max_size
+        return None if any(part is None for part in parts) else functools.reduce(combine, parts)
+    if not condition.is_Relational or not all(map(is_of_integers, condition.args)):
+        return None
+    excess = sizes.size(condition.lhs) - sizes.size(condition.rhs)
     distance = ops.max_size(excess, -excess)
     margins = {"==": -distance, "!=": distance - 1, ">=": excess, ">": excess - 1, "<=": -excess, "<": -excess - 1}
     return margins[condition.rel_op]
-
-
-def _in_floats(importer: Importer, expression: Any) -> Value:
-    """In f64, as Python computed it."""
-    if expression.is_Number:
-        return importer.graph.scalar(float(expression), F64)
-    if (function := _ON_FLOATS.get(type(expression).__name__)) is not None:
-        return function(*(_in_floats(importer, part) for part in expression.args))
-    return ops.cast(importer.graph.size(importer.size(expression)), F64)

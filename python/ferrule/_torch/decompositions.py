@@ -15,8 +15,9 @@ from unittest import mock
 import torch
 from torch._C import DispatchKey
 from torch._prims_common import suggest_memory_format
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_int, statically_known_true
 
+from ferrule._torch import library
 from ferrule._torch.rule import rule_name
 from ferrule._torch.rules import RULES
 from ferrule._torch.strides import dense_order, in_order
@@ -24,10 +25,11 @@ from ferrule._torch.strides import dense_order, in_order
 aten = torch.ops.aten
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _CORRECTED: dict[Any, Callable[..., Any]] = {}
-_BEYOND_CORE_ATEN = """_native_batch_norm_legit _native_batch_norm_legit_functional native_batch_norm
-    _batch_norm_no_update cudnn_batch_norm upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d
-    upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d reflection_pad1d reflection_pad2d reflection_pad3d
-    replication_pad1d replication_pad2d replication_pad3d linalg_vector_norm native_layer_norm_backward"""
+_BEYOND_CORE_ATEN = """native_batch_norm _batch_norm_no_update _batch_norm_with_update
+    _batch_norm_with_update_functional batch_norm_backward cudnn_batch_norm cudnn_batch_norm_backward upsample_nearest1d
+    upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d
+    linalg_vector_norm native_layer_norm_backward native_group_norm_backward _fused_rms_norm addmv dist narrow_copy
+    permute_copy view_copy unbind_copy as_strided_copy as_strided_scatter rrelu_with_noise_functional"""
 # Their rules take one overload, to which the others decompose.
 _PARTLY_DECOMPOSED = ("arange", "sum", "fill")
 
@@ -46,12 +48,17 @@ def decompositions() -> dict[Any, Any]:
         for op, function in _pytorch_decompositions().items()
         if rule_name(op) not in RULES or rule_name(op) in _PARTLY_DECOMPOSED
     }
+    del needed[aten._scaled_dot_product_flash_attention_for_cpu.default]  # Its second result is another than the op's.
     return needed | _CORRECTED
 
 
 def export_decompositions() -> dict[Any, Any]:
     """An exported program still has its composite ops, such as `linear`, so the table must cover those too."""
     table = torch.export.default_decompositions()
+    for op in _pytorch_decompositions().keys() - decompositions().keys():
+        # A rule does not know the composite overloads of its op, such as `min.other`.
+        if not op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
+            table.pop(op, None)
     table.update(decompositions())
     table[aten.scaled_dot_product_attention.default] = _attention
     whole = [aten.linear.default, aten.matmul.default, aten._safe_softmax.default, aten.silu.default]
@@ -110,24 +117,31 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """As products and a softmax, which the compiler fuses again, and not as a vendor's kernel."""
-    q, k, v = map(_widened, (query, key, value))
-    if enable_gqa:
-        k, v = (each.repeat_interleave(q.shape[-3] // each.shape[-3], -3) for each in (k, v))
-    scores = (q @ k.mT) * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
+    """As our own op, and not as a vendor's kernel. The widths and the numbers of heads are fixed, so that it fuses."""
+    for size in (query.shape[-1], key.shape[-1], value.shape[-1]):
+        guard_int(size)
     # Eager mode's fused kernels never look at later keys, and lay the result out as the query. Other masks are added.
     is_fused = (
-        q.dim() in _FUSED_RANKS and q.shape[-1] == v.shape[-1] and all(each.stride(-1) == 1 for each in (q, k, v))
+        query.dim() in _FUSED_RANKS
+        and query.shape[-1] == value.shape[-1]
+        and all(each.stride(-1) == 1 for each in (query, key, value))
     )
+    q, k, v = query, key, value
+    if enable_gqa:
+        k, v = (each.repeat_interleave(guard_int(q.shape[-3] // each.shape[-3]), -3) for each in (k, v))
+    batch = torch.broadcast_shapes(*(each.shape[:-2] for each in (q, k, v)))
+    q, k, v = (each.expand(*batch, -1, -1) for each in (q, k, v))
+    is_ordered = is_fused and q.dim() == query.dim()
+    order = [*dense_order(torch.empty_like(query)[..., 0]), q.dim() - 1] if is_ordered else list(range(q.dim()))
+    if not dropout_p:
+        return library.attention(q, k, v, attn_mask, is_causal, is_fused, scale, order)
+    scores = (_widened(q) @ _widened(k).mT) * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
     if is_causal:
         rows, columns = (torch.arange(size, device=q.device) for size in scores.shape[-2:])
-        is_seen = columns <= rows[:, None]
-        scores = torch.where(is_seen, scores, -math.inf) if is_fused else scores + torch.where(is_seen, 0, -math.inf)
+        scores = torch.where(columns <= rows[:, None], scores, -math.inf)
     if attn_mask is not None:
         scores = scores + (torch.where(attn_mask, 0, -math.inf) if attn_mask.dtype == torch.bool else attn_mask)
-    weights = aten._safe_softmax(scores, -1)
-    result = ((torch.dropout(weights, dropout_p, True) if dropout_p else weights) @ v).to(query.dtype)
-    return in_order(result, [*dense_order(torch.empty_like(query)[..., 0]), q.dim() - 1]) if is_fused else result
+    return in_order(torch.dropout(aten._safe_softmax(scores, -1).to(v.dtype), dropout_p, True) @ v, order)
 
 
 def _interpolate_linearly(x: Any, sizes: Sequence[Any], align_corners: bool, scales: Sequence[float | None]) -> Any:
@@ -223,12 +237,33 @@ def _index_fill(x: Any, axis: int, index: Any, fill: Any) -> Any:
     return in_order(filled, dense_order(torch.empty_like(x)))
 
 
-@_corrects(aten._native_batch_norm_legit_no_training.default)
-def _batch_norm(x: Any, *rest: Any) -> Any:
-    """It has a rule. But on a CPU, the result is contiguous or channels-last, and the trace would follow `x`."""
-    if x.is_cuda or x.is_contiguous(memory_format=suggest_memory_format(x)):
-        return NotImplemented
-    return aten._native_batch_norm_legit_no_training(x.contiguous(memory_format=suggest_memory_format(x)), *rest)
+def _in_suggested_format(op: Any) -> Callable[..., Any]:
+    """For a batch norm, which has a rule. On a CPU its result is contiguous or channels-last, but is traced as `x`."""
+
+    def decompose(x: Any, *rest: Any) -> Any:
+        if x.is_cuda or x.is_contiguous(memory_format=suggest_memory_format(x)):
+            return NotImplemented
+        return op(x.contiguous(memory_format=suggest_memory_format(x)), *rest)
+
+    return decompose
+
+
+@_corrects(aten.index_reduce.default)
+def _index_reduce(x: Any, axis: int, index: Any, source: Any, kind: str, *, include_self: bool = True) -> Any:
+    source = torch.atleast_1d(source)
+    places = index.long().reshape([-1] + [1] * (source.dim() - 1 - axis % source.dim())).expand_as(source)
+    return torch.atleast_1d(x).scatter_reduce(axis, places, source, kind, include_self=include_self).reshape(x.shape)
+
+
+@_corrects(aten.put.default)
+def _put(x: Any, index: Any, source: Any, accumulate: bool = False) -> Any:
+    placed = aten.index_put(x.reshape(-1), [index.reshape(-1)], source.reshape(-1), accumulate)
+    return in_order(placed.reshape(x.shape), dense_order(torch.empty_like(x)))
+
+
+@_corrects(aten.addbmm.default)
+def _addbmm(bias: Any, x: Any, y: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    return torch.addmm(bias, x.transpose(0, 1).flatten(1), y.flatten(0, 1), beta=beta, alpha=alpha)
 
 
 def _refusing_negative(op: Any) -> Callable[..., Any]:
@@ -267,12 +302,24 @@ def _suggested_on_cpu(x: Any, *_: Any) -> Any:
 
 
 _CORRECTED |= {op: _refusing_negative(op) for op in (aten.index_add.default, aten.index_copy.default)}
+_BATCH_NORMS = (
+    aten._native_batch_norm_legit_no_training.default,
+    aten._native_batch_norm_legit.no_stats,
+    aten._native_batch_norm_legit_functional.default,
+)
+_CORRECTED |= {op: _in_suggested_format(op) for op in _BATCH_NORMS}
 _FORMATS: dict[Any, Callable[..., Any]] = {
     aten.roll.default: _format_of_roll,
     aten.baddbmm.default: lambda *_: torch.contiguous_format,
     aten.log_sigmoid_forward.default: _contiguous_on_cpu,
     aten.channel_shuffle.default: _suggested_on_cpu,
-    aten._native_batch_norm_legit.no_stats: _suggested_on_cpu,
-    aten._native_batch_norm_legit_functional.default: _suggested_on_cpu,
 }
 _CORRECTED |= {op: _laid_out(op, memory_format) for op, memory_format in _FORMATS.items()}
+
+
+def _factoring_the_transpose(op: Any) -> Callable[..., Any]:
+    """Eager mode does so for a contiguous matrix, and the gradient of a determinant relies on it."""
+    return lambda a: op(a.mT) if a.is_contiguous() and not a.mT.is_contiguous() else NotImplemented
+
+
+_CORRECTED |= {op: _factoring_the_transpose(op) for op in (aten._linalg_det.default, aten._linalg_slogdet.default)}

@@ -15,11 +15,22 @@ from ferrule._torch.rule import rule_name
 
 # Whatever their operands' layouts, eager mode makes these contiguous.
 _ALWAYS_CONTIGUOUS = ("mean", "sum", "mm", "addmm", "embedding")
+_ANY_SIZE = 64
+STRIDED_OPS = ("as_strided", "as_strided_scatter")
 
 
 def hint(size: Any) -> int:
-    """What a size or stride was in the trace."""
-    return int(size if isinstance(size, int) else size.node.hint)
+    """What a size or stride was in the trace. For one that depends on data, any size serves to order the strides."""
+    if isinstance(size, int) or size.node.hint is not None:
+        return int(size if isinstance(size, int) else size.node.hint)
+    return int(
+        size.node.expr.xreplace(dict.fromkeys(size.node.expr.free_symbols, _ANY_SIZE) | _hints_of(size.node.shape_env))
+    )
+
+
+def _hints_of(trace: Any) -> dict[Any, Any]:
+    """The table's name depends on PyTorch's version."""
+    return dict(trace.backed_var_to_val if hasattr(trace, "backed_var_to_val") else trace.var_to_val)
 
 
 def dense_order(tensor: Any) -> list[int]:
@@ -81,7 +92,7 @@ def check_as_strided(graph: Any, inputs_with_layouts: Sequence[Node]) -> None:
     for node in graph.nodes:
         if node.op == "get_attr" or (node.op == "call_function" and _keeps_layout_known(node, known)):
             known.add(node)
-        elif rule_name(node.target) == "as_strided":
+        elif rule_name(node.target) in STRIDED_OPS:
             raise ModelError(
                 f"{node.name} ({node.target}): it reads memory whose layout is not known. Use unfold or other views, "
                 "or apply it to x.clone(memory_format=torch.contiguous_format)"
@@ -96,6 +107,8 @@ def _keeps_layout_known(node: Node, known: set[Node]) -> bool:
     are_known = known.issuperset(operands)
     if is_view(node) or node.target is operator.getitem:
         return are_known
+    if rule_name(node.target) == "as_strided_scatter":
+        return node.args[0] in known
     is_as_written = str(node.meta.get("original_aten", node.target)) == str(node.target)
     name = rule_name(node.target)
     is_chosen = name == "clone" and node.kwargs.get("memory_format") not in (None, torch.preserve_format)

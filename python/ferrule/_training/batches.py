@@ -18,7 +18,7 @@ from ferrule._errors import InputError
 Data = Iterable[Any] | Callable[[int], Iterable[Any]]
 Batch = tuple[dict[str, Any], Any]
 
-_TARGET_KEYS = ("labels", "label", "target")
+TARGET_KEYS = ("labels", "label", "target")
 
 
 def named(feeds: Any, inputs: Sequence[str]) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def named(feeds: Any, inputs: Sequence[str]) -> dict[str, Any]:
 def split(batch: Any, inputs: Sequence[str]) -> Batch:
     if isinstance(batch, Mapping):
         feeds = dict(batch)
-        key = next((key for key in _TARGET_KEYS if key in feeds and key not in inputs), None)
+        key = next((key for key in TARGET_KEYS if key in feeds and key not in inputs), None)
         return feeds, feeds.pop(key) if key else None
     if isinstance(batch, tuple | list) and len(batch) == 2 and isinstance(batch[0], Mapping | tuple | list):
         return named(batch[0], inputs), batch[1]

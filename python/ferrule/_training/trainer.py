@@ -16,14 +16,14 @@ from typing import Any, Literal
 from numpy.typing import NDArray
 
 from ferrule import _native
-from ferrule._compiler import Source, _native_source, _prepare
+from ferrule._compiler import Source, _is_from_pytorch, _Module, _native_source, _prepare
 from ferrule._errors import InputError, ModelError, OptionError
 from ferrule._from_json import from_json
 from ferrule._model import as_names
 from ferrule._native import Job, Value
 from ferrule._options import CompileOptions
 from ferrule._records import KernelProfile, Report
-from ferrule._training.batches import Data, Prefetcher, batches_of, named, split
+from ferrule._training.batches import Batch, Data, Prefetcher, batches_of, named, split
 from ferrule._training.fit import LAST, Fit, Progress
 from ferrule._training.log import PathLike, TrainingLog
 from ferrule.optim import AdamW, Optimizer
@@ -74,10 +74,13 @@ def _check_data(**values: object) -> None:
 class Trainer:
     """Trains a model with compiled programs: gradient, optimizer, evaluation and metric, each made at its first use.
 
-    `loss` is "cross_entropy", "binary_cross_entropy", "mse", "l1", "none" where the output is the loss, or like each of
-    `metrics` a function that builds it from the output and the target. Both read `output`, by default the first.
-    `trained` and `frozen` are patterns of weights' names, such as "encoder.*".
+    `loss` is "cross_entropy", "causal_lm", "binary_cross_entropy", "mse", "l1", "none" where the output is the loss, or
+    like each of `metrics` a function that builds it from the output and the target. Both read `output`, by default the
+    first. `trained` and `frozen` are patterns of weights' names, such as "encoder.*". Of a PyTorch module, which needs
+    a batch as `example_inputs`, or of an exported program, only what requires gradients is trained.
     """
+
+    _module: object = None
 
     def __init__(
         self,
@@ -93,6 +96,7 @@ class Trainer:
         trained: str | Iterable[str] = "*",
         frozen: str | Iterable[str] = (),
         job: Job | None = None,
+        example_inputs: object = None,
     ) -> None:
         options = (
             _prepare(None, compile_options) if isinstance(compile_options, Mapping) else _prepare(compile_options, {})
@@ -103,8 +107,14 @@ class Trainer:
         _check_kind(Real | None, "a number", clip_norm=clip_norm)
         _check_kind(Job | None, "the result of ferrule.Job.join()", job=job)
         _check_counts(1, accumulate=accumulate)
+        if _is_from_pytorch(source):
+            from ferrule._torch.training import graph_to_train
+
+            self._module = source if isinstance(source, _Module) else None
+            source = graph_to_train(source, example_inputs, has_target=loss != "none")
+            example_inputs = None
         self._trainer = _native.Trainer(
-            _native_source(source),
+            _native_source(source, example_inputs),
             loss=loss if isinstance(loss, str) else _checked("the loss", loss),
             output=output,
             metrics={name: _checked(f"the metric {name!r}", measure) for name, measure in (metrics or {}).items()},
@@ -145,11 +155,16 @@ class Trainer:
 
     def profile(self, feeds: Any, target: Any = None) -> tuple[KernelProfile, ...]:
         """Times each kernel of the gradient program, and changes nothing."""
-        return self._trainer.profile(named(feeds, self._inputs), target)
+        return self._trainer.profile(*self._batch(feeds, target))
 
     def step(self, feeds: Any, target: Any = None) -> float:
         """Runs one micro-batch and gives its loss. The optimizer runs after every `accumulate` of them."""
-        return self._trainer.step(named(feeds, self._inputs), target)
+        return self._trainer.step(*self._batch(feeds, target))
+
+    def _batch(self, feeds: Any, target: Any) -> Batch:
+        """A mapping may hold its own target."""
+        is_whole = target is None and isinstance(feeds, Mapping)
+        return split(feeds, self._inputs) if is_whole else (named(feeds, self._inputs), target)
 
     def finish_step(self) -> None:
         """Runs the optimizer on the micro-batches that are pending, if any."""
@@ -248,10 +263,19 @@ class Trainer:
         self._resumed = Progress(**json.loads(notes.removeprefix(_NOTES))) if notes.startswith(_NOTES) else Progress()
 
     def export(self, path: PathLike, *, constants_dir: PathLike = "") -> None:
-        """Writes the model for inference, as `.onnx`, or with the same options as a `.so` or `.bc` artifact."""
+        """Writes the model for inference, as `.onnx`, or with the same options as a `.so` or `.bc` artifact.
+
+        For a module, any other path is a folder, which gets what the module's `save_pretrained` writes.
+        """
+        if self._module is not None and Path(path).suffix.lower() not in (".onnx", ".so", ".bc"):
+            from ferrule._torch.training import save_module
+
+            if constants_dir:
+                raise OptionError("`constants_dir` is for an artifact, and a folder holds its own weights")
+            return save_module(self._module, self.params(), Path(path))
         if constants_dir and Path(path).suffix.lower() == ".onnx":
             raise OptionError("`constants_dir` is for an artifact, and an ONNX file holds its own weights")
-        self._trainer.export(os.fspath(path), os.fspath(constants_dir))
+        return self._trainer.export(os.fspath(path), os.fspath(constants_dir))
 
     def _save(self, path: Path, progress: Progress) -> None:
         self._trainer.save(os.fspath(path), _NOTES + json.dumps(dataclasses.asdict(progress)))

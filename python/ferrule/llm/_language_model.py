@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from ferrule import _native
 from ferrule._compiler import _prepare
-from ferrule._errors import InputError, OptionError
+from ferrule._errors import InputError, ModelError, OptionError
 from ferrule._extras import needing_extra
 from ferrule._hub import Repository, hub_name
 from ferrule._model import Model
@@ -172,6 +172,17 @@ def _local_path(source: str | os.PathLike[str]) -> Path:
     return repository.path(file) if file else folder
 
 
+def _base_model_of(folder: Path) -> str | None:
+    """If it holds an adapter that names one."""
+    if not (file := folder / "adapter_config.json").is_file():
+        return None
+    try:
+        base = json.loads(file.read_bytes()).get("base_model_name_or_path")
+    except (ValueError, AttributeError) as error:
+        raise ModelError(f"{file} is not a JSON object: {error}") from None
+    return base if isinstance(base, str) else None
+
+
 def load(
     source: str | os.PathLike[str],
     options: CompileOptions | None = None,
@@ -180,6 +191,7 @@ def load(
     sequences: int = 1,
     speculate: bool = True,
     repetition_penalty: float | None = None,
+    adapter: str | os.PathLike[str] | None = None,
     progress: Callable[[float], object] | None = None,
     **fields: object,
 ) -> LanguageModel:
@@ -187,6 +199,7 @@ def load(
 
     `context` is the most tokens in a sequence, by default what the model was trained for, up to 4096. `sequences` is
     how many `generate_batch` runs at once. `repetition_penalty` replaces the one in the model's files, and 1 is none.
+    `adapter` is the folder or name of a LoRA adapter from PEFT. Given as `source`, it loads the base model it names.
     `progress` gets the share of the weights that is ready. Other keywords are compile options. An explicit
     `precision="f32"` keeps a GPU from bf16, and quantized products from 8-bit activations.
     """
@@ -198,9 +211,19 @@ def load(
         if progress:
             progress(share)
 
-    path = os.fspath(_local_path(source))
+    path, adapter_path = _local_path(source), _local_path(adapter) if adapter else ""
+    if not adapter and (base := _base_model_of(path)):
+        path, adapter_path = _local_path(base), path
     return LanguageModel(
         _native.load_language_model(
-            path, native_options, context or 0, sequences, speculate, keeps_f32, report, repetition_penalty
+            os.fspath(path),
+            native_options,
+            context or 0,
+            sequences,
+            speculate,
+            keeps_f32,
+            report,
+            repetition_penalty,
+            os.fspath(adapter_path),
         )
     )

@@ -287,18 +287,11 @@ def test_an_assertion_on_values_fails_the_run():
         torch.compile(checked, backend="ferrule")(torch.tensor([1, 3]))
 
 
-def test_missing_ops_and_bad_options_are_named():
-    class Special(torch.nn.Module):
-        def forward(self, x):
-            return torch.lgamma(x) + torch.digamma(x) + x.view(torch.int32)
-
-    with pytest.raises(ferrule.ModelError, match=r"aten.lgamma.*aten.digamma.*aten.view.dtype"):
-        ferrule.compile(torch.export.export(Special(), (torch.ones(2),)))
+def test_bad_options_are_named():
     for options, message in [
-        ({"device": "cpu"}, "aten.lgamma"),
         ({"freeze": "no"}, "True or False"),
         ({"precison": "f16"}, "Did you mean 'precision'"),
         ({"device": "cuda"}, "where the tensors are"),
     ]:
         with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message):
-            torch.compile(Special(), backend="ferrule", options=options)(torch.ones(2))
+            torch.compile(torch.sin, backend="ferrule", options=options)(torch.ones(2))

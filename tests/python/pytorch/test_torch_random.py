@@ -16,8 +16,8 @@ def test_random_programs(device):
 
 @pytest.mark.parametrize("fault", [lambda x: x * 1.001, lambda x: x * torch.nan], ids=["inexact", "nan"])
 def test_the_fuzzer_sees_a_fault(fault, monkeypatch):
-    from ferrule._torch.backend import _Layout
+    from ferrule._torch.layout import Layout
 
-    right = _Layout.tensor_of
-    monkeypatch.setattr(_Layout, "tensor_of", lambda *arguments: fault(right(*arguments)))
+    right = Layout.tensor_of
+    monkeypatch.setattr(Layout, "tensor_of", lambda *arguments: fault(right(*arguments)))
     assert check(2)[0] == "wrong"

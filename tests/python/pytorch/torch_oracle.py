@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ferrule
-from ferrule._torch.backend import _to_torch
+from ferrule._torch.layout import to_torch
 from torch_programs import CALLS, WEIGHT_CHANGES, RandomProgram
 
 NOISY_RUNS = 4
@@ -132,7 +132,7 @@ def trace(program, device, dtype, prepare=lambda module: module, context=None):
 
 
 def _compiled(program, backend):
-    options = {"cache_dir": "", "threads": 2} | ({"freeze": True} if program.freezes else {})
+    options = {"cache_dir": "", "threads": 2, "fallback": False} | ({"freeze": True} if program.freezes else {})
     torch._dynamo.reset()
     settings = {"options": options} if backend == "ferrule" else {}
     return lambda module: torch.compile(module, backend=backend, fullgraph=True, **settings)
@@ -147,7 +147,7 @@ def _exported(program, device, backend):
         if backend != "ferrule":
             return exported.run_decompositions().module()
         model = ferrule.compile(exported, device=device, cache_dir="", threads=2)
-        return lambda *inputs: [_to_torch(each, program.dtype) for each in model(*inputs).values()]
+        return lambda *inputs: [to_torch(each, program.dtype) for each in model(*inputs).values()]
 
     return prepare
 

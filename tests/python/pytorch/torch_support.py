@@ -25,7 +25,7 @@ def assert_close(actual, expected, atol=2e-5, rtol=2e-4):
 
 
 def compiled(function, **options):
-    return torch.compile(function, backend="ferrule", fullgraph=True, options=options or None)
+    return torch.compile(function, backend="ferrule", fullgraph=True, options={"fallback": False} | options)
 
 
 def assert_as_eager(function, *inputs, **tolerances):

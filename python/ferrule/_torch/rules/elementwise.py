@@ -14,18 +14,15 @@ import torch
 from ferrule import ops
 from ferrule._errors import ModelError
 from ferrule._native import Dim, Value
-from ferrule._torch.rule import F64, RULES, Call, Rule, as_in_eager, rule, to_numpy, zero_unless
+from ferrule._torch.rule import F64, RULES, Call, Rule, anywhere, as_in_eager, rule, to_numpy, truncated, zero_unless
 
 _LARGEST_UNROLLED_POWER = 63
 # Below this, an f32 exponential is subnormal.
 _SUBNORMAL_EXPONENT = -87
 _EXPONENT_SHIFT = 64
-# From here on, 1 - erf(x) has lost more digits than the continued fraction lacks after so many terms.
-_ERFC_TAIL = 2.5
-_ERFC_TERMS = 16
 
 
-def _elementwise(function: Callable[..., Value]) -> Rule:
+def elementwise(function: Callable[..., Value]) -> Rule:
     return lambda call, *operands: function(*map(call.operand, operands))
 
 
@@ -35,10 +32,6 @@ def _comparison(function: Callable[..., Value]) -> Rule:
 
 def _is_number(x: Any) -> bool:
     return not isinstance(x, Value | Dim)
-
-
-def _trunc(x: Value) -> Value:
-    return ops.where(x < 0, ops.ceil(x), ops.floor(x))
 
 
 def _on_floats(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
@@ -65,22 +58,21 @@ def _sign(x: Value) -> Value:
     return ops.where(abs(x) > 0, ops.sign(x), 0) if x.dtype.kind == "f" else ops.sign(x)
 
 
-def _erfc(x: Value) -> Value:
-    """The tail is the even part of Laplace's continued fraction, evaluated from its last term."""
-    bounded = ops.minimum(x, 30)  # The result is 0 from here on, and the square stays finite.
-    doubled_square = 2 * bounded * bounded
-    fraction = doubled_square + (4 * _ERFC_TERMS + 1)
-    for term in range(_ERFC_TERMS, 0, -1):
-        fraction = doubled_square + (4 * term - 3) - (2 * term - 1) * 2 * term / fraction
-    tail = 2 / math.sqrt(math.pi) * bounded / fraction * ops.exp(-bounded * bounded)
-    return ops.where(x > _ERFC_TAIL, tail, 1 - ops.erf(x))
-
-
 def _has_minus_sign(x: Value) -> Value:
-    return (x < 0) | (1 / x < 0)
+    return (x if x.dtype.kind in "iub" else ops.bitcast(x, f"i{8 * x.dtype.itemsize}")) < 0
 
 
-def _atan2(y: Value, x: Value) -> Value:
+def copy_sign(x: Value, y: Value) -> Value:
+    return ops.where(_has_minus_sign(y), -abs(x), abs(x))
+
+
+def hypot(x: Value, y: Value) -> Value:
+    large, small = ops.maximum(abs(x), abs(y)), ops.minimum(abs(x), abs(y))
+    ratio = ops.where(large == 0, 0, small / large)
+    return ops.where((abs(x) == math.inf) | (abs(y) == math.inf), math.inf, large * ops.sqrt(1 + ratio * ratio))
+
+
+def atan2(y: Value, x: Value) -> Value:
     are_infinite = (abs(x) == math.inf) & (abs(y) == math.inf)
     x, y = (ops.where(are_infinite, ops.maximum(ops.minimum(each, 1), -1), each) for each in (x, y))
     half_turn = ops.where(_has_minus_sign(y), -math.pi, y.graph.scalar(math.pi, y.dtype))
@@ -107,20 +99,26 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "log10": _in_f64(lambda x: ops.log(x) / math.log(10)),
     "exp": _exp,
     "exp2": lambda x: 2**x,
-    "erfc": _in_f64(_erfc),
-    "atan2": _atan2,
+    "hypot": hypot,
+    "copysign": copy_sign,
+    "fmax": lambda x, y: ops.where(x != x, y, ops.where(y != y, x, ops.maximum(x, y))),
+    "fmin": lambda x, y: ops.where(x != x, y, ops.where(y != y, x, ops.minimum(x, y))),
+    "angle": lambda x: ops.where(x != x, x, ops.where(_has_minus_sign(x), math.pi, x.graph.scalar(0, x.dtype))),
+    "_neg_view": operator.neg,
+    **dict.fromkeys(("bitwise_left_shift", "__lshift__"), ops.shift_left),
+    **dict.fromkeys(("bitwise_right_shift", "__rshift__"), ops.shift_right),
+    "atan2": atan2,
     "silu": ops.silu,
     "sign": _sign,
     "floor": _on_floats(ops.floor),
     "ceil": _on_floats(ops.ceil),
-    "round": _on_floats(ops.round),
-    "trunc": _on_floats(_trunc),
+    "trunc": _on_floats(truncated),
     **dict.fromkeys(("bitwise_and", "logical_and"), operator.and_),
     **dict.fromkeys(("bitwise_or", "logical_or"), operator.or_),
     **dict.fromkeys(("bitwise_xor", "logical_xor"), operator.xor),
     **dict.fromkeys(("bitwise_not", "logical_not"), operator.invert),
 }
-RULES |= {name: _elementwise(function) for name, function in _ELEMENTWISE.items()}
+RULES |= {name: elementwise(function) for name, function in _ELEMENTWISE.items()}
 RULES |= {name: _comparison(getattr(operator, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
 # Arithmetic. With halves, eager mode keeps some scalars in f32, where 1e5 is still finite.
@@ -192,7 +190,7 @@ def _div(call: Call, x: Any, y: Any, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return _floor_divide(call, x, y)
     quotient = call.operand(x) / _divisor(call, y, _factor(call, y))
-    return _on_floats(_trunc)(quotient) if rounding_mode else quotient
+    return _on_floats(truncated)(quotient) if rounding_mode else quotient
 
 
 @rule("pow")
@@ -257,3 +255,71 @@ def converted(call: Call, x: Value, *_: Any) -> Value:
     largest = torch.finfo(dtype).max
     saturates = torch.tensor(4 * largest, device=call.example.device).to(dtype).float().item() == largest
     return ops.minimum(ops.maximum(ops.cast(x, "f32"), -largest), largest) if saturates else x
+
+
+# The bits of floats.
+
+
+@rule("nextafter")
+def _next_after(call: Call, x: Value, y: Value) -> Value:
+    x, y = call.value(x, call.dtype), call.value(y, call.dtype)
+    bits = ops.bitcast(ops.where(x == 0, copy_sign(x, y), x), f"i{8 * x.dtype.itemsize}")
+    moved = ops.bitcast(ops.where((x == 0) | ((x < y) == (x > 0)), bits + 1, bits - 1), x.dtype)
+    return ops.where((x != x) | (y != y), math.nan, ops.where(x == y, y, moved))
+
+
+@rule("frexp")
+def _split_exponent(call: Call, x: Value) -> tuple[Value, Value]:
+    """By the fields of an f64. A subnormal one is scaled up first."""
+    mantissa_bits, exponent_mask, exponent_of_half, scaling = 52, 0x7FF, 1022, 64
+    x = ops.cast(x, F64)
+    is_tiny, is_plain = abs(x) < 2.0**-exponent_of_half, (x != 0) & (abs(x) < math.inf)
+    bits = ops.bitcast(ops.where(is_tiny, x * 2.0**scaling, x), "i64")
+    exponent = (ops.shift_right(bits, mantissa_bits) & exponent_mask) - exponent_of_half
+    mantissa = ops.bitcast(bits - ops.shift_left(exponent, mantissa_bits), F64)
+    return ops.where(is_plain, mantissa, x), ops.where(is_plain, ops.where(is_tiny, exponent - scaling, exponent), 0)
+
+
+@rule("ldexp")
+def _scale_by_exponent(call: Call, x: Value, exponent: Value) -> Value:
+    if exponent.dtype.kind not in "iub" or x.dtype.kind in "iub":
+        return call.value(x) * 2 ** call.value(exponent)
+    exponent = ops.minimum(ops.maximum(ops.cast(exponent, F64), -3000), 3000)  # Each third is then a finite power.
+    third = ops.floor(exponent / 3)
+    return ops.cast(x, F64) * 2**third * 2**third * 2 ** (exponent - 2 * third)
+
+
+@rule("gcd")
+def _gcd(call: Call, x: Value, y: Value) -> Value:
+    def euclid(pair: list[Value]) -> list[Value]:
+        is_done = pair[1] == 0
+        return [ops.where(is_done, *pair), ops.fmod(pair[0], ops.where(is_done, 1, pair[1]))]
+
+    pair = [ops.broadcast_to(abs(call.value(each)), call.shape) for each in (x, y)]
+    return ops.while_loop(lambda pair: anywhere(pair[1]), euclid, pair)[0]
+
+
+@rule("lcm")
+def _lcm(call: Call, x: Value, y: Value) -> Value:
+    return abs(call.value(x) / ops.maximum(_gcd(call, x, y), 1) * call.value(y))
+
+
+# Checks and single numbers.
+
+
+@rule("_assert_async _functional_assert_async")
+def _assert(call: Call, holds: Value, message: str = "an assertion failed", *token: Any) -> Value:
+    call.refuse_where(~ops.cast(holds, "bool"), message)
+    return call.value(0)
+
+
+RULES["signbit"] = lambda call, x: call.value(False) if x.dtype == bool else _has_minus_sign(x)
+RULES["_local_scalar_dense"] = lambda call, x: x
+
+
+@rule("round")
+def _round(call: Call, x: Value, decimals: int = 0) -> Value:
+    if call.dtype.kind in "iub" or not decimals:
+        return x if call.dtype.kind in "iub" else ops.round(call.value(x))
+    power = call.value(10.0 ** abs(decimals))
+    return ops.round(call.value(x) * power) / power if decimals > 0 else ops.round(call.value(x) / power) * power

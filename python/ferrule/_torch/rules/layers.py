@@ -1,19 +1,26 @@
-"""The rules for ATen's products and norms. `ferrule._torch.rule` says what a rule is."""
+"""The rules for ATen's products and attention. `ferrule._torch.rule` says what a rule is."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ferrule import ops
+from ferrule._errors import ModelError
 from ferrule._native import Value
-from ferrule._torch.rule import Call, rule
+from ferrule._torch.rule import I64, Call, moved, rule, widened, zeros
+from ferrule._torch.rules.norms import scaled_and_shifted
+from ferrule._torch.rules.selection import search
+
+# Rows of one group are multiplied in tiles of at most this many.
+_LARGEST_GROUP_TILE = 128
 
 
 @rule("mm bmm matmul")
 def _product(call: Call, x: Value, y: Value) -> Value:
-    return x @ y
+    return x @ y if x.dtype == call.dtype else call.value(x) @ call.value(y)
 
 
 @rule("linear")
@@ -32,27 +39,6 @@ def _addmm(call: Call, bias: Value, x: Value, y: Value, beta: float, alpha: floa
     else:
         product = (call.value(x) @ call.value(y)) * call.value(alpha)
     return product if beta == 0 else product + call.value(bias) * call.value(beta)
-
-
-def scaled_and_shifted(x: Value, gain: Value | None, bias: Value | None, shape: Sequence[Any]) -> Value:
-    x = x if gain is None else x * ops.reshape(ops.cast(gain, x.dtype), shape)
-    return x if bias is None else x + ops.reshape(ops.cast(bias, x.dtype), shape)
-
-
-def _statistics(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value]:
-    """The mean and the inverse deviation, which only a backward pass reads."""
-    mean, variance = ops.moments(x, axes, keepdims=True)
-    return mean, 1 / ops.sqrt(variance + epsilon)
-
-
-@rule("native_layer_norm")
-def _layer_norm(
-    call: Call, x: Value, shape: Sequence[Any], gain: Value | None, bias: Value | None, epsilon: float
-) -> Any:
-    outer = x.shape[: -len(shape)]
-    rows = ops.reshape(call.value(x), [*outer, math.prod(shape)])
-    y = scaled_and_shifted(ops.reshape(ops.layer_norm(rows, epsilon), x.shape), gain, bias, shape)
-    return y, *(ops.reshape(each, [*outer, *[1] * len(shape)]) for each in _statistics(rows, [-1], epsilon))
 
 
 @rule("_transformer_encoder_layer_fwd")
@@ -78,28 +64,102 @@ def _encoder_layer(call: Call, x: Value, width: int, heads: int, *settings: Any)
     return x
 
 
-def per_channel(x: Value) -> list[Any]:
-    return [x.shape[1], *[1] * (len(x.shape) - 2)]
+def _attend(operands: Sequence[Value], mask: Value | None, is_causal: bool, skips: bool, scale: Any) -> Value:
+    """As products and a softmax, which the compiler fuses. Unlike `ops.attention`, the first query sees one key."""
+    q, k, v = operands[:3]
+    scores = (q @ moved(k, -1, -2)) * (1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale)  # type: ignore[type-var,arg-type]
+
+    def penalty(is_seen: Value) -> Value:
+        return ops.where(is_seen, 0, q.graph.scalar(-math.inf, q.dtype))
+
+    if is_causal:
+        is_seen = q.graph.arange(k.shape[-2]) <= q.graph.arange(q.shape[-2])[:, None]
+        scores = ops.where(is_seen, scores, -math.inf) if skips else scores + penalty(is_seen)
+    if mask is not None:
+        scores = scores + (penalty(mask) if mask.dtype == bool else operands[3])
+    return ops.safe_softmax(scores) @ v
 
 
-@rule("native_group_norm")
-def _group_norm(call: Call, x: Value, gain: Value | None, bias: Value | None, *settings: Any) -> Any:
-    batch, channels, _, groups, epsilon = settings
-    x = call.value(x)
-    y = scaled_and_shifted(ops.group_norm(x, groups, epsilon), gain, bias, per_channel(x))
-    grouped = ops.reshape(x, [batch, groups, channels // groups, *x.shape[2:]])
-    statistics = _statistics(grouped, range(2, len(grouped.shape)), epsilon)
-    return y, *(ops.reshape(each, [batch, groups]) for each in statistics)
+def _real_operands(call: Call, *operands: Value | None) -> list[Value]:
+    return [call.value(each) for each in operands if each is not None and each.dtype != bool]
 
 
-@rule("_native_batch_norm_legit_no_training")
-def _batch_norm(
-    call: Call, x: Value, gain: Value | None, bias: Value | None, mean: Value, variance: Value, *settings: Any
-) -> Any:
-    def spread(vector: Value | None, otherwise: int = 0) -> Value:
-        return call.value(otherwise) if vector is None else ops.reshape(call.value(vector), per_channel(x))
+@rule("ferrule.attention")
+def _attention(call: Call, q: Value, k: Value, v: Value, mask: Value | None, *settings: Any) -> Value:
+    return _attend(_real_operands(call, q, k, v, mask), mask, *settings[:-1])
 
-    y = ops.frozen_batch_norm(
-        call.value(x), spread(gain, 1), spread(bias), spread(mean), spread(variance), settings[-1]
+
+@rule("ferrule.attention_backward")
+def _attention_backward(call: Call, gradient: Value, result: Value, *arguments: Any) -> list[Value]:
+    return ops.pull_back(
+        lambda operands: [_attend(operands, *arguments[3:])],
+        _real_operands(call, *arguments[:4]),
+        [call.value(gradient)],
+        [call.value(result)],
     )
-    return y, call.value(0), call.value(0)
+
+
+class _Tiles:
+    """The rows of consecutive groups, laid out in tiles of which each has one group. `ends` are i64[groups]."""
+
+    def __init__(self, ends: Value, rows: Any) -> None:
+        graph, groups = ends.graph, ends.shape[0]
+        # About half a tile of each group is padding.
+        mean = rows // groups if isinstance(rows, int) and isinstance(groups, int) else _LARGEST_GROUP_TILE // 2
+        self._size = min(1 << max(mean.bit_length() - 2, 0), _LARGEST_GROUP_TILE)
+        self._ends, self._starts, self._rows = ends, ops.pad(ends, 0, 1, -1), graph.arange(rows)
+        counts = (ends - self._starts + (self._size - 1)) / self._size
+        tile_ends = ops.cumsum(counts, 0)
+        self._first_tiles = tile_ends - counts
+        self._tiles = graph.arange((rows + groups * (self._size - 1)) // self._size)
+        self.groups = ops.minimum(search(tile_ends, self._tiles, is_right=True), graph.size(groups - 1))
+
+    def spread(self, x: Value) -> Value:
+        """From [rows, width] to [tiles, size, width], with zeros for padding."""
+        first = (
+            ops.gather(self._starts, self.groups)
+            + (self._tiles - ops.gather(self._first_tiles, self.groups)) * self._size
+        )
+        rows = first[:, None] + x.graph.arange(self._size)
+        is_used = rows < ops.gather(self._ends, self.groups)[:, None]
+        return ops.where(is_used[..., None], ops.gather(x, ops.where(is_used, rows, 0)), 0)
+
+    def collect(self, tiles: Value) -> Value:
+        """The reverse. Rows after the last group are zeros."""
+        is_used = self._rows < self._ends[-1]
+        groups = ops.where(is_used, search(self._ends, self._rows, is_right=True), 0)
+        places = ops.gather(self._first_tiles * self._size - self._starts, groups) + self._rows
+        rows = ops.reshape(tiles, [tiles.shape[0] * self._size, tiles.shape[2]])
+        return ops.where(is_used[:, None], ops.gather(rows, ops.where(is_used, places, 0)), 0)
+
+
+@rule("_grouped_mm")
+def _grouped_product(call: Call, x: Value, y: Value, ends: Value | None, bias: Value | None, *_: Any) -> Value:
+    """`ends` divides an operand that is a matrix among the groups. Each tile reads its group's weights in place."""
+    if bias is not None:
+        raise ModelError("a bias is not supported")
+    if ends is None:
+        return x @ y
+    ends = ops.cast(ends, I64)
+    if len(x.shape) == 3:
+        return moved(_grouped_product(call, moved(y, 0, 1), moved(x, 1, 2), ends, None), 0, 1)
+    if len(y.shape) == 3:
+        tiles = _Tiles(ends, x.shape[0])
+        return tiles.collect(tiles.spread(x) @ ops.gather(y, tiles.groups))
+    tiles = _Tiles(ends, y.shape[0])
+    parts = moved(widened(tiles.spread(moved(x, 0, 1))), 1, 2) @ widened(tiles.spread(y))
+    return ops.scatter_at(zeros(parts, call.shape), [tiles.groups], parts, "add")
+
+
+@rule("transformers.grouped_mm_fallback")
+def _grouped_rows(call: Call, x: Value, y: Value, ends: Value) -> Value:
+    """What transformers calls where PyTorch's op is not at hand."""
+    return _grouped_product(call, x, y, ends, None)
+
+
+@rule("transformers.grouped_mm_fallback_backward")
+def _grouped_rows_backward(call: Call, x: Value, y: Value, ends: Value, gradient: Value) -> tuple[Value, Value]:
+    of_weights = replace(call, traced_shape=lambda: list(y.shape))
+    return _grouped_rows(call, gradient, moved(y, 1, 2), ends), _grouped_rows(
+        of_weights, moved(x, 0, 1), gradient, ends
+    )

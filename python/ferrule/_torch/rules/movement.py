@@ -12,12 +12,13 @@ import torch
 from ferrule import ops
 from ferrule._errors import ModelError
 from ferrule._native import Dim, Value
-from ferrule._torch.rule import F64, I64, RULES, Call, as_in_eager, rule, to_numpy
+from ferrule._torch.rule import F64, I64, RULES, Call, as_in_eager, rule, taking_scalars, to_numpy
 from ferrule._torch.rules.elementwise import converted
+from ferrule._torch.rules.selection import coordinates
 
 # Making and moving.
 
-RULES |= dict.fromkeys(("clone", "alias", "detach", "lift_fresh_copy", "expand"), lambda call, x, *_: x)
+RULES |= dict.fromkeys(("clone", "alias", "detach", "lift_fresh_copy", "expand", "_lazy_clone"), lambda call, x, *_: x)
 RULES |= dict.fromkeys(("view", "_unsafe_view", "squeeze", "unsqueeze"), lambda call, x, *_: ops.reshape(x, call.shape))
 RULES |= dict.fromkeys(
     ("empty", "empty_strided", "empty_permuted", "new_empty_strided"), lambda call, *_: call.value(0, call.dtype)
@@ -25,7 +26,7 @@ RULES |= dict.fromkeys(
 RULES |= {
     "copy": lambda call, _, source, *rest: converted(call, source),
     "permute": lambda call, x, order: ops.transpose(x, order),
-    "embedding": lambda call, table, ids, *_: ops.gather(table, _refusing_negative(call, ids, table.shape[0])),
+    "embedding": lambda call, table, ids, *_: ops.gather(table, refusing_negative(call, ids, table.shape[0])),
 }
 
 
@@ -34,7 +35,7 @@ def _full(call: Call, _: Any, fill: Any, *rest: Any) -> Value:
     if isinstance(fill, Value | Dim) or any(size != 1 for size in call.shape):
         return call.checked(fill)
     with as_in_eager():  # A lone element may overflow to infinity on a CPU, where several may not.
-        scalar = torch.scalar_tensor(fill, dtype=call.example.dtype, device=call.example.device)
+        scalar = torch.scalar_tensor(fill, dtype=call.example.dtype.to_real(), device=call.example.device)
     return call.graph.constant(to_numpy(scalar))
 
 
@@ -108,10 +109,31 @@ def _diagonal(call: Call, x: Value, offset: int, first: int, second: int) -> Val
     return ops.transpose(picked, [*range(1, len(call.shape)), 0])
 
 
+@rule("diagonal_scatter")
+def _diagonal_scatter(call: Call, x: Value, source: Value, offset: int, first: int, second: int) -> Value:
+    steps = call.graph.arange(source.shape[-1])
+    places, values = [steps + max(-offset, 0), steps + max(offset, 0)], _to_front(call.value(source, call.dtype), [-1])
+    return _from_front(ops.scatter_at(_to_front(x, [first, second]), places, values), [first, second])
+
+
+@rule("aten.view.dtype")
+def _view_as(call: Call, x: Value, *_: Any) -> Value:
+    """Elements are little-endian. Those of another size are joined or split along the last axis."""
+    old, new = x.dtype.itemsize, call.dtype.itemsize
+    words = ops.cast(x, "u8") if x.dtype == bool else ops.bitcast(x, f"u{8 * old}")
+    wide = f"u{8 * max(old, new)}"
+    shifts = call.value(call.graph.arange(max(old, new) // min(old, new)) * (8 * min(old, new)), wide)
+    if new > old:
+        words = ops.sum(ops.shift_left(ops.cast(ops.reshape(words, [*call.shape, new // old]), wide), shifts), -1)
+    elif new < old:
+        words = ops.reshape(ops.cast(ops.shift_right(words[..., None], shifts), f"u{8 * new}"), call.shape)
+    return words if call.dtype == bool else ops.bitcast(words, call.dtype)
+
+
 # Indexing.
 
 
-def _refusing_negative(call: Call, ids: Value, size: Any) -> Value:
+def refusing_negative(call: Call, ids: Value, size: Any) -> Value:
     """The builder counts a negative index from the end, which few ATen ops do. The others get one past the end."""
     return ops.where(ids < 0, call.value(size, I64), ops.cast(ids, I64))
 
@@ -119,7 +141,7 @@ def _refusing_negative(call: Call, ids: Value, size: Any) -> Value:
 @rule("index_select")
 def _index_select(call: Call, x: Value, axis: int, ids: Value) -> Value:
     x = x if x.shape else x[None]
-    return ops.reshape(ops.gather(x, _refusing_negative(call, ids, x.shape[axis]), axis), call.shape)
+    return ops.reshape(ops.gather(x, refusing_negative(call, ids, x.shape[axis]), axis), call.shape)
 
 
 def _front_order(axes: Sequence[int], rank: int) -> list[int]:
@@ -135,12 +157,19 @@ def _from_front(x: Value, axes: Sequence[int]) -> Value:
     return ops.transpose(x, np.argsort(_front_order(axes, len(x.shape))).tolist())
 
 
+def _mask_as_indices(index: Value | None) -> Sequence[Value | None]:
+    if index is None or index.dtype.itemsize > 1:
+        return [index]
+    if not index.shape:
+        raise ModelError("a mask needs an axis")
+    return coordinates(ops.flat_nonzero(index), index.shape)
+
+
 def _given(indices: Sequence[Value | None]) -> tuple[list[int], list[Value], list[int]]:
     """The indexed axes, their indices, and where NumPy's rules put the axes of those indices."""
+    indices = [each for index in indices for each in _mask_as_indices(index)]
     axes = [axis for axis, index in enumerate(indices) if index is not None]
     position = [index for index in indices if index is not None]
-    if any(index.dtype.itemsize == 1 for index in position):
-        raise ModelError("a mask gives a shape that depends on data. Use torch.where")
     first = axes[0] if axes[-1] - axes[0] < len(axes) else 0
     return axes, position, list(range(first, first + max(len(index.shape) for index in position)))
 
@@ -165,7 +194,10 @@ def _index_put(call: Call, x: Value, indices: Sequence[Value | None], values: Va
 
 @rule("gather")
 def _gather(call: Call, x: Value, axis: int, index: Value, *_: Any) -> Value:
-    return ops.gather_along(x, _refusing_negative(call, index, x.shape[axis]), axis)
+    if 0 in index.shape:
+        return call.value(0, call.dtype)
+    places = refusing_negative(call, index if index.shape else index[None], x.shape[axis])
+    return ops.reshape(ops.gather_along(x, places, axis), index.shape)
 
 
 def _updates(call: Call, source: Any, index: Value) -> Value:
@@ -178,7 +210,7 @@ def _updates(call: Call, source: Any, index: Value) -> Value:
 
 @rule("scatter")
 def _scatter(call: Call, x: Value, axis: int, index: Value, source: Any, combine: str = "replace") -> Value:
-    indices = _refusing_negative(call, index, x.shape[axis])
+    indices = refusing_negative(call, index, x.shape[axis])
     return ops.scatter_along(x, indices, _updates(call, source, index), axis, combine)
 
 
@@ -190,7 +222,7 @@ def _scatter_reduce(
     call: Call, x: Value, axis: int, index: Value, source: Value, kind: str, include_self: bool
 ) -> Value:
     if kind == "mean":
-        indices = _refusing_negative(call, index, x.shape[axis])
+        indices = refusing_negative(call, index, x.shape[axis])
         return ops.scatter_mean(x, indices, _updates(call, source, index), axis, include_self)
     combine = {"sum": "add", "prod": "multiply", "amin": "minimum", "amax": "maximum"}[kind]
     if not include_self:
@@ -210,3 +242,10 @@ def _slice_scatter(call: Call, x: Value, source: Value, axis: int, start: Any, s
 def _select_scatter(call: Call, x: Value, source: Value, axis: int, index: Any) -> Value:
     row = call.value(index, I64)
     return _from_front(ops.scatter_at(_to_front(x, [axis]), [row], call.value(source, call.dtype)), [axis])
+
+
+_ALONG_AN_AXIS = "flip unfold gather scatter scatter_add scatter_reduce"
+RULES |= {name: taking_scalars(RULES[name]) for name in _ALONG_AN_AXIS.split()}
+
+
+RULES["_efficientzerotensor"] = lambda call, *_: call.value(0)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ferrule import ops
 from ferrule._native import Value
-from ferrule._torch.rule import F64, RULES, Call, Rule, rule
+from ferrule._torch.rule import F64, RULES, Call, Rule, moved, rule, taking_scalars
 
 
 def _reduction(function: Callable[..., Value]) -> Rule:
@@ -17,13 +17,14 @@ def _reduction(function: Callable[..., Value]) -> Rule:
     )
 
 
-def _accumulating(call: Call, x: Value) -> Value:
+def accumulating(call: Call, x: Value) -> Value:
     """On a CPU, eager mode keeps running sums and variances of f32 in f64, where they do not overflow."""
     return ops.cast(x, F64) if x.dtype.kind == "f" and not call.example.is_cuda else x
 
 
 RULES |= {name: _reduction(getattr(ops, name.removeprefix("a"))) for name in ("sum", "mean", "prod", "amin", "amax")}
-RULES["cumsum"] = lambda call, x, axis, *_: ops.cumsum(_accumulating(call, call.operand(x)), axis)
+RULES["cumsum"] = lambda call, x, axis, *_: ops.cumsum(accumulating(call, call.operand(x)), axis)
+RULES["cumprod"] = lambda call, x, axis, *_: ops.cumprod(accumulating(call, call.operand(x)), axis)
 RULES["_softmax"] = lambda call, x, axis, _: ops.softmax(call.value(x), axis)
 RULES["_log_softmax"] = lambda call, x, axis, _: ops.log_softmax(call.value(x), axis)
 RULES["_safe_softmax"] = lambda call, x, axis, *_: ops.safe_softmax(call.value(x), axis)
@@ -52,7 +53,7 @@ RULES |= {"min": _extreme(ops.min, ops.argmin), "max": _extreme(ops.max, ops.arg
 
 @rule("var_mean")
 def _var_mean(call: Call, x: Value, axes: Any, correction: Any, keep: bool) -> tuple[Value, Value]:
-    x = _accumulating(call, call.value(x))
+    x = accumulating(call, call.value(x))
     axes = axes if axes and x.shape else list(range(len(x.shape)))
     centered = x - ops.mean(x, axes, True)
     count = call.value(math.prod(x.shape[axis] for axis in axes), x.dtype)
@@ -79,3 +80,43 @@ def _topk(call: Call, x: Value, count: Any, axis: int, largest: bool, *_: Any) -
 def _sort(call: Call, x: Value, *arguments: Any) -> Any:
     axis, descending = arguments[-2:]
     return _topk(call, x, x.shape[axis], axis, descending)
+
+
+def _running_extreme(scan: Callable[..., Value]) -> Rule:
+    """The position is the latest at which the extreme occurs. From the first NaN on, it is that of the latest NaN."""
+
+    def build(call: Call, x: Value, axis: int) -> tuple[Value, Value]:
+        x = ops.cast(x, "u8") if x.dtype == bool else x
+        extremes = scan(x, axis)
+        position = call.positions(x.shape)[axis]
+        return extremes, ops.cummax(ops.where((x == extremes) | (x != x), position, 0), axis)
+
+    return build
+
+
+RULES |= {"cummin": _running_extreme(ops.cummin), "cummax": _running_extreme(ops.cummax)}
+
+
+def log_add_exp(x: Value, y: Value) -> Value:
+    """Equal infinities give themselves."""
+    return ops.maximum(x, y) + ops.where(x == y, math.log(2), ops.log1p(ops.exp(-abs(x - y))))
+
+
+@rule("logcumsumexp _logcumsumexp")
+def _running_log_sum_exp(call: Call, x: Value, axis: int) -> Value:
+    """A Hillis-Steele scan: each step adds what lies twice as far back."""
+    if not x.shape:
+        return x
+    length, position = call.graph.size(x.shape[axis]), call.graph.arange(x.shape[axis])
+
+    def step(carried: list[Value]) -> list[Value]:
+        reach, y = carried
+        earlier = ops.gather(y, ops.maximum(position - reach, 0), -1)
+        return [reach * 2, ops.where(position >= reach, log_add_exp(y, earlier), y)]
+
+    rows = moved(accumulating(call, call.value(x)), axis, -1)
+    return moved(ops.while_loop(lambda carried: carried[0] < length, step, [call.graph.size(1), rows])[1], -1, axis)
+
+
+_ALONG_AN_AXIS = "cumsum cumprod cummin cummax _softmax _log_softmax _safe_softmax argmin argmax min max topk sort"
+RULES |= {name: taking_scalars(RULES[name]) for name in _ALONG_AN_AXIS.split()}
