@@ -32,7 +32,7 @@ struct Call {
 
 /// Where the inputs of a run come from.
 struct InputFlags {
-  std::vector<std::string> files;  ///< NAME=FILE.npy
+  std::vector<std::string> files;  ///< NAME=FILE.npy, NAME=FILE.npz or FILE.npz
   std::vector<std::string> dims;   ///< SYMBOL=SIZE
   std::uint32_t seed = 0;
 };

@@ -48,20 +48,41 @@ DimBinding parse_dims(const std::vector<std::string>& flags, const Manifest& man
   return sizes;
 }
 
+const TensorInfo& input_named(const std::string& name, const Manifest& manifest) {
+  const auto input = std::ranges::find(manifest.inputs, name, &TensorInfo::name);
+  if (input != manifest.inputs.end()) return *input;
+  std::vector<std::string> names(manifest.inputs.size());
+  std::ranges::transform(manifest.inputs, names.begin(), &TensorInfo::name);
+  throw InputError(fmt::format("the model has no input '{}'. Its inputs are: {}", name, fmt::join(names, ", ")));
+}
+
+/// From a .npz file it takes the array of the input's name, or else the only one.
+Tensor read_input(const TensorInfo& input, const std::string& path) {
+  if (!path.ends_with(".npz")) return read_npy(path, input.dtype);
+  const Feeds arrays = read_npz(path, [&](const std::string& name, bool is_alone) {
+    return is_alone || name == input.name ? std::optional(input.dtype) : std::nullopt;
+  });
+  if (arrays.empty()) throw InputError(fmt::format("{} has no array '{}'", path, input.name));
+  return arrays.begin()->second;
+}
+
+/// What one `--input` gives.
+Feeds read_flag(const std::string& flag, const Manifest& manifest) {
+  const std::size_t equals = flag.find('=');
+  if (flag.ends_with(".npz") && (equals == std::string::npos || std::filesystem::exists(flag)))
+    return read_npz(flag, [&](const std::string& name, bool) { return input_named(name, manifest).dtype; });
+  if (equals == std::string::npos)
+    throw UsageError(fmt::format("--input takes NAME=FILE.npy or FILE.npz, not '{}'", flag));
+  const std::string name = flag.substr(0, equals);
+  return {{name, read_input(input_named(name, manifest), flag.substr(equals + 1))}};
+}
+
 Feeds read_files(const std::vector<std::string>& flags, const Manifest& manifest) {
   Feeds feeds;
   for (const std::string& flag : flags) {
-    const std::size_t equals = flag.find('=');
-    if (equals == std::string::npos) throw UsageError(fmt::format("--input takes NAME=FILE.npy, not '{}'", flag));
-    const std::string name = flag.substr(0, equals);
-    const auto input = std::ranges::find(manifest.inputs, name, &TensorInfo::name);
-    if (input == manifest.inputs.end()) {
-      std::vector<std::string> names(manifest.inputs.size());
-      std::ranges::transform(manifest.inputs, names.begin(), &TensorInfo::name);
-      throw InputError(fmt::format("the model has no input '{}'. Its inputs are: {}", name, fmt::join(names, ", ")));
+    for (const auto& [name, tensor] : read_flag(flag, manifest)) {
+      if (!feeds.emplace(name, tensor).second) throw UsageError(fmt::format("--input gives '{}' twice", name));
     }
-    if (feeds.contains(name)) throw UsageError(fmt::format("--input gives '{}' twice", name));
-    feeds[name] = read_npy(flag.substr(equals + 1), input->dtype);
   }
   return feeds;
 }

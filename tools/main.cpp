@@ -1,6 +1,7 @@
 // Parses the command line and turns errors into exit statuses.
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <array>
 #include <fstream>
 #include <iostream>
 #include <limits>
@@ -25,6 +26,24 @@ struct CommonFlags {
   bool json = false;
 };
 
+// The options that most calls need. The help lists them before the others.
+constexpr std::array<std::string_view, 3> main_options{"device", "precision", "threads"};
+
+/// Puts a command's footer, which holds its examples, right after its description.
+class ExamplesFirst : public CLI::Formatter {
+ public:
+  std::string make_description(const CLI::App* app) const override {
+    return Formatter::make_description(app) + (app->get_footer().empty() ? "" : "\n" + app->get_footer() + "\n\n");
+  }
+  std::string make_footer(const CLI::App*) const override { return ""; }
+};
+
+void set_examples(CLI::App& command, std::initializer_list<std::string> calls) {
+  std::string text = calls.size() > 1 ? "Examples:" : "Example:";
+  for (const std::string& call : calls) text += "\n  ferrule " + call;
+  command.footer(text);
+}
+
 /// Flags win over the options file, which wins over the environment.
 Call resolve(const CommonFlags& flags) {
   CompileOptions options = CompileOptions::from_env();
@@ -44,7 +63,7 @@ Call resolve(const CommonFlags& flags) {
   return {flags.model, options, flags.json, flags.constants_dir, flagged};
 }
 
-void add_option_flag(CLI::App& command, const OptionInfo& option, CommonFlags& flags) {
+void add_option_flag(CLI::App& command, const OptionInfo& option, const std::string& group, CommonFlags& flags) {
   std::string flag = "--" + option.name;
   for (const std::string& alias : option.aliases) flag += ",--" + alias;
   if (option.name == "opt_level") flag += ",-O";
@@ -55,7 +74,7 @@ void add_option_flag(CLI::App& command, const OptionInfo& option, CommonFlags& f
     flags.options[name] = given.back();
     return true;
   };
-  CLI::Option* added = command.add_option(flag, record, option.help)->group("Compile options")->take_last();
+  CLI::Option* added = command.add_option(flag, record, option.help)->group(group)->take_last();
   if (option.is_switch) {
     added->expected(0);
   } else {
@@ -66,9 +85,17 @@ void add_option_flag(CLI::App& command, const OptionInfo& option, CommonFlags& f
 CLI::App* add_command(CLI::App& parent, const std::string& name, const std::string& help, CommonFlags& flags) {
   CLI::App* command = parent.add_subcommand(name, help);
   command->add_flag("--json", flags.json, "Print the result as JSON.");
+  const auto is_main = [](const OptionInfo& option) { return std::ranges::count(main_options, option.name) > 0; };
+  for (const OptionInfo& option : CompileOptions::table()) {
+    if (is_main(option)) add_option_flag(*command, option, "Main compile options", flags);
+  }
+  const std::string others = "Other compile options, which most calls do not need";
   command->add_option("--options", flags.options_file, "Compile options as a JSON object. Flags override it.")
-      ->check(CLI::ExistingFile);
-  for (const OptionInfo& option : CompileOptions::table()) add_option_flag(*command, option, flags);
+      ->check(CLI::ExistingFile)
+      ->group(others);
+  for (const OptionInfo& option : CompileOptions::table()) {
+    if (!is_main(option)) add_option_flag(*command, option, others, flags);
+  }
   return command;
 }
 
@@ -81,8 +108,10 @@ CLI::App* add_model_command(CLI::App& parent, const std::string& name, const std
 }
 
 void add_input_flags(CLI::App& command, InputFlags& flags) {
-  command.add_option("-i,--input", flags.files, "An input. The others are random: normal floats, integers of 0 or 1.")
-      ->type_name("NAME=FILE.npy")
+  command
+      .add_option("-i,--input", flags.files,
+                  "An input, or several by their names. The others are random: normal floats, integers of 0 or 1.")
+      ->type_name("NAME=FILE.npy|FILE.npz")
       ->allow_extra_args(false);
   command.add_option("--dim", flags.dims, "The size of a symbolic dimension in random inputs. The default is 1.")
       ->type_name("SYMBOL=SIZE")
@@ -126,6 +155,7 @@ int dispatch(int argc, char** argv) {
   Names pipelines;
 
   CLI::App app("Compiles machine-learning models to native code and runs them.", "ferrule");
+  app.formatter(std::make_shared<ExamplesFirst>());
   app.set_version_flag("--version", "ferrule " FERRULE_VERSION);
 
   CLI::App* run = add_model_command(app, "run", "Run a model once and show its outputs.", common);
@@ -171,13 +201,23 @@ int dispatch(int argc, char** argv) {
       ->allow_extra_args(false);
   opt->callback([&] { opt_command(resolve(common), passes, pipelines); });
 
-  add_command(app, "options", "List every compile option with its value.", common)->callback([&] {
-    options_command(resolve(common));
-  });
+  CLI::App* options = add_command(app, "options", "List every compile option with its value.", common);
+  options->callback([&] { options_command(resolve(common)); });
 
   CLI::App* cache = app.add_subcommand("cache", "Look after the cache of compiled kernels.")->require_subcommand(1);
   add_command(*cache, "stats", "Count its entries.", common)->callback([&] { cache_stats_command(resolve(common)); });
   add_command(*cache, "clear", "Remove its entries.", common)->callback([&] { cache_clear_command(resolve(common)); });
+
+  set_examples(app, {"run model.onnx -i inputs.npz -o outputs", "bench model.onnx --dim batch=8 --profile",
+                     "compile model.onnx -o model.so --precision f16 --device cuda", "COMMAND --help"});
+  set_examples(*run, {"run model.onnx -i x=x.npy", "run model.onnx -i inputs.npz -o outputs --threads 4"});
+  set_examples(*bench, {"bench model.onnx --dim batch=8 --profile"});
+  set_examples(*compile, {"compile model.onnx -o model.so --precision f16 --device cuda"});
+  set_examples(*verify, {"verify model.onnx -i inputs.npz --precision f16"});
+  set_examples(*inspect, {"inspect model.onnx --html model.html --profile", "inspect model.onnx --level lir"});
+  set_examples(*opt, {"opt model.onnx --passes decompose,simplify"});
+  set_examples(*options, {"options --precision f16"});
+  set_examples(*cache, {"cache stats", "cache clear"});
 
   // Requiring one command would hide a misspelt one behind "a subcommand is required".
   app.require_subcommand(0, 1);

@@ -9,10 +9,12 @@
 #include <charconv>
 #include <cstring>
 #include <fstream>
+#include <sstream>
 #include <string>
 #include <system_error>
 
 #include "ferrule/error.hpp"
+#include "zip.hpp"
 
 namespace ferrule::cli {
 namespace {
@@ -102,13 +104,7 @@ Tensor from_column_major(const Tensor& source) {
   return result;
 }
 
-Tensor read_array(const std::filesystem::path& path, DType expected) {
-  std::error_code error;
-  const std::uintmax_t file_size = std::filesystem::file_size(path, error);
-  if (error) throw InputError(error.message());
-  std::ifstream file(path, std::ios::binary);
-  if (!file) throw InputError(std::strerror(errno));
-
+Tensor read_array(std::istream& file, std::uintmax_t file_size, DType expected) {
   const std::string header = read_header(file, file_size);
   const DType dtype = dtype_of(field(header, "descr", '\'', '\''), expected);
   const std::vector<std::int64_t> shape = parse_shape(field(header, "shape", '(', ')'));
@@ -123,14 +119,47 @@ Tensor read_array(const std::filesystem::path& path, DType expected) {
   return field(header, "fortran_order", ' ', ',') == "True" ? from_column_major(tensor) : tensor;
 }
 
-}  // namespace
-
-Tensor read_npy(const std::filesystem::path& path, DType expected) {
+/// Calls `read` with the open file and its size, and names the file in any error.
+template <class Read>
+auto reading(const std::filesystem::path& path, Read read) {
   try {
-    return read_array(path, expected);
+    std::error_code error;
+    const std::uintmax_t file_size = std::filesystem::file_size(path, error);
+    if (error) throw InputError(error.message());
+    std::ifstream file(path, std::ios::binary);
+    if (!file) throw InputError(std::strerror(errno));
+    return read(file, file_size);
   } catch (const InputError& error) {
     throw InputError(fmt::format("cannot read {}: {}", path.string(), error.what()));
   }
+}
+
+}  // namespace
+
+Tensor read_npy(const std::filesystem::path& path, DType expected) {
+  return reading(path, [&](std::istream& file, std::uintmax_t size) { return read_array(file, size, expected); });
+}
+
+std::map<std::string, Tensor> read_npz(const std::filesystem::path& path, const WantedArrays& expected) {
+  return reading(path, [&](std::istream& file, std::uintmax_t size) {
+    std::string archive(size, '\0');
+    file.read(archive.data(), static_cast<std::streamsize>(size));
+    std::map<std::string, std::string> entries = unzip(archive);
+    std::map<std::string, Tensor> arrays;
+    for (auto& [entry, content] : entries) {
+      const std::string name = entry.ends_with(".npy") ? entry.substr(0, entry.rfind('.')) : entry;
+      const std::optional<DType> dtype = expected(name, entries.size() == 1);
+      if (!dtype) continue;
+      const std::size_t bytes = content.size();
+      std::istringstream stream(std::move(content));
+      try {
+        arrays[name] = read_array(stream, bytes, *dtype);
+      } catch (const InputError& error) {
+        throw InputError(fmt::format("array '{}': {}", name, error.what()));
+      }
+    }
+    return arrays;
+  });
 }
 
 void write_npy(const std::filesystem::path& path, const Tensor& tensor) {

@@ -40,6 +40,9 @@ struct Manifest {
   std::vector<TensorInfo> outputs;
   std::vector<TensorInfo> states;
   std::vector<TensorInfo> params;
+  /// JSON that says which of these tensors stand for strings, sequences, optionals or maps, as docs/onnx.md describes.
+  /// Empty if none do.
+  std::string encoding;
 };
 
 struct RunOptions {

@@ -74,14 +74,27 @@ struct KernelProfile {
   /// The device's best rates, as measured: for products of this kernel's types, and for its main memory.
   double peak_flops_per_second = 0;
   double peak_bytes_per_second = 0;
+  /// The sizes of the axes along which it makes results, and of those that it sums or searches along for each.
+  std::vector<std::int64_t> shape;
+  std::vector<std::int64_t> depth;
+  /// Launches with the same number run the same code. It is -1 for a step of the host.
+  int code = -1;
 
-  /// The time at those rates over the time taken. It passes 1 where the data stays in a cache.
-  double share_of_limit() const {
-    return seconds > 0 && peak_bytes_per_second > 0
-               ? std::max(flops / peak_flops_per_second, bytes / peak_bytes_per_second) / seconds
-               : 0;
-  }
+  /// Whether it outran main memory, so that its data must have been in a cache.
+  bool is_cached() const { return peak_bytes_per_second > 0 && bytes > peak_bytes_per_second * seconds; }
+  /// The time at those rates over the time taken, from 0 to 1. Main memory does not limit a kernel that `is_cached`: a
+  /// product is then measured by its arithmetic alone, and any other kernel counts as 1.
+  FERRULE_API double share_of_limit() const;
 };
+
+/// Launches that run the same code on the same sizes.
+struct KernelGroup {
+  KernelProfile total;  ///< Their times, flops and bytes added up, with the nodes of the first.
+  std::size_t launches = 0;
+};
+
+/// The groups of a profile, slowest first.
+FERRULE_API std::vector<KernelGroup> group_kernels(const std::vector<KernelProfile>& profile);
 
 FERRULE_API std::string to_json(const Report& report);
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import json
 import os
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 from numpy.typing import NDArray
 
 from ferrule import _native, _nvrtc
+from ferrule._encoding import encoded
 from ferrule._errors import ModelError, OptionError
 from ferrule._hub import model_path
 from ferrule._model import Model, Origin, as_dict
@@ -32,10 +34,31 @@ class _ExportedProgram(Protocol):
     def run_decompositions(self) -> object: ...
 
 
-Source = str | os.PathLike[str] | bytes | bytearray | memoryview | _Proto | _ExportedProgram | Graph
+@runtime_checkable
+class _Module(Protocol):
+    """And for `torch.nn.Module`."""
+
+    def register_forward_hook(self, hook: Any) -> object: ...
 
 
-def _native_source(source: Source) -> str | bytes | Graph:
+Source = str | os.PathLike[str] | bytes | bytearray | memoryview | _Proto | _ExportedProgram | _Module | Graph
+
+
+def _is_from_pytorch(source: Source) -> bool:
+    is_saved = isinstance(source, str | os.PathLike) and os.fsdecode(source).lower().endswith(".pt2")
+    return is_saved or isinstance(source, _ExportedProgram | _Module)
+
+
+def _native_source(source: Source, example_inputs: object = None) -> str | bytes | Graph:
+    if example_inputs is not None and not isinstance(source, _Module):
+        raise OptionError("`example_inputs` are for tracing a torch.nn.Module. This model declares its own inputs")
+    if _is_from_pytorch(source):
+        if importlib.util.find_spec("torch") is None:
+            raise ModelError("a .pt2 file needs PyTorch: pip install torch")
+        from ferrule._torch.export import graph_of
+        from ferrule._torch.modules import program_of
+
+        return graph_of(program_of(source, example_inputs))
     if isinstance(source, Graph):
         return source
     if isinstance(source, str | os.PathLike):
@@ -47,13 +70,9 @@ def _native_source(source: Source) -> str | bytes | Graph:
         return bytes(source)
     if isinstance(source, _Proto):
         return source.SerializeToString()
-    if isinstance(source, _ExportedProgram):
-        from ferrule._torch.export import graph_of
-
-        return graph_of(source)
     raise ModelError(
-        "a model is a path, bytes, an onnx.ModelProto, a ferrule.Graph or the result of torch.export.export, "
-        f"not {type(source).__name__}"
+        "a model is a path, bytes, an onnx.ModelProto, a ferrule.Graph, a torch.nn.Module or the result of "
+        f"torch.export.export, not {type(source).__name__}"
     )
 
 
@@ -64,17 +83,20 @@ def _prepare(options: CompileOptions | None, fields: Mapping[str, object]) -> _n
     return resolved._native
 
 
-def compile(source: Source, options: CompileOptions | None = None, **fields: object) -> Model:
+def compile(
+    source: Source, options: CompileOptions | None = None, *, example_inputs: object = None, **fields: object
+) -> Model:
     """Compiles a model once, for every size of its symbolic dimensions.
 
-    `source` is the path or the bytes of an ONNX file or of graph text, an `onnx.ModelProto`, a PyTorch
-    `ExportedProgram`, or a `Graph`. Keywords such as `device="cuda"` override `options`, which by default are
+    `source` is the path or the bytes of an ONNX file or of graph text, an `onnx.ModelProto`, a `Graph`, a PyTorch
+    `ExportedProgram` or its `.pt2` file, or an `nn.Module` with `example_inputs`: a tuple of arguments or a mapping of
+    keywords. Other keywords such as `device="cuda"` override `options`, which by default are
     `CompileOptions.from_env()`.
 
     A folder or a hub name, "owner/name", stands for its ONNX file, and "owner/name/path.onnx" picks one of several.
     """
     resolved = resolve(options, fields)
-    model = _native.compile(_native_source(source), _prepare(resolved, {}))
+    model = _native.compile(_native_source(source, example_inputs), _prepare(resolved, {}))
     donated = () if resolved.donated_args in (["auto"], ["none"]) else resolved.donated_args
     return Model(model, donated, Origin(resolved))
 
@@ -107,7 +129,9 @@ def verify(
 
     If an output differs or holds NaN, the result names the first node that differs, gives NaN or overflows.
     """
-    return _native.verify(_native_source(source), as_dict(feeds), _prepare(options, fields))
+    native_source, native_options = _native_source(source), _prepare(options, fields)
+    tensors = encoded(_native.manifest_of(native_source), as_dict(feeds))
+    return _native.verify(native_source, tensors, native_options)
 
 
 def cache_stats(options: CompileOptions | None = None, **fields: object) -> CacheStats:

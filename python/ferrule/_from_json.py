@@ -30,4 +30,6 @@ def _converted(kind: Any, value: Any) -> Any:
     if origin is dict:
         return {key: _converted(arguments[1], item) for key, item in value.items()}
     record = arguments[0] if origin is UnionType else kind
-    return record(*(_converted(field.type, value[field.name]) for field in fields(record)))
+    return record(
+        **{each.name: _converted(each.type, value[each.name]) for each in fields(record) if each.name in value}
+    )

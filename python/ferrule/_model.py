@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ferrule import _native
+from ferrule._encoding import Encoding, encoded
 from ferrule._errors import InputError
 from ferrule._from_json import from_json
 from ferrule._options import CompileOptions
@@ -38,10 +39,11 @@ class Session:
     def __init__(self, session: _native.Session, donated: Iterable[str] = ()) -> None:
         self._session = session
         self._donated = tuple(donated)
+        self._encoding = Encoding(session.manifest()) if session.has_encoding() else None
 
     @functools.cached_property
     def manifest(self) -> Manifest:
-        return self._session.manifest()
+        return self._encoding.manifest if self._encoding else self._session.manifest()
 
     def run(
         self, feeds: Mapping[str, Any], outputs: Iterable[str] | None = None, *, stream: int | None = None
@@ -51,16 +53,21 @@ class Session:
         Inputs are NumPy arrays or anything with DLPack, of any strides. Outputs are NumPy arrays, or `CudaArray`s if
         any input is on the GPU. The work is then queued on `stream`, a `CUstream` as an integer, which by default is
         the current stream of PyTorch or CuPy for their arrays.
+
+        As in ONNX Runtime, strings are arrays of `str` objects, a sequence is a list, a map is a dict, and an empty
+        optional is None.
         """
         if type(feeds) is not dict:
             feeds = as_dict(feeds)
         if self._donated:
             feeds = self._with_writable_donations(feeds)
-        if outputs is None:
-            return self._session.run(feeds, stream)
-        wanted = self._checked_outputs(outputs)  # Before the run, which may change the state.
-        results = self._session.run(feeds, stream)
-        return {name: results[name] for name in wanted}
+        wanted = None if outputs is None else self._checked_outputs(outputs)  # The run may change the state.
+        if self._encoding:
+            tensors, strings = self._encoding.encode(feeds)
+            results = self._encoding.decode(self._session.run(tensors, stream), strings)
+        else:
+            results = self._session.run(feeds, stream)
+        return results if wanted is None else {name: results[name] for name in wanted}
 
     def __call__(self, /, *inputs: Any, **feeds: Any) -> dict[str, Any]:
         """Like `run`, with the inputs in the manifest's order, by name, or both."""
@@ -145,4 +152,4 @@ class Model(Session):
 
     def profile(self, feeds: Mapping[str, Any]) -> tuple[KernelProfile, ...]:
         """Times each kernel over a few runs on fresh state, and gives the medians in launch order."""
-        return self._model.profile(as_dict(feeds))
+        return self._model.profile(encoded(self._session.manifest(), as_dict(feeds)))

@@ -1,17 +1,34 @@
 """What Ferrule tells about a model. The native module fills these in by position, or gives them as JSON."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
+
+# Where ONNX's name of a type is not NumPy's without its underscores.
+_ONNX_NAMES = {
+    "float32": "float",
+    "float64": "double",
+    "object": "string",
+    "float4_e2m1fn": "float4e2m1",
+    "float8_e8m0fnu": "float8e8m0",
+}
 
 
 @dataclass(frozen=True)
 class TensorInfo:
     name: str
     dtype: np.dtype[Any]
+    """Of the elements, or of a map's values. It is `object` for strings."""
     shape: tuple[int | str, ...]
-    """A size that is known only at run time is a symbol, or arithmetic on symbols."""
+    """A size that is known only at run time is a symbol, or arithmetic on symbols. Sequences and maps have none."""
+    container: str = field(default="tensor({})", repr=False)
+    """The ONNX type, with `{}` in the place of the elements'."""
+
+    @property
+    def onnx_type(self) -> str:
+        """As ONNX Runtime spells it: "tensor(float)", "tensor(string)" or "seq(map(int64,tensor(float)))"."""
+        return self.container.format(_ONNX_NAMES.get(self.dtype.name, self.dtype.name.replace("_", "")))
 
 
 @dataclass(frozen=True)
@@ -22,6 +39,8 @@ class Manifest:
     outputs: tuple[TensorInfo, ...]
     states: tuple[TensorInfo, ...]
     params: tuple[TensorInfo, ...] = ()
+    encoding: str = field(default="", repr=False)
+    """JSON that says how compiled code carries strings, sequences, optionals and maps. Empty if it has none."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +143,15 @@ class KernelProfile:
     """The device's best rate, as measured, for products of this kernel's types."""
     peak_bytes_per_second: float
     share_of_limit: float
-    """The time at those rates over the time taken. It passes 1 where the data stays in a cache."""
+    """The time at those rates over the time taken, from 0 to 1."""
+    shape: tuple[int, ...]
+    """The sizes of the axes along which it makes results."""
+    depth: tuple[int, ...]
+    """The sizes of the axes that it sums or searches along for each."""
+    code: int
+    """Launches with the same number run the same code. It is -1 for a step of the host."""
+    is_cached: bool
+    """Whether it outran main memory. A product's share is then that of its arithmetic, and any other kernel's is 1."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "bindings.hpp"
 #include "dlpack.hpp"
@@ -95,7 +96,8 @@ nb::object tensor_record(const TensorInfo& info) {
 
 nb::object manifest_record(const Manifest& manifest) {
   return record("Manifest", tuple_of(manifest.inputs, tensor_record), tuple_of(manifest.outputs, tensor_record),
-                tuple_of(manifest.states, tensor_record), tuple_of(manifest.params, tensor_record));
+                tuple_of(manifest.states, tensor_record), tuple_of(manifest.params, tensor_record),
+                to_str(manifest.encoding));
 }
 
 nb::object kernel_record(const KernelInfo& kernel) {
@@ -131,6 +133,21 @@ nb::object verification_record(nb::handle model, const nb::dict& arrays, const C
                 to_str(result.message));
 }
 
+/// What ZipMap stands for. In Python this would take longer than the model.
+nb::list rows_as_dicts(const nb::list& keys, nb::handle array) {
+  const Tensor rows = from_numpy(array);
+  if (rows.dtype() != DType::f32 || rows.shape().size() != 2 || std::cmp_not_equal(rows.shape()[1], keys.size()))
+    throw nb::value_error("expected rows of float32, with a column for each key");
+  nb::list dicts;
+  const float* next = rows.values<float>().data();
+  for (std::int64_t row = 0; row < rows.shape()[0]; ++row) {
+    const nb::dict entries;
+    for (const nb::handle key : keys) entries[key] = nb::float_(*next++);
+    dicts.append(entries);
+  }
+  return dicts;
+}
+
 }  // namespace
 
 Tensor to_tensor(nb::handle name, nb::handle array, Stream& stream) {
@@ -150,7 +167,8 @@ Feeds to_feeds(const nb::dict& arrays, Stream& stream) {
 nb::tuple profile_records(const std::vector<KernelProfile>& profile) {
   return tuple_of(profile, [](const KernelProfile& row) {
     return record("KernelProfile", kernel_record(row.kernel), row.seconds, row.flops, row.bytes,
-                  row.peak_flops_per_second, row.peak_bytes_per_second, row.share_of_limit());
+                  row.peak_flops_per_second, row.peak_bytes_per_second, row.share_of_limit(),
+                  nb::tuple(nb::cast(row.shape)), nb::tuple(nb::cast(row.depth)), row.code, row.is_cached());
   });
 }
 
@@ -167,6 +185,7 @@ void bind_model(nb::module_& module) {
   nb::class_<BoundSession>(module, "Session")
       .def("run", &BoundSession::run, "feeds"_a, "stream"_a.none())
       .def("reset", [](const BoundSession& self) { without_gil([&] { self.session().reset(); }); })
+      .def("has_encoding", [](const BoundSession& self) { return !self.session().manifest().encoding.empty(); })
       .def("manifest", [](const BoundSession& self) { return manifest_record(self.session().manifest()); });
 
   nb::class_<Model>(module, "Model")
@@ -208,6 +227,7 @@ void bind_model(nb::module_& module) {
     return to_str(without_gil([&, source = to_source(model)] { return inspect(source, level, options); }));
   });
   module.def("manifest_of", [](nb::handle model) { return manifest_record(manifest_of(to_source(model), {})); });
+  module.def("rows_as_dicts", rows_as_dicts);
   module.def("interpret", interpret_arrays);
   module.def("verify", verification_record);
   module.def("cache_stats", [](const CompileOptions& options) {

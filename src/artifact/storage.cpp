@@ -152,8 +152,8 @@ std::pair<Plan, Origin> load_from(const std::string& file, const std::filesystem
 
 bool looks_like_artifact(std::string_view file) { return cpu::parts_of_bitcode(file) || package_in_library(file); }
 
-std::string metadata_of(std::span<const Plan> plans, const CompileOptions& options, std::string_view format,
-                        const std::string& constants_file) {
+std::string metadata_of(std::span<const Plan> plans, const std::string& encoding, const CompileOptions& options,
+                        std::string_view format, const std::string& constants_file) {
   const Plan& first = plans.front();
   Json targets = Json::array();
   for (const Plan& plan : plans) {
@@ -179,13 +179,14 @@ std::string metadata_of(std::span<const Plan> plans, const CompileOptions& optio
                       {"outputs", to_json(first.outputs)},
                       {"states", to_json(first.states)},
                       {"params", to_json(params)},
+                      {"encoding", encoding.empty() ? Json() : Json::parse(encoding)},
                       {"notes", first.notes},
                       {"options", settings}};
   return metadata.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
-void save(std::vector<Plan> plans, const std::filesystem::path& path, const FileSystem& constants,
-          const CompileOptions& options) {
+void save(std::vector<Plan> plans, const std::string& encoding, const std::filesystem::path& path,
+          const FileSystem& constants, const CompileOptions& options) {
   const bool makes_library = is_native(path, options.output_mode());
   ConstantsLayout layout = lay_out_constants(plans, path.filename());
   const std::shared_ptr<void> only_saver = lock_folder(path.parent_path());
@@ -194,7 +195,8 @@ void save(std::vector<Plan> plans, const std::filesystem::path& path, const File
   layout.link.name = name_for_constants(layout.link.id, replaced.value_or(layout.link), path, constants, options);
   const std::string architecture = plans.front().target.processor.architecture;
 
-  Package package{metadata_of(plans, options, makes_library ? "NATIVE" : "LLVM_IR", layout.link.name), layout.link};
+  Package package{metadata_of(plans, encoding, options, makes_library ? "NATIVE" : "LLVM_IR", layout.link.name),
+                  layout.link};
   std::vector<std::string> functions;
   for (Plan& plan : plans) {
     for_each_program(plan, [&](Program& program) { codegen::prepare_to_save(program, options); });
@@ -233,6 +235,11 @@ Files Origin::files() const {
   constants->read(0, weights.data(), weights.size());
   constants->check_unchanged();
   return {{artifact_name, artifact}, {constants_name, std::move(weights)}};
+}
+
+std::string Origin::encoding() const {
+  const Json found = Json::parse(metadata).value("encoding", Json());
+  return found.is_null() ? "" : found.dump();
 }
 
 std::pair<Plan, Origin> load(const std::filesystem::path& path, const FileSystem& constants,

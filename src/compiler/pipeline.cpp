@@ -9,13 +9,14 @@
 #include "kernel/passes.hpp"
 #include "ops/blocks.hpp"
 #include "ops/decompose.hpp"
+#include "ops/forest.hpp"
 #include "ops/winograd.hpp"
 #include "passes/passes.hpp"
 
 namespace ferrule::compiler {
 namespace {
 
-using ir::Graph, ir::op::linear, ir::op::pack, ir::op::softmax, ir::op::winograd;
+using ir::Graph, ir::op::forest, ir::op::linear, ir::op::pack, ir::op::softmax, ir::op::winograd;
 using lir::FusionRules, lir::TaskList;
 
 /// Lowering passes always run. The option `optimize` chooses among the others.
@@ -71,8 +72,11 @@ constexpr auto all_passes = std::to_array<Pass>({
      [](const Graph& g, const Context& c) { return passes::convolve_narrow_groups(g, c.traits); }},
     {"use_winograd", optimization,
      [](const Graph& g, const Context& c) { return c.traits.has_winograd ? passes::use_winograd(g) : g; }},
+    // A forest's kernel gives one task many rows. Where those could not fill the device, each row and tree is a thread.
     {"decompose", lowering,
-     [](const Graph& g, const Context&) { return decompose(g, {&winograd, &linear, &pack, &softmax}); }},
+     [](const Graph& g, const Context& c) {
+       return decompose(g, {&winograd, &linear, &pack, &softmax, c.traits.needs_many_rows ? nullptr : &forest});
+     }},
 
     // On primitives. The result is MIR.
     {"expand_attention", lowering, expand_unsupported_attention},
@@ -87,7 +91,7 @@ constexpr auto all_passes = std::to_array<Pass>({
      }},
     {"recognize_attention", optimization, fuse_attention},
     {"decompose_softmax", lowering,
-     [](const Graph& g, const Context&) { return decompose(g, {&winograd, &linear, &pack}); }},
+     [](const Graph& g, const Context&) { return decompose(g, {&winograd, &linear, &pack, &forest}); }},
     {"split_reductions", optimization, [](const Graph& g, const Context&) { return passes::split_long_reductions(g); }},
     {"split_scans", optimization,
      [](const Graph& g, const Context& c) { return c.traits.needs_many_rows ? passes::split_long_scans(g) : g; }},

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "ops/blocks.hpp"
+#include "ops/forest.hpp"
 #include "ops/winograd.hpp"
 #include "passes/layouts.hpp"
 
@@ -53,7 +54,11 @@ class BodyBuilder {
     position.push_back(add_axis({shape.back()}).front());
     kernel().extents = joined(kernel().extents, sizes_of_algorithm(node));
     Instruction result{Kind::product, node.dtype()};
-    for (const Value input : node.inputs) result.operands.push_back(pull(input, position));
+    for (const Value input : node.inputs) {
+      // A forest's tables are read anywhere, so the body only says where they start.
+      const bool is_table = node.is(op::forest) && !result.operands.empty();
+      result.operands.push_back(pull(input, is_table ? Exprs(input->rank(), 0) : position));
+    }
     note_source(node);
     const int value = emit(result);
     kernel().stores = {{.access = {slot_of(target), written}, .value = value}};

@@ -190,8 +190,11 @@ std::vector<ir::Graph> LoadedSource::special_cases(const ir::Graph& general) con
 
 Manifest LoadedSource::manifest(const std::variant<ir::Graph, onnx::Undecided>& imported) const {
   const auto* graph = std::get_if<ir::Graph>(&imported);
-  if (!graph)
-    return {infos_of(inputs_), infos_of(prefixing_errors(prefix_, [&] { return declared_outputs(*proto_); }))};
+  const std::string encoding = prefixing_errors(prefix_, [&] { return proto_ ? encoding_of(*proto_) : ""; });
+  if (!graph) {
+    const auto outputs = prefixing_errors(prefix_, [&] { return declared_outputs(*proto_); });
+    return {.inputs = infos_of(inputs_), .outputs = infos_of(outputs), .encoding = encoding};
+  }
   std::vector<ir::Port> outputs;
   ir::Values states;
   for (const auto& [name, value] : graph->outputs) {
@@ -199,7 +202,7 @@ Manifest LoadedSource::manifest(const std::variant<ir::Graph, onnx::Undecided>& 
   }
   for (const ir::State& state : graph->states) states.push_back(state.current);
   return {infos_of(inputs_), infos_of(outputs), infos_of(ir::ports_of(states)),
-          infos_of(ir::ports_of(params_of(*graph)))};
+          infos_of(ir::ports_of(params_of(*graph))), encoding};
 }
 
 void LoadedSource::outlive_call() {

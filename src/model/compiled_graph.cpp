@@ -87,6 +87,13 @@ std::vector<KernelProfile> median_profile(const std::function<void(std::vector<K
     std::ranges::sort(times);
     medians[kernel].seconds = times[runs / 2];
   }
+  // On a busy machine the probe may have been slower than a kernel, which then shows what the limit is at least.
+  std::map<double, double> best_rates;
+  for (const KernelProfile& row : medians) {
+    double& best = best_rates[row.peak_flops_per_second];
+    best = std::max({best, row.peak_flops_per_second, row.seconds > 0 ? row.flops / row.seconds : 0});
+  }
+  for (KernelProfile& row : medians) row.peak_flops_per_second = best_rates[row.peak_flops_per_second];
   return medians;
 }
 

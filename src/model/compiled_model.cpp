@@ -51,6 +51,7 @@ CompiledModel::CompiledModel(const std::filesystem::path& path, const CompileOpt
   auto [plan, origin] = artifact::load(path, file_system_for(path, storage), options);
   manifest = {infos_of(plan.inputs), infos_of(plan.outputs), infos_of(plan.states)};
   for (const runtime::Param& param : plan.params) manifest.params.push_back(infos_of({param.port}).front());
+  manifest.encoding = origin.encoding();
   loaded_from_ = std::move(origin);
   report = only_.emplace(std::move(plan), options).report;
   report.compile_seconds = std::chrono::duration<double>(Clock::now() - start).count();
@@ -91,19 +92,19 @@ void CompiledModel::save(const std::filesystem::path& path, const Storage& stora
   };
   if (!storage.file_system && place_of(constants.prefix + options.constants_file()) == place_of(path))
     fail<OptionError>("option 'constants_file' names the artifact itself, {}", path.string());
-  artifact::save(only_->plans_to_save(), path, constants, options);
+  artifact::save(only_->plans_to_save(), manifest.encoding, path, constants, options);
 }
 
 std::string CompiledModel::metadata() const {
   if (loaded_from_) return loaded_from_->metadata;
-  if (only_) return artifact::metadata_of(only_->plans(), options);
+  if (only_) return artifact::metadata_of(only_->plans(), manifest.encoding, options);
   runtime::Plan outline{compiler::Compiler(options).backend().target()};
   outline.inputs = specializations_->source.inputs();
   for (const auto& [name, dtype, shape] : manifest.outputs) {
     ir::Port& port = outline.outputs.emplace_back(ir::Port{name, {dtype}});
     for (const Dim& extent : shape) port.type.shape.push_back(Access::expression(extent));
   }
-  return artifact::metadata_of({&outline, 1}, options);
+  return artifact::metadata_of({&outline, 1}, manifest.encoding, options);
 }
 
 Files CompiledModel::source_files() const {

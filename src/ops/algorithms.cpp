@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "ops/forest.hpp"
 #include "ops/rules.hpp"
 
 namespace ferrule::ir {
@@ -80,13 +81,14 @@ const Op op::suppress{"suppress", infer_suppress};
 const Op op::fft{"fft", infer_fft};
 
 bool is_algorithm(const Node& node) {
-  constexpr std::array all{&op::sort_runs,    &op::merge_runs, &op::pack_flags,
-                           &op::flag_offsets, &op::suppress,   &op::fft};
+  constexpr std::array all{&op::sort_runs, &op::merge_runs, &op::pack_flags, &op::flag_offsets,
+                           &op::suppress,  &op::fft,        &op::forest};
   return std::ranges::count(all, node.op) > 0;
 }
 
 Exprs sizes_of_algorithm(const Node& node) {
   if (node.is(op::sort_runs)) return {size_named(node, "run"), size_named(node, "kept"), size_named(node, "length")};
+  if (node.is(op::forest)) return sizes_of_forest(node);
   if (node.is(op::flag_offsets)) return {size_named(node, "length")};
   return node.is(op::fft) ? Exprs{size_named(node, "bins")} : Exprs{};
 }

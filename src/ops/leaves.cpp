@@ -4,6 +4,7 @@
 
 #include "ops/algorithms.hpp"
 #include "ops/blocks.hpp"
+#include "ops/forest.hpp"
 #include "ops/host.hpp"
 #include "ops/rules.hpp"
 #include "ops/selection.hpp"
@@ -69,7 +70,8 @@ const Op* op::named(std::string_view name) {
                                   &batch_norm,   &cross_entropy, &straight_through,
                                   &times_slope,  &argsort,       &fourier,
                                   &sort_runs,    &merge_runs,    &pack_flags,
-                                  &flag_offsets, &suppress,      &fft};
+                                  &flag_offsets, &suppress,      &fft,
+                                  &forest};
   const auto* found = std::ranges::find(all, name, &Op::name);
   return found == all.end() ? nullptr : *found;
 }

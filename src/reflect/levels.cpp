@@ -158,7 +158,7 @@ using detail::Analysis;
 HirReflection reflect_hir(const Source& source, const CompileOptions& options) {
   const detail::LoadedSource loaded(source, options);
   const ir::Graph graph = loaded.import_whole();
-  const auto [inputs, outputs, states, params] = loaded.manifest(graph);
+  const auto [inputs, outputs, states, params, encoding] = loaded.manifest(graph);
   const bool is_fused = compiler::Settings(options).option_against_attention().empty();
   return {graph.name, graph.nodes().size(),    is_fused ? "fused" : "primitives", inputs, params, outputs,
           states,     detail::blocks_of(graph)};

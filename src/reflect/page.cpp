@@ -5,6 +5,7 @@
 #include "ops/primitives.hpp"
 #include "options/given.hpp"
 #include "reflect/levels.hpp"
+#include "runtime/profile.hpp"
 
 namespace ferrule {
 namespace {
@@ -44,6 +45,19 @@ Json kernels_of(const lir::Lowered& lowered, codegen::Backend& backend) {
   return kernels;
 }
 
+/// Such as "batch×384 over 1536", in the model's own symbols.
+std::string shape_text(const runtime::Kernel& kernel, const runtime::Launch& launch) {
+  const auto [shape, depth] = runtime::sizes_shown(kernel);
+  const auto text_of = [&](const Exprs& sizes) {
+    Names parts;
+    const auto argument = [&](const sym::Atom& leaf) { return launch.scalars.at(runtime::parameter_number(leaf)); };
+    for (const Expr& size : sym::substitute(sizes, argument))
+      parts.push_back(size.constant() || size.atom() ? to_string(size) : fmt::format("({})", size));
+    return parts.empty() ? "1" : fmt::to_string(fmt::join(parts, "×"));
+  };
+  return text_of(shape) + (depth.empty() ? "" : " over " + text_of(depth));
+}
+
 struct Launches {
   Json steps = Json::array();
   Json buffers = Json::array();
@@ -64,6 +78,7 @@ Launches launches_of(const runtime::Program& program) {
     launches.steps.push_back({{"kind", program.kernels[launch.kernel].kind},
                               {"nodes", launch.sources},
                               {"kernel", launch.kernel},
+                              {"shape", shape_text(program.kernels[launch.kernel], launch)},
                               {"reads", reads},
                               {"because", launch.reason}});
   });

@@ -79,11 +79,25 @@ def reference(model, feeds):
     return dict(zip((output.name for output in model.graph.output), session.run(None, feeds), strict=True))
 
 
+def assert_same_value(actual, expected, tolerance, name):
+    """Of any ONNX type."""
+    if isinstance(expected, np.ndarray) and expected.dtype == object:
+        np.testing.assert_array_equal(actual, expected, err_msg=name, strict=True)
+    elif isinstance(expected, list | dict):
+        assert (type(actual), len(actual)) == (type(expected), len(expected)), name
+        for key in expected if isinstance(expected, dict) else range(len(expected)):
+            assert_same_value(actual[key], expected[key], tolerance, name)
+    elif expected is None:
+        assert actual is None, name
+    else:
+        np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance, err_msg=name, strict=True)
+
+
 def assert_close(actual, expected, tolerance=1e-5):
     """Two dictionaries of outputs have the same names in the same order, and the same types, shapes and values."""
     assert list(actual) == list(expected)
-    for name, array in expected.items():
-        np.testing.assert_allclose(actual[name], array, rtol=tolerance, atol=tolerance, err_msg=name, strict=True)
+    for name, value in expected.items():
+        assert_same_value(actual[name], value, tolerance, name)
 
 
 def kernel_kinds(source, **options):

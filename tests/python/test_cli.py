@@ -82,6 +82,41 @@ def test_bench(mlp_file, device):
     assert "profile" not in cli_json("bench", mlp_file, "--seconds", 0)
 
 
+def test_the_profile_groups_equal_kernels_and_stays_within_its_limits():
+    nodes = [node("MatMul", [f"x{i}", "w"], f"x{i + 1}") for i in range(5)] + [node("Softmax", ["x5"], "y")]
+    onnx.save(onnx_model(nodes, [tensor("x0", [24, 64])], [tensor("y", [24, 64])], {"w": normal(64, 64)}), "model.onnx")
+    arguments = ("bench", "model.onnx", "--runs", 1)
+    result = cli_json(*arguments, "--profile")
+    groups = result["groups"]
+    assert sum(group["launches"] for group in groups) == len(result["profile"]) > len(groups)
+    assert [group["seconds"] for group in groups] == sorted((group["seconds"] for group in groups), reverse=True)
+    assert ([1, 24, 64], [64]) in [(group["shape"], group["depth"]) for group in groups]
+    assert all(0 < row["share_of_limit"] <= 1 for row in groups + result["profile"])
+    assert result["peak_resident_bytes"] < cli_json(*arguments)["peak_resident_bytes"] + 100e6
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_run_reads_npz(save):
+    onnx.save(difference(), "model.onnx")
+    a, b = normal(300, 70), np.zeros((300, 70), np.float32, order="F") + np.arange(70, dtype=np.float32)
+    save("both.npz", b=b, a=a)
+    save("one.npz", a)
+    assert_close(saved_outputs("model.onnx", "-i", "both.npz"), {"y": a - b})
+    assert_close(saved_outputs("model.onnx", "-i", "a=both.npz", "-i", "b=one.npz"), {"y": a - a})
+    assert "no input 'arr_0'" in cli("run", "model.onnx", "-i", "one.npz", status=1).stderr
+    whole = Path("both.npz").read_bytes()
+    for damaged in (whole[:5000], whole[:5000] + b"\0\1\2" + whole[5003:], whole[:-6] + b"\xff\xff\xff\xff\0\0"):
+        Path("both.npz").write_bytes(damaged)
+        assert "damaged" in cli("run", "model.onnx", "-i", "both.npz", status=1).stderr
+
+
+@pytest.mark.parametrize("command", ["run", "bench", "compile", "verify", "inspect"])
+def test_help_leads_with_an_example_and_the_main_flags(command):
+    usage = cli(command, "--help").stdout
+    assert f"ferrule {command} model.onnx" in "".join(usage.splitlines()[:4])
+    assert usage.index("--threads") < usage.index("--effort")
+
+
 def test_bench_writes_a_trace(mlp_file, tmp_path, device):
     result = cli_json("bench", mlp_file, "--runs", 1, "--trace", tmp_path / "trace.json", "--device", device)
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]

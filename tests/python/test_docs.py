@@ -30,7 +30,7 @@ def test_guide(block, tmp_path, monkeypatch):
         assert line in result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("page", ["builder.md", "reflection.md", "training.md", "pytorch.md"])
+@pytest.mark.parametrize("page", ["builder.md", "classical-models.md", "reflection.md", "training.md", "pytorch.md"])
 def test_examples_and_their_assertions(page, tmp_path, monkeypatch):
     if page == "pytorch.md":
         pytest.importorskip("torch")

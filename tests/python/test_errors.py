@@ -147,11 +147,6 @@ def test_an_artifact_keeps_the_options_that_it_was_compiled_with(tmp_path):
     assert_mentions(message(ferrule.OptionError, ferrule.load, path, dim_binding={"batch": 2}), "'dim_binding'")
 
 
-def test_a_build_without_the_plugin_says_how_to_get_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(ferrule.ort, "__file__", str(tmp_path / "ort.py"))
-    assert_mentions(message(ferrule.Error, ferrule.ort.library_path), "pip install", "ONNXRUNTIME_INCLUDE_DIR")
-
-
 @pytest.mark.skipif(has_gpu(), reason="there is a CUDA device")
 def test_cuda_without_a_gpu():
     assert_mentions(message(ferrule.DeviceError, ferrule.compile, mlp(), device="cuda"), "CUDA")

@@ -141,4 +141,5 @@ def test_the_page_in_a_browser(tmp_path):
     assert html.escape(name, quote=False) in overview
     assert re.search(r"Missed fusions</h3><p[^>]*>/probabilities/Softmax.*Slowest launches", overview)
     assert "<rect" in overview
+    assert all(text in overview for text in ("Offset in memory", "f32[3, 16]", "1×3×16 over 8", "A matrix product"))  # noqa: RUF001
     assert re.search(r"Launch 0: contract.*GFLOP/s.*/product/MatMul.*Generated code.*define ", launch, re.DOTALL)

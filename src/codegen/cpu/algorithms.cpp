@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "base/check.hpp"
+#include "ops/forest.hpp"
 
 namespace ferrule::cpu {
 namespace {
@@ -19,7 +20,8 @@ Schedule schedule_algorithm(const lir::Kernel& kernel, const Target& target) {
   static const std::map<const ir::Op*, Schedule (*)(const lir::Kernel&, const Target&)> schedules{
       {&ir::op::sort_runs, schedule_sort_runs},   {&ir::op::merge_runs, schedule_merge_runs},
       {&ir::op::pack_flags, schedule_pack_flags}, {&ir::op::flag_offsets, schedule_flag_offsets},
-      {&ir::op::suppress, schedule_suppress},     {&ir::op::fft, schedule_fft}};
+      {&ir::op::suppress, schedule_suppress},     {&ir::op::fft, schedule_fft},
+      {&ir::op::forest, schedule_forest}};
   return schedules.at(kernel.as<lir::Algorithm>().op)(kernel, target);
 }
 

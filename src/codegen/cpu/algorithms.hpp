@@ -14,6 +14,7 @@ Schedule schedule_pack_flags(const lir::Kernel& kernel, const Target& target);
 Schedule schedule_flag_offsets(const lir::Kernel& kernel, const Target& target);
 Schedule schedule_suppress(const lir::Kernel& kernel, const Target& target);
 Schedule schedule_fft(const lir::Kernel& kernel, const Target& target);
+Schedule schedule_forest(const lir::Kernel& kernel, const Target& target);
 
 /// Computes operands at a position, which has one entry for each of their axes.
 class OperandReader {

@@ -47,7 +47,7 @@ const Item& Call::item(std::size_t i) const {
 }
 
 Value Call::input(std::size_t i) const {
-  if (!item(i).value) fail("input {} {}", i, has(i) ? "must be a tensor, not a sequence" : "is missing");
+  if (!item(i).value) fail("input {} {}", i, has(i) ? "must be a tensor, not a sequence or a map" : "is missing");
   return item(i).value;
 }
 
@@ -55,6 +55,16 @@ Values Call::inputs() const {
   Values values;
   for (std::size_t i = 0; i < std::max<std::size_t>(inputs_.size(), 1); ++i) values.push_back(input(i));
   return values;
+}
+
+void Call::replace_input(std::size_t i, Item input) {
+  inputs_.resize(std::max(inputs_.size(), i + 1));
+  inputs_[i] = std::move(input);
+}
+
+void Call::replace_attribute(AttributeProto attribute) {
+  const AttributeProto& kept = replaced_attributes_.emplace_back(std::move(attribute));
+  attributes_[kept.name] = &kept;
 }
 
 std::optional<Tensor> Call::known(Value x) const { return importer_.knowledge.tensor(x); }
@@ -142,6 +152,14 @@ Tensor Call::tensor(Text name) {
   if (found->sparse_tensor) return importer_.tensors.read_sparse(*found->sparse_tensor);
   return importer_.tensors.read(typed(name, found->tensor, "a tensor"));
 }
+
+Item Call::constant_attribute(Text name) {
+  const auto& message = attribute(name, true)->tensor;
+  const auto strings = message ? importer_.string_constant(b, *message) : std::nullopt;
+  return strings ? *strings : constant(b, tensor(name));
+}
+
+Int Call::code_of(Text string) const { return importer_.strings.code_of(string); }
 
 const GraphProto& Call::graph(Text name) {
   const auto* found = attribute(name, true);

@@ -1,6 +1,7 @@
 // One ONNX node, as its converter sees it.
 #pragma once
 
+#include <deque>
 #include <set>
 
 #include "ferrule/options.hpp"
@@ -17,19 +18,34 @@ using ir::Values;
 class Importer;
 struct Scope;
 
+/// A map, or a sequence of maps that have the same keys.
+struct Map {
+  Value keys = nullptr;    ///< i64[n]
+  Value values = nullptr;  ///< [n], or [maps, n].
+  bool has_string_keys = false;
+};
+
 /// What a name in an ONNX graph stands for. Sequences and optionals exist only here, so their lengths are fixed.
 struct Item {
-  enum class Kind : std::uint8_t { absent, tensor, sequence, failed };
+  enum class Kind : std::uint8_t { absent, tensor, sequence, map, failed };
 
   Item() = default;
   Item(Value tensor) : kind(tensor ? Kind::tensor : Kind::absent), value(tensor) {}
   explicit Item(Values elements) : kind(Kind::sequence), sequence(std::move(elements)) {}
+  explicit Item(Map entries) : kind(Kind::map), map(entries) {}
 
   Kind kind = Kind::absent;  ///< An optional is absent, or else is its content.
   Value value = nullptr;
   Values sequence;
+  Map map;
+  bool holds_strings = false;  ///< As their codes: see `strings.hpp`.
 };
 using Items = std::vector<Item>;
+
+inline Item as_strings_if(bool holds_strings, Item item) {
+  item.holds_strings = holds_strings;
+  return item;
+}
 
 /// Converters throw `ModelError` through `fail`; the importer adds the node's name. An attribute that a converter never
 /// asks for is refused afterwards, and so is an input past the last that it asks about.
@@ -52,6 +68,9 @@ class Call {
   /// Null if absent.
   Value optional(std::size_t i) const { return has(i) ? input(i) : nullptr; }
   Values inputs() const;
+  /// For a node that is converted as another op, or as a later version of its own.
+  void replace_input(std::size_t i, Item input);
+  void replace_attribute(AttributeProto attribute);
 
   // The elements of a tensor, from the cheapest way to know them to the dearest.
   /// Only if they are the same in every run.
@@ -81,6 +100,10 @@ class Call {
   std::vector<Text> texts(Text name, const std::optional<std::vector<Text>>& otherwise = std::nullopt);
   /// Dense or sparse.
   Tensor tensor(Text name);
+  /// The same as a constant, which may hold strings.
+  Item constant_attribute(Text name);
+  /// Of a string that one of the attributes holds as data.
+  Int code_of(Text string) const;
   const GraphProto& graph(Text name);
   /// Accepts an attribute that cannot change the result.
   void ignore(Text name) { used_.insert(name); }
@@ -122,6 +145,7 @@ class Call {
   mutable std::size_t asked_inputs_ = 0;
   std::map<std::size_t, Item> outputs_;
   std::map<Text, const AttributeProto*> attributes_;
+  std::deque<AttributeProto> replaced_attributes_;
   std::set<Text> used_;
   Int unrolled_trips_ = 1;
 };

@@ -1,14 +1,16 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "import/onnx/boundary.hpp"
 #include "import/onnx/importer.hpp"
+#include "import/onnx/old_opsets.hpp"
 #include "import/onnx/order.hpp"
+#include "import/onnx/string_flow.hpp"
 #include "ops/params.hpp"
 
 namespace ferrule::onnx {
 namespace {
 
-constexpr Int oldest_opset = 7;
 // Functions that call each other twice, and nested unrolled loops, grow exponentially.
 constexpr Int max_converted_nodes = 1'000'000;
 // A model is compiled again for each value of an input that decides structure, so such an input must be small.
@@ -31,16 +33,6 @@ void check_node_count(Int count) {
   fail<TooLarge>("the model has more than {} nodes once its functions and loops are expanded", max_converted_nodes);
 }
 
-ir::Port port_of(const ValueInfoProto& info) {
-  ir::Port port{std::string(info.name), {dtype_of(info.element_type), {}}};
-  for (const auto& [size, symbol] : info.shape.value_or(std::vector<DimensionProto>{})) {
-    const bool is_named = !symbol.empty() && symbol != "?" && symbol != "None" && symbol != "-1";
-    const std::string name = is_named ? std::string(symbol) : fmt::format("{}:{}", info.name, port.type.shape.size());
-    port.type.shape.push_back(size && *size >= 0 ? Expr(*size) : sym::symbol(name));
-  }
-  return port;
-}
-
 const Item& lookup(const Scope& scope, Text name) {
   if (const auto found = scope.items.find(name); found != scope.items.end()) return found->second;
   if (!scope.parent) fail("nothing gives the value '{}'", name);
@@ -49,34 +41,8 @@ const Item& lookup(const Scope& scope, Text name) {
 
 }  // namespace
 
-std::vector<ir::Port> declared_inputs(const ModelProto& model) {
-  std::unordered_set<Text> initialized;
-  for (const auto& initializer : model.graph.initializers) initialized.insert(initializer.name);
-  std::vector<ir::Port> ports;
-  for (const ValueInfoProto& info : model.graph.inputs) {
-    if (initialized.contains(info.name)) continue;
-    prefixing_errors(fmt::format("input '{}': ", info.name), [&] {
-      if (info.kind != "tensor") fail("it is of {} type, and only tensors can be fed", info.kind);
-      if (!info.shape) fail("it has no shape. Give it one, with a name for each size that varies");
-      ports.push_back(port_of(info));
-    });
-  }
-  return ports;
-}
-
-std::vector<ir::Port> declared_outputs(const ModelProto& model) {
-  std::vector<ir::Port> ports;
-  for (ValueInfoProto info : model.graph.outputs) {
-    if (info.kind != "tensor")
-      fail("output '{}' is of {} type, and only tensors can be returned", info.name, info.kind);
-    info.element_type = std::max<Int>(info.element_type, 1);
-    ports.push_back(port_of(info));
-  }
-  return ports;
-}
-
 Importer::Importer(const ModelProto& model, const ImportOptions& options)
-    : options(options), builder(std::string(model.graph.name)), tensors(model), model_(model) {
+    : options(options), strings(model), builder(std::string(model.graph.name)), tensors(model), model_(model) {
   for (const FunctionProto& function : model.functions) {
     functions_[{function.domain, function.body.name, function.overload}] = &function;
   }
@@ -128,6 +94,14 @@ void Importer::demand(Values values, std::vector<const sym::Atom*> symbols, cons
   throw needs;
 }
 
+std::optional<Item> Importer::string_constant(Builder& b, Text tensor) const {
+  const auto found = strings_in(tensor);
+  if (!found) return std::nullopt;
+  Ints codes;
+  for (const Text string : found->second) codes.push_back(strings.code_of(string));
+  return as_strings_if(true, constant(b, i64_tensor(codes, found->first)));
+}
+
 Items Importer::call_function(const Scope& scope, const FunctionProto& function, Call& call, const std::string& name) {
   auto attributes = call.attributes();
   for (const auto& entry : attributes) call.ignore(entry.first);
@@ -157,19 +131,30 @@ void Importer::convert_node(Scope& scope, const NodeProto& node) {
     const auto function = functions_.find({node.domain, node.op_type, node.overload});
     const auto custom = options.custom_ops.find(op);
     if (function == functions_.end() && custom == options.custom_ops.end() && !converters().contains(op)) {
+      if (processes_text(op)) refuse_text();
+      if (node.domain == "com.microsoft.nchwc") {
+        fail(
+            "its weights are in blocks as wide as the vectors of the processor that optimized the model, and the file "
+            "does not say how wide. Use the original model, or save it at the level ORT_ENABLE_EXTENDED");
+      }
       fail("unknown op. Register it with ferrule.register_op");
-    }
-    if (node.domain.empty() && opset < oldest_opset) {
-      fail("opsets before {} are not supported. Upgrade the model with onnx.version_converter", oldest_opset);
     }
     Items inputs;
     for (const Text input : node.inputs) inputs.push_back(input.empty() ? Item() : lookup(scope, input));
     if (std::ranges::count(inputs, Item::Kind::failed, &Item::kind) > 0) throw AlreadyReported();
-    Call call(*this, scope, node, std::move(inputs), opset);
-    outputs =
-        call.finish(custom != options.custom_ops.end() ? custom->second(call)
-                    : function != functions_.end() ? call.set_all(call_function(scope, *function->second, call, name))
-                                                   : converters().at(op)(call));
+    const bool has_strings = std::ranges::any_of(inputs, &Item::holds_strings);
+    Call call(*this, scope, node, inputs, opset);
+    if (custom != options.custom_ops.end()) {
+      if (has_strings) refuse_text();
+      outputs = call.finish(custom->second(call));
+    } else if (function != functions_.end()) {
+      outputs = call.finish(call.set_all(call_function(scope, *function->second, call, name)));
+    } else {
+      if (node.domain.empty()) upgrade_old_node(call);
+      const bool passes_strings_on = has_strings && moves_strings(op, inputs);
+      outputs = call.finish(converters().at(op)(call));
+      for (Item& output : outputs) output.holds_strings |= passes_strings_on;
+    }
   } catch (const TooLarge&) {
     throw;
   } catch (const ModelError& error) {
@@ -188,6 +173,10 @@ Items Importer::convert_graph(Scope scope, const GraphProto& graph, const Items&
   check_nesting(scope.depth);
   for (const auto& [name, message, is_sparse] : graph.initializers) {
     scope.builder.set_source(std::string(name));
+    if (const auto codes = is_sparse ? std::nullopt : string_constant(scope.builder, message)) {
+      scope.items[name] = *codes;
+      continue;
+    }
     const Tensor value = is_sparse ? tensors.read_sparse(message) : tensors.read(message);
     const bool is_param = scope.depth == 0 && options.params.contains(name);
     scope.items[name] = is_param ? param(builder, std::string(name),
@@ -208,18 +197,31 @@ Items Importer::convert_graph(Scope scope, const GraphProto& graph, const Items&
   return results;
 }
 
+Items Importer::declare_inputs() {
+  const auto bound_size = [&](const sym::Atom& symbol) {
+    return options.sizes.contains(symbol.name) ? std::optional<Expr>(options.sizes.at(symbol.name)) : std::nullopt;
+  };
+  Items arguments;
+  for (const ValueInfoProto* info : fed_inputs(model_)) {
+    builder.set_source(std::string(info->name));
+    Items carriers;
+    for (auto [name, type, sizes] : carriers_of(*info)) {
+      type.shape = sym::substitute(type.shape, bound_size);
+      const Value value = input(builder, name, type);
+      carriers.emplace_back(options.fixed_inputs.contains(name) ? constant(builder, options.fixed_inputs.at(name))
+                                                                : value);
+    }
+    const Scope scope{builder};
+    const NodeProto node;
+    Call call(*this, scope, node, carriers, 0);
+    prefixing_errors(fmt::format("input '{}': ", info->name), [&] { arguments.push_back(unpacked(call, *info)); });
+  }
+  return arguments;
+}
+
 ir::Graph Importer::run() {
   count_nodes(model_.graph, 0);
-  Items arguments;
-  for (auto [name, type, sizes] : declared_inputs(model_)) {
-    type.shape = sym::substitute(type.shape, [&](const sym::Atom& symbol) {
-      return options.sizes.contains(symbol.name) ? std::optional<Expr>(options.sizes.at(symbol.name)) : std::nullopt;
-    });
-    builder.set_source(name);
-    const Value value = input(builder, name, type);
-    arguments.emplace_back(options.fixed_inputs.contains(name) ? constant(builder, options.fixed_inputs.at(name))
-                                                               : value);
-  }
+  const Items arguments = declare_inputs();
   Items results;
   try {
     results = convert_graph({.builder = builder, .opsets = &model_.opsets}, model_.graph, arguments);
@@ -234,10 +236,11 @@ ir::Graph Importer::run() {
     fail("{} node{} cannot be compiled\n{}", count, count == 1 ? "" : "s", fmt::join(errors_, "\n"));
   }
   for (std::size_t i = 0; i < results.size(); ++i) {
-    const std::string name(model_.graph.outputs[i].name);
-    if (!results[i].value)
-      fail("output '{}' is a sequence or an empty optional, and only tensors can be returned", name);
-    builder.declare_output(name, results[i].value);
+    const ValueInfoProto& info = model_.graph.outputs[i];
+    builder.set_source(std::string(info.name));
+    const auto carriers =
+        prefixing_errors(fmt::format("output '{}': ", info.name), [&] { return packed(builder, info, results[i]); });
+    for (const auto& [name, value] : carriers) builder.declare_output(name, value);
   }
   return without_dead_nodes(options.keeps_unused_nodes ? with_unused_as_outputs(builder.graph()) : builder.graph());
 }

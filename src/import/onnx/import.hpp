@@ -37,9 +37,11 @@ struct Undecided {
 /// Throws one `ModelError` that lists every node which cannot be converted.
 std::variant<ir::Graph, Undecided> import_model(const ModelProto& model, const ImportOptions& options);
 
-/// The inputs as declared. Each unnamed size is a symbol of its own.
+/// The tensors that carry the inputs, as declared. Each unnamed size is a symbol of its own.
 std::vector<ir::Port> declared_inputs(const ModelProto& model);
 /// The outputs as declared, which may be stale: only for a model that cannot be imported yet.
 std::vector<ir::Port> declared_outputs(const ModelProto& model);
+/// See `Manifest::encoding`.
+std::string encoding_of(const ModelProto& model);
 
 }  // namespace ferrule::onnx

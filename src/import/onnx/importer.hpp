@@ -5,6 +5,7 @@
 
 #include "import/onnx/import.hpp"
 #include "import/onnx/knowledge.hpp"
+#include "import/onnx/strings.hpp"
 
 namespace ferrule::onnx {
 
@@ -31,8 +32,11 @@ class Importer {
   Items convert_graph(Scope scope, const GraphProto& graph, const Items& arguments);
   /// Throws `Undecided` if fixing inputs and sizes would make these known, and `ModelError` otherwise.
   [[noreturn]] void demand(Values values, std::vector<const sym::Atom*> symbols, const std::string& node) const;
+  /// Nothing unless the tensor holds strings.
+  std::optional<Item> string_constant(Builder& b, Text tensor) const;
 
   const ImportOptions& options;
+  const Strings strings;
   Builder builder;
   TensorReader tensors;
   Knowledge knowledge;
@@ -43,6 +47,7 @@ class Importer {
  private:
   /// How many nodes a graph has with its subgraphs and calls. Throws if they are too many, or nest too deep.
   Int count_nodes(const GraphProto& graph, int depth);
+  Items declare_inputs();
   void convert_node(Scope& scope, const NodeProto& node);
   Items call_function(const Scope& scope, const FunctionProto& function, Call& call, const std::string& name);
 

@@ -65,19 +65,22 @@ NodeProto parse_node(Text message, int depth) {
   return node;
 }
 
-std::optional<Int> find_integer(Text message, unsigned wanted) {
-  std::optional<Int> found;
-  for_each_field(message, [&](unsigned tag, Reader& reader) {
-    if (tag == wanted) found = integer_field(reader);
-    return tag == wanted;
-  });
-  return found;
-}
-
 ValueInfoProto parse_value_info(Text message) {
   ValueInfoProto info{.name = find_field(message, 1).value_or(""), .kind = "tensor"};
-  const Text type = find_field(message, 2).value_or("");
-  for (const auto& [tag, kind] : {std::pair(4, "sequence"), {5, "map"}, {8, "sparse tensor"}, {9, "optional"}}) {
+  Text type = find_field(message, 2).value_or("");
+  const auto unwrap = [&](unsigned tag) {
+    const auto wrapper = find_field(type, tag);
+    if (wrapper) type = find_field(*wrapper, 1).value_or("");
+    return wrapper.has_value();
+  };
+  info.is_optional = unwrap(9);
+  info.is_sequence = unwrap(4);
+  if (const auto map = find_field(type, 5)) {
+    info.kind = "map";
+    info.key_type = find_integer(*map, 1).value_or(0);
+    type = find_field(*map, 2).value_or("");
+  }
+  for (const auto& [tag, kind] : {std::pair(4, "sequence"), {5, "nested map"}, {8, "sparse tensor"}, {9, "optional"}}) {
     if (find_field(type, tag)) info.kind = kind;
   }
   const Text tensor = find_field(type, 1).value_or("");
@@ -164,6 +167,19 @@ Metadata metadata_in(Text message, unsigned field) {
     return tag == field;
   });
   return entries;
+}
+
+void for_each_graph(const ModelProto& model, const std::function<void(const GraphProto&)>& visit) {
+  std::vector<const GraphProto*> graphs{&model.graph};
+  for (const FunctionProto& function : model.functions) graphs.push_back(&function.body);
+  for (std::size_t i = 0; i < graphs.size(); ++i) {
+    visit(*graphs[i]);
+    for (const NodeProto& node : graphs[i]->nodes) {
+      for (const AttributeProto& attribute : node.attributes) {
+        if (attribute.graph) graphs.push_back(attribute.graph.get());
+      }
+    }
+  }
 }
 
 ModelProto parse_model(Bytes bytes, std::optional<std::filesystem::path> directory) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string_view>
@@ -52,11 +53,19 @@ struct DimensionProto {
   Text symbol;
 };
 
+/// The element type of strings, which have no `DType`.
+constexpr Int string_type = 8;
+
+/// A tensor or a map, which may be in a sequence, which may be optional.
 struct ValueInfoProto {
   Text name;
-  Text kind;  ///< "tensor", "sequence", "map", "optional" or "sparse tensor".
-  Int element_type = 0;
+  /// "tensor" or "map". Anything else is not supported: "sparse tensor", or a deeper "sequence" or "optional".
+  Text kind;
+  Int element_type = 0;  ///< Of a tensor, or of a map's values.
   std::optional<std::vector<DimensionProto>> shape;
+  Int key_type = 0;
+  bool is_sequence = false;
+  bool is_optional = false;
 };
 
 struct InitializerProto {
@@ -104,6 +113,12 @@ void copy_external_files(ModelProto& model);
 
 /// Throws `ModelError`, saying what the bytes are instead where that can be told.
 ModelProto parse_model(Bytes bytes, std::optional<std::filesystem::path> directory);
+
+/// Visits the outermost graph, the functions' bodies, and every graph inside those.
+void for_each_graph(const ModelProto& model, const std::function<void(const GraphProto&)>& visit);
+
+/// The shape and the elements of a tensor of strings. Nothing for any other tensor.
+std::optional<std::pair<Ints, std::vector<Text>>> strings_in(Text tensor);
 
 /// Throws `ModelError` for strings, complex numbers and unknown codes.
 DType dtype_of(Int element_type);

@@ -2,9 +2,9 @@
 #include <array>
 #include <charconv>
 #include <cstring>
-#include <functional>
 
 #include "base/check.hpp"
+#include "import/onnx/strings.hpp"
 #include "import/onnx/wire.hpp"
 
 namespace ferrule::onnx {
@@ -22,6 +22,7 @@ struct TensorProto {
   std::optional<Text> raw;
   Ints integers;
   std::vector<double> reals;
+  std::vector<Text> strings;
   std::map<Text, Text> external;
   bool is_external = false;
 };
@@ -36,6 +37,7 @@ TensorProto parse_tensor(Text message) {
       case 5:
       case 7:
       case 11: append_integers(reader, tensor.integers); break;
+      case 6: tensor.strings.push_back(text_field(reader)); break;
       case 8: tensor.name = text_field(reader); break;
       case 9: tensor.raw = text_field(reader); break;
       case 10: append_reals<double>(reader, tensor.reals); break;
@@ -98,7 +100,7 @@ constexpr auto element_types = [] {
 Int element_type_of(DType dtype) { return std::ranges::find(element_types, dtype) - element_types.begin(); }
 
 DType dtype_of(Int element_type) {
-  if (element_type == 8) fail("strings are not supported");
+  if (element_type == string_type) refuse_text();
   if (element_type == 14 || element_type == 15) fail("complex numbers are not supported");
   const auto dtype =
       element_type >= 0 && element_type < std::ssize(element_types) ? element_types[element_type] : std::nullopt;
@@ -118,19 +120,25 @@ void copy_external_files(ModelProto& model) {
       model.external_files.emplace(location, copy_of(reader.external_file(find_field(part, 8).value_or(""), location)));
     }
   };
-  const std::function<void(const GraphProto&)> visit = [&](const GraphProto& graph) {
+  const auto visit = [&](const GraphProto& graph) {
     for (const InitializerProto& initializer : graph.initializers) copy(initializer.message, initializer.is_sparse);
     for (const NodeProto& node : graph.nodes) {
       for (const AttributeProto& attribute : node.attributes) {
         if (attribute.tensor) copy(*attribute.tensor, false);
         if (attribute.sparse_tensor) copy(*attribute.sparse_tensor, true);
-        if (attribute.graph) visit(*attribute.graph);
       }
     }
   };
-  read_undamaged([&] {
-    visit(model.graph);
-    for (const FunctionProto& function : model.functions) visit(function.body);
+  read_undamaged([&] { for_each_graph(model, visit); });
+}
+
+std::optional<std::pair<Ints, std::vector<Text>>> strings_in(Text tensor) {
+  return read_undamaged([&]() -> std::optional<std::pair<Ints, std::vector<Text>>> {
+    if (find_integer(tensor, 2) != string_type) return std::nullopt;
+    const TensorProto proto = parse_tensor(tensor);
+    if (checked_count(proto.name, proto.shape) != std::ssize(proto.strings))
+      fail("tensor '{}' has the shape {}, but {} strings", proto.name, proto.shape, proto.strings.size());
+    return std::pair(proto.shape, proto.strings);
   });
 }
 

@@ -62,4 +62,13 @@ inline std::optional<Text> find_field(Text message, unsigned wanted) {
   return found;
 }
 
+inline std::optional<Int> find_integer(Text message, unsigned wanted) {
+  std::optional<Int> found;
+  for_each_field(message, [&](unsigned tag, Reader& reader) {
+    if (tag == wanted) found = integer_field(reader);
+    return tag == wanted;
+  });
+  return found;
+}
+
 }  // namespace ferrule::onnx

@@ -11,7 +11,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 import ferrule
-from node_cases import as_array, data_sets, load_cases
+from node_cases import as_value, data_sets, load_cases
 from workers import print_failures, run_isolated
 
 STEP = 1e-6
@@ -50,7 +50,7 @@ def in_f64(case):
     first_setting = SETTINGS.get(model.graph.node[0].op_type, len(model.graph.input))
     feeds, real = {}, []
     for position, (info, given) in enumerate(zip(model.graph.input, data_sets(case)[0][0], strict=True)):
-        array = as_array(given)
+        array = as_value(given)
         if array.dtype in (np.float32, np.float64) and position < first_setting:
             feeds[info.name] = np.asarray(array + random.uniform(1e-3, 2e-3, array.shape))
             real.append(info)

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 import onnxruntime
 from onnx import numpy_helper
-from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.loader import DATA_DIR, load_model_tests
 from onnx.reference import ReferenceEvaluator
 
 import ferrule
@@ -52,13 +52,16 @@ DISPUTED = {
 }
 
 
-def load_cases():
+def load_cases(kind="node", folder=DATA_DIR):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return load_model_tests(kind="node")
+        return load_model_tests(str(folder), kind)
 
 
-def as_array(value):
+def as_value(value):
+    """A sequence is a list, and an empty optional is None."""
+    if value is None or isinstance(value, list):
+        return value and [as_value(each) for each in value]
     return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
 
 
@@ -74,8 +77,14 @@ def data_sets(case):
 
 def compare(actual, expected, case):
     """The tolerances are those of ONNX's own runner."""
+    if not isinstance(expected, np.ndarray):
+        assert type(actual) is type(expected), f"got {type(actual).__name__}"
+        assert len(actual or ()) == len(expected or ()), f"got {len(actual)} elements"
+        for pair in zip(actual or (), expected or (), strict=True):
+            compare(*pair, case)
+        return
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), f"got {actual.dtype}{actual.shape}"
-    if expected.dtype.kind in "biu":
+    if expected.dtype.kind in "biuO":
         np.testing.assert_array_equal(actual, expected)
         return
     rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
@@ -90,12 +99,12 @@ def check(case, device):
     try:
         model = ferrule.compile(source, device=device, threads=1)
         for given, outputs in data_sets(case):
-            inputs = list(map(as_array, given))
+            inputs = list(map(as_value, given))
             results = model(*inputs)
             if NUMPY_STREAM.fullmatch(case.name):
                 return "random", ""
             for actual, expected in zip(results.values(), judge(source, inputs) if judge else outputs, strict=True):
-                compare(actual, as_array(expected), case)
+                compare(actual, as_value(expected), case)
     except ferrule.ModelError as error:
         is_listed = any(re.fullmatch(names, case.name) and reason in str(error) for names, reason in listed_refusals())
         return ("refused" if is_listed else "unlisted"), str(error)
@@ -110,8 +119,10 @@ def main():
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--only", default="", help="a pattern of case names")
     parser.add_argument("--json", type=Path, help="a file for every case's status")
+    parser.add_argument("--kind", default="node", help="or simple, or before onnx 1.24 pytorch-converted and -operator")
+    parser.add_argument("--data", default=DATA_DIR, help="the folder backend/test/data of another release of onnx")
     arguments = parser.parse_args()
-    cases = [case for case in load_cases() if re.search(arguments.only, case.name)]
+    cases = [case for case in load_cases(arguments.kind, arguments.data) if re.search(arguments.only, case.name)]
     runs = run_isolated(functools.partial(check, device=arguments.device), cases, arguments.jobs)
     results = {case.name: result for case, result in runs}
     if arguments.json:

@@ -5,11 +5,15 @@ import onnx.parser
 from onnx import helper
 
 import ferrule
+from defaults import imported, with_defaults
 from support import assert_close, onnx_model, reference, tensor
+
+OTHER_DOMAINS = {"ai.onnx.ml": 4, "com.microsoft": 1}
 
 
 def parse(text, opset=21):
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]>\n{text}')
+    more = "".join(f', "{domain}": {version}' for domain, version in OTHER_DOMAINS.items() if domain in text)
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "local": 1{more}]>\n{text}')
 
 
 def floats(values):
@@ -44,6 +48,8 @@ def run(op, *operands, device="cpu", **settings):
 
 def assert_matches_onnx_runtime(model, *runs, tolerance=1e-5, **options):
     compiled = ferrule.compile(model, **options)
+    if any(node.domain for node in model.graph.node):
+        assert str(imported(with_defaults(model))) == str(imported(model))
     for feeds in runs:
         assert_close(compiled.run(feeds), reference(model, feeds), tolerance)
     return compiled

@@ -1,8 +1,7 @@
-"""ONNX Runtime writes out every attribute that has a default, so such a value is never a reason to refuse a node."""
+"""Attributes with their default values change nothing. `assert_matches_onnx_runtime` checks further ops for it."""
 
 import collections
 import copy
-import re
 
 import numpy as np
 import onnx
@@ -10,47 +9,13 @@ import pytest
 from onnx import helper
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
-import ferrule
+from defaults import DEFAULTS, imported, with_defaults
 from node_cases import load_cases
 from small_models import Weight, floats, single
 from support import normal
 
-
-def defaults_by_op():
-    """For each op and each opset in which it changed, the attributes that onnx or ONNX Runtime gives a default."""
-    defaults = collections.defaultdict(dict)
-    for schema in get_all_operator_schema():
-        parsed = [onnx.AttributeProto.FromString(each._default_value) for each in schema.attributes.values()]
-        defaults[schema.domain, schema.name][schema.since_version] = [each for each in parsed if each.type]
-    for schema in onnx.defs.get_all_schemas_with_history():
-        values = [each.default_value for each in schema.attributes.values() if each.default_value.type]
-        known = defaults[schema.domain, schema.name].get(schema.since_version, [])
-        defaults[schema.domain, schema.name][schema.since_version] = values + known
-    return defaults
-
-
-DEFAULTS = defaults_by_op()
 SCHEMAS = [*get_all_operator_schema(), *onnx.defs.get_all_schemas_with_history()]
 MOST_INPUTS = {(schema.name, schema.since_version): schema.max_input for schema in SCHEMAS if not schema.domain}
-
-
-def with_defaults(model, defaults):
-    model = copy.deepcopy(model)
-    (node,) = model.graph.node
-    for default in defaults:
-        if default.name not in {attribute.name for attribute in node.attribute}:
-            node.attribute.append(default)
-    return model
-
-
-def imported(model):
-    """The graph as text, or the error. A default that is written out is a float, so numbers are cut to its digits."""
-    try:
-        return re.sub(
-            r"\d+(\.\d+)?e-\d+|\d+\.\d+", lambda number: f"{float(number[0]):.6g}", ferrule._inspect(model, "hir")
-        )
-    except ferrule.ModelError as error:
-        return error
 
 
 def test_standard_ops_at_every_opset():
@@ -70,7 +35,7 @@ def test_standard_ops_at_every_opset():
             is_replaced = any(opset < later <= 7 for later in DEFAULTS["", node.op_type])
             is_valid = len(node.input) <= MOST_INPUTS[node.op_type, opset]
             if defaults and is_valid and not is_replaced and isinstance(plain := imported(model), str):
-                if (filled := imported(with_defaults(model, defaults))) != plain:
+                if (filled := imported(with_defaults(model))) != plain:
                     differing[node.op_type, opset] = filled
                 compared.add(node.op_type)
     assert not differing
@@ -112,11 +77,4 @@ def test_onnx_runtimes_ops(op):
     (node,) = model.graph.node
     defaults = DEFAULTS[node.domain, node.op_type][1]
     assert defaults
-    assert imported(with_defaults(model, defaults)) == imported(model)
-
-
-def test_no_op_of_another_domain_is_left_out_above():
-    for (domain, name), versions in DEFAULTS.items():
-        if domain and any(versions.values()) and f"{domain}::{name}" not in OTHER_OPS:
-            model, _ = single(f"{domain}::{name}", X)
-            assert "unknown op" in str(imported(model)), name
+    assert imported(with_defaults(model)) == imported(model)

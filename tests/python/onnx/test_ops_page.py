@@ -16,7 +16,7 @@ def is_known(op):
     model, _ = single(op, unexpected=1)
     with pytest.raises(ferrule.ModelError) as refusal:
         ferrule.compile(model)
-    return "unknown op" not in str(refusal.value)
+    return not any(reason in str(refusal.value) for reason in ("unknown op", "text is not processed"))
 
 
 def test_listed_ops_are_known_and_no_other_is():

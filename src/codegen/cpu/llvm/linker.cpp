@@ -83,24 +83,12 @@ std::string link_artifact(const std::string& architecture, const std::vector<std
 
   // The pool's threads outlive every model, so the library must stay loaded.
   const std::string output = saved("artifact.so", "");
-  std::vector<std::string> arguments{"ld.lld",
-                                     "-shared",
-                                     "-o",
-                                     output,
-                                     "-z",
-                                     "nodelete",
-                                     "-z",
-                                     "noexecstack",
-                                     "--gc-sections",
-                                     "--undefined=ferrule_checksum",
+  std::vector<std::string> arguments{"ld.lld", "-shared", "-o", output, "-z", "nodelete", "-z", "noexecstack",
+                                     "--gc-sections", "--undefined=ferrule_checksum",
                                      // LLD keeps a pointer to this symbol from one link to the next. A link that does
                                      // not name it, as on AArch64, would write through that, into freed memory.
-                                     "--undefined=_GLOBAL_OFFSET_TABLE_",
-                                     "--strip-all",
-                                     "--eh-frame-hdr",
-                                     "--threads=1",
-                                     "--no-mmap-output-file",
-                                     "--version-script",
+                                     "--undefined=_GLOBAL_OFFSET_TABLE_", "--strip-all", "--eh-frame-hdr",
+                                     "--threads=1", "--no-mmap-output-file", "--version-script",
                                      saved("exports", "{ global: inference_*; local: *; };")};
   for (const Part& part : runtime_parts) {
     if (part.architecture == architecture) arguments.push_back(saved(part.name, {part.begin, part.end}));

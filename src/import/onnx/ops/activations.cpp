@@ -23,7 +23,6 @@ struct Formula {
   Parameter second;
 };
 
-// Affine and ScaledTanh exist only inside recurrent layers.
 const std::vector<Formula>& formulas() {
   static const std::vector<Formula> table{
       {"Affine", affine, {"alpha", 1}, {"beta", 0}},
@@ -35,6 +34,10 @@ const std::vector<Formula>& formulas() {
       {"LeakyRelu", [](Builder& b, Value x, double alpha, double) { return leaky_relu(b, x, alpha); }, {"alpha", 0.01}},
       {"Log1p", [](Builder& b, Value x, double, double) { return log1p(b, x); }},
       {"Mish", [](Builder& b, Value x, double, double) { return mish(b, x); }},
+      {"ParametricSoftplus",
+       [](Builder& b, Value x, double alpha, double beta) { return mul(b, softplus(b, mul(b, x, beta)), alpha); },
+       {"alpha", 1},
+       {"beta", 1}},
       {"QuickGelu", [](Builder& b, Value x, double alpha, double) { return swish(b, x, alpha); }, {"alpha", 1.702}},
       {"Relu", [](Builder& b, Value x, double, double) { return relu(b, x); }},
       {"ScaledTanh",
@@ -119,6 +122,7 @@ Activation activation_named(Text name, std::span<const double>& alphas, std::spa
 
 OpRows activation_ops() {
   return {
+      {"Affine", by_formula},
       {"Celu", by_formula},
       {"Elu", by_formula},
       {"Expm1", by_formula},
@@ -130,7 +134,9 @@ OpRows activation_ops() {
       {"Log1p", by_formula},
       {"Mish", by_formula},
       {"PRelu", prelu},
+      {"ParametricSoftplus", by_formula},
       {"Relu", [](Call& call) -> Item { return relu(call.b, call.input(0)); }},
+      {"ScaledTanh", by_formula},
       {"Selu", by_formula},
       {"Shrink", shrink},
       {"Sigmoid", by_formula},

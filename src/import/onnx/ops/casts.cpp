@@ -1,4 +1,5 @@
 #include "import/onnx/ops/families.hpp"
+#include "import/onnx/strings.hpp"
 
 namespace ferrule::onnx {
 namespace {
@@ -33,6 +34,13 @@ Value convert_to(Call& call, DType to) {
   return where(b, equal(b, abs(b, wide), infinity), cast(b, wide, to), saturating_cast(b, wide, to));
 }
 
+Item convert_cast(Call& call) {
+  const Int to = call.integer("to");
+  if (!call.item(0).holds_strings) return convert_to(call, dtype_of(to));
+  if (to != string_type) refuse_text();
+  return as_strings_if(true, convert_to(call, DType::i64));
+}
+
 Item convert_bitcast(Call& call) {
   Builder& b = call.b;
   const DType to = dtype_of(call.integer("to"));
@@ -47,7 +55,7 @@ Item convert_bitcast(Call& call) {
 OpRows cast_ops() {
   return {
       {"BitCast", convert_bitcast},
-      {"Cast", [](Call& call) -> Item { return convert_to(call, dtype_of(call.integer("to"))); }},
+      {"Cast", convert_cast},
       {"CastLike", [](Call& call) -> Item { return convert_to(call, call.input(1)->dtype()); }},
   };
 }

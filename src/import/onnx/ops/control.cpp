@@ -11,10 +11,13 @@ struct NotTensors : ModelError {
   using ModelError::ModelError;
 };
 
+bool is_numeric_tensor(const Item& item) { return item.value && !item.holds_strings; }
+
 Values tensors_of(const Items& items) {
   Values values;
   for (const Item& item : items) {
-    if (!item.value) fail<NotTensors>("a sequence or an empty optional stands where a tensor is needed");
+    if (!is_numeric_tensor(item))
+      fail<NotTensors>("strings, a sequence, a map or an empty optional stand where a tensor of numbers is needed");
     values.push_back(item.value);
   }
   return values;
@@ -64,7 +67,7 @@ class Loop {
   }
 
   Items convert() {
-    if (std::ranges::all_of(initial_, &Item::value)) {
+    if (std::ranges::all_of(initial_, is_numeric_tensor)) {
       const Int trips = call_.has(0) ? known_number(call_, call_.input(0)).value_or(0) : 0;
       const auto results = call_.unrolls(trips) ? unrolled(trips, false) : std::nullopt;
       return results ? *results : on_host();

@@ -12,7 +12,10 @@ const std::map<Text, Converter>& converters() {
                               product_ops,    quantization_ops,  random_ops,
                               recurrent_ops,  reduction_ops,     resize_ops,
                               sampling_ops,   selection_ops,     sequence_ops,
-                              shape_ops,      signal_ops,        window_ops}) {
+                              shape_ops,      signal_ops,        ml_feature_ops,
+                              ml_linear_ops,  ml_tree_ops,       experimental_ops,
+                              fused_ops,      gguf_ops,          quantized_layer_ops,
+                              window_ops}) {
       for (const auto& [name, convert] : family()) ensure(all.emplace(name, convert).second, "an op is listed twice");
     }
     return all;

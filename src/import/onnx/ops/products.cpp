@@ -77,6 +77,7 @@ OpRows product_ops() {
       {"GroupedMatMul", grouped_matmul},
       {"MatMul", [](Call& call) -> Item { return matmul(call.b, call.input(0), call.input(1)); }},
       {"com.microsoft::FusedMatMul", fused_matmul},
+      {"com.microsoft::TransposeMatMul", fused_matmul},
   };
 }
 

@@ -3,39 +3,12 @@
 #include <bit>
 #include <cstring>
 
+#include "import/onnx/ops/codes.hpp"
 #include "import/onnx/ops/families.hpp"
 #include "ops/blocks.hpp"
 
 namespace ferrule::onnx {
 namespace {
-
-/// A scale or a zero point, for the whole of `x`, for each position along `axis`, or for each block along it.
-Value spread(Builder& b, Value parameter, Value x, Int axis, Int block = 0) {
-  if (!parameter) return nullptr;
-  if (parameter->elements() == 1) return reshape(b, parameter, {});
-  if (block <= 0) return parameter->rank() == 1 ? along(b, parameter, axis, x->rank()) : parameter;
-  const int blocked = checked_axis(axis, x->rank());
-  parameter = broadcast_to(b, parameter, with_extent(x->shape(), blocked, sym::ceil_div(x->extent(blocked), block)));
-  View how{.shape = x->shape(), .index = coordinates_of(x->shape())};
-  how.index[blocked] = sym::floor_div(how.index[blocked], block);
-  return view(b, parameter, how);
-}
-
-Value centered(Builder& b, Value x, Value zero_point, DType dtype) {
-  return zero_point ? sub(b, cast(b, x, dtype), cast(b, zero_point, dtype)) : cast(b, x, dtype);
-}
-
-/// From a value that is already divided by the scale.
-Value quantized(Builder& b, Value steps, Value zero_point, DType to, bool saturates = true) {
-  steps = widened(b, steps);
-  if (!is_float(to)) steps = round(b, steps);
-  if (zero_point) {
-    // Adding a zero would lose the sign of -0, which small floats keep.
-    const Value offset = cast(b, zero_point, steps->dtype());
-    steps = is_float(to) ? where(b, equal(b, offset, 0), steps, add(b, steps, offset)) : add(b, steps, offset);
-  }
-  return saturates || !is_float(to) ? saturating_cast(b, steps, to) : cast(b, steps, to);
-}
 
 Value linear_parameter(Call& call, std::size_t i) {
   return spread(call.b, call.optional(i), call.input(0), call.integer("axis", 1), call.integer("block_size", 0));
@@ -56,21 +29,6 @@ Item dequantize(Call& call) {
   const DType to = type_attribute(call, "output_dtype", call.input(1)->dtype());
   const Value steps = centered(b, call.input(0), linear_parameter(call, 2), DType::f32);
   return cast(b, mul(b, steps, cast(b, linear_parameter(call, 1), DType::f32)), to);
-}
-
-struct Quantized {
-  Value codes;
-  Value scale;
-  Value zero_point;
-};
-
-Quantized quantized_to_fit(Builder& b, Value x) {
-  const Ints all = axes_between(0, x->rank());
-  const Value low = minimum(b, reduce(b, Scalar::min, x, all), 0);
-  const Value high = maximum(b, reduce(b, Scalar::max, x, all), 0);
-  const Value scale = where(b, equal(b, low, high), 1, div(b, sub(b, high, low), 255));
-  const Value zero_point = quantized(b, neg(b, div(b, low, scale)), nullptr, DType::u8);
-  return {quantized(b, div(b, x, scale), zero_point, DType::u8), scale, zero_point};
 }
 
 Item dynamic_quantize(Call& call) {
@@ -121,10 +79,6 @@ Value real_product(Call& call, Quantized lhs, Quantized rhs, Value bias) {
   return cast(b, y, rhs.scale->dtype());
 }
 
-Quantized operand_at(Call& call, std::size_t first) {
-  return {call.input(first), call.input(first + 1), call.optional(first + 2)};
-}
-
 /// Inputs 6 and 7 are the scale and the zero point of the result.
 Value requantized(Call& call, Value sums, Value scale) {
   Builder& b = call.b;
@@ -172,44 +126,6 @@ Item linear_convolution(Call& call) {
   return requantized(call, sums, mul(b, scalar_input(call, 1), spread(b, call.input(4), sums, 1)));
 }
 
-// ONNX Runtime's quantizer emits these: an op on real numbers, between operands that each have a scale and a zero
-// point.
-Value real_operand(Call& call, std::size_t first) {
-  const auto [codes, scale, zero_point] = operand_at(call, first);
-  Builder& b = call.b;
-  return mul(b, centered(b, codes, spread(b, zero_point, codes, -1), DType::f32), spread(b, scale, codes, -1));
-}
-
-Value coded_result(Call& call, Value y, std::size_t scale, std::size_t like = 0) {
-  Builder& b = call.b;
-  return quantized(b, div(b, y, spread(b, call.input(scale), y, -1)), spread(b, call.optional(scale + 1), y, -1),
-                   call.input(like)->dtype());
-}
-
-template <Scalar op>
-Item linear_binary(Call& call) {
-  return coded_result(call, map(call.b, op, {real_operand(call, 0), real_operand(call, 3)}), 6);
-}
-
-Item linear_sigmoid(Call& call) { return coded_result(call, sigmoid(call.b, real_operand(call, 0)), 3); }
-
-Item linear_leaky_relu(Call& call) {
-  const Value x = real_operand(call, 0);
-  return coded_result(call, where(call.b, less(call.b, x, 0), mul(call.b, x, call.real("alpha", 0.01)), x), 3);
-}
-
-Item linear_global_average(Call& call) {
-  const Value x = real_operand(call, 0);
-  const Int first = call.flag("channels_last") ? 1 : 2;
-  return coded_result(call, mean(call.b, x, axes_between(first, first + x->rank() - 2), true), 3);
-}
-
-Item linear_concat(Call& call) {
-  Values pieces;
-  for (std::size_t i = 2; i < call.input_count(); i += 3) pieces.push_back(real_operand(call, i));
-  return coded_result(call, concat(call.b, pieces, call.integer("axis")), 0, 2);
-}
-
 Item linear_gemm(Call& call) {
   Builder& b = call.b;
   Quantized lhs = operand_at(call, 0);
@@ -221,16 +137,6 @@ Item linear_gemm(Call& call) {
   if (call.has(8)) return coded_result(call, y, 7, 8);
   // With no zero point there is no integer type for the result, so it stays real.
   return call.has(7) ? div(b, y, call.input(7)) : y;
-}
-
-/// The first `count` fields of each row of bytes, from the low bits up or from the high bits down.
-Value bit_fields(Builder& b, Value bytes, Int bits, Expr count, bool is_high_first = false) {
-  const Int per_byte = 8 / bits;
-  const Value shifts = mul(b, arange(b, per_byte, DType::u8), static_cast<double>(bits));
-  const Value shifted =
-      map(b, Scalar::shift_right, {unsqueeze(b, bytes, -1), is_high_first ? flip(b, shifts, 0) : shifts});
-  const Value fields = map(b, Scalar::bit_and, {shifted, (1 << bits) - 1});
-  return slice(b, reshape(b, fields, with_extent(bytes->shape(), -1, bytes->extent(-1) * per_byte)), -1, 0, count);
 }
 
 /// The weights of a MatMulNBits as blocks that kernels read in place. Nothing if no format suits them.
@@ -351,12 +257,6 @@ OpRows quantization_ops() {
       {"com.microsoft::MatMulIntegerToFloat", matmul_integer_to_float},
       {"com.microsoft::MatMulNBits", matmul_bits},
       {"com.microsoft::QGemm", linear_gemm},
-      {"com.microsoft::QLinearAdd", linear_binary<Scalar::add>},
-      {"com.microsoft::QLinearConcat", linear_concat},
-      {"com.microsoft::QLinearGlobalAveragePool", linear_global_average},
-      {"com.microsoft::QLinearLeakyRelu", linear_leaky_relu},
-      {"com.microsoft::QLinearMul", linear_binary<Scalar::mul>},
-      {"com.microsoft::QLinearSigmoid", linear_sigmoid},
       {"com.microsoft::QuantizeLinear", quantize},
   };
 }

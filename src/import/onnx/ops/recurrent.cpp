@@ -1,4 +1,5 @@
 // RNN, GRU and LSTM. The inputs of all steps are projected in one product, so the loop holds only the recurrent one.
+#include "import/onnx/ops/codes.hpp"
 #include "import/onnx/ops/families.hpp"
 
 namespace ferrule::onnx {
@@ -16,7 +17,10 @@ struct Cell {
   std::vector<Activation> activations;
   std::optional<double> limit;
   bool is_variant;  ///< `linear_before_reset` or `input_forget`.
+  bool is_quantized;
 
+  /// What the weights multiply.
+  Value factor(Builder& b, Value x) const { return is_quantized ? dequantized(b, quantized_to_fit(b, x)) : x; }
   Value gate(Builder& b, Value all, int first, int count = 1) const {
     return slice(b, all, -1, width * first, width * count);
   }
@@ -43,7 +47,7 @@ Values gru_step(Builder& b, const Cell& cell, Value x, const Values& state) {
 }
 
 Values lstm_step(Builder& b, const Cell& cell, Value x, const Values& state) {
-  const Value gates = add(b, x, matmul(b, state[0], cell.recurrence));
+  const Value gates = add(b, x, matmul(b, cell.factor(b, state[0]), cell.recurrence));
   const auto gate = [&](int i, Value memory) {
     const Value peek = cell.peepholes ? mul(b, cell.gate(b, cell.peepholes, i), memory) : nullptr;
     return cell.activate(b, 0, plus(b, cell.gate(b, gates, i), peek));
@@ -60,6 +64,7 @@ struct Layer {
   std::vector<Text> activations;
   Text variant_flag;
   Values (*step)(Builder&, const Cell&, Value, const Values&);
+  bool is_quantized = false;
 };
 
 /// Gives the last states, then the hidden state of every step.
@@ -73,7 +78,8 @@ Values run_direction(Call& call, const Layer& layer, Value x, Int direction, boo
             .recurrence = transpose(outer, own(2, 3), {1, 0}),
             .peepholes = call.has(7) ? own(7, 2) : nullptr,
             .activations = std::move(activations),
-            .is_variant = !layer.variant_flag.empty() && call.flag(layer.variant_flag)};
+            .is_variant = !layer.variant_flag.empty() && call.flag(layer.variant_flag),
+            .is_quantized = layer.is_quantized};
   if (call.has_attribute("clip")) cell.limit = call.real("clip");
   if (call.has_attribute("hidden_size"))
     outer.unify(cell.width, call.integer("hidden_size"), "hidden_size must fit the weights");
@@ -89,7 +95,7 @@ Values run_direction(Call& call, const Layer& layer, Value x, Int direction, boo
       bias = add(outer, bias, second);
     }
   }
-  const Value projected = plus(outer, matmul(outer, x, transpose(outer, own(1, 3), {1, 0})), bias);
+  const Value projected = plus(outer, matmul(outer, cell.factor(outer, x), transpose(outer, own(1, 3), {1, 0})), bias);
   Values initial;
   for (int i = 0; i < layer.states; ++i) {
     const Value given = call.has(5 + i) ? own(5 + i, 3, call.flag("layout") ? 1 : 0) : scalar(outer, 0, x->dtype());
@@ -143,15 +149,36 @@ Item convert_layer(Call& call, const Layer& layer) {
   return is_batch_first ? move_axis(b, y, 2, 0) : y;
 }
 
+Layer lstm() { return {4, 2, {"Sigmoid", "Tanh", "Tanh"}, "input_forget", lstm_step}; }
+
+/// Its weights are transposed codes. The inputs, and each step's hidden state, are rounded to 8 bits over their range.
+Item quantized_lstm(Call& call) {
+  Builder& b = call.b;
+  constexpr std::size_t first_scale = 8;
+  for (const std::size_t i : {0, 1}) {
+    const Value codes = input_of_rank(call, 1 + i, 3);
+    // One for each direction, or for each of its columns.
+    const auto parameter = [&](std::size_t position) {
+      const Value given = call.input(position);
+      return reshape(b, given, {codes->extent(0), 1, sym::floor_div(given->elements(), codes->extent(0))});
+    };
+    const Value weights = dequantized(b, {codes, parameter(first_scale + 2 * i), parameter(first_scale + 2 * i + 1)});
+    call.replace_input(1 + i, transpose(b, weights, {0, 2, 1}));
+  }
+  Layer layer = lstm();
+  layer.is_quantized = true;
+  return convert_layer(call, layer);
+}
+
 }  // namespace
 
 OpRows recurrent_ops() {
   return {
       {"GRU",
        [](Call& call) { return convert_layer(call, {3, 1, {"Sigmoid", "Tanh"}, "linear_before_reset", gru_step}); }},
-      {"LSTM",
-       [](Call& call) { return convert_layer(call, {4, 2, {"Sigmoid", "Tanh", "Tanh"}, "input_forget", lstm_step}); }},
+      {"LSTM", [](Call& call) { return convert_layer(call, lstm()); }},
       {"RNN", [](Call& call) { return convert_layer(call, {1, 1, {"Tanh"}, "", rnn_step}); }},
+      {"com.microsoft::DynamicQuantizeLSTM", quantized_lstm},
   };
 }
 

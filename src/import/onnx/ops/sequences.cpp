@@ -78,12 +78,13 @@ Item map_over(Call& call) {
     for (std::size_t i = 0; i < call.input_count(); ++i) {
       const Item& item = call.item(i);
       if (!item.value && item.sequence.size() != length) fail("the sequences must have one length");
-      arguments.emplace_back(item.value ? item.value : item.sequence[position]);
+      arguments.push_back(as_strings_if(item.holds_strings, item.value ? item.value : item.sequence[position]));
     }
     const Items results = call.call_graph(call.b, body, arguments);
     for (std::size_t i = 0; i < results.size(); ++i) {
       if (!results[i].value) fail("its body must give tensors");
       outputs[i].sequence.push_back(results[i].value);
+      outputs[i].holds_strings = results[i].holds_strings;
     }
   }
   return call.set_all(outputs);

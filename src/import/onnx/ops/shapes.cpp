@@ -9,19 +9,16 @@ namespace {
 
 Item convert_constant(Call& call) {
   for (const Text name : {"value", "sparse_value"}) {
-    if (call.has_attribute(name)) return constant(call.b, call.tensor(name));
+    if (call.has_attribute(name)) return call.constant_attribute(name);
   }
+  if (call.has_attribute("value_string"))
+    return as_strings_if(true, index(call.b, {}, call.code_of(call.text("value_string"))));
+  if (call.has_attribute("value_strings")) return string_vector(call, "value_strings");
   if (call.has_attribute("value_float")) return scalar(call.b, call.real("value_float"), DType::f32);
   if (call.has_attribute("value_int")) return index(call.b, {}, call.integer("value_int"));
-  if (call.has_attribute("value_ints")) {
-    const Ints values = call.integers("value_ints");
-    return constant(call.b, i64_tensor(values, {std::ssize(values)}));
-  }
-  if (!call.has_attribute("value_floats")) fail("it has no numeric value");
-  const std::vector<double> values = call.reals("value_floats");
-  const Tensor tensor(DType::f32, {std::ssize(values)});
-  std::ranges::copy(values, tensor.values<float>().begin());
-  return constant(call.b, tensor);
+  if (call.has_attribute("value_ints")) return integer_vector(call.b, call.integers("value_ints"));
+  if (!call.has_attribute("value_floats")) fail("it has no value");
+  return real_vector(call.b, call.reals("value_floats"));
 }
 
 Item constant_of_shape(Call& call) {

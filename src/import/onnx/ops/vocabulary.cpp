@@ -30,6 +30,30 @@ void refuse_input(Call& call, std::size_t i, Text name) {
   if (call.has(i)) fail("the input '{}' is not supported", name);
 }
 
+Item convert_as(Call& call, Text name) { return converters().at(name)(call); }
+
+Value convert_in_layout(Call& call, Text name, bool has_channels_last) {
+  if (!has_channels_last) return convert_as(call, name).value;
+  call.replace_input(0, move_axis(call.b, call.input(0), -1, 1));
+  return move_axis(call.b, convert_as(call, name).value, 1, -1);
+}
+
+Value integer_vector(Builder& b, const Ints& elements) {
+  return constant(b, i64_tensor(elements, {std::ssize(elements)}));
+}
+
+Value real_vector(Builder& b, const std::vector<double>& elements, DType dtype) {
+  const Tensor tensor(dtype, {std::ssize(elements)});
+  for (Int i = 0; i < tensor.size(); ++i) store_element(dtype, tensor.data(), i, number_of(elements[i], dtype));
+  return constant(b, tensor);
+}
+
+Item string_vector(Call& call, Text name) {
+  Ints codes;
+  for (const Text string : call.texts(name)) codes.push_back(call.code_of(string));
+  return as_strings_if(true, integer_vector(call.b, codes));
+}
+
 Ints distinct_axes(Ints axes, Int rank) {
   for (Int& axis : axes) axis = checked_axis(axis, rank);
   if (std::set(axes.begin(), axes.end()).size() != axes.size()) fail("the axes {} repeat", axes);

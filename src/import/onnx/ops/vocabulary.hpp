@@ -19,8 +19,18 @@ Value scalar_input(Call& call, std::size_t i);
 Int count_attribute(Call& call, Text name, std::optional<Int> otherwise = std::nullopt);
 /// An attribute that names an element type. 0 means that it is absent.
 DType type_attribute(Call& call, Text name, DType otherwise);
+/// Converts the node as the built-in op `name`, once its inputs and attributes have been replaced to suit that.
+Item convert_as(Call& call, Text name);
+/// The same for an op on [batch, channels, positions...], where input 0 and the result may have their channels last.
+Value convert_in_layout(Call& call, Text name, bool has_channels_last);
 /// Refuses the node if it has this input.
 void refuse_input(Call& call, std::size_t i, Text name);
+
+// Constants.
+Value integer_vector(Builder& b, const Ints& elements);
+Value real_vector(Builder& b, const std::vector<double>& elements, DType dtype = DType::f32);
+/// From an attribute that lists strings.
+Item string_vector(Call& call, Text name);
 
 // Axes.
 /// Non-negative, in the given order. Refuses repeats.
