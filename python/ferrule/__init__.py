@@ -12,7 +12,8 @@ from ferrule._inference_session import InferenceSession, SessionOptions
 from ferrule._model import Model, Session
 from ferrule._native import Dim, Graph, Job, Value
 from ferrule._options import CompileOptions
-from ferrule._quantize.quantize import Quantization, quantize
+from ferrule._quantize.quantize import quantize
+from ferrule._quantize.result import Quantization
 from ferrule._records import (
     Binding,
     BlockChoice,

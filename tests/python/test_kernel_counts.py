@@ -1,10 +1,12 @@
 """A lost fusion fails a test here."""
 
+import numpy as np
 import pytest
 
 import ferrule
+from ferrule import ops
 from networks import bert_layer, residual_block
-from support import TARGETS, kernel_kinds
+from support import TARGETS, kernel_kinds, normal
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -56,7 +56,7 @@ def _nonzero(scales: Any) -> Floats:
 
 
 class _Tail:
-    """How far each channel may reach on one side of zero. Beyond its largest value, the tail is taken as exponential."""
+    """How far each channel may reach on one side of zero. Past its largest value, the tail is taken as exponential."""
 
     def __init__(self, extremes: Floats) -> None:
         self.peak = extremes.max(axis=0)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +14,7 @@ from ferrule._compiler import Source, _native_source
 from ferrule._errors import InputError, ModelError, OptionError
 from ferrule._extras import needing_extra
 from ferrule._options import CompileOptions, resolve
-
-
-@dataclass(frozen=True)
-class Quantization:
-    error: float
-    """The relative L2 error against the float model over all the data, in the float output where it is largest."""
-    kept_in_float: tuple[str, ...]
-    """The nodes that could have been quantized and are not, in the order of the graph."""
-    quantized: tuple[str, ...]
-    model: bytes = field(repr=False)
-    """The ONNX file."""
+from ferrule._quantize.result import Quantization
 
 
 def _listed_feeds(data: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:

@@ -18,7 +18,7 @@ from ferrule._model import Model
 from ferrule._options import CompileOptions
 from ferrule._quantize.codes import code_activation, code_table, code_weights
 from ferrule._quantize.layers import Activation, Layer, find_layers, is_standard
-from ferrule._quantize.quantize import Quantization
+from ferrule._quantize.result import Quantization
 from ferrule._quantize.rewrite import Coding, quantized_model, switched_model, with_graph
 from ferrule._quantize.statistics import Gram, Ranges
 
@@ -59,7 +59,7 @@ class _Error(NamedTuple):
 
     relative: float
     centered: float
-    """Against the output less its mean. This is what is bounded, or a large offset, as logits have, would hide errors."""
+    """Against the output less its mean. This is the one to bound: an offset, as logits have, would hide errors."""
 
 
 class _Reference:

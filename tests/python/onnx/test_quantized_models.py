@@ -79,7 +79,8 @@ g (float[batch, 3, 9, 9] x) => (float[batch, 5] y) {
     [head] h = Gemm<transB = 1>(g, w4, b3)
     [leaky] i = LeakyRelu<alpha = 0.2>(h)
     mask = Constant<value = bool[5] {1, 0, 1, 1, 0}>()
-    [choice] j = Where(mask, i, h)
+    [other] k = Sigmoid(i)
+    [choice] j = Where(mask, i, k)
     [chances] y = Softmax(j)
 }"""
 
