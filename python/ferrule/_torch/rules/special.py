@@ -181,7 +181,7 @@ def _orthogonal(first: Callable[[Value], Value], following: Callable[..., Value]
         x, degree = 2 * x - 1 if is_shifted else x, ops.where(abs(degree) < 2.0**63, truncated(degree), -1)
 
         def is_running(k: Value, current: Value) -> Value:
-            return (k < degree) & ops.equal(current, current)
+            return ops.less(k, degree) & ops.equal(current, current)
 
         def step(carried: list[Value]) -> list[Value]:
             k, current, previous = carried
