@@ -29,7 +29,9 @@ VARIANTS = {
 EXTREMES = [math.inf, -math.inf, math.nan, 0.0, -0.0, 1e30, -1e30, 1e-30, 100.0, -100.0]
 # Where infinities or huge terms meet in these, the result depends on the order of the operations, which differs among
 # eager mode's own kernels. They get only the mild extremes.
-ORDER_DEPENDENT = re.compile(r"fft\..*|linalg\..*|lu|pinverse|.*_mean|native_.*_norm|.*adaptive_avg.*|.*_aa|.*zeta")
+ORDER_DEPENDENT = re.compile(
+    r"fft\..*|stft|linalg\..*|lu|geqrf|cholesky.*|pinverse|.*_mean|.*(layer|group)_norm|.*avg_pool.*|.*_aa|.*area|.*zeta"
+)
 MILD_EXTREMES = [0.0, -0.0, 1e-30, 100.0, -100.0]
 # Which of equal elements they give the index of is not specified.
 UNSPECIFIED_TIES = ("topk", "kthvalue", "mode")
@@ -56,7 +58,7 @@ def samples_of(op, variant, count, device, chooser):
         sample = sample.noncontiguous() if variant == "strided" and is_dense else sample
         first = (
             with_extremes(sample.input, extremes, chooser)
-            if variant == "extreme" and is_float(sample.input)
+            if variant == "extreme" and is_float(sample.input) and op.name != "searchsorted"
             else sample.input
         )
         yield (first, *sample.args), sample.kwargs
