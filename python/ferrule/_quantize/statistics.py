@@ -20,7 +20,7 @@ class Ranges:
     def __init__(self, channels: int) -> None:
         self.low, self.high = np.zeros((2, PARTS, channels), np.float32)
         self.squares, self.nonzeros = np.zeros((2, channels))
-        self.rows = self.examples = 0
+        self.examples = 0
 
     def add(self, x: Floats, axis: int) -> None:
         """The first axis is taken for the examples."""
@@ -33,7 +33,6 @@ class Ranges:
         np.maximum.at(self.high, parts, x.max(axis=1))
         self.squares += np.einsum("erc,erc->c", x, x)
         self.nonzeros += np.count_nonzero(x, axis=(0, 1))
-        self.rows += x.shape[0] * x.shape[1]
         self.examples += len(x)
 
 

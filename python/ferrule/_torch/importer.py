@@ -269,8 +269,7 @@ class Importer:
         memory = self._memory(base, view)
         if not _covers(view, base.meta["val"]):
             return ops.gather(memory, self._places(call, view, base))
-        order = dense_order(view)
-        return ops.transpose(ops.reshape(memory, [call.shape[axis] for axis in order]), inverse(order))
+        return _from_memory(memory, call.shape, dense_order(view))
 
     def _as_strided_scatter(self, node: Node, call: Call, _: Value, source: Value, *rest: Any) -> Value:
         base, example = node.args[0], node.args[0].meta["val"]
@@ -283,8 +282,7 @@ class Importer:
             memory = ops.transpose(source, dense_order(view))
         else:
             memory = ops.scatter_at(memory, [self._places(call, view, base)], source)
-        order = dense_order(example)
-        return ops.transpose(ops.reshape(memory, [call.shape[axis] for axis in order]), inverse(order))
+        return _from_memory(memory, call.shape, dense_order(example))
 
     def _memory(self, base: Node, view: Any) -> Value:
         example = base.meta["val"]
@@ -299,6 +297,11 @@ class Importer:
         start = self.graph.size(size(view.storage_offset()) - size(example.storage_offset()))
         index = sum((position * self.graph.size(size(stride)) for position, stride in pairs), start)
         return ops.where(index < 0, self.graph.size(size(example.numel())), index)
+
+
+def _from_memory(memory: Value, shape: Sequence[Any], order: Sequence[int]) -> Value:
+    """The tensor whose elements lie there, with its axes in that order."""
+    return ops.transpose(ops.reshape(memory, [shape[axis] for axis in order]), inverse(order))
 
 
 def _covers(view: Any, base: Any) -> bool:
