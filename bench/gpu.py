@@ -13,6 +13,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -52,39 +53,38 @@ def median_milliseconds(launch: Call, seconds: float) -> float:
     return statistics.median(time_calls(waiting(launch), seconds, WARMUP_CALLS))
 
 
-def capture_pytorch(
-    module: torch.nn.Module,
-    feeds: Feeds,
-    precision: str,
-    prepare: Callable[[torch.nn.Module], torch.nn.Module] = lambda module: module,
-) -> Call:
-    """PyTorch at its best: channels last, tuned convolutions, inputs already in its type, and no mask to apply.
+@dataclass(frozen=True)
+class Peer:
+    module: torch.nn.Module
+    inputs: list[torch.Tensor | None]
 
-    The call replays a CUDA graph, and gives the output.
-    """
+    def capture(self) -> Call:
+        """The call replays a CUDA graph, and gives the output."""
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.no_grad():
+            with torch.cuda.stream(stream):
+                for _ in range(3):
+                    self.module(*self.inputs)
+            with torch.cuda.graph(graph, stream=stream):
+                output = self.module(*self.inputs)
+
+        # The graph holds only the addresses of what it reads.
+        def replay(_alive: Peer = self) -> Any:
+            graph.replay()
+            return output
+
+        return replay
+
+
+def as_peer(module: torch.nn.Module, feeds: Feeds, precision: str) -> Peer:
+    """PyTorch at its best: channels last, inputs already in its type, and no mask to apply."""
     dtype = TORCH_TYPES[precision]
     module = copy.deepcopy(module).to("cuda", dtype)
     for parameter in module.parameters():
         parameter.data = channels_last(parameter.data)
-    module = prepare(module)
-    inputs = [
-        None if name == "attention_mask" else torch_input(tensor, dtype) for name, tensor in on_gpu(feeds).items()
-    ]
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with torch.no_grad():
-        with torch.cuda.stream(stream):
-            for _ in range(3):
-                module(*inputs)
-        with torch.cuda.graph(graph, stream=stream):
-            output = module(*inputs)
-
-    # The graph holds only the addresses of what it reads.
-    def replay(_alive: object = (module, inputs)) -> Any:
-        graph.replay()
-        return output
-
-    return replay
+    tensors = on_gpu(feeds).items()
+    return Peer(module, [None if name == "attention_mask" else torch_input(tensor, dtype) for name, tensor in tensors])
 
 
 def channels_last(tensor: torch.Tensor) -> torch.Tensor:
@@ -157,7 +157,7 @@ class Benchmark:
         if self.module is None:
             return f"{ours:.3f}", "", ""
         try:
-            theirs = median_milliseconds(capture_pytorch(self.module, feeds, precision), self.arguments.seconds)
+            theirs = median_milliseconds(as_peer(self.module, feeds, precision).capture(), self.arguments.seconds)
         except RuntimeError:  # Not every model can be captured, and Ferrule's time is still of use.
             traceback.print_exc(limit=-3)
             return f"{ours:.3f}", "failed", ""

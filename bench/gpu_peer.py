@@ -8,7 +8,7 @@ import time
 import torch
 
 import export
-from gpu import capture_pytorch, median_milliseconds
+from gpu import as_peer, median_milliseconds
 from measure import Table
 from models import MODELS
 
@@ -20,15 +20,12 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.backends.cudnn.benchmark = True
 
-    def compiled(module: torch.nn.Module) -> torch.nn.Module:
-        module.compile(options={"max_autotune": True, "coordinate_descent_tuning": True, "freezing": True})
-        return module
-
     table = Table(torch.cuda.get_device_name(), "compile s", "f16 ms")
     for name in arguments.models:
         module, start = export.build(MODELS[name], random_weights=True), time.perf_counter()
-        replay = capture_pytorch(module, MODELS[name].feeds(arguments.batch), "f16", compiled)
-        milliseconds = median_milliseconds(replay, 1)
+        peer = as_peer(module, MODELS[name].feeds(arguments.batch), "f16")
+        peer.module.compile(options={"max_autotune": True, "coordinate_descent_tuning": True, "freezing": True})
+        milliseconds = median_milliseconds(peer.capture(), 1)
         table.row(f"{name} b{arguments.batch}", f"{time.perf_counter() - start:.0f}", f"{milliseconds:.3f}")
 
 

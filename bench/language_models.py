@@ -30,12 +30,14 @@ def context_for(arguments: argparse.Namespace) -> int:
     return -(-needed // LEAST_CONTEXT) * LEAST_CONTEXT
 
 
-def with_ferrule(model: ferrule.llm.LanguageModel) -> Engine:
+def with_ferrule(model: ferrule.llm.LanguageModel, sequences: int = 1) -> Engine:
     def run(prompt: list[int], count: int) -> tuple[float, float]:
         model.reset()
+        # Each sequence has the prompt from another place, so that none shares a prefix.
+        prompts = [prompt[shift:] + prompt[:shift] for shift in range(sequences)]
         start = time.perf_counter()
-        times = [time.perf_counter() for _ in model.generate_tokens(prompt, max_tokens=count + 1, stop_tokens=())]
-        return times[0] - start, float(np.median(np.diff(times)))
+        times = [time.perf_counter() for _ in model._start(prompts, {"max_tokens": count + 1, "stop_tokens": ()})]
+        return times[0] - start, float(np.median(np.diff(times[::sequences])))
 
     return run
 
@@ -129,26 +131,28 @@ def on_cpu(arguments: argparse.Namespace, prompt: list[int]) -> None:
 
 def on_gpu(arguments: argparse.Namespace, prompt: list[int]) -> None:
     context = context_for(arguments)
-    table = Table("model", "difference", "prefill/s", "ms a token", "GB/s", "load s")
+    table = Table("model", "sequences", "difference", "prefill/s", "ms a step", "GB/s", "load s")
     for mix in arguments.mixes:
         path = random_file(arguments.size, mix)
         expected = ferrule.llm.load(path, context=context).logits(prompt[:16])[-1]
-        start = time.perf_counter()
-        model = ferrule.llm.load(path, device="cuda", context=context)
-        loaded = time.perf_counter() - start
-        if (difference := relative_l2(model.logits(prompt[:16])[-1], expected)) > TOLERANCE:
-            raise ValueError(f"the logits differ from the CPU's by {difference:.1e}")
-        rounds = [with_ferrule(model)(prompt, arguments.tokens) for _ in range(arguments.rounds + 1)][1:]
-        prefill, token = map(statistics.median, zip(*rounds, strict=True))
-        rate = model.report.weight_bytes / token / 1e9
-        table.row(
-            f"{arguments.size} {mix}",
-            f"{difference:.1e}",
-            f"{len(prompt) / prefill:.0f}",
-            f"{token * 1e3:.3f}",
-            f"{rate:.0f}",
-            f"{loaded:.1f}",
-        )
+        for sequences in arguments.sequences:
+            start = time.perf_counter()
+            model = ferrule.llm.load(path, device="cuda", context=context, sequences=sequences)
+            loaded = time.perf_counter() - start
+            if (difference := relative_l2(model.logits(prompt[:16])[-1], expected)) > TOLERANCE:
+                raise ValueError(f"the logits differ from the CPU's by {difference:.1e}")
+            engine = with_ferrule(model, sequences)
+            rounds = [engine(prompt, arguments.tokens) for _ in range(arguments.rounds + 1)][1:]
+            prefill, step = map(statistics.median, zip(*rounds, strict=True))
+            table.row(
+                f"{arguments.size} {mix}",
+                sequences,
+                f"{difference:.1e}",
+                f"{sequences * len(prompt) / prefill:.0f}",
+                f"{step * 1e3:.3f}",
+                f"{model.report.weight_bytes / step / 1e9:.0f}",
+                f"{loaded:.1f}",
+            )
 
 
 def main() -> None:
@@ -158,6 +162,7 @@ def main() -> None:
     parser.add_argument("--mixes", nargs="+", choices=MIXES, default=MIXES[:2])
     parser.add_argument("--prompt", type=int, default=256, help="tokens")
     parser.add_argument("--tokens", type=int, default=32, help="to decode after the prompt")
+    parser.add_argument("--sequences", nargs="+", type=int, default=[1], help="to decode together, on a GPU")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()

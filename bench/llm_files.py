@@ -56,7 +56,7 @@ def _tensors(sizes: Sizes, mix: str) -> Iterator[tuple[str, tuple[int, ...], str
             yield f"blk.{layer}.{name}", shape, kind
 
 
-def _random_bytes(random: np.random.Generator, shape: tuple[int, ...], kind: str) -> NDArray[Any]:
+def random_bytes(random: np.random.Generator, shape: tuple[int, ...], kind: str) -> NDArray[Any]:
     if kind == "F32":
         return np.ones(shape, np.float32)
     size, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
@@ -92,7 +92,7 @@ def random_file(size: str, mix: str) -> Path:
     writer.add_tokenizer_model("no_vocab")
     for name, shape, kind in _tensors(sizes, mix):
         writer.add_tensor(
-            f"{name}.weight", _random_bytes(random, shape, kind), raw_dtype=gguf.GGMLQuantizationType[kind]
+            f"{name}.weight", random_bytes(random, shape, kind), raw_dtype=gguf.GGMLQuantizationType[kind]
         )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -12,16 +12,17 @@ bool stays_fused(const ir::Node& attend, const Context& context) {
   const DType type = context.traits.type_of(attend, true);
   const ir::Values scores = passes::scores_under(attend.input(0));
   const bool is_plain = weighing_of(attend) == ir::Weighing::softmax;
-  const bool has_form = is_plain ? scores.size() == 1
-                                 : scores.size() <= 2 && context.traits.fuses_attention_gradient &&
-                                       context.traits.fuses_attention_gradient(context.traits.activation_storage(type));
+  const auto& fuses_gradient = context.traits.fuses_attention_gradient;
+  const bool has_form = is_plain ? scores.size() == 1 : scores.size() <= 2 && fuses_gradient;
   return has_form && context.settings.option_against_attention().empty() &&
          std::ranges::all_of(scores, [&](ir::Value product) {
            const auto key_width = product->input(0)->extent(-1).constant();
            const auto value_width =
                weighing_of(attend) == ir::Weighing::statistics ? key_width : attend.extent(-1).constant();
            return key_width && value_width && !product->is_static() && context.traits.type_of(*product, true) == type &&
-                  context.traits.fuses_attention(type, *key_width, *value_width);
+                  context.traits.fuses_attention(type, *key_width, *value_width) &&
+                  (is_plain ||
+                   fuses_gradient(context.traits.activation_storage(type), std::max(*key_width, *value_width)));
          });
 }
 
@@ -47,7 +48,7 @@ ir::Graph fuse_attention(const ir::Graph& graph, const Context& context) {
     if (is_native) continue;
     context.missed.push_back(
         option.empty() ? MissedFusion{node.source, "the device fuses no attention of this type and head width",
-                                      "on a GPU, use f16 or bf16, and a head width that is a multiple of 8 up to 128"}
+                                      "on a GPU, use a fixed head width of at most 256, and no f64"}
                        : MissedFusion{node.source, "fused attention is off", fmt::format("see {}", option)});
     if (context.options.block_specialization() == BlockSpecialization::fused_transformer_layer) {
       fail("block_specialization is fused_transformer_layer: {}", describe(std::vector{context.missed.back()}));

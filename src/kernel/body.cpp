@@ -138,8 +138,10 @@ class BodyBuilder {
 
   Exprs lay_out_product(const Node& heavy) {
     const auto [left, right, result] = add_matrix_axes(heavy, heavy.is(op::linear) ? 0 : heavy.get<Int>("batch_axes"));
+    const bool depth_is_outer = heavy.find<Int>("depth_is_outer") != nullptr;
     Product product{.lhs = operand(heavy.input(0), left),
-                    .depth_is_outer = heavy.find<Int>("depth_is_outer") != nullptr,
+                    .lhs_depth_is_outer = depth_is_outer,
+                    .rhs_depth_is_outer = depth_is_outer || heavy.find<Int>("rhs_depth_is_outer") != nullptr,
                     .is_unpacked = heavy.find<Int>("is_unpacked") != nullptr,
                     .blocks = layout_of(heavy)};
     product.element = kernel().buffers[product.lhs.buffer];
@@ -310,7 +312,7 @@ class BodyBuilder {
 
 /// A product's right operand is read front to back, however its offset is spelled.
 int complexity_of_walk(Kernel kernel) {
-  if (auto* product = std::get_if<Product>(&kernel.kind); product && !product->depth_is_outer) product->rhs = {};
+  if (auto* product = std::get_if<Product>(&kernel.kind); product && !product->rhs_depth_is_outer) product->rhs = {};
   return complexity_of(std::move(kernel));
 }
 
@@ -333,7 +335,7 @@ Kernel with_axes_joined(const Kernel& kernel, int axis) {
 bool keeps_runs(const Kernel& kernel) {
   const auto* product = std::get_if<Product>(&kernel.kind);
   const Expr last = kernel.coordinate(kernel.axes() - 1);
-  if (!product || product->depth_is_outer) return true;
+  if (!product || product->lhs_depth_is_outer) return true;
   return sym::stride_along(product->lhs.offset, last) == (last == 0 ? 0 : 1) &&
          std::ranges::none_of(product->lhs.guards, [&](Expr guard) { return guard.depends_on(last); });
 }

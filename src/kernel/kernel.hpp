@@ -86,8 +86,9 @@ struct Product {
   Access lhs;     ///< Nothing, if there is a prologue.
   Access rhs;
   std::optional<Prologue> prologue;
-  /// Whether the operands are contiguous along the rows and the columns, and not along the depth.
-  bool depth_is_outer = false;
+  /// Whether an operand is contiguous along its rows or columns, and not along the depth. If the left is, both are.
+  bool lhs_depth_is_outer = false;
+  bool rhs_depth_is_outer = false;
   /// Whether the right operand lies as it came, for the schedule to pack piece by piece.
   bool is_unpacked = false;
   /// If the right operand is quantized. Its access then gives only where the panels start.

@@ -48,7 +48,7 @@ Known follow(const Instruction& instruction, const std::vector<Known>& known) {
     }
     case Scalar::cast: return a == 0 || a == 1 || (a == lowest && is_float(instruction.dtype)) ? a : std::nullopt;
     case Scalar::bit_not: return if_so(is_flag && a, a == 0);
-    case Scalar::bit_and: return if_so(a == 0 || b == 0, 0);
+    case Scalar::bit_and: return is_flag && a == 1 ? b : if_so(a == 0 || b == 0, 0);
     case Scalar::bit_or: return if_so(is_flag && (a == 1 || b == 1), 1);
     case Scalar::eq: return if_so(a == 0 && b == 0, 1);
     case Scalar::add: return if_so(a == lowest || b == lowest, lowest);
@@ -84,6 +84,33 @@ std::vector<Mask> masks_of(const Kernel& attention) {
     masks.push_back({id, shows_if, favours_late(slopes[0]), favours_late(slopes[1])});
   }
   return masks;
+}
+
+bool only_scales_where_shown(const Kernel& attention, std::span<const Mask> masks) {
+  const std::array position{attention.coordinate(Attention::query_axis), attention.coordinate(Attention::key_axis)};
+  const std::vector<bool> varies = varies_with(attention, position);
+  std::vector<Known> known;
+  std::vector<bool> is_scaled;
+  for (const Instruction& instruction : attention.body) {
+    const bool is_scalar = instruction.kind == Kind::scalar;
+    // Arithmetic on what is not known could give NaN.
+    const bool is_sure = !is_scalar || instruction.dtype == DType::boolean || instruction.op == Scalar::select;
+    const auto mask = std::ranges::find(masks, std::ssize(known), &Mask::test);
+    known.push_back(mask != masks.end() ? Known(mask->shows_if) : is_sure ? follow(instruction, known) : std::nullopt);
+    is_scaled.push_back(instruction.kind == Kind::score);
+    if (!is_scalar) continue;
+    const int a = instruction.operands.front();
+    const int b = instruction.operands.back();
+    switch (instruction.op) {
+      case Scalar::mul: is_scaled.back() = (is_scaled[a] && !varies[b]) || (is_scaled[b] && !varies[a]); break;
+      case Scalar::div: is_scaled.back() = is_scaled[a] && !varies[b]; break;
+      case Scalar::add: is_scaled.back() = (is_scaled[a] && known[b] == 0) || (is_scaled[b] && known[a] == 0); break;
+      case Scalar::select: is_scaled.back() = known[a] && is_scaled[*known[a] != 0 ? instruction.operands[1] : b]; break;
+      case Scalar::cast: is_scaled.back() = is_scaled[a] && instruction.dtype == DType::f32; break;
+      default: break;
+    }
+  }
+  return is_scaled[attention.logit()];
 }
 
 }  // namespace ferrule::lir

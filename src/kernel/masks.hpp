@@ -14,5 +14,7 @@ struct Mask {
 };
 
 std::vector<Mask> masks_of(const Kernel& attention);
+/// Whether, where all these masks show a key, its logit is its score times a factor that is the same for a whole head.
+bool only_scales_where_shown(const Kernel& attention, std::span<const Mask> masks);
 
 }  // namespace ferrule::lir

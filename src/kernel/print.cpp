@@ -56,7 +56,7 @@ std::string head_of(const Product& product) {
   std::string text;
   if (product.blocks)
     text += fmt::format("  weights {}{}\n", product.blocks->format.name, product.rounds_rows ? ", rows rounded" : "");
-  if (product.depth_is_outer) text += "  depth is outer\n";
+  if (product.rhs_depth_is_outer) text += product.lhs_depth_is_outer ? "  depth is outer\n" : "  rhs depth is outer\n";
   if (product.is_unpacked) text += "  rhs is unpacked\n";
   text += product.prologue ? fmt::format("  lhs {} from %{} of\n{}", name_of(product.element), product.prologue->value,
                                          text_of(product.prologue->body, "    "))

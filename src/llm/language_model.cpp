@@ -11,7 +11,7 @@ constexpr Int default_context = 4096;
 constexpr Int max_sequences = 1024;
 // Enough rows to be bound by arithmetic. More would only add to the masked half of attention.
 constexpr Int cpu_chunk = 128;
-constexpr Int gpu_chunk = 512;
+constexpr Int gpu_chunk = 2048;
 // Each chunk of the delta rule is unrolled.
 constexpr Int recurrent_chunk = 64;
 

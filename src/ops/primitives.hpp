@@ -32,7 +32,8 @@ extern const Op cumulative;
 /// {batch_axes, depth}: a[batch..., rows..., depth...] times b[batch..., depth..., n] is [batch..., rows..., n].
 /// With {dtype}, narrow operands are summed in that type: integers in i32, or 8-bit floats in f32. {depth_is_outer} is
 /// the hint that both operands lie in memory with their depth outermost. {rhs_is_small} promises that no element of b
-/// is further than 64 from zero. {is_unpacked} says that b has been left as it lies.
+/// is further than 64 from zero. {is_unpacked} says that b has been left as it lies, and {rhs_depth_is_outer}
+/// that b alone is read with its depth outermost.
 extern const Op contract;
 /// q[batch..., queries, d] times k[batch..., keys, d]. It appears only under an `attend`, and is never stored.
 extern const Op scores;

@@ -184,7 +184,7 @@ std::vector<Streamed> streamed_operands(const Node& node, const Traits& traits) 
   std::vector<Streamed> streams{rows_of(0)};
   if (node.is(op::linear) || is_unpacked(node, traits)) return streams;
   const Value rhs = node.input(1);
-  const int axis = rhs->rank() - (traits.panel_for ? 1 : 2);
+  const int axis = rhs->rank() - (traits.panel_for || node.find<Int>("rhs_depth_is_outer") ? 1 : 2);
   if (multiplies_codes(node)) return {{0, node.input(0)->rank() - 1, node.input(0)->dtype()}, {1, axis, rhs->dtype()}};
   const Value matrices = is_indexed(rhs) ? rhs->input(0) : rhs;
   const bool is_weight = viewed(matrices)->is_static();

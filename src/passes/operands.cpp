@@ -197,7 +197,7 @@ class Arranger {
   }
 
   Value arranged(Builder& b, const Node& old, Values inputs) {
-    if (old.is_static()) return b.add(*old.op, inputs, old.attributes);
+    if (old.is_static() || inputs.empty()) return b.add(*old.op, inputs, old.attributes);
     if (old.is(op::contract) && (!is_native(old) || traits_.is_decomposed(old)))
       return as_reduction(b, old, inputs[0], inputs[1]);
     if (has_few_rows(old, traits_)) return as_reduction(b, old, inputs[0], inputs[1]);
@@ -205,8 +205,16 @@ class Arranger {
       const int depth = old.input(1)->rank() - 2;
       return as_reduction(b, old, inputs[0], inputs[1]->is_static() ? copied(b, inputs[1], depth) : inputs[1]);
     }
-    const std::vector<Streamed> streams = streamed_operands(old, traits_);
+    if (lie_across_depth(old, inputs)) {
+      const Attributes hinted = joined(old.attributes, {{"depth_is_outer", Int{1}}});
+      return arranged(b, *b.add(op::contract, inputs, hinted), inputs);
+    }
+    std::vector<Streamed> streams = streamed_operands(old, traits_);
     const bool is_outer = has_outer_depth(old, traits_);
+    const bool is_rhs_outer = !is_outer && can_stay_across_depth(old, inputs.back(), -1) &&
+                              is_settled(inputs[1]) &&
+                              inputs[1]->extent(-2).divisor() % traits_.piece_of(streams[1].storage) == 0;
+    if (is_rhs_outer) streams[1].axis = inputs[1]->rank() - 1;
     for (const auto& [position, axis, storage] : streams) {
       Value& operand = inputs[position];
       std::optional<Panel> panel;
@@ -229,7 +237,38 @@ class Arranger {
       return attribute.first == "is_unpacked" || (attribute.first == "depth_is_outer" && !is_outer);
     });
     if (is_unpacked(old, traits_)) attributes.emplace_back("is_unpacked", Int{1});
-    return b.add(*old.op, inputs, attributes);
+    if (is_rhs_outer) attributes.emplace_back("rhs_depth_is_outer", Int{1});
+    const Value result = b.add(*old.op, inputs, attributes);
+    if (!old.is(op::attend) || result->extent(-1) == old.extent(-1)) return result;
+    // The values were padded to whole pieces.
+    return b.add(op::contiguous, {padded_to(b, result, old.rank() - 1, old.extent(-1))});
+  }
+
+  /// Whether a product's operand changes from run to run, and in row-major memory runs along `axis`, which is not of
+  /// the depth. A back end that packs its operands anyway gains nothing by that.
+  bool can_stay_across_depth(const Node& product, Value operand, int axis) const {
+    if (!product.is(op::contract) || multiplies_codes(product) || traits_.panel_for || !traits_.takes_outer_depth)
+      return false;
+    const DType storage = traits_.activation_storage(traits_.type_of(product, false));
+    const Value source = viewed(operand);
+    const auto innermost = layout_for_streaming(operand, checked_axis(axis, operand->rank()));
+    return traits_.takes_outer_depth(storage) && !source->is_static() && innermost &&
+           is_row_major(source->shape(), *innermost) && operand->extent(axis).divisor() % traits_.piece_of(storage) == 0;
+  }
+
+  /// Whether what an operand views is row-major, or best so, whatever this reader wants.
+  bool is_settled(Value operand) const {
+    const Value source = viewed(operand);
+    return read_by_rows_.contains(source) || fixed_.contains(source) ||
+           (is_map(source, Scalar::cast) && fixed_.contains(source->input(0)));
+  }
+
+  /// Whether a product lacks the hint that its depth is outermost, though it is, as in a gradient that PyTorch derived.
+  bool lie_across_depth(const Node& product, const Values& operands) const {
+    return can_stay_across_depth(product, operands.back(), -1) && !product.find<Int>("depth_is_outer") &&
+           product.rank() > product.get<Int>("batch_axes") + 1 &&
+           can_stay_across_depth(product, operands[0], product.rank() - 2) &&
+           (is_settled(operands[0]) || is_settled(operands[1]));
   }
 
   /// Where the right operand of a product, or the keys or values of attention, are rows of a table, as the weights of

@@ -46,7 +46,7 @@ struct Traits {
   Int operand_alignment = 1;
   std::function<bool(DType product, Int key_width, Int value_width)> fuses_attention;
   /// Whether attention on operands stored in this type can also weigh as its gradient needs.
-  std::function<bool(DType stored)> fuses_attention_gradient;
+  std::function<bool(DType stored, Int widest)> fuses_attention_gradient;
   /// Whether a product can take operands that are stored in this type with their depth outermost.
   std::function<bool(DType stored)> takes_outer_depth;
   bool has_winograd = false;

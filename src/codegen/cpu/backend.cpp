@@ -46,7 +46,7 @@ class CpuBackend final : public codegen::Backend {
               return product != DType::f64 && fills_words && std::min(key_width, value_width) > 0 &&
                      std::max(key_width, value_width) <= max_head_width;
             },
-        .fuses_attention_gradient = [](DType stored) { return stored == DType::f32; },
+        .fuses_attention_gradient = [](DType stored, Int) { return stored == DType::f32; },
         .takes_outer_depth = [](DType stored) { return stored == DType::f32; },
         // Its transforms magnify the rounding of weights, which half precision cannot afford.
         .has_winograd = narrow == DType::f32,
@@ -101,7 +101,7 @@ class CpuBackend final : public codegen::Backend {
 
   Schedule schedule(const lir::Kernel& kernel) const {
     if (const auto* product = std::get_if<lir::Product>(&kernel.kind)) {
-      if (product->depth_is_outer) return schedule_outer_products(kernel, target_);
+      if (product->lhs_depth_is_outer) return schedule_outer_products(kernel, target_);
       if (product->is_unpacked) return schedule_unpacked(kernel, target_);
       return product->blocks ? schedule_blocks(kernel, target_) : schedule_contract(kernel, target_);
     }

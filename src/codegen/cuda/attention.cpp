@@ -2,6 +2,8 @@
 #include <algorithm>
 
 #include "codegen/cuda/schedules.hpp"
+#include "codegen/cuda/tensor_maps.hpp"
+#include "codegen/cuda/wgmma.hpp"
 #include "kernel/masks.hpp"
 
 namespace ferrule::cuda {
@@ -20,9 +22,44 @@ constexpr int panel_bytes = 64 * stage_row_bytes;
 constexpr int spare_registers = 56;
 
 constexpr Int max_few_queries = 8;
+// Of all the few queries together, whose parts are merged in shared memory.
+constexpr Int max_few_results = 1024;
+// A warp holds its result in registers.
+constexpr Int max_head_width = 256;
+
+int panels_of(Int width, DType element) {
+  return static_cast<int>((width * static_cast<Int>(size_of(element)) + stage_row_bytes - 1) / stage_row_bytes);
+}
+
+DType element_of(const Kernel& kernel) {
+  return kernel.buffers[kernel.as<Attention>().scores.front().queries.access.buffer];
+}
+
+bool has_values(const Kernel& kernel) { return kernel.as<Attention>().weighing != ir::Weighing::statistics; }
 
 int width_of(const Kernel& kernel, int axis) {
   return axis < kernel.axes() ? static_cast<int>(*kernel.extents[axis].constant()) : 0;
+}
+
+int score_panels_of(const Kernel& kernel) {
+  return panels_of(width_of(kernel, key_width_axis), element_of(kernel)) +
+         panels_of(width_of(kernel, second_width_axis), element_of(kernel));
+}
+
+int value_panels_of(const Kernel& kernel) {
+  return has_values(kernel) ? panels_of(width_of(kernel, value_width_axis), element_of(kernel)) : 0;
+}
+
+/// Each with its name in the skeletons.
+std::vector<std::pair<std::string, Attention::Operand>> named_operands(const Attention& attention) {
+  std::vector<std::pair<std::string, Attention::Operand>> operands;
+  for (std::string suffix; const auto& [queries, keys] : attention.scores) {
+    operands.emplace_back("q" + suffix, queries);
+    operands.emplace_back("k" + suffix, keys);
+    suffix = "2";
+  }
+  operands.emplace_back("v", attention.values);
+  return operands;
 }
 
 bool is_indexed(const Attention::Operand& operand) { return !operand.access.dependencies().empty(); }
@@ -37,12 +74,12 @@ bool values_are_keys(const Kernel& kernel) {
 
 class AttentionPrinter {
  public:
-  AttentionPrinter(const Kernel& kernel, std::string_view skeleton)
+  AttentionPrinter(const Kernel& kernel, std::string_view skeleton, int lanes)
       : kernel_(kernel), body_(lir::vectorize(kernel, std::nullopt, 1)), masks_(lir::masks_of(kernel)) {
     const auto& attention = kernel.as<Attention>();
     code.line("#include \"{}.cuh\"", skeleton);
-    open_problem(code, kernel, 2);
-    code.line("using Element = {};", memory_type(kernel.buffers[attention.scores.front().queries.access.buffer]));
+    open_problem(code, kernel, lanes);
+    code.line("using Element = {};", memory_type(element_of(kernel)));
     code.line("static constexpr int key_width = {}, value_width = {}, second_width = {};",
               width_of(kernel, key_width_axis), width_of(kernel, value_width_axis),
               width_of(kernel, second_width_axis));
@@ -51,19 +88,18 @@ class AttentionPrinter {
     BodyPrinter printer = at("query", "key");
     code.line("DEVICE int queries() const {{ return {}; }}", printer.index(kernel.extents[query_axis]));
     code.line("DEVICE int keys() const {{ return {}; }}", printer.index(kernel.extents[key_axis]));
-    for (std::string suffix; const auto& [queries, keys] : attention.scores) {
-      print_operand("q" + suffix, queries);
-      print_operand("k" + suffix, keys);
-      suffix = "2";
-    }
-    print_operand("v", attention.values);
+    for (const auto& [name, operand] : named_operands(attention)) print_operand(name, operand);
     print_logit();
-    print_epilogue(code, kernel, 2);
+    print_epilogue(code, kernel, lanes);
   }
 
-  void print_masks() {
-    code.line("static constexpr bool favours_late_queries = {};",
-              std::ranges::any_of(masks_, &lir::Mask::favours_late_queries));
+  /// What `online_softmax.cuh` needs besides.
+  void print_weighing() {
+    const ir::Weighing weighing = kernel_.as<Attention>().weighing;
+    code.line("static constexpr Weighing weighing = Weighing({});", static_cast<int>(weighing));
+    code.line("static constexpr bool has_masks = {}, favours_late_queries = {}, only_scales = {};", !masks_.empty(),
+              std::ranges::any_of(masks_, &lir::Mask::favours_late_queries),
+              weighing == ir::Weighing::softmax && lir::only_scales_where_shown(kernel_, masks_));
     for (const bool is_any : {true, false}) {
       code.line("DEVICE bool shows_{}(int head, int first_query, int last_query, int first_key, int last_key) const {{",
                 is_any ? "any" : "all");
@@ -76,6 +112,10 @@ class AttentionPrinter {
       code.add("return true;");
       code.add("}");
     }
+  }
+
+  void print_of_head(std::string_view name, Expr e) {
+    code.line("DEVICE i64 {}(int head = 0) const {{ return {}; }}", name, at("0", "0").index(e));
   }
 
   Code code;
@@ -118,7 +158,7 @@ class AttentionPrinter {
 };
 
 Schedule schedule_few_queries(const Kernel& kernel) {
-  AttentionPrinter printer(kernel, "few_queries");
+  AttentionPrinter printer(kernel, "few_queries", 2);
   const auto& attention = kernel.as<Attention>();
   printer.code.line("static constexpr bool is_indexed = {};",
                     is_indexed(attention.scores.front().keys) || is_indexed(attention.values));
@@ -129,34 +169,118 @@ Schedule schedule_few_queries(const Kernel& kernel) {
           width_of(kernel, query_axis) * 16 * (width_of(kernel, value_width_axis) + 4) * 4};
 }
 
-Schedule schedule_blocks(const Kernel& kernel) {
-  AttentionPrinter printer(kernel, "attention");
-  Code& code = printer.code;
-  code.line("static constexpr Weighing weighing = Weighing({});", static_cast<int>(kernel.as<Attention>().weighing));
-  code.line("static constexpr bool values_are_keys = {};", values_are_keys(kernel));
-  printer.print_masks();
+AttentionPrinter printer_for_blocks(const Kernel& kernel, std::string_view skeleton) {
+  AttentionPrinter printer(kernel, skeleton, has_values(kernel) ? lanes_for(kernel, value_width_axis) : 2);
+  printer.print_weighing();
+  return printer;
+}
 
-  const auto panels = [&](int axis) { return (width_of(kernel, axis) + 63) / 64; };
-  const int value_panels = kernel.as<Attention>().weighing == ir::Weighing::statistics ? 0 : panels(value_width_axis);
-  // For the scores and the result.
-  const int registers = 32 * (static_cast<int>(kernel.as<Attention>().scores.size()) + value_panels) + spare_registers;
-  close_problem(code, kernel, block_threads, std::max(65536 / block_threads / registers, 1), "attention(problem);");
-  return {
-      code.text(), kernel.extents[head_axis] * sym::ceil_div(kernel.extents[query_axis], block_rows), block_threads,
-      (3 * (panels(key_width_axis) + panels(second_width_axis)) + (values_are_keys(kernel) ? 0 : 2 * value_panels)) *
-          panel_bytes};
+Expr blocks_of(const Kernel& kernel, int rows) {
+  return kernel.extents[head_axis] * sym::ceil_div(kernel.extents[query_axis], rows);
+}
+
+Schedule schedule_blocks(const Kernel& kernel, const Target& target) {
+  const auto shared_bytes = [&](int stages) {
+    const int stage_panels = score_panels_of(kernel) + (values_are_keys(kernel) ? 0 : value_panels_of(kernel));
+    return (score_panels_of(kernel) + stages * stage_panels) * panel_bytes;
+  };
+  const int stages = shared_bytes(2) <= target.shared_bytes() ? 2 : 1;
+  Code code = printer_for_blocks(kernel, "attention").code;
+  code.line("static constexpr int stages = {}, allows_tf32 = {}, values_are_keys = {};", stages, target.allows_tf32,
+            values_are_keys(kernel));
+  const int result_panels = has_values(kernel) ? panels_of(width_of(kernel, value_width_axis), DType::f16) : 0;
+  const int registers = 32 * (static_cast<int>(kernel.as<Attention>().scores.size()) + result_panels) + spare_registers;
+  const int resident = std::min(65536 / block_threads / registers, target.shared_bytes() / shared_bytes(stages));
+  close_problem(code, kernel, block_threads, std::max(resident, 1), "attention(problem);");
+  return {code.text(), blocks_of(kernel, block_rows), block_threads, shared_bytes(stages), {block_rows, 64, stages}};
+}
+
+int persistent_shared_bytes(const Kernel& kernel, const Tiling& tiling) {
+  const int lines = score_panels_of(kernel) * tiling.rows +
+                    tiling.stages * (score_panels_of(kernel) + value_panels_of(kernel)) * tiling.columns;
+  return lines * stage_row_bytes + (1 + 2 * tiling.stages) * stage_barrier_bytes;
+}
+
+/// Nothing unless TMA can load all the operands.
+std::optional<Schedule> schedule_persistent(const Kernel& kernel, const Tiling& tiling) {
+  constexpr std::array map_names{"q", "k", "q2", "k2", "v"};
+  AttentionPrinter printer = printer_for_blocks(kernel, "persistent_attention");
+  std::vector<TensorMap> maps(map_names.size());
+  for (const auto& [name, operand] : named_operands(kernel.as<Attention>())) {
+    if (name == "v" && !has_values(kernel)) continue;
+    const auto axis = [&](int number) { return Axis{kernel.coordinate(number), kernel.extents[number]}; };
+    const auto matrix = as_strided(kernel, operand.access, axis(operand.width_axis), axis(operand.row_axis));
+    if (!matrix || is_indexed(operand)) return std::nullopt;
+    maps[std::ranges::find(map_names, name) - map_names.begin()] =
+        strided_map(*matrix, operand.row_axis == query_axis ? tiling.rows : tiling.columns);
+    printer.print_of_head(name + "_start", matrix->start);
+  }
+  printer.print_of_head("heads", kernel.extents[head_axis]);
+  Code& code = printer.code;
+  code.line("static constexpr int tile_rows = {}, tile_columns = {}, stages = {};", tiling.rows, tiling.columns,
+            tiling.stages);
+  print_wgmma(code, "multiply_keys", {element_of(kernel), tiling.columns});
+  if (has_values(kernel)) {
+    print_wgmma(code, "multiply_values",
+                {element_of(kernel), width_of(kernel, value_width_axis), false, true, true});
+  }
+  const int threads = 2 * tiling.rows + block_threads;
+  close_problem(code, kernel, threads, 1, "attention(problem, maps);", true);
+  return Schedule{.source = code.text(),
+                  .blocks = blocks_of(kernel, tiling.rows),
+                  .threads = threads,
+                  .shared_bytes = persistent_shared_bytes(kernel, tiling),
+                  .tiling = tiling,
+                  .tensor_maps = maps};
+}
+
+/// For two consumers and for three, as many keys as leave a thread enough registers.
+std::vector<Tiling> persistent_tilings(const Kernel& kernel, const Target& target, Breadth breadth) {
+  constexpr int least_spare_registers = 32;
+  const int products = static_cast<int>(kernel.as<Attention>().scores.size());
+  std::vector<Tiling> tilings;
+  for (const auto& [rows, registers] : {std::pair(128, 232), {192, 160}}) {
+    for (const int keys : {192, 176, 128, 96, 80, 64}) {
+      // The scores, the weights in half as many, and the result.
+      const int needed = keys / 2 * products + (has_values(kernel) ? keys / 4 + width_of(kernel, value_width_axis) / 2 : 0);
+      if (needed + least_spare_registers > registers || (keys > 128 && breadth != Breadth::all)) continue;
+      if (persistent_shared_bytes(kernel, {rows, keys, 2}) > target.shared_bytes()) continue;
+      tilings.push_back({rows, keys, 2, Tiling::Style::cooperative});
+      if (breadth != Breadth::all) break;
+      if (keys == 128) tilings.push_back({rows, keys, 3, Tiling::Style::cooperative});
+      if (keys <= 96 && (keys != 80 || rows > 128)) break;
+    }
+  }
+  return tilings;
 }
 
 }  // namespace
 
-bool splits_keys(const Kernel& kernel) {
-  const Int queries = kernel.extents[query_axis].constant().value_or(0);
-  return kernel.as<Attention>().weighing == ir::Weighing::softmax && queries > 0 && queries <= max_few_queries &&
-         kernel.extents[value_width_axis] == kernel.extents[key_width_axis];
+bool attention_fits(const Target& target, DType stored, Int key_width, Int value_width, Int second_width) {
+  if ((!is_half(stored) && stored != DType::f32) || std::min(key_width, value_width) == 0 ||
+      std::max({key_width, value_width, second_width}) > max_head_width)
+    return false;
+  const int panels = 2 * (panels_of(key_width, stored) + panels_of(second_width, stored)) + panels_of(value_width, stored);
+  return panels * panel_bytes <= target.shared_bytes();
 }
 
-Schedule schedule_attention(const Kernel& kernel) {
-  return splits_keys(kernel) ? schedule_few_queries(kernel) : schedule_blocks(kernel);
+bool splits_keys(const Kernel& kernel) {
+  const Int queries = kernel.extents[query_axis].constant().value_or(0);
+  const int width = width_of(kernel, key_width_axis);
+  return kernel.as<Attention>().weighing == ir::Weighing::softmax && queries > 0 && queries <= max_few_queries &&
+         width_of(kernel, value_width_axis) == width && width % 8 == 0 && queries * width <= max_few_results;
+}
+
+std::vector<Schedule> schedule_attention(const Kernel& kernel, const Target& target, Breadth breadth) {
+  if (splits_keys(kernel)) return {schedule_few_queries(kernel)};
+  std::vector<Schedule> schedules{schedule_blocks(kernel, target)};
+  if (!target.has_warpgroups() || !is_half(element_of(kernel)) || breadth == Breadth::one) return schedules;
+  for (const Tiling& tiling : persistent_tilings(kernel, target, breadth)) {
+    if (kernel.extents[query_axis].range().high <= tiling.rows - block_rows) continue;
+    const auto schedule = schedule_persistent(kernel, tiling);
+    if (schedule && schedule->shared_bytes <= target.shared_bytes()) schedules.push_back(*schedule);
+  }
+  return schedules;
 }
 
 }  // namespace ferrule::cuda

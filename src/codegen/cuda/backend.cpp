@@ -1,20 +1,19 @@
 #include "codegen/cuda/backend.hpp"
 
 #include <charconv>
+#include <numeric>
 
 #include "codegen/cuda/algorithms.hpp"
 #include "codegen/cuda/nvrtc.hpp"
 #include "codegen/cuda/regions.hpp"
 #include "codegen/tuner.hpp"
+#include "runtime/devices/cuda/choices.hpp"
 
 namespace ferrule::cuda {
 namespace {
 
 // Asynchronous copies and bf16 products begin with Ampere.
 constexpr int oldest_capability = 80;
-
-// A warp holds its result in registers.
-constexpr Int max_head_width = 128;
 
 Target target_of(const CompileOptions& options) {
   const std::string& name = options.target();
@@ -75,11 +74,13 @@ class CudaBackend final : public codegen::Backend {
             .multiplies_f8 = target_.has_warpgroups(),
             .operand_alignment = 16,
             .fuses_attention =
-                [=](DType product, Int key_width, Int value_width) {
-                  return is_half(storage(product)) && key_width % 8 == 0 && value_width % 8 == 0 &&
-                         std::min(key_width, value_width) > 0 && std::max(key_width, value_width) <= max_head_width;
+                [storage, target = target_](DType product, Int key_width, Int value_width) {
+                  return attention_fits(target, storage(product), key_width, value_width, 0);
                 },
-            .fuses_attention_gradient = is_half,
+            .fuses_attention_gradient =
+                [target = target_](DType stored, Int widest) {
+                  return attention_fits(target, stored, widest, widest, widest);
+                },
             .takes_outer_depth = is_half,
             .fuses_recurrence = std::bind_front(suits_recurrence, target_),
             .direct_group_channels = 8,
@@ -108,7 +109,7 @@ class CudaBackend final : public codegen::Backend {
     std::vector<Schedule*> schedules;
     for (const lir::Kernel& kernel : kernels) {
       const auto code = std::make_shared<KernelCode>(code_for(kernel));
-      for (Schedule& schedule : code->schedules) schedules.push_back(&schedule);
+      for (const int number : worth_compiling(kernel, *code)) schedules.push_back(&code->schedules[number]);
       codes.push_back(code);
     }
     compile_into(&Schedule::cubin, schedules, recipe_, cache_);
@@ -123,15 +124,27 @@ class CudaBackend final : public codegen::Backend {
     code.approximates = recipe_.approximates;
     code.is_cooperative = kernel.is<lir::Recurrence>();
     code.has_narrow_axes = kernel.is_heavy() && !kernel.is<lir::Algorithm>();
-    if (const auto* product = std::get_if<lir::Product>(&kernel.kind))
+    if (const auto* product = std::get_if<lir::Product>(&kernel.kind)) {
       code.depth_bytes = sym::product(kernel.inner_extents()) * static_cast<Int>(size_of(product->element));
-    if (kernel.is<lir::Attention>() && splits_keys(kernel)) code.split_keys = kernel.extents[lir::Attention::key_axis];
+      code.has_blocks = product->blocks.has_value();
+      code.epilogue_cost = lir::cost_of(kernel.body);
+    }
+    if (kernel.is<lir::Attention>())
+      (splits_keys(kernel) ? code.split_keys : code.keys) = kernel.extents[lir::Attention::key_axis];
     if (is_interpreted(kernel)) {
       code.describe_region = [region = kernel.region](Ints& arguments, std::span<const Int> scalars) {
         describe_region(arguments, *region, scalars);
       };
     }
     return code;
+  }
+
+  /// Where sizes are fixed and nothing will be timed, the choice can be made now.
+  std::vector<int> worth_compiling(const lir::Kernel& kernel, const KernelCode& code) const {
+    std::vector<int> all(code.schedules.size());
+    std::iota(all.begin(), all.end(), 0);
+    if (kernel.scalars > 0 || codegen::tuning_candidates(options_) > 1 || options_.target() != "host") return all;
+    return {rank_choices(code, all, {}, Gpu::at(options_.device().index).sms).front().schedule};
   }
 
   bool is_interpreted(const lir::Kernel& kernel) const { return kernel.region && options_.effort() == 0; }
@@ -141,7 +154,7 @@ class CudaBackend final : public codegen::Backend {
       if (suits_matvec(kernel, target_)) return {schedule_matvec(kernel, target_)};
       return schedule_contract(kernel, target_, breadth_for(options_));
     }
-    if (kernel.is<lir::Attention>()) return {schedule_attention(kernel)};
+    if (kernel.is<lir::Attention>()) return schedule_attention(kernel, target_, breadth_for(options_));
     if (kernel.is<lir::Algorithm>()) return {schedule_algorithm(kernel)};
     if (kernel.is<lir::Recurrence>()) return {schedule_recurrence(kernel, target_)};
     if (adds_rows(kernel)) return {schedule_added_rows(kernel)};
@@ -161,15 +174,21 @@ std::unique_ptr<codegen::Backend> make_backend(const CompileOptions& options) {
 }
 
 void add_ptx(runtime::Program& program, const CompileOptions& options) {
-  std::vector<Schedule*> schedules;
+  std::vector<Schedule*> portable;
+  std::vector<Schedule*> uncompiled;
   for (runtime::Kernel& kernel : program.kernels) {
     if (code_of(kernel).describe_region)
       fail<OptionError>("option 'effort' is 0, which leaves some kernels uncompiled. An artifact needs 1 or more");
     kernel.code = std::make_shared<KernelCode>(code_of(kernel));
-    for (Schedule& schedule : code_of(kernel).schedules) schedules.push_back(&schedule);
+    for (Schedule& schedule : code_of(kernel).schedules) {
+      if (!schedule.tiling.is_persistent()) portable.push_back(&schedule);
+      if (schedule.cubin.empty()) uncompiled.push_back(&schedule);
+    }
   }
   const KernelCode& any = code_of(program.kernels.front());
-  compile_into(&Schedule::ptx, schedules, {any.capability, any.approximates, true}, codegen::KernelCache(options));
+  const codegen::KernelCache cache(options);
+  compile_into(&Schedule::cubin, uncompiled, {any.capability, any.approximates}, cache);
+  compile_into(&Schedule::ptx, portable, {any.capability, any.approximates, true}, cache);
 }
 
 }  // namespace ferrule::cuda

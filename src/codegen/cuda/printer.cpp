@@ -237,10 +237,10 @@ void open_problem(Code& code, const lir::Kernel& kernel, int lanes) {
 }
 
 void close_problem(Code& code, const lir::Kernel& kernel, int threads, int blocks_per_sm,
-                   const std::string& statement) {
+                   const std::string& statement, bool takes_tensor_maps) {
   code.add("};");
-  code.line("extern \"C\" __global__ void __launch_bounds__({}, {}) kernel(const Problem problem) {{", threads,
-            blocks_per_sm);
+  code.line("extern \"C\" __global__ void __launch_bounds__({}, {}) kernel(const Problem problem{}) {{", threads,
+            blocks_per_sm, takes_tensor_maps ? ", const __grid_constant__ TensorMaps maps" : "");
   for (std::size_t i = 0; i < kernel.buffers.size(); ++i) {
     const Int bytes = kernel.constant_bytes[i];
     if (bytes > 0 && bytes <= max_prefetched_bytes) code.line("prefetch_small(problem.b{}, {});", i, bytes);

@@ -1,8 +1,10 @@
-// Describes a product to its skeleton, in each tiling that some sizes would choose.
+// Describes a product to a skeleton, for one tiling.
+#include "codegen/cuda/products.hpp"
+
 #include <algorithm>
 
 #include "base/check.hpp"
-#include "codegen/cuda/schedules.hpp"
+#include "codegen/cuda/wgmma.hpp"
 #include "graph/graph.hpp"
 
 namespace ferrule::cuda {
@@ -12,14 +14,12 @@ using lir::Instruction;
 using lir::Kernel, lir::Product;
 using enum Product::Axis;
 
-// Narrow tiles pay only while there are too few wide ones to fill the GPU.
-constexpr Int few_rows = 1024;
-// The largest tiles have an SM to themselves, so nothing hides their start and end. Only a long depth pays for them.
-constexpr Int long_depth = 2048;
 constexpr std::size_t long_epilogue = 32;
+constexpr int few_rows_threads = 256;
+// A producer and two consumers.
+constexpr int persistent_threads = 384;
 
 DType element_of(const Kernel& kernel) { return kernel.as<Product>().element; }
-Expr depth_of(const Kernel& kernel) { return sym::product(std::span(kernel.extents).subspan(depth_axis)); }
 
 /// Its first stages can then be fetched while the kernel before is still running.
 bool has_constant_rhs(const Kernel& kernel) {
@@ -32,113 +32,195 @@ DType sum_type_of(DType element) {
   return element == DType::f64 ? element : DType::f32;
 }
 
-int shared_bytes_of(const Kernel& kernel, const Tiling& tiling) {
-  return std::max(tiling.stages * (tiling.rows + tiling.columns) * stage_row_bytes,
-                  tiling.rows * (tiling.columns + 8) * static_cast<int>(size_of(sum_type_of(element_of(kernel)))));
+/// For the finished tile, which takes the place of the ring.
+int result_bytes_of(const Kernel& kernel, const Tiling& tiling) {
+  return tiling.rows * (tiling.columns + 8) * static_cast<int>(size_of(sum_type_of(element_of(kernel))));
 }
 
-int blocks_per_sm(const Kernel& kernel, const Tiling& tiling, const Target& target) {
-  // The driver takes 1 KB for each block, and the sums take half a register for each column.
-  const int sums =
-      element_of(kernel) == DType::f8e4m3 || element_of(kernel) == DType::f64 ? tiling.columns : tiling.columns / 2;
-  const int by_registers = 65536 / (tiling.rows * 2) / (sums + 56);
-  return std::clamp((target.shared_bytes() + 1024) / (shared_bytes_of(kernel, tiling) + 1024), 1, by_registers);
+int blocks_per_sm(int shared_bytes, int threads, int registers, const Target& target) {
+  constexpr int taken_by_the_driver = 1024;
+  return std::clamp((target.shared_bytes() + taken_by_the_driver) / (shared_bytes + taken_by_the_driver), 1,
+                    65536 / threads / registers);
 }
 
-/// Hopper's instruction names every one of its sums, so its text depends on the tile.
-void print_warpgroup_multiply(Code& code, DType element, int columns, bool depth_is_outer = false) {
-  const int count = columns / 2;
-  const bool is_integer = element == DType::u8;
-  std::vector<std::string> registers;
-  std::vector<std::string> operands;
-  for (int i = 0; i < count; ++i) {
-    registers.push_back(fmt::format("%{}", i));
-    operands.push_back(fmt::format("\"+{}\"(sums[{}])", is_integer ? 'r' : 'f', i));
-  }
-  // The depth and the types, and then whether each operand is negated and whether it is transposed.
-  std::string types = "k32.f32.e4m3.e4m3";
-  std::string modifiers = is_integer ? "" : ", 1, 1";
-  if (is_integer) types = "k32.s32.u8.s8";
-  if (element == DType::f32) types = "k8.f32.tf32.tf32";
-  if (is_half(element)) {
-    types = fmt::format("k16.f32.{0}.{0}", name_of(element));
-    modifiers += fmt::format(", {0:d}, {0:d}", depth_is_outer);
-  }
-  code.line("static DEVICE void multiply_async(Sum (&sums)[{}], u64 a, u64 b) {{", count);
-  code.line(R"(asm volatile("wgmma.mma_async.sync.aligned.m64n{}{} {{{}}}, %{}, %{}, 1{};")", columns, types,
-            fmt::join(registers, ", "), count, count + 1, modifiers);
-  code.line(R"(  : {} : "l"(a), "l"(b));)", fmt::join(operands, ", "));
-  code.add("}");
-}
+/// The skeletons walk the depth as one axis, whose coordinate counts pieces of so many terms.
+struct FlatDepth {
+  Expr k;
+  lir::Vectorized body;
 
-void print_operands(Code& code, const Kernel& kernel) {
-  // The skeleton walks the depth as one axis, a 16-byte piece at a time.
-  const Int piece = kernel.as<Product>().depth_is_outer ? 1 : 16 / static_cast<Int>(size_of(element_of(kernel)));
-  const Expr k = sym::coordinate(depth_axis, sym::floor_div(depth_of(kernel), piece));
-  const Exprs position = ir::joined(ir::coordinates_of(std::span(kernel.extents).first(depth_axis)),
-                                    ir::unflatten(k * piece, std::span(kernel.extents).subspan(depth_axis)));
-  const lir::Vectorized flat = lir::vectorize(substituted(kernel, sym::at(position)), std::nullopt, 1);
-  BodyPrinter printer = BodyPrinter(code, flat, 1)
+  FlatDepth(const Kernel& kernel, Int piece)
+      : k(sym::coordinate(depth_axis, sym::floor_div(depth_of(kernel), piece))),
+        body(lir::vectorize(
+            substituted(kernel, sym::at(ir::joined(ir::coordinates_of(kernel.outer_extents()),
+                                                   ir::unflatten(k * piece, kernel.inner_extents())))),
+            std::nullopt, 1)) {}
+  const Product& product() const { return body.kernel.as<Product>(); }
+};
+
+/// Prints a function that gives the address of a 16-byte piece of an operand.
+void print_operand(Code& code, const Kernel& kernel, bool is_lhs) {
+  const auto& product = kernel.as<Product>();
+  const bool depth_is_outer = is_lhs ? product.lhs_depth_is_outer : product.rhs_depth_is_outer;
+  const Int piece = depth_is_outer ? 1 : 16 / static_cast<Int>(size_of(product.element));
+  const FlatDepth flat(kernel, piece);
+  BodyPrinter printer = BodyPrinter(code, flat.body, 1)
                             .with(kernel.coordinate(batch_axis), "batch", true)
-                            .with(kernel.coordinate(row_axis), "row", true)
-                            .with(kernel.coordinate(column_axis), "column", true)
-                            .with(k, fmt::format("int(u32(k) / {})", piece), true);
-  const lir::Access& lhs = flat.kernel.as<Product>().lhs;
-  const lir::Access& rhs = flat.kernel.as<Product>().rhs;
-  std::vector<std::string> tests{"true"};
-  for (const Expr& guard : lhs.guards) tests.push_back(fmt::format("({} >= 0)", printer.index_split_by(guard, k)));
-  code.line("DEVICE int rows() const {{ return {}; }}", printer.index(kernel.extents[row_axis]));
-  code.line("DEVICE int columns() const {{ return {}; }}", printer.index(kernel.extents[column_axis]));
-  code.line("DEVICE int depth() const {{ return {}; }}", printer.index(depth_of(kernel)));
-  code.line("DEVICE bool lhs_exists(int batch, int row, int k) const {{ return {}; }}", fmt::join(tests, " & "));
-  code.line("DEVICE const Element* lhs(int batch, int row, int k) const {{ return b{} + {}; }}", lhs.buffer,
-            printer.index_split_by(lhs.offset, k));
-  code.add("DEVICE const void* rhs(int batch, int column, int k) const {");
-  code.line("return b{} + {};", rhs.buffer, printer.index_split_by(rhs.offset, k));
+                            .with(kernel.coordinate(is_lhs ? row_axis : column_axis), "line", true)
+                            .with(flat.k, fmt::format("int(u32(k) / {})", piece), true);
+  const lir::Access& access = is_lhs ? flat.product().lhs : flat.product().rhs;
+  if (is_lhs) {
+    // One sign bit holds all the tests.
+    std::string guards = "0";
+    for (const Expr& guard : access.guards) guards += fmt::format(" | ({})", printer.index_split_by(guard, flat.k));
+    code.line("DEVICE bool lhs_exists(int batch, int line, int k) const {{ return ({}) >= 0; }}", guards);
+  }
+  code.line("DEVICE const void* {}(int batch, int line, int k) const {{", is_lhs ? "lhs" : "rhs");
+  code.line("return b{} + {};", access.buffer, printer.index_split_by(access.offset, flat.k));
   code.add("}");
 }
 
-Schedule schedule_tiles(const Kernel& kernel, const Target& target, const Tiling& tiling) {
-  const DType element = element_of(kernel);
+/// Prints all that the skeletons have in common, and leaves the problem open.
+Code describe(const Kernel& kernel, std::string_view skeleton, const Tiling& tiling, int threads, int epilogue_round) {
+  const auto& product = kernel.as<Product>();
   const int lanes = lanes_for(kernel, column_axis);
   Code code;
-  code.add("#include \"contract.cuh\"");
+  code.line("#include \"{}.cuh\"", skeleton);
   open_problem(code, kernel, lanes);
-  code.line("using Element = {};", memory_type(element));
-  code.line("using Sum = {};", memory_type(sum_type_of(element)));
-  code.line("static constexpr bool is_f8 = {}, depth_is_outer = {};", element == DType::f8e4m3,
-            kernel.as<Product>().depth_is_outer);
-  code.line("static constexpr int tile_rows = {}, tile_columns = {}, stages = {};", tiling.rows, tiling.columns,
-            tiling.stages);
-  code.line("static constexpr bool is_batched = {}, has_constant_rhs = {};", kernel.extents[batch_axis] != 1,
-            has_constant_rhs(kernel));
-  code.line("static constexpr bool has_blocks = {};", kernel.as<Product>().blocks.has_value());
-  const bool lacks_registers =
-      kernel.body.size() > long_epilogue && tiling.rows * blocks_per_sm(kernel, tiling, target) >= 256;
-  code.line("static constexpr int epilogue_round = {};", lacks_registers ? 2 : 4);
-  if (kernel.as<Product>().blocks) print_format(code, *kernel.as<Product>().blocks);
-  print_operands(code, kernel);
+  code.line("using Element = {};", memory_type(product.element));
+  code.line("using Sum = {};", memory_type(sum_type_of(product.element)));
+  code.line("static constexpr bool is_f8 = {}, lhs_depth_is_outer = {}, rhs_depth_is_outer = {};",
+            product.element == DType::f8e4m3, product.lhs_depth_is_outer, product.rhs_depth_is_outer);
+  code.line("static constexpr int tile_rows = {}, tile_columns = {}, stages = {}, threads = {}, epilogue_round = {};",
+            tiling.rows, tiling.columns, tiling.stages, threads, epilogue_round);
+  code.line("static constexpr bool is_batched = {}, has_constant_rhs = {}, has_blocks = {};",
+            kernel.extents[batch_axis] != 1, has_constant_rhs(kernel), product.blocks.has_value());
+  if (product.blocks) print_format(code, *product.blocks);
+  const lir::Vectorized body = lir::vectorize(kernel, std::nullopt, 1);
+  for (const auto& [name, size] : {std::pair("batches", kernel.extents[batch_axis]),
+                                   {"rows", kernel.extents[row_axis]},
+                                   {"columns", kernel.extents[column_axis]},
+                                   {"depth", depth_of(kernel)}})
+    code.line("DEVICE int {}() const {{ return {}; }}", name, BodyPrinter(code, body, 1).index(size));
+  for (const bool is_lhs : {true, false}) print_operand(code, kernel, is_lhs);
+  code.line("// The cost model counts {} for this epilogue.", lir::cost_of(kernel.body));
   print_epilogue(code, kernel, lanes);
-  const bool uses_tensor_cores = element != DType::f64 && (element != DType::f32 || target.allows_tf32);
-  if (uses_tensor_cores && target.has_warpgroups())
-    print_warpgroup_multiply(code, element, tiling.columns, kernel.as<Product>().depth_is_outer);
+  return code;
+}
+
+void print_multiply(Code& code, const Product& product, const Tiling& tiling) {
+  print_wgmma(code, "multiply_async",
+              {product.element, tiling.columns, product.lhs_depth_is_outer, product.rhs_depth_is_outer});
+}
+
+Expr tiles_of(const Kernel& kernel, const Tiling& tiling) {
+  return kernel.extents[batch_axis] * sym::ceil_div(kernel.extents[row_axis], tiling.rows * tiling.multicast) *
+         tiling.multicast * sym::ceil_div(kernel.extents[column_axis], tiling.columns);
+}
+
+Schedule schedule_block_per_tile(const Kernel& kernel, const Target& target, const Tiling& tiling) {
+  // For addresses and the epilogue.
+  constexpr int spare_registers = 56;
+  const DType element = element_of(kernel);
   const int threads = tiling.rows * 2;
-  std::string cores = uses_tensor_cores ? "TensorCores<Problem>" : "DoubleCores<Problem>";
-  if (element == DType::f32 && !uses_tensor_cores)
+  const int shared_bytes =
+      std::max(tiling.stages * (tiling.rows + tiling.columns) * stage_row_bytes, result_bytes_of(kernel, tiling));
+  const int sums = element == DType::f8e4m3 || element == DType::f64 ? tiling.columns : tiling.columns / 2;
+  const int resident = blocks_per_sm(shared_bytes, threads, sums + spare_registers, target);
+  const bool lacks_registers = kernel.body.size() > long_epilogue && tiling.rows * resident >= 256;
+  Code code = describe(kernel, "contract", tiling, threads, lacks_registers ? 2 : 4);
+  const bool is_tensor = uses_tensor_cores(element, target);
+  if (is_tensor && target.has_warpgroups()) print_multiply(code, kernel.as<Product>(), tiling);
+  std::string cores = is_tensor ? "TensorCores<Problem>" : "DoubleCores<Problem>";
+  if (element == DType::f32 && !is_tensor)
     cores = fmt::format("PlainCores<Problem, {}>", lir::is_long_depth(depth_of(kernel)));
-  close_problem(code, kernel, threads, blocks_per_sm(kernel, tiling, target),
-                fmt::format("contract<{}>(problem);", cores));
-  return {code.text(),
-          kernel.extents[batch_axis] * sym::ceil_div(kernel.extents[row_axis], tiling.rows) *
-              sym::ceil_div(kernel.extents[column_axis], tiling.columns),
-          threads,
-          shared_bytes_of(kernel, tiling),
-          tiling,
-          blocks_per_sm(kernel, tiling, target),
-          uses_tensor_cores};
+  close_problem(code, kernel, threads, resident, fmt::format("contract<{}, PlainStage<Problem>>(problem);", cores));
+  return {code.text(), tiles_of(kernel, tiling), threads, shared_bytes, tiling, resident, is_tensor};
+}
+
+Schedule schedule_few_rows(const Kernel& kernel, const Target& target, const Tiling& tiling) {
+  constexpr int registers = 128;
+  const BlockLayout& layout = *kernel.as<Product>().blocks;
+  const int slab_padding = layout.format.size >= 4 * slab_size && layout.slab_bytes() % 64 == 0 ? 32 : 0;
+  const int panel_bytes =
+      static_cast<int>(layout.panel_bytes(packed_stage_terms)) + packed_stage_terms / slab_size * slab_padding;
+  const int stage_bytes = tiling.rows * packed_stage_terms * 2 + tiling.columns / layout.width * panel_bytes;
+  const int shared_bytes = std::max(tiling.stages * stage_bytes, result_bytes_of(kernel, tiling));
+  const int resident = blocks_per_sm(shared_bytes, few_rows_threads, registers, target);
+  Code code = describe(kernel, "few_rows", tiling, few_rows_threads, tiling.rows > 16 ? 2 : 1);
+  code.line("static constexpr int slab_padding = {};", slab_padding);
+  close_problem(code, kernel, few_rows_threads, resident,
+                "contract<DecodingCores<Problem>, PackedStage<Problem>>(problem);");
+  return {code.text(), tiles_of(kernel, tiling), few_rows_threads, shared_bytes, tiling, resident, true};
+}
+
+Schedule schedule_persistent(const Kernel& kernel, const Tiling& tiling) {
+  const auto& product = kernel.as<Product>();
+  const bool takes_turns = tiling.style == Tiling::Style::ping_pong;
+  const auto [lhs, rhs] = strided_operands(kernel);
+  // Where the depth is outermost, a box is one panel.
+  constexpr int panel_terms = 64;
+  const int rhs_lines = (product.rhs_depth_is_outer ? panel_terms : tiling.columns) / tiling.multicast;
+  std::optional<TensorMap> interleaved;
+  if (rhs && !product.rhs_depth_is_outer && lanes_for(kernel, column_axis) > 2)
+    interleaved = interleaved_map(*rhs, rhs_lines);
+  std::vector<TensorMap> maps(2);
+  if (lhs) maps[0] = strided_map(*lhs, product.lhs_depth_is_outer ? panel_terms : tiling.rows);
+  if (rhs) maps[1] = interleaved.value_or(strided_map(*rhs, rhs_lines));
+  std::string_view rhs_feed = product.blocks ? "decoded" : "gathered";
+  if (rhs) rhs_feed = interleaved ? "interleaved" : "strided";
+
+  // Of a thread's sums in one block of rows, which a round divides.
+  const int count = tiling.columns / 2;
+  const int most_at_once = kernel.body.size() > long_epilogue ? 32 : 64;
+  int epilogue_round = std::min(count, most_at_once) / 16 * 16;
+  if (takes_turns && tiling.columns > 128) epilogue_round = 16;
+  while (count % epilogue_round != 0) epilogue_round -= 16;
+
+  Code code = describe(kernel, "persistent", tiling, persistent_threads, epilogue_round);
+  print_multiply(code, product, tiling);
+  code.line("static constexpr Feed lhs_feed = Feed::{}, rhs_feed = Feed::{};", lhs ? "strided" : "gathered", rhs_feed);
+  code.line("static constexpr int takes_turns = {}, multicast = {}, producer_registers = {};", takes_turns,
+            tiling.multicast, lhs && rhs ? 40 : 104);
+  const lir::Vectorized body = lir::vectorize(kernel, std::nullopt, 1);
+  for (const auto& [name, matrix] : {std::pair("lhs", lhs), {"rhs", rhs}}) {
+    code.line("DEVICE i64 {}_start(int batch) const {{", name);
+    BodyPrinter printer = BodyPrinter(code, body, 1).with(kernel.coordinate(batch_axis), "batch", true);
+    code.line("return {};", printer.index(matrix ? matrix->start : 0));
+    code.add("}");
+  }
+  close_problem(code, kernel, persistent_threads, 1, "persistent_contract(problem, maps);", true);
+  return {.source = code.text(),
+          .blocks = tiles_of(kernel, tiling),
+          .threads = persistent_threads,
+          .shared_bytes = tiling.stages * ((tiling.rows + tiling.columns) * stage_row_bytes + stage_barrier_bytes),
+          .tiling = tiling,
+          .uses_tensor_cores = true,
+          .gathers = !lhs || (!rhs && !product.blocks),
+          .tensor_maps = maps};
 }
 
 }  // namespace
+
+bool uses_tensor_cores(DType element, const Target& target) {
+  return element != DType::f64 && (element != DType::f32 || target.allows_tf32);
+}
+
+StridedOperands strided_operands(const Kernel& kernel) {
+  const FlatDepth flat(kernel, 1);
+  const Product& product = flat.product();
+  const auto matrix_of = [&](const lir::Access& access, int axis, bool depth_is_outer) {
+    const Axis lines{kernel.coordinate(axis), kernel.extents[axis]};
+    const Axis depth{flat.k, depth_of(kernel)};
+    return depth_is_outer ? as_strided(kernel, access, lines, depth) : as_strided(kernel, access, depth, lines);
+  };
+  return {matrix_of(product.lhs, row_axis, product.lhs_depth_is_outer),
+          product.blocks ? std::nullopt : matrix_of(product.rhs, column_axis, product.rhs_depth_is_outer)};
+}
+
+Schedule schedule_tiling(const Kernel& kernel, const Target& target, const Tiling& tiling) {
+  if (tiling.is_persistent()) return schedule_persistent(kernel, tiling);
+  return (tiling.style == Tiling::Style::few_rows ? schedule_few_rows : schedule_block_per_tile)(kernel, target, tiling);
+}
 
 void print_epilogue(Code& code, const Kernel& kernel, int lanes) {
   const lir::Vectorized body = lir::vectorize(kernel, column_axis, lanes);
@@ -156,42 +238,6 @@ void print_epilogue(Code& code, const Kernel& kernel, int lanes) {
   code.add("}");
 }
 
-std::vector<Schedule> schedule_contract(const Kernel& kernel, const Target& target, Breadth breadth) {
-  if (element_of(kernel) == DType::f64) {
-    std::vector<Schedule> schedules{schedule_tiles(kernel, target, {64, 64, 3})};
-    if (kernel.extents[row_axis].range().high > 64 && breadth > Breadth::one)
-      schedules.push_back(schedule_tiles(kernel, target, {128, 64, 4}));
-    return schedules;
-  }
-  const bool is_f32 = element_of(kernel) == DType::f32 && !target.allows_tf32;
-  const bool is_f8 = element_of(kernel) == DType::f8e4m3;
-  // The first has a long ring, to hide the latency of few rows. The others have room for several blocks on an SM.
-  std::vector<Tiling> tilings{{64, 64, is_f32 ? 3 : 6}};
-  const bool has_many_rows = kernel.extents[row_axis].range().high > 64;
-  const bool has_many_columns = kernel.extents[column_axis].range().high > 64;
-  if (has_many_rows && breadth > Breadth::one) tilings.push_back({128, has_many_columns ? 128 : 64, is_f8 ? 6 : 3});
-  if (breadth > Breadth::one && !is_f32) {
-    if (kernel.extents[row_axis].range().low <= few_rows && !kernel.as<Product>().depth_is_outer)
-      tilings.push_back({64, 32, 8});
-    const bool is_wide = has_many_rows && kernel.extents[column_axis].range().high >= 256;
-    const bool is_deep = breadth == Breadth::all || depth_of(kernel).range().high >= long_depth;
-    if (is_wide && (is_deep || is_f8)) tilings.push_back({128, 192, 5});
-    // Two sets of sums for 8-bit floats leave no registers for this one.
-    if (is_wide && is_deep && !is_f8) tilings.push_back({128, 256, 4});
-  }
-  if (breadth == Breadth::all && !is_f32) {
-    tilings.push_back({64, 64, 3});
-    if (has_many_columns) tilings.insert(tilings.end(), {{64, 128, 4}, {128, 64, 3}});
-    if (has_many_rows) tilings.push_back({128, 64, 4});
-  }
-  std::vector<Schedule> schedules;
-  for (const Tiling& tiling : tilings) {
-    if (shared_bytes_of(kernel, tiling) <= target.shared_bytes())
-      schedules.push_back(schedule_tiles(kernel, target, tiling));
-  }
-  return schedules;
-}
-
 Schedule schedule_multiply_alone(DType element, const Target& target, int steps) {
   const bool is_f64 = element == DType::f64;
   const Tiling tiling{128, is_f64 ? 64 : 128, 1};
@@ -201,10 +247,10 @@ Schedule schedule_multiply_alone(DType element, const Target& target, int steps)
   code.line("using Element = {};", memory_type(element));
   code.line("using Sum = {};", memory_type(sum_type_of(element)));
   code.line(
-      "static constexpr int tile_rows = {}, tile_columns = {}, stages = 4, is_f8 = false, depth_is_outer = false;",
-      tiling.rows, tiling.columns);
+      "static constexpr int tile_rows = {}, tile_columns = {}, stages = 4;", tiling.rows, tiling.columns);
+  code.add("static constexpr bool is_f8 = false, lhs_depth_is_outer = false, rhs_depth_is_outer = false;");
   if (element != DType::f32 && !is_f64 && target.has_warpgroups())
-    print_warpgroup_multiply(code, element, tiling.columns);
+    print_wgmma(code, "multiply_async", {element, tiling.columns});
   code.add("};");
   code.line(R"(extern "C" __global__ void __launch_bounds__({}, 2) kernel(Problem::Sum* unused) {{)", tiling.rows * 2);
   const char* own_cores = is_f64 ? "DoubleCores" : "TensorCores";

@@ -6,6 +6,9 @@
 
 namespace ferrule::cuda {
 
+/// Two mbarriers, as `pipeline.cuh` has them.
+constexpr int stage_barrier_bytes = 16;
+
 struct Target {
   int capability = 0;  ///< 90 for sm_90.
   bool allows_tf32 = false;
@@ -25,8 +28,10 @@ bool adds_rows(const lir::Kernel& kernel);
 Schedule schedule_added_rows(const lir::Kernel& kernel);
 /// Whether attention has so few queries that the blocks of a cluster share its keys.
 bool splits_keys(const lir::Kernel& attention);
-Schedule schedule_attention(const lir::Kernel& kernel);
+/// Whether a block of queries and one of keys and values fit, with operands stored in this type.
+bool attention_fits(const Target& target, DType stored, Int key_width, Int value_width, Int second_width);
 enum class Breadth : std::uint8_t { one, few, all };
+std::vector<Schedule> schedule_attention(const lir::Kernel& kernel, const Target& target, Breadth breadth);
 /// Several, since the best tile depends on sizes that are known only at bind.
 std::vector<Schedule> schedule_contract(const lir::Kernel& kernel, const Target& target, Breadth breadth);
 

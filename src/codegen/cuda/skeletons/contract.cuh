@@ -1,18 +1,16 @@
-// Matrix products and convolutions.
+// Matrix products and convolutions, on any GPU and for any size.
 //
-// A block computes one tile of the result. Both operands are contiguous along the depth, or for a weight's gradient
-// both across it. They pass through a ring of stages in shared memory, 128 bytes of depth at a time. The problem gives
-// the address of each 16-byte piece, so a convolution's windows and padding cost no copy. Where tiles are too few to
-// fill the GPU, the blocks of a cluster split the depth, and add their parts through each other's shared memory. The
-// finished tile goes through shared memory to the epilogue, which so reads and writes whole rows.
+// A block computes one tile of the result. The operands pass through a ring of stages in shared memory. Each is
+// contiguous along the depth, or across it. Where tiles are too few to fill the GPU, the blocks of a cluster split the
+// depth (split-K), and add their parts through each other's shared memory. The finished tile goes through shared memory
+// to the epilogue, which so reads and writes whole rows.
 //
-// A problem `P` has: Element, Sum, is_f8; tile_rows, tile_columns, stages, lanes, epilogue_round, has_constant_rhs,
-// depth_is_outer; rows(), columns(), depth(); lhs(), lhs_exists(), rhs(); compute() and store();
-// has_blocks, with Format if so; and on Hopper, multiply_async().
+// A problem `P` has: Element, Sum, is_f8; tile_rows, tile_columns, stages, threads, lanes, epilogue_round; is_batched,
+// has_constant_rhs, lhs_depth_is_outer, rhs_depth_is_outer; batches(), rows(), columns(), depth(); lhs(), lhs_exists(),
+// rhs(); compute() and store(); has_blocks, with Format if so; and on Hopper, multiply_async().
 #pragma once
 
-#include "blocks.cuh"
-#include "tiles.cuh"
+#include "operands.cuh"
 
 template <class Sum, int Count>
 DEVICE void write_fragments(const Sum (&sums)[Count], Sum* tile, int stride) {
@@ -28,21 +26,20 @@ struct TensorCores {
   using Sum = typename P::Sum;
   using Totals = int;  // See `PlainCores`.
   Totals& totals;
+  // Whether a step's copies start before its products. Those that run by themselves gain by starting first.
+  static constexpr bool copies_first = false;
   // Each warp has 16 rows.
   Sum sums[count] = {};
-  // Products of 8-bit floats are summed with fewer bits than f32 has, so their sums are moved out now and then.
+  // Products of 8-bit floats are summed with fewer bits than f32 has, so their sums are moved out at each step.
   static constexpr bool promotes = P::is_f8;
   Sum promoted[promotes ? count : 1] = {};
 
-  DEVICE void end_step(int step) {
+  DEVICE void end_step(int) {
+    await<promotes ? 0 : stages_in_use - 1>();
     if constexpr (promotes) {
-      if (step % 8 == 7) {
-        await<0>();
-        UNROLLED for (int i = 0; i < count; ++i) promoted[i] += sums[i], sums[i] = 0;
-        return;
-      }
+      UNROLLED for (int i = 0; i < count; ++i) promoted[i] += sums[i], sums[i] = 0;
+      pin(sums);
     }
-    await<stages_in_use - 1>();
   }
 
   template <int Pending>
@@ -58,8 +55,8 @@ struct TensorCores {
   DEVICE void start(u32 lhs, u32 rhs) {
     begin_products();
     UNROLLED for (int step = 0; step < 4; ++step) {
-      P::multiply_async(sums, descriptor<P::depth_is_outer>(lhs + threadIdx.x / 128 * panel_bytes, step),
-                        descriptor<P::depth_is_outer>(rhs, step));
+      P::multiply_async(sums, descriptor<P::lhs_depth_is_outer>(lhs + threadIdx.x / 128 * panel_bytes, step),
+                        descriptor<P::rhs_depth_is_outer>(rhs, step), true);
     }
     commit_products();
   }
@@ -70,14 +67,14 @@ struct TensorCores {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     UNROLLED for (int step = 0; step < 4; ++step) {
       u32 a[4];
-      if constexpr (P::depth_is_outer) {
+      if constexpr (P::lhs_depth_is_outer) {
         load_matrices_transposed(a, lhs + warp / 4 * panel_bytes +
                                         swizzled(step * 16 + lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2));
       } else {
         load_rows(a, lhs, step);
       }
       UNROLLED for (int pair = 0; pair < P::tile_columns / 16; ++pair)
-          multiply_16x16<P::depth_is_outer>(typename P::Element(), sums, a, rhs, step, pair);
+          multiply_16x16<P::rhs_depth_is_outer>(typename P::Element(), sums, a, rhs, step, pair);
     }
   }
 #endif
@@ -87,7 +84,7 @@ struct TensorCores {
     // Other warps may still be reading the ring.
     __syncthreads();
     if constexpr (promotes) {
-      UNROLLED for (int i = 0; i < count; ++i) sums[i] += promoted[i];
+      UNROLLED for (int i = 0; i < count; ++i) sums[i] = promoted[i];
     }
     write_fragments(sums, tile, stride);
   }
@@ -97,6 +94,7 @@ struct TensorCores {
 // depth will do if both operands have it, so a thread takes two neighbouring terms with one load.
 template <class P>
 struct DoubleCores {
+  static constexpr bool copies_first = true;
   static constexpr int stages_in_use = 1;
   using Totals = int;
   Totals& totals;
@@ -108,8 +106,7 @@ struct DoubleCores {
     const int line = threadIdx.x % 32 / 4;
     UNROLLED for (int step = 0; step < 2; ++step) {
       const auto pair_at = [&](u32 tile, int row) {
-        return load_pack<2>(
-            static_cast<const f64*>(__cvta_shared_to_generic(tile + swizzled(row, threadIdx.x % 4 * 2 + step))));
+        return load_pack<2>(in_shared<f64>(tile + swizzled(row, threadIdx.x % 4 * 2 + step)));
       };
       const auto upper = pair_at(lhs, threadIdx.x / 32 * 16 + line),
                  lower = pair_at(lhs, threadIdx.x / 32 * 16 + line + 8);
@@ -127,6 +124,7 @@ struct DoubleCores {
 // f32 means f32, so it does not go through the tensor cores. A thread has 8 rows, and every 16th column.
 template <class P, bool has_long_depth = false>
 struct PlainCores {
+  static constexpr bool copies_first = false;
   static constexpr int stages_in_use = 1;
   static constexpr int columns = P::tile_columns / 16;
   // A long depth is summed in blocks, which rounds less. `volatile` keeps their totals out of the registers.
@@ -149,7 +147,7 @@ struct PlainCores {
 
   DEVICE f32 sum_at(int i, int j) const { return has_totals ? totals[i * columns + j] + sums[i][j] : sums[i][j]; }
 
-  static DEVICE float4 piece_at(u32 address) { return *static_cast<const float4*>(__cvta_shared_to_generic(address)); }
+  static DEVICE float4 piece_at(u32 address) { return *in_shared<float4>(address); }
 
   DEVICE void start(u32 lhs, u32 rhs) {
     _Pragma("unroll 2") for (int piece = 0; piece < 8; ++piece) {
@@ -179,7 +177,7 @@ template <class P>
 DEVICE void finish_tile(const P& p, const Cluster& cluster, const typename P::Sum* tile, int stride, int batch,
                         int first_row, int first_column) {
   constexpr int groups = P::tile_columns / P::lanes;
-  constexpr int threads = P::tile_rows * 2;
+  constexpr int threads = P::threads;
   // Every load of a round is in flight before its first store.
   constexpr int round = P::epilogue_round;
   const int share = P::tile_rows / cluster.size * groups;
@@ -214,112 +212,61 @@ DEVICE void finish_tile(const P& p, const Cluster& cluster, const typename P::Su
   }
 }
 
-// Quantized weights are decoded on their way into the ring, a slab for each thread.
+// 128 bytes of each row and column. Quantized weights are decoded on their way in, a slab for each thread.
 template <class P>
-DEVICE void decode_stage(const P& p, u8* stage, int first_column, int first_term) {
-  using F = typename P::Format;
-  using Element = typename P::Element;
-  constexpr int piece = 16 / sizeof(Element);
-  constexpr int slabs = 8 * piece / 32;
-  for (int item = threadIdx.x; item < P::tile_columns * slabs; item += P::tile_rows * 2) {
-    const int column = min(first_column + item % P::tile_columns, p.columns() - 1);
-    const int term = first_term + item / P::tile_columns * 32;
-    Slab<F> slab;
-    slab.load(static_cast<const u8*>(p.rhs(0, 0, 0)) + i64(column / F::width) * (p.depth() / F::size * F::record_bytes),
-              column % F::width, min(term, p.depth() - 32) / 32);
-    UNROLLED for (int i = 0; i < 32 / piece; ++i) {
-      Pack<Element, piece> weights;
-      UNROLLED for (int k = 0; k < piece; ++k)
-          assign(weights.at[k], term < p.depth() ? slab.weight(i * piece + k) : 0.0f);
-      store_pack(reinterpret_cast<Element*>(stage + swizzled(P::tile_rows + item % P::tile_columns,
-                                                             item / P::tile_columns * (32 / piece) + i)),
-                 weights);
+struct PlainStage {
+  static constexpr int terms = stage_terms<P>;
+  static constexpr int lhs_bytes = P::tile_rows * row_bytes, bytes = lhs_bytes + P::tile_columns * row_bytes;
+
+  static DEVICE void copy_lhs(const P& p, u32 to, const Tile& tile, int step) {
+    gather_lhs<P::threads>(p, to, tile, step);
+  }
+
+  static DEVICE void copy_rhs(const P& p, u32 to, const Tile& tile, int step) {
+    if constexpr (P::has_blocks) {
+      for (int item = threadIdx.x; item < P::tile_columns * terms / 32; item += P::threads) {
+        const int line = item % P::tile_columns, number = item / P::tile_columns;
+        const int column = min(tile.first_column + line, p.columns() - 1);
+        Slab<typename P::Format> slab;
+        // Past the depth, the left operand is zeros.
+        slab.load(panel_of(p, column), column % P::Format::width, min(step * (terms / 32) + number, p.depth() / 32 - 1));
+        store_slab<typename P::Element>(slab, to, line, number);
+      }
+    } else {
+      gather_rhs<P::threads>(p, to, tile, step);
     }
   }
-}
 
-template <class Cores, class P>
+  static DEVICE void prefetch_rhs(const P& p, const Tile& tile, int first_step, int end_step) {
+    if constexpr (P::has_blocks || P::rhs_depth_is_outer) return;
+    for (int line = first_step * P::tile_columns + threadIdx.x; line < end_step * P::tile_columns; line += P::threads) {
+      const int column = min(tile.first_column + line % P::tile_columns, p.columns() - 1);
+      prefetch(p.rhs(tile.batch, column, line / P::tile_columns * terms));
+    }
+  }
+};
+
+template <class Cores, class Stage, class P>
 DEVICE void contract(const P& p) {
-  constexpr int piece_elements = 16 / sizeof(typename P::Element);
-  constexpr int stage_depth = 8 * piece_elements;
-  constexpr int stage_bytes = (P::tile_rows + P::tile_columns) * row_bytes;
-  constexpr int rows_per_pass = P::tile_rows / 4;
   constexpr int ahead = P::stages - Cores::stages_in_use;
-  // Tiles go down this many rows before they move right, so that those in flight share their operands in the cache.
   constexpr int band = 8;
   extern __shared__ __align__(1024) u8 shared[];
-  const u32 ring = shared_address(shared);
+  const auto lhs_of = [&](int stage) { return shared_address(shared) + stage * Stage::bytes; };
+  const auto rhs_of = [&](int stage) { return lhs_of(stage) + Stage::lhs_bytes; };
 
   const Cluster cluster;
-  const u32 row_tiles = (p.rows() + P::tile_rows - 1) / P::tile_rows;
-  const u32 column_tiles = (p.columns() + P::tile_columns - 1) / P::tile_columns;
-  const u32 number = blockIdx.x >> (__ffs(cluster.size) - 1);
-  const int batch = P::is_batched ? number / (row_tiles * column_tiles) : 0;
-  const u32 in_batch = number - batch * row_tiles * column_tiles;
-  const u32 band_start = in_batch / (band * column_tiles) * band;
-  const u32 band_height = min(u32(band), row_tiles - band_start);
-  const u32 in_band = in_batch % (band * column_tiles);
-  const int first_row = (band_start + in_band % band_height) * P::tile_rows;
-  const int first_column = in_band / band_height * P::tile_columns;
-  const int all_steps = (p.depth() + stage_depth - 1) / stage_depth;
+  const Tile tile = tile_at<P::tile_rows, band>(p, blockIdx.x >> (__ffs(cluster.size) - 1));
+  const int all_steps = (p.depth() + Stage::terms - 1) / Stage::terms;
   const int first_step = all_steps * cluster.rank >> (__ffs(cluster.size) - 1);
   const int steps = (all_steps * (cluster.rank + 1) >> (__ffs(cluster.size) - 1)) - first_step;
-
-  const int my_row = threadIdx.x / 8;
-  const u32 my_place = ring + swizzled(my_row, threadIdx.x % 8);
-  const auto depth_at = [&](int step) {
-    return (first_step + step) * stage_depth + int(threadIdx.x % 8) * piece_elements;
-  };
-  // With the depth outermost, a row in shared memory is one term of 64 rows or columns.
-  const auto copy_panels = [&](int step, u32 to, int first, int count, int limit, auto copy_piece) {
-    UNROLLED for (int i = 0; i < stage_depth; i += rows_per_pass) {
-      const int k = (first_step + step) * stage_depth + my_row + i;
-      UNROLLED for (int panel = 0; panel < count / 64; ++panel) {
-        copy_piece(to + panel * panel_bytes + i * row_bytes,
-                   min(first + panel * 64 + int(threadIdx.x % 8) * 8, limit - 8), min(k, p.depth() - 1), k < p.depth());
-      }
-    }
-  };
-  const auto copy_lhs = [&](int step, int stage) {
-    if constexpr (P::depth_is_outer) {
-      return copy_panels(step, my_place + stage * stage_bytes, first_row, P::tile_rows, p.rows(),
-                         [&](u32 to, int row, int k, bool exists) {
-                           copy_async(to, p.lhs(batch, row, k), exists && p.lhs_exists(batch, row, k));
-                         });
-    }
-    const int k = min(depth_at(step), p.depth() - piece_elements);
-    UNROLLED for (int i = 0; i < P::tile_rows; i += rows_per_pass) {
-      const int row = min(first_row + my_row + i, p.rows() - 1);
-      const bool exists = k == depth_at(step) && first_row + my_row + i < p.rows() && p.lhs_exists(batch, row, k);
-      copy_async(my_place + stage * stage_bytes + i * row_bytes, p.lhs(batch, row, k), exists);
-    }
-  };
-  const auto copy_rhs = [&](int step, int stage) {
-    if constexpr (P::depth_is_outer) {
-      return copy_panels(
-          step, my_place + stage * stage_bytes + P::tile_rows * row_bytes, first_column, P::tile_columns, p.columns(),
-          [&](u32 to, int column, int k, bool exists) { copy_async(to, p.rhs(batch, column, k), exists); });
-    }
-    if constexpr (P::has_blocks)
-      return decode_stage(p, shared + stage * stage_bytes, first_column, (first_step + step) * stage_depth);
-    const int k = min(depth_at(step), p.depth() - piece_elements);
-    UNROLLED for (int i = 0; i < P::tile_columns; i += rows_per_pass) {
-      const int column = min(first_column + my_row + i, p.columns() - 1);
-      copy_async(my_place + stage * stage_bytes + (P::tile_rows + i) * row_bytes, p.rhs(batch, column, k),
-                 k == depth_at(step));
-    }
-  };
+  const auto copy_lhs = [&](int step, int stage) { Stage::copy_lhs(p, lhs_of(stage), tile, first_step + step); };
+  const auto copy_rhs = [&](int step, int stage) { Stage::copy_rhs(p, rhs_of(stage), tile, first_step + step); };
 
   // Weights do not depend on the previous kernel, so they are on their way before it ends.
   if constexpr (!P::has_constant_rhs) wait_for_previous_kernel();
   _Pragma("unroll 1") for (int step = 0; step < min(ahead, steps); ++step) copy_rhs(step, step);
   if constexpr (P::has_constant_rhs) {
-    if (first_row == 0 && !P::has_blocks && !P::depth_is_outer) {
-      for (int line = ahead * P::tile_columns + threadIdx.x; line < steps * P::tile_columns; line += blockDim.x) {
-        const int column = min(first_column + line % P::tile_columns, p.columns() - 1);
-        prefetch(p.rhs(batch, column, (first_step + line / P::tile_columns) * stage_depth));
-      }
-    }
+    if (tile.first_row == 0) Stage::prefetch_rhs(p, tile, first_step + ahead, first_step + steps);
     wait_for_previous_kernel();
   }
   _Pragma("unroll 1") for (int step = 0; step < ahead; ++step) {
@@ -333,12 +280,13 @@ DEVICE void contract(const P& p) {
     await_copies<ahead - 1>();
     publish_copies();
     __syncthreads();
-    cores.start(ring + read * stage_bytes, ring + read * stage_bytes + P::tile_rows * row_bytes);
+    if constexpr (!Cores::copies_first) cores.start(lhs_of(read), rhs_of(read));
     if (step + ahead < steps) {
       copy_lhs(step + ahead, write);
       copy_rhs(step + ahead, write);
     }
     commit_copies();
+    if constexpr (Cores::copies_first) cores.start(lhs_of(read), rhs_of(read));
     cores.end_step(step);
     read = read + 1 == P::stages ? 0 : read + 1;
     write = write + 1 == P::stages ? 0 : write + 1;
@@ -346,14 +294,14 @@ DEVICE void contract(const P& p) {
 
   // The padding keeps the rows of a fragment in different banks.
   constexpr int stride = P::tile_columns + 8;
-  auto* tile = reinterpret_cast<typename P::Sum*>(shared);
-  cores.write(tile, stride);
+  auto* sums = reinterpret_cast<typename P::Sum*>(shared);
+  cores.write(sums, stride);
   if (cluster.size > 1) {
     cluster.synchronize();
   } else {
     __syncthreads();
   }
-  finish_tile(p, cluster, tile, stride, batch, first_row, first_column);
+  finish_tile(p, cluster, sums, stride, tile.batch, tile.first_row, tile.first_column);
   // A block's shared memory must outlast its readers.
   if (cluster.size > 1) cluster.synchronize();
 }

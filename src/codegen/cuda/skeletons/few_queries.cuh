@@ -4,7 +4,7 @@
 // bytes of a key. Every group keeps its own running softmax. Those are merged within the warp, then the block, and then
 // in the first block's shared memory.
 //
-// A problem `P` is as for attention.cuh, with a constant query_count and equal widths.
+// A problem `P` is as for attention.cuh, two lanes wide, with a constant query_count and equal widths.
 #pragma once
 
 #include "tiles.cuh"
@@ -40,7 +40,7 @@ template <class P>
 DEVICE void attention(const P& p) {
   constexpr int width = P::key_width;
   constexpr int queries = P::query_count;
-  constexpr int lanes = width > 64 ? 16 : width > 32 ? 8 : 4;
+  constexpr int lanes = width > 128 ? 32 : width > 64 ? 16 : width > 32 ? 8 : 4;
   constexpr int groups = few_queries_threads / lanes;
   constexpr int unroll = 3;
   extern __shared__ __align__(16) u8 shared[];

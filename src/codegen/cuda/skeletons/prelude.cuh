@@ -15,11 +15,14 @@ using f64 = double;
 #define DEVICE __device__ __forceinline__
 #define UNROLLED _Pragma("unroll")
 
-// Two instructions. Subnormal results become 0.
-DEVICE f32 quick_exp(f32 x) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+constexpr f32 log2_e = 1.44269504f;
+
+// One instruction. Subnormal results become 0.
+DEVICE f32 quick_exp2(f32 x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+DEVICE f32 quick_exp(f32 x) { return quick_exp2(x * log2_e); }
 #if APPROXIMATES
 #define expf quick_exp
 #endif

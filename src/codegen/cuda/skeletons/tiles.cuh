@@ -4,6 +4,10 @@
 #include "prelude.cuh"
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+template <class T>
+DEVICE T* in_shared(u32 address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
 
 // Operands lie in shared memory as rows of 128 bytes. Wider ones are cut into panels of 64 such rows.
 constexpr int row_bytes = 128;
@@ -96,16 +100,26 @@ DEVICE void multiply_16x16(T type, Sum* sums, const u32 (&a)[4], u32 rhs, int st
 // `multiply_step` adds 16 terms to 64 x 64 sums, 16 rows in each warp. It takes two tiles whose rows run along the
 // depth, or else registers, and a tile whose depth is outermost. Those registers must be new at every use: ptxas 13.0
 // overwrites them even where the next turn of a loop needs them.
-//
+template <class T>
+DEVICE void multiply_step(T type, f32* sums, u32 lhs, u32 rhs, int step) {
+  u32 a[4];
+  load_rows(a, lhs, step);
+  UNROLLED for (int pair = 0; pair < 4; ++pair) multiply_16x16<false>(type, sums, a, rhs, step, pair);
+}
+template <class T>
+DEVICE void multiply_step(T type, f32* sums, const u32 (&a)[4], u32 rhs, int step) {
+  UNROLLED for (int pair = 0; pair < 4; ++pair) multiply_16x16<true>(type, sums, a, rhs, step, pair);
+}
+
 // On Hopper, four warps multiply together, straight from shared memory, and go on while the product is computed.
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 #define ON_HOPPER(...) asm volatile(__VA_ARGS__)
 
 // Of the 16 terms (32 bytes) from `step` on.
 template <bool DepthIsOuter>
-DEVICE u64 descriptor(u32 tile, int step) {
+DEVICE u64 descriptor(u32 tile, int step, int panel_stride = panel_bytes) {
   const u32 start = ((tile & 0x3ffff) >> 4) + step * (DepthIsOuter ? 16 * row_bytes : 32) / 16;
-  return start | u64(DepthIsOuter ? panel_bytes >> 4 : 1) << 16 | u64(8 * row_bytes >> 4) << 32 | u64(1) << 62;
+  return start | u64(DepthIsOuter ? panel_stride >> 4 : 1) << 16 | u64(8 * row_bytes >> 4) << 32 | u64(1) << 62;
 }
 
 #define EIGHT_SUMS(at)                                                                                               \
@@ -119,11 +133,11 @@ DEVICE u64 descriptor(u32 tile, int step) {
       : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24)                                           \
       : __VA_ARGS__)
 #define DEFINE_STEPS(type)                                                                                     \
-  DEVICE void multiply_step(type, f32(&s)[32], u32 lhs, u32 rhs, int step) {                                   \
+  DEVICE void multiply_step(type, f32* s, u32 lhs, u32 rhs, int step) {                                   \
     MULTIPLY_64x64(type, "%32, %33, 1, 1, 1, 0, 0;", "l"(descriptor<false>(lhs, step)),                        \
                    "l"(descriptor<false>(rhs, step)));                                                         \
   }                                                                                                            \
-  DEVICE void multiply_step(type, f32(&s)[32], const u32(&a)[4], u32 rhs, int step) {                          \
+  DEVICE void multiply_step(type, f32* s, const u32(&a)[4], u32 rhs, int step) {                          \
     MULTIPLY_64x64(type, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), \
                    "l"(descriptor<true>(rhs, step)));                                                          \
   }
@@ -131,17 +145,6 @@ DEFINE_STEPS(f16)
 DEFINE_STEPS(bf16)
 #else
 #define ON_HOPPER(...)
-
-template <class T>
-DEVICE void multiply_step(T type, f32 (&sums)[32], u32 lhs, u32 rhs, int step) {
-  u32 a[4];
-  load_rows(a, lhs, step);
-  UNROLLED for (int pair = 0; pair < 4; ++pair) multiply_16x16<false>(type, sums, a, rhs, step, pair);
-}
-template <class T>
-DEVICE void multiply_step(T type, f32 (&sums)[32], const u32 (&a)[4], u32 rhs, int step) {
-  UNROLLED for (int pair = 0; pair < 4; ++pair) multiply_16x16<true>(type, sums, a, rhs, step, pair);
-}
 #endif
 
 DEVICE void publish_copies() { ON_HOPPER("fence.proxy.async.shared::cta;" :: : "memory"); }
@@ -159,6 +162,13 @@ DEVICE void pin(u32& x) { ON_HOPPER("" : "+r"(x)::"memory"); }
 template <class T, int N>
 DEVICE void pin(T (&all)[N]) {
   UNROLLED for (int i = 0; i < N; ++i) pin(all[i]);
+}
+
+// Sums lie just as the left operand of another product must, so they need only be rounded.
+template <class T, int Steps>
+DEVICE void pack_weights(T type, u32 (&to)[Steps][4], const f32 (&sums)[8 * Steps]) {
+  UNROLLED for (int i = 0; i < 4 * Steps; ++i) to[i / 4][i % 4] = pack_pair(type, sums[2 * i], sums[2 * i + 1]);
+  pin(to);
 }
 
 struct Cluster {

@@ -115,6 +115,9 @@ struct Api {
   Checked<Handle*, Handle, const char*> find_function{library, "cuModuleGetFunction"};
   Checked<Handle, int, int> set_function_attribute{library, "cuFuncSetAttribute"};
   Checked<const LaunchConfig*, Handle, void**, void**> launch{library, "cuLaunchKernelEx"};
+  Checked<void*, int, std::uint32_t, std::int64_t, const std::uint64_t*, const std::uint64_t*, const std::uint32_t*,
+          const std::uint32_t*, int, int, int, int>
+      encode_tensor_map{library, "cuTensorMapEncodeTiled"};
 
   Checked<void**, std::size_t> allocate{library, "cuMemAlloc_v2"};
   Checked<void*> free{library, "cuMemFree_v2"};

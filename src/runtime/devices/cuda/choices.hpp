@@ -11,7 +11,11 @@ struct Choice {
   int split = 1;
 };
 
-/// Every legal choice for these sizes, the most promising first.
-std::vector<Choice> rank_choices(const KernelCode& code, std::span<const Int> scalars, const Gpu& gpu);
+/// Every choice among these schedules that is legal for these sizes, the most promising first.
+std::vector<Choice> rank_choices(const KernelCode& code, std::span<const int> schedules, std::span<const Int> scalars,
+                                 int sms);
+
+/// Such as "128x256x4c2/1": the tile and its stages, a letter for the style, the multicast, and the split.
+std::string name_of(const KernelCode& code, const Choice& choice);
 
 }  // namespace ferrule::cuda

@@ -2,30 +2,49 @@
 #pragma once
 
 #include "runtime/devices/cuda/gpu.hpp"
+#include "runtime/devices/cuda/tensor_map.hpp"
 
 namespace ferrule::cuda {
 
 /// The depth that one stage of a product holds, as `contract.cuh` has it.
 constexpr int stage_row_bytes = 128;
 
+/// The depth that one stage holds in `few_rows.cuh`.
+constexpr int packed_stage_terms = 256;
+
+/// In attention, rows are queries and columns are keys.
 struct Tiling {
+  enum class Style : std::uint8_t {
+    block_per_tile,
+    few_rows,     ///< The same, with quantized weights that stay packed in shared memory.
+    cooperative,  ///< Persistent blocks, whose consumers share each tile.
+    ping_pong,    ///< Persistent blocks, whose consumers take turns.
+  };
   int rows = 0;
   int columns = 0;
   int stages = 0;
+  Style style = Style::block_per_tile;
+  int multicast = 1;  ///< The blocks of a cluster that share their right operand.
+
+  /// It then needs Hopper's own instructions.
+  bool is_persistent() const { return style >= Style::cooperative; }
 };
 
 /// One way to run a kernel.
 struct Schedule {
   std::string source;  ///< A package does not hold it.
-  Expr blocks;
+  Expr blocks;  ///< If they are persistent, there are fewer, which do the work of so many.
   int threads = 0;
   int shared_bytes = 0;
-  // Of a product.
+  // Of a product, or of attention.
   Tiling tiling;
   int blocks_per_sm = 1;
   bool uses_tensor_cores = false;
+  /// Whether a persistent block's threads copy an operand, which TMA cannot.
+  bool gathers = false;
+  std::vector<TensorMap> tensor_maps;
 
-  std::string cubin;
+  std::string cubin;  ///< None if the sizes are fixed and choose another schedule, except in an artifact.
   std::string ptx;  ///< In an artifact, for GPUs newer than its target.
 };
 
@@ -36,6 +55,10 @@ struct KernelCode final : runtime::Code {
   Expr depth_bytes;
   /// Of attention with few queries: its keys, which they may share likewise (flash decoding). Otherwise 0.
   Expr split_keys;
+  Expr keys;  ///< Of other attention.
+  /// Of a product: whether it decodes its weights, and the `cost_of` its epilogue.
+  bool has_blocks = false;
+  int epilogue_cost = 0;
   /// Whether its coordinates are 32 bits wide.
   bool has_narrow_axes = false;
   /// Whether its blocks wait for each other, and so must all run at once. It gets at most one for each SM.
@@ -50,6 +73,7 @@ struct KernelCode final : runtime::Code {
   bool is_hopper_or_later() const { return capability >= 90; }
   /// The first is made to fit every GPU of its target.
   bool fits(int schedule, const Gpu& gpu) const {
+    if (schedules[schedule].tiling.is_persistent()) return gpu.capability == capability;
     return schedule == 0 || schedules[schedule].shared_bytes <= gpu.shared_bytes;
   }
   Device::Kind device() const override { return Device::Kind::cuda; }

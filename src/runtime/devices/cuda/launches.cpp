@@ -13,6 +13,23 @@ std::optional<LaunchAttribute> placement_of(const KernelLaunch& launch) {
   return LaunchAttribute{LaunchAttribute::cluster_dimension, {static_cast<std::uint32_t>(launch.cluster), 1, 1}};
 }
 
+/// The driver copies them in the call that is given them.
+class Parameters {
+ public:
+  explicit Parameters(const KernelLaunch& launch) : problem_(const_cast<Int*>(launch.arguments.data())) {
+    for (const BoundTensorMap& map : launch.tensor_maps) maps_.push_back(map.encode(launch.arguments));
+  }
+  void** pointers() {
+    pointers_ = {problem_, maps_.data()};
+    return pointers_.data();
+  }
+
+ private:
+  void* problem_;
+  std::vector<BoundTensorMap::Encoded> maps_;
+  std::array<void*, 2> pointers_{};
+};
+
 }  // namespace
 
 void enqueue(const KernelLaunch& launch, Handle stream) {
@@ -21,8 +38,7 @@ void enqueue(const KernelLaunch& launch, Handle stream) {
   if (launch.overlaps) attributes.at(count++) = {LaunchAttribute::programmatic_serialization, {1}};
   if (const auto placement = placement_of(launch)) attributes.at(count++) = *placement;
   const LaunchConfig config{launch.shape, stream, attributes.data(), count};
-  void* problem = const_cast<Int*>(launch.arguments.data());
-  api().launch(&config, launch.function, &problem, nullptr);
+  api().launch(&config, launch.function, Parameters(launch).pointers(), nullptr);
 }
 
 // Built node by node. Capturing a stream would fail whenever another thread waited for the whole GPU.
@@ -31,8 +47,8 @@ LaunchGraph::LaunchGraph(const Gpu& gpu, std::span<const KernelLaunch> launches)
   api().create_graph(&handle, 0);
   graph_ = gpu.own(handle, api().destroy_graph);
   for (const KernelLaunch& launch : launches) {
-    void* problem = const_cast<Int*>(launch.arguments.data());
-    const KernelNode node{launch.function, launch.shape, &problem};
+    Parameters parameters(launch);
+    const KernelNode node{launch.function, launch.shape, parameters.pointers()};
     api().add_node(&handle, graph_.get(), nullptr, 0, &node);
     if (const auto placement = placement_of(launch))
       api().set_node_attribute(handle, placement->id, placement->value.data());
@@ -45,8 +61,8 @@ LaunchGraph::LaunchGraph(const Gpu& gpu, std::span<const KernelLaunch> launches)
 }
 
 void LaunchGraph::update(std::size_t position, const KernelLaunch& launch) const {
-  void* problem = const_cast<Int*>(launch.arguments.data());
-  const KernelNode node{launch.function, launch.shape, &problem};
+  Parameters parameters(launch);
+  const KernelNode node{launch.function, launch.shape, parameters.pointers()};
   api().update_node(instance_.get(), nodes_[position], &node);
 }
 

@@ -2,10 +2,11 @@
 #pragma once
 
 #include "runtime/devices/cuda/gpu.hpp"
+#include "runtime/devices/cuda/tensor_map.hpp"
 
 namespace ferrule::cuda {
 
-/// Its arguments are the words of the kernel's `Problem`.
+/// Its arguments are the words of the kernel's `Problem`. Its `TensorMaps`, if it has any, are a second parameter.
 struct KernelLaunch {
   Handle function = nullptr;
   LaunchShape shape;
@@ -14,6 +15,7 @@ struct KernelLaunch {
   bool overlaps = false;
   bool is_cooperative = false;
   Ints arguments;
+  std::vector<BoundTensorMap> tensor_maps;
 };
 
 void enqueue(const KernelLaunch& launch, Handle stream);

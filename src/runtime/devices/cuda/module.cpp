@@ -27,8 +27,10 @@ class Cubins final : public runtime::Module {
     for (const runtime::Kernel& kernel : program.kernels) {
       const KernelCode& code = code_of(kernel);
       std::vector<Handle>& handles = functions.emplace_back();
-      for (int i = 0; i < std::ssize(code.schedules); ++i)
-        handles.push_back(code.fits(i, gpu) ? load(code, code.schedules[i], launches > 1) : nullptr);
+      for (int i = 0; i < std::ssize(code.schedules); ++i) {
+        const bool is_usable = code.fits(i, gpu) && !code.schedules[i].cubin.empty();
+        handles.push_back(is_usable ? load(code, code.schedules[i], launches > 1) : nullptr);
+      }
     }
   }
 
@@ -38,7 +40,7 @@ class Cubins final : public runtime::Module {
   const Gpu& gpu;
   const runtime::Program& program;
   const bool uses_graphs;
-  std::vector<std::vector<Handle>> functions;  ///< For each schedule of each kernel.
+  std::vector<std::vector<Handle>> functions;  ///< For each schedule of each kernel, if it can be used.
 
  private:
   Handle load(const KernelCode& code, const Schedule& schedule, bool overlaps_others) {
@@ -116,10 +118,7 @@ class Commands final : public runtime::CommandList {
 
   std::vector<std::string> choices(std::size_t dispatch) const override {
     std::vector<std::string> names;
-    for (const auto& [schedule, split] : choices_for(dispatch)) {
-      const auto& [rows, columns, stages] = code_for(dispatch).schedules[schedule].tiling;
-      names.push_back(fmt::format("{}x{}x{}/{}", rows, columns, stages, split));
-    }
+    for (const Choice& choice : choices_for(dispatch)) names.push_back(name_of(code_for(dispatch), choice));
     return names;
   }
   void choose(std::size_t dispatch, std::size_t choice) override {
@@ -142,7 +141,12 @@ class Commands final : public runtime::CommandList {
     return code_of(module_.program.kernels[dispatches_[dispatch].launch->kernel]);
   }
   std::vector<Choice> choices_for(std::size_t dispatch) const {
-    return rank_choices(code_for(dispatch), dispatches_[dispatch].scalars, module_.gpu);
+    const std::vector<Handle>& functions = module_.functions[dispatches_[dispatch].launch->kernel];
+    std::vector<int> usable;
+    for (int i = 0; i < std::ssize(functions); ++i) {
+      if (functions[i]) usable.push_back(i);
+    }
+    return rank_choices(code_for(dispatch), usable, dispatches_[dispatch].scalars, module_.gpu.sms);
   }
 
   void check_extents(const Dispatch& dispatch) const {
@@ -162,10 +166,13 @@ class Commands final : public runtime::CommandList {
     KernelLaunch& launch = launches_[dispatch];
     launch.function = module_.functions[dispatches_[dispatch].launch->kernel][choice.schedule];
     launch.is_cooperative = code_for(dispatch).is_cooperative;
-    launch.shape.grid[0] = launch.is_cooperative ? std::min<Int>(blocks, module_.gpu.sms) : blocks;
+    launch.cluster = choice.split * schedule.tiling.multicast;
+    const Int resident = Int{module_.gpu.sms / launch.cluster} * launch.cluster;
+    launch.shape.grid[0] = launch.is_cooperative || schedule.tiling.is_persistent() ? std::min(blocks, resident) : blocks;
     launch.shape.block[0] = schedule.threads;
     launch.shape.shared_bytes = schedule.shared_bytes;
-    launch.cluster = choice.split;
+    launch.tensor_maps.clear();
+    for (const TensorMap& map : schedule.tensor_maps) launch.tensor_maps.emplace_back(map, dispatches_[dispatch].scalars);
     const bool follows_cooperative = dispatch > 0 && code_for(dispatch - 1).is_cooperative;
     launch.overlaps = code_for(dispatch).is_hopper_or_later() && !launch.is_cooperative && !follows_cooperative;
   }
@@ -190,13 +197,17 @@ std::unique_ptr<runtime::Module> Gpu::load(const runtime::Program& program,
   return std::make_unique<Cubins>(*this, program, settings.uses_graphs);
 }
 
+void fields(runtime::Archive& archive, TensorMap::Dimension& x) { archive.fields(x.extent, x.stride_bytes, x.box); }
+
+void fields(runtime::Archive& archive, TensorMap& x) { archive.fields(x.argument, x.offset_bytes, x.dimensions); }
+
 void fields(runtime::Archive& archive, Schedule& x) {
   archive.fields(x.blocks, x.threads, x.shared_bytes, x.tiling.rows, x.tiling.columns, x.tiling.stages, x.blocks_per_sm,
-                 x.uses_tensor_cores, x.cubin, x.ptx);
+                 x.uses_tensor_cores, x.cubin, x.ptx, x.tiling.style, x.tiling.multicast, x.gathers, x.tensor_maps);
 }
 
 void KernelCode::fields(runtime::Archive& archive) {
-  archive.fields(schedules, capability, depth_bytes, split_keys, has_narrow_axes, is_cooperative);
+  archive.fields(schedules, capability, depth_bytes, split_keys, has_narrow_axes, is_cooperative, keys, has_blocks, epilogue_cost);
 }
 
 }  // namespace ferrule::cuda

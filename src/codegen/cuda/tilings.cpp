@@ -1,0 +1,123 @@
+// The tilings that are compiled for a product: those that some sizes would choose.
+#include <algorithm>
+
+#include "codegen/cuda/products.hpp"
+
+namespace ferrule::cuda {
+namespace {
+
+using lir::Kernel, lir::Product;
+using enum Product::Axis;
+using enum Tiling::Style;
+
+// Narrow tiles pay only while there are too few wide ones to fill the GPU.
+constexpr Int few_rows_limit = 1024;
+// The largest tiles have an SM to themselves, so nothing hides their start and end. Only a long depth pays for them.
+constexpr Int long_depth = 2048;
+
+class Tilings {
+ public:
+  Tilings(const Kernel& kernel, const Target& target, Breadth breadth)
+      : kernel_(kernel),
+        product_(kernel.as<Product>()),
+        target_(target),
+        breadth_(breadth),
+        rows_(kernel.extents[row_axis].range()),
+        columns_(kernel.extents[column_axis].range().high),
+        is_deep_(breadth == Breadth::all || depth_of(kernel).range().high >= long_depth),
+        is_f8_(product_.element == DType::f8e4m3) {}
+
+  /// The first fits every GPU.
+  std::vector<Tiling> all() {
+    const bool is_tensor = uses_tensor_cores(product_.element, target_);
+    // A long ring hides the latency of few rows.
+    add({64, 64, is_tensor ? 6 : 3});
+    if (breadth_ == Breadth::one) return tilings_;
+    if (product_.element == DType::f64) {
+      if (rows_.high > 64) add({128, 64, 4});
+    } else if (!is_tensor) {
+      if (rows_.high > 64) add({128, columns_ > 64 ? 128 : 64, 3});
+    } else if (product_.blocks && is_half(product_.element)) {
+      add_for_quantized_weights();
+    } else {
+      add_blocks_per_tile();
+      if (can_persist() && !product_.blocks) add_persistent();
+    }
+    return tilings_;
+  }
+
+ private:
+  void add(const Tiling& tiling) { tilings_.push_back(tiling); }
+  bool can_persist() const { return target_.has_warpgroups() && rows_.high > 64; }
+
+  void add_blocks_per_tile() {
+    if (rows_.high > 64) add({128, columns_ > 64 ? 128 : 64, is_f8_ ? 6 : 3});
+    if (rows_.low <= few_rows_limit && !product_.rhs_depth_is_outer) add({64, 32, 8});
+    if (rows_.high > 64 && columns_ >= 256 && is_deep_ && !is_f8_ && (!can_persist() || breadth_ == Breadth::all))
+      add({128, 256, 4});
+    if (breadth_ != Breadth::all) return;
+    add({64, 64, 3});
+    if (columns_ > 64) add({64, 128, 4});
+    if (rows_.high > 64) add({128, 64, 4});
+  }
+
+  void add_persistent() {
+    const auto [lhs, rhs] = strided_operands(kernel_);
+    const auto add_both = [&](Tiling tiling) {
+      if (!rhs || breadth_ == Breadth::all) add(tiling);
+      tiling.multicast = 2;
+      if (rhs) add(tiling);
+    };
+    // Threads that gather need registers, and so do the second sums of 8-bit floats.
+    const bool has_registers = lhs && rhs;
+    if (columns_ <= 64) return add({128, 64, 8, is_f8_ ? cooperative : ping_pong});
+    add_both({128, 128, 7, is_f8_ ? cooperative : ping_pong});
+    if (breadth_ == Breadth::all && !is_f8_) add_both({128, 128, 7, cooperative});
+    if (breadth_ == Breadth::all && !is_f8_) add({128, 64, 8, ping_pong});
+    if (columns_ > 128 && (!is_f8_ || has_registers)) add_both({128, 192, 5, cooperative});
+    if (columns_ > 128 && !is_f8_ && has_registers && breadth_ == Breadth::all) add_both({128, 192, 5, ping_pong});
+    if (columns_ > 192 && !is_f8_) add_both({128, 256, 4, cooperative});
+    if (!is_f8_ && has_registers && breadth_ == Breadth::all) add({256, 128, 4, cooperative});
+  }
+
+  void add_for_quantized_weights() {
+    const bool is_known = rows_.low == rows_.high;
+    const auto add_few = [&](int rows) {
+      add({rows, 128, rows > 16 ? 2 : 3, few_rows});
+      if (breadth_ == Breadth::all) add({rows, 128, rows > 16 ? 3 : 2, few_rows});
+      if (breadth_ == Breadth::all) add({rows, 128, 4, few_rows});
+    };
+    if (is_known && rows_.high <= 64) return add_few(static_cast<int>(std::bit_ceil<std::uint64_t>(std::max<Int>(rows_.high, 8))));
+    if (rows_.low <= 16) add_few(16);
+    if (rows_.high > 16 && rows_.low <= few_rows_limit) add_few(64);
+    if (can_persist()) {
+      add({128, 128, 7, cooperative});
+      add({256, 128, 4, cooperative});
+    } else if (rows_.high > 64) {
+      add({128, 128, 3});
+    }
+  }
+
+  const Kernel& kernel_;
+  const Product& product_;
+  const Target& target_;
+  const Breadth breadth_;
+  const sym::Interval rows_;
+  const Int columns_;
+  const bool is_deep_;
+  const bool is_f8_;
+  std::vector<Tiling> tilings_;
+};
+
+}  // namespace
+
+std::vector<Schedule> schedule_contract(const Kernel& kernel, const Target& target, Breadth breadth) {
+  std::vector<Schedule> schedules;
+  for (const Tiling& tiling : Tilings(kernel, target, breadth).all()) {
+    Schedule schedule = schedule_tiling(kernel, target, tiling);
+    if (schedule.shared_bytes <= target.shared_bytes()) schedules.push_back(std::move(schedule));
+  }
+  return schedules;
+}
+
+}  // namespace ferrule::cuda

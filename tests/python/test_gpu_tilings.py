@@ -1,0 +1,189 @@
+"""Every tiling of products and of attention on a GPU, at sizes that leave tiles part full and blocks several each.
+
+The tuner runs them all, and fails if two disagree. Without a GPU, the usual ones are only compiled.
+"""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import ferrule
+from block_weights import random_weights
+from ferrule import ops
+from support import CUDA, has_gpu, kernel_kinds, node, normal, onnx_model, tensor
+
+torch = pytest.importorskip("torch")
+functional = torch.nn.functional
+
+
+def compile_all_tilings(source, **options):
+    if not has_gpu():
+        ferrule._inspect(source, "code", **CUDA, **options)
+        pytest.skip("code for cuda compiles, but cannot run here")
+    return ferrule.compile(source, device="cuda", autotune_level=4, exhaustive_tiling_search=True, **options)
+
+
+def half(*shape, seed=0):
+    return normal(*shape, seed=seed).astype(np.float16)
+
+
+def exact(array):
+    return torch.from_numpy(array.astype(np.float64)).cuda()
+
+
+def assert_near(actual, expected, tolerance=2e-3):
+    assert actual.shape == expected.shape
+    assert float((exact(actual) - expected).abs().max() / expected.abs().max()) <= tolerance
+
+
+@pytest.mark.parametrize(("columns", "depth"), [(416, 200), (264, 64), (203, 520)])
+def test_weights_with_an_epilogue(columns, depth):
+    weights, bias = half(depth, columns, seed=1) / 8, half(columns, seed=2)
+    graph = ferrule.Graph()
+    product = graph.input("x", ["rows", depth], "f16") @ graph.constant(weights) + graph.constant(bias)
+    graph.output("y", ops.relu(product) + graph.input("skip", ["rows", columns], "f16"))
+    model = compile_all_tilings(graph)
+    for rows in (19001, 130):
+        x, skip = half(rows, depth), half(rows, columns, seed=3)
+        assert_near(model(x, skip)["y"], (exact(x) @ exact(weights) + exact(bias)).relu() + exact(skip))
+
+
+@pytest.mark.parametrize("rhs_is_turned", [False, True])
+def test_batches_of_two_inputs_are_read_where_they_lie(rhs_is_turned):
+    graph = ferrule.Graph()
+    rhs = graph.input("b", ["batch", 328, 136] if rhs_is_turned else ["batch", 136, 328], "f16")
+    lhs = graph.input("a", ["batch", "rows", 136], "f16")
+    graph.output("y", lhs @ (ops.transpose(rhs, [0, 2, 1]) if rhs_is_turned else rhs))
+    assert kernel_kinds(graph, **CUDA) == ["contract"]
+    model = compile_all_tilings(graph)
+    # The second run has other addresses, and the third replays a graph.
+    for seed in range(3):
+        a, b = half(37, 300, 136, seed=seed), half(37, 136, 328, seed=seed + 1)
+        given = np.ascontiguousarray(b.transpose(0, 2, 1)) if rhs_is_turned else b
+        assert_near(model(a, given)["y"], exact(a) @ exact(b))
+
+
+def test_the_gradient_of_weights():
+    graph = ferrule.Graph()
+    x, g = graph.input("x", ["rows", 1096], "f16"), graph.input("g", ["rows", 2056], "f16")
+    graph.output("y", ops.transpose(x, [1, 0]) @ g)
+    assert kernel_kinds(graph, **CUDA) == ["contract"]
+    x, g = half(333, 1096), half(333, 2056, seed=1)
+    assert_near(compile_all_tilings(graph)(x, g)["y"], exact(x).T @ exact(g))
+
+
+@pytest.mark.parametrize(("channels", "outputs", "stride"), [(24, 288, 1), (64, 56, 2)])
+def test_convolution(channels, outputs, stride):
+    weights = half(outputs, channels, 3, 3, seed=1)
+    conv = node("Conv", ["x", "w"], "y", pads=[1] * 4, strides=[stride] * 2)
+    ports = [tensor("x", ["batch", channels, 53, 47], np.float16)], [tensor("y", None, np.float16)]
+    model, x = compile_all_tilings(onnx_model([conv], *ports, {"w": weights})), half(15, channels, 53, 47)
+    assert_near(model(x)["y"], functional.conv2d(exact(x), exact(weights), padding=1, stride=stride))
+
+
+def test_bytes():
+    random = np.random.default_rng(0)
+    x, weights = random.integers(256, size=(9001, 400), dtype=np.uint8), random.integers(-128, 128, (400, 288), np.int8)
+    ports = [tensor("x", ["rows", 400], np.uint8)], [tensor("y", None, np.int32)]
+    model = compile_all_tilings(onnx_model([node("MatMulInteger", ["x", "w"], "y")], *ports, {"w": weights}))
+    assert_near(model(x)["y"], exact(x) @ exact(weights), 0)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, np.float32])
+def test_fp8_and_tf32(dtype):
+    x, weights = normal(9001, 400).astype(dtype), normal(400, 288, seed=1).astype(dtype)
+    graph = ferrule.Graph()
+    graph.output("y", ops.cast(graph.input("x", ["rows", 400], dtype), "f32") @ ops.cast(graph.constant(weights), "f32"))
+    assert_near(compile_all_tilings(graph, precision="tf32")(x)["y"], exact(x) @ exact(weights))
+
+
+@pytest.mark.parametrize(("name", "depth"), [("Q4_K", 1280), ("Q6_K", 512), ("Q8_0", 352), ("IQ4_NL", 96)])
+def test_quantized_weights_for_any_number_of_rows(name, depth):
+    blocks, weights = random_weights(name, 328, depth)
+    graph = ferrule.Graph()
+    turned = ops.transpose(graph.weights(blocks, weights.shape, name), [1, 0])
+    for number, rows in enumerate(["rows", 7]):
+        graph.output(f"y{number}", graph.input(f"x{number}", [rows, depth]) @ turned)
+    model = compile_all_tilings(graph, precision="f16")
+    for rows in (13001, 50, 5):
+        xs = normal(rows, depth), normal(7, depth, seed=1)
+        for x, y in zip(xs, model(*xs).values(), strict=True):
+            assert_near(y, exact(x) @ exact(weights).T)
+
+
+def attention_graph(width, dtype, **settings):
+    graph = ferrule.Graph()
+    q = graph.input("q", ["batch", 6, "queries", width], dtype)
+    k, v = (graph.input(name, ["batch", 2, "keys", width], dtype) for name in "kv")
+    if "mask" in settings:
+        settings["mask"] = graph.input("bias", [6, "queries", "keys"], dtype)
+    graph.output("y", ops.attention(q, k, v, **settings))
+    return graph
+
+
+def attended(q, k, v, bias=None, causal=False, window=0, mask=None):
+    q, k, v = exact(q), exact(k).repeat_interleave(3, 1), exact(v).repeat_interleave(3, 1)
+    logits = q @ k.transpose(2, 3) / q.shape[-1] ** 0.5 + (exact(bias) if mask else 0)
+    behind = (torch.arange(q.shape[2])[:, None] + k.shape[2] - q.shape[2] - torch.arange(k.shape[2])).cuda()
+    is_hidden = (behind < 0) & causal | (behind >= window) & (window > 0)
+    return logits.masked_fill(is_hidden, -torch.inf).softmax(-1).nan_to_num() @ v
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype", "precision", "settings"),
+    [
+        (40, "f16", "f32", {}),
+        (64, "f16", "f32", {"causal": True}),
+        (72, "f16", "f32", {"mask": True}),
+        (128, "f16", "f32", {"causal": True, "window": 200}),
+        (256, "f16", "f32", {"causal": True}),
+        (20, "f16", "f32", {}),
+        (36, "f32", "f32", {"causal": True}),
+        (256, "f32", "f32", {}),
+        (64, "f32", "tf32", {"causal": True}),
+    ],
+)
+def test_attention_never_stores_scores(width, dtype, precision, settings):
+    graph = attention_graph(width, dtype, **settings)
+    assert "contract" not in kernel_kinds(graph, **CUDA, precision=precision)
+    model, draw = compile_all_tilings(graph, precision=precision), half if dtype == "f16" else normal
+    for batch, queries, keys in [(7, 601, 601), (1, 300, 1000), (2, 450, 70)]:
+        arrays = [draw(batch, 6, queries, width), *(draw(batch, 2, keys, width, seed=seed) for seed in (1, 2))]
+        arrays += [draw(6, queries, keys, seed=3)] if "mask" in settings else []
+        assert_near(model(*arrays)["y"], attended(*arrays, **settings), 1e-5 if dtype == precision else 4e-3)
+
+
+def test_attention_with_huge_logits():
+    q, k, v = half(9, 6, 500, 64) * 4000, half(9, 2, 500, 64, seed=1) * 4000, half(9, 2, 500, 64, seed=2)
+    assert_near(compile_all_tilings(attention_graph(64, "f16"))(q, k, v)["y"], attended(q, k, v))
+
+
+@pytest.mark.skipif(not has_gpu(), reason="no CUDA device")
+@pytest.mark.parametrize(("width", "dtype"), [(64, torch.bfloat16), (128, torch.float16), (256, torch.float16), (48, torch.float32)])
+def test_the_gradient_of_attention(width, dtype):
+    def attend(q, k, v):
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    options = {"autotune_level": 4, "exhaustive_tiling_search": True, "fallback": False}
+    torch.manual_seed(0)
+    *operands, g = (torch.randn(5, 6, 555, width, device="cuda", dtype=dtype, requires_grad=True) for _ in range(4))
+    torch.compiler.reset()
+    ours = torch.autograd.grad(torch.compile(attend, backend="ferrule", options=options)(*operands), operands, g)
+    theirs = torch.autograd.grad(attend(*(each.double() for each in operands)), operands, g.double())
+    for actual, expected in zip(ours, theirs, strict=True):
+        assert (actual - expected).double().norm() / expected.double().norm() < max(2 * torch.finfo(dtype).eps, 1e-5)
+
+
+@pytest.mark.skipif(not has_gpu(), reason="no CUDA device")
+@pytest.mark.unsanitized
+def test_past_2_to_the_31_elements():
+    graph = ferrule.Graph()
+    x = graph.input("x", ["batch", 1024, 128], "f16")
+    weights = half(128, 128) / 8
+    graph.output("attended", ops.attention(x, x, x))
+    graph.output("product", x @ graph.constant(weights))
+    x = torch.randn(2**14 + 3, 1024, 128, device="cuda", dtype=torch.float16)
+    attended, product = map(torch.from_dlpack, ferrule.compile(graph, device="cuda")(x).values())
+    last = x[-5:]
+    torch.testing.assert_close(attended[-5:], functional.scaled_dot_product_attention(*[last] * 3), atol=1e-2, rtol=1e-2)
+    torch.testing.assert_close(product[-5:], last @ torch.from_numpy(weights).cuda(), atol=1e-2, rtol=1e-2)
