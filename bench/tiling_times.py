@@ -55,7 +55,7 @@ def convolution(channels: int, outputs: int, side: int) -> Family:
     image = ops.transpose(graph.input("x", ["batch", side, side, channels], "f16"), [0, 3, 1, 2])
     y = ops.relu(ops.conv(image, graph.constant(weights(outputs, channels, 3, 3)), padding=[1, 1]))
     graph.output("y", ops.transpose(y, [0, 2, 3, 1]))
-    return Family("gathered", graph, [[(batch, side, side, channels)] for batch in (1, 8, 32, 64, 128)])
+    return Family("dense" if channels % 64 == 0 else "gathered", graph, [[(batch, side, side, channels)] for batch in (1, 8, 32, 64, 128)])
 
 
 def quantized(depth: int, columns: int) -> Family:
@@ -63,15 +63,15 @@ def quantized(depth: int, columns: int) -> Family:
     blocks = random_bytes(np.random.default_rng(0), (columns, depth), "Q4_K")
     turned = ops.transpose(graph.weights(blocks, (columns, depth), "Q4_K"), [1, 0])
     graph.output("y", ops.cast(ops.cast(graph.input("x", ["rows", depth], "f16"), "f32") @ turned, "f16"))
-    counts = [rows for rows in (8, 32, 64, 128, 256, 512, 2048) if 2 * rows * depth * columns <= MOST_FLOPS]
+    counts = [rows for rows in (16, 64, 128, 256, 512, 2048) if 2 * rows * depth * columns <= MOST_FLOPS]
     return Family("quantized", graph, [[(rows, depth)] for rows in counts])
 
 
-def attention(width: int) -> Family:
+def attention(width: int, causal: bool) -> Family:
     graph = ferrule.Graph()
-    graph.output("y", ops.attention(*(graph.input(name, ["batch", 4, "length", width], "f16") for name in "qkv")))
+    graph.output("y", ops.attention(*(graph.input(name, ["batch", 4, "length", width], "f16") for name in "qkv"), causal=causal))
     sizes = [(3, 128), (96, 128), (3, 197), (96, 197), (3, 512), (24, 512), (3, 1500), (24, 1500), (4, 4096)]
-    return Family("attention", graph, [[(batch, 4, length, width)] * 3 for batch, length in sizes])
+    return Family("causal" if causal else "attention", graph, [[(batch, 4, length, width)] * 3 for batch, length in sizes])
 
 
 def families() -> Iterator[Family]:
@@ -81,10 +81,10 @@ def families() -> Iterator[Family]:
     for depth, columns in [(768, 2304), (256, 64), (64, 256), (1024, 256), (4096, 4096)]:
         yield dense(depth, columns, "bias")
     yield from (dense(768, 768, "residual"), dense(512, 2048, "residual"))
-    for channels, outputs, side in [(128, 32, 28), (64, 64, 56), (128, 128, 28), (256, 256, 14), (512, 512, 7)]:
+    for channels, outputs, side in [(128, 32, 28), (64, 64, 56), (128, 128, 28), (256, 256, 14), (512, 512, 7), (32, 32, 112), (96, 192, 28)]:
         yield convolution(channels, outputs, side)
-    yield from (quantized(4096, 4096), quantized(4096, 14336), quantized(14336, 4096), quantized(2048, 1024))
-    yield from (attention(64), attention(128))
+    yield from (quantized(4096, 4096), quantized(4096, 14336), quantized(14336, 4096), quantized(2048, 1024), quantized(4096, 6144))
+    yield from (attention(width, causal) for width in (64, 128) for causal in (False, True))
 
 
 def standard_error_of(model: ferrule.Model, shapes: list[tuple[int, ...]]) -> str:

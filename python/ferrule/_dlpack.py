@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ferrule._errors import InputError
-from ferrule._native import order_streams
+from ferrule._native import DeviceTensor, order_streams
 
 CUDA_DEVICE_TYPES = (2, 13)  # Device memory and managed memory.
 DEFAULT_STREAM = 1  # CUDA also calls it 0, which DLPack forbids.
@@ -19,21 +18,26 @@ NO_SYNCHRONISATION = -1
 class CudaArray:
     """An output on the GPU. `torch.from_dlpack` and its like take it without a copy, and their stream waits."""
 
-    def __init__(self, exporter: Any, shape: Sequence[int], dtype: np.dtype[Any], stream: int | None) -> None:
-        self._exporter = exporter
+    def __init__(self, tensor: DeviceTensor, stream: int | None) -> None:
+        self._tensor = tensor
         self._stream = stream or DEFAULT_STREAM
-        self.shape = tuple(shape)
-        self.dtype = dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._tensor.shape())
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._tensor.dtype()
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        device: tuple[int, int] = self._exporter.__dlpack_device__()
-        return device
+        return CUDA_DEVICE_TYPES[0], self._tensor.gpu()
 
     def __dlpack__(self, *, stream: int | None = None, **settings: Any) -> Any:
         consumer = stream or DEFAULT_STREAM
         if consumer not in (self._stream, NO_SYNCHRONISATION):
-            order_streams(self.__dlpack_device__()[1], self._stream, consumer)
-        return self._exporter.__dlpack__(**settings)
+            order_streams(self._tensor.gpu(), self._stream, consumer)
+        return self._tensor.exporter().__dlpack__(**settings)
 
     def __repr__(self) -> str:
         return f"CudaArray(shape={self.shape}, dtype={self.dtype}, device='cuda:{self.__dlpack_device__()[1]}')"

@@ -67,12 +67,37 @@ Device device_of(const Imported& array) {
   }
 }
 
-nb::object python_helper(const char* name) { return nb::module_::import_("ferrule._dlpack").attr(name); }
+/// Importing takes a microsecond, so it is done once. The GIL guards that, and the reference is never given back.
+nb::handle python_helper(nb::handle& kept, const char* name) {
+  if (!kept) kept = nb::object(nb::module_::import_("ferrule._dlpack").attr(name)).release();
+  return kept;
+}
+
+const DlpackType& dlpack_type_of(const Tensor& tensor) {
+  const auto* type = std::ranges::find(dlpack_types, tensor.dtype(), &DlpackType::dtype);
+  if (type != dlpack_types.end()) return *type;
+  throw InputError("DLPack cannot carry an output of type " + std::string(name_of(tensor.dtype())) +
+                   "; give the model NumPy inputs instead");
+}
+
+/// What a `CudaArray` holds. It makes no Python object until one is asked for.
+struct DeviceTensor {
+  Tensor tensor;
+};
+
+nb::object exporter_of(const DeviceTensor& held) {
+  const Tensor& tensor = held.tensor;
+  const std::vector<std::size_t> shape(tensor.shape().begin(), tensor.shape().end());
+  return nb::ndarray<nb::array_api>(tensor.data(), shape.size(), shape.data(), nb::find(held), nullptr,
+                                    dlpack_type_of(tensor).description(), nb::device::cuda::value, tensor.device().index)
+      .cast();
+}
 
 }  // namespace
 
 Tensor from_dlpack(nb::handle name, nb::handle array, Stream& stream) {
-  const nb::object exported = python_helper("export")(name, array, stream);
+  static nb::handle export_array;
+  const nb::object exported = python_helper(export_array, "export")(name, array, stream);
   stream = nb::cast<Stream>(exported[1]);
   const auto imported = std::make_shared<Imported>();
   if (!nb::try_cast(exported[0], *imported)) throw InputError("its __dlpack__ method gave no DLPack capsule");
@@ -88,17 +113,19 @@ Tensor from_dlpack(nb::handle name, nb::handle array, Stream& stream) {
 }
 
 nb::object to_cuda_array(Tensor tensor, Stream stream) {
-  const auto* type = std::ranges::find(dlpack_types, tensor.dtype(), &DlpackType::dtype);
-  if (type == dlpack_types.end()) {
-    throw InputError("DLPack cannot carry an output of type " + std::string(name_of(tensor.dtype())) +
-                     "; give the model NumPy inputs instead");
-  }
-  const std::vector<std::size_t> shape(tensor.shape().begin(), tensor.shape().end());
-  auto* held = new Tensor(std::move(tensor));
-  const nb::capsule owner(held, [](void* pointer) noexcept { delete static_cast<Tensor*>(pointer); });
-  nb::ndarray<nb::array_api> exporter(held->data(), shape.size(), shape.data(), owner, nullptr, type->description(),
-                                      nb::device::cuda::value, held->device().index);
-  return python_helper("CudaArray")(exporter.cast(), shape, to_numpy_dtype(type->dtype), stream);
+  static nb::handle array_class;
+  dlpack_type_of(tensor);
+  return python_helper(array_class, "CudaArray")(DeviceTensor{std::move(tensor)}, stream);
+}
+
+void bind_device_tensor(nb::module_& module) {
+  nb::class_<DeviceTensor>(module, "DeviceTensor")
+      .def("exporter", exporter_of)
+      .def("gpu", [](const DeviceTensor& held) { return held.tensor.device().index; })
+      .def("dtype", [](const DeviceTensor& held) { return to_numpy_dtype(held.tensor.dtype()); })
+      .def("shape", [](const DeviceTensor& held) {
+        return std::vector<std::int64_t>(held.tensor.shape().begin(), held.tensor.shape().end());
+      });
 }
 
 }  // namespace ferrule::python

@@ -19,5 +19,6 @@ inline void* handle_of(Stream stream) { return std::bit_cast<void*>(stream.value
 Tensor from_dlpack(nb::handle name, nb::handle array, Stream& stream);
 /// A `ferrule.CudaArray` that shares the elements, which become ready on `stream`.
 nb::object to_cuda_array(Tensor tensor, Stream stream);
+void bind_device_tensor(nb::module_& module);
 
 }  // namespace ferrule::python

@@ -213,6 +213,7 @@ void bind_model(nb::module_& module) {
       .value("lir", Level::lir)
       .value("code", Level::code);
 
+  bind_device_tensor(module);
   module.def("order_streams", [](int gpu, std::uintptr_t producer, std::uintptr_t consumer) {
     order_streams({Device::Kind::cuda, gpu}, handle_of(producer), handle_of(consumer));
   });

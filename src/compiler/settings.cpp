@@ -115,6 +115,9 @@ Names Settings::donated_inputs() const {
 
 lir::Choices Settings::choices() const {
   lir::FusionRules fusion{.keeps_apart = [this](const ir::Node& node) { return keeps_apart(node); }};
+  // A GPU does ten times as much in the microsecond that one more kernel takes.
+  constexpr double cheaper_than_a_launch = 2e6;
+  if (is_on_gpu(options_)) fusion.max_repeated_work = cheaper_than_a_launch;
   if (options_.fusion_opts().max_steps > 0) fusion.max_steps = options_.fusion_opts().max_steps;
   if (options_.fusion_opts().max_inputs > 0) fusion.max_inputs = options_.fusion_opts().max_inputs;
   if (options_.effort() == 0) {

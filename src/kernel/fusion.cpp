@@ -182,7 +182,10 @@ class Fuser {
       // What follows a reduction is read along the whole row, but computed once for it.
       if (use.times <= sym::estimate(node.elements()) || (facts_[node.id].follows_reduction && !group.is_closed))
         return std::nullopt;
-      return Boundary{"each of its elements is read many times"};
+      const bool is_little_work = node.is(op::map) && !group.is_closed && !group.inner &&
+                                  group.value->elements().constant() && !facts_[node.id].follows_reduction &&
+                                  use.times * info_of(node.get<Scalar>("op")).cost <= rules_.max_repeated_work;
+      return is_little_work ? std::nullopt : std::optional(Boundary{"each of its elements is read many times"});
     }
     if (node.is(op::cumulative))
       return join_scan(node, use) ? std::nullopt : std::optional(Boundary{"its reader walks other axes"});

@@ -25,6 +25,8 @@ struct FusionRules {
   /// Compile time grows faster than a kernel's length, and by this size the memory traffic is paid for.
   int max_steps = 192;
   int max_inputs = INT32_MAX;
+  /// An op is computed again for each read if all of that takes no more cycles, which a kernel's launch would.
+  double max_repeated_work = 0;
   bool counts_numbers = false;  ///< As inputs.
   /// Gives a reason to store a node that its readers could have computed.
   std::function<std::optional<Boundary>(const ir::Node&)> keeps_apart;

@@ -145,6 +145,17 @@ bool has_few_rows(const Node& node, const Traits& traits) {
   return row_count(node).range().high <= (traits.panel_for ? few_lines : 1);
 }
 
+/// Whether a batch has matrices so small that a GPU's block for each would mostly idle.
+bool has_tiny_matrices(const Node& node, const Traits& traits) {
+  constexpr Int most_results = 64;
+  constexpr Int most_terms = 4096;
+  if (!node.is(op::contract) || multiplies_codes(node) || traits.panel_for || node.get<Int>("batch_axes") == 0) return false;
+  const Int batch_axes = node.get<Int>("batch_axes");
+  const Expr terms = row_count(node) * sym::product(part(node.input(1)->shape(), batch_axes, node.input(1)->rank()));
+  return (row_count(node) * node.extent(-1)).range().high <= most_results && terms.range().high <= most_terms &&
+         sym::product(part(node.shape(), 0, batch_axes)) != 1;
+}
+
 /// Whether most lanes of a tile would idle. Tensor cores have those to spare.
 bool has_few_columns(const Node& node, const Traits& traits) {
   return node.is(op::contract) && !multiplies_codes(node) && node.extent(-1).range().high <= few_lines &&
@@ -200,7 +211,7 @@ class Arranger {
     if (old.is_static() || inputs.empty()) return b.add(*old.op, inputs, old.attributes);
     if (old.is(op::contract) && (!is_native(old) || traits_.is_decomposed(old)))
       return as_reduction(b, old, inputs[0], inputs[1]);
-    if (has_few_rows(old, traits_)) return as_reduction(b, old, inputs[0], inputs[1]);
+    if (has_few_rows(old, traits_) || has_tiny_matrices(old, traits_)) return as_reduction(b, old, inputs[0], inputs[1]);
     if (has_few_columns(old, traits_)) {
       const int depth = old.input(1)->rank() - 2;
       return as_reduction(b, old, inputs[0], inputs[1]->is_static() ? copied(b, inputs[1], depth) : inputs[1]);
@@ -229,7 +240,13 @@ class Arranger {
         // Only a product's left operand may have guards.
         const bool may_have_guards = is_product(old) && !old.is(op::linear) && position == 0;
         if (!may_have_guards && !view_of(operand).guards.empty()) operand = copied(b, operand, axis);
-        operand = streamable(b, operand, axis, storage);
+        // A copy of a convolution's weights has all the taps of a column together, so that it is a plain matrix.
+        const int columns = old.is(op::contract) && position == 1 && axis < operand->rank() - 1 && !traits_.panel_for
+                                ? static_cast<int>(old.get<Int>("batch_axes"))
+                                : -1;
+        operand = columns < 0 || columns == axis
+                      ? streamable(b, operand, axis, storage)
+                      : move_axis(b, streamable(b, move_axis(b, operand, -1, columns), axis + 1, storage), columns, -1);
       }
     }
     Attributes attributes = old.attributes;

@@ -51,8 +51,8 @@ def test_weights_with_an_epilogue(columns, depth):
 @pytest.mark.parametrize("rhs_is_turned", [False, True])
 def test_batches_of_two_inputs_are_read_where_they_lie(rhs_is_turned):
     graph = ferrule.Graph()
-    rhs = graph.input("b", ["batch", 328, 136] if rhs_is_turned else ["batch", 136, 328], "f16")
     lhs = graph.input("a", ["batch", "rows", 136], "f16")
+    rhs = graph.input("b", ["batch", 328, 136] if rhs_is_turned else ["batch", 136, 328], "f16")
     graph.output("y", lhs @ (ops.transpose(rhs, [0, 2, 1]) if rhs_is_turned else rhs))
     assert kernel_kinds(graph, **CUDA) == ["contract"]
     model = compile_all_tilings(graph)
@@ -63,22 +63,33 @@ def test_batches_of_two_inputs_are_read_where_they_lie(rhs_is_turned):
         assert_near(model(a, given)["y"], exact(a) @ exact(b))
 
 
-def test_the_gradient_of_weights():
+@pytest.mark.parametrize(("dtype", "draw"), [("f16", half), ("f32", normal)])
+def test_the_gradient_of_weights(dtype, draw):
     graph = ferrule.Graph()
-    x, g = graph.input("x", ["rows", 1096], "f16"), graph.input("g", ["rows", 2056], "f16")
+    x, g = graph.input("x", ["rows", 1096], dtype), graph.input("g", ["rows", 2056], dtype)
     graph.output("y", ops.transpose(x, [1, 0]) @ g)
     assert kernel_kinds(graph, **CUDA) == ["contract"]
-    x, g = half(333, 1096), half(333, 2056, seed=1)
+    x, g = draw(333, 1096), draw(333, 2056, seed=1)
     assert_near(compile_all_tilings(graph)(x, g)["y"], exact(x).T @ exact(g))
 
 
-@pytest.mark.parametrize(("channels", "outputs", "stride"), [(24, 288, 1), (64, 56, 2)])
-def test_convolution(channels, outputs, stride):
-    weights = half(outputs, channels, 3, 3, seed=1)
-    conv = node("Conv", ["x", "w"], "y", pads=[1] * 4, strides=[stride] * 2)
+@pytest.mark.parametrize(
+    ("channels", "outputs", "kernel", "strides", "dilations", "pads", "feed"),
+    [
+        (24, 288, (3, 3), (1, 1), (1, 1), (1, 1), "gathered"),
+        (128, 288, (3, 3), (1, 1), (1, 1), (1, 1), "windows"),
+        (64, 56, (5, 3), (2, 3), (1, 2), (2, 1), "windows"),
+        (64, 96, (1, 7), (1, 1), (1, 1), (0, 3), "windows"),
+    ],
+)
+def test_convolution(channels, outputs, kernel, strides, dilations, pads, feed):
+    weights = half(outputs, channels, *kernel, seed=1)
+    conv = node("Conv", ["x", "w"], "y", pads=2 * pads, strides=strides, dilations=dilations)
     ports = [tensor("x", ["batch", channels, 53, 47], np.float16)], [tensor("y", None, np.float16)]
-    model, x = compile_all_tilings(onnx_model([conv], *ports, {"w": weights})), half(15, channels, 53, 47)
-    assert_near(model(x)["y"], functional.conv2d(exact(x), exact(weights), padding=1, stride=stride))
+    source = onnx_model([conv], *ports, {"w": weights})
+    assert f"lhs_feed = Feed::{feed}" in ferrule._inspect(source, "code", **CUDA)
+    model, x = compile_all_tilings(source), half(15, channels, 53, 47)
+    assert_near(model(x)["y"], functional.conv2d(exact(x), exact(weights), None, strides, pads, dilations))
 
 
 def test_bytes():
@@ -97,23 +108,25 @@ def test_fp8_and_tf32(dtype):
     assert_near(compile_all_tilings(graph, precision="tf32")(x)["y"], exact(x) @ exact(weights))
 
 
-@pytest.mark.parametrize(("name", "depth"), [("Q4_K", 1280), ("Q6_K", 512), ("Q8_0", 352), ("IQ4_NL", 96)])
-def test_quantized_weights_for_any_number_of_rows(name, depth):
+@pytest.mark.parametrize(
+    ("name", "depth", "precision"), [("Q4_K", 1280, "bf16"), ("Q6_K", 512, "f16"), ("Q8_0", 352, "bf16"), ("IQ4_NL", 96, "f16")]
+)
+def test_quantized_weights_for_any_number_of_rows(name, depth, precision):
     blocks, weights = random_weights(name, 328, depth)
     graph = ferrule.Graph()
     turned = ops.transpose(graph.weights(blocks, weights.shape, name), [1, 0])
     for number, rows in enumerate(["rows", 7]):
         graph.output(f"y{number}", graph.input(f"x{number}", [rows, depth]) @ turned)
-    model = compile_all_tilings(graph, precision="f16")
+    model = compile_all_tilings(graph, precision=precision)
     for rows in (13001, 50, 5):
         xs = normal(rows, depth), normal(7, depth, seed=1)
         for x, y in zip(xs, model(*xs).values(), strict=True):
-            assert_near(y, exact(x) @ exact(weights).T)
+            assert_near(y, exact(x) @ exact(weights).T, 2e-3 if precision == "f16" else 1e-2)
 
 
-def attention_graph(width, dtype, **settings):
+def attention_graph(width, dtype, queries="queries", **settings):
     graph = ferrule.Graph()
-    q = graph.input("q", ["batch", 6, "queries", width], dtype)
+    q = graph.input("q", ["batch", 6, queries, width], dtype)
     k, v = (graph.input(name, ["batch", 2, "keys", width], dtype) for name in "kv")
     if "mask" in settings:
         settings["mask"] = graph.input("bias", [6, "queries", "keys"], dtype)
@@ -151,6 +164,24 @@ def test_attention_never_stores_scores(width, dtype, precision, settings):
         arrays = [draw(batch, 6, queries, width), *(draw(batch, 2, keys, width, seed=seed) for seed in (1, 2))]
         arrays += [draw(6, queries, keys, seed=3)] if "mask" in settings else []
         assert_near(model(*arrays)["y"], attended(*arrays, **settings), 1e-5 if dtype == precision else 4e-3)
+
+
+@pytest.mark.parametrize(("width", "queries", "dtype"), [(128, 4, "f16"), (40, 7, "f16"), (256, 1, "f16"), (64, 3, "f32")])
+def test_attention_of_a_few_queries(width, queries, dtype):
+    model = compile_all_tilings(attention_graph(width, dtype, queries, causal=True, window=300))
+    draw = half if dtype == "f16" else normal
+    for batch, keys in [(1, 2001), (40, 777), (2, 9)]:
+        arrays = [draw(batch, 6, queries, width), *(draw(batch, 2, keys, width, seed=seed) for seed in (1, 2))]
+        assert_near(model(*arrays)["y"], attended(*arrays, causal=True, window=300), 1e-5 if dtype == "f32" else 4e-3)
+
+
+@pytest.mark.parametrize("function", ["erf", "tanh"])
+def test_quick_functions_are_right_to_the_last_place_of_f16(function):
+    graph = ferrule.Graph()
+    graph.output("y", getattr(ops, function)(graph.input("x", ["n"], "f16")))
+    x = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    y = compile_all_tilings(graph)(x)["y"]
+    np.testing.assert_allclose(y, getattr(exact(x), function)().cpu(), rtol=2**-10, atol=2**-24)
 
 
 def test_attention_with_huge_logits():

@@ -115,7 +115,7 @@ def timed_tilings(capfd, **options):
     if not has_gpu():
         pytest.skip("no CUDA device")
     ferrule.compile(one_product(), device="cuda", precision="f16", verbose=True, **options)(normal(256, 256))
-    return len(re.findall(r"x\d+/\d+=", capfd.readouterr().err))
+    return len(re.findall(r"\d/\d+=", capfd.readouterr().err))
 
 
 def test_effort():

@@ -100,6 +100,10 @@ class AttentionPrinter {
     code.line("static constexpr bool has_masks = {}, favours_late_queries = {}, only_scales = {};", !masks_.empty(),
               std::ranges::any_of(masks_, &lir::Mask::favours_late_queries),
               weighing == ir::Weighing::softmax && lir::only_scales_where_shown(kernel_, masks_));
+    print_masks();
+  }
+
+  void print_masks() {
     for (const bool is_any : {true, false}) {
       code.line("DEVICE bool shows_{}(int head, int first_query, int last_query, int first_key, int last_key) const {{",
                 is_any ? "any" : "all");
@@ -163,7 +167,10 @@ Schedule schedule_few_queries(const Kernel& kernel) {
   printer.code.line("static constexpr bool is_indexed = {};",
                     is_indexed(attention.scores.front().keys) || is_indexed(attention.values));
   printer.code.line("static constexpr int query_count = {};", kernel.extents[query_axis]);
-  close_problem(printer.code, kernel, few_queries_threads, 1, "attention(problem);");
+  printer.print_masks();
+  const bool is_tensor = is_half(element_of(kernel));
+  close_problem(printer.code, kernel, few_queries_threads, width_of(kernel, key_width_axis) <= 128 && is_tensor ? 2 : 1,
+                fmt::format("attention<{}Warp<Problem>>(problem);", is_tensor ? "Tensor" : "Plain"));
   // A part for each warp, and for each block of the cluster.
   return {printer.code.text(), kernel.extents[head_axis], few_queries_threads,
           width_of(kernel, query_axis) * 16 * (width_of(kernel, value_width_axis) + 4) * 4};
@@ -234,21 +241,26 @@ std::optional<Schedule> schedule_persistent(const Kernel& kernel, const Tiling& 
                   .tensor_maps = maps};
 }
 
-/// For two consumers and for three, as many keys as leave a thread enough registers.
-std::vector<Tiling> persistent_tilings(const Kernel& kernel, const Target& target, Breadth breadth) {
+/// For two consumers and for three, with as many keys as registers and shared memory allow.
+std::vector<Tiling> persistent_tilings(const Kernel& kernel, const Target& target) {
   constexpr int least_spare_registers = 32;
+  constexpr int fewest_keys_for_three = 96;
   const int products = static_cast<int>(kernel.as<Attention>().scores.size());
+  const auto fits = [&](const Tiling& tiling) {
+    // The scores, the weights in half as many, and the result.
+    const int needed = tiling.columns / 2 * products +
+                       (has_values(kernel) ? tiling.columns / 4 + width_of(kernel, value_width_axis) / 2 : 0);
+    return needed + least_spare_registers <= (tiling.rows == 128 ? 232 : 160) &&
+           persistent_shared_bytes(kernel, tiling) <= target.shared_bytes();
+  };
   std::vector<Tiling> tilings;
-  for (const auto& [rows, registers] : {std::pair(128, 232), {192, 160}}) {
-    for (const int keys : {192, 176, 128, 96, 80, 64}) {
-      // The scores, the weights in half as many, and the result.
-      const int needed = keys / 2 * products + (has_values(kernel) ? keys / 4 + width_of(kernel, value_width_axis) / 2 : 0);
-      if (needed + least_spare_registers > registers || (keys > 128 && breadth != Breadth::all)) continue;
-      if (persistent_shared_bytes(kernel, {rows, keys, 2}) > target.shared_bytes()) continue;
-      tilings.push_back({rows, keys, 2, Tiling::Style::cooperative});
-      if (breadth != Breadth::all) break;
-      if (keys == 128) tilings.push_back({rows, keys, 3, Tiling::Style::cooperative});
-      if (keys <= 96 && (keys != 80 || rows > 128)) break;
+  for (const int rows : {128, 192}) {
+    for (const int keys : {128, 96, 64}) {
+      Tiling tiling{rows, keys, 3, Tiling::Style::cooperative};
+      if (!fits(tiling)) tiling.stages = 2;
+      if (!fits(tiling) || (rows > 128 && keys * products < fewest_keys_for_three)) continue;
+      tilings.push_back(tiling);
+      break;
     }
   }
   return tilings;
@@ -275,7 +287,7 @@ std::vector<Schedule> schedule_attention(const Kernel& kernel, const Target& tar
   if (splits_keys(kernel)) return {schedule_few_queries(kernel)};
   std::vector<Schedule> schedules{schedule_blocks(kernel, target)};
   if (!target.has_warpgroups() || !is_half(element_of(kernel)) || breadth == Breadth::one) return schedules;
-  for (const Tiling& tiling : persistent_tilings(kernel, target, breadth)) {
+  for (const Tiling& tiling : persistent_tilings(kernel, target)) {
     if (kernel.extents[query_axis].range().high <= tiling.rows - block_rows) continue;
     const auto schedule = schedule_persistent(kernel, tiling);
     if (schedule && schedule->shared_bytes <= target.shared_bytes()) schedules.push_back(*schedule);

@@ -5,8 +5,10 @@
 
 #include "codegen/cuda/algorithms.hpp"
 #include "codegen/cuda/nvrtc.hpp"
+#include "codegen/cuda/products.hpp"
 #include "codegen/cuda/regions.hpp"
 #include "codegen/tuner.hpp"
+#include "kernel/masks.hpp"
 #include "runtime/devices/cuda/choices.hpp"
 
 namespace ferrule::cuda {
@@ -81,7 +83,10 @@ class CudaBackend final : public codegen::Backend {
                 [target = target_](DType stored, Int widest) {
                   return attention_fits(target, stored, widest, widest, widest);
                 },
-            .takes_outer_depth = is_half,
+            .takes_outer_depth =
+                [target = target_](DType stored) {
+                  return is_half(stored) || (stored == DType::f32 && !target.allows_tf32);
+                },
             .fuses_recurrence = std::bind_front(suits_recurrence, target_),
             .direct_group_channels = 8,
             .needs_many_rows = true,
@@ -127,10 +132,14 @@ class CudaBackend final : public codegen::Backend {
     if (const auto* product = std::get_if<lir::Product>(&kernel.kind)) {
       code.depth_bytes = sym::product(kernel.inner_extents()) * static_cast<Int>(size_of(product->element));
       code.has_blocks = product->blocks.has_value();
-      code.epilogue_cost = lir::cost_of(kernel.body);
+      code.epilogue_cost = epilogue_cost_of(kernel);
     }
-    if (kernel.is<lir::Attention>())
+    if (kernel.is<lir::Attention>()) {
       (splits_keys(kernel) ? code.split_keys : code.keys) = kernel.extents[lir::Attention::key_axis];
+      code.has_masks = !lir::masks_of(kernel).empty();
+      const Exprs widths = ir::part(kernel.extents, lir::Attention::key_width_axis, kernel.axes());
+      code.depth_bytes = 2 * std::accumulate(widths.begin(), widths.end(), kernel.extents[lir::Attention::value_width_axis]);
+    }
     if (is_interpreted(kernel)) {
       code.describe_region = [region = kernel.region](Ints& arguments, std::span<const Int> scalars) {
         describe_region(arguments, *region, scalars);

@@ -165,7 +165,7 @@ std::string BodyPrinter::value(int id) {
     case Kind::index: return values_[id] = define(id, index(instruction.access.offset));
     case Kind::load: return values_[id] = load(id);
     case Kind::check:
-      return values_[id] = define(id, fmt::format("checked({}, {}, error, first_site + {})", operands[0],
+      return values_[id] = define(id, fmt::format("failure.check({}, {}, {})", operands[0],
                                                   index(instruction.access.offset), instruction.site));
     case Kind::scalar:
       return values_[id] = define(id, operation(instruction.op, body_.kernel.body[instruction.operands.back()].dtype,
@@ -186,7 +186,12 @@ std::string BodyPrinter::with_term(const lir::Instruction& reduction, int term, 
 
 std::string BodyPrinter::result(int store) {
   const lir::Store& wanted = body_.kernel.stores[store];
-  const std::string computed = value(wanted.value);
+  const lir::Instruction& last = body_.kernel.body[wanted.value];
+  // The store rounds anyway.
+  const bool rounds_twice = last.kind == Kind::scalar && last.op == Scalar::cast && is_half(last.dtype) &&
+                            last.dtype == body_.kernel.buffers[wanted.access.buffer] &&
+                            body_.kernel.body[last.operands[0]].dtype == DType::f32 && !values_.contains(wanted.value);
+  const std::string computed = value(rounds_twice ? last.operands[0] : wanted.value);
   std::string name = code_.fresh_name();
   code_.line("Pack<{}, {}> {};", memory_type(body_.kernel.buffers[wanted.access.buffer]), lanes_, name);
   each_lane(fmt::format("assign({}.at[lane], {});", name, computed));
@@ -227,11 +232,14 @@ int lanes_for(const lir::Kernel& kernel, std::optional<int> axis) {
 }
 
 void open_problem(Code& code, const lir::Kernel& kernel, int lanes) {
-  code.add("struct Problem {");
+  code.add("struct Arguments {");
   for (std::size_t i = 0; i < kernel.buffers.size(); ++i) code.line("{}* b{};", memory_type(kernel.buffers[i]), i);
   for (int i = 0; i < kernel.scalars; ++i) code.line("i64 {};", lir::parameter(i));
   code.add("IndexError* error;");
   code.add("i64 first_site;");
+  code.add("};");
+  code.add("struct Problem : Arguments {");
+  code.add("mutable IndexError failure;");
   code.line("static constexpr int lanes = {};", lanes);
   code.line("using Result = Pack<{}, lanes>;", memory_type(kernel.buffers[kernel.stores.front().access.buffer]));
 }
@@ -239,13 +247,15 @@ void open_problem(Code& code, const lir::Kernel& kernel, int lanes) {
 void close_problem(Code& code, const lir::Kernel& kernel, int threads, int blocks_per_sm,
                    const std::string& statement, bool takes_tensor_maps) {
   code.add("};");
-  code.line("extern \"C\" __global__ void __launch_bounds__({}, {}) kernel(const Problem problem{}) {{", threads,
+  code.line("extern \"C\" __global__ void __launch_bounds__({}, {}) kernel(const Arguments arguments{}) {{", threads,
             blocks_per_sm, takes_tensor_maps ? ", const __grid_constant__ TensorMaps maps" : "");
+  code.add("const Problem problem{arguments};");
   for (std::size_t i = 0; i < kernel.buffers.size(); ++i) {
     const Int bytes = kernel.constant_bytes[i];
     if (bytes > 0 && bytes <= max_prefetched_bytes) code.line("prefetch_small(problem.b{}, {});", i, bytes);
   }
   code.add(statement);
+  if (kernel.has(Kind::check)) code.add("problem.failure.report(arguments.error, arguments.first_site);");
   code.add("}");
 }
 

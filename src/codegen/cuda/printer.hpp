@@ -82,7 +82,7 @@ class BodyPrinter {
 /// The most lanes that divide the axis, and keep the narrowest buffer's accesses within 16 bytes.
 int lanes_for(const lir::Kernel& kernel, std::optional<int> axis);
 
-/// Opens `struct Problem` with the kernel's arguments as its members, and `Result` for the pack of its first store.
+/// Opens `struct Problem` with the kernel's `Arguments` as its base, and `Result` for the pack of its first store.
 void open_problem(Code& code, const lir::Kernel& kernel, int lanes);
 /// Closes it, and defines the kernel, which is named `kernel`.
 void close_problem(Code& code, const lir::Kernel& kernel, int threads, int blocks_per_sm, const std::string& statement,

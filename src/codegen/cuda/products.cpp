@@ -43,6 +43,17 @@ int blocks_per_sm(int shared_bytes, int threads, int registers, const Target& ta
                     65536 / threads / registers);
 }
 
+/// Those of the epilogue that read another element for each of the result's, as that of a residual does.
+std::vector<lir::Access> streamed_loads(const Kernel& kernel) {
+  std::vector<lir::Access> loads = loads_of(kernel.body);
+  std::erase_if(loads, [&](const lir::Access& load) {
+    const auto stride = sym::stride_along(load.offset, kernel.coordinate(row_axis));
+    return !load.guards.empty() || !load.dependencies().empty() || !stride || *stride == 0 ||
+           sym::stride_along(load.offset, kernel.coordinate(column_axis)) != 1;
+  });
+  return loads;
+}
+
 /// The skeletons walk the depth as one axis, whose coordinate counts pieces of so many terms.
 struct FlatDepth {
   Expr k;
@@ -102,7 +113,7 @@ Code describe(const Kernel& kernel, std::string_view skeleton, const Tiling& til
                                    {"depth", depth_of(kernel)}})
     code.line("DEVICE int {}() const {{ return {}; }}", name, BodyPrinter(code, body, 1).index(size));
   for (const bool is_lhs : {true, false}) print_operand(code, kernel, is_lhs);
-  code.line("// The cost model counts {} for this epilogue.", lir::cost_of(kernel.body));
+  code.line("// The cost model counts {} for this epilogue.", epilogue_cost_of(kernel));
   print_epilogue(code, kernel, lanes);
   return code;
 }
@@ -138,7 +149,7 @@ Schedule schedule_block_per_tile(const Kernel& kernel, const Target& target, con
 }
 
 Schedule schedule_few_rows(const Kernel& kernel, const Target& target, const Tiling& tiling) {
-  constexpr int registers = 128;
+  const int registers = 72 + tiling.rows * tiling.columns / 128;
   const BlockLayout& layout = *kernel.as<Product>().blocks;
   const int slab_padding = layout.format.size >= 4 * slab_size && layout.slab_bytes() % 64 == 0 ? 32 : 0;
   const int panel_bytes =
@@ -156,7 +167,8 @@ Schedule schedule_few_rows(const Kernel& kernel, const Target& target, const Til
 Schedule schedule_persistent(const Kernel& kernel, const Tiling& tiling) {
   const auto& product = kernel.as<Product>();
   const bool takes_turns = tiling.style == Tiling::Style::ping_pong;
-  const auto [lhs, rhs] = strided_operands(kernel);
+  const StridedOperands operands = strided_operands(kernel);
+  const auto& [lhs, rhs, windows] = operands;
   // Where the depth is outermost, a box is one panel.
   constexpr int panel_terms = 64;
   const int rhs_lines = (product.rhs_depth_is_outer ? panel_terms : tiling.columns) / tiling.multicast;
@@ -165,7 +177,10 @@ Schedule schedule_persistent(const Kernel& kernel, const Tiling& tiling) {
     interleaved = interleaved_map(*rhs, rhs_lines);
   std::vector<TensorMap> maps(2);
   if (lhs) maps[0] = strided_map(*lhs, product.lhs_depth_is_outer ? panel_terms : tiling.rows);
+  if (windows) maps[0] = window_map(*windows, tiling.rows);
   if (rhs) maps[1] = interleaved.value_or(strided_map(*rhs, rhs_lines));
+  std::string_view lhs_feed = "gathered";
+  if (lhs || windows) lhs_feed = lhs ? "strided" : "windows";
   std::string_view rhs_feed = product.blocks ? "decoded" : "gathered";
   if (rhs) rhs_feed = interleaved ? "interleaved" : "strided";
 
@@ -178,9 +193,10 @@ Schedule schedule_persistent(const Kernel& kernel, const Tiling& tiling) {
 
   Code code = describe(kernel, "persistent", tiling, persistent_threads, epilogue_round);
   print_multiply(code, product, tiling);
-  code.line("static constexpr Feed lhs_feed = Feed::{}, rhs_feed = Feed::{};", lhs ? "strided" : "gathered", rhs_feed);
+  code.line("static constexpr Feed lhs_feed = Feed::{}, rhs_feed = Feed::{};", lhs_feed, rhs_feed);
+  if (windows) print_windows(code, kernel, *windows);
   code.line("static constexpr int takes_turns = {}, multicast = {}, producer_registers = {};", takes_turns,
-            tiling.multicast, lhs && rhs ? 40 : 104);
+            tiling.multicast, operands.has_both() ? 40 : 104);
   const lir::Vectorized body = lir::vectorize(kernel, std::nullopt, 1);
   for (const auto& [name, matrix] : {std::pair("lhs", lhs), {"rhs", rhs}}) {
     code.line("DEVICE i64 {}_start(int batch) const {{", name);
@@ -188,6 +204,14 @@ Schedule schedule_persistent(const Kernel& kernel, const Tiling& tiling) {
     code.line("return {};", printer.index(matrix ? matrix->start : 0));
     code.add("}");
   }
+  code.add("DEVICE void prefetch_epilogue(int batch, int row, int column) const {");
+  BodyPrinter printer = BodyPrinter(code, body, 1)
+                            .with(kernel.coordinate(batch_axis), "batch", true)
+                            .with(kernel.coordinate(row_axis), "row", true)
+                            .with(kernel.coordinate(column_axis), "column", true);
+  for (const lir::Access& load : streamed_loads(kernel))
+    code.line("prefetch(b{} + {});", load.buffer, printer.index(load.offset));
+  code.add("}");
   close_problem(code, kernel, persistent_threads, 1, "persistent_contract(problem, maps);", true);
   return {.source = code.text(),
           .blocks = tiles_of(kernel, tiling),
@@ -195,7 +219,7 @@ Schedule schedule_persistent(const Kernel& kernel, const Tiling& tiling) {
           .shared_bytes = tiling.stages * ((tiling.rows + tiling.columns) * stage_row_bytes + stage_barrier_bytes),
           .tiling = tiling,
           .uses_tensor_cores = true,
-          .gathers = !lhs || (!rhs && !product.blocks),
+          .gathers = lhs_feed == "gathered" || rhs_feed == "gathered",
           .tensor_maps = maps};
 }
 
@@ -214,7 +238,12 @@ StridedOperands strided_operands(const Kernel& kernel) {
     return depth_is_outer ? as_strided(kernel, access, lines, depth) : as_strided(kernel, access, depth, lines);
   };
   return {matrix_of(product.lhs, row_axis, product.lhs_depth_is_outer),
-          product.blocks ? std::nullopt : matrix_of(product.rhs, column_axis, product.rhs_depth_is_outer)};
+          product.blocks ? std::nullopt : matrix_of(product.rhs, column_axis, product.rhs_depth_is_outer), as_windows(kernel)};
+}
+
+int epilogue_cost_of(const Kernel& kernel) {
+  constexpr int streamed_load_cost = 6;
+  return lir::cost_of(kernel.body) + streamed_load_cost * static_cast<int>(streamed_loads(kernel).size());
 }
 
 Schedule schedule_tiling(const Kernel& kernel, const Target& target, const Tiling& tiling) {

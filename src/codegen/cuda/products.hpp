@@ -3,6 +3,7 @@
 
 #include "codegen/cuda/schedules.hpp"
 #include "codegen/cuda/tensor_maps.hpp"
+#include "codegen/cuda/windows.hpp"
 
 namespace ferrule::cuda {
 
@@ -14,8 +15,14 @@ bool uses_tensor_cores(DType element, const Target& target);
 struct StridedOperands {
   std::optional<StridedMatrix> lhs;
   std::optional<StridedMatrix> rhs;
+  std::optional<Windows> windows;  ///< In place of the left one.
+
+  bool has_both() const { return (lhs || windows) && rhs; }
 };
 StridedOperands strided_operands(const lir::Kernel& product);
+
+/// For the cost model.
+int epilogue_cost_of(const lir::Kernel& product);
 
 Schedule schedule_tiling(const lir::Kernel& product, const Target& target, const Tiling& tiling);
 

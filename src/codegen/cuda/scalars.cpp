@@ -78,6 +78,7 @@ std::string operation(Scalar op, DType from, DType to, const std::vector<std::st
   if (symbol_of(op)) return fmt::format("({} {} {})", a, symbol_of(op), b);
   if (op == Scalar::neg) return fmt::format("(-{})", a);
   std::string_view name = info_of(op).name;
+  if (is_half(from) && (op == Scalar::erf || op == Scalar::tanh)) return fmt::format("quick_{}({})", name, a);
   if (op == Scalar::abs) name = "fabs";
   if (op == Scalar::round) name = "rint";
   if (op == Scalar::rem) name = "fmod";

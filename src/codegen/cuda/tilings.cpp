@@ -1,5 +1,6 @@
 // The tilings that are compiled for a product: those that some sizes would choose.
 #include <algorithm>
+#include <bit>
 
 #include "codegen/cuda/products.hpp"
 
@@ -14,6 +15,7 @@ using enum Tiling::Style;
 constexpr Int few_rows_limit = 1024;
 // The largest tiles have an SM to themselves, so nothing hides their start and end. Only a long depth pays for them.
 constexpr Int long_depth = 2048;
+constexpr int light_epilogue = 6;
 
 class Tilings {
  public:
@@ -51,43 +53,51 @@ class Tilings {
   bool can_persist() const { return target_.has_warpgroups() && rows_.high > 64; }
 
   void add_blocks_per_tile() {
+    // Of the tilings for fixed sizes only one is compiled, so more cost nothing.
+    const bool is_wide_search = breadth_ == Breadth::all || kernel_.scalars == 0;
     if (rows_.high > 64) add({128, columns_ > 64 ? 128 : 64, is_f8_ ? 6 : 3});
     if (rows_.low <= few_rows_limit && !product_.rhs_depth_is_outer) add({64, 32, 8});
-    if (rows_.high > 64 && columns_ >= 256 && is_deep_ && !is_f8_ && (!can_persist() || breadth_ == Breadth::all))
+    if (rows_.high > 64 && columns_ >= 256 && is_deep_ && !is_f8_ && (!can_persist() || is_wide_search))
       add({128, 256, 4});
-    if (breadth_ != Breadth::all) return;
+    if (!is_wide_search) return;
     add({64, 64, 3});
     if (columns_ > 64) add({64, 128, 4});
     if (rows_.high > 64) add({128, 64, 4});
   }
 
   void add_persistent() {
-    const auto [lhs, rhs] = strided_operands(kernel_);
-    const auto add_both = [&](Tiling tiling) {
-      if (!rhs || breadth_ == Breadth::all) add(tiling);
-      tiling.multicast = 2;
-      if (rhs) add(tiling);
-    };
+    const StridedOperands operands = strided_operands(kernel_);
     // Threads that gather need registers, and so do the second sums of 8-bit floats.
-    const bool has_registers = lhs && rhs;
-    if (columns_ <= 64) return add({128, 64, 8, is_f8_ ? cooperative : ping_pong});
-    add_both({128, 128, 7, is_f8_ ? cooperative : ping_pong});
-    if (breadth_ == Breadth::all && !is_f8_) add_both({128, 128, 7, cooperative});
-    if (breadth_ == Breadth::all && !is_f8_) add({128, 64, 8, ping_pong});
-    if (columns_ > 128 && (!is_f8_ || has_registers)) add_both({128, 192, 5, cooperative});
-    if (columns_ > 128 && !is_f8_ && has_registers && breadth_ == Breadth::all) add_both({128, 192, 5, ping_pong});
-    if (columns_ > 192 && !is_f8_) add_both({128, 256, 4, cooperative});
-    if (!is_f8_ && has_registers && breadth_ == Breadth::all) add({256, 128, 4, cooperative});
+    const bool has_registers = operands.has_both();
+    const bool is_tall = rows_.high > few_rows_limit;
+    const auto add_multicast = [&](Tiling tiling) {
+      const bool can_share = operands.rhs && rows_.high > tiling.rows;
+      if (!can_share || breadth_ == Breadth::all || rows_.low == rows_.high) add(tiling);
+      tiling.multicast = 2;
+      if (can_share) add(tiling);
+    };
+    if (!is_f8_ || columns_ <= 64) add({128, 64, 8, is_f8_ ? cooperative : ping_pong});
+    if (columns_ <= 64) return;
+    // Pairs of blocks would waste more of a few tiles.
+    add({128, 128, 7, cooperative});
+    if (is_f8_ && is_tall) add({128, 128, 7, cooperative, 2});
+    if (!is_f8_ && is_tall) add_multicast({128, 128, 7, ping_pong});
+    if (columns_ > 128 && (!is_f8_ || has_registers)) add({128, 192, 5, cooperative});
+    if (columns_ > 192 && !is_f8_) add_multicast({128, 256, 4, cooperative});
+    // A longer epilogue would spill.
+    if (columns_ > 128 && !is_f8_ && has_registers && is_tall && epilogue_cost_of(kernel_) <= light_epilogue &&
+        (breadth_ == Breadth::all || rows_.low == rows_.high))
+      add({128, 192, 5, ping_pong, 2});
   }
 
   void add_for_quantized_weights() {
-    const bool is_known = rows_.low == rows_.high;
     const auto add_few = [&](int rows) {
+      add({rows, 64, rows > 16 ? 2 : 4, few_rows});
       add({rows, 128, rows > 16 ? 2 : 3, few_rows});
-      if (breadth_ == Breadth::all) add({rows, 128, rows > 16 ? 3 : 2, few_rows});
-      if (breadth_ == Breadth::all) add({rows, 128, 4, few_rows});
+      if (breadth_ == Breadth::all) add({rows, 64, 3, few_rows});
     };
-    if (is_known && rows_.high <= 64) return add_few(static_cast<int>(std::bit_ceil<std::uint64_t>(std::max<Int>(rows_.high, 8))));
+    if (rows_.low == rows_.high && rows_.high <= 64)
+      return add_few(static_cast<int>(std::bit_ceil<std::uint64_t>(std::max<Int>(rows_.high, 8))));
     if (rows_.low <= 16) add_few(16);
     if (rows_.high > 16 && rows_.low <= few_rows_limit) add_few(64);
     if (can_persist()) {

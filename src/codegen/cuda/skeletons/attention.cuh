@@ -148,7 +148,7 @@ DEVICE void attention(const P& p) {
   f32 result[Values::sums] = {};
   _Pragma("unroll 1") for (int step = 0; step < block.key_blocks; ++step) {
     await_copies<0>();
-    publish_copies();
+    if constexpr (Keys::is_half) publish_copies();
     __syncthreads();
     if constexpr (P::stages == 2 && !Keys::is_half) copy_keys(step + 1);
     f32 scores[32] = {}, second_scores[32] = {};

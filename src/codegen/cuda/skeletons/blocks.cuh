@@ -15,25 +15,34 @@ struct Slab {
   typename F::Scale block_scale, block_min;
   i8 sub_scale[groups], sub_min[groups];
 
+  // Offsets in a panel.
+  struct Place {
+    u32 low, high, scale, sub_scale;
+  };
+
   // Each slab may be followed by `Padding` bytes.
   template <int Padding = 0>
-  DEVICE void load(const u8* panel, int column, u32 number) {
-    const u8* record = panel + number / (F::size / 32) * F::record_bytes + number * Padding;
-    const int slab = number % (F::size / 32);
-    low = load_pack<F::low_bits>(reinterpret_cast<const u32*>(record + slab * F::slab_bytes) + column * F::low_bits);
-    if constexpr (F::high_bits > 0) {
-      high = load_pack<F::high_bits>(reinterpret_cast<const u32*>(record + slab * F::slab_bytes + F::high_plane) +
-                                     column * F::high_bits);
-    }
-    record += (F::size / 32 - slab) * Padding;
-    block_scale = reinterpret_cast<const typename F::Scale*>(record + F::scales)[column];
-    if constexpr (F::has_min) block_min = reinterpret_cast<const typename F::Scale*>(record + F::mins)[column];
+  static DEVICE Place place_of(int column, u32 number) {
+    constexpr int slabs = F::size / 32;
+    const u32 record = number / slabs * (F::record_bytes + slabs * Padding), slab = number % slabs;
+    const u32 codes = record + slab * (F::slab_bytes + Padding), rest = record + slabs * Padding;
+    return {codes + column * 4 * F::low_bits, codes + column * 4 * F::high_bits,
+            rest + column * u32(sizeof(typename F::Scale)), rest + slab * groups * F::width + column};
+  }
+
+  DEVICE void load(const u8* panel, const Place& place) {
+    low = load_pack<F::low_bits>(reinterpret_cast<const u32*>(panel + place.low));
+    if constexpr (F::high_bits > 0)
+      high = load_pack<F::high_bits>(reinterpret_cast<const u32*>(panel + place.high + F::high_plane));
+    block_scale = *reinterpret_cast<const typename F::Scale*>(panel + place.scale + F::scales);
+    if constexpr (F::has_min) block_min = *reinterpret_cast<const typename F::Scale*>(panel + place.scale + F::mins);
     UNROLLED for (int i = 0; i < groups; ++i) {
-      const int at = (slab * groups + i) * F::width + column;
-      sub_scale[i] = F::group < F::size ? record[F::sub_scales + at] : 1;
-      sub_min[i] = F::group < F::size && F::has_min ? record[F::sub_mins + at] : 1;
+      const u8* own = panel + place.sub_scale + i * F::width;
+      sub_scale[i] = F::group < F::size ? own[F::sub_scales] : 1;
+      sub_min[i] = F::group < F::size && F::has_min ? own[F::sub_mins] : 1;
     }
   }
+  DEVICE void load(const u8* panel, int column, u32 number) { load(panel, place_of(column, number)); }
 
   template <int Bits>
   static DEVICE u32 field(const Pack<u32, Bits>& words, int quad) {
@@ -61,20 +70,32 @@ struct Slab {
     return fmaf(f32(quad(k / 4) >> k % 4 * 8 & 255), scale(k * groups / 32), base(k * groups / 32));
   }
 
-  // The weights of a quad, in a 16-bit type. Converting an integer is slow, so each code is put into the mantissa of a
-  // power of two, which the base takes off again. What that rounds away, the 16 bits would not have held.
+  // The weights of a quad, in a 16-bit type. Converting an integer is slow, so each code becomes a mantissa as it is.
   template <class Half>
   DEVICE uint2 halves(Half type, int number) const {
-    constexpr bool fills_byte = F::has_table || F::low_bits == 8;
-    constexpr f32 power = fills_byte ? 32768 : 128;
+    constexpr bool is_f16 = Half::mantissa_bits == 10;
     const int group = number * groups / 8;
-    const f32 lowered = fmaf(-power, scale(group), base(group));
     const u32 codes = quad(number);
-    f32 weights[4];
-    UNROLLED for (int i = 0; i < 4; ++i) {
-      const u32 raised = __byte_perm(codes, __float_as_uint(power), fills_byte ? 0x7404 | i << 4 : 0x7044 | i << 8);
-      weights[i] = fmaf(__uint_as_float(raised), scale(group), lowered);
+    if constexpr (is_f16 && sizeof(typename F::Scale) == 4) {
+      // Such a scale may be too small for f16. A code becomes 32768 + code, in f32.
+      const f32 lowered = fmaf(-32768, scale(group), base(group));
+      const auto at = [&](int i) {
+        return fmaf(__uint_as_float(__byte_perm(codes, 0x47000000, 0x7404 | i << 4)), scale(group), lowered);
+      };
+      return {pack_pair(type, at(0), at(1)), pack_pair(type, at(2), at(3))};
+    } else {
+      // Two at a time. In f16 a code becomes 1024 + code, and in bf16 code / 2^133. Counting from the middle code is
+      // exact, and leaves the least to the scale and the base, which are rounded.
+      constexpr f32 middle = F::has_min ? 1 << (F::low_bits + F::high_bits - 1) : F::zero;
+      constexpr f32 unit = is_f16 ? 1 : 1.0f / 64;
+      const auto twice = [&](f32 x) { return pack_pair(type, x, x); };
+      const auto pair = [&](u32 selector) {
+        const u32 centred = fma_pairs(type, __byte_perm(codes, is_f16 ? 0x64 : 0, selector), twice(is_f16 ? 1 : 0x1p127f),
+                                      twice(is_f16 ? -1024 - middle : -middle * unit));
+        return fma_pairs(type, centred, twice(scale(group) * (1 / unit)),
+                         twice(F::has_min ? fmaf(middle, scale(group), base(group)) : 0));
+      };
+      return {pair(0x4140), pair(0x4342)};
     }
-    return {pack_pair(type, weights[0], weights[1]), pack_pair(type, weights[2], weights[3])};
   }
 };

@@ -26,8 +26,8 @@ struct TensorCores {
   using Sum = typename P::Sum;
   using Totals = int;  // See `PlainCores`.
   Totals& totals;
-  // Whether a step's copies start before its products. Those that run by themselves gain by starting first.
-  static constexpr bool copies_first = false;
+  // Whether products go on by themselves, and so are best started before a step's copies.
+  static constexpr bool runs_async = true;
   // Each warp has 16 rows.
   Sum sums[count] = {};
   // Products of 8-bit floats are summed with fewer bits than f32 has, so their sums are moved out at each step.
@@ -94,7 +94,7 @@ struct TensorCores {
 // depth will do if both operands have it, so a thread takes two neighbouring terms with one load.
 template <class P>
 struct DoubleCores {
-  static constexpr bool copies_first = true;
+  static constexpr bool runs_async = false;
   static constexpr int stages_in_use = 1;
   using Totals = int;
   Totals& totals;
@@ -121,10 +121,10 @@ struct DoubleCores {
   }
 };
 
-// f32 means f32, so it does not go through the tensor cores. A thread has 8 rows, and every 16th column.
+// f32 means f32, so it does not go through the tensor cores. A thread has 8 rows, and a 16th of the columns.
 template <class P, bool has_long_depth = false>
 struct PlainCores {
-  static constexpr bool copies_first = false;
+  static constexpr bool runs_async = false;
   static constexpr int stages_in_use = 1;
   static constexpr int columns = P::tile_columns / 16;
   // A long depth is summed in blocks, which rounds less. `volatile` keeps their totals out of the registers.
@@ -147,17 +147,32 @@ struct PlainCores {
 
   DEVICE f32 sum_at(int i, int j) const { return has_totals ? totals[i * columns + j] + sums[i][j] : sums[i][j]; }
 
-  static DEVICE float4 piece_at(u32 address) { return *in_shared<float4>(address); }
+  // Its columns lie in fours where the depth is outermost.
+  static DEVICE int column_of(int j) {
+    return P::rhs_depth_is_outer ? j / 4 * 64 + threadIdx.x % 16 * 4 + j % 4 : threadIdx.x % 16 + 16 * j;
+  }
+
+  // Four terms of each line.
+  template <bool DepthIsOuter, int Lines, class LineOf>
+  static DEVICE void load(f32 (&to)[Lines][4], u32 tile, int piece, LineOf line_of) {
+    UNROLLED for (int i = 0; i < Lines; ++i) {
+      const int line = line_of(DepthIsOuter ? i / 4 * 4 : i);
+      const u32 place = DepthIsOuter ? swizzled(line / 32 * 32 + 4 * piece + i % 4, line % 32 / 4) : swizzled(line, piece);
+      const auto four = load_pack<4>(in_shared<f32>(tile + place));
+      UNROLLED for (int j = 0; j < 4; ++j) (DepthIsOuter ? to[i / 4 * 4 + j][i % 4] : to[i][j]) = four.at[j];
+    }
+  }
 
   DEVICE void start(u32 lhs, u32 rhs) {
     _Pragma("unroll 2") for (int piece = 0; piece < 8; ++piece) {
-      float4 b[columns];
-      UNROLLED for (int j = 0; j < columns; ++j) b[j] =
-          piece_at(rhs + swizzled(threadIdx.x % 16, piece) + j * 16 * row_bytes);
-      UNROLLED for (int i = 0; i < 8; ++i) {
-        const float4 a = piece_at(lhs + swizzled(threadIdx.x / 16 * 8 + i, piece));
-        UNROLLED for (int j = 0; j < columns; ++j) {
-          sums[i][j] = fmaf(a.w, b[j].w, fmaf(a.z, b[j].z, fmaf(a.y, b[j].y, fmaf(a.x, b[j].x, sums[i][j]))));
+      f32 b[columns][4];
+      load<P::rhs_depth_is_outer>(b, rhs, piece, column_of);
+      UNROLLED for (int first = 0; first < 8; first += 4) {
+        f32 a[4][4];
+        load<P::lhs_depth_is_outer>(a, lhs, piece, [&](int i) { return threadIdx.x / 16 * 8 + first + i; });
+        UNROLLED for (int i = 0; i < 4 * columns; ++i) {
+          f32& sum = sums[first + i / columns][i % columns];
+          UNROLLED for (int k = 0; k < 4; ++k) sum = fmaf(a[i / columns][k], b[i % columns][k], sum);
         }
       }
     }
@@ -166,7 +181,7 @@ struct PlainCores {
   DEVICE void write(f32* tile, int stride) const {
     __syncthreads();
     UNROLLED for (int i = 0; i < 8; ++i) {
-      UNROLLED for (int j = 0; j < columns; ++j) tile[(threadIdx.x / 16 * 8 + i) * stride + threadIdx.x % 16 + 16 * j] =
+      UNROLLED for (int j = 0; j < columns; ++j) tile[(threadIdx.x / 16 * 8 + i) * stride + column_of(j)] =
           sum_at(i, j);
     }
   }
@@ -218,11 +233,12 @@ struct PlainStage {
   static constexpr int terms = stage_terms<P>;
   static constexpr int lhs_bytes = P::tile_rows * row_bytes, bytes = lhs_bytes + P::tile_columns * row_bytes;
 
-  static DEVICE void copy_lhs(const P& p, u32 to, const Tile& tile, int step) {
-    gather_lhs<P::threads>(p, to, tile, step);
-  }
+  const P& p;
+  const Tile& tile;
 
-  static DEVICE void copy_rhs(const P& p, u32 to, const Tile& tile, int step) {
+  DEVICE void copy_lhs(u32 to, int step) const { gather_lhs<P::threads>(p, to, tile, step); }
+
+  DEVICE void copy_rhs(u32 to, int step) const {
     if constexpr (P::has_blocks) {
       for (int item = threadIdx.x; item < P::tile_columns * terms / 32; item += P::threads) {
         const int line = item % P::tile_columns, number = item / P::tile_columns;
@@ -237,7 +253,7 @@ struct PlainStage {
     }
   }
 
-  static DEVICE void prefetch_rhs(const P& p, const Tile& tile, int first_step, int end_step) {
+  DEVICE void prefetch_rhs(int first_step, int end_step) const {
     if constexpr (P::has_blocks || P::rhs_depth_is_outer) return;
     for (int line = first_step * P::tile_columns + threadIdx.x; line < end_step * P::tile_columns; line += P::threads) {
       const int column = min(tile.first_column + line % P::tile_columns, p.columns() - 1);
@@ -259,14 +275,15 @@ DEVICE void contract(const P& p) {
   const int all_steps = (p.depth() + Stage::terms - 1) / Stage::terms;
   const int first_step = all_steps * cluster.rank >> (__ffs(cluster.size) - 1);
   const int steps = (all_steps * (cluster.rank + 1) >> (__ffs(cluster.size) - 1)) - first_step;
-  const auto copy_lhs = [&](int step, int stage) { Stage::copy_lhs(p, lhs_of(stage), tile, first_step + step); };
-  const auto copy_rhs = [&](int step, int stage) { Stage::copy_rhs(p, rhs_of(stage), tile, first_step + step); };
+  const Stage copier{p, tile};
+  const auto copy_lhs = [&](int step, int stage) { copier.copy_lhs(lhs_of(stage), first_step + step); };
+  const auto copy_rhs = [&](int step, int stage) { copier.copy_rhs(rhs_of(stage), first_step + step); };
 
   // Weights do not depend on the previous kernel, so they are on their way before it ends.
   if constexpr (!P::has_constant_rhs) wait_for_previous_kernel();
   _Pragma("unroll 1") for (int step = 0; step < min(ahead, steps); ++step) copy_rhs(step, step);
   if constexpr (P::has_constant_rhs) {
-    if (tile.first_row == 0) Stage::prefetch_rhs(p, tile, first_step + ahead, first_step + steps);
+    if (tile.first_row == 0) copier.prefetch_rhs(first_step + ahead, first_step + steps);
     wait_for_previous_kernel();
   }
   _Pragma("unroll 1") for (int step = 0; step < ahead; ++step) {
@@ -278,15 +295,15 @@ DEVICE void contract(const P& p) {
   Cores cores{totals};
   _Pragma("unroll 1") for (int step = 0, read = 0, write = ahead; step < steps; ++step) {
     await_copies<ahead - 1>();
-    publish_copies();
+    if constexpr (Cores::runs_async) publish_copies();
     __syncthreads();
-    if constexpr (!Cores::copies_first) cores.start(lhs_of(read), rhs_of(read));
+    if constexpr (Cores::runs_async) cores.start(lhs_of(read), rhs_of(read));
     if (step + ahead < steps) {
       copy_lhs(step + ahead, write);
       copy_rhs(step + ahead, write);
     }
     commit_copies();
-    if constexpr (Cores::copies_first) cores.start(lhs_of(read), rhs_of(read));
+    if constexpr (!Cores::runs_async) cores.start(lhs_of(read), rhs_of(read));
     cores.end_step(step);
     read = read + 1 == P::stages ? 0 : read + 1;
     write = write + 1 == P::stages ? 0 : write + 1;

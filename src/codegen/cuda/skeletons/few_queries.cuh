@@ -1,8 +1,8 @@
 // Attention for a few queries, as in decoding, which is bound by the latency of reading the keys and values.
 //
-// So the keys are spread as widely as can be: over the blocks of a cluster, and over groups of lanes, each lane with 16
-// bytes of a key. Every group keeps its own running softmax. Those are merged within the warp, then the block, and then
-// in the first block's shared memory.
+// So the keys are spread as widely as can be: over the blocks of a cluster (flash decoding), and over their warps, which
+// load them straight into registers. Every warp keeps its own running softmax. Those are merged within the block, and
+// then in the first block's shared memory.
 //
 // A problem `P` is as for attention.cuh, two lanes wide, with a constant query_count and equal widths.
 #pragma once
@@ -36,13 +36,146 @@ DEVICE Part<2> merged(const Part<Width>* parts, int count, int column) {
   return all;
 }
 
+// For f32. A key is shared by some lanes, each with 8 of its elements.
 template <class P>
+struct PlainWarp {
+  static constexpr int width = P::key_width, queries = P::query_count;
+  static constexpr int lanes = width > 128 ? 32 : width > 64 ? 16 : width > 32 ? 8 : 4;
+  static constexpr int unroll = 3, keys_at_once = unroll * 32 / lanes;
+  const P& p;
+  const int head, column = threadIdx.x % lanes * 8;
+  Pack<f32, 8> q[queries];
+  f32 peak[queries], total[queries] = {}, result[queries][8] = {};
+
+  DEVICE PlainWarp(const P& problem, int head_number) : p(problem), head(head_number) {
+    UNROLLED for (int i = 0; i < queries; ++i) {
+      q[i] = load_pack<8>(p.q(head, i) + column, column < width);
+      peak[i] = minus_infinity();
+    }
+  }
+
+  DEVICE void attend(int first, int end) {
+    const auto key_at = [&](int u) { return first + u * (32 / lanes) + int(threadIdx.x % 32 / lanes); };
+    Pack<f32, 8> k[unroll], v[unroll];
+    UNROLLED for (int u = 0; u < unroll; ++u) {
+      k[u] = load_pack<8>(p.k(head, key_at(u)) + column, column < width && key_at(u) < end);
+      v[u] = load_pack<8>(p.v(head, key_at(u)) + column, column < width && key_at(u) < end);
+    }
+    UNROLLED for (int i = 0; i < queries; ++i) {
+      f32 logits[unroll];
+      const f32 old_peak = peak[i];
+      UNROLLED for (int u = 0; u < unroll; ++u) {
+        f32 score = 0;
+        UNROLLED for (int j = 0; j < 8; ++j) score = fmaf(q[i].at[j], k[u].at[j], score);
+        const f32 logit =
+            p.logit(head, i, min(key_at(u), end - 1), across_row<lanes>(score, [](f32 a, f32 b) { return a + b; }));
+        logits[u] = key_at(u) < end ? logit : minus_infinity();
+        peak[i] = fmaxf(peak[i], logits[u]);
+      }
+      // All keys of a warp agree on their peak, so that their results need only be added.
+      peak[i] = across_row<32 / lanes, lanes>(peak[i], [](f32 a, f32 b) { return fmaxf(a, b); });
+      const f32 kept = weight_of(old_peak, peak[i]);
+      total[i] *= kept;
+      UNROLLED for (int j = 0; j < 8; ++j) result[i][j] *= kept;
+      UNROLLED for (int u = 0; u < unroll; ++u) {
+        const f32 weight = weight_of(logits[u], peak[i]);
+        total[i] += weight;
+        UNROLLED for (int j = 0; j < 8; ++j) result[i][j] = fmaf(weight, v[u].at[j], result[i][j]);
+      }
+    }
+  }
+
+  // A query's part is `max_parts` after that of the one before.
+  DEVICE void write(Part<width>* parts) {
+    const auto sum = [](f32 x) { return across_row<32 / lanes, lanes>(x, [](f32 a, f32 b) { return a + b; }); };
+    UNROLLED for (int i = 0; i < queries; ++i) {
+      total[i] = sum(total[i]);
+      UNROLLED for (f32& each : result[i]) each = sum(each);
+      Part<width>& part = parts[i * max_parts];
+      if (threadIdx.x % 32 < lanes && column < width) store_pack(part.result + column, bit_cast<Pack<f32, 8>>(result[i]));
+      if (threadIdx.x % 32 == 0) part.peak = peak[i], part.total = total[i];
+    }
+  }
+};
+
+// For 16-bit types, on the tensor cores. A quad scores one query. Its weights are then just the right operand of a
+// product with the transposed values, in which a lane has the results of two queries.
+template <class P>
+struct TensorWarp {
+  static constexpr int width = P::key_width, queries = P::query_count, keys_at_once = 16;
+  // A lane has every fourth piece of a key, and every eighth of a value.
+  static constexpr int key_pieces = (width + 31) / 32, value_pieces = (width + 63) / 64;
+  using Piece = Pack<u32, 4>;
+  const P& p;
+  const int head, quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+  const int query = min(quad, queries - 1);
+  Piece q[key_pieces];
+  f32 peak = minus_infinity(), total = 0, result[value_pieces][4][4] = {};
+
+  static DEVICE Piece piece_of(const typename P::Element* row, int number, bool exists) {
+    return load_pack<4>(reinterpret_cast<const u32*>(row) + 4 * number, exists && (width % 64 == 0 || 8 * number < width));
+  }
+
+  DEVICE TensorWarp(const P& problem, int head_number) : p(problem), head(head_number) {
+    UNROLLED for (int i = 0; i < key_pieces; ++i) q[i] = piece_of(p.q(head, query), 4 * i + member, true);
+  }
+
+  DEVICE void attend(int first, int end) {
+    const typename P::Element type{};
+    const auto key_at = [&](int i) { return first + i / 2 * 8 + 2 * member + i % 2; };
+    Piece k[2][key_pieces], v[4][value_pieces];
+    UNROLLED for (int i = 0; i < 2 * key_pieces; ++i) {
+      const int key = first + i / key_pieces * 8 + quad;
+      k[i / key_pieces][i % key_pieces] = piece_of(p.k(head, key), i % key_pieces * 4 + member, key < end);
+    }
+    UNROLLED for (int i = 0; i < 4 * value_pieces; ++i) {
+      const int key = key_at(i / value_pieces);
+      v[i / value_pieces][i % value_pieces] = piece_of(p.v(head, key), i % value_pieces * 8 + quad, key < end);
+    }
+    f32 scores[2][4] = {}, weights[4];
+    UNROLLED for (int i = 0; i < 4 * key_pieces; ++i) {
+      const int piece = i / 4, word = i / 2 % 2 * 2;
+      const u32 a[4] = {q[piece].at[word], 0, q[piece].at[word + 1], 0};
+      multiply_16x8(type, scores[i % 2], a, k[i % 2][piece].at[word], k[i % 2][piece].at[word + 1]);
+    }
+    const f32 old_peak = peak;
+    UNROLLED for (int i = 0; i < 4; ++i) {
+      const f32 logit = p.logit(head, query, min(key_at(i), end - 1), scores[i / 2][i % 2]);
+      peak = fmaxf(peak, weights[i] = key_at(i) < end ? logit : minus_infinity());
+    }
+    peak = across_row<4>(peak, [](f32 a, f32 b) { return fmaxf(a, b); });
+    const f32 kept = weight_of(old_peak, peak);
+    total *= kept;
+    UNROLLED for (f32& weight : weights) total += weight = weight_of(weight, peak);
+    const f32 kept_of_mine[2] = {__shfl_sync(~0u, kept, 8 * member), __shfl_sync(~0u, kept, 8 * member + 4)};
+    UNROLLED for (int i = 0; i < 4 * value_pieces; ++i) {
+      f32(&sums)[4] = result[i / 4][i % 4];
+      u32 a[4];
+      UNROLLED for (int j = 0; j < 4; ++j) {
+        sums[j] *= kept_of_mine[j % 2];
+        a[j] = __byte_perm(v[j / 2 * 2][i / 4].at[i % 4], v[j / 2 * 2 + 1][i / 4].at[i % 4], j % 2 == 0 ? 0x5410 : 0x7632);
+      }
+      multiply_16x8(type, sums, a, pack_pair(type, weights[0], weights[1]), pack_pair(type, weights[2], weights[3]));
+    }
+  }
+
+  DEVICE void write(Part<width>* parts) {
+    total = across_row<4>(total, [](f32 a, f32 b) { return a + b; });
+    if (member == 0 && quad < queries) parts[quad * max_parts].peak = peak, parts[quad * max_parts].total = total;
+    UNROLLED for (int i = 0; i < 2 * value_pieces; ++i) {
+      const int mine = 2 * member + i % 2, column = i / 2 * 64 + 8 * quad;
+      Pack<f32, 8> piece;
+      UNROLLED for (int j = 0; j < 8; ++j) piece.at[j] = result[i / 2][j / 2][j % 2 * 2 + i % 2];
+      if (mine < queries && column < width) store_pack(parts[mine * max_parts].result + column, piece);
+    }
+  }
+};
+
+template <class Warp, class P>
 DEVICE void attention(const P& p) {
   constexpr int width = P::key_width;
   constexpr int queries = P::query_count;
-  constexpr int lanes = width > 128 ? 32 : width > 64 ? 16 : width > 32 ? 8 : 4;
-  constexpr int groups = few_queries_threads / lanes;
-  constexpr int unroll = 3;
+  constexpr int keys_at_once = few_queries_threads / 32 * Warp::keys_at_once;
   extern __shared__ __align__(16) u8 shared[];
   auto* const of_warps = reinterpret_cast<Part<width>*>(shared);
   auto* const of_blocks = of_warps + queries * max_parts;
@@ -52,7 +185,6 @@ DEVICE void attention(const P& p) {
   const int share = (p.keys() + cluster.size - 1) / cluster.size;
   const int first_key = share * cluster.rank;
   const int end_key = min(first_key + share, p.keys());
-  const int column = threadIdx.x % lanes * 8;
   // A cache of keys is cold, and nearly all of it is older than the previous kernel. A table of its pages may not be.
   if (const int key = first_key + threadIdx.x; key < end_key && !P::is_indexed) {
     UNROLLED for (int at = 0; at < width; at += 64) prefetch(p.k(head, key) + at), prefetch(p.v(head, key) + at);
@@ -61,51 +193,16 @@ DEVICE void attention(const P& p) {
   cluster.synchronize();
   wait_for_previous_kernel(true);
 
-  Pack<typename P::Element, 8> q[queries];
-  f32 peak[queries], total[queries] = {}, result[queries][8] = {};
-  UNROLLED for (int i = 0; i < queries; ++i) q[i] = load_pack<8>(p.q(head, i) + column, column < width),
-                                             peak[i] = minus_infinity();
-  _Pragma("unroll 1") for (int first = first_key; first < end_key; first += unroll * groups) {
-    const auto key_at = [&](int u) { return first + u * groups + int(threadIdx.x / lanes); };
-    Pack<typename P::Element, 8> k[unroll], v[unroll];
-    UNROLLED for (int u = 0; u < unroll; ++u) {
-      k[u] = load_pack<8>(p.k(head, key_at(u)) + column, column < width && key_at(u) < end_key);
-      v[u] = load_pack<8>(p.v(head, key_at(u)) + column, column < width && key_at(u) < end_key);
-    }
-    UNROLLED for (int i = 0; i < queries; ++i) {
-      f32 logits[unroll];
-      const f32 old_peak = peak[i];
-      UNROLLED for (int u = 0; u < unroll; ++u) {
-        f32 score = 0;
-        UNROLLED for (int j = 0; j < 8; ++j) score = fmaf(widen(q[i].at[j]), widen(k[u].at[j]), score);
-        const f32 logit =
-            p.logit(head, i, min(key_at(u), end_key - 1), across_row<lanes>(score, [](f32 a, f32 b) { return a + b; }));
-        logits[u] = key_at(u) < end_key ? logit : minus_infinity();
-        peak[i] = fmaxf(peak[i], logits[u]);
-      }
-      // The groups of a warp agree on their peak, so that their results need only be added.
-      UNROLLED for (int distance = lanes; distance < 32; distance *= 2) peak[i] =
-          fmaxf(peak[i], __shfl_xor_sync(~0u, peak[i], distance));
-      const f32 kept = weight_of(old_peak, peak[i]);
-      total[i] *= kept;
-      UNROLLED for (int j = 0; j < 8; ++j) result[i][j] *= kept;
-      UNROLLED for (int u = 0; u < unroll; ++u) {
-        const f32 weight = weight_of(logits[u], peak[i]);
-        total[i] += weight;
-        UNROLLED for (int j = 0; j < 8; ++j) result[i][j] = fmaf(weight, widen(v[u].at[j]), result[i][j]);
-      }
-    }
+  Warp warp(p, head);
+  // The first keys are not held up by what a mask has to load.
+  int first = first_key + threadIdx.x / 32 * Warp::keys_at_once;
+  _Pragma("unroll 1") while (first < end_key) {
+    warp.attend(first, end_key);
+    do {
+      first += keys_at_once;
+    } while (first < end_key && !p.shows_any(head, 0, queries - 1, first, min(first + Warp::keys_at_once, end_key) - 1));
   }
-
-  UNROLLED for (int i = 0; i < queries; ++i) {
-    UNROLLED for (int distance = lanes; distance < 32; distance *= 2) {
-      total[i] += __shfl_xor_sync(~0u, total[i], distance);
-      UNROLLED for (int j = 0; j < 8; ++j) result[i][j] += __shfl_xor_sync(~0u, result[i][j], distance);
-    }
-    Part<width>& part = of_warps[i * max_parts + threadIdx.x / 32];
-    if (threadIdx.x % 32 < lanes && column < width) store_pack(part.result + column, bit_cast<Pack<f32, 8>>(result[i]));
-    if (threadIdx.x % 32 == 0) part.peak = peak[i], part.total = total[i];
-  }
+  warp.write(of_warps + threadIdx.x / 32);
   __syncthreads();
   for (int at = threadIdx.x * 2; at < queries * width; at += few_queries_threads * 2) {
     const Part<2> own = merged(of_warps + at / width * max_parts, few_queries_threads / 32, at % width);

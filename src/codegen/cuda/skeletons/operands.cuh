@@ -34,11 +34,12 @@ DEVICE void for_each_piece(const P& p, u32 to, int first_line, int lines, int st
   const int my_row = threadIdx.x / 8, in_row = threadIdx.x % 8 * piece;
   to += swizzled(my_row, threadIdx.x % 8);
   if constexpr (DepthIsOuter) {
-    // A row in shared memory is then one term of 64 lines.
+    // A row in shared memory is then one term of as many lines as a stage has terms.
     UNROLLED for (int i = 0; i < stage_terms<P>; i += Threads / 8) {
       const int term = step * stage_terms<P> + my_row + i;
-      UNROLLED for (int panel = 0; panel < Lines / 64; ++panel) {
-        copy_piece(to + panel * panel_bytes + i * row_bytes, min(first_line + panel * 64 + in_row, lines - piece),
+      UNROLLED for (int panel = 0; panel < Lines / stage_terms<P>; ++panel) {
+        copy_piece(to + (panel * stage_terms<P> + i) * row_bytes,
+                   min(first_line + panel * stage_terms<P> + in_row, lines - piece),
                    min(term, p.depth() - 1), term < p.depth());
       }
     }

@@ -7,15 +7,15 @@
 // of the right operand for both (multicast).
 //
 // A problem `P` is as for contract.cuh, and has: takes_turns, multicast, producer_registers; lhs_feed and rhs_feed;
-// and lhs_start() and rhs_start(), where the feed is `strided`.
+// lhs_start() and rhs_start(); for windows, window_of() and tap_of(); and prefetch_epilogue().
 #pragma once
 
 #include "fragments.cuh"
 #include "operands.cuh"
 #include "pipeline.cuh"
 
-// How an operand reaches shared memory. The first two are by TMA.
-enum class Feed { strided, interleaved, gathered, decoded };
+// How an operand reaches shared memory. The first three are by TMA.
+enum class Feed { strided, interleaved, windows, gathered, decoded };
 
 struct TensorMaps {
   TensorMap lhs, rhs;
@@ -77,11 +77,15 @@ struct PersistentProduct {
   template <class Decode>
   DEVICE void fill(const Tile& tile, Decode decode) {
     const i64 lhs_start = p.lhs_start(tile.batch), rhs_start = p.rhs_start(tile.batch);
+    int3 window;
+    if constexpr (P::lhs_feed == Feed::windows) window = p.window_of(min(tile.first_row, p.rows() - 1));
     _Pragma("unroll 1") for (int step = 0; step < steps; ++step, ring.advance()) {
       ring.wait_until_empty();
       const u32 lhs = ring.address(), rhs = lhs + lhs_bytes;
       if (tma_bytes > 0 && threadIdx.x == 0) {
         ring.expect_bytes(tma_bytes);
+        if constexpr (P::lhs_feed == Feed::windows)
+          maps.lhs.load_windows(lhs, window, P::tap_of(step * stage_terms<P>), ring.full());
         load<P::lhs_feed, P::tile_rows, P::lhs_depth_is_outer, 1>(maps.lhs, lhs, lhs_start, tile.first_row, step);
         load<P::rhs_feed, P::tile_columns, P::rhs_depth_is_outer, P::multicast>(maps.rhs, rhs, rhs_start,
                                                                                 tile.first_column, step);
@@ -169,6 +173,8 @@ struct PersistentProduct {
       }
       all_started();
       await_products<0>();
+      // This returns at once. But it is a loop, past which ptxas cannot move the epilogue up into the products.
+      oldest.wait_until_full();
       pin(sums);
       oldest.template release<P::multicast>();
     }
@@ -188,6 +194,16 @@ struct PersistentProduct {
     }
   }
 
+  // An epilogue has few loads in flight, so a residual that came from memory would hold it up.
+  DEVICE void prefetch_epilogue(const Tile& tile, int first_block) const {
+    constexpr int span = 32, spans = P::tile_columns / span;
+    UNROLLED for (int first = 0; first < row_blocks * 64 * spans; first += warpgroup_threads) {
+      const int at = first + threadIdx.x % warpgroup_threads;
+      const int row = tile.first_row + first_block * 64 + at / spans, column = tile.first_column + at % spans * span;
+      if (row < p.rows() && column < p.columns()) p.prefetch_epilogue(tile.batch, row, column);
+    }
+  }
+
   DEVICE void consume(int consumer) {
     const int first_block = P::takes_turns ? 0 : consumer * row_blocks;
     u32 number = cluster;
@@ -197,12 +213,14 @@ struct PersistentProduct {
     };
     if (P::takes_turns && consumer == 1) skip_others_tile();
     _Pragma("unroll 1") for (; number < tiles; number += clusters) {
+      const Tile tile = tile_numbered(number);
+      prefetch_epilogue(tile, first_block);
       if (P::takes_turns && number != cluster) wait_for_turn(consumer);
       Sum sums[row_blocks * count];
       multiply(sums, first_block, [&] {
         if (P::takes_turns && number + clusters < tiles) give_turn_to(1 - consumer);
       });
-      finish(sums, tile_numbered(number), first_block);
+      finish(sums, tile, first_block);
       if constexpr (P::takes_turns) skip_others_tile();
     }
   }

@@ -98,7 +98,7 @@ struct Ring {
   }
 };
 
-// The host describes a matrix in one of two ways, which `codegen/cuda/tensor_maps.hpp` explains.
+// The host makes them, in `codegen/cuda/tensor_maps.hpp` and `windows.hpp`.
 struct alignas(64) TensorMap {
   u64 opaque[16];
 
@@ -126,5 +126,15 @@ struct alignas(64) TensorMap {
     } else {
       LOAD_BOX(".multicast::cluster", ", %8");
     }
+  }
+
+  // The im2col mode: one tap (x, y, first channel) of the windows from this one (x, y, image) on.
+  DEVICE void load_windows(u32 to, int3 window, uint3 tap, u32 barrier) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};" ::"r"(to),
+        "l"(this), "r"(tap.z), "r"(window.x), "r"(window.y), "r"(window.z), "r"(barrier), "h"(u16(tap.x)),
+        "h"(u16(tap.y))
+        : "memory");
   }
 };

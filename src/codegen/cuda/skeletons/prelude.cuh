@@ -23,9 +23,6 @@ DEVICE f32 quick_exp2(f32 x) {
   return x;
 }
 DEVICE f32 quick_exp(f32 x) { return quick_exp2(x * log2_e); }
-#if APPROXIMATES
-#define expf quick_exp
-#endif
 
 DEVICE f32 minus_infinity() { return __uint_as_float(0xff800000); }
 
@@ -40,9 +37,11 @@ DEVICE f32 add_compensated(f32 total, f32 term, f32& lost) {
 
 // Types that exist only in memory. In registers they are f32 or bool.
 struct f16 {
+  static constexpr int mantissa_bits = 10;
   u16 bits;
 };
 struct bf16 {
+  static constexpr int mantissa_bits = 7;
   u16 bits;
 };
 struct flag {
@@ -153,6 +152,26 @@ DEVICE f32 maximum(f32 a, f32 b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
+
+// Half the instructions of the library's, and within 1e-6. Both lie below their tangent at 0, which takes over where
+// the difference from 1 would be mostly rounding.
+DEVICE f32 quick_erf(f32 x) {
+  const f32 t = fabsf(x);
+  // A minimax fit of log2(erfc(t)) / t.
+  const f32 rate =
+      fmaf(fmaf(fmaf(fmaf(-0.00294418936f, t, 0.0295901493f), t, -0.148665745f), t, -0.918509321f), t, -1.62788901f);
+  return copysignf(minimum(__saturatef(1.0000004f - quick_exp2(rate * t)), 1.12837917f * t), x);
+}
+DEVICE f32 quick_tanh(f32 x) {
+  const f32 t = fabsf(x), e = quick_exp2(-2 * log2_e * t);
+  return copysignf(minimum(__saturatef(__fdividef(1.0000004f - e, 1 + e)), t), x);
+}
+#if APPROXIMATES
+#define expf quick_exp
+#define erff quick_erf
+#define tanhf quick_tanh
+#endif
+
 template <class T>
 DEVICE T integer_div(T a, T b) {
   return b == 0 ? T(0) : T(-1) < 0 && b == T(-1) ? T(0 - u64(a)) : T(a / b);
@@ -172,15 +191,21 @@ DEVICE T shift_right(T a, T b) {
 
 struct IndexError {
   i64 site_plus_one, index, extent;
-};
 
-DEVICE i64 checked(i64 given, i64 extent, IndexError* error, i64 site) {
-  const i64 position = given < 0 ? given + extent : given;
-  if (u64(position) < u64(extent)) return position;
+  // A thread keeps its failure until it ends. A store here would make each load wait for the check before it.
+  DEVICE i64 check(i64 given, i64 limit, int site) {
+    const i64 position = given < 0 ? given + limit : given;
+    const bool is_inside = u64(position) < u64(limit);
+    if (!is_inside && site_plus_one == 0) *this = {site + 1, given, limit};
+    return is_inside ? position : 0;
+  }
+
   // The first failure is the cause of any later ones.
-  if (static_cast<volatile IndexError*>(error)->site_plus_one == 0) *error = {site + 1, given, extent};
-  return 0;
-}
+  DEVICE void report(IndexError* to, i64 first_site) const {
+    if (site_plus_one != 0 && static_cast<volatile IndexError*>(to)->site_plus_one == 0)
+      *to = {first_site + site_plus_one, index, extent};
+  }
+};
 
 // Replaces an element by `combine` of it, however many threads do so at once.
 template <class T, class Combine>

@@ -11,31 +11,52 @@
 
 #include "prelude.cuh"
 
-// An entry of the list is an update's distance from `base`, times 32, plus its warp.
+// Adds `count` updates, of which each lane names one. Those in a run for the same row are summed first.
 template <class P>
-DEVICE void add_listed_rows(const P& p, const u32* list, int size, i64 base) {
+DEVICE void add_updates(const P& p, i64 at, int count) {
   // This many rows are in flight.
   constexpr int ahead = 8;
   constexpr int each = P::part / 32;
-  const int lane = threadIdx.x % 32, first_column = blockIdx.x / P::owners * P::part + lane;
-  for (int first = 0; first < size; first += 32) {
-    const u32 entry = list[min(first + lane, size - 1)];
-    const bool is_mine = first + lane < size && entry % 32 == threadIdx.x / 32;
-    const i64 row = is_mine ? p.row_of(base + entry / 32) : 0;
-    for (u32 mine = __ballot_sync(~0u, is_mine); mine != 0;) {
-      decltype(p.term(0, 0)) terms[ahead][each];
-      u32 rest = mine;
-      UNROLLED for (int i = 0; i < ahead && rest != 0; ++i, rest &= rest - 1) {
-        const i64 at = base + list[first + __ffs(rest) - 1] / 32;
-        UNROLLED for (int j = 0; j < each; ++j) terms[i][j] = p.term(at, min(first_column + 32 * j, P::width - 1));
-      }
-      UNROLLED for (int i = 0; i < ahead && mine != 0; ++i, mine &= mine - 1) {
-        auto* const to = p.table() + __shfl_sync(~0u, row, __ffs(mine) - 1) * P::width + first_column;
-        UNROLLED for (int j = 0; j < each; ++j) {
-          if (first_column + 32 * j < P::width) atomicAdd(to + 32 * j, terms[i][j]);
-        }
+  const int first_column = blockIdx.x / P::owners * P::part + threadIdx.x % 32;
+  const i64 row = p.row_of(at);
+  const u32 run_ends = __ballot_sync(~0u, row != __shfl_down_sync(~0u, row, 1)) | 1u << (count - 1);
+  decltype(p.term(0, 0)) terms[ahead][each], sums[each];
+  bool is_in_run = false;
+  for (int first = 0; first < count; first += ahead) {
+    UNROLLED for (int i = 0; i < ahead; ++i) {
+      const i64 update = __shfl_sync(~0u, at, first + i);
+      UNROLLED for (int j = 0; j < each; ++j) terms[i][j] = p.term(update, min(first_column + 32 * j, P::width - 1));
+    }
+    UNROLLED for (int i = 0; i < ahead && first + i < count; ++i) {
+      UNROLLED for (int j = 0; j < each; ++j) sums[j] = is_in_run ? sums[j] + terms[i][j] : terms[i][j];
+      is_in_run = (run_ends >> (first + i) & 1) == 0;
+      if (is_in_run) continue;
+      auto* const to = p.table() + __shfl_sync(~0u, row, first + i) * P::width + first_column;
+      UNROLLED for (int j = 0; j < each; ++j) {
+        if (first_column + 32 * j < P::width) atomicAdd(to + 32 * j, sums[j]);
       }
     }
+  }
+}
+
+// An entry of the list is an update's distance from `base`, times 32, plus its warp. A warp collects its own in a queue.
+template <class P>
+DEVICE void add_listed_rows(const P& p, const u32* list, int size, i64 base) {
+  __shared__ u32 queues[32][64];
+  u32* const queue = queues[threadIdx.x / 32];
+  const int lane = threadIdx.x % 32;
+  int start = 0, end = 0;
+  for (int first = 0; first < size || start < end; first += 32) {
+    const u32 entry = list[min(first + lane, size - 1)];
+    const bool is_mine = first + lane < size && entry % 32 == threadIdx.x / 32;
+    const u32 mine = __ballot_sync(~0u, is_mine);
+    if (is_mine) queue[(end + __popc(mine & ((1u << lane) - 1))) % 64] = entry / 32;
+    end += __popc(mine);
+    __syncwarp();
+    if (end == start || (end - start < 32 && first + 32 < size)) continue;
+    const int count = min(end - start, 32);
+    add_updates(p, base + queue[(start + min(lane, count - 1)) % 64], count);
+    start += count;
   }
 }
 

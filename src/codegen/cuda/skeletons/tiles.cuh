@@ -51,6 +51,10 @@ DEVICE void load_matrices_transposed(u32 (&to)[4], u32 row) {
     u32 pair;                                                                     \
     asm("cvt.rn." #type "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low)); \
     return pair;                                                                  \
+  }                                                                               \
+  DEVICE u32 fma_pairs(type, u32 a, u32 b, u32 c) {                               \
+    asm("fma.rn." #type "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));         \
+    return a;                                                                     \
   }
 DEFINE_MULTIPLY(f16)
 DEFINE_MULTIPLY(bf16)

@@ -118,6 +118,9 @@ struct Api {
   Checked<void*, int, std::uint32_t, std::int64_t, const std::uint64_t*, const std::uint64_t*, const std::uint32_t*,
           const std::uint32_t*, int, int, int, int>
       encode_tensor_map{library, "cuTensorMapEncodeTiled"};
+  Checked<void*, int, std::uint32_t, std::int64_t, const std::uint64_t*, const std::uint64_t*, const int*, const int*,
+          std::uint32_t, std::uint32_t, const int*, int, int, int, int>
+      encode_window_map{library, "cuTensorMapEncodeIm2col"};
 
   Checked<void**, std::size_t> allocate{library, "cuMemAlloc_v2"};
   Checked<void*> free{library, "cuMemFree_v2"};

@@ -3,61 +3,112 @@
 #include <algorithm>
 #include <cmath>
 
+#include "runtime/devices/cuda/cost_model.hpp"
+
 namespace ferrule::cuda {
 namespace {
+
+using namespace fitted;
 
 // The largest cluster that every GPU with clusters allows.
 constexpr int max_split = 8;
 constexpr Int min_keys_to_split = 64;
 
-/// In microseconds, fitted to the products of transformers and of ResNet-50 on an H100. Where many blocks share an SM,
-/// its traffic with the cache decides, and where few do, their latency.
-double estimated_time(const Schedule& schedule, Int tiles, Int steps, int split, int sms) {
-  const Tiling& tiling = schedule.tiling;
-  const double area = tiling.rows * tiling.columns;
-  const double own_steps = std::ceil(static_cast<double>(steps) / split);
-  // Large clusters cannot use every SM.
-  const double load = static_cast<double>(tiles * split) / (sms * (split > 2 ? 0.91 : 1));
-  const double rounds = 0.7 * std::ceil(load) + 0.3 * std::max(load, 1.0);
-  const double step_time = !schedule.uses_tensor_cores ? area * 1.9e-4 : (tiling.rows + tiling.columns) * 1.9e-3;
-  const double busy = rounds * (own_steps * step_time + area * 1.5e-4 + (split > 1 ? area * 8.7e-5 + 0.9 : 0));
-  const double step_latency = 0.075 + 0.14 / (tiling.stages - 1) + area * 7.1e-6;
-  const double waiting = std::ceil(load / schedule.blocks_per_sm) *
-                         (1.7 + (split > 1 ? 0.57 + 0.16 * split : 0) + own_steps * step_latency);
-  return std::cbrt(std::pow(busy, 3) + std::pow(waiting, 3));
-}
+// `bench/fit_cost_model.py` has these formulas too.
+class Estimate {
+ public:
+  Estimate(const KernelCode& code, const Choice& choice, std::span<const Int> scalars, int sms)
+      : code_(code),
+        schedule_(code.schedules[choice.schedule]),
+        tiling_(schedule_.tiling),
+        split_(choice.split),
+        area_(tiling_.rows * tiling_.columns / 16384.0),
+        depth_bytes_(static_cast<double>(runtime::evaluate_for(code.depth_bytes, scalars))),
+        keys_(static_cast<double>(runtime::evaluate_for(code.keys, scalars))),
+        // Large clusters cannot use every SM.
+        load_(static_cast<double>(runtime::evaluate_for(schedule_.blocks, scalars)) * split_ /
+              (sms * (split_ > 2 ? 0.91 : 1))) {}
 
-double persistent_time(const KernelCode& code, const Schedule& schedule, Int tiles, Int steps, int sms) {
-  const Tiling& tiling = schedule.tiling;
-  const double area = tiling.rows * tiling.columns;
-  const double rounds = std::ceil(static_cast<double>(tiles) / sms);
-  const double step = area * 1.8e-5 + (tiling.rows + tiling.columns / tiling.multicast) * 3e-4;
-  const double products = static_cast<double>(steps) * std::max(step, code.has_blocks ? 0.45 : 0);
-  const double epilogue = area * (4e-5 + 2e-6 * code.epilogue_cost);
-  if (tiling.style == Tiling::Style::cooperative) return 3 + rounds * (products + epilogue);
-  return 3 + 1.5 * epilogue + rounds * std::max(products, products / 2 + 0.75 * epilogue);
-}
+  double microseconds() const {
+    if (code_.keys != 0) return attention();
+    if (tiling_.is_persistent()) return persistent();
+    return tiling_.style == Tiling::Style::few_rows ? few_rows() : block_per_tile();
+  }
 
-double few_rows_time(const Schedule& schedule, Int tiles, Int steps, int split, int sms) {
-  const double load = static_cast<double>(tiles * split) / (sms * (split > 2 ? 0.97 : 1));
-  const double own_steps = std::ceil(static_cast<double>(steps) / split);
-  return 2.5 + 0.15 * split + std::ceil(load) * (0.5 + own_steps * (0.7 + 0.012 * schedule.tiling.rows));
-}
+ private:
+  /// Of two limits that partly overlap.
+  static double soft_max(double a, double b) { return std::cbrt(a * a * a + b * b * b); }
+  double steps(int stage_bytes) const { return std::ceil(std::ceil(depth_bytes_ / stage_bytes) / split_); }
 
-double attention_time(const Schedule& schedule, Int blocks, Int keys, int sms) {
-  const Tiling& tiling = schedule.tiling;
-  const double rounds = std::ceil(static_cast<double>(blocks) / sms);
-  const double padded_keys = std::ceil(static_cast<double>(keys) / tiling.columns) * tiling.columns;
-  if (!tiling.is_persistent()) return rounds * tiling.rows * (padded_keys + 64) * 1.5;
-  return 8000 + rounds * tiling.rows * (padded_keys + 100) * (tiling.rows > 128 ? 0.92 : 1);
-}
+  double block_per_tile() const {
+    // f32 does not use the tensor cores.
+    constexpr double plain_step_per_area = 3.1;
+    const double rounds = 0.7 * std::ceil(load_) + 0.3 * std::max(load_, 1.0);
+    const double decoding = code_.has_blocks ? tile_decoding : 1;
+    const double step = schedule_.uses_tensor_cores ? (tiling_.rows + tiling_.columns) * tile_step_per_line * decoding
+                                                    : area_ * plain_step_per_area;
+    const double end = area_ * (tile_end_per_area + tile_end_per_cost * code_.epilogue_cost);
+    const double merge = split_ > 1 ? area_ * tile_merge_per_area + tile_merge : 0;
+    const double start = tile_start + (split_ > 1 ? tile_split_start + tile_start_per_split * split_ : 0);
+    const double latency = tile_step_latency + tile_ring_latency / (tiling_.stages - 1) + area_ * tile_latency_per_area;
+    return soft_max(rounds * (steps(stage_row_bytes) * step + end + merge),
+                    std::ceil(load_ / schedule_.blocks_per_sm) * (start + steps(stage_row_bytes) * latency * decoding));
+  }
+
+  double persistent() const {
+    const bool is_multicast = tiling_.multicast > 1;
+    const double lines = tiling_.rows + tiling_.columns * (is_multicast ? persistent_shared_line : 1);
+    double step = soft_max(area_ * persistent_step_per_area, lines * persistent_step_per_line);
+    if (is_multicast) step += persistent_multicast_step;
+    if (schedule_.gathers) step = soft_max(step, persistent_gathering);
+    if (code_.has_blocks) step = soft_max(step, persistent_decoding);
+    const double products = steps(stage_row_bytes) * step;
+    const double end = area_ * (persistent_end_per_area + persistent_end_per_cost * code_.epilogue_cost);
+    if (tiling_.style == Tiling::Style::cooperative) return persistent_start + std::ceil(load_) * (products + end);
+    const double alone = end * persistent_end_alone;
+    return persistent_start + products + alone + (std::ceil(load_) - 1) * std::max(products, (products + alone) / 2);
+  }
+
+  double few_rows() const {
+    const double step =
+        tiling_.columns * few_step_per_column + tiling_.rows * few_step_per_row + area_ * few_step_per_area;
+    const double own_steps = steps(2 * packed_stage_terms);
+    return few_start + few_start_per_split * split_ + std::ceil(load_) * (few_block + own_steps * step) +
+           std::ceil(load_ / schedule_.blocks_per_sm) * own_steps * few_step_latency;
+  }
+
+  double attention() const {
+    const double padded = std::ceil(keys_ / tiling_.columns) * tiling_.columns;
+    // A causal mask hides half.
+    const double keys = code_.has_masks ? (padded + tiling_.rows) / 2 : padded;
+    const double products = depth_bytes_ * attention_per_byte;
+    const double rows = std::ceil(load_) * tiling_.rows / 16384;
+    if (!tiling_.is_persistent()) {
+      const double score = products * attention_not_persistent_bytes + attention_exponential * attention_not_persistent;
+      return attention_start + rows * (keys + attention_block_keys) * score * (load_ <= 1 ? attention_alone : 1);
+    }
+    const double score = products + attention_exponential * (tiling_.rows > 128 ? attention_three_consumers : 1);
+    const double masked = code_.has_masks ? attention_masked_keys * tiling_.rows / 128 : 0;
+    return attention_persistent_start + rows * (keys + attention_persistent_keys + masked) * score;
+  }
+
+  const KernelCode& code_;
+  const Schedule& schedule_;
+  const Tiling& tiling_;
+  const int split_;
+  const double area_;
+  const double depth_bytes_;
+  const double keys_;
+  const double load_;  ///< Blocks for each SM.
+};
 
 }  // namespace
 
 std::string name_of(const KernelCode& code, const Choice& choice) {
   const auto& [rows, columns, stages, style, multicast] = code.schedules[choice.schedule].tiling;
-  return fmt::format("{}x{}x{}{}{}/{}", rows, columns, stages, std::array{'b', 'f', 'c', 'p'}.at(static_cast<int>(style)),
-                     multicast, choice.split);
+  const char letter = std::array{'b', 'f', 'c', 'p'}.at(static_cast<int>(style));
+  const int blocks = style >= Tiling::Style::cooperative ? multicast : code.schedules[choice.schedule].blocks_per_sm;
+  return fmt::format("{}x{}x{}{}{}/{}", rows, columns, stages, letter, blocks, choice.split);
 }
 
 std::vector<Choice> rank_choices(const KernelCode& code, std::span<const int> schedules, std::span<const Int> scalars, int sms) {
@@ -74,23 +125,16 @@ std::vector<Choice> rank_choices(const KernelCode& code, std::span<const int> sc
   std::vector<std::pair<double, Choice>> ranked;
   for (const int i : schedules) {
     const Schedule& schedule = code.schedules[i];
-    const Int tiles = blocks_of(i);
     const bool has_few_rows = schedule.tiling.style == Tiling::Style::few_rows;
     const Int stage_bytes = has_few_rows ? 2 * packed_stage_terms : stage_row_bytes;
     const Int steps = (depth_bytes + stage_bytes - 1) / stage_bytes;
-    if (code.keys != 0) {
-      ranked.emplace_back(attention_time(schedule, tiles, runtime::evaluate_for(code.keys, scalars), sms), Choice{i});
-    } else if (schedule.tiling.is_persistent()) {
-      if (steps > 0) ranked.emplace_back(persistent_time(code, schedule, tiles, steps, sms), Choice{i});
-    } else {
-      const auto can_split = [&](int split) {
-        return code.is_hopper_or_later() && split <= std::min<Int>(max_split, steps) && tiles * split <= 4 * sms;
-      };
-      for (int split = 1; split == 1 || can_split(split); split *= 2) {
-        const double time = (has_few_rows ? few_rows_time : estimated_time)(schedule, tiles, steps, split, sms);
-        ranked.emplace_back(time * (code.has_blocks && !has_few_rows ? 3 : 1), Choice{i, split});
-      }
-    }
+    if (schedule.tiling.is_persistent() && steps == 0) continue;
+    const auto can_split = [&](int split) {
+      return code.is_hopper_or_later() && code.keys == 0 && !schedule.tiling.is_persistent() &&
+             split <= std::min<Int>(max_split, steps) && blocks_of(i) * split <= (has_few_rows ? 8 : 4) * sms;
+    };
+    for (Choice choice{i, 1}; choice.split == 1 || can_split(choice.split); choice.split *= 2)
+      ranked.emplace_back(Estimate(code, choice, scalars, sms).microseconds(), choice);
   }
   std::ranges::stable_sort(ranked, {}, [](const auto& entry) { return entry.first; });
   std::vector<Choice> choices;

@@ -15,7 +15,8 @@ struct Choice {
 std::vector<Choice> rank_choices(const KernelCode& code, std::span<const int> schedules, std::span<const Int> scalars,
                                  int sms);
 
-/// Such as "128x256x4c2/1": the tile and its stages, a letter for the style, the multicast, and the split.
+/// Such as "128x256x4c2/1": the tile and its stages, a letter for the style, the blocks that share an operand if
+/// they are persistent and otherwise an SM, and the split.
 std::string name_of(const KernelCode& code, const Choice& choice);
 
 }  // namespace ferrule::cuda

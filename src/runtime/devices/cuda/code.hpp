@@ -55,8 +55,10 @@ struct KernelCode final : runtime::Code {
   Expr depth_bytes;
   /// Of attention with few queries: its keys, which they may share likewise (flash decoding). Otherwise 0.
   Expr split_keys;
-  Expr keys;  ///< Of other attention.
-  /// Of a product: whether it decodes its weights, and the `cost_of` its epilogue.
+  /// Of other attention: its keys, and whether it skips some. Its `depth_bytes` are those of all its widths.
+  Expr keys;
+  bool has_masks = false;
+  /// Of a product: whether it decodes its weights, and what its epilogue costs.
   bool has_blocks = false;
   int epilogue_cost = 0;
   /// Whether its coordinates are 32 bits wide.

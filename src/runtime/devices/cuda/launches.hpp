@@ -6,7 +6,7 @@
 
 namespace ferrule::cuda {
 
-/// Its arguments are the words of the kernel's `Problem`. Its `TensorMaps`, if it has any, are a second parameter.
+/// Its arguments are the words of the kernel's `Arguments`. Its `TensorMaps`, if it has any, are a second parameter.
 struct KernelLaunch {
   Handle function = nullptr;
   LaunchShape shape;

@@ -199,7 +199,9 @@ std::unique_ptr<runtime::Module> Gpu::load(const runtime::Program& program,
 
 void fields(runtime::Archive& archive, TensorMap::Dimension& x) { archive.fields(x.extent, x.stride_bytes, x.box); }
 
-void fields(runtime::Archive& archive, TensorMap& x) { archive.fields(x.argument, x.offset_bytes, x.dimensions); }
+void fields(runtime::Archive& archive, TensorMap::Slide& x) { archive.fields(x.lower, x.upper, x.stride); }
+
+void fields(runtime::Archive& archive, TensorMap& x) { archive.fields(x.argument, x.offset_bytes, x.dimensions, x.slides); }
 
 void fields(runtime::Archive& archive, Schedule& x) {
   archive.fields(x.blocks, x.threads, x.shared_bytes, x.tiling.rows, x.tiling.columns, x.tiling.stages, x.blocks_per_sm,
@@ -207,7 +209,7 @@ void fields(runtime::Archive& archive, Schedule& x) {
 }
 
 void KernelCode::fields(runtime::Archive& archive) {
-  archive.fields(schedules, capability, depth_bytes, split_keys, has_narrow_axes, is_cooperative, keys, has_blocks, epilogue_cost);
+  archive.fields(schedules, capability, depth_bytes, split_keys, has_narrow_axes, is_cooperative, keys, has_masks, has_blocks, epilogue_cost);
 }
 
 }  // namespace ferrule::cuda
