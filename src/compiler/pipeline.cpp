@@ -11,6 +11,7 @@
 #include "ops/decompose.hpp"
 #include "ops/forest.hpp"
 #include "ops/winograd.hpp"
+#include "passes/images.hpp"
 #include "passes/passes.hpp"
 
 namespace ferrule::compiler {
@@ -68,6 +69,7 @@ constexpr auto all_passes = std::to_array<Pass>({
     {"keep_blocks_packed", lowering,
      [](const Graph& g, const Context& c) { return passes::keep_blocks_packed(g, c.traits); }},
     {"split_norms", optimization, [](const Graph& g, const Context& c) { return passes::split_norms(g, c.traits); }},
+    {"grow_concats", optimization, [](const Graph& g, const Context&) { return passes::grow_concats(g); }},
     {"convolve_narrow_groups", optimization,
      [](const Graph& g, const Context& c) { return passes::convolve_narrow_groups(g, c.traits); }},
     {"use_winograd", optimization,

@@ -9,6 +9,7 @@
 #include "ops/rules.hpp"
 #include "ops/shorthand.hpp"
 #include "ops/training.hpp"
+#include "passes/images.hpp"
 #include "passes/passes.hpp"
 
 namespace ferrule::passes {
@@ -19,22 +20,6 @@ using namespace ir;
 // A run is summed in one walk, relative to its first element. That loses at most this factor to cancellation.
 constexpr Int usual_run = 64;
 constexpr Int long_row = 1 << 15;
-
-/// For each node, whether it is an image that still has the layout in which a convolution left it.
-std::vector<bool> from_convolutions(const Graph& graph) {
-  std::vector<bool> is_image;
-  for (const Node& node : graph.nodes()) {
-    const auto passes_on = [&](Value input) { return is_image[input->id] && input->rank() == node.rank(); };
-    bool follows = std::ranges::any_of(node.inputs, passes_on);
-    if (node.is(op::view) && node.rank() > 2 && node.input(0)->rank() > 2) {
-      const Exprs index = view_of(&node).index;
-      const Exprs at = coordinates_of(node.shape());
-      follows = is_image[node.input(0)->id] && index[1].depends_on(at[1]) && index.back().depends_on(at.back());
-    }
-    is_image.push_back(node.is(op::conv) || node.is(op::overlap_add) || follows);
-  }
-  return is_image;
-}
 
 /// A norm's operand as [batch, channels, positions...], with so many channels in each row.
 struct Groups {

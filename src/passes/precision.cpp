@@ -32,6 +32,9 @@ Precision precision_of(DType dtype, Precision for_f32) {
   return dtype == DType::f16 ? Precision::f16 : dtype == DType::bf16 ? Precision::bf16 : for_f32;
 }
 
+/// Or one step of it, as `grow_concats` leaves it.
+bool is_concat(const Node& node) { return node.is(op::concat) || node.find<Int>("is_concat"); }
+
 /// What a value is made from, as far as that bears on whether it survives half precision.
 struct Makeup {
   bool may_be_huge = false;    ///< A masking constant, such as f32's lowest value, may have flowed into it.
@@ -45,7 +48,7 @@ Makeup makeup_of(const Node& node, const std::vector<Makeup>& before) {
     return std::ranges::any_of(node.inputs, [&](Value input) { return before[input->id].*fact; });
   };
   const auto is_statistic = [&](Value input) { return !input->uses_inputs || before[input->id].is_statistic; };
-  const bool passes_on = node.is(op::map) || node.is(op::view) || node.is(op::gather) || node.is(op::concat);
+  const bool passes_on = node.is(op::map) || node.is(op::view) || node.is(op::gather) || is_concat(node);
   const bool stays_small = node.is(op::map) || (node.is(op::view) && sym::estimate(node.elements()) <=
                                                                          sym::estimate(node.input(0)->elements()));
   return {(number && std::abs(number->real) > largest_narrow) || (passes_on && any(&Makeup::may_be_huge)),
@@ -116,7 +119,7 @@ std::vector<DType> StoragePolicy::storage_types(const Graph& graph, const Origin
     const Makeup& makeup = makeups.emplace_back(makeup_of(node, makeups));
     types.push_back(node.dtype());
     // A scatter accumulates in its buffer.
-    if (node.dtype() != DType::f32 || node.inputs.empty() || !node.uses_inputs || node.is(op::scatter)) continue;
+    if (node.dtype() != DType::f32 || node.inputs.empty() || !node.uses_inputs || (node.is(op::scatter) && !is_concat(node))) continue;
     if (makeup.may_be_huge || node.find<Int>("stays_wide") || !makeup.is_activation) continue;
     // The gradient of attention subtracts these from logits that are not rounded.
     if (weighing_of(node) == Weighing::statistics) continue;
@@ -124,7 +127,12 @@ std::vector<DType> StoragePolicy::storage_types(const Graph& graph, const Origin
     const bool multiplies_bytes = node.is(op::contract) && node.input(0)->dtype() != DType::f32;
     if (multiplies_bytes || (quantizes_ && origins.class_of(node) == OpClass::compute)) continue;
     const OpClass op_class = makeup.is_statistic ? OpClass::reduction : origins.class_of(node);
-    types.back() = chosen_for(node, origins.kind_of(node), op_class).value_or(types[node.input(0)->id]);
+    // One piece from a pool, which counts as a statistic, does not keep all the others wide.
+    const auto is_narrow = [&](Value piece) { return types[piece->id] != DType::f32; };
+    const auto piece = node.is(op::concat) ? std::ranges::find_if(node.inputs, is_narrow) : node.inputs.end();
+    const DType followed = types[(piece == node.inputs.end() ? node.input(0) : *piece)->id];
+    types.back() =
+        chosen_for(node, origins.kind_of(node), op_class).value_or(node.is(op::scatter) ? *policy_.elementwise : followed);
   }
   return types;
 }

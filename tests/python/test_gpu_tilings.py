@@ -80,6 +80,7 @@ def test_the_gradient_of_weights(dtype, draw):
         (128, 288, (3, 3), (1, 1), (1, 1), (1, 1), "windows"),
         (64, 56, (5, 3), (2, 3), (1, 2), (2, 1), "windows"),
         (64, 96, (1, 7), (1, 1), (1, 1), (0, 3), "windows"),
+        (64, 96, (7, 1), (1, 1), (1, 1), (3, 0), "windows"),
     ],
 )
 def test_convolution(channels, outputs, kernel, strides, dilations, pads, feed):

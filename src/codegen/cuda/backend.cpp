@@ -152,7 +152,7 @@ class CudaBackend final : public codegen::Backend {
   std::vector<int> worth_compiling(const lir::Kernel& kernel, const KernelCode& code) const {
     std::vector<int> all(code.schedules.size());
     std::iota(all.begin(), all.end(), 0);
-    if (kernel.scalars > 0 || codegen::tuning_candidates(options_) > 1 || options_.target() != "host") return all;
+    if (all.size() == 1 || !has_fixed_sizes(kernel) || codegen::tuning_candidates(options_) > 1 || options_.target() != "host") return all;
     return {rank_choices(code, all, {}, Gpu::at(options_.device().index).sms).front().schedule};
   }
 

@@ -1,6 +1,8 @@
 // Tiled products: what `tilings.cpp` needs to know to choose tilings, and the schedule for each.
 #pragma once
 
+#include <algorithm>
+
 #include "codegen/cuda/schedules.hpp"
 #include "codegen/cuda/tensor_maps.hpp"
 #include "codegen/cuda/windows.hpp"
@@ -8,6 +10,9 @@
 namespace ferrule::cuda {
 
 inline Expr depth_of(const lir::Kernel& product) { return sym::product(product.inner_extents()); }
+inline bool has_fixed_sizes(const lir::Kernel& kernel) {
+  return std::ranges::all_of(kernel.extents, [](Expr extent) { return extent.constant().has_value(); });
+}
 /// Those for f64 do not count.
 bool uses_tensor_cores(DType element, const Target& target);
 

@@ -9,15 +9,15 @@ namespace {
 
 constexpr Int alignment = 16;
 
-bool is_known_at_launch(Expr e) {
-  return std::ranges::all_of(e.leaves(), [](const sym::Atom* leaf) { return leaf->kind == sym::Atom::Kind::symbol; });
-}
-
 TensorMap::Dimension along_a_line(const StridedMatrix& matrix) {
   return {matrix.line_length, matrix.element_bytes, stage_row_bytes / static_cast<int>(matrix.element_bytes)};
 }
 
 }  // namespace
+
+bool is_known_at_launch(Expr e) {
+  return std::ranges::all_of(e.leaves(), [](const sym::Atom* leaf) { return leaf->kind == sym::Atom::Kind::symbol; });
+}
 
 std::optional<StridedMatrix> as_strided(const lir::Kernel& kernel, const lir::Access& access, const Axis& along,
                                         const Axis& across) {

@@ -22,6 +22,9 @@ struct Axis {
   Expr extent;
 };
 
+/// As all that a tensor map holds must be.
+bool is_known_at_launch(Expr e);
+
 std::optional<StridedMatrix> as_strided(const lir::Kernel& kernel, const lir::Access& access, const Axis& along,
                                         const Axis& across);
 

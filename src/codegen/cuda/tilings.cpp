@@ -54,7 +54,7 @@ class Tilings {
 
   void add_blocks_per_tile() {
     // Of the tilings for fixed sizes only one is compiled, so more cost nothing.
-    const bool is_wide_search = breadth_ == Breadth::all || kernel_.scalars == 0;
+    const bool is_wide_search = breadth_ == Breadth::all || has_fixed_sizes(kernel_);
     if (rows_.high > 64) add({128, columns_ > 64 ? 128 : 64, is_f8_ ? 6 : 3});
     if (rows_.low <= few_rows_limit && !product_.rhs_depth_is_outer) add({64, 32, 8});
     if (rows_.high > 64 && columns_ >= 256 && is_deep_ && !is_f8_ && (!can_persist() || is_wide_search))

@@ -22,6 +22,7 @@ struct Windows {
   Int element_bytes;
   Int channels;
   Expr images;
+  Expr image_distance;
   std::array<Axis, 2> axes;  ///< The width and the height.
 };
 
