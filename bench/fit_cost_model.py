@@ -40,7 +40,7 @@ class Estimate:
 
     def __post_init__(self) -> None:
         self.rows, self.columns, self.stages, self.blocks, self.split = map(int, re.findall(r"\d+", self.name))
-        self.style = re.findall("[bfcp]", self.name)[0]
+        self.style = re.findall("[bfncp]", self.name)[0]
         self.area = self.rows * self.columns / 16384
         together = self.blocks if self.style in "cp" else 1
         tiles = self.extents[0] * math.ceil(self.extents[1] / self.rows / together) * together
@@ -58,7 +58,8 @@ class Estimate:
     def microseconds(self, c: Any) -> float:
         if self.is_attention:
             return self.attention(c)
-        return {"b": self.block_per_tile, "f": self.few_rows}.get(self.style, self.persistent)(c)
+        formulas = {"b": self.block_per_tile, "f": self.few_rows, "n": self.few_columns}
+        return formulas.get(self.style, self.persistent)(c)
 
     def block_per_tile(self, c: Any) -> float:
         rounds = 0.7 * math.ceil(self.load) + 0.3 * max(self.load, 1)
@@ -72,22 +73,33 @@ class Estimate:
         return soft_max(rounds * (self.steps(64) * step + end + merge), waiting)
 
     def persistent(self, c: Any) -> float:
-        lines = self.rows + self.columns * (c.persistent_shared_line if self.blocks > 1 else 1)
+        gain, start = (0.99, c.persistent_start + 0.4) if self.blocks > 1 else (1, c.persistent_start)
+        lines = self.rows + self.columns
         step = soft_max(self.area * c.persistent_step_per_area, lines * c.persistent_step_per_line)
-        step += (self.blocks > 1) * c.persistent_multicast_step
+        step += lines * c.persistent_crowded_line * min(self.load, 4) / 4
+        step *= c.persistent_turns if self.style == "p" else 1
+        step *= gain
         step = soft_max(step, {"gathered": c.persistent_gathering, "quantized": c.persistent_decoding}.get(self.kind, 0))
         products, rounds = self.steps(64) * step, math.ceil(self.load)
         end = self.area * (c.persistent_end_per_area + c.persistent_end_per_cost * self.epilogue)
         if self.style == "c":
-            return float(c.persistent_start + rounds * (products + end))
+            return float(start + rounds * (products + end))
         alone = end * c.persistent_end_alone
-        return float(c.persistent_start + products + alone + (rounds - 1) * max(products, (products + alone) / 2))
+        return float(start + products + alone + (rounds - 1) * max(products, (products + alone) / 2))
 
     def few_rows(self, c: Any) -> float:
         step = self.columns * c.few_step_per_column + self.rows * c.few_step_per_row + self.area * c.few_step_per_area
         busy = math.ceil(self.load) * (c.few_block + self.steps(256) * step)
         waiting = math.ceil(self.load / self.blocks) * self.steps(256) * c.few_step_latency
         return float(c.few_start + c.few_start_per_split * self.split + busy + waiting)
+
+    def few_columns(self, c: Any) -> float:
+        steps, rounds = self.steps(64), math.ceil(self.load)
+        end = self.columns * (c.narrow_end_per_column + c.narrow_end_per_cost * self.epilogue)
+        busy = rounds * (steps * (c.narrow_step + c.narrow_step_per_column * self.columns) + end)
+        waiting = math.ceil(self.load / self.blocks) * (c.narrow_pass + steps * c.narrow_step_latency)
+        weights = rounds * steps * self.columns * c.narrow_weights
+        return float(c.narrow_start + weights + self.rows / 256 * soft_max(busy, waiting))
 
     def attention(self, c: Any) -> float:
         keys: float = math.ceil(self.extents[3] / self.columns) * self.columns

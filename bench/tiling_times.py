@@ -78,11 +78,11 @@ def families() -> Iterator[Family]:
     for width in (96, 384, 768):
         yield dense(width, 4 * width, "gelu")
         yield dense(4 * width, width, "residual")
-    for depth, columns in [(768, 2304), (256, 64), (64, 256), (1024, 256), (4096, 4096)]:
+    for depth, columns in [(768, 2304), (256, 64), (72, 24), (64, 256), (1024, 256), (4096, 4096)]:
         yield dense(depth, columns, "bias")
     yield from (dense(768, 768, "residual"), dense(512, 2048, "residual"))
-    for channels, outputs, side in [(128, 32, 28), (64, 64, 56), (128, 128, 28), (256, 256, 14), (512, 512, 7), (32, 32, 112), (96, 192, 28)]:
-        yield convolution(channels, outputs, side)
+    yield from (convolution(width, width, 3584 // width) for width in (64, 128, 256, 512))
+    yield from (convolution(*sizes) for sizes in [(128, 32, 28), (32, 32, 112), (96, 192, 28), (8, 64, 112), (16, 16, 64)])
     yield from (quantized(4096, 4096), quantized(4096, 14336), quantized(14336, 4096), quantized(2048, 1024), quantized(4096, 6144))
     yield from (attention(width, causal) for width in (64, 128) for causal in (False, True))
 

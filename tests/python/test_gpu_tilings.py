@@ -36,7 +36,7 @@ def assert_near(actual, expected, tolerance=2e-3):
     assert float((exact(actual) - expected).abs().max() / expected.abs().max()) <= tolerance
 
 
-@pytest.mark.parametrize(("columns", "depth"), [(416, 200), (264, 64), (203, 520)])
+@pytest.mark.parametrize(("columns", "depth"), [(416, 200), (264, 64), (203, 520), (16, 72), (24, 8)])
 def test_weights_with_an_epilogue(columns, depth):
     weights, bias = half(depth, columns, seed=1) / 8, half(columns, seed=2)
     graph = ferrule.Graph()
@@ -81,6 +81,8 @@ def test_the_gradient_of_weights(dtype, draw):
         (64, 56, (5, 3), (2, 3), (1, 2), (2, 1), "windows"),
         (64, 96, (1, 7), (1, 1), (1, 1), (0, 3), "windows"),
         (64, 96, (7, 1), (1, 1), (1, 1), (3, 0), "windows"),
+        (8, 64, (7, 7), (2, 2), (1, 1), (3, 3), "gathered"),
+        (24, 3, (3, 3), (1, 1), (1, 1), (1, 1), "gathered"),
     ],
 )
 def test_convolution(channels, outputs, kernel, strides, dilations, pads, feed):
@@ -91,6 +93,19 @@ def test_convolution(channels, outputs, kernel, strides, dilations, pads, feed):
     assert f"lhs_feed = Feed::{feed}" in ferrule._inspect(source, "code", **CUDA)
     model, x = compile_all_tilings(source), half(15, channels, 53, 47)
     assert_near(model(x)["y"], functional.conv2d(exact(x), exact(weights), None, strides, pads, dilations))
+
+
+@pytest.mark.parametrize(("rows", "width", "share_of_one"), [(5000, 64, 0), (7, 136, 0), (5000, 24, 0.5)])
+def test_rows_are_added_to_the_same_bits_however_they_crowd(rows, width, share_of_one):
+    add = node("ScatterND", ["table", "at", "terms"], "y", reduction="add")
+    inputs = [tensor("table", ["rows", width]), tensor("at", ["n", 1], np.int64), tensor("terms", ["n", width])]
+    model, random = compile_all_tilings(onnx_model([add], inputs, [tensor("y", None)])), np.random.default_rng(0)
+    for count in (0, 33, 600_001):
+        at = np.where(random.random(count) < share_of_one, 3, random.integers(rows, size=count))
+        table, terms = normal(rows, width), normal(count, width, seed=1)
+        first, second = (model(table, at[:, None], terms)["y"] for _ in range(2))
+        np.testing.assert_array_equal(first, second)
+        assert_near(first, exact(table).index_add(0, torch.from_numpy(at).cuda(), exact(terms)), 1e-4)
 
 
 def test_bytes():

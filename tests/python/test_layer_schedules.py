@@ -238,3 +238,22 @@ def test_recurrent_layers_are_not_unrolled(compiled, precision, op, gates, width
     assert kernel_kinds(source, **CUDA, precision=precision).count("recurrence") == 1
     feeds = [{"x": normal(12, batch, 6)} for batch in (1, 19)]
     check(compiled, source, *feeds, tolerance=1e-5 if precision == "f32" else 1e-2, precision=precision)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize("keeps_early_features", [False, True])
+def test_dense_layers_add_their_features_to_one_buffer(compiled, is_nested, keeps_early_features):
+    nodes, weights = [node("Conv", ["x", "w0"], "f0")], {"w0": normal(8, 3, 1, 1)}
+    pieces, joined = ["f0"], "f0"
+    for i in range(1, 7):
+        weights[f"w{i}"] = normal(4, 4 + 4 * i, 3, 3, seed=i) / 8
+        nodes += [node("Relu", [joined], f"r{i}"), node("Conv", [f"r{i}", f"w{i}"], f"f{i}", pads=[1] * 4)]
+        pieces.append(f"f{i}")
+        nodes.append(node("Concat", [joined, f"f{i}"] if is_nested else pieces, joined := f"all{i}", axis=1))
+    nodes.append(node("Tanh", [joined], "y"))
+    outputs = [tensor(name, None) for name in ["y", *["all2"] * keeps_early_features]]
+    model = onnx_model(nodes, [tensor("x", ["batch", 3, 7, "width"])], outputs, weights)
+    # Two launches for each layer, a padded copy in every other, and five for the ends.
+    assert keeps_early_features or len(kernel_kinds(model, **CUDA)) <= 2 * 6 + 5 + 3
+    feeds = {"x": normal(2, 3, 7, 9)}
+    assert_close(compiled(model).run(feeds), reference(model, feeds), 1e-4)

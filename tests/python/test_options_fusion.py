@@ -79,9 +79,10 @@ def test_batch_regions(device):
 
 
 def test_fusion_target():
-    assert "attention" in kernel_kinds(bert_layer(), fusion_target="cpu")
-    assert "attention" not in kernel_kinds(bert_layer(), fusion_target="cuda") + kernel_kinds(bert_layer(), **CUDA)
-    assert "attention" in kernel_kinds(bert_layer(), fusion_target="cuda", precision="f16")
+    wide_head = graph_of(lambda x: nn.attention(x, x, x), x=[4, 320])
+    assert "attention" in kernel_kinds(wide_head, fusion_target="cpu")
+    assert "attention" not in kernel_kinds(wide_head, fusion_target="cuda") + kernel_kinds(wide_head, **CUDA)
+    assert "attention" in kernel_kinds(bert_layer(), fusion_target="cuda")
     assert launches(residual_block(), fusion_target="cuda") > 0
     with pytest.raises(ferrule.OptionError, match="fusion_target"):
         ferrule.reflect(bert_layer(), "lir", **CUDA, fusion_target="cpu")

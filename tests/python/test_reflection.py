@@ -74,7 +74,7 @@ def test_probe_specialization():
         ]
 
     assert labels("fused_transformer_layer") == ["mix"]
-    assert labels("fused_transformer_layer", **CUDA) == []
+    assert labels("fused_transformer_layer", **CUDA) == ["mix"]
     assert labels("unfused_primitives") == ["mix", "mlp"]
 
 

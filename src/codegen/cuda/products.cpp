@@ -15,7 +15,8 @@ using lir::Kernel, lir::Product;
 using enum Product::Axis;
 
 constexpr std::size_t long_epilogue = 32;
-constexpr int few_rows_threads = 256;
+// Of the schedules for few rows and for few columns.
+constexpr int narrow_threads = 256;
 // A producer and two consumers.
 constexpr int persistent_threads = 384;
 
@@ -156,12 +157,20 @@ Schedule schedule_few_rows(const Kernel& kernel, const Target& target, const Til
       static_cast<int>(layout.panel_bytes(packed_stage_terms)) + packed_stage_terms / slab_size * slab_padding;
   const int stage_bytes = tiling.rows * packed_stage_terms * 2 + tiling.columns / layout.width * panel_bytes;
   const int shared_bytes = std::max(tiling.stages * stage_bytes, result_bytes_of(kernel, tiling));
-  const int resident = blocks_per_sm(shared_bytes, few_rows_threads, registers, target);
-  Code code = describe(kernel, "few_rows", tiling, few_rows_threads, tiling.rows > 16 ? 2 : 1);
+  const int resident = blocks_per_sm(shared_bytes, narrow_threads, registers, target);
+  Code code = describe(kernel, "few_rows", tiling, narrow_threads, tiling.rows > 16 ? 2 : 1);
   code.line("static constexpr int slab_padding = {};", slab_padding);
-  close_problem(code, kernel, few_rows_threads, resident,
+  close_problem(code, kernel, narrow_threads, resident,
                 "contract<DecodingCores<Problem>, PackedStage<Problem>>(problem);");
-  return {code.text(), tiles_of(kernel, tiling), few_rows_threads, shared_bytes, tiling, resident, true};
+  return {code.text(), tiles_of(kernel, tiling), narrow_threads, shared_bytes, tiling, resident, true};
+}
+
+Schedule schedule_few_columns(const Kernel& kernel, const Target& target, const Tiling& tiling) {
+  const auto shared_bytes = static_cast<int>(*sym::round_up(depth_of(kernel), 32).constant() * tiling.columns * 2);
+  const int resident = blocks_per_sm(shared_bytes, narrow_threads, 128, target);
+  Code code = describe(kernel, "few_columns", tiling, narrow_threads, 1);
+  close_problem(code, kernel, narrow_threads, resident, "few_columns_contract(problem);");
+  return {code.text(), tiles_of(kernel, tiling), narrow_threads, shared_bytes, tiling, resident, true};
 }
 
 Schedule schedule_persistent(const Kernel& kernel, const Tiling& tiling) {
@@ -247,8 +256,12 @@ int epilogue_cost_of(const Kernel& kernel) {
 }
 
 Schedule schedule_tiling(const Kernel& kernel, const Target& target, const Tiling& tiling) {
-  if (tiling.is_persistent()) return schedule_persistent(kernel, tiling);
-  return (tiling.style == Tiling::Style::few_rows ? schedule_few_rows : schedule_block_per_tile)(kernel, target, tiling);
+  switch (tiling.style) {
+    case Tiling::Style::block_per_tile: return schedule_block_per_tile(kernel, target, tiling);
+    case Tiling::Style::few_rows: return schedule_few_rows(kernel, target, tiling);
+    case Tiling::Style::few_columns: return schedule_few_columns(kernel, target, tiling);
+    default: return schedule_persistent(kernel, tiling);
+  }
 }
 
 void print_epilogue(Code& code, const Kernel& kernel, int lanes) {

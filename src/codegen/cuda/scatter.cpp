@@ -38,7 +38,7 @@ Schedule schedule_added_rows(const Kernel& kernel) {
   code.add("#include \"scatter.cuh\"");
   open_problem(code, kernel, 1);
   const BodyPrinter printer = BodyPrinter(code, body, 1).with(at, "at").with(kernel.coordinate(last), "column", true);
-  const Int part = width > 32 && kernel.buffers[access.buffer] == DType::f32 ? 64 : 32;
+  const Int part = width > 128 && kernel.buffers[access.buffer] == DType::f32 ? 64 : 32;
   const Int parts = (width + part - 1) / part;
   const Int owners = std::max<Int>(wanted_blocks / parts, 1);
   code.line("static constexpr int owners = {}, width = {}, part = {};", owners, width, part);

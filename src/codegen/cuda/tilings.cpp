@@ -39,10 +39,12 @@ class Tilings {
       if (rows_.high > 64) add({128, 64, 4});
     } else if (!is_tensor) {
       if (rows_.high > 64) add({128, columns_ > 64 ? 128 : 64, 3});
+      if (columns_ <= 32 && !product_.rhs_depth_is_outer) add({64, columns_ <= 16 ? 16 : 32, 4});
     } else if (product_.blocks && is_half(product_.element)) {
       add_for_quantized_weights();
     } else {
       add_blocks_per_tile();
+      add_for_few_columns();
       if (can_persist() && !product_.blocks) add_persistent();
     }
     return tilings_;
@@ -65,6 +67,16 @@ class Tilings {
     if (rows_.high > 64) add({128, 64, 4});
   }
 
+  void add_for_few_columns() {
+    // Leaves room for a second block, and for the cache.
+    constexpr Int most_weights = 40 << 10;
+    const Int depth = depth_of(kernel_).constant().value_or(0);
+    if (!is_half(product_.element) || product_.rhs_depth_is_outer || columns_ > 64 || rows_.high <= few_rows_limit) return;
+    const auto columns = static_cast<int>(std::bit_ceil<std::uint64_t>(std::max<Int>(columns_, 8)));
+    if (depth == 0 || depth > most_weights / columns) return;
+    for (const int rows : {256, 1024}) add({rows, columns, 1, few_columns});
+  }
+
   void add_persistent() {
     const StridedOperands operands = strided_operands(kernel_);
     // Threads that gather need registers, and so do the second sums of 8-bit floats.
@@ -72,7 +84,7 @@ class Tilings {
     const bool is_tall = rows_.high > few_rows_limit;
     const auto add_multicast = [&](Tiling tiling) {
       const bool can_share = operands.rhs && rows_.high > tiling.rows;
-      if (!can_share || breadth_ == Breadth::all || rows_.low == rows_.high) add(tiling);
+      if (!can_share || (tiling.style == cooperative && (breadth_ == Breadth::all || rows_.low == rows_.high))) add(tiling);
       tiling.multicast = 2;
       if (can_share) add(tiling);
     };

@@ -89,7 +89,7 @@ def test_attention_on_the_cpu(mask, precision):
 
 @pytest.mark.parametrize(("mask", "tests"), [("none", 0), ("causal", 1), ("window", 2), ("future", 1)])
 def test_every_kernel_of_attention_skips_what_positions_hide(mask, tests):
-    code = ferrule._inspect(masked_attention(mask, 16, 16), "code", precision="bf16", **CUDA)
+    code = ferrule._inspect(masked_attention(mask, 16, 16), "code", precision="bf16", effort=0, **CUDA)
     assert [part.partition("}")[0].count("return false") for part in code.split("shows_any")[1:]] == [tests] * 5
 
 

@@ -1,9 +1,9 @@
 // Adds rows into a table, as a graph network or an embedding's gradient does, in the order in which they come.
 //
 // Floats that are added in any order differ in their last bits from run to run. So each row of the table has one
-// owner, a warp for each part of its columns. A block looks through all the indices, and lists in order those that
-// belong to its warps. Each warp then looks through that list. A thread's atomic additions to one address keep their
-// order, and need not be waited for.
+// owner, a warp for each part of its columns. A block looks through all the indices, a segment for each warp, and lists
+// in order those that belong to its warps. Each warp then looks through those lists. A thread's atomic additions to one
+// address keep their order, and need not be waited for.
 //
 // A problem `P` has: owners, width, part; count(); row_of(), which is negative where nothing is added; term() and
 // table(). A block has 32 warps.
@@ -11,21 +11,27 @@
 
 #include "prelude.cuh"
 
+// A copy whose failures nobody reads, so that they cost nothing. The owner of a bad index finds it again.
+template <class P>
+DEVICE P unchecked(const P& p) {
+  return p;
+}
+
 // Adds `count` updates, of which each lane names one. Those in a run for the same row are summed first.
 template <class P>
-DEVICE void add_updates(const P& p, i64 at, int count) {
-  // This many rows are in flight.
-  constexpr int ahead = 8;
+DEVICE void add_updates(const P& p, i64 base, u32 distance, int count) {
   constexpr int each = P::part / 32;
+  // This many rows are in flight.
+  constexpr int ahead = 64 / each / sizeof(p.term(0, 0));
   const int first_column = blockIdx.x / P::owners * P::part + threadIdx.x % 32;
-  const i64 row = p.row_of(at);
+  const i64 row = p.row_of(base + distance);
   const u32 run_ends = __ballot_sync(~0u, row != __shfl_down_sync(~0u, row, 1)) | 1u << (count - 1);
   decltype(p.term(0, 0)) terms[ahead][each], sums[each];
   bool is_in_run = false;
-  for (int first = 0; first < count; first += ahead) {
+  _Pragma("unroll 1") for (int first = 0; first < count; first += ahead) {
     UNROLLED for (int i = 0; i < ahead; ++i) {
-      const i64 update = __shfl_sync(~0u, at, first + i);
-      UNROLLED for (int j = 0; j < each; ++j) terms[i][j] = p.term(update, min(first_column + 32 * j, P::width - 1));
+      const i64 update = base + __shfl_sync(~0u, distance, first + i);
+      UNROLLED for (int j = 0; j < each; ++j) terms[i][j] = unchecked(p).term(update, min(first_column + 32 * j, P::width - 1));
     }
     UNROLLED for (int i = 0; i < ahead && first + i < count; ++i) {
       UNROLLED for (int j = 0; j < each; ++j) sums[j] = is_in_run ? sums[j] + terms[i][j] : terms[i][j];
@@ -39,66 +45,74 @@ DEVICE void add_updates(const P& p, i64 at, int count) {
   }
 }
 
-// An entry of the list is an update's distance from `base`, times 32, plus its warp. A warp collects its own in a queue.
+constexpr int list_capacity = 256;
+
+// An entry is an update's distance from the first that was looked at, times 32, plus the warp that owns it.
+struct Lists {
+  u32 entries[32][list_capacity];
+  int sizes[32];
+  u32 queues[32][64];  // For each warp, its own updates, until it has 32.
+};
+
+// Says whether the list has overflowed.
 template <class P>
-DEVICE void add_listed_rows(const P& p, const u32* list, int size, i64 base) {
-  __shared__ u32 queues[32][64];
-  u32* const queue = queues[threadIdx.x / 32];
+DEVICE bool list_segment(const P& p, Lists& lists, i64 base, u32 segment) {
+  constexpr int ahead = 8;
+  const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const u32 end = min(i64((warp + 1) * segment), p.count() - base);
+  int size = 0;
+  for (u32 first = warp * segment + lane; first - lane < end && size <= list_capacity; first += 32 * ahead) {
+    i64 rows[ahead];
+    UNROLLED for (int i = 0; i < ahead; ++i) rows[i] = unchecked(p).row_of(base + min(first + 32 * i, end - 1));
+    UNROLLED for (int i = 0; i < ahead; ++i) {
+      const bool is_ours = first + 32 * i < end && rows[i] >= 0 && u32(rows[i]) % P::owners == blockIdx.x % P::owners;
+      const u32 ours = __ballot_sync(~0u, is_ours);
+      const int place = size + __popc(ours & ((1u << lane) - 1));
+      if (is_ours && place < list_capacity) lists.entries[warp][place] = (first + 32 * i) * 32 + u32(rows[i]) / P::owners % 32;
+      size += __popc(ours);
+    }
+  }
+  lists.sizes[warp] = size;
+  return size > list_capacity;
+}
+
+template <class P>
+DEVICE void add_listed_rows(const P& p, Lists& lists, i64 base) {
+  u32* const queue = lists.queues[threadIdx.x / 32];
   const int lane = threadIdx.x % 32;
   int start = 0, end = 0;
-  for (int first = 0; first < size || start < end; first += 32) {
-    const u32 entry = list[min(first + lane, size - 1)];
-    const bool is_mine = first + lane < size && entry % 32 == threadIdx.x / 32;
-    const u32 mine = __ballot_sync(~0u, is_mine);
-    if (is_mine) queue[(end + __popc(mine & ((1u << lane) - 1))) % 64] = entry / 32;
-    end += __popc(mine);
+  _Pragma("unroll 1") for (int list = 0, first = 0; list < 32 || start < end;) {
+    if (list < 32) {
+      const u32 entry = lists.entries[list][first + lane];
+      const bool is_mine = first + lane < lists.sizes[list] && entry % 32 == threadIdx.x / 32;
+      const u32 mine = __ballot_sync(~0u, is_mine);
+      if (is_mine) queue[(end + __popc(mine & ((1u << lane) - 1))) % 64] = entry / 32;
+      end += __popc(mine);
+      first += 32;
+      if (first >= lists.sizes[list]) first = 0, ++list;
+      if (end - start < 32) continue;
+    }
     __syncwarp();
-    if (end == start || (end - start < 32 && first + 32 < size)) continue;
     const int count = min(end - start, 32);
-    add_updates(p, base + queue[(start + min(lane, count - 1)) % 64], count);
+    add_updates(p, base, queue[(start + min(lane, count - 1)) % 64], count);
     start += count;
   }
 }
 
 template <class P>
 DEVICE void add_rows(const P& p) {
-  constexpr int each = 4, chunk = 1024 * each, capacity = 2 * chunk;
-  constexpr i64 max_distance = 1 << 26;
-  __shared__ u32 list[capacity];
-  __shared__ int counts[2][32];
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const auto row_at = [&](i64 first, int i) {
-    const i64 at = first + (warp * each + i) * 32 + lane;
-    return at < p.count() ? p.row_of(at) : -1;
-  };
+  __shared__ Lists lists;
   wait_for_previous_kernel();
-  i64 base = 0, rows[each];
-  int size = 0;
-  UNROLLED for (int i = 0; i < each; ++i) rows[i] = row_at(0, i);
-  for (i64 first = 0; first < p.count(); first += chunk) {
-    u32 matches[each], warps[each];
-    int found = 0;
-    UNROLLED for (int i = 0; i < each; ++i) {
-      matches[i] = __ballot_sync(~0u, rows[i] >= 0 && u32(rows[i]) % P::owners == blockIdx.x % P::owners);
-      warps[i] = u32(rows[i]) / P::owners % 32;
-      found += __popc(matches[i]);
-      rows[i] = row_at(first + chunk, i);
+  // Evenly spread indices half fill the lists. Where they crowd, segments shrink until they fit, and then grow again.
+  const u32 longest = max(min(i64(list_capacity / 2 * P::owners), (p.count() + 1023) / 1024 * 32), i64(32));
+  u32 segment = longest;
+  for (i64 base = 0; base < p.count();) {
+    if (__syncthreads_or(list_segment(p, lists, base, segment))) {
+      segment = max(segment / 8, u32(list_capacity));
+      continue;
     }
-    int* const all = counts[first / chunk % 2];
-    if (lane == 0) all[warp] = found;
-    __syncthreads();
-    const auto sum = [](int a, int b) { return a + b; };
-    int place = size + across_row<32>(lane < warp ? all[lane] : 0, sum);
-    size += across_row<32>(all[lane], sum);
-    UNROLLED for (int i = 0; i < each; ++i) {
-      const u32 distance = first - base + (warp * each + i) * 32 + lane;
-      if (matches[i] >> lane & 1) list[place + __popc(matches[i] & ((1u << lane) - 1))] = distance * 32 + warps[i];
-      place += __popc(matches[i]);
-    }
-    if (size <= capacity - chunk && first + chunk < p.count() && first - base < max_distance) continue;
-    __syncthreads();
-    add_listed_rows(p, list, size, base);
-    size = 0;
-    base = first + chunk;
+    add_listed_rows(p, lists, base);
+    base += 32 * segment;
+    if (__syncthreads_and(lists.sizes[threadIdx.x / 32] <= list_capacity / 4)) segment = min(2 * segment, longest);
   }
 }

@@ -32,6 +32,7 @@ class Estimate {
   double microseconds() const {
     if (code_.keys != 0) return attention();
     if (tiling_.is_persistent()) return persistent();
+    if (tiling_.style == Tiling::Style::few_columns) return few_columns();
     return tiling_.style == Tiling::Style::few_rows ? few_rows() : block_per_tile();
   }
 
@@ -56,17 +57,24 @@ class Estimate {
   }
 
   double persistent() const {
+    // Multicast gains on long products whose operands come from memory, which take too long to be among those fitted.
+    constexpr double multicast_gain = 0.99;
+    constexpr double multicast_start = 0.4;
     const bool is_multicast = tiling_.multicast > 1;
-    const double lines = tiling_.rows + tiling_.columns * (is_multicast ? persistent_shared_line : 1);
+    const double start = persistent_start + (is_multicast ? multicast_start : 0);
+    const double lines = tiling_.rows + tiling_.columns;
     double step = soft_max(area_ * persistent_step_per_area, lines * persistent_step_per_line);
-    if (is_multicast) step += persistent_multicast_step;
+    // When all SMs are busy for long, every byte that moves costs power, and so clock speed.
+    step += lines * persistent_crowded_line * std::min(load_, 4.0) / 4;
+    if (tiling_.style == Tiling::Style::ping_pong) step *= persistent_turns;
+    if (is_multicast) step *= multicast_gain;
     if (schedule_.gathers) step = soft_max(step, persistent_gathering);
     if (code_.has_blocks) step = soft_max(step, persistent_decoding);
     const double products = steps(stage_row_bytes) * step;
     const double end = area_ * (persistent_end_per_area + persistent_end_per_cost * code_.epilogue_cost);
-    if (tiling_.style == Tiling::Style::cooperative) return persistent_start + std::ceil(load_) * (products + end);
+    if (tiling_.style == Tiling::Style::cooperative) return start + std::ceil(load_) * (products + end);
     const double alone = end * persistent_end_alone;
-    return persistent_start + products + alone + (std::ceil(load_) - 1) * std::max(products, (products + alone) / 2);
+    return start + products + alone + (std::ceil(load_) - 1) * std::max(products, (products + alone) / 2);
   }
 
   double few_rows() const {
@@ -75,6 +83,15 @@ class Estimate {
     const double own_steps = steps(2 * packed_stage_terms);
     return few_start + few_start_per_split * split_ + std::ceil(load_) * (few_block + own_steps * step) +
            std::ceil(load_ / schedule_.blocks_per_sm) * own_steps * few_step_latency;
+  }
+
+  double few_columns() const {
+    const double own_steps = steps(stage_row_bytes);
+    const double end = tiling_.columns * (narrow_end_per_column + narrow_end_per_cost * code_.epilogue_cost);
+    const double busy = std::ceil(load_) * (own_steps * (narrow_step + narrow_step_per_column * tiling_.columns) + end);
+    const double waiting = std::ceil(load_ / schedule_.blocks_per_sm) * (narrow_pass + own_steps * narrow_step_latency);
+    return narrow_start + std::ceil(load_) * own_steps * tiling_.columns * narrow_weights +
+           tiling_.rows / 256.0 * soft_max(busy, waiting);
   }
 
   double attention() const {
@@ -106,7 +123,7 @@ class Estimate {
 
 std::string name_of(const KernelCode& code, const Choice& choice) {
   const auto& [rows, columns, stages, style, multicast] = code.schedules[choice.schedule].tiling;
-  const char letter = std::array{'b', 'f', 'c', 'p'}.at(static_cast<int>(style));
+  const char letter = std::array{'b', 'f', 'n', 'c', 'p'}.at(static_cast<int>(style));
   const int blocks = style >= Tiling::Style::cooperative ? multicast : code.schedules[choice.schedule].blocks_per_sm;
   return fmt::format("{}x{}x{}{}{}/{}", rows, columns, stages, letter, blocks, choice.split);
 }
@@ -130,7 +147,7 @@ std::vector<Choice> rank_choices(const KernelCode& code, std::span<const int> sc
     const Int steps = (depth_bytes + stage_bytes - 1) / stage_bytes;
     if (schedule.tiling.is_persistent() && steps == 0) continue;
     const auto can_split = [&](int split) {
-      return code.is_hopper_or_later() && code.keys == 0 && !schedule.tiling.is_persistent() &&
+      return code.is_hopper_or_later() && code.keys == 0 && schedule.tiling.style <= Tiling::Style::few_rows &&
              split <= std::min<Int>(max_split, steps) && blocks_of(i) * split <= (has_few_rows ? 8 : 4) * sms;
     };
     for (Choice choice{i, 1}; choice.split == 1 || can_split(choice.split); choice.split *= 2)

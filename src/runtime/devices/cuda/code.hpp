@@ -17,6 +17,7 @@ struct Tiling {
   enum class Style : std::uint8_t {
     block_per_tile,
     few_rows,     ///< The same, with quantized weights that stay packed in shared memory.
+    few_columns,  ///< The same, with the right operand whole in shared memory, and the left never there.
     cooperative,  ///< Persistent blocks, whose consumers share each tile.
     ping_pong,    ///< Persistent blocks, whose consumers take turns.
   };

@@ -51,7 +51,8 @@ class Cubins final : public runtime::Module {
     api().find_function(&function, modules_.back().get(), "kernel");
     api().set_function_attribute(function, max_dynamic_shared_attribute, schedule.shared_bytes);
     // Two kernels share an SM only if they agree on how its memory is divided.
-    if (overlaps_others) api().set_function_attribute(function, shared_carveout_attribute, 100);
+    const bool needs_cache = schedule.tiling.style == Tiling::Style::few_columns;
+    if (overlaps_others && !needs_cache) api().set_function_attribute(function, shared_carveout_attribute, 100);
     return function;
   }
 
