@@ -79,7 +79,9 @@ class Estimate:
         step += lines * c.persistent_crowded_line * min(self.load, 4) / 4
         step *= c.persistent_turns if self.style == "p" else 1
         step *= gain
-        step = soft_max(step, {"gathered": c.persistent_gathering, "quantized": c.persistent_decoding}.get(self.kind, 0))
+        step = soft_max(
+            step, {"gathered": c.persistent_gathering, "quantized": c.persistent_decoding}.get(self.kind, 0)
+        )
         products, rounds = self.steps(64) * step, math.ceil(self.load)
         end = self.area * (c.persistent_end_per_area + c.persistent_end_per_cost * self.epilogue)
         if self.style == "c":
@@ -130,7 +132,9 @@ class Record:
         # The loss of the choice, made smooth: tilings that are predicted to be nearly the best may be chosen too.
         chances = (predicted.min() / predicted) ** SHARPNESS
         loss = np.average(self.times / self.times.min() - 1, weights=chances)
-        return np.append(weights * (errors - SHARED_ERROR_FORGIVEN * np.average(errors, weights=weights)), np.sqrt(2 * loss))
+        return np.append(
+            weights * (errors - SHARED_ERROR_FORGIVEN * np.average(errors, weights=weights)), np.sqrt(2 * loss)
+        )
 
     def loss(self, constants: Any) -> float:
         """How much slower the chosen tiling is than the best."""
@@ -141,7 +145,9 @@ def report(title: str, records: list[Record], constants: Any) -> None:
     print(title)
     for kind in dict.fromkeys(record.estimates[0].kind for record in records):
         losses = [record.loss(constants) for record in records if record.estimates[0].kind == kind]
-        print(f"  {kind:<10} {len(losses):4} choices lose {np.mean(losses):.1%} on average, and at most {max(losses):.0%}")
+        print(
+            f"  {kind:<10} {len(losses):4} choices lose {np.mean(losses):.1%} on average, and at most {max(losses):.0%}"
+        )
 
 
 def main() -> None:
@@ -160,7 +166,9 @@ def main() -> None:
     present = {name: float(value) for name, value in CONSTANT.findall(HEADER.read_text())}
 
     def constants_at(growth: Any) -> Any:
-        return SimpleNamespace(**{name: present[name] * math.exp(each) for name, each in zip(present, growth, strict=True)})
+        return SimpleNamespace(
+            **{name: present[name] * math.exp(each) for name, each in zip(present, growth, strict=True)}
+        )
 
     def errors(growth: Any) -> Any:
         return np.concatenate([INERTIA * growth, *(record.errors(constants_at(growth)) for record in records)])

@@ -134,7 +134,8 @@ def on_gpu(arguments: argparse.Namespace, prompt: list[int]) -> None:
     table = Table("model", "sequences", "difference", "prefill/s", "ms a step", "GB/s", "load s")
     for mix in arguments.mixes:
         path = random_file(arguments.size, mix)
-        expected = ferrule.llm.load(path, context=context).logits(prompt[:16])[-1]
+        # The CPU's 8-bit activations would be the larger error.
+        expected = ferrule.llm.load(path, context=context, precision="f32").logits(prompt[:16])[-1]
         for sequences in arguments.sequences:
             start = time.perf_counter()
             model = ferrule.llm.load(path, device="cuda", context=context, sequences=sequences)

@@ -55,7 +55,11 @@ def convolution(channels: int, outputs: int, side: int) -> Family:
     image = ops.transpose(graph.input("x", ["batch", side, side, channels], "f16"), [0, 3, 1, 2])
     y = ops.relu(ops.conv(image, graph.constant(weights(outputs, channels, 3, 3)), padding=[1, 1]))
     graph.output("y", ops.transpose(y, [0, 2, 3, 1]))
-    return Family("dense" if channels % 64 == 0 else "gathered", graph, [[(batch, side, side, channels)] for batch in (1, 8, 32, 64, 128)])
+    return Family(
+        "dense" if channels % 64 == 0 else "gathered",
+        graph,
+        [[(batch, side, side, channels)] for batch in (1, 8, 32, 64, 128)],
+    )
 
 
 def quantized(depth: int, columns: int) -> Family:
@@ -69,9 +73,13 @@ def quantized(depth: int, columns: int) -> Family:
 
 def attention(width: int, causal: bool) -> Family:
     graph = ferrule.Graph()
-    graph.output("y", ops.attention(*(graph.input(name, ["batch", 4, "length", width], "f16") for name in "qkv"), causal=causal))
+    graph.output(
+        "y", ops.attention(*(graph.input(name, ["batch", 4, "length", width], "f16") for name in "qkv"), causal=causal)
+    )
     sizes = [(3, 128), (96, 128), (3, 197), (96, 197), (3, 512), (24, 512), (3, 1500), (24, 1500), (4, 4096)]
-    return Family("causal" if causal else "attention", graph, [[(batch, 4, length, width)] * 3 for batch, length in sizes])
+    return Family(
+        "causal" if causal else "attention", graph, [[(batch, 4, length, width)] * 3 for batch, length in sizes]
+    )
 
 
 def families() -> Iterator[Family]:
@@ -82,8 +90,16 @@ def families() -> Iterator[Family]:
         yield dense(depth, columns, "bias")
     yield from (dense(768, 768, "residual"), dense(512, 2048, "residual"))
     yield from (convolution(width, width, 3584 // width) for width in (64, 128, 256, 512))
-    yield from (convolution(*sizes) for sizes in [(128, 32, 28), (32, 32, 112), (96, 192, 28), (8, 64, 112), (16, 16, 64)])
-    yield from (quantized(4096, 4096), quantized(4096, 14336), quantized(14336, 4096), quantized(2048, 1024), quantized(4096, 6144))
+    yield from (
+        convolution(*sizes) for sizes in [(128, 32, 28), (32, 32, 112), (96, 192, 28), (8, 64, 112), (16, 16, 64)]
+    )
+    yield from (
+        quantized(4096, 4096),
+        quantized(4096, 14336),
+        quantized(14336, 4096),
+        quantized(2048, 1024),
+        quantized(4096, 6144),
+    )
     yield from (attention(width, causal) for width in (64, 128) for causal in (False, True))
 
 

@@ -89,7 +89,8 @@ nb::object exporter_of(const DeviceTensor& held) {
   const Tensor& tensor = held.tensor;
   const std::vector<std::size_t> shape(tensor.shape().begin(), tensor.shape().end());
   return nb::ndarray<nb::array_api>(tensor.data(), shape.size(), shape.data(), nb::find(held), nullptr,
-                                    dlpack_type_of(tensor).description(), nb::device::cuda::value, tensor.device().index)
+                                    dlpack_type_of(tensor).description(), nb::device::cuda::value,
+                                    tensor.device().index)
       .cast();
 }
 

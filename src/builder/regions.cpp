@@ -174,7 +174,10 @@ std::vector<Value> pull_back(const Body& function, const std::vector<Value>& inp
     }
 
     const ir::Values given = joined(joined(region.nodes_of(inputs), forward.captures()), backward.captures());
+    const std::string name = b.source();
     return inlined(b, backward.graph(), given, [&](ir::Builder&, const ir::Node& old, const ir::Values&) {
+      // An importer gives all that one of its ops makes the same name, which the region's scope would double.
+      if (old.source.ends_with(name)) b.set_source(name);
       const auto found = std::ranges::find(outputs, &old);
       return known.empty() || found == outputs.end() ? nullptr : b.local(known[found - outputs.begin()]);
     });

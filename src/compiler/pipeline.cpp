@@ -11,6 +11,7 @@
 #include "ops/decompose.hpp"
 #include "ops/forest.hpp"
 #include "ops/winograd.hpp"
+#include "passes/alignment.hpp"
 #include "passes/images.hpp"
 #include "passes/passes.hpp"
 
@@ -99,6 +100,7 @@ constexpr auto all_passes = std::to_array<Pass>({
      [](const Graph& g, const Context& c) { return c.traits.needs_many_rows ? passes::split_long_scans(g) : g; }},
     {"merge_siblings", optimization,
      [](const Graph& g, const Context& c) { return c.settings.merges_siblings(g) ? passes::merge_siblings(g) : g; }},
+    {"align_products", optimization, [](const Graph& g, const Context& c) { return passes::align_products(g, c.traits); }},
     {"raise_kernels", lowering,
      [](const Graph& g, const Context& c) {
        return passes::raise_kernels(g, c.options.raise_kernels().names, &c.missed);

@@ -53,10 +53,13 @@ CompileOptions Settings::for_backend() const {
 }
 
 passes::Traits Settings::restricted(passes::Traits traits) const {
-  traits.type_of = [this, storage = traits.activation_storage](const ir::Node& product, bool in_attention) {
+  traits.type_of = [this, storage = traits.activation_storage, fuses_gradient = traits.fuses_attention_gradient](
+                       const ir::Node& product, bool in_attention) {
     // Attention on halves keeps its logits in f32, but multiplies on the matrix units, as FlashAttention does.
     const std::optional<DType> half = in_attention ? origins_.half_result_of(product) : std::nullopt;
-    if (half && product.dtype() == DType::f32 && storage(*half) == *half) return *half;
+    if (half && product.dtype() == DType::f32 && storage(*half) == *half &&
+        (!origins_.is_attention_gradient(product) || (fuses_gradient && fuses_gradient(*half, 1))))
+      return *half;
     return policy_.type_of(product, in_attention ? "attention" : origins_.kind_of(product));
   };
   traits.is_decomposed = [this](const ir::Node& product) {

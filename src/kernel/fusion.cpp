@@ -34,7 +34,23 @@ struct Facts {
   int repeat_cost = 1000;
   bool follows_reduction = false;
   bool follows_scores = false;
+  /// If it is a little arithmetic on one operand that has fewer bytes, as a centred half or a mask's penalty is: the
+  /// cost. Several readers had better share that operand.
+  std::optional<int> widening_cost;
 };
+
+std::optional<int> widening_cost_of(const Node& node, const std::vector<Facts>& all) {
+  constexpr int most_cost = 3;
+  if (!node.is(op::map) || !is_float(node.dtype())) return std::nullopt;
+  Values large = node.inputs;
+  std::erase_if(large, [&](Value input) { return all[input->id].repeat_cost <= 1; });
+  if (large.size() != 1) return std::nullopt;
+  const DType narrow = large[0]->dtype();
+  const bool widens = (is_float(narrow) || narrow == DType::boolean) && size_of(narrow) < size_of(node.dtype());
+  const int cost =
+      info_of(node.get<Scalar>("op")).cost + (widens ? 0 : all[large[0]->id].widening_cost.value_or(most_cost));
+  return cost <= most_cost ? std::optional(cost) : std::nullopt;
+}
 
 std::vector<Facts> facts_of(const Graph& graph) {
   std::vector<Facts> all;
@@ -54,6 +70,7 @@ std::vector<Facts> facts_of(const Graph& graph) {
       }
       facts.repeat_cost = std::min(cost, 1000);
     }
+    facts.widening_cost = widening_cost_of(node, all);
     all.push_back(facts);
   }
   return all;
@@ -61,12 +78,6 @@ std::vector<Facts> facts_of(const Graph& graph) {
 
 bool is_long_function(const Node& node) {
   return node.is(op::map) && info_of(node.get<Scalar>("op")).cost >= long_function_cost;
-}
-
-/// Several readers had better share its operand, which has half the bytes.
-bool widens_float(const Node& node) {
-  return is_map(&node, Scalar::cast) && is_float(node.input(0)->dtype()) && is_float(node.dtype()) &&
-         size_of(node.input(0)->dtype()) < size_of(node.dtype());
 }
 
 bool is_heavy(const Node& node) { return passes::is_product(node) || node.is(op::attend); }
@@ -302,7 +313,7 @@ class Fuser {
     const std::vector<Use> uses = std::move(uses_[node.id]);
     const Facts& facts = facts_[node.id];
     const bool is_repeatable =
-        node.find<Int>("recomputed") || (uses.size() > 1 && widens_float(node)) ||
+        node.find<Int>("recomputed") || (uses.size() > 1 && facts.widening_cost) ||
         facts.repeat_cost <= (node.elements() == 1 ? max_repeated_scalar_cost : max_repeated_cost);
     const bool must_store = fusion_.is_stored[node.id] || node.op->is_external;
     if (node.is(op::view)) {

@@ -105,7 +105,9 @@ bool only_scales_where_shown(const Kernel& attention, std::span<const Mask> mask
       case Scalar::mul: is_scaled.back() = (is_scaled[a] && !varies[b]) || (is_scaled[b] && !varies[a]); break;
       case Scalar::div: is_scaled.back() = is_scaled[a] && !varies[b]; break;
       case Scalar::add: is_scaled.back() = (is_scaled[a] && known[b] == 0) || (is_scaled[b] && known[a] == 0); break;
-      case Scalar::select: is_scaled.back() = known[a] && is_scaled[*known[a] != 0 ? instruction.operands[1] : b]; break;
+      case Scalar::select:
+        is_scaled.back() = known[a] && is_scaled[*known[a] != 0 ? instruction.operands[1] : b];
+        break;
       case Scalar::cast: is_scaled.back() = is_scaled[a] && instruction.dtype == DType::f32; break;
       default: break;
     }

@@ -82,8 +82,8 @@ Value max_pool(Builder& b, Value x, const Pooling& pool) {
 Chosen max_pool_with_indices(Builder& b, Value x, const Pooling& pool) {
   const Value largest = max_pool(b, x, pool);
   const Value patches = windows_for_maximum(b, x, pool);
-  const Exprs position = part(coordinates_of(x->shape()), 2, x->rank());
-  const Value offsets = pool_windows(b, index(b, x->shape(), flatten(position, axes_from(x, 2))), pool, nowhere);
+  const Shape plane = joined({1, 1}, axes_from(x, 2));
+  const Value offsets = pool_windows(b, index(b, plane, flatten(coordinates_of(plane), plane)), pool, nowhere);
   const Value is_best = equal(b, patches, reshape(b, largest, joined(largest->shape(), Shape(pool.kernel.size(), 1))));
   // One minimum finds either: the offset of a NaN is complemented, which puts the last one first.
   const auto complement = [&](Value offset) { return sub(b, -1, offset); };

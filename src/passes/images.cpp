@@ -34,7 +34,8 @@ std::vector<Values> chains_in(const Graph& graph) {
   for (const Value result : graph.results()) last_reader[viewed(result)->id] = INT32_MAX;
   std::vector<Values> chains;
   for (const Node& node : graph.nodes()) {
-    if (!node.is(op::concat) || !is_image[node.id] || node.get<Int>("axis") != channel_axis || node.is_static()) continue;
+    if (!node.is(op::concat) || !is_image[node.id] || node.get<Int>("axis") != channel_axis || node.is_static())
+      continue;
     const auto chain = std::ranges::find_if(chains, [&](const Values& links) {
       return last_reader[links.back()->id] <= node.id && shared_pieces(*links.back(), node) > 0;
     });

@@ -54,6 +54,7 @@ void Origins::add(const Graph& hir) {
     Origin& origin = origins_[node.source];
     origin.op_class = std::max(origin.op_class, own_class(node));
     if (is_row_op(node) || node.is(op::conv)) origin.named_op = node.op->name;
+    origin.is_attention_gradient |= weighing_of(node) != Weighing::softmax;
     if (is_map(&node, Scalar::cast) && is_half(node.dtype()) && node.input(0)->dtype() == DType::f32)
       origin.half_result = node.dtype();
   }
@@ -74,6 +75,11 @@ OpClass Origins::class_of(const Node& node) const {
 std::optional<DType> Origins::half_result_of(const Node& node) const {
   const auto found = origins_.find(node.source);
   return found == origins_.end() ? std::nullopt : found->second.half_result;
+}
+
+bool Origins::is_attention_gradient(const Node& node) const {
+  const auto found = origins_.find(node.source);
+  return found != origins_.end() && found->second.is_attention_gradient;
 }
 
 Names Origins::names() const {

@@ -28,6 +28,7 @@ class Origins {
   OpClass class_of(const ir::Node& node) const;
   /// The half type that the user's node rounds its f32 work to, if it does.
   std::optional<DType> half_result_of(const ir::Node& node) const;
+  bool is_attention_gradient(const ir::Node& node) const;
   Names names() const;
 
  private:
@@ -37,6 +38,7 @@ class Origins {
     OpClass op_class = OpClass::movement;
     std::string_view named_op;
     std::optional<DType> half_result;
+    bool is_attention_gradient = false;
   };
   std::map<std::string, Origin> origins_;
 };

@@ -149,7 +149,8 @@ bool has_few_rows(const Node& node, const Traits& traits) {
 bool has_tiny_matrices(const Node& node, const Traits& traits) {
   constexpr Int most_results = 64;
   constexpr Int most_terms = 4096;
-  if (!node.is(op::contract) || multiplies_codes(node) || traits.panel_for || node.get<Int>("batch_axes") == 0) return false;
+  if (!node.is(op::contract) || multiplies_codes(node) || traits.panel_for || node.get<Int>("batch_axes") == 0)
+    return false;
   const Int batch_axes = node.get<Int>("batch_axes");
   const Expr terms = row_count(node) * sym::product(part(node.input(1)->shape(), batch_axes, node.input(1)->rank()));
   return (row_count(node) * node.extent(-1)).range().high <= most_results && terms.range().high <= most_terms &&
@@ -211,7 +212,8 @@ class Arranger {
     if (old.is_static() || inputs.empty()) return b.add(*old.op, inputs, old.attributes);
     if (old.is(op::contract) && (!is_native(old) || traits_.is_decomposed(old)))
       return as_reduction(b, old, inputs[0], inputs[1]);
-    if (has_few_rows(old, traits_) || has_tiny_matrices(old, traits_)) return as_reduction(b, old, inputs[0], inputs[1]);
+    if (has_few_rows(old, traits_) || has_tiny_matrices(old, traits_))
+      return as_reduction(b, old, inputs[0], inputs[1]);
     if (has_few_columns(old, traits_)) {
       const int depth = old.input(1)->rank() - 2;
       return as_reduction(b, old, inputs[0], inputs[1]->is_static() ? copied(b, inputs[1], depth) : inputs[1]);
@@ -222,8 +224,7 @@ class Arranger {
     }
     std::vector<Streamed> streams = streamed_operands(old, traits_);
     const bool is_outer = has_outer_depth(old, traits_);
-    const bool is_rhs_outer = !is_outer && can_stay_across_depth(old, inputs.back(), -1) &&
-                              is_settled(inputs[1]) &&
+    const bool is_rhs_outer = !is_outer && can_stay_across_depth(old, inputs.back(), -1) && is_settled(inputs[1]) &&
                               inputs[1]->extent(-2).divisor() % traits_.piece_of(streams[1].storage) == 0;
     if (is_rhs_outer) streams[1].axis = inputs[1]->rank() - 1;
     for (const auto& [position, axis, storage] : streams) {
@@ -270,7 +271,8 @@ class Arranger {
     const Value source = viewed(operand);
     const auto innermost = layout_for_streaming(operand, checked_axis(axis, operand->rank()));
     return traits_.takes_outer_depth(storage) && !source->is_static() && innermost &&
-           is_row_major(source->shape(), *innermost) && operand->extent(axis).divisor() % traits_.piece_of(storage) == 0;
+           is_row_major(source->shape(), *innermost) &&
+           operand->extent(axis).divisor() % traits_.piece_of(storage) == 0;
   }
 
   /// Whether what an operand views is row-major, or best so, whatever this reader wants.
@@ -285,7 +287,8 @@ class Arranger {
     return can_stay_across_depth(product, operands.back(), -1) && !product.find<Int>("depth_is_outer") &&
            product.rank() > product.get<Int>("batch_axes") + 1 &&
            can_stay_across_depth(product, operands[0], product.rank() - 2) &&
-           (is_settled(operands[0]) || is_settled(operands[1]));
+           // An image counts as row-major with its channels outermost, which is not how it is best stored.
+           (is_settled(operands[0]) || (viewed(operands[0])->rank() == 2 && is_settled(operands[1])));
   }
 
   /// Where the right operand of a product, or the keys or values of attention, are rows of a table, as the weights of

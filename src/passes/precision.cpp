@@ -119,7 +119,9 @@ std::vector<DType> StoragePolicy::storage_types(const Graph& graph, const Origin
     const Makeup& makeup = makeups.emplace_back(makeup_of(node, makeups));
     types.push_back(node.dtype());
     // A scatter accumulates in its buffer.
-    if (node.dtype() != DType::f32 || node.inputs.empty() || !node.uses_inputs || (node.is(op::scatter) && !is_concat(node))) continue;
+    if (node.dtype() != DType::f32 || node.inputs.empty() || !node.uses_inputs ||
+        (node.is(op::scatter) && !is_concat(node)))
+      continue;
     if (makeup.may_be_huge || node.find<Int>("stays_wide") || !makeup.is_activation) continue;
     // The gradient of attention subtracts these from logits that are not rounded.
     if (weighing_of(node) == Weighing::statistics) continue;
@@ -131,8 +133,8 @@ std::vector<DType> StoragePolicy::storage_types(const Graph& graph, const Origin
     const auto is_narrow = [&](Value piece) { return types[piece->id] != DType::f32; };
     const auto piece = node.is(op::concat) ? std::ranges::find_if(node.inputs, is_narrow) : node.inputs.end();
     const DType followed = types[(piece == node.inputs.end() ? node.input(0) : *piece)->id];
-    types.back() =
-        chosen_for(node, origins.kind_of(node), op_class).value_or(node.is(op::scatter) ? *policy_.elementwise : followed);
+    types.back() = chosen_for(node, origins.kind_of(node), op_class)
+                       .value_or(node.is(op::scatter) ? *policy_.elementwise : followed);
   }
   return types;
 }

@@ -120,12 +120,15 @@ def test_bytes():
 def test_fp8_and_tf32(dtype):
     x, weights = normal(9001, 400).astype(dtype), normal(400, 288, seed=1).astype(dtype)
     graph = ferrule.Graph()
-    graph.output("y", ops.cast(graph.input("x", ["rows", 400], dtype), "f32") @ ops.cast(graph.constant(weights), "f32"))
+    graph.output(
+        "y", ops.cast(graph.input("x", ["rows", 400], dtype), "f32") @ ops.cast(graph.constant(weights), "f32")
+    )
     assert_near(compile_all_tilings(graph, precision="tf32")(x)["y"], exact(x) @ exact(weights))
 
 
 @pytest.mark.parametrize(
-    ("name", "depth", "precision"), [("Q4_K", 1280, "bf16"), ("Q6_K", 512, "f16"), ("Q8_0", 352, "bf16"), ("IQ4_NL", 96, "f16")]
+    ("name", "depth", "precision"),
+    [("Q4_K", 1280, "bf16"), ("Q6_K", 512, "f16"), ("Q8_0", 352, "bf16"), ("IQ4_NL", 96, "f16")],
 )
 def test_quantized_weights_for_any_number_of_rows(name, depth, precision):
     blocks, weights = random_weights(name, 328, depth)
@@ -182,7 +185,9 @@ def test_attention_never_stores_scores(width, dtype, precision, settings):
         assert_near(model(*arrays)["y"], attended(*arrays, **settings), 1e-5 if dtype == precision else 4e-3)
 
 
-@pytest.mark.parametrize(("width", "queries", "dtype"), [(128, 4, "f16"), (40, 7, "f16"), (256, 1, "f16"), (64, 3, "f32")])
+@pytest.mark.parametrize(
+    ("width", "queries", "dtype"), [(128, 4, "f16"), (40, 7, "f16"), (256, 1, "f16"), (64, 3, "f32")]
+)
 def test_attention_of_a_few_queries(width, queries, dtype):
     model = compile_all_tilings(attention_graph(width, dtype, queries, causal=True, window=300))
     draw = half if dtype == "f16" else normal
@@ -206,7 +211,9 @@ def test_attention_with_huge_logits():
 
 
 @pytest.mark.skipif(not has_gpu(), reason="no CUDA device")
-@pytest.mark.parametrize(("width", "dtype"), [(64, torch.bfloat16), (128, torch.float16), (256, torch.float16), (48, torch.float32)])
+@pytest.mark.parametrize(
+    ("width", "dtype"), [(64, torch.bfloat16), (128, torch.float16), (256, torch.float16), (48, torch.float32)]
+)
 def test_the_gradient_of_attention(width, dtype):
     def attend(q, k, v):
         return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
@@ -232,5 +239,23 @@ def test_past_2_to_the_31_elements():
     x = torch.randn(2**14 + 3, 1024, 128, device="cuda", dtype=torch.float16)
     attended, product = map(torch.from_dlpack, ferrule.compile(graph, device="cuda")(x).values())
     last = x[-5:]
-    torch.testing.assert_close(attended[-5:], functional.scaled_dot_product_attention(*[last] * 3), atol=1e-2, rtol=1e-2)
+    torch.testing.assert_close(
+        attended[-5:], functional.scaled_dot_product_attention(*[last] * 3), atol=1e-2, rtol=1e-2
+    )
     torch.testing.assert_close(product[-5:], last @ torch.from_numpy(weights).cuda(), atol=1e-2, rtol=1e-2)
+
+
+def test_an_odd_vocabulary_is_padded_for_all_three_products():
+    graph = ferrule.Graph()
+    x, w = graph.input("x", [520, 512], "f16"), graph.input("w", [1027, 512], "f16")
+    g = graph.input("g", [520, 1027], "f16")
+    for name, product in {"y": x @ ops.transpose(w, [1, 0]), "dx": g @ w, "dw": ops.transpose(g, [1, 0]) @ x}.items():
+        graph.output(name, product)
+    # One copy each for w and g, and one for each result that has to be cut.
+    assert kernel_kinds(graph, **CUDA).count("loop") == 4
+    x, w, g = half(520, 512), half(1027, 512, seed=1), half(520, 1027, seed=2)
+    outputs = compile_all_tilings(graph)(x, w, g)
+    for y, expected in zip(
+        outputs.values(), [exact(x) @ exact(w).T, exact(g) @ exact(w), exact(g).T @ exact(x)], strict=True
+    ):
+        assert_near(y, expected)

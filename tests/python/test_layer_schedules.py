@@ -84,6 +84,13 @@ def test_scattered_rows(compiled, width, reduction):
         model.run(feeds)
 
 
+def test_rows_that_are_gathered_for_a_scatter_are_checked(compiled):
+    nodes = [node("Gather", ["x", "ids"], "u"), node("ScatterND", ["x", "i", "u"], "y", reduction="add")]
+    model = compiled(model_of(nodes, {"x": [300, 40], "i": ["n", 1], "ids": ["n"]}))
+    with pytest.raises(ferrule.InputError, match="300 is out of range"):
+        model.run({"x": normal(300, 40), "i": np.int64([[1], [2]]), "ids": np.int64([0, 300])})
+
+
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_scattered_elements(compiled, axis):
     inputs = {"x": [4, 6, 37], "i": [4, 6, 37], "u": [4, 6, 37]}

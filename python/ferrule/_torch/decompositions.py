@@ -32,6 +32,7 @@ _BEYOND_CORE_ATEN = """native_batch_norm _batch_norm_no_update _batch_norm_with_
     permute_copy view_copy unbind_copy as_strided_copy as_strided_scatter rrelu_with_noise_functional"""
 # Their rules take one overload, to which the others decompose.
 _PARTLY_DECOMPOSED = ("arange", "sum", "fill")
+_MEAN_REDUCTION = 1
 
 
 @functools.cache
@@ -95,6 +96,19 @@ def _corrects(*targets: Any) -> Callable[[_Function], _Function]:
 
 def _widened(x: Any) -> Any:
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+@_corrects(aten.nll_loss_backward.default)
+def _nll_loss_backward(
+    gradient: Any, x: Any, target: Any, weight: Any, reduction: int, ignored: int, total: Any
+) -> Any:
+    """By a comparison, which fuses. PyTorch's own scatters into zeros as large as the logits."""
+    counts = target != ignored
+    share = gradient / total if reduction == _MEAN_REDUCTION else gradient
+    if weight is not None:
+        share = share * weight[torch.where(counts, target, 0)]
+    is_target = (torch.arange(x.shape[-1], device=x.device) == target[..., None]) & counts[..., None]
+    return torch.where(is_target, -share[..., None], 0).reshape(x.shape)
 
 
 def _ranks_of_fused_attention() -> tuple[int, ...]:

@@ -228,8 +228,7 @@ std::optional<Schedule> schedule_persistent(const Kernel& kernel, const Tiling& 
             tiling.stages);
   print_wgmma(code, "multiply_keys", {element_of(kernel), tiling.columns});
   if (has_values(kernel)) {
-    print_wgmma(code, "multiply_values",
-                {element_of(kernel), width_of(kernel, value_width_axis), false, true, true});
+    print_wgmma(code, "multiply_values", {element_of(kernel), width_of(kernel, value_width_axis), false, true, true});
   }
   const int threads = 2 * tiling.rows + block_threads;
   close_problem(code, kernel, threads, 1, "attention(problem, maps);", true);
@@ -272,7 +271,8 @@ bool attention_fits(const Target& target, DType stored, Int key_width, Int value
   if ((!is_half(stored) && stored != DType::f32) || std::min(key_width, value_width) == 0 ||
       std::max({key_width, value_width, second_width}) > max_head_width)
     return false;
-  const int panels = 2 * (panels_of(key_width, stored) + panels_of(second_width, stored)) + panels_of(value_width, stored);
+  const int panels =
+      2 * (panels_of(key_width, stored) + panels_of(second_width, stored)) + panels_of(value_width, stored);
   return panels * panel_bytes <= target.shared_bytes();
 }
 

@@ -138,7 +138,8 @@ class CudaBackend final : public codegen::Backend {
       (splits_keys(kernel) ? code.split_keys : code.keys) = kernel.extents[lir::Attention::key_axis];
       code.has_masks = !lir::masks_of(kernel).empty();
       const Exprs widths = ir::part(kernel.extents, lir::Attention::key_width_axis, kernel.axes());
-      code.depth_bytes = 2 * std::accumulate(widths.begin(), widths.end(), kernel.extents[lir::Attention::value_width_axis]);
+      code.depth_bytes =
+          2 * std::accumulate(widths.begin(), widths.end(), kernel.extents[lir::Attention::value_width_axis]);
     }
     if (is_interpreted(kernel)) {
       code.describe_region = [region = kernel.region](Ints& arguments, std::span<const Int> scalars) {
@@ -152,7 +153,9 @@ class CudaBackend final : public codegen::Backend {
   std::vector<int> worth_compiling(const lir::Kernel& kernel, const KernelCode& code) const {
     std::vector<int> all(code.schedules.size());
     std::iota(all.begin(), all.end(), 0);
-    if (all.size() == 1 || !has_fixed_sizes(kernel) || codegen::tuning_candidates(options_) > 1 || options_.target() != "host") return all;
+    if (all.size() == 1 || !has_fixed_sizes(kernel) || codegen::tuning_candidates(options_) > 1 ||
+        options_.target() != "host")
+      return all;
     return {rank_choices(code, all, {}, Gpu::at(options_.device().index).sms).front().schedule};
   }
 

@@ -25,6 +25,8 @@ constexpr Int max_row_threads = 1024;
 constexpr Int few_rows = 128;
 // Where a reduction runs down columns, this many neighbouring threads take neighbouring groups, and so whole sectors.
 constexpr Int columns_abreast = 4;
+constexpr double enough_blocks = 96;
+constexpr Int long_column = 2048;
 constexpr Int max_unrolled_taps = 64;
 constexpr Int max_unrolled_instructions = 1024;
 // Four warps for each SM.
@@ -263,7 +265,9 @@ class LoopSchedule {
             (i + 1) * threads <= *count.constant() ? "" : fmt::format("if (member + {} < {}) ", i * threads, count));
     }
     if (!held.empty()) return;
-    code_.line("_Pragma(\"unroll 4\") for (i64 at = member; at < {}; at += {}) {{", row.index(count), threads);
+    // Narrow loads reach the memory's speed only with more in flight.
+    code_.line("_Pragma(\"unroll {}\") for ({} at = member; at < {}; at += {}) {{", lanes_ == 1 ? 16 : 4,
+               count.range().high < INT32_MAX / 2 ? "int" : "i64", row.index(count), threads);
     BodyPrinter inside = row.at_offset("at", inner_, kernel_.outer_axes);
     visit(inside, "");
     code_.add("}");
@@ -368,6 +372,10 @@ Schedule schedule_loops(const Kernel& kernel) {
   if (!kernel.is<lir::Row>() || !axis) return LoopSchedule(kernel, axis, lanes).build();
 
   if (*axis < kernel.outer_axes && !loads_packs(kernel, *axis, lanes)) lanes = 1;
+  // Long sums down few columns get more blocks from fewer lanes.
+  while (*axis < kernel.outer_axes && lanes > 2 && threads_of(kernel, lanes) < columns_abreast * enough_blocks &&
+         sym::product(kernel.inner_extents()).range().low >= long_column)
+    lanes /= 2;
   // A tile takes the place of threads, so it is only as large as leaves enough of them.
   const int tile_lanes = std::min(lanes, max_tile_lanes);
   const double threads = *axis < kernel.outer_axes ? threads_of(kernel, tile_lanes) : 32 * threads_of(kernel, 1);

@@ -23,6 +23,12 @@ constexpr Int other_shared_bytes = 4096;
 // Two kernels, and a small one between them, share an SM.
 constexpr Int wanted_shared_bytes = 112 << 10;
 
+// Blocks land wherever there is room, so some SMs get two of one kernel, and are the last to finish. From here on that
+// costs more than it gains to leave room for the next kernel, and a kernel takes both places of every SM.
+constexpr Int many_weight_bytes = 30 << 20;
+// For each warp of an SM's first block. More would take bandwidth from the kernel before.
+constexpr Int prefetched_bytes = 4 << 10;
+
 Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
 
 }  // namespace
@@ -71,7 +77,9 @@ Schedule schedule_matvec(const Kernel& kernel, const Target& target) {
   const Int columns = *kernel.extents[column_axis].constant();
   const Int depth = *kernel.extents[depth_axis].constant();
   const DType element = product.element;
-  const Int warps = Int{target.usual_sms()} * block_warps;
+  const Int weight_bytes = kernel.constant_bytes[product.rhs.buffer];
+  const Int blocks_per_sm = rows == 1 && weight_bytes >= many_weight_bytes ? 2 : 1;
+  const Int warps = target.usual_sms() * blocks_per_sm * block_warps;
   const Int units = product.blocks ? ceil_div(columns, panel_width) : columns;
   const Int share = ceil_div(units, warps);
   Int ways = 1;
@@ -93,6 +101,7 @@ Schedule schedule_matvec(const Kernel& kernel, const Target& target) {
   code.line("static constexpr int rows = {}, columns = {}, depth = {}, share = {}, ways = {};", rows, columns, depth,
             share, ways);
   code.line("static constexpr int stages = {}, is_short = {};", stages, stages == steps);
+  code.line("static constexpr int prefetched_bytes = {};", prefetched_bytes / blocks_per_sm);
   code.line("static constexpr bool rounds = {};", product.rounds_rows);
   if (product.blocks) print_format(code, *product.blocks);
   code.line("DEVICE auto weights() const {{ return b{}; }}", product.rhs.buffer);

@@ -244,8 +244,8 @@ void open_problem(Code& code, const lir::Kernel& kernel, int lanes) {
   code.line("using Result = Pack<{}, lanes>;", memory_type(kernel.buffers[kernel.stores.front().access.buffer]));
 }
 
-void close_problem(Code& code, const lir::Kernel& kernel, int threads, int blocks_per_sm,
-                   const std::string& statement, bool takes_tensor_maps) {
+void close_problem(Code& code, const lir::Kernel& kernel, int threads, int blocks_per_sm, const std::string& statement,
+                   bool takes_tensor_maps) {
   code.add("};");
   code.line("extern \"C\" __global__ void __launch_bounds__({}, {}) kernel(const Arguments arguments{}) {{", threads,
             blocks_per_sm, takes_tensor_maps ? ", const __grid_constant__ TensorMaps maps" : "");

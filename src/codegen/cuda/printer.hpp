@@ -86,6 +86,6 @@ int lanes_for(const lir::Kernel& kernel, std::optional<int> axis);
 void open_problem(Code& code, const lir::Kernel& kernel, int lanes);
 /// Closes it, and defines the kernel, which is named `kernel`.
 void close_problem(Code& code, const lir::Kernel& kernel, int threads, int blocks_per_sm, const std::string& statement,
- bool takes_tensor_maps = false);
+                   bool takes_tensor_maps = false);
 
 }  // namespace ferrule::cuda

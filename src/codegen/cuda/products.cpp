@@ -14,7 +14,8 @@ using lir::Instruction;
 using lir::Kernel, lir::Product;
 using enum Product::Axis;
 
-constexpr std::size_t long_epilogue = 32;
+// Of an f32 product, whose sums would otherwise round too often.
+constexpr Int most_plain_terms = 4096;
 // Of the schedules for few rows and for few columns.
 constexpr int narrow_threads = 256;
 // A producer and two consumers.
@@ -62,10 +63,9 @@ struct FlatDepth {
 
   FlatDepth(const Kernel& kernel, Int piece)
       : k(sym::coordinate(depth_axis, sym::floor_div(depth_of(kernel), piece))),
-        body(lir::vectorize(
-            substituted(kernel, sym::at(ir::joined(ir::coordinates_of(kernel.outer_extents()),
-                                                   ir::unflatten(k * piece, kernel.inner_extents())))),
-            std::nullopt, 1)) {}
+        body(lir::vectorize(substituted(kernel, sym::at(ir::joined(ir::coordinates_of(kernel.outer_extents()),
+                                                                   ir::unflatten(k * piece, kernel.inner_extents())))),
+                            std::nullopt, 1)) {}
   const Product& product() const { return body.kernel.as<Product>(); }
 };
 
@@ -138,13 +138,13 @@ Schedule schedule_block_per_tile(const Kernel& kernel, const Target& target, con
       std::max(tiling.stages * (tiling.rows + tiling.columns) * stage_row_bytes, result_bytes_of(kernel, tiling));
   const int sums = element == DType::f8e4m3 || element == DType::f64 ? tiling.columns : tiling.columns / 2;
   const int resident = blocks_per_sm(shared_bytes, threads, sums + spare_registers, target);
-  const bool lacks_registers = kernel.body.size() > long_epilogue && tiling.rows * resident >= 256;
+  const bool lacks_registers = has_long_epilogue(kernel) && tiling.rows * resident >= 256;
   Code code = describe(kernel, "contract", tiling, threads, lacks_registers ? 2 : 4);
   const bool is_tensor = uses_tensor_cores(element, target);
   if (is_tensor && target.has_warpgroups()) print_multiply(code, kernel.as<Product>(), tiling);
   std::string cores = is_tensor ? "TensorCores<Problem>" : "DoubleCores<Problem>";
   if (element == DType::f32 && !is_tensor)
-    cores = fmt::format("PlainCores<Problem, {}>", lir::is_long_depth(depth_of(kernel)));
+    cores = fmt::format("PlainCores<Problem, {}>", depth_of(kernel).range().high > most_plain_terms);
   close_problem(code, kernel, threads, resident, fmt::format("contract<{}, PlainStage<Problem>>(problem);", cores));
   return {code.text(), tiles_of(kernel, tiling), threads, shared_bytes, tiling, resident, is_tensor};
 }
@@ -195,9 +195,10 @@ Schedule schedule_persistent(const Kernel& kernel, const Tiling& tiling) {
 
   // Of a thread's sums in one block of rows, which a round divides.
   const int count = tiling.columns / 2;
-  const int most_at_once = kernel.body.size() > long_epilogue ? 32 : 64;
-  int epilogue_round = std::min(count, most_at_once) / 16 * 16;
-  if (takes_turns && tiling.columns > 128) epilogue_round = 16;
+  const int held = count * tiling.rows / (takes_turns ? 64 : 128);
+  const bool is_long = has_long_epilogue(kernel);
+  int epilogue_round = std::min(count, is_long ? 32 : 64) / 16 * 16;
+  if (held > (is_long ? 64 : 128)) epilogue_round = 16;
   while (count % epilogue_round != 0) epilogue_round -= 16;
 
   Code code = describe(kernel, "persistent", tiling, persistent_threads, epilogue_round);
@@ -247,7 +248,13 @@ StridedOperands strided_operands(const Kernel& kernel) {
     return depth_is_outer ? as_strided(kernel, access, lines, depth) : as_strided(kernel, access, depth, lines);
   };
   return {matrix_of(product.lhs, row_axis, product.lhs_depth_is_outer),
-          product.blocks ? std::nullopt : matrix_of(product.rhs, column_axis, product.rhs_depth_is_outer), as_windows(kernel)};
+          product.blocks ? std::nullopt : matrix_of(product.rhs, column_axis, product.rhs_depth_is_outer),
+          as_windows(kernel)};
+}
+
+bool has_long_epilogue(const Kernel& kernel) {
+  constexpr std::size_t most_instructions = 32;
+  return kernel.body.size() > most_instructions;
 }
 
 int epilogue_cost_of(const Kernel& kernel) {
@@ -288,8 +295,7 @@ Schedule schedule_multiply_alone(DType element, const Target& target, int steps)
   code.add("struct Problem {");
   code.line("using Element = {};", memory_type(element));
   code.line("using Sum = {};", memory_type(sum_type_of(element)));
-  code.line(
-      "static constexpr int tile_rows = {}, tile_columns = {}, stages = 4;", tiling.rows, tiling.columns);
+  code.line("static constexpr int tile_rows = {}, tile_columns = {}, stages = 4;", tiling.rows, tiling.columns);
   code.add("static constexpr bool is_f8 = false, lhs_depth_is_outer = false, rhs_depth_is_outer = false;");
   if (element != DType::f32 && !is_f64 && target.has_warpgroups())
     print_wgmma(code, "multiply_async", {element, tiling.columns});

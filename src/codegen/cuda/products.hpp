@@ -28,6 +28,8 @@ StridedOperands strided_operands(const lir::Kernel& product);
 
 /// For the cost model.
 int epilogue_cost_of(const lir::Kernel& product);
+/// It then takes registers from the sums.
+bool has_long_epilogue(const lir::Kernel& kernel);
 
 Schedule schedule_tiling(const lir::Kernel& product, const Target& target, const Tiling& tiling);
 

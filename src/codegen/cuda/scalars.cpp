@@ -10,7 +10,7 @@ namespace {
 
 std::string cast(const std::string& x, DType from, DType to) {
   if (to == DType::boolean) return fmt::format("({} != 0)", x);
-  if (is_half(to)) return fmt::format("widen(narrow<{}>(f32({})))", memory_type(to), x);
+  if (is_half(to)) return fmt::format("rounded_to({}(), f32({}))", memory_type(to), x);
   // Through a wider integer, so that a value out of range wraps, as it does in NumPy.
   const bool wraps = is_float(from) && is_integer(to) && to != DType::u64 && to != DType::i32;
   return wraps ? fmt::format("{}({}({}))", register_type(to), bits_of(to) < 32 ? "i32" : "i64", x)

@@ -38,10 +38,9 @@ Schedule schedule_added_rows(const Kernel& kernel) {
   code.add("#include \"scatter.cuh\"");
   open_problem(code, kernel, 1);
   const BodyPrinter printer = BodyPrinter(code, body, 1).with(at, "at").with(kernel.coordinate(last), "column", true);
-  const Int part = width > 128 && kernel.buffers[access.buffer] == DType::f32 ? 64 : 32;
-  const Int parts = (width + part - 1) / part;
+  const Int parts = (width + 31) / 32;
   const Int owners = std::max<Int>(wanted_blocks / parts, 1);
-  code.line("static constexpr int owners = {}, width = {}, part = {};", owners, width, part);
+  code.line("static constexpr int owners = {}, width = {};", owners, width);
   code.line("DEVICE i64 count() const {{ return {}; }}", BodyPrinter(printer).index(sym::product(leading)));
   code.line("DEVICE auto table() const {{ return b{}; }}", access.buffer);
   code.add("DEVICE i64 row_of(i64 at) const {");

@@ -71,7 +71,8 @@ class Tilings {
     // Leaves room for a second block, and for the cache.
     constexpr Int most_weights = 40 << 10;
     const Int depth = depth_of(kernel_).constant().value_or(0);
-    if (!is_half(product_.element) || product_.rhs_depth_is_outer || columns_ > 64 || rows_.high <= few_rows_limit) return;
+    if (!is_half(product_.element) || product_.rhs_depth_is_outer || columns_ > 64 || rows_.high <= few_rows_limit)
+      return;
     const auto columns = static_cast<int>(std::bit_ceil<std::uint64_t>(std::max<Int>(columns_, 8)));
     if (depth == 0 || depth > most_weights / columns) return;
     for (const int rows : {256, 1024}) add({rows, columns, 1, few_columns});
@@ -84,7 +85,8 @@ class Tilings {
     const bool is_tall = rows_.high > few_rows_limit;
     const auto add_multicast = [&](Tiling tiling) {
       const bool can_share = operands.rhs && rows_.high > tiling.rows;
-      if (!can_share || (tiling.style == cooperative && (breadth_ == Breadth::all || rows_.low == rows_.high))) add(tiling);
+      if (!can_share || (tiling.style == cooperative && (breadth_ == Breadth::all || rows_.low == rows_.high)))
+        add(tiling);
       tiling.multicast = 2;
       if (can_share) add(tiling);
     };
@@ -93,9 +95,10 @@ class Tilings {
     // Pairs of blocks would waste more of a few tiles.
     add({128, 128, 7, cooperative});
     if (is_f8_ && is_tall) add({128, 128, 7, cooperative, 2});
-    if (!is_f8_ && is_tall) add_multicast({128, 128, 7, ping_pong});
+    const bool holds_128_sums = !is_f8_ && !has_long_epilogue(kernel_);
+    if (holds_128_sums && is_tall) add_multicast({128, 128, 7, ping_pong});
     if (columns_ > 128 && (!is_f8_ || has_registers)) add({128, 192, 5, cooperative});
-    if (columns_ > 192 && !is_f8_) add_multicast({128, 256, 4, cooperative});
+    if (holds_128_sums && columns_ > 192) add_multicast({128, 256, 4, cooperative});
     // A longer epilogue would spill.
     if (columns_ > 128 && !is_f8_ && has_registers && is_tall && epilogue_cost_of(kernel_) <= light_epilogue &&
         (breadth_ == Breadth::all || rows_.low == rows_.high))

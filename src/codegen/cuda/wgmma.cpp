@@ -28,7 +28,8 @@ void print_wgmma(Code& code, std::string_view name, const Wgmma& wgmma) {
   }
   // Whether each operand is negated, and then whether it is transposed.
   std::string modifiers = is_integer ? "" : ", 1, 1";
-  if (is_half(wgmma.element) && !wgmma.lhs_is_in_registers) modifiers += fmt::format(", {:d}", wgmma.lhs_depth_is_outer);
+  if (is_half(wgmma.element) && !wgmma.lhs_is_in_registers)
+    modifiers += fmt::format(", {:d}", wgmma.lhs_depth_is_outer);
   if (is_half(wgmma.element)) modifiers += fmt::format(", {:d}", wgmma.rhs_depth_is_outer);
   const std::string lhs = wgmma.lhs_is_in_registers
                               ? fmt::format("{{%{}, %{}, %{}, %{}}}", count + 2, count + 3, count + 4, count + 5)

@@ -71,7 +71,8 @@ bool describes(const Windows& windows, const std::array<Expr, 2>& taps, const Ke
   const auto& [across, down] = windows.axes;
   const ir::Shape rows{windows.images, down.positions, across.positions};
   const auto is_distance = [&](Expr e) {
-    return e != 0 && sym::known_nonnegative(e) && is_known_at_launch(e) && e.divisor() * windows.element_bytes % 16 == 0;
+    return e != 0 && sym::known_nonnegative(e) && is_known_at_launch(e) &&
+           e.divisor() * windows.element_bytes % 16 == 0;
   };
   if (sym::product(rows) != kernel.extents[row_axis] || !is_distance(windows.image_distance)) return false;
   const lir::Access& lhs = kernel.as<Product>().lhs;

@@ -149,3 +149,19 @@ def test_a_complex_number_fills_an_axis_of_two(device):
         return torch.full([2], 1 + 2j, device=x.device) * x
 
     assert_close(compiled(function)(x := torch.randn(2, device=device)), function(x))
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_cross_entropy_with_weights_and_ignored_targets(device, reduction):
+    def loss(x, target):
+        return torch.nn.functional.cross_entropy(x, target, weights, reduction=reduction)
+
+    weights, target = torch.rand(7, device=device), torch.tensor([3, -100, 0, 6], device=device)
+    x = torch.randn(4, 7, device=device)
+    x[0, 1] = -torch.inf
+    compiled = torch.compile(loss, backend="ferrule", options={"fallback": False})
+    ours, theirs = (each(x.requires_grad_(), target) for each in (compiled, loss))
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (ours, theirs)))
+    with pytest.raises(ferrule.InputError, match="out of range"):
+        compiled(x, torch.tensor([3, 7, 0, 6], device=device))

@@ -92,8 +92,8 @@ struct Rows {
           const f32 lower = __shfl_sync(~0u, weights[i / 2 * 4 + i % 2 + 2], owner, 4);
           UNROLLED for (int step = 0; step < steps; ++step) {
             const auto pair = at<Pack<f32, 2>>(values, i / 2 * 8 + 2 * owner + i % 2, 8 * step + 2 * member);
-            UNROLLED for (int j = 0; j < 4; ++j)
-                result[4 * step + j] = fmaf(j < 2 ? upper : lower, pair.at[j % 2], result[4 * step + j]);
+            UNROLLED for (int j = 0; j < 4; ++j) result[4 * step + j] =
+                fmaf(j < 2 ? upper : lower, pair.at[j % 2], result[4 * step + j]);
           }
         }
       }

@@ -90,8 +90,8 @@ struct Slab {
       constexpr f32 unit = is_f16 ? 1 : 1.0f / 64;
       const auto twice = [&](f32 x) { return pack_pair(type, x, x); };
       const auto pair = [&](u32 selector) {
-        const u32 centred = fma_pairs(type, __byte_perm(codes, is_f16 ? 0x64 : 0, selector), twice(is_f16 ? 1 : 0x1p127f),
-                                      twice(is_f16 ? -1024 - middle : -middle * unit));
+        const u32 centred = fma_pairs(type, __byte_perm(codes, is_f16 ? 0x64 : 0, selector),
+                                      twice(is_f16 ? 1 : 0x1p127f), twice(is_f16 ? -1024 - middle : -middle * unit));
         return fma_pairs(type, centred, twice(scale(group) * (1 / unit)),
                          twice(F::has_min ? fmaf(middle, scale(group), base(group)) : 0));
       };

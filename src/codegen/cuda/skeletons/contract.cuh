@@ -157,9 +157,10 @@ struct PlainCores {
   static DEVICE void load(f32 (&to)[Lines][4], u32 tile, int piece, LineOf line_of) {
     UNROLLED for (int i = 0; i < Lines; ++i) {
       const int line = line_of(DepthIsOuter ? i / 4 * 4 : i);
-      const u32 place = DepthIsOuter ? swizzled(line / 32 * 32 + 4 * piece + i % 4, line % 32 / 4) : swizzled(line, piece);
+      const u32 place =
+          DepthIsOuter ? swizzled(line / 32 * 32 + 4 * piece + i % 4, line % 32 / 4) : swizzled(line, piece);
       const auto four = load_pack<4>(in_shared<f32>(tile + place));
-      UNROLLED for (int j = 0; j < 4; ++j) (DepthIsOuter ? to[i / 4 * 4 + j][i % 4] : to[i][j]) = four.at[j];
+      UNROLLED for (int j = 0; j < 4; ++j)(DepthIsOuter ? to[i / 4 * 4 + j][i % 4] : to[i][j]) = four.at[j];
     }
   }
 
@@ -245,7 +246,8 @@ struct PlainStage {
         const int column = min(tile.first_column + line, p.columns() - 1);
         Slab<typename P::Format> slab;
         // Past the depth, the left operand is zeros.
-        slab.load(panel_of(p, column), column % P::Format::width, min(step * (terms / 32) + number, p.depth() / 32 - 1));
+        slab.load(panel_of(p, column), column % P::Format::width,
+                  min(step * (terms / 32) + number, p.depth() / 32 - 1));
         store_slab<typename P::Element>(slab, to, line, number);
       }
     } else {

@@ -1,9 +1,9 @@
 // Products of up to 64 columns and many rows, such as the first and last layers of a convolutional network.
 //
-// Each element of the left operand then serves so few sums that copying it to shared memory, once for each tap that sees
-// it, would take longer than the products. So warps load it straight into the registers of the tensor cores, and the
-// first-level cache holds the pixels that windows share. The whole right operand stays in shared memory. Any order of the
-// depth will do if both operands have it, so a lane takes 8 neighbouring terms of every 32.
+// Each element of the left operand then serves so few sums that copying it to shared memory, once for each tap that
+// sees it, would take longer than the products. So warps load it straight into the registers of the tensor cores, and
+// the first-level cache holds the pixels that windows share. The whole right operand stays in shared memory. Any order
+// of the depth will do if both operands have it, so a lane takes 8 neighbouring terms of every 32.
 //
 // A problem `P` is as for contract.cuh, with a constant depth.
 #pragma once
@@ -43,11 +43,13 @@ DEVICE void few_columns_contract(const P& p) {
       Pack<u32, 4> x[4];
       UNROLLED for (int i = 0; i < 4; ++i) {
         const int row = min(first_row + 8 * i + quad, p.rows() - 1);
-        x[i] = load_pack<4>(static_cast<const u32*>(p.lhs(tile.batch, row, term)),
-                            (p.depth() % 32 == 0 || 32 * step + first_term < p.depth()) & p.lhs_exists(tile.batch, row, term));
+        x[i] = load_pack<4>(
+            static_cast<const u32*>(p.lhs(tile.batch, row, term)),
+            (p.depth() % 32 == 0 || 32 * step + first_term < p.depth()) & p.lhs_exists(tile.batch, row, term));
       }
       UNROLLED for (int group = 0; group < groups; ++group) {
-        const auto w = load_pack<4>(reinterpret_cast<const u32*>(shared) + ((step * groups + group) * 32 + threadIdx.x % 32) * 4);
+        const auto w =
+            load_pack<4>(reinterpret_cast<const u32*>(shared) + ((step * groups + group) * 32 + threadIdx.x % 32) * 4);
         UNROLLED for (int i = 0; i < 4; ++i) {
           const int upper = i % 2 * 2, word = i / 2 * 2;
           const u32 a[4] = {x[upper].at[word], x[upper + 1].at[word], x[upper].at[word + 1], x[upper + 1].at[word + 1]};
@@ -55,7 +57,7 @@ DEVICE void few_columns_contract(const P& p) {
         }
       }
     }
-    UNROLLED for (int i = 0; i < 2; ++i)
-        finish_fragments<count, is_interleaved>(p, sums[i], tile.batch, first_row + 16 * i + quad, p.rows(), 0, p.columns());
+    UNROLLED for (int i = 0; i < 2; ++i) finish_fragments<count, is_interleaved>(
+        p, sums[i], tile.batch, first_row + 16 * i + quad, p.rows(), 0, p.columns());
   }
 }

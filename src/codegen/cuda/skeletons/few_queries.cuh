@@ -1,8 +1,8 @@
 // Attention for a few queries, as in decoding, which is bound by the latency of reading the keys and values.
 //
-// So the keys are spread as widely as can be: over the blocks of a cluster (flash decoding), and over their warps, which
-// load them straight into registers. Every warp keeps its own running softmax. Those are merged within the block, and
-// then in the first block's shared memory.
+// So the keys are spread as widely as can be: over the blocks of a cluster (flash decoding), and over their warps,
+// which load them straight into registers. Every warp keeps its own running softmax. Those are merged within the block,
+// and then in the first block's shared memory.
 //
 // A problem `P` is as for attention.cuh, two lanes wide, with a constant query_count and equal widths.
 #pragma once
@@ -92,7 +92,8 @@ struct PlainWarp {
       total[i] = sum(total[i]);
       UNROLLED for (f32& each : result[i]) each = sum(each);
       Part<width>& part = parts[i * max_parts];
-      if (threadIdx.x % 32 < lanes && column < width) store_pack(part.result + column, bit_cast<Pack<f32, 8>>(result[i]));
+      if (threadIdx.x % 32 < lanes && column < width)
+        store_pack(part.result + column, bit_cast<Pack<f32, 8>>(result[i]));
       if (threadIdx.x % 32 == 0) part.peak = peak[i], part.total = total[i];
     }
   }
@@ -113,7 +114,8 @@ struct TensorWarp {
   f32 peak = minus_infinity(), total = 0, result[value_pieces][4][4] = {};
 
   static DEVICE Piece piece_of(const typename P::Element* row, int number, bool exists) {
-    return load_pack<4>(reinterpret_cast<const u32*>(row) + 4 * number, exists && (width % 64 == 0 || 8 * number < width));
+    return load_pack<4>(reinterpret_cast<const u32*>(row) + 4 * number,
+                        exists && (width % 64 == 0 || 8 * number < width));
   }
 
   DEVICE TensorWarp(const P& problem, int head_number) : p(problem), head(head_number) {
@@ -147,15 +149,20 @@ struct TensorWarp {
     const f32 kept = weight_of(old_peak, peak);
     total *= kept;
     UNROLLED for (f32& weight : weights) total += weight = weight_of(weight, peak);
+    // The tensor cores have time to spare, so a second product adds what rounding took from the weights.
+    f32 rest[4];
+    UNROLLED for (int i = 0; i < 4; ++i) rest[i] = weights[i] - widen(narrow<typename P::Element>(weights[i]));
     const f32 kept_of_mine[2] = {__shfl_sync(~0u, kept, 8 * member), __shfl_sync(~0u, kept, 8 * member + 4)};
     UNROLLED for (int i = 0; i < 4 * value_pieces; ++i) {
       f32(&sums)[4] = result[i / 4][i % 4];
       u32 a[4];
       UNROLLED for (int j = 0; j < 4; ++j) {
         sums[j] *= kept_of_mine[j % 2];
-        a[j] = __byte_perm(v[j / 2 * 2][i / 4].at[i % 4], v[j / 2 * 2 + 1][i / 4].at[i % 4], j % 2 == 0 ? 0x5410 : 0x7632);
+        a[j] =
+            __byte_perm(v[j / 2 * 2][i / 4].at[i % 4], v[j / 2 * 2 + 1][i / 4].at[i % 4], j % 2 == 0 ? 0x5410 : 0x7632);
       }
       multiply_16x8(type, sums, a, pack_pair(type, weights[0], weights[1]), pack_pair(type, weights[2], weights[3]));
+      multiply_16x8(type, sums, a, pack_pair(type, rest[0], rest[1]), pack_pair(type, rest[2], rest[3]));
     }
   }
 
@@ -200,7 +207,8 @@ DEVICE void attention(const P& p) {
     warp.attend(first, end_key);
     do {
       first += keys_at_once;
-    } while (first < end_key && !p.shows_any(head, 0, queries - 1, first, min(first + Warp::keys_at_once, end_key) - 1));
+    } while (first < end_key &&
+             !p.shows_any(head, 0, queries - 1, first, min(first + Warp::keys_at_once, end_key) - 1));
   }
   warp.write(of_warps + threadIdx.x / 32);
   __syncthreads();

@@ -35,13 +35,15 @@ struct PackedStage {
   u32 weight_places[passes], line_place;
 
   // Eight lanes read the same piece of four slabs in two rows.
-  static DEVICE u32 place_of(int row, int piece) { return row * terms * 2 + (piece ^ piece / 8 % 2 ^ row % 2 * 2) * 16; }
+  static DEVICE u32 place_of(int row, int piece) {
+    return row * terms * 2 + (piece ^ piece / 8 % 2 ^ row % 2 * 2) * 16;
+  }
 
   DEVICE PackedStage(const P& problem, const Tile& tile) : p(problem), line_place(held(place_of(warp, lane))) {
-    UNROLLED for (int i = 0; i < panels; ++i)
-        weights[i] = held(panel_of(p, min(tile.first_column + 8 * (i * warps + warp), p.columns() - 1)) + lane * 16);
-    UNROLLED for (int i = 0; i < rows; ++i)
-        lines[i] = static_cast<const u8*>(p.lhs(0, min(tile.first_row + i * warps + warp, p.rows() - 1), 0)) + lane * 16;
+    UNROLLED for (int i = 0; i < panels; ++i) weights[i] =
+        held(panel_of(p, min(tile.first_column + 8 * (i * warps + warp), p.columns() - 1)) + lane * 16);
+    UNROLLED for (int i = 0; i < rows; ++i) lines[i] =
+        static_cast<const u8*>(p.lhs(0, min(tile.first_row + i * warps + warp, p.rows() - 1), 0)) + lane * 16;
     UNROLLED for (int i = 0; i < passes; ++i) {
       const int at = 512 * i + 16 * lane;
       const int slabs_before =
@@ -52,8 +54,8 @@ struct PackedStage {
 
   DEVICE void copy_lhs(u32 to, int step) const {
     const bool exists = p.depth() % terms == 0 || step * terms + lane * 8 < p.depth();
-    UNROLLED for (int i = 0; i < rows; ++i)
-        copy_async(to + line_place + i * warps * terms * 2, lines[i] + (exists ? step * terms * 2 : -lane * 16), exists);
+    UNROLLED for (int i = 0; i < rows; ++i) copy_async(to + line_place + i * warps * terms * 2,
+                                                       lines[i] + (exists ? step * terms * 2 : -lane * 16), exists);
   }
 
   // Zeros past the depth are blocks whose scale is 0.
@@ -62,8 +64,8 @@ struct PackedStage {
       if (512 * pass + 16 * lane >= source_bytes) continue;
       const i64 at = i64(step * source_bytes) + 512 * pass;
       const bool exists = p.depth() % terms == 0 || at + 16 * lane < panel_bytes_of(p);
-      UNROLLED for (int i = 0; i < panels; ++i)
-          copy_async(to + weight_places[pass] + i * warps * padded_bytes, weights[i] + (exists ? at : -lane * 16), exists);
+      UNROLLED for (int i = 0; i < panels; ++i) copy_async(to + weight_places[pass] + i * warps * padded_bytes,
+                                                           weights[i] + (exists ? at : -lane * 16), exists);
     }
   }
 
@@ -93,7 +95,8 @@ struct DecodingCores {
   static DEVICE typename Weights::Place my_weights() {
     const auto place = Weights::template place_of<P::slab_padding>(threadIdx.x % 32 / 4, my_slab());
     const u32 panel = threadIdx.x / 32 % 4 * 2 * pairs * Stage::padded_bytes;
-    return {held(panel + place.low), held(panel + place.high), held(panel + place.scale), held(panel + place.sub_scale)};
+    return {held(panel + place.low), held(panel + place.high), held(panel + place.scale),
+            held(panel + place.sub_scale)};
   }
 
   DEVICE void end_step(int) {}
@@ -101,7 +104,8 @@ struct DecodingCores {
   DEVICE void start(u32 lhs, u32 rhs) {
     const typename P::Element type{};
     Weights slabs[2 * pairs];
-    UNROLLED for (int i = 0; i < 2 * pairs; ++i) slabs[i].load(in_shared<u8>(rhs) + i * Stage::padded_bytes, weight_place);
+    UNROLLED for (int i = 0; i < 2 * pairs; ++i) slabs[i].load(in_shared<u8>(rhs) + i * Stage::padded_bytes,
+                                                               weight_place);
     UNROLLED for (int piece = 0; piece < 4; ++piece) {
       u32 weights[pairs][2][4];
       UNROLLED for (int i = 0; i < 4 * pairs; ++i) {
@@ -110,9 +114,12 @@ struct DecodingCores {
         weights[i / 4][i % 2][i / 2 % 2 + 2] = quad.y;
       }
       UNROLLED for (int i = 0; i < P::tile_rows / 8; ++i) {
-        const uint4 x = *reinterpret_cast<uint4*>(in_shared<u8>(lhs + (row_place ^ 16 * piece)) + 8 * i * Stage::terms * 2);
-        UNROLLED for (int pair = 0; pair < pairs; ++pair) multiply_16x8(type, sums[pair][i], weights[pair][0], x.x, x.y);
-        UNROLLED for (int pair = 0; pair < pairs; ++pair) multiply_16x8(type, sums[pair][i], weights[pair][1], x.z, x.w);
+        const uint4 x =
+            *reinterpret_cast<uint4*>(in_shared<u8>(lhs + (row_place ^ 16 * piece)) + 8 * i * Stage::terms * 2);
+        UNROLLED for (int pair = 0; pair < pairs; ++pair)
+            multiply_16x8(type, sums[pair][i], weights[pair][0], x.x, x.y);
+        UNROLLED for (int pair = 0; pair < pairs; ++pair)
+            multiply_16x8(type, sums[pair][i], weights[pair][1], x.z, x.w);
       }
     }
   }

@@ -1,19 +1,18 @@
 // Products of a few rows, which are bound by reading the weights.
 //
-// There is one block for each SM. Each warp owns a run of the weights, which it streams through a ring in shared
+// There is a block for each SM, or two. Each warp owns a run of the weights, which it streams through a ring in shared
 // memory. Two kernels' rings fit on an SM, so one fills while the kernel before it still runs, and the memory is never
 // idle. The rows go to shared memory too, through the prologue, and are rounded on the way.
 //
-// A problem `P` has: Element; rows, columns, depth, share, stages, is_short; compute_rows(), weights(); compute() and
-// store(), one lane wide. With quantized weights it also has Format, rounds and ways.
+// A problem `P` has: Element; rows, columns, depth, share, stages, prefetched_bytes, is_short; compute_rows(),
+// weights(); compute() and store(), one lane wide. With quantized weights it also has Format, rounds and ways.
 #pragma once
 
 #include "blocks.cuh"
 #include "tiles.cuh"
 
 constexpr int matvec_threads = 512;
-// For each warp. Together that is half of the second-level cache.
-constexpr int prefetched_bytes = 12 << 10;
+
 struct Piece {
   int bytes;
   i64 advance;
@@ -28,7 +27,7 @@ DEVICE void copy_weights(u32 to, const void* from) {
 
 // Calls `use(step, bytes in shared memory)` for each piece of a warp's run. `prepare` waits for the previous
 // kernel. `piece_at` gives a piece's size, and how far the next one is.
-template <int Stages, int StageBytes, class PieceAt, class Prepare, class Use>
+template <int Stages, int StageBytes, int PrefetchedBytes, class PieceAt, class Prepare, class Use>
 DEVICE void stream(u8* rings, const void* start, int steps, PieceAt piece_at, Prepare prepare, Use use) {
   u8* ring = rings + threadIdx.x / 32 * (Stages * StageBytes);
   const int mine = threadIdx.x % 32 * 16;
@@ -47,7 +46,7 @@ DEVICE void stream(u8* rings, const void* start, int steps, PieceAt piece_at, Pr
   UNROLLED for (int step = 0; step < Stages; ++step) fetch(step, step);
   // What follows the ring waits in the second-level cache.
   const u8* later = next - mine;
-  _Pragma("unroll 1") for (int step = Stages; step < min(steps, Stages + prefetched_bytes / StageBytes); ++step) {
+  _Pragma("unroll 1") for (int step = Stages; step < min(steps, Stages + PrefetchedBytes / StageBytes); ++step) {
     if (const int at = threadIdx.x % 32 * 128; at < piece_at(step).bytes) prefetch(later + at);
     later += piece_at(step).advance;
   }
@@ -161,7 +160,7 @@ DEVICE void matvec(const P& p) {
     if ((column % 32 == 31 || column + 1 == count) && lane <= column % 32)
       finish_column(p, first + (column / 32 * 32 + lane) * stride, kept);
   };
-  stream<P::stages, stage_bytes>(
+  stream<P::stages, stage_bytes, P::prefetched_bytes>(
       shared, p.weights() + i64(first) * P::depth, count * column_steps, piece_at,
       [&] { copy_rows(p, first + lane % P::share * stride, rows); }, multiply);
 }
@@ -246,8 +245,9 @@ DEVICE void block_matvec(const P& p) {
     if (P::ways == 1 && (panel % 4 == 3 || panel + 1 == count) && lane / 8 <= panel % 4 && column < P::columns)
       finish_column(p, column, kept);
   };
-  stream<P::stages, stage_bytes>(shared, p.weights() + i64(first) * panel_bytes + in_panel(0) * stage_bytes,
-                                 count * own_steps, piece_at, prepare, multiply);
+  stream<P::stages, stage_bytes, P::prefetched_bytes>(
+      shared, p.weights() + i64(first) * panel_bytes + in_panel(0) * stage_bytes, count * own_steps, piece_at, prepare,
+      multiply);
   if constexpr (P::ways > 1) {
     const int warp = threadIdx.x / 32;
     UNROLLED for (int row = 0; row < P::rows && lane < 8; ++row) partial[warp][row][lane] = kept[row];

@@ -46,7 +46,8 @@ struct OnlineSoftmax {
     f32 largest[2] = {values[0], values[2]}, shift[2];
     UNROLLED for (int i = 1; i < Count; ++i) largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], values[i]);
     UNROLLED for (int row = 0; row < 2; ++row) {
-      const f32 grown = fmaxf(peak[row], factor * across_row<4>(largest[row], [](f32 a, f32 b) { return fmaxf(a, b); }));
+      const f32 grown =
+          fmaxf(peak[row], factor * across_row<4>(largest[row], [](f32 a, f32 b) { return fmaxf(a, b); }));
       // Keys that are all masked so far must weigh 0, not NaN.
       shift[row] = grown == minus_infinity() ? 0 : grown;
       kept[row] = quick_exp(peak[row] - shift[row]);

@@ -39,8 +39,8 @@ DEVICE void for_each_piece(const P& p, u32 to, int first_line, int lines, int st
       const int term = step * stage_terms<P> + my_row + i;
       UNROLLED for (int panel = 0; panel < Lines / stage_terms<P>; ++panel) {
         copy_piece(to + (panel * stage_terms<P> + i) * row_bytes,
-                   min(first_line + panel * stage_terms<P> + in_row, lines - piece),
-                   min(term, p.depth() - 1), term < p.depth());
+                   min(first_line + panel * stage_terms<P> + in_row, lines - piece), min(term, p.depth() - 1),
+                   term < p.depth());
       }
     }
   } else {
@@ -64,8 +64,9 @@ DEVICE void gather_lhs(const P& p, u32 to, const Tile& tile, int step) {
 template <int Threads, class P>
 DEVICE void gather_rhs(const P& p, u32 to, const Tile& tile, int step) {
   for_each_piece<Threads, P::tile_columns, P::rhs_depth_is_outer>(
-      p, to, tile.first_column, p.columns(), step,
-      [&](u32 place, int column, int term, bool exists) { copy_async(place, p.rhs(tile.batch, column, term), exists); });
+      p, to, tile.first_column, p.columns(), step, [&](u32 place, int column, int term, bool exists) {
+        copy_async(place, p.rhs(tile.batch, column, term), exists);
+      });
 }
 
 // Of quantized weights.
@@ -88,8 +89,8 @@ DEVICE void store_slab(const Slab<F>& slab, u32 stage, int line, int number) {
       store_pack(reinterpret_cast<uint2*>(to),
                  Pack<uint2, 2>{{slab.halves(Element(), 2 * i), slab.halves(Element(), 2 * i + 1)}});
     } else {
-      store_pack(to, Pack<f32, 4>{{slab.weight(4 * i), slab.weight(4 * i + 1), slab.weight(4 * i + 2),
-                                   slab.weight(4 * i + 3)}});
+      store_pack(to, Pack<f32, 4>{
+                         {slab.weight(4 * i), slab.weight(4 * i + 1), slab.weight(4 * i + 2), slab.weight(4 * i + 3)}});
     }
   }
 }

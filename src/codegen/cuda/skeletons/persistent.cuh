@@ -2,9 +2,9 @@
 //
 // There is one block for each SM, which goes from tile to tile. Its producer warpgroup keeps a ring of stages full,
 // also across the ends of tiles. Two consumers multiply, and run the epilogue from their registers. They either share
-// each tile (cooperative), which moves the fewest bytes, or take a tile each in turn (ping-pong), so that one's epilogue
-// runs under the other's products. Two blocks of a cluster may have tiles one above the other, and then each loads half
-// of the right operand for both (multicast).
+// each tile (cooperative), which moves the fewest bytes, or take a tile each in turn (ping-pong), so that one's
+// epilogue runs under the other's products. Two blocks of a cluster may have tiles one above the other, and then each
+// loads half of the right operand for both (multicast).
 //
 // A problem `P` is as for contract.cuh, and has: takes_turns, multicast, producer_registers; lhs_feed and rhs_feed;
 // lhs_start() and rhs_start(); for windows, window_of() and tap_of(); and prefetch_epilogue().
@@ -108,7 +108,8 @@ struct PersistentProduct {
     Slab<F> next[2];
     const auto load_slabs = [&](int step) {
       // Past the depth, the left operand is zeros.
-      UNROLLED for (int i = 0; i < 2; ++i) next[i].load(panel, column % F::width, min(2 * step + i, p.depth() / 32 - 1));
+      UNROLLED for (int i = 0; i < 2; ++i) next[i].load(panel, column % F::width,
+                                                        min(2 * step + i, p.depth() / 32 - 1));
     };
     load_slabs(0);
     fill(tile, [&](u32 stage, int step) {

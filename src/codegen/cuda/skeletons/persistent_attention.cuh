@@ -58,7 +58,8 @@ struct PersistentAttention {
   }
 
   template <int Panels, class Into>
-  static DEVICE void load(const Into& ring, int first_panel, int panel_stride, const TensorMap& map, i64 start, int row) {
+  static DEVICE void load(const Into& ring, int first_panel, int panel_stride, const TensorMap& map, i64 start,
+                          int row) {
     UNROLLED for (int i = 0; i < Panels; ++i) {
       map.load(ring.address() + (first_panel + i) * panel_stride, TensorMap::strided(2 * start, 64 * i, row),
                ring.full());

@@ -16,8 +16,8 @@ DEVICE void become_producer() {
 template <int ProducerRegisters, int Consumers>
 DEVICE void become_consumer() {
   constexpr int at_launch = 512 / (Consumers + 1) / 8 * 8;
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(at_launch +
-                                                           (at_launch - ProducerRegisters) / Consumers / 8 * 8));
+  asm volatile(
+      "setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(at_launch + (at_launch - ProducerRegisters) / Consumers / 8 * 8));
 }
 
 // Consumers take turns at the tensor cores, through a named barrier each.
@@ -115,11 +115,11 @@ struct alignas(64) TensorMap {
   // Copies a box to the same place in each of the cluster's `Blocks`. What lies outside the matrix becomes zeros.
   template <int Blocks = 1>
   DEVICE void load(u32 to, Corner corner, u32 barrier) const {
-#define LOAD_BOX(multicast, mask)                                                                                 \
-  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast            \
-               " [%0], [%1, {%2, %3, %4, %5, %6}], [%7]" mask ";" ::"r"(to),                                      \
-               "l"(this), "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]),             \
-               "r"(corner.at[4]), "r"(barrier), "h"(u16((1 << Blocks) - 1))                                       \
+#define LOAD_BOX(multicast, mask)                                                                      \
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast \
+               " [%0], [%1, {%2, %3, %4, %5, %6}], [%7]" mask ";" ::"r"(to),                           \
+               "l"(this), "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]),  \
+               "r"(corner.at[4]), "r"(barrier), "h"(u16((1 << Blocks) - 1))                            \
                : "memory")
     if constexpr (Blocks == 1) {
       LOAD_BOX("", "");

@@ -68,6 +68,18 @@ DEVICE void assign(flag& to, bool x) { to.bits = x; }
 DEVICE void assign(f16& to, f32 x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to.bits) : "f"(x)); }
 DEVICE void assign(bf16& to, f32 x) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to.bits) : "f"(x)); }
 
+// Through the conversions of pairs, which have four times the rate of those of one value.
+DEVICE f32 rounded_to(bf16, f32 x) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(pair) : "f"(x));
+  return __uint_as_float(pair);
+}
+DEVICE f32 rounded_to(f16, f32 x) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, 0f00000000, %1;" : "=r"(pair) : "f"(x));
+  return widen(f16{u16(pair)});
+}
+
 template <class T, class From>
 DEVICE T narrow(From x) {
   T y;

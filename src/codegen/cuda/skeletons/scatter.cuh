@@ -1,47 +1,37 @@
 // Adds rows into a table, as a graph network or an embedding's gradient does, in the order in which they come.
 //
 // Floats that are added in any order differ in their last bits from run to run. So each row of the table has one
-// owner, a warp for each part of its columns. A block looks through all the indices, a segment for each warp, and lists
+// owner, a warp for each 32 of its columns. A block looks through all the indices, a segment for each warp, and lists
 // in order those that belong to its warps. Each warp then looks through those lists. A thread's atomic additions to one
 // address keep their order, and need not be waited for.
 //
-// A problem `P` has: owners, width, part; count(); row_of(), which is negative where nothing is added; term() and
+// A problem `P` has: owners, width; count(); row_of(), which is negative where nothing is added; term() and
 // table(). A block has 32 warps.
 #pragma once
 
 #include "prelude.cuh"
 
-// A copy whose failures nobody reads, so that they cost nothing. The owner of a bad index finds it again.
-template <class P>
-DEVICE P unchecked(const P& p) {
-  return p;
+// Without a branch, so that a warp that is alone with a crowded row can have the next under way.
+DEVICE void add_if(bool holds, f32* to, f32 term) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.global.add.f32 [%1], %2; }" ::"r"(int(holds)), "l"(to),
+               "f"(term));
+}
+DEVICE void add_if(bool holds, f64* to, f64 term) {
+  if (holds) atomicAdd(to, term);
 }
 
-// Adds `count` updates, of which each lane names one. Those in a run for the same row are summed first.
+// Adds `count` updates, of which each lane names one.
 template <class P>
 DEVICE void add_updates(const P& p, i64 base, u32 distance, int count) {
-  constexpr int each = P::part / 32;
-  // This many rows are in flight.
-  constexpr int ahead = 64 / each / sizeof(p.term(0, 0));
-  const int first_column = blockIdx.x / P::owners * P::part + threadIdx.x % 32;
-  const i64 row = p.row_of(base + distance);
-  const u32 run_ends = __ballot_sync(~0u, row != __shfl_down_sync(~0u, row, 1)) | 1u << (count - 1);
-  decltype(p.term(0, 0)) terms[ahead][each], sums[each];
-  bool is_in_run = false;
+  // This many are in flight.
+  constexpr int ahead = 64 / sizeof(p.term(0, 0));
+  const int wanted = blockIdx.x / P::owners * 32 + threadIdx.x % 32, column = min(wanted, P::width - 1);
+  const i64 start = p.row_of(base + distance) * P::width;
   _Pragma("unroll 1") for (int first = 0; first < count; first += ahead) {
-    UNROLLED for (int i = 0; i < ahead; ++i) {
-      const i64 update = base + __shfl_sync(~0u, distance, first + i);
-      UNROLLED for (int j = 0; j < each; ++j) terms[i][j] = unchecked(p).term(update, min(first_column + 32 * j, P::width - 1));
-    }
-    UNROLLED for (int i = 0; i < ahead && first + i < count; ++i) {
-      UNROLLED for (int j = 0; j < each; ++j) sums[j] = is_in_run ? sums[j] + terms[i][j] : terms[i][j];
-      is_in_run = (run_ends >> (first + i) & 1) == 0;
-      if (is_in_run) continue;
-      auto* const to = p.table() + __shfl_sync(~0u, row, first + i) * P::width + first_column;
-      UNROLLED for (int j = 0; j < each; ++j) {
-        if (first_column + 32 * j < P::width) atomicAdd(to + 32 * j, sums[j]);
-      }
-    }
+    decltype(p.term(0, 0)) terms[ahead];
+    UNROLLED for (int i = 0; i < ahead; ++i) terms[i] = p.term(base + __shfl_sync(~0u, distance, first + i), column);
+    UNROLLED for (int i = 0; i < ahead; ++i) add_if(first + i < count && wanted == column,
+                                                    p.table() + column + __shfl_sync(~0u, start, first + i), terms[i]);
   }
 }
 
@@ -63,12 +53,13 @@ DEVICE bool list_segment(const P& p, Lists& lists, i64 base, u32 segment) {
   int size = 0;
   for (u32 first = warp * segment + lane; first - lane < end && size <= list_capacity; first += 32 * ahead) {
     i64 rows[ahead];
-    UNROLLED for (int i = 0; i < ahead; ++i) rows[i] = unchecked(p).row_of(base + min(first + 32 * i, end - 1));
+    UNROLLED for (int i = 0; i < ahead; ++i) rows[i] = p.row_of(base + min(first + 32 * i, end - 1));
     UNROLLED for (int i = 0; i < ahead; ++i) {
       const bool is_ours = first + 32 * i < end && rows[i] >= 0 && u32(rows[i]) % P::owners == blockIdx.x % P::owners;
       const u32 ours = __ballot_sync(~0u, is_ours);
       const int place = size + __popc(ours & ((1u << lane) - 1));
-      if (is_ours && place < list_capacity) lists.entries[warp][place] = (first + 32 * i) * 32 + u32(rows[i]) / P::owners % 32;
+      if (is_ours && place < list_capacity)
+        lists.entries[warp][place] = (first + 32 * i) * 32 + u32(rows[i]) / P::owners % 32;
       size += __popc(ours);
     }
   }

@@ -137,11 +137,11 @@ DEVICE u64 descriptor(u32 tile, int step, int panel_stride = panel_bytes) {
       : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24)                                           \
       : __VA_ARGS__)
 #define DEFINE_STEPS(type)                                                                                     \
-  DEVICE void multiply_step(type, f32* s, u32 lhs, u32 rhs, int step) {                                   \
+  DEVICE void multiply_step(type, f32* s, u32 lhs, u32 rhs, int step) {                                        \
     MULTIPLY_64x64(type, "%32, %33, 1, 1, 1, 0, 0;", "l"(descriptor<false>(lhs, step)),                        \
                    "l"(descriptor<false>(rhs, step)));                                                         \
   }                                                                                                            \
-  DEVICE void multiply_step(type, f32* s, const u32(&a)[4], u32 rhs, int step) {                          \
+  DEVICE void multiply_step(type, f32* s, const u32(&a)[4], u32 rhs, int step) {                               \
     MULTIPLY_64x64(type, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), \
                    "l"(descriptor<true>(rhs, step)));                                                          \
   }

@@ -128,7 +128,8 @@ std::string name_of(const KernelCode& code, const Choice& choice) {
   return fmt::format("{}x{}x{}{}{}/{}", rows, columns, stages, letter, blocks, choice.split);
 }
 
-std::vector<Choice> rank_choices(const KernelCode& code, std::span<const int> schedules, std::span<const Int> scalars, int sms) {
+std::vector<Choice> rank_choices(const KernelCode& code, std::span<const int> schedules, std::span<const Int> scalars,
+                                 int sms) {
   const auto blocks_of = [&](int schedule) { return runtime::evaluate_for(code.schedules[schedule].blocks, scalars); };
   if (code.is_hopper_or_later() && code.split_keys != 0) {
     const Int keys = runtime::evaluate_for(code.split_keys, scalars);

@@ -34,7 +34,7 @@ struct Tiling {
 /// One way to run a kernel.
 struct Schedule {
   std::string source;  ///< A package does not hold it.
-  Expr blocks;  ///< If they are persistent, there are fewer, which do the work of so many.
+  Expr blocks;         ///< If they are persistent, there are fewer, which do the work of so many.
   int threads = 0;
   int shared_bytes = 0;
   // Of a product, or of attention.
@@ -46,7 +46,7 @@ struct Schedule {
   std::vector<TensorMap> tensor_maps;
 
   std::string cubin;  ///< None if the sizes are fixed and choose another schedule, except in an artifact.
-  std::string ptx;  ///< In an artifact, for GPUs newer than its target.
+  std::string ptx;    ///< In an artifact, for GPUs newer than its target.
 };
 
 struct KernelCode final : runtime::Code {

@@ -14,9 +14,6 @@ constexpr int minor_attribute = 76;
 constexpr int shared_bytes_attribute = 97;
 constexpr int release_threshold_attribute = 4;
 
-// Freed outputs up to this size stay with the pool, so that a run does not wait for the system's allocator.
-constexpr std::uint64_t kept_pool_bytes = std::uint64_t{4} << 30;
-
 }  // namespace
 
 const Gpu& Gpu::at(int index) {
@@ -51,7 +48,9 @@ Gpu::Gpu(int index) : Driver({Device::Kind::cuda, index}) {
   const Use use(*this);
   const PoolProperties properties{.device = index};
   api().create_pool(&pool_, &properties);
-  std::uint64_t threshold = kept_pool_bytes;
+  // Freed outputs stay with the pool until a model goes, or the driver needs them. Mapping the activations of a
+  // training step anew would take longer than the step.
+  std::uint64_t threshold = UINT64_MAX;
   api().set_pool_attribute(pool_, release_threshold_attribute, &threshold);
 }
 

@@ -169,11 +169,13 @@ class Commands final : public runtime::CommandList {
     launch.is_cooperative = code_for(dispatch).is_cooperative;
     launch.cluster = choice.split * schedule.tiling.multicast;
     const Int resident = Int{module_.gpu.sms / launch.cluster} * launch.cluster;
-    launch.shape.grid[0] = launch.is_cooperative || schedule.tiling.is_persistent() ? std::min(blocks, resident) : blocks;
+    launch.shape.grid[0] =
+        launch.is_cooperative || schedule.tiling.is_persistent() ? std::min(blocks, resident) : blocks;
     launch.shape.block[0] = schedule.threads;
     launch.shape.shared_bytes = schedule.shared_bytes;
     launch.tensor_maps.clear();
-    for (const TensorMap& map : schedule.tensor_maps) launch.tensor_maps.emplace_back(map, dispatches_[dispatch].scalars);
+    for (const TensorMap& map : schedule.tensor_maps)
+      launch.tensor_maps.emplace_back(map, dispatches_[dispatch].scalars);
     const bool follows_cooperative = dispatch > 0 && code_for(dispatch - 1).is_cooperative;
     launch.overlaps = code_for(dispatch).is_hopper_or_later() && !launch.is_cooperative && !follows_cooperative;
   }
@@ -202,7 +204,9 @@ void fields(runtime::Archive& archive, TensorMap::Dimension& x) { archive.fields
 
 void fields(runtime::Archive& archive, TensorMap::Slide& x) { archive.fields(x.lower, x.upper, x.stride); }
 
-void fields(runtime::Archive& archive, TensorMap& x) { archive.fields(x.argument, x.offset_bytes, x.dimensions, x.slides); }
+void fields(runtime::Archive& archive, TensorMap& x) {
+  archive.fields(x.argument, x.offset_bytes, x.dimensions, x.slides);
+}
 
 void fields(runtime::Archive& archive, Schedule& x) {
   archive.fields(x.blocks, x.threads, x.shared_bytes, x.tiling.rows, x.tiling.columns, x.tiling.stages, x.blocks_per_sm,
@@ -210,7 +214,8 @@ void fields(runtime::Archive& archive, Schedule& x) {
 }
 
 void KernelCode::fields(runtime::Archive& archive) {
-  archive.fields(schedules, capability, depth_bytes, split_keys, has_narrow_axes, is_cooperative, keys, has_masks, has_blocks, epilogue_cost);
+  archive.fields(schedules, capability, depth_bytes, split_keys, has_narrow_axes, is_cooperative, keys, has_masks,
+                 has_blocks, epilogue_cost);
 }
 
 }  // namespace ferrule::cuda

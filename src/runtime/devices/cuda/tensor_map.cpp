@@ -38,9 +38,8 @@ BoundTensorMap::Encoded BoundTensorMap::encode(std::span<const Int> arguments) c
                             fetch_256_bytes, fill_with_zeros);
     return encoded;
   }
-  api().encode_tensor_map(&encoded, element_type, tensor_map_rank, address,
-                          extents_.data(), &strides_[1], box_.data(), every_element.data(), no_interleave,
-                          swizzle_128_bytes, fetch_256_bytes, fill_with_zeros);
+  api().encode_tensor_map(&encoded, element_type, tensor_map_rank, address, extents_.data(), &strides_[1], box_.data(),
+                          every_element.data(), no_interleave, swizzle_128_bytes, fetch_256_bytes, fill_with_zeros);
   return encoded;
 }
 
