@@ -11,7 +11,7 @@ import functools
 import os
 import re
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -42,7 +42,7 @@ class Case:
     name: str
     flops: float
     dtype: str
-    shapes: list[tuple[int, ...]]
+    shapes: Sequence[tuple[int, ...]]
     build: Callable[..., ferrule.Value]
     peers: list[Callable[..., torch.Tensor]]
     # Takes the operands in f32. Its result may be only the first entries of the whole.
@@ -104,7 +104,7 @@ def convolutions() -> Iterator[Case]:
     for batch, channels, side in CONVOLUTIONS:
         shapes = [(batch, side, side, channels), (channels, 3, 3, channels)]
         flops = 18 * batch * (side * channels) ** 2
-        yield Case(f"{batch} x {channels} x {side} x {side}", flops, "f16", [*shapes], build, [peer], peer)
+        yield Case(f"{batch} x {channels} x {side} x {side}", flops, "f16", shapes, build, [peer], peer)
 
 
 def attend_with(backend: SDPBackend, is_causal: bool, *operands: torch.Tensor) -> torch.Tensor:
@@ -152,7 +152,7 @@ def timer_for(call: Call) -> Callable[[], float]:
         graph.replay()
         end.record()
         end.synchronize()
-        return start.elapsed_time(end) / 1e3 / REPEATS
+        return float(start.elapsed_time(end)) / 1e3 / REPEATS
 
     return seconds
 
@@ -162,7 +162,7 @@ def compare(case: Case, model: ferrule.Model, rounds: int) -> tuple[float, float
     operands = [(torch.randn(shape, device="cuda") / 2).to(TYPES[case.dtype]) for shape in case.shapes]
     feeds = {f"x{i}": operand for i, operand in enumerate(operands)}
     expected = case.reference(*(operand.float() for operand in operands))
-    timers = {"Ferrule": lambda: sum(row.seconds for row in model.profile(feeds))}
+    timers: dict[str, Callable[[], float]] = {"Ferrule": lambda: sum(row.seconds for row in model.profile(feeds))}
     peer_errors = []
     for number, peer in enumerate(case.peers):
         # A back end may not have this width.

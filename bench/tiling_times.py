@@ -124,7 +124,7 @@ def main() -> None:
     output = parser.parse_args().output
 
     def compile_family(family: Family) -> tuple[ferrule.Model, int]:
-        options = {"device": "cuda", "precision": "f16", "exhaustive_tiling_search": True}
+        options: dict[str, Any] = {"device": "cuda", "precision": "f16", "exhaustive_tiling_search": True}
         model = ferrule.compile(family.graph, verbose=True, **options)
         cost = re.search(r"cost model counts (\d+)", ferrule._inspect(family.graph, "code", **options))
         return model, int(cost[1]) if cost else 0

@@ -1,8 +1,8 @@
 """Times whole models that no kernel was tuned for, taking turns with the peers. Checks the outputs first.
 
 On the CPU: f32, beside ONNX Runtime and OpenVINO, with equal bits at one thread and at several.
-On a GPU: f16, beside torch.compile with freezing in a CUDA graph. Each model has a process, so that they compile side by
-side. Every engine gets fixed sizes.
+On a GPU: f16, beside torch.compile with freezing in a CUDA graph. Each model has a process, so that they compile side
+by side. Every engine gets fixed sizes.
 """
 
 from __future__ import annotations

@@ -75,7 +75,10 @@ def test_an_old_driver_is_named_and_the_process_goes_on(tmp_path, mlp_file, monk
         f"""
         int cuDriverGetVersion(int* version) {{ *version = {driver}; return 0; }}
         int cuDeviceGetCount(int* count) {{ *count = 1; return 0; }}
-        int cuDeviceGetAttribute(int* value, int which, int device) {{ *value = which == 75 ? 9 : which == 76 ? 0 : 1 << 18; return 0; }}
+        int cuDeviceGetAttribute(int* value, int which, int device) {{
+            *value = which == 75 ? 9 : which == 76 ? 0 : 1 << 18;
+            return 0;
+        }}
         int cuModuleLoadData(void* module, void* code) {{ return 200; }}
         """,
     )

@@ -148,7 +148,9 @@ def _attention(
     is_ordered = is_fused and q.dim() == query.dim()
     order = [*dense_order(torch.empty_like(query)[..., 0]), q.dim() - 1] if is_ordered else list(range(q.dim()))
     if not dropout_p:
-        return library.attention(q, k, v, attn_mask, is_causal, is_fused, scale, order)
+        result = library.attention(q, k, v, attn_mask, is_causal, is_fused, scale, order)
+        # Our gradient reads the result, which eager mode's plain attention lets the caller overwrite.
+        return result.clone() if result.requires_grad else result
     scores = (_widened(q) @ _widened(k).mT) * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
     if is_causal:
         rows, columns = (torch.arange(size, device=q.device) for size in scores.shape[-2:])

@@ -165,3 +165,12 @@ def test_cross_entropy_with_weights_and_ignored_targets(device, reduction):
     torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (ours, theirs)))
     with pytest.raises(ferrule.InputError, match="out of range"):
         compiled(x, torch.tensor([3, 7, 0, 6], device=device))
+
+
+def test_the_result_of_attention_may_be_overwritten_in_training(device):
+    def function(x):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x[..., :4]).mul_(0.5)
+
+    x = torch.randn(2, 5, 8, device=device, requires_grad=True)
+    compiled = torch.compile(function, backend="ferrule", options={"fallback": False})
+    torch.testing.assert_close(*(torch.autograd.grad(each(x).sum(), x) for each in (compiled, function)))
