@@ -77,7 +77,7 @@ def backend(
     )
     try:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(corrected_composites())
+            stack.enter_context(corrected_composites(may_fix_sizes=True))
             # Given its result's strides, the gradient of an overlapping view such as `unfold` would overwrite itself.
             stack.enter_context(torch._functorch.config.patch(guess_tangent_strides_as_outputs=False))
             return compiler(module, examples)

@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 from torch._C import DispatchKey
 from torch._prims_common import suggest_memory_format
-from torch.fx.experimental.symbolic_shapes import guard_int, statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_int, is_concrete_int, statically_known_true
 
 from ferrule._torch import library
 from ferrule._torch.rule import rule_name
@@ -70,10 +70,11 @@ def export_decompositions() -> dict[Any, Any]:
 
 
 @contextlib.contextmanager
-def corrected_composites() -> Iterator[None]:
+def corrected_composites(*, may_fix_sizes: bool = False) -> Iterator[None]:
     """While tracing, replaces the decompositions that PyTorch applies before it looks at any table."""
+    attention = _attention_of_fixed_widths if may_fix_sizes else _attention
     kernels = [
-        (aten.scaled_dot_product_attention.default, DispatchKey.CompositeImplicitAutograd, _attention),
+        (aten.scaled_dot_product_attention.default, DispatchKey.CompositeImplicitAutograd, attention),
         (aten.multi_margin_loss.default, DispatchKey.Autograd, _multi_margin_loss),
         (aten.multilabel_margin_loss_forward.default, DispatchKey.Autograd, _multilabel_margin_loss),
     ]
@@ -131,9 +132,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """As our own op, and not as a vendor's kernel. The widths and the numbers of heads are fixed, so that it fuses."""
-    for size in (query.shape[-1], key.shape[-1], value.shape[-1]):
-        guard_int(size)
+    """As our own op, and not as a vendor's kernel. With dropout or a symbolic width, it is spelled out."""
     # Eager mode's fused kernels never look at later keys, and lay the result out as the query. Other masks are added.
     is_fused = (
         query.dim() in _FUSED_RANKS
@@ -147,17 +146,24 @@ def _attention(
     q, k, v = (each.expand(*batch, -1, -1) for each in (q, k, v))
     is_ordered = is_fused and q.dim() == query.dim()
     order = [*dense_order(torch.empty_like(query)[..., 0]), q.dim() - 1] if is_ordered else list(range(q.dim()))
-    if not dropout_p:
+    if not dropout_p and all(is_concrete_int(each.shape[-1]) for each in (q, k, v)):
         result = library.attention(q, k, v, attn_mask, is_causal, is_fused, scale, order)
         # Our gradient reads the result, which eager mode's plain attention lets the caller overwrite.
         return result.clone() if result.requires_grad else result
-    scores = (_widened(q) @ _widened(k).mT) * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
+    scores = (_widened(q) @ _widened(k).mT) * (1 / torch.sym_sqrt(q.shape[-1]) if scale is None else scale)
     if is_causal:
         rows, columns = (torch.arange(size, device=q.device) for size in scores.shape[-2:])
         scores = torch.where(columns <= rows[:, None], scores, -math.inf)
     if attn_mask is not None:
         scores = scores + (torch.where(attn_mask, 0, -math.inf) if attn_mask.dtype == torch.bool else attn_mask)
     return in_order(torch.dropout(aten._safe_softmax(scores, -1).to(v.dtype), dropout_p, True) @ v, order)
+
+
+def _attention_of_fixed_widths(query: Any, key: Any, value: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Only then does it fuse. Dynamo traces again for other widths, which an exported program cannot do."""
+    for operand in (query, key, value):
+        guard_int(operand.shape[-1])
+    return _attention(query, key, value, *arguments, **keywords)
 
 
 def _interpolate_linearly(x: Any, sizes: Sequence[Any], align_corners: bool, scales: Sequence[float | None]) -> Any:

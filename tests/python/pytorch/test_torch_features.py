@@ -174,3 +174,14 @@ def test_the_result_of_attention_may_be_overwritten_in_training(device):
     x = torch.randn(2, 5, 8, device=device, requires_grad=True)
     compiled = torch.compile(function, backend="ferrule", options={"fallback": False})
     torch.testing.assert_close(*(torch.autograd.grad(each(x).sum(), x) for each in (compiled, function)))
+
+
+def test_exported_attention_keeps_a_width_that_is_dynamic():
+    class Attend(torch.nn.Module):
+        def forward(self, x):
+            return torch.nn.functional.scaled_dot_product_attention(x, x, x)
+
+    exported = torch.export.export(Attend(), (torch.randn(2, 5, 8),), dynamic_shapes=[{2: torch.export.Dim.AUTO}])
+    x = torch.randn(2, 5, 12)
+    [result] = ferrule.compile(exported)(x).values()
+    torch.testing.assert_close(torch.as_tensor(result), Attend()(x))
