@@ -289,8 +289,7 @@ std::vector<Schedule> schedule_attention(const Kernel& kernel, const Target& tar
   if (!target.has_warpgroups() || !is_half(element_of(kernel)) || breadth == Breadth::one) return schedules;
   for (const Tiling& tiling : persistent_tilings(kernel, target)) {
     if (kernel.extents[query_axis].range().high <= tiling.rows - block_rows) continue;
-    const auto schedule = schedule_persistent(kernel, tiling);
-    if (schedule && schedule->shared_bytes <= target.shared_bytes()) schedules.push_back(*schedule);
+    if (auto schedule = schedule_persistent(kernel, tiling)) schedules.push_back(std::move(*schedule));
   }
   return schedules;
 }
