@@ -2,50 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 import datetime
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Mapping
+from typing import NoReturn
 
 import jinja2
 import jinja2.ext
 import jinja2.sandbox
-import numpy as np
 
 from ferrule._errors import Error, InputError, ModelError
-
-Message = dict[str, Any]
-
-# Templates differ in what they call an assistant's reasoning.
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-
-
-def _as_json(value: object) -> object:
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.asdict(value)
-    raise TypeError(f"it holds a {type(value).__name__}")
-
-
-def _normalized(message: Message) -> Message:
-    message = {key: value for key, value in message.items() if value is not None}
-    reasoning = [message[key] for key in _REASONING_KEYS if key in message]
-    return {"thinking": reasoning[0]} | message | {"reasoning_content": reasoning[0]} if reasoning else message
-
-
-def plain_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
-    """A copy with only JSON's types. A template is code from the model's file, and could call any object's methods."""
-    try:
-        plain = json.loads(json.dumps(list(messages), default=_as_json))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"messages must be a list of what JSON can hold: {error}") from None
-    if not all(isinstance(each, dict) and isinstance(each.get("role"), str) for each in plain):
-        raise InputError('messages must be a list such as [{"role": "user", "content": "Hello"}]')
-    return [_normalized(message) for message in plain]
+from ferrule.llm._text.chat import Chat
 
 
 class _GenerationTag(jinja2.ext.Extension):  # type: ignore[misc]
@@ -85,11 +52,13 @@ class ChatTemplate:
             self._template = sandbox.from_string(source)
         except (jinja2.TemplateError, RecursionError) as error:
             raise ModelError(f"the model's chat template is damaged: {error}") from error
-        self._variables = {**named_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
+        self._variables: dict[str, object] = {**named_tokens, "documents": None, "add_generation_prompt": True}
 
-    def render(self, messages: list[Message]) -> str:
+    def render(self, chat: Chat) -> str:
         try:
-            return str(self._template.render(self._variables, messages=messages))
+            return str(
+                self._template.render(self._variables | chat.variables, messages=chat.messages, tools=chat.tools)
+            )
         except Error:
             raise
         except Exception as error:  # Its expressions raise whatever Python's do.

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import codecs
+import functools
+import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from ferrule._errors import ModelError
+from ferrule._errors import InputError, ModelError
 from ferrule.llm._text.vocabulary import Vocabulary
 
 # With these decoders, a token's text depends only on whether it is the first.
@@ -28,34 +30,32 @@ def _steps_of(decoder: dict[str, Any]) -> set[str]:
     return {decoder["type"]}
 
 
-class Detokenizer:
-    def __init__(self, vocabulary: Vocabulary) -> None:
+class TokenBytes:
+    """What each token of a vocabulary adds to a text. All the streams of a model share one, for its cache."""
+
+    def __init__(self, vocabulary: Vocabulary, keep_special: bool) -> None:
         self._tokenizer = vocabulary.tokenizer
         self._decoder = self._tokenizer.decoder
         self._steps = _steps_of(json.loads(self._decoder.__getstate__())) if self._decoder else set()
         if unknown := self._steps - set(_STEPS):
             raise ModelError(f"the tokenizer's decoder {min(unknown)} is not supported. These are: {', '.join(_STEPS)}")
         self._added = self._tokenizer.get_added_tokens_decoder()
-        self._silent = vocabulary.unused | {number for number, token in self._added.items() if token.special}
+        self._silent = set(vocabulary.unused)
+        if not keep_special:
+            self._silent |= {number for number, token in self._added.items() if token.special} - vocabulary.shown
+        self.within_text = functools.cache(functools.partial(self._bytes_of, is_first=False))
 
-    def stream(self, tokens: Iterable[int], after: Sequence[int]) -> Iterator[str]:
-        """Yields whole characters only. Bytes that make none become U+FFFD."""
-        characters = codecs.getincrementaldecoder("utf-8")("replace")
-        # The prompt may end within a character.
-        before = [token for token in after if self._has_text(token)]
-        characters.decode(b"".join(self._bytes_of(token, False) for token in before[-_LONGEST_CHARACTER:]))
-        for position, token in enumerate(filter(self._has_text, tokens), len(before)):
-            if text := characters.decode(self._bytes_of(token, position == 0)):
-                yield text
-        if text := characters.decode(b"", final=True):
-            yield text
-
-    def _has_text(self, token: int) -> bool:
-        """A model's output may be wider than its vocabulary."""
-        return token not in self._silent and self._tokenizer.id_to_token(token) is not None
+    def at_start(self, token: int) -> bytes:
+        return self._bytes_of(token, is_first=True)
 
     def _bytes_of(self, token: int, is_first: bool) -> bytes:
-        piece: str = self._tokenizer.id_to_token(token)
+        try:
+            piece: str | None = self._tokenizer.id_to_token(token)
+        except (TypeError, OverflowError):
+            raise InputError(f"{token!r} is not a token id") from None
+        # A model's output may be wider than its vocabulary.
+        if piece is None or token in self._silent:
+            return b""
         if "ByteLevel" in self._steps:
             if token in self._added or not all(character in _BYTES for character in piece):
                 return piece.encode()
@@ -66,3 +66,34 @@ class Detokenizer:
         # A decoder drops the space that starts a text, so any later token is decoded after a letter.
         text: str = decode([piece]) if is_first else decode(["a", piece])[1:]
         return text.encode()
+
+
+class Detokenizer:
+    """One stream of text. It gives whole characters only, and U+FFFD for bytes that make none."""
+
+    def __init__(self, token_bytes: TokenBytes, after: Sequence[int]) -> None:
+        self._token_bytes = token_bytes
+        # The prompt may end within a character.
+        latest_first = filter(None, map(token_bytes.within_text, reversed(after)))
+        tail = b"".join(reversed(list(itertools.islice(latest_first, _LONGEST_CHARACTER))))
+        self._has_begun = bool(tail)
+        self._partial_character = b""
+        self._decode(tail, is_final=False)
+
+    def push(self, token: int) -> str:
+        """The text that this token completes, which may be empty."""
+        data = self._token_bytes.within_text(token)
+        if data and not self._has_begun:
+            self._has_begun = True
+            data = self._token_bytes.at_start(token)
+        return self._decode(data, is_final=False)
+
+    def finish(self) -> str:
+        """U+FFFD if the tokens end within a character, and otherwise nothing."""
+        return self._decode(b"", is_final=True)
+
+    def _decode(self, data: bytes, is_final: bool) -> str:
+        data = self._partial_character + data
+        text, used = codecs.utf_8_decode(data, "replace", is_final)
+        self._partial_character = data[used:]
+        return text

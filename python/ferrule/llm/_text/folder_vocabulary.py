@@ -6,18 +6,18 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers, processors
 
 from ferrule._errors import ModelError
-from ferrule.llm._text.vocabulary import SPACE, Vocabulary, sentence_piece_decoder
+from ferrule.llm._text.tokenizer_classes import DEFAULT_TOKENS, PLAIN, tokenizer_class
+from ferrule.llm._text.vocabulary import DEFAULT_TEMPLATE, SPACE, Vocabulary, sentence_piece_decoder, usable_templates
+from ferrule.llm._text.word_rules import TEKKEN, isolating
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_LLAMA_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
-_UNSUPPORTED = (
-    "split_special_tokens",
-    "fix_mistral_regex",
-    "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
-)
+_UNSUPPORTED = ("split_special_tokens", "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output")
+# `fix_mistral_regex` counts only for these, and only with a vocabulary that is too large to be SentencePiece's.
+_MISTRALS = ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
+_LARGE_VOCABULARY = 100_000
 
 
 def _text_of(token: str | Mapping[str, Any]) -> str:
@@ -39,14 +39,18 @@ def _named_tokens(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _add_tokens(tokenizer: Tokenizer, settings: Mapping[str, Any], numbered: Mapping[int, Any]) -> None:
     """The settings may list tokens that tokenizer.json lacks, and their flags win over its own."""
-    for number, token in sorted(numbered.items()):
-        tokenizer.add_tokens([_added_token(token)])
+    # All at once, since each call builds the matcher anew, and Gemma 3 has thousands.
+    tokenizer.add_tokens([_added_token(numbered[number]) for number in sorted(numbered)])
+    for number, token in numbered.items():
         if tokenizer.token_to_id(_text_of(token)) != number:
             raise ModelError(f"the tokenizer's files disagree on the number of the token {_text_of(token)!r}")
     listed = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
     special = [*_named_tokens(settings).values(), *(listed if isinstance(listed, list) else ())]
-    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    known = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
     tokenizer.add_tokens([_added_token(token, special=True) for token in special if _text_of(token) not in known])
+    # A named token is special, whatever its own flag says.
+    named = [known[text] for text in map(_text_of, _named_tokens(settings).values()) if text in known]
+    tokenizer.add_tokens([_added_token(token.__getstate__(), special=True) for token in named if not token.special])
 
 
 def _mark_spaces_as_llama(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> None:
@@ -58,12 +62,39 @@ def _mark_spaces_as_llama(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> 
     tokenizer.decoder = sentence_piece_decoder(adds_space)
 
 
-def _default_template(template: Any) -> str | None:
-    if isinstance(template, list):
-        template = {each["name"]: each["template"] for each in template}
-    if isinstance(template, dict):
-        template = template.get("default")
-    return template if isinstance(template, str) else None
+def _mark_spaces_as_gemma(tokenizer: Tokenizer) -> None:
+    """transformers' GemmaTokenizer adds no space and cuts no words, whatever tokenizer.json says."""
+    tokenizer.normalizer = normalizers.Replace(" ", SPACE)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([])
+    tokenizer.decoder = sentence_piece_decoder(adds_space=False)
+
+
+def _apply_class(name: str, tokenizer: Tokenizer, settings: Mapping[str, Any]) -> None:
+    """A byte-level class also has a rule for words. That of tokenizer.json stays, as the model was trained with it."""
+    if name == "LlamaTokenizer":
+        _mark_spaces_as_llama(tokenizer, settings)
+    elif name == "GemmaTokenizer":
+        _mark_spaces_as_gemma(tokenizer)
+    elif name != PLAIN:
+        if settings.get("add_prefix_space"):
+            raise ModelError(f"tokenizer_config.json: 'add_prefix_space' is not supported with {name}")
+        tokenizer.normalizer = normalizers.Sequence([]) if name == "GPT2Tokenizer" else normalizers.NFC()
+    if name == "GPTNeoXTokenizer":
+        # It puts no token before or after a text.
+        tokenizer.post_processor = processors.Sequence([])
+
+
+def _fix_mistral_regex(tokenizer: Tokenizer) -> None:
+    """Some of Mistral's folders were published with another model's pattern in place of Tekken's."""
+    if not isinstance(tokenizer.pre_tokenizer, pre_tokenizers.Sequence):
+        raise ModelError("tokenizer_config.json: 'fix_mistral_regex' is set, but tokenizer.json has no pattern to fix")
+    tokenizer.pre_tokenizer[0] = isolating(TEKKEN)
+
+
+def _templates(given: Any) -> dict[str, str]:
+    if isinstance(given, list):
+        given = {each["name"]: each["template"] for each in given}
+    return usable_templates(given if isinstance(given, dict) else {DEFAULT_TEMPLATE: given})
 
 
 def vocabulary_from_folder(files: Mapping[str, str], architecture: str) -> Vocabulary:
@@ -86,15 +117,22 @@ def vocabulary_from_folder(files: Mapping[str, str], architecture: str) -> Vocab
 
     if refused := [name for name in _UNSUPPORTED if settings.get(name)]:
         raise ModelError(f"tokenizer_config.json: the setting '{refused[0]}' is not supported")
-    is_byte_level = isinstance(tokenizer.decoder, decoders.ByteLevel)
-    is_llama = settings.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
-    if is_llama and architecture == "llama" and getattr(tokenizer.model, "byte_fallback", False):
-        settings = _LLAMA_TOKENS | settings
-        _mark_spaces_as_llama(tokenizer, settings)
-    elif is_byte_level and settings.get("add_prefix_space") and not is_llama:
-        raise ModelError("tokenizer_config.json: 'add_prefix_space' is not supported with a byte-level vocabulary")
+    class_name = tokenizer_class(settings, architecture)
+    # DeepSeek's folders, among others, name Llama's class for a byte-level vocabulary.
+    if class_name == "LlamaTokenizer" and not getattr(tokenizer.model, "byte_fallback", False):
+        class_name = PLAIN
+    settings = DEFAULT_TOKENS[class_name] | settings
+    _apply_class(class_name, tokenizer, settings)
     _add_tokens(tokenizer, settings, numbered)
+    if (
+        settings.get("fix_mistral_regex")
+        and architecture in _MISTRALS
+        and tokenizer.get_vocab_size() > _LARGE_VOCABULARY
+    ):
+        _fix_mistral_regex(tokenizer)
 
     named = {name: _text_of(token) for name, token in _named_tokens(settings).items()}
     template = text_of("chat_template.jinja", "") or settings.get("chat_template")
-    return Vocabulary(tokenizer, named, _default_template(template))
+    # A model that also takes images may keep its template with the processor alone.
+    template = template or json.loads(text_of("chat_template.json")).get("chat_template")
+    return Vocabulary(tokenizer, named, _templates(template))

@@ -3,72 +3,89 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from ferrule._errors import ModelError
-from ferrule.llm._text.vocabulary import SPACE, Vocabulary, sentence_piece_decoder
+from ferrule.llm._text.vocabulary import (
+    DEFAULT_TEMPLATE,
+    SPACE,
+    TOOL_TEMPLATE,
+    Vocabulary,
+    sentence_piece_decoder,
+    usable_templates,
+)
+from ferrule.llm._text.word_rules import WORD_RULES, isolating
 
-_UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 _PREFIX = "tokenizer.ggml."
 # Beside those that name a token.
 _READ_KEYS = {
     "model", "pre", "tokens", "token_type", "scores", "merges", "normalizer.nfc", "add_bos_token", "add_eos_token",
     "add_space_prefix", "metaspace.prepend_scheme",
 }  # fmt: skip
-# llama.cpp generates the same with and without these, for our two kinds of vocabulary.
-_IDLE_KEYS = {"add_sep_token", "clean_spaces", "precompiled_charsmap", "remove_extra_whitespaces", "token_type_count"}
+# llama.cpp tokenizes the same with and without these, for our kinds of vocabulary.
+_IDLE_KEYS = {
+    "add_sep_token", "clean_spaces", "precompiled_charsmap", "remove_extra_whitespaces", "suppress_tokens",
+    "token_type_count",
+}  # fmt: skip
 _SENTENCE_PIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _TEMPLATE_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+# A file has no flags for a token. Phi-3's added tokens swallow the whitespace after them, except for these.
+_KEEP_WHITESPACE = ("<unk>", "<s>", "<|endoftext|>")
+# GPT-OSS's Harmony format parts the reasoning from the answer with these, so llama.cpp shows them.
+_HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
 
-_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_WHITESPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA3 = "|".join([_CONTRACTIONS, _LEAD + r"\p{L}+", r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n]*", _WHITESPACE])
-_QWEN2 = _LLAMA3.replace("{1,3}", "")
-_QWEN35 = "|".join([_CONTRACTIONS, _LEAD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _WHITESPACE])
-_TEKKEN = "|".join(
-    [f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*", r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _WHITESPACE]
-)
-# The file holds only a name for how text is cut into words.
-_WORD_PATTERNS = {
-    "gpt-2": [_GPT2],
-    "smollm": [r"\p{N}", _GPT2],
-    "tekken": [_TEKKEN],
-    "qwen35": [_QWEN35],
-    **{name: [_LLAMA3] for name in ("llama3", "llama-v3", "llama-bpe", "falcon3")},
-    **{name: [_QWEN2] for name in ("qwen2", "deepseek-r1-qwen")},
-}
+
+def _listed_merges(settings: Mapping[str, Any]) -> list[tuple[str, ...]]:
+    if settings.get("metaspace.prepend_scheme", "never") != "never":
+        raise ModelError(f"'{_PREFIX}metaspace.prepend_scheme' is supported only with a SentencePiece vocabulary")
+    # A merge that is listed twice has its first rank.
+    return [tuple(merge.split(" ", 1)) for merge in dict.fromkeys(settings["merges"])]
 
 
 def _byte_level(settings: Mapping[str, Any], vocabulary: dict[str, int]) -> Tokenizer:
     name = settings.get("pre")
-    if name not in _WORD_PATTERNS:
-        raise ModelError(f"the pre-tokenizer {name!r} is not supported. These are: {', '.join(_WORD_PATTERNS)}")
-    patterns = _WORD_PATTERNS[name]
-    merges = [tuple(merge.split(" ", 1)) for merge in settings["merges"]]
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=patterns[0] in (_LLAMA3, _TEKKEN)))
-    if settings.get("metaspace.prepend_scheme", "never") != "never":
-        raise ModelError(f"'{_PREFIX}metaspace.prepend_scheme' is not supported with a byte-level vocabulary")
+    if name not in WORD_RULES:
+        raise ModelError(f"the pre-tokenizer {name!r} is not supported. These are: {', '.join(sorted(WORD_RULES))}")
+    rule = WORD_RULES[name]
+    tokenizer = Tokenizer(models.BPE(vocabulary, _listed_merges(settings), ignore_merges=rule.ignores_merges))
     if settings.get("normalizer.nfc"):
         tokenizer.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*map(isolating, rule.patterns), as_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 
 
+def _gemma4(settings: Mapping[str, Any], vocabulary: dict[str, int]) -> Tokenizer:
+    """SentencePiece's spelling, with a list of merges in place of scores."""
+    tokenizer = Tokenizer(models.BPE(vocabulary, _listed_merges(settings), byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", SPACE)
+    tokenizer.pre_tokenizer = isolating(r"\n+")
+    tokenizer.decoder = sentence_piece_decoder(adds_space=False)
+    return tokenizer
+
+
+def _merges_by_score(scores: Sequence[float], vocabulary: dict[str, int]) -> list[tuple[str, str]]:
+    """SentencePiece merges whichever neighbours make the token with the best score, and of equals the leftmost.
+
+    Ranks cannot tie. Runs of spaces do, and the leftmost run is the one that has grown, so longer left halves go first.
+    Other ties go by the tokens' numbers.
+    """
+    ranked = [
+        (-scores[number], -cut if token.count(token[0]) == len(token) else 0, number, -cut, left, right)
+        for token, number in vocabulary.items()
+        for cut in range(1, len(token))
+        if (left := token[:cut]) in vocabulary and (right := token[cut:]) in vocabulary
+    ]
+    return [merge[-2:] for merge in sorted(ranked)]
+
+
 def _sentence_piece(settings: Mapping[str, Any], vocabulary: dict[str, int]) -> Tokenizer:
-    """SentencePiece merges whichever neighbours make the token with the best score."""
-    scores = settings.get("scores", [0] * len(settings["tokens"]))
-    by_score = sorted(vocabulary, key=lambda token: -scores[vocabulary[token]])
-    halves = ((token[:cut], token[cut:]) for token in by_score for cut in range(1, len(token)))
-    merges = [(left, right) for left, right in halves if left in vocabulary and right in vocabulary]
+    merges = _merges_by_score(settings.get("scores", [0] * len(settings["tokens"])), vocabulary)
     unknown = settings["tokens"][settings["unknown_token_id"]]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     adds_space = settings.get("add_space_prefix", True)
@@ -89,12 +106,15 @@ def _settings_in(metadata: Mapping[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {"normalizer.nfc": {"type": "NFC"} in original.get("normalizers", [original])}
     if settings.get("model") == "llama":
         defaults |= _SENTENCE_PIECE_IDS
+    elif settings.get("model") == "gemma4" or settings.get("pre") == "gemma4":
+        # Early files say that no token starts a text, and the model fails without one.
+        settings |= {"model": "gemma4", "add_bos_token": True}
     return defaults | settings
 
 
 def _surround(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> None:
     """Makes it add the tokens that start and end a text, where the file wants them."""
-    usually_starts = settings["model"] == "llama" or _WORD_PATTERNS[settings["pre"]][0] in (_LLAMA3, _TEKKEN)
+    usually_starts = settings["model"] != "gpt2" or WORD_RULES[settings["pre"]].adds_bos
     added = {
         name: settings[f"{name}_token_id"]
         for name, is_usual in (("bos", usually_starts), ("eos", False))
@@ -104,17 +124,38 @@ def _surround(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> None:
     tokenizer.post_processor = processors.TemplateProcessing(single=order, special_tokens=list(added.items()))
 
 
-def vocabulary_from_gguf(metadata: Mapping[str, Any]) -> Vocabulary:
+def _token_types(settings: Mapping[str, Any], vocabulary: Mapping[str, int]) -> dict[int, int]:
+    types = dict(enumerate(settings.get("token_type", ())[: len(settings["tokens"])]))
+    # In Gemma 4's vocabulary, which has the second, the first is only an HTML tag.
+    if "</s>" in vocabulary and "<|tool_response>" in vocabulary:
+        types[vocabulary["</s>"]] = _NORMAL
+    return types
+
+
+def _strips_whitespace(name: str, kind: str) -> bool:
+    """llama.cpp knows Phi-3 by the model's name. Phi-4 has the same architecture, with a byte-level vocabulary."""
+    return kind == "llama" and ("phi3" in name.lower() or "phi-3" in name.lower())
+
+
+def vocabulary_from_gguf(metadata: Mapping[str, Any], architecture: str) -> Vocabulary:
     settings = _settings_in(metadata)
-    kinds = {"gpt2": _byte_level, "llama": _sentence_piece}
+    kinds = {"gpt2": _byte_level, "llama": _sentence_piece, "gemma4": _gemma4}
     if (kind := settings.get("model")) not in kinds:
         raise ModelError(f"the kind of tokenizer {kind!r} is not supported. These are: {', '.join(kinds)}")
-    tokens, types = settings["tokens"], settings.get("token_type", ())
-    tokenizer = kinds[kind](settings, {token: number for number, token in enumerate(tokens)})
+    tokens = settings["tokens"]
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    types = _token_types(settings, vocabulary)
+    tokenizer = kinds[kind](settings, vocabulary)
+    strips = _strips_whitespace(metadata.get("general.name", architecture), kind)
     tokenizer.add_tokens(
         [
-            AddedToken(token, special=token_type != _USER_DEFINED, normalized=False)
-            for token, token_type in zip(tokens, types, strict=False)
+            AddedToken(
+                tokens[number],
+                special=token_type != _USER_DEFINED,
+                normalized=False,
+                rstrip=strips and tokens[number] not in _KEEP_WHITESPACE,
+            )
+            for number, token_type in types.items()
             if token_type in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         ]
     )
@@ -124,6 +165,11 @@ def vocabulary_from_gguf(metadata: Mapping[str, Any]) -> Vocabulary:
         for name, variable in _TEMPLATE_NAMES.items()
         if (number := settings.get(f"{name}_token_id")) in range(len(tokens))
     }
-    unused = frozenset(number for number, token_type in enumerate(types) if token_type == _UNUSED)
-    template = metadata.get("tokenizer.chat_template")
-    return Vocabulary(tokenizer, named, template if isinstance(template, str) else None, unused)
+    templates = {
+        DEFAULT_TEMPLATE: metadata.get("tokenizer.chat_template"),
+        TOOL_TEMPLATE: metadata.get(f"tokenizer.chat_template.{TOOL_TEMPLATE}"),
+    }
+    unused = frozenset(number for number, token_type in types.items() if token_type == _UNUSED)
+    is_harmony = all(marker in vocabulary for marker in _HARMONY_MARKERS)
+    shown = frozenset(vocabulary[marker] for marker in _HARMONY_MARKERS if is_harmony)
+    return Vocabulary(tokenizer, named, usable_templates(templates), unused, shown)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tokenizers import Tokenizer, decoders
@@ -10,6 +11,7 @@ from ferrule._errors import InputError
 
 SPACE = "\u2581"
 """SentencePiece's sign for a space."""
+DEFAULT_TEMPLATE, TOOL_TEMPLATE = "default", "tool_use"
 
 
 @dataclass(frozen=True)
@@ -17,9 +19,16 @@ class Vocabulary:
     tokenizer: Tokenizer
     named_tokens: dict[str, str]
     """Variables of the chat template, such as `bos_token`."""
-    chat_template: str | None
+    chat_templates: dict[str, str]
+    """By name: "default", and "tool_use" if the model has another for a chat with tools."""
     unused: frozenset[int] = frozenset()
     """Tokens that only fill the vocabulary up, and have no text."""
+    shown: frozenset[int] = frozenset()
+    """Special tokens that keep their text in a reply."""
+
+
+def usable_templates(named: Mapping[str, object]) -> dict[str, str]:
+    return {name: source for name in (DEFAULT_TEMPLATE, TOOL_TEMPLATE) if isinstance(source := named.get(name), str)}
 
 
 def sentence_piece_decoder(adds_space: bool) -> decoders.Decoder:
