@@ -74,9 +74,12 @@ foreach(skeleton ${skeletons})
 endforeach()
 file(CONFIGURE OUTPUT generated/skeletons.inc CONTENT "@skeleton_table@" @ONLY)
 
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS reflect/page.html)
-file(READ reflect/page.html page)
-file(CONFIGURE OUTPUT generated/page.inc CONTENT "R\"page(@page@)page\"" @ONLY)
+foreach(file reflect/page.html llm/families.json)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
+  get_filename_component(name ${file} NAME_WE)
+  file(READ ${file} text)
+  file(CONFIGURE OUTPUT generated/${name}.inc CONTENT "R\"text(@text@)text\"" @ONLY)
+endforeach()
 
 # The C++ tests link these objects, since the shared library hides everything but the public interface.
 add_library(ferrule_objects OBJECT ${sources})

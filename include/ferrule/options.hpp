@@ -75,7 +75,12 @@ struct Passes {
 
 /// Quantized blocks along a tensor's last axis, as a GGUF file holds them.
 struct PackedBlocks {
-  enum class Format : std::uint8_t { q8_0, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q4_k, q5_k, q6_k, iq4_nl };
+  // clang-format off
+  enum class Format : std::uint8_t {
+    q8_0, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q4_k, q5_k, q6_k, iq4_nl, iq4_xs, iq3_s, iq3_xxs, iq2_s, iq2_xs, iq2_xxs,
+    iq1_m, iq1_s, tq2_0, tq1_0, q2_0, q1_0, mxfp4, nvfp4
+  };
+  // clang-format on
   Format format = Format::q8_0;
   Tensor data;  ///< Bytes, as u8.
 

@@ -1,4 +1,5 @@
 import enum
+import os
 from collections.abc import Callable, Sequence
 from types import EllipsisType
 from typing import Any, TypeAlias
@@ -152,38 +153,54 @@ def unregister_op(name: str, /) -> None: ...
 def cache_stats(options: Options, /) -> CacheStats: ...
 def clear_cache(options: Options, /) -> None: ...
 
+class LoadOptions:
+    context: int
+    sequences: int
+    speculates: bool
+    keeps_f32: bool
+    repetition_penalty: float | None
+    adapter: os.PathLike[str] | str
+    quantize: str
+    kv_cache_type: str
+    cache_tokens: int
+
+class Sampling:
+    max_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    seed: int | None
+    stop_tokens: list[int] | None
+    min_p: float
+    repetition_penalty: float | None
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: dict[int, float]
+    top_logprobs: int
+    is_constrained: bool
+
 class Generation:
-    def next(self) -> list[tuple[int, int]]: ...
+    def next(self) -> list[tuple[int, int, float, list[tuple[int, float]]]]: ...
+    def take(self) -> list[tuple[int, int, float, list[tuple[int, float]]]]: ...
+    def is_over(self) -> bool: ...
+    def finish_reason(self, prompt: int, /) -> str | None: ...
+    def allow(self, mask: bytes, prompt: int, /) -> None: ...
+    def cancel(self) -> None: ...
+    def number(self) -> int: ...
     def statistics(self) -> tuple[int, int, int, int, int, float, float]: ...
 
 class LanguageModel:
     def logits(self, tokens: list[int], /) -> NDArray[Any]: ...
-    def generate(
-        self,
-        prompts: list[list[int]],
-        max_tokens: int,
-        temperature: float,
-        top_k: int,
-        top_p: float,
-        seed: int | None,
-        stop_tokens: list[int] | None,
-        /,
-    ) -> Generation: ...
+    def generate(self, prompts: list[list[int]], sampling: Sampling, /) -> Generation: ...
     def reset(self) -> None: ...
+    def usage(self) -> tuple[int, int, int, int, int]: ...
+    def run_in_background(self) -> None: ...
+    def wait_for_news(self, seconds: float, /) -> list[int]: ...
     def description(self) -> str: ...
     def model(self) -> Model: ...
 
 def load_language_model(
-    path: str,
-    options: Options,
-    context: int,
-    sequences: int,
-    speculates: bool,
-    keeps_f32: bool,
-    progress: Callable[[float], None],
-    repetition_penalty: float | None,
-    adapter: str,
-    /,
+    path: str, options: Options, loading: LoadOptions, progress: Callable[[float], None], /
 ) -> LanguageModel: ...
 def option_flags() -> list[tuple[str, bool]]: ...
 

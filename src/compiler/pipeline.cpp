@@ -9,6 +9,7 @@
 #include "kernel/passes.hpp"
 #include "ops/blocks.hpp"
 #include "ops/decompose.hpp"
+#include "ops/experts.hpp"
 #include "ops/forest.hpp"
 #include "ops/winograd.hpp"
 #include "passes/alignment.hpp"
@@ -18,7 +19,7 @@
 namespace ferrule::compiler {
 namespace {
 
-using ir::Graph, ir::op::forest, ir::op::linear, ir::op::pack, ir::op::softmax, ir::op::winograd;
+using ir::Graph, ir::op::expert_product, ir::op::forest, ir::op::linear, ir::op::pack, ir::op::softmax, ir::op::winograd;
 using lir::FusionRules, lir::TaskList;
 
 /// Lowering passes always run. The option `optimize` chooses among the others.
@@ -52,6 +53,7 @@ constexpr auto all_passes = std::to_array<Pass>({
     // On named ops.
     {"fuse_welch_peaks", optimization,
      [](const Graph& g, const Context& c) { return c.options.no_io_peaks_output() ? g : passes::fuse_welch_peaks(g, c.traits.rows); }},
+    {"sort_by_expert", lowering, [](const Graph& g, const Context& c) { return passes::sort_by_expert(g, c.traits); }},
     {"shorten_sorts", optimization, [](const Graph& g, const Context&) { return passes::shorten_sorts(g); }},
     {"lower_sorts", lowering, [](const Graph& g, const Context& c) { return passes::lower_sorts(g, c.traits.rows); }},
     {"lower_fourier", lowering,
@@ -64,9 +66,9 @@ constexpr auto all_passes = std::to_array<Pass>({
        return g;
      }},
     {"raise_first", lowering, [](const Graph& g, const Context& c) { return raised_first(g, c.options); }},
-    // Graph text may hold a `winograd` or a `linear` that was made for another back end.
+    // Graph text may hold a `winograd` or a `pack` that was made for another back end.
     {"expand_foreign", lowering,
-     [](const Graph& g, const Context&) { return has(g, winograd) || has(g, linear) ? decompose(g) : g; }},
+     [](const Graph& g, const Context&) { return has(g, winograd) || has(g, pack) ? decompose(g) : g; }},
     {"keep_blocks_packed", lowering,
      [](const Graph& g, const Context& c) { return passes::keep_blocks_packed(g, c.traits); }},
     {"split_norms", optimization, [](const Graph& g, const Context& c) { return passes::split_norms(g, c.traits); }},
@@ -78,7 +80,7 @@ constexpr auto all_passes = std::to_array<Pass>({
     // A forest's kernel gives one task many rows. Where those could not fill the device, each row and tree is a thread.
     {"decompose", lowering,
      [](const Graph& g, const Context& c) {
-       return decompose(g, {&winograd, &linear, &pack, &softmax, c.traits.needs_many_rows ? nullptr : &forest});
+       return decompose(g, {&winograd, &linear, &expert_product, &pack, &softmax, c.traits.needs_many_rows ? nullptr : &forest});
      }},
 
     // On primitives. The result is MIR.
@@ -94,7 +96,7 @@ constexpr auto all_passes = std::to_array<Pass>({
      }},
     {"recognize_attention", optimization, fuse_attention},
     {"decompose_softmax", lowering,
-     [](const Graph& g, const Context&) { return decompose(g, {&winograd, &linear, &pack, &forest}); }},
+     [](const Graph& g, const Context&) { return decompose(g, {&winograd, &linear, &expert_product, &pack, &forest}); }},
     {"split_reductions", optimization, [](const Graph& g, const Context&) { return passes::split_long_reductions(g); }},
     {"split_scans", optimization,
      [](const Graph& g, const Context& c) { return c.traits.needs_many_rows ? passes::split_long_scans(g) : g; }},

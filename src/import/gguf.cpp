@@ -4,7 +4,6 @@
 #include <bit>
 #include <cstring>
 
-#include "base/block_format.hpp"
 #include "base/check.hpp"
 #include "base/memory.hpp"
 
@@ -12,7 +11,6 @@ namespace ferrule::gguf {
 namespace {
 
 using Json = nlohmann::json;
-using Format = PackedBlocks::Format;
 
 constexpr int max_nesting = 4;
 constexpr std::uint32_t max_axes = 4;
@@ -20,14 +18,15 @@ constexpr std::uint32_t max_axes = 4;
 constexpr Int max_metadata_values = Int{1} << 24;
 
 // By their numbers in the file.
-const std::map<std::uint32_t, DType> float_types{{0, DType::f32}, {1, DType::f16}, {30, DType::bf16}};
-const std::map<std::uint32_t, Format> block_types{{2, Format::q4_0},  {3, Format::q4_1},   {6, Format::q5_0},
-                                                  {7, Format::q5_1},  {8, Format::q8_0},   {10, Format::q2_k},
-                                                  {11, Format::q3_k}, {12, Format::q4_k},  {13, Format::q5_k},
-                                                  {14, Format::q6_k}, {20, Format::iq4_nl}};
+const std::map<std::uint32_t, DType> float_types{
+    {0, DType::f32}, {1, DType::f16}, {30, DType::bf16}, {43, DType::f8e4m3}};
+const std::map<std::uint32_t, const char*> block_types{
+    {2, "q4_0"}, {3, "q4_1"}, {6, "q5_0"}, {7, "q5_1"}, {8, "q8_0"}, {10, "q2_k"}, {11, "q3_k"}, {12, "q4_k"},
+    {13, "q5_k"}, {14, "q6_k"}, {16, "iq2_xxs"}, {17, "iq2_xs"}, {18, "iq3_xxs"}, {19, "iq1_s"}, {20, "iq4_nl"},
+    {21, "iq3_s"}, {22, "iq2_s"}, {23, "iq4_xs"}, {29, "iq1_m"}, {34, "tq1_0"}, {35, "tq2_0"}, {39, "mxfp4"},
+    {40, "nvfp4"}, {41, "q1_0"}, {42, "q2_0"}};
 const std::map<std::uint32_t, std::string_view> other_types{
-    {9, "Q8_1"},   {15, "Q8_K"},   {16, "IQ2_XXS"}, {17, "IQ2_XS"}, {18, "IQ3_XXS"}, {19, "IQ1_S"}, {21, "IQ3_S"},
-    {22, "IQ2_S"}, {23, "IQ4_XS"}, {29, "IQ1_M"},   {34, "TQ1_0"},  {35, "TQ2_0"},   {39, "MXFP4"}};
+    {9, "Q8_1"}, {15, "Q8_K"}, {24, "I8"}, {25, "I16"}, {26, "I32"}, {27, "I64"}, {28, "F64"}};
 
 class Reader {
  public:
@@ -105,13 +104,12 @@ Entry entry_for(const Listed& listed, const Bytes& data) {
   if (float_types.contains(type)) {
     bytes = elements * static_cast<double>(size_of(float_types.at(type)));
   } else if (block_types.contains(type)) {
-    entry.format = block_types.at(type);
-    const BlockFormat& format = gguf_formats()[static_cast<std::size_t>(*entry.format)];
+    const BlockFormat& format = entry.format.emplace(block_format_named(block_types.at(type)));
     if (shape.empty() || shape.back() % format.size != 0)
       fail("the tensor '{}' is {}, and {} needs rows of a multiple of {}", name, shape, format.name, format.size);
     bytes = elements / format.size * format.file_bytes;
   } else {
-    std::vector<std::string_view> known{"f32", "f16", "bf16"};
+    std::vector<std::string_view> known{"f32", "f16", "bf16", "f8_e4m3"};
     for (const BlockFormat& format : gguf_formats()) known.push_back(format.name);
     fail("the tensor '{}' has the quantization type {}, which is not supported. These are: {}", name,
          other_types.contains(type) ? std::string(other_types.at(type)) : std::to_string(type), fmt::join(known, ", "));

@@ -4,15 +4,15 @@
 #include <filesystem>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <optional>
 
-#include "base/number.hpp"
-#include "ferrule/options.hpp"
+#include "base/block_format.hpp"
 
 namespace ferrule::gguf {
 
 struct Entry {
   Ints shape;  ///< The outermost axis first, which is the reverse of the file's order.
-  std::optional<PackedBlocks::Format> format;
+  std::optional<BlockFormat> format;
   Tensor data;  ///< Floats in that shape, or else the bytes of the blocks.
 };
 

@@ -170,7 +170,8 @@ void multiply(const Call& call, const Tensor& lhs, std::size_t batch_axes, bool 
     for (Int k = 0; k < depth; ++k) {
       const Number a = element(lhs, row * depth + k);
       const Number b = element(call.operands[1], matrix + (transposed ? column * depth + k : k * columns + column));
-      total.real += a.real * b.real;
+      const Int square = k / scaled_square * ((columns + scaled_square - 1) / scaled_square) + column / scaled_square;
+      total.real += a.real * b.real * (call.operands.size() > 2 ? element(call.operands[2], square).real : 1);
       total.integer = static_cast<Int>(static_cast<std::uint64_t>(a.integer) * b.integer + total.integer);
     }
     call.set(i, total);

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "ops/blocks.hpp"
+#include "ops/experts.hpp"
 #include "ops/forest.hpp"
 #include "ops/winograd.hpp"
 #include "passes/layouts.hpp"
@@ -97,6 +98,8 @@ class BodyBuilder {
       position = lay_out_winograd(heavy);
     } else if (heavy.is(op::attend)) {
       position = lay_out_attention(heavy, product);
+    } else if (heavy.is(op::expert_product)) {
+      position = lay_out_experts(heavy);
     } else {
       position = lay_out_product(heavy);
     }
@@ -144,22 +147,53 @@ class BodyBuilder {
                     .rhs_depth_is_outer = depth_is_outer || heavy.find<Int>("rhs_depth_is_outer") != nullptr,
                     .is_unpacked = heavy.find<Int>("is_unpacked") != nullptr,
                     .blocks = layout_of(heavy)};
-    product.element = kernel().buffers[product.lhs.buffer];
     product.rhs = operand(heavy.input(1), product.blocks ? Exprs{0} : right);
-    product.rounds_rows = product.blocks && heavy.get<Int>("rounds") != 0;
-    kernel().kind = product;
+    if (heavy.inputs.size() > 2)
+      product.rhs_scales = access(heavy.input(2), {sym::floor_div(right[0], scaled_square), sym::floor_div(right[1], scaled_square)});
+    set_product(heavy, product);
     return result;
+  }
+
+  /// Where the rows have been sorted, the kernel's row is a place in their order, and each access looks its row up.
+  Exprs lay_out_experts(const Node& heavy) {
+    auto [left, right, result] = add_matrix_axes(heavy, 0);
+    Product product{.blocks = layout_of(heavy), .has_experts = true};
+    const Int experts = product.blocks ? heavy.get<Int>("matrices") : *heavy.input(1)->extent(0).constant();
+    const auto looked_up = [&](Value table, Expr at, Expr limit) {
+      return sym::variable(check(heavy, pull(table, {at}), limit), limit);
+    };
+    if (heavy.inputs.size() > order_operand) {
+      left[0] = result[0] = looked_up(heavy.input(order_operand), left[0], heavy.extent(0));
+      product.runs = {access(heavy.input(starts_operand), {0}), experts};
+    }
+    const Expr expert = looked_up(heavy.input(choices_operand), left[0], experts);
+    product.lhs = access(heavy.input(0), left);
+    product.rhs = access(heavy.input(1), product.blocks ? Exprs{expert * sym::floor_div(heavy.input(1)->elements(), experts)}
+                                                        : joined({expert}, right));
+    set_product(heavy, product);
+    return result;
+  }
+
+  void set_product(const Node& heavy, Product product) {
+    product.element = kernel().buffers[product.lhs.buffer];
+    product.rounds_rows = product.blocks && heavy.get<Int>("rounds") != 0;
+    kernel().kind = std::move(product);
   }
 
   Exprs lay_out_attention(const Node& heavy, Instruction& product) {
     const auto [left, right, result] = add_matrix_axes(heavy, heavy.rank() - 2);
     kernel().kind = Attention{.zeroing = zeroing_of(heavy), .weighing = weighing_of(heavy)};
     product.operands = {pull(heavy.input(0), left)};
-    attention().values = {operand(heavy.input(1), right), Attention::key_axis, Attention::value_width_axis};
+    attention().values = keys_or_values(heavy.input(1), right, Attention::value_width_axis);
     return result;
   }
 
   Attention& attention() { return std::get<Attention>(kernel().kind); }
+
+  Attention::Operand keys_or_values(Value value, const Exprs& position, int width_axis) {
+    if (!value->is(op::scaled_codes)) return {operand(value, position), Attention::key_axis, width_axis};
+    return {operand(value->input(0), position), Attention::key_axis, width_axis, operand(value->input(1), position)};
+  }
 
   /// Gives the number of the pair.
   int add_scores(const Node& node, const Exprs& position) {
@@ -167,9 +201,8 @@ class BodyBuilder {
     const Expr width = add_axis({node.input(0)->extent(-1)}).front();
     const Exprs head = part(position, 0, node.rank() - 2);
     const Access queries = operand(node.input(0), joined(head, {position[node.rank() - 2], width}));
-    const Access keys = operand(node.input(1), joined(head, {position.back(), width}));
-    attention().scores.push_back(
-        {{queries, Attention::query_axis, width_axis}, {keys, Attention::key_axis, width_axis}});
+    const Attention::Operand keys = keys_or_values(node.input(1), joined(head, {position.back(), width}), width_axis);
+    attention().scores.push_back({{queries, Attention::query_axis, width_axis}, keys});
     return static_cast<int>(attention().scores.size()) - 1;
   }
 
@@ -217,13 +250,16 @@ class BodyBuilder {
   std::vector<int> checks_of(const Node& node, std::size_t first_operand, const Exprs& position) {
     std::vector<int> checks;
     for (const Expr& extent : node.get<Exprs>("extents")) {
-      const int given = pull(node.input(first_operand + checks.size()), position);
-      const int site = static_cast<int>(task_.sites.size());
-      task_.sites.push_back(node.source);
-      checks.push_back(emit(
-          {.kind = Kind::check, .dtype = DType::i64, .operands = {given}, .access = {.offset = extent}, .site = site}));
+      checks.push_back(check(node, pull(node.input(first_operand + checks.size()), position), extent));
     }
     return checks;
+  }
+
+  /// The nodes of one source share a site, so that equal checks are made once.
+  int check(const Node& node, int given, Expr extent) {
+    const auto site = static_cast<int>(std::ranges::find(task_.sites, node.source) - task_.sites.begin());
+    if (site == std::ssize(task_.sites)) task_.sites.push_back(node.source);
+    return emit({.kind = Kind::check, .dtype = DType::i64, .operands = {given}, .access = {.offset = extent}, .site = site});
   }
 
   /// The position that a gather reads or a scatter writes.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/algorithms.hpp"
+#include "ops/blocks.hpp"
 #include "ops/host.hpp"
 #include "passes/layouts.hpp"
 
@@ -258,8 +259,10 @@ class Fuser {
       const Value input = node.input(i);
       if (node.is(op::attend) && i == 0) {
         read(input, {use.group, coordinates_of(input->shape(), first_logit_axis), sym::estimate(input->elements())});
-      } else if (passes::is_indexed(input)) {
-        for (const Value each : input->inputs) read_from_memory(viewed(each), "a product reads it");
+      } else if (passes::is_indexed(input) || input->is(op::scaled_codes)) {
+        for (const Value lookup : input->is(op::scaled_codes) ? input->inputs : Values{input}) {
+          for (const Value each : lookup->inputs) read_from_memory(viewed(each), "a product reads it");
+        }
       } else if (is_heavy(node) || node.is(op::scores) || (node.is(op::gather) && i == 0)) {
         read_from_memory(viewed(input), node.is(op::gather) ? "a gather reads it" : "a product reads it");
       } else {
@@ -294,6 +297,9 @@ class Fuser {
       return;
     }
     if (node.is(op::scatter)) {
+      // Moving rows within a tensor can then be done in place.
+      if (const Value moved = viewed(node.input(1)); moved->is(op::gather) && moved->input(0) == node.input(0))
+        read_from_memory(moved, "it is scattered into what it was gathered from");
       const Use use =
           open({.owner = &node, .value = node.input(1), .part = 1, .is_closed = node.find<Scalar>("op") != nullptr});
       for (const Value input : std::span(node.inputs).subspan(1)) read(input, use);

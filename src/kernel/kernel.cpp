@@ -23,12 +23,16 @@ void for_each_operand(MaybeConstKernel& kernel, const Visit& visit) {
       visit(product->lhs);
     }
     visit(product->rhs);
+    if (product->rhs_scales) visit(*product->rhs_scales);
+    if (product->runs) visit(product->runs->starts);
   } else if (auto* attention = std::get_if<Attention>(&kernel.kind)) {
     for (auto& [queries, keys] : attention->scores) {
       visit(queries.access);
       visit(keys.access);
+      if (keys.scales) visit(*keys.scales);
     }
     visit(attention->values.access);
+    if (attention->values.scales) visit(*attention->values.scales);
   } else if (auto* winograd = std::get_if<Winograd>(&kernel.kind)) {
     for (auto* access : {&winograd->tiles, &winograd->transformed_kernels, &winograd->plain_kernels}) visit(*access);
   } else if (auto* recurrence = std::get_if<Recurrence>(&kernel.kind)) {

@@ -94,6 +94,21 @@ struct Product {
   /// If the right operand is quantized. Its access then gives only where the panels start.
   std::optional<BlockLayout> blocks;
   bool rounds_rows = false;  ///< To 8 bits, if that is faster.
+  /// Of 8-bit floats: a factor of the right operand, which is the same within each `ir::scaled_square`.
+  std::optional<Access> rhs_scales;
+
+  /// Rows that lie together and choose the same right operand.
+  struct Runs {
+    Access starts;  ///< Of a table with the first row of each run, and then the end of the last.
+    Int count = 0;
+  };
+  /// Whether the right operand depends on the row. It is then the same within each run, or else each row is by itself.
+  bool has_experts = false;
+  std::optional<Runs> runs;
+
+  /// Tiles of rows that each lie within one run are numbered up to this. Run `r`, which starts at row `s`, has those
+  /// from s / height + r on, and some numbers are left over.
+  Expr expert_tiles(Expr rows, Int height) const { return runs ? sym::floor_div(rows, height) + runs->count : rows; }
 };
 
 /// The body makes logits of scores, and is then the epilogue of their product with the values.
@@ -104,6 +119,7 @@ struct Attention {
     Access access;
     int row_axis;
     int width_axis;
+    std::optional<Access> scales;  ///< If its elements are codes: an f16 for each slab of a row, side by side.
   };
   struct Scores {
     Operand queries;

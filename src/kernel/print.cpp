@@ -61,7 +61,9 @@ std::string head_of(const Product& product) {
   text += product.prologue ? fmt::format("  lhs {} from %{} of\n{}", name_of(product.element), product.prologue->value,
                                          text_of(product.prologue->body, "    "))
                            : line_for("lhs", product.lhs);
-  return text + line_for("rhs", product.rhs);
+  if (product.runs) text += line_for(fmt::format("{} runs from", product.runs->count), product.runs->starts);
+  if (product.rhs_scales) text += line_for("rhs scales", *product.rhs_scales);
+  return text + line_for(product.has_experts ? "experts" : "rhs", product.rhs);
 }
 
 std::string head_of(const Attention& attention) {
@@ -69,9 +71,11 @@ std::string head_of(const Attention& attention) {
   constexpr std::array weighings{"", "  weights as given\n", "  statistics\n"};
   std::string text = zeroings.at(static_cast<std::size_t>(attention.zeroing));
   text += weighings.at(static_cast<std::size_t>(attention.weighing));
-  for (const auto& [queries, keys] : attention.scores)
-    text += line_for("queries", queries.access) + line_for("keys", keys.access);
-  return text + line_for("values", attention.values.access);
+  const auto lines_for = [](std::string_view name, const Attention::Operand& operand) {
+    return line_for(name, operand.access) + (operand.scales ? line_for("times", *operand.scales) : "");
+  };
+  for (const auto& [queries, keys] : attention.scores) text += lines_for("queries", queries) + lines_for("keys", keys);
+  return text + lines_for("values", attention.values);
 }
 
 std::string head_of(const Winograd& winograd) {

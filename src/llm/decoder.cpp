@@ -1,314 +1,177 @@
-#include "llm/decoder.hpp"
-
+// The frame of a decoder: its inputs, embeddings, residual stream and outputs.
 #include <cmath>
 
+#include "llm/layers.hpp"
 #include "llm/sampler.hpp"
-#include "llm/weights.hpp"
-#include "nn/decoder.hpp"
 
 namespace ferrule::llm {
+
+Decoder::Decoder(const Checkpoint& checkpoint, const Capacity& capacity, const Numerics& numerics, const StepSizes<Dim>& sizes)
+    : config_(checkpoint.config),
+      capacity_(capacity),
+      numerics_(numerics),
+      sizes_(sizes),
+      layers_(layers_of(config_, capacity)),
+      graph_(config_.architecture),
+      weights_(checkpoint, graph_, numerics),
+      tokens_(graph_.input("tokens", {sizes.rows + sizes.others, Int{token_fields}}, DType::i64)),
+      segments_(graph_.input("segments", {sizes.segments, Int{segment_fields}}, DType::i64)) {
+  graph_.size_input("sizes", sizes.all());
+  for (const std::string kind : {"pages", "window_pages"}) {
+    row_pages_.push_back(graph_.input("row_" + kind, {sizes.rows, "row_" + kind}, DType::i64));
+    segment_pages_.push_back(graph_.input("segment_" + kind, {sizes.segments, "segment_" + kind}, DType::i64));
+    if (capacity.window == 0) break;
+  }
+  for (const CacheTensor& tensor : cache_tensors(config_, capacity, numerics.cache_type)) {
+    std::vector<Dim> shape{capacity.slots[tensor.pool] * tensor.rows};
+    shape.insert(shape.end(), tensor.row.begin(), tensor.row.end());
+    const Value state = graph_.state(tensor.name, shape, tensor.dtype);
+    caches_.emplace(tensor.name, Cache{tensor, state, state});
+  }
+}
+
+Graph Decoder::build() {
+  const Value copies = graph_.input("copies", {"copies", std::ssize(page_pools), 2}, DType::i64);
+  const Value wanted = graph_.input("wanted", {sizes_.wanted}, DType::i64);
+  const Int vocabulary = weights_.outputs_of("token_embd");
+  const SamplerInputs sampling = sampler_inputs(graph_, sizes_, vocabulary);
+  const auto give = [&](const Choices& choices, const Value& logits, const Value& guesses) {
+    graph_.output("chosen", choices.tokens);
+    graph_.output("logprobs", choices.logprobs);
+    graph_.output("logits", narrow(logits, 0, 0, sizes_.shown));
+    graph_.output("drafts", guesses);
+    for (const auto& [name, cache] : caches_) graph_.update(cache.state, cache.latest);
+    return graph_;
+  };
+  if (sizes_.rows + sizes_.others == 0) {
+    copy_pages(copies);
+    return give({wanted, cast(wanted, DType::f32)}, broadcast_to(graph_.scalar(0), {0, vocabulary}), wanted);
+  }
+
+  const Value hidden = hidden_states();
+  const Value logits = logits_of(normed(sizes_.wanted == sizes_.rows ? hidden : gather(hidden, wanted), "output_norm"), "output");
+  const Choices choices = choose_tokens(logits, sampling, numerics_.search_bits);
+  // A step of one row is that of a sequence that does not speculate, so it leaves a gap in the head's cache.
+  const bool runs_head = capacity_.speculates && sizes_.drafted != 0;
+  const Value guesses = runs_head ? drafts(normed(hidden, "output_norm"), wanted, choices.tokens) : narrow(wanted, 0, 0, sizes_.drafted);
+  if (config_.has_prediction_head && !runs_head) weights_.skip(fmt::format("blk.{}.", config_.layers.size()));
+  weights_.refuse_unused();
+  return give(choices, logits, guesses);
+}
+
+// A fixed length unrolls the delta rule's scan over chunks, which keeps the caches in place.
+Dim Decoder::segment_length() const { return capacity_.slots[state_pool] > 0 ? Dim(page_size) : (sizes_.segment_units + 1) * segment_unit; }
+
+Value Decoder::in_segments(const Value& x) {
+  const Value last = narrow(segments_, 1, Int{segment_tokens}, 1) - 1;
+  return gather(x, narrow(segments_, 1, Int{segment_first_token}, 1) + minimum(graph_.arange(segment_length()), last));
+}
+
+Value Decoder::in_token_order(const Value& rows, const std::function<Value()>& segments) const {
+  if (!has_segments()) return rows;
+  std::vector<Dim> flat = rows.shape();
+  flat.front() = sizes_.segments * segment_length();
+  const Value places = narrow(column(tokens_, token_place), 0, sizes_.rows, sizes_.others);
+  return concat({rows, gather(reshape(segments(), flat), places)}, 0);
+}
+
+Value Decoder::normed(const Value& x, const std::string& name, std::optional<double> epsilon) {
+  const Int width = nn::fixed_extent(x, -1, "the width");
+  const Value stored = weights_.get(name + ".weight", {width});
+  const Value gain = config_.centers_gains ? stored + 1 : stored;
+  if (config_.uses_layer_norm) return layer_norm(x, config_.epsilon) * gain + weights_.get(name + ".bias", {width});
+  return rms_norm(x, epsilon.value_or(config_.epsilon)) * gain;
+}
+
 namespace {
 
-using nn::extent;
-
-/// The sizes in which the special cases differ.
-struct Step {
-  Dim batch;
-  Dim length;
-  Dim first;
-  Dim copies = 1;
-  Dim wanted = length;
-  Dim shown = 0;
-};
-
-class DecoderBuilder {
- public:
-  DecoderBuilder(const Checkpoint& checkpoint, const Capacity& capacity, const Numerics& numerics, const Step& step)
-      : config_(checkpoint.config),
-        capacity_(capacity),
-        numerics_(numerics),
-        step_(step),
-        graph_(config_.architecture),
-        weights_(checkpoint, graph_, numerics.rounds_activations),
-        tokens_(graph_.input("tokens", {step.batch, step.length}, DType::i64)),
-        starts_(graph_.input("starts", {step.batch}, DType::i64)),
-        positions_(unsqueeze(starts_, 1) + graph_.arange(step.length)),
-        slots_(graph_.size(step.first) + graph_.arange(step.batch)),
-        written_slots_(unsqueeze(graph_.arange(step.copies), 1) + slots_) {}
-
-  Graph build() {
-    graph_.size_input("sizes", {step_.first, step_.copies, span_, step_.wanted, step_.shown});
-    const Value sampling = graph_.input("sampling", {"sampled", step_.batch, sampling_fields});
-    if (std::ranges::any_of(config_.layers, &LayerConfig::is_recurrent))
-      banks_ = graph_.input("banks", {step_.batch}, DType::i64);
-
-    Value x = weights_.look_up("token_embd.weight", tokens_, config_.width);
-    for (std::size_t i = 0; i < config_.layers.size(); ++i) x = layer(x, i, config_.layers[i]);
-    const Value logits = logits_of(normed(last(x, step_.wanted), "output_norm"), "output");
-    const Value scores = config_.repetition.is_on() ? penalized(logits) : logits;
-    const Value likeliest = likeliest_tokens(scores);
-    graph_.output("likeliest", likeliest);
-    graph_.output(
-        "drawn", draw_tokens(transpose(last(scores, extent(sampling, 0)), {1, 0, 2}), sampling, numerics_.search_bits));
-    graph_.output("logits", last(logits, step_.shown));
-    if (capacity_.speculates) graph_.output("drafts", drafts(normed(x, "output_norm"), likeliest));
-    weights_.refuse_unused(std::ssize(config_.layers));
-    return graph_;
-  }
-
- private:
-  static Value last(const Value& x, Dim count) { return narrow(x, 1, extent(x, 1) - count, count); }
-
-  Value normed(const Value& x, const std::string& name) {
-    const Value gain = weights_.get(name + ".weight", {nn::fixed_extent(x, -1, "the width")});
-    return nn::scaled_rms_norm(x, config_.centers_gains ? gain + 1 : gain, config_.epsilon);
-  }
-  nn::Layer norm_named(const std::string& name) {
-    return [this, name](const Value& x) { return normed(x, name); };
-  }
-
-  Value logits_of(const Value& x, const std::string& head) {
-    const std::string shared_head = weights_.has("output.weight") ? "output" : "token_embd";
-    const std::string name = weights_.has(head + ".weight") ? head : shared_head;
-    return graph_.block("output", "vocabulary",
-                        [&] { return weights_.project(x, name, weights_.rows_of("token_embd.weight")); });
-  }
-
-  Value penalized(const Value& logits) {
-    const Value seen = graph_.input("seen", {step_.batch, step_.wanted, span_}, DType::i64);
-    return penalize_repeats(logits, seen, config_.repetition.penalty);
-  }
-
-  Value layer(const Value& x, std::size_t number, const LayerConfig& kind) {
-    const std::string label = fmt::format("blk.{}", number);
-    const std::string prefix = label + ".";
-    const char* mlp_norm = weights_.has(prefix + "post_attention_norm.weight") ? "post_attention_norm" : "ffn_norm";
-    const auto mixer = [&](const Value& normed) {
-      return kind.is_recurrent ? delta_net(normed, prefix) : self_attention(normed, prefix, kind.window);
-    };
-    const nn::DecoderLayer parts{.mixer_norm = norm_named(prefix + "attn_norm"),
-                                 .mixer = mixer,
-                                 .mlp_norm = norm_named(prefix + mlp_norm),
-                                 .mlp = [&](const Value& normed) { return feed_forward(normed, prefix); }};
-    return graph_.block(label, "decoder_layer", [&] { return nn::decoder_layer(x, parts); });
-  }
-
-  Value feed_forward(const Value& x, const std::string& prefix) {
-    const Int hidden = weights_.rows_of(prefix + "ffn_up.weight");
-    const Weights::Layer up{prefix + "ffn_up", hidden};
-    const Weights::Layer gate{prefix + "ffn_gate", hidden};
-    const auto up_and_gate = numerics_.merges_gate_and_up ? weights_.project(x, {up, gate})
-                                                          : std::vector{weights_.project(x, up.name, hidden),
-                                                                        weights_.project(x, gate.name, hidden)};
-    return weights_.project(nn::silu_gated(up_and_gate[1], up_and_gate[0]), prefix + "ffn_down", config_.width);
-  }
-
-  /// Its rows are [sequences, heads, context].
-  Value cache_named(const std::string& name) {
-    return graph_.state(name, {Dim(capacity_.sequences) * config_.kv_heads * capacity_.context, config_.head_width},
-                        numerics_.cache_type);
-  }
-
-  /// Writes `fresh` [batch, length, heads, width] to a cache, and gives all of it as [batch, heads, span, width].
-  Value cached(const std::string& name, const Value& fresh) {
-    const Value cache = cache_named(name);
-    const Value heads = unsqueeze(unsqueeze(written_slots_, -1), -1) * static_cast<double>(config_.kv_heads) +
-                        graph_.arange(config_.kv_heads);
-    const Value written = scatter(cache, heads * static_cast<double>(capacity_.context) + unsqueeze(positions_, -1),
-                                  cast(fresh, cache.dtype()));
-    graph_.update(cache, written);
-    const Value by_sequence =
-        reshape(written, {capacity_.sequences, config_.kv_heads, capacity_.context, config_.head_width});
-    return narrow(narrow(by_sequence, 0, step_.first, step_.batch), 2, 0, span_);
-  }
-
-  /// `q` and the result are [batch, length, heads, width].
-  Value attend(const Value& q, const Value& keys, const Value& values, Int window) {
-    // In decoding, the heads that share their keys become the queries of one head, so that the keys are read once.
-    const Int group = step_.length.size() ? config_.heads / config_.kv_heads : 1;
-    const Dim heads = config_.heads / group;
-    const Value grouped =
-        transpose(reshape(q, {step_.batch, step_.length, heads, group, config_.head_width}), {0, 2, 1, 3, 4});
-    const Value queries = reshape(grouped, {step_.batch, heads, step_.length * group, config_.head_width});
-    const Value at = unsqueeze(unsqueeze(repeat(positions_, group, 1), 1), -1);
-    Value is_seen = less_equal(graph_.arange(span_), at);
-    if (window > 0 && window < capacity_.context)
-      is_seen = is_seen & greater(graph_.arange(span_), at - static_cast<double>(window));
-    const Value mixed = nn::attention(cast(queries, keys.dtype()), keys, values, {.mask = is_seen});
-    return reshape(transpose(reshape(cast(mixed, q.dtype()), grouped.shape()), {0, 2, 1, 3, 4}), q.shape());
-  }
-
-  Value self_attention(const Value& x, const std::string& prefix, Int window) {
-    const Int width = config_.head_width;
-    if (config_.heads % config_.kv_heads != 0)
-      fail("its {} heads are not a multiple of its {} key heads", config_.heads, config_.kv_heads);
-    const auto projected =
-        weights_.project(x, {{prefix + "attn_q", config_.heads * width * (config_.gates_attention ? 2 : 1)},
-                             {prefix + "attn_k", config_.kv_heads * width},
-                             {prefix + "attn_v", config_.kv_heads * width}});
-    const auto attend_to_caches = [&](const nn::Qkv& heads) {
-      const Value keys = cached(prefix + "keys", heads.k);
-      return attend(heads.q, keys, cached(prefix + "values", heads.v), window);
-    };
-    const nn::SelfAttention attention{
-        .heads = config_.heads,
-        .kv_heads = config_.kv_heads,
-        .is_gated = config_.gates_attention,
-        .query_norm = config_.normalizes_heads ? norm_named(prefix + "attn_q_norm") : nullptr,
-        .key_norm = config_.normalizes_heads ? norm_named(prefix + "attn_k_norm") : nullptr,
-        .positions = positions_,
-        .rope = config_.rope,
-        .attend = attend_to_caches};
-    const Value mixed = nn::self_attention({projected[0], projected[1], projected[2]}, attention);
-    return weights_.project(mixed, prefix + "attn_output", config_.width);
-  }
-
-  /// A state that each token overwrites. Its second bank holds what it was before a draft, which may be rejected.
-  struct Memory {
-    Value state;
-    Value before;  ///< For each row.
-  };
-
-  Memory memory_named(const std::string& name, std::vector<Dim> shape) {
-    Value is_fresh = equal(starts_, 0);
-    for (std::size_t axis = 0; axis < shape.size(); ++axis) is_fresh = unsqueeze(is_fresh, -1);
-    shape.insert(shape.begin(), capacity_.sequences * (capacity_.speculates ? 2 : 1));
-    const Value state = graph_.state(name, shape);
-    return {state, where(is_fresh, 0, gather(state, *banks_ * static_cast<double>(capacity_.sequences) + slots_))};
-  }
-
-  bool checks_draft() const { return step_.length == 2; }
-
-  void remember(const Memory& memory, const Value& after, const std::optional<Value>& before_draft) {
-    const Value written = scatter(memory.state, written_slots_, after);
-    graph_.update(memory.state, before_draft
-                                    ? scatter(written, slots_ + static_cast<double>(capacity_.sequences), *before_draft)
-                                    : written);
-  }
-
-  Value causal_convolution(const Value& x, const std::string& prefix) {
-    const Int channels = nn::fixed_extent(x, -1, "the width");
-    const Int history = config_.delta_net.kernel - 1;
-    const Memory memory = memory_named(prefix + "recent", {history, channels});
-    const Value all = concat({memory.before, x}, 1);
-    remember(memory, last(all, history), checks_draft() ? std::optional(narrow(all, 1, 1, history)) : std::nullopt);
-    const Value kernel = transpose(weights_.get(prefix + "ssm_conv1d.weight", {channels, history + 1}), {1, 0});
-    const auto tap = [&](Int i) { return narrow(all, 1, i, step_.length) * narrow(kernel, 0, i, 1); };
-    Value total = tap(0);
-    for (Int i = 1; i <= history; ++i) total = total + tap(i);
-    return silu(total);
-  }
-
-  /// The operands of `gated_delta_net` and its result have their length as their second axis here.
-  Value apply_delta_rule(const std::array<Value, 5>& operands, const Memory& memory) {
-    const auto run = [&](const Value& state, Dim start, Dim count, Dim padded) {
-      std::vector<Value> parts;
-      for (const Value& operand : operands) {
-        const Value part = pad(narrow(operand, 1, start, count), 1, 0, padded - count);
-        parts.push_back(transpose(part, operand.shape().size() == 4 ? Axes{0, 2, 1, 3} : Axes{0, 2, 1}));
-      }
-      const auto [output, next] = nn::gated_delta_net(parts[0], parts[1], parts[2], parts[3], parts[4], state);
-      return nn::DeltaNetResult{narrow(transpose(output, {0, 2, 1, 3}), 1, 0, count), next};
-    };
-    if (!checks_draft()) {
-      // Zeros change nothing, and a fixed length unrolls the scan over chunks, which keeps the caches in place.
-      const auto [output, state] = run(memory.before, 0, step_.length, step_.length == 1 ? 1 : capacity_.chunk);
-      remember(memory, state, std::nullopt);
-      return output;
-    }
-    const nn::DeltaNetResult certain = run(memory.before, 0, 1, 1);
-    const nn::DeltaNetResult draft = run(certain.state, 1, 1, 1);
-    remember(memory, draft.state, certain.state);
-    return concat({certain.output, draft.output}, 1);
-  }
-
-  /// Newer files hold two layers as one.
-  std::vector<Value> project_pair(const Value& x, const std::string& both, const Weights::Layer& first,
-                                  const Weights::Layer& second) {
-    if (!weights_.has(both + ".weight")) return weights_.project(x, {first, second});
-    const Value all = weights_.project(x, both, first.outputs + second.outputs);
-    return {narrow(all, -1, 0, first.outputs), narrow(all, -1, first.outputs, second.outputs)};
-  }
-
-  Value delta_net(const Value& x, const std::string& prefix) {
-    const DeltaNetConfig& net = config_.delta_net;
-    if (net.value_heads % net.key_heads != 0)
-      fail("its {} value heads are not a multiple of its {} key heads", net.value_heads, net.key_heads);
-    const Int keys = net.key_heads * net.key_width;
-    const Int values = net.value_heads * net.value_width;
-    const auto wide = project_pair(x, prefix + "attn_qkv_gate", {prefix + "attn_qkv", 2 * keys + values},
-                                   {prefix + "attn_gate", values});
-    const auto per_head = project_pair(x, prefix + "ssm_beta_alpha", {prefix + "ssm_beta", net.value_heads},
-                                       {prefix + "ssm_alpha", net.value_heads});
-    const Value mixed = causal_convolution(wide[0], prefix);
-
-    const auto unit_heads = [&](Int start) {
-      const Value heads = nn::as_heads(narrow(mixed, -1, start, keys), net.key_heads);
-      const Value units = heads * (1 / sqrt(sum(heads * heads, {-1}, true) + 1e-6));
-      const Int copies = net.value_heads / net.key_heads;
-      return net.tiles_heads ? tile(units, {1, 1, copies, 1}) : repeat(units, copies, 2);
-    };
-    const Value rates = weights_.get(prefix + "ssm_a", {net.value_heads});
-    const Value time = per_head[1] + weights_.get(prefix + "ssm_dt.bias", {net.value_heads});
-    const Value decay = (net.has_log_rates ? -exp(rates) : rates) * softplus(time);
-    const Value output = apply_delta_rule(
-        {unit_heads(0), unit_heads(keys), nn::as_heads(narrow(mixed, -1, 2 * keys, values), net.value_heads), decay,
-         sigmoid(per_head[0])},
-        memory_named(prefix + "memory", {net.value_heads, net.key_width, net.value_width}));
-    const Value gain = weights_.get(prefix + "ssm_norm.weight", {net.value_width});
-    const Value gated =
-        nn::scaled_rms_norm(output, gain, config_.epsilon) * silu(nn::as_heads(wide[1], net.value_heads));
-    return weights_.project(nn::as_channels(gated), prefix + "ssm_out", config_.width);
-  }
-
-  /// The prediction head is one more layer, which sees each position's result together with the token after it.
-  Value drafts(const Value& hidden, const Value& likeliest) {
-    const Value given = graph_.input("following", {step_.batch, step_.length}, DType::i64);
-    const std::string prefix = fmt::format("blk.{}.", config_.layers.size());
-    // Steps of one token are those that do not speculate.
-    if (step_.length == 1) {
-      for (const char* name : {"keys", "values"}) cache_named(prefix + name);
-      return likeliest;
-    }
-    const std::string own = prefix + "nextn.";
-    const Value following = where(less(given, 0), pad(likeliest, 1, step_.length - step_.wanted, 0), given);
-    const Value embedded =
-        weights_.look_up(weights_.has(own + "embed_tokens.weight") ? own + "embed_tokens.weight" : "token_embd.weight",
-                         following, config_.width);
-    const Value both = concat({normed(embedded, own + "enorm"), normed(hidden, own + "hnorm")}, -1);
-    const Value x =
-        last(layer(weights_.project(both, own + "eh_proj", config_.width), config_.layers.size(), {}), step_.wanted);
-    return likeliest_tokens(
-        logits_of(normed(x, weights_.has(own + "shared_head_norm.weight") ? own + "shared_head_norm" : "output_norm"),
-                  own + "shared_head_head"));
-  }
-
-  const Config& config_;
-  const Capacity& capacity_;
-  const Numerics& numerics_;
-  const Step step_;
-  const Dim span_ = "span";
-  Graph graph_;
-  Weights weights_;
-  const Value tokens_;
-  const Value starts_;
-  const Value positions_;
-  const Value slots_;
-  const Value written_slots_;  ///< [copies, batch]
-  std::optional<Value> banks_;
-};
+Value scaled(const Value& x, double factor) { return factor == 1 ? x : x * factor; }
 
 }  // namespace
 
+Value Decoder::hidden_states() {
+  const Value ids = column(tokens_, token_id);
+  Value x = scaled(weights_.look_up("token_embd", ids, config_.width), config_.embedding_scale);
+  if (config_.learns_positions) x = x + weights_.look_up("position_embd", column(tokens_, token_position), config_.width);
+  const auto embeddings = config_.layer_embedding_width > 0 ? std::optional(layer_embeddings(ids, x)) : std::nullopt;
+  for (Int i = 0; i < std::ssize(config_.layers); ++i)
+    x = layer(x, i, embeddings ? std::optional(squeeze(narrow(*embeddings, 1, i, 1), 1)) : std::nullopt);
+  return x;
+}
+
+/// [tokens, layers, their width]
+Value Decoder::layer_embeddings(const Value& ids, const Value& embedded) {
+  const Int layers = std::ssize(config_.layers);
+  const Int all = layers * config_.layer_embedding_width;
+  const Value projected = weights_.project(embedded, "per_layer_model_proj", all) * (1 / std::sqrt(config_.width));
+  const Value own = weights_.look_up("per_layer_token_embd", ids, all) * std::sqrt(config_.layer_embedding_width);
+  return (normed(split_last(projected, layers), "per_layer_proj_norm") + split_last(own, layers)) * std::sqrt(0.5);
+}
+
+Value Decoder::layer(Value x, std::size_t number, const std::optional<Value>& own_embedding) {
+  const LayerConfig& kind = layers_[number];
+  const std::string label = fmt::format("blk.{}", number);
+  const std::string prefix = label + ".";
+  const auto add_branch = [&](const char* norm_before, const char* norm_after, const std::function<Value(const Value&)>& branch) {
+    const Value result = branch(config_.norms == Norms::after ? x : normed(x, prefix + norm_before));
+    x = x + scaled(config_.norms == Norms::before ? result : normed(result, prefix + norm_after), config_.residual_scale);
+  };
+  return graph_.block(label, "decoder_layer", [&] {
+    add_branch("attn_norm", "post_attention_norm", [&](const Value& input) {
+      if (kind.mixer == Mixer::delta_net) return delta_net(input, prefix);
+      if (kind.mixer == Mixer::convolution) return short_convolution(input, prefix);
+      return config_.attention.latent ? latent_attention(input, prefix, kind) : self_attention(input, prefix, kind);
+    });
+    add_branch("ffn_norm", "post_ffw_norm", [&](const Value& input) { return feed_forward(input, x, prefix); });
+    if (own_embedding) {
+      const Value gate = activated(weights_.project(x, prefix + "inp_gate", config_.layer_embedding_width));
+      x = x + normed(weights_.project(gate * *own_embedding, prefix + "proj", config_.width), prefix + "post_norm");
+    }
+    const std::string scale = prefix + "layer_output_scale.weight";
+    return config_.attention.normalizes_values && weights_.has(scale) ? x * weights_.get(scale, {}) : x;
+  });
+}
+
+Value Decoder::logits_of(const Value& x, const std::string& head) {
+  const std::string shared_head = weights_.has_layer("output") ? "output" : "token_embd";
+  return graph_.block("output", "vocabulary", [&] {
+    const Value raw = weights_.project(x, weights_.has_layer(head) ? head : shared_head, weights_.outputs_of("token_embd"));
+    const Value logits = scaled(raw, 1 / config_.logit_divisor);
+    return config_.logit_cap > 0 ? tanh(logits * (1 / config_.logit_cap)) * config_.logit_cap : logits;
+  });
+}
+
+/// The prediction head is one more layer, which sees each position's result together with the token after it.
+Value Decoder::drafts(const Value& hidden, const Value& wanted, const Value& chosen) {
+  const std::string own = fmt::format("blk.{}.nextn.", config_.layers.size());
+  const Value given = column(tokens_, token_following);
+  const Value following = where(less(given, 0), gather(pad(chosen, 0, 0, 1), maximum(-1 - given, 0)), given);
+  const Value embedded = weights_.look_up(weights_.has_layer(own + "embed_tokens") ? own + "embed_tokens" : "token_embd", following, config_.width);
+  const Value both = concat({normed(embedded, own + "enorm"), normed(hidden, own + "hnorm")}, -1);
+  const Value all = layer(weights_.project(both, own + "eh_proj", config_.width), config_.layers.size(), std::nullopt);
+  const Value x = gather(all, narrow(wanted, 0, 0, sizes_.drafted));
+  const Value logits = logits_of(normed(x, weights_.has_layer(own + "shared_head_norm") ? own + "shared_head_norm" : "output_norm"), own + "shared_head_head");
+  return likeliest_tokens(logits);
+}
+
+void Decoder::copy_pages(const Value& copies) {
+  for (auto& [name, cache] : caches_) {
+    if (cache.tensor.pool == state_pool) continue;
+    const Value pages = squeeze(narrow(copies, 1, Int{cache.tensor.pool}, 1), 1);
+    const auto rows = [&](int end) { return narrow(pages, 1, end, 1) * static_cast<double>(cache.tensor.rows) + graph_.arange(cache.tensor.rows); };
+    cache.latest = scatter(cache.state, rows(1), gather(cache.state, rows(0)));
+  }
+}
+
 Graph build_decoder(const Checkpoint& checkpoint, const Capacity& capacity, const Numerics& numerics) {
-  const auto build = [&](const Step& step) { return DecoderBuilder(checkpoint, capacity, numerics, step).build(); };
-  const bool has_one_cache = capacity.sequences == 1;
-  const Dim first = has_one_cache ? Dim(0) : "first";
-  Graph graph =
-      build({has_one_cache ? Dim(1) : "batch", "length", first, has_one_cache ? Dim(1) : "copies", "wanted", "shown"});
-  graph.add_special_case(build({1, 1, first}));
-  if (!has_one_cache) graph.add_special_case(build({capacity.sequences, 1, 0}));
-  if (capacity.speculates) graph.add_special_case(build({1, 2, first}));
+  const auto build = [&](const StepSizes<Dim>& sizes) { return Decoder(checkpoint, capacity, numerics, sizes).build(); };
+  const auto only_rows = [&](Int rows, Int drafted) {
+    return build({rows, 0, 0, 0, rows, rows == 0 ? Dim(0) : "shown", drafted, "steers", "cuts_top_k", "cuts_top_p"});
+  };
+  Graph graph = build({"rows", "others", "segments", "segment_units", "wanted", "shown", "drafted", "steers", "cuts_top_k", "cuts_top_p"});
+  graph.add_special_case(only_rows(0, 0));
+  graph.add_special_case(only_rows(1, 0));
+  if (capacity.speculates) graph.add_special_case(only_rows(2, 2));
   return graph;
 }
 

@@ -1,9 +1,12 @@
 #include "llm/settings.hpp"
 
 #include "base/check.hpp"
+#include "base/memory.hpp"
 
 namespace ferrule::llm {
 namespace {
+
+constexpr int max_nesting = 32;
 
 std::string shown(const Json& value) {
   if (value.is_structured()) return fmt::format("an {}", value.type_name());
@@ -13,6 +16,24 @@ std::string shown(const Json& value) {
 bool is_off(const Json& value) { return value.empty() || value == false || value == 0; }
 
 }  // namespace
+
+Json json_in(const std::filesystem::path& path) {
+  const auto limit_depth = [&](int depth, Json::parse_event_t, const Json&) {
+    if (depth > max_nesting) fail("{} nests more than {} deep", path.string(), max_nesting);
+    return true;
+  };
+  try {
+    return Json::parse(map_file(path).text(), limit_depth);
+  } catch (const Json::exception& error) {
+    fail("{} is not JSON: {}", path.string(), error.what());
+  }
+}
+
+Settings Settings::part(const Json& values, std::string_view where) const {
+  Settings inner(values, fmt::format("{}, in {}", origin_, where));
+  inner.spell(spellings_);
+  return inner;
+}
 
 const Json& Settings::operator[](const std::string& key) const {
   static const Json absent;
@@ -65,8 +86,9 @@ void Settings::refuse_unread(const std::function<bool(const std::string& key)>& 
 }
 
 void Settings::refuse(const std::string& key, std::string_view expectation) const {
-  if (!has(key)) fail("{} lacks '{}{}'", origin_, prefix_, key);
-  fail("{}: '{}{}' is {:.60}, and must be {}", origin_, prefix_, key, shown((*this)[key]), expectation);
+  const std::string name = spellings_.contains(key) ? spellings_.at(key) : prefix_ + key;
+  if (!has(key)) fail("{} lacks '{}'", origin_, name);
+  fail("{}: '{}' is {:.60}, and must be {}", origin_, name, shown((*this)[key]), expectation);
 }
 
 }  // namespace ferrule::llm

@@ -4,6 +4,7 @@
 
 #include "ops/algorithms.hpp"
 #include "ops/blocks.hpp"
+#include "ops/experts.hpp"
 #include "ops/forest.hpp"
 #include "ops/host.hpp"
 #include "ops/rules.hpp"
@@ -71,7 +72,7 @@ const Op* op::named(std::string_view name) {
                                   &times_slope,  &argsort,       &fourier,
                                   &sort_runs,    &merge_runs,    &pack_flags,
                                   &flag_offsets, &suppress,      &fft,
-                                  &forest};
+                                  &forest, &expert_product, &scaled_codes};
   const auto* found = std::ranges::find(all, name, &Op::name);
   return found == all.end() ? nullptr : *found;
 }

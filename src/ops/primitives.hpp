@@ -33,7 +33,8 @@ extern const Op cumulative;
 /// With {dtype}, narrow operands are summed in that type: integers in i32, or 8-bit floats in f32. {depth_is_outer} is
 /// the hint that both operands lie in memory with their depth outermost. {rhs_is_small} promises that no element of b
 /// is further than 64 from zero. {is_unpacked} says that b has been left as it lies, and {rhs_depth_is_outer}
-/// that b alone is read with its depth outermost.
+/// that b alone is read with its depth outermost. One matrix of 8-bit floats may be followed by an f32 scale for
+/// each square of it, whose side is `scaled_square`.
 extern const Op contract;
 /// q[batch..., queries, d] times k[batch..., keys, d]. It appears only under an `attend`, and is never stored.
 extern const Op scores;
@@ -55,6 +56,9 @@ const Op* named(std::string_view name);
 }  // namespace ferrule::ir::op
 
 namespace ferrule::ir {
+
+/// As much of the depth as the tensor cores sum before their result is added up in f32.
+constexpr Int scaled_square = 128;
 
 /// Element `p` of the result is element `index(p)` of the operand if no guard is negative there, and otherwise `fill`.
 struct View {

@@ -14,8 +14,14 @@ constexpr double masked = -infinity;
   fail("{} cannot multiply {} by {}", node.op->name, to_string(node.input(0)->type), to_string(node.input(1)->type));
 }
 
+Shape squares_of(Value matrix) {
+  return {sym::ceil_div(matrix->extent(0), scaled_square), sym::ceil_div(matrix->extent(1), scaled_square)};
+}
+
 Type infer_contract(const Node& node) {
-  expect_operands(node, 2);
+  const bool may_have_scales = node.input(1)->dtype() == DType::f8e4m3 && node.input(1)->rank() == 2;
+  const bool has_scales = may_have_scales && node.inputs.size() == 3 && node.input(2)->type == Type{DType::f32, squares_of(node.input(1))};
+  if (!has_scales) expect_operands(node, 2);
   const Value lhs = node.input(0);
   const Value rhs = node.input(1);
   const int batch = axis_count(node, "batch_axes", lhs->rank());

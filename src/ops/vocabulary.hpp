@@ -4,6 +4,7 @@
 #include "ops/activations.hpp"
 #include "ops/arithmetic.hpp"
 #include "ops/detection.hpp"
+#include "ops/experts.hpp"
 #include "ops/heads.hpp"
 #include "ops/host.hpp"
 #include "ops/losses.hpp"

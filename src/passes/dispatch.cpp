@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/experts.hpp"
 #include "ops/rules.hpp"
 
 namespace ferrule::passes {
@@ -66,7 +67,7 @@ void Dispatcher::count(const Graph& hir) {
   const Names kinds = all_kinds();
   for (const Node& node : hir.nodes()) {
     if (node.is_static() || node.is(op::attend) || !lists(kinds, kind_of(node))) continue;
-    const bool is_product = node.is(op::contract) || node.is(op::conv);
+    const bool is_product = node.is(op::contract) || node.is(op::conv) || node.is(op::expert_product);
     count(kind_of(node), node.source, !is_product || node.dtype() == DType::f32 || is_half(node.dtype()));
   }
 }

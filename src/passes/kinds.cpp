@@ -4,6 +4,7 @@
 
 #include "base/spelling.hpp"
 #include "ops/blocks.hpp"
+#include "ops/experts.hpp"
 #include "ops/rules.hpp"
 #include "passes/layouts.hpp"
 
@@ -25,7 +26,7 @@ OpClass own_class(const Node& node) {
 
 std::string_view kind_of(const Node& node) {
   if (node.is(op::map)) return info_of(node.get<Scalar>("op")).name;
-  if (node.is(op::contract) || node.is(op::linear)) return "matmul";
+  if (node.is(op::contract) || node.is(op::linear) || node.is(op::expert_product)) return "matmul";
   return node.is(op::attend) ? "attention" : node.op->name;
 }
 

@@ -4,6 +4,7 @@
 
 #include "ops/algorithms.hpp"
 #include "ops/blocks.hpp"
+#include "ops/experts.hpp"
 #include "ops/winograd.hpp"
 
 namespace ferrule::passes {
@@ -102,7 +103,7 @@ bool is_row_major(const Shape& shape, int innermost) {
   return shape.empty() || shape[innermost] == 1 || sym::product(std::span(shape).subspan(innermost + 1)) == 1;
 }
 
-bool is_product(const Node& node) { return node.is(op::contract) || node.is(op::winograd) || node.is(op::linear); }
+bool is_product(const Node& node) { return node.is(op::contract) || node.is(op::winograd) || node.is(op::linear) || node.is(op::expert_product); }
 
 bool has_outer_depth(const Node& node, const Traits& traits) {
   if (!node.find<Int>("depth_is_outer") || !traits.takes_outer_depth || multiplies_codes(node) ||
@@ -170,7 +171,9 @@ std::vector<Streamed> streamed_operands(const Node& node, const Traits& traits) 
   const auto keys_or_values = [&] {
     Streamed rows = rows_of(1);
     const Value source = viewed(node.input(1));
-    const bool is_cache = source->is(op::input) || source->is(op::scatter);
+    const Value table = source->is(op::gather) ? viewed(source->input(0)) : source;
+    const bool is_cache = table->is(op::input) || table->is(op::scatter);
+    if (source->is(op::scaled_codes)) rows.storage = DType::i8;
     if (is_cache && traits.activation_storage(DType::f16) == DType::f32 && source->dtype() == DType::f16 &&
         rows.storage == DType::f32 && sym::mod(node.input(1)->extent(-1), traits.piece_of(DType::f16)) == 0)
       rows.storage = DType::f16;
@@ -182,7 +185,7 @@ std::vector<Streamed> streamed_operands(const Node& node, const Traits& traits) 
   if (!is_product(node)) return {};
   if (has_outer_depth(node, traits)) return {{0, node.rank() - 2, rows_of(0).storage}, rows_of(1)};
   std::vector<Streamed> streams{rows_of(0)};
-  if (node.is(op::linear) || is_unpacked(node, traits)) return streams;
+  if (layout_of(node) || is_unpacked(node, traits)) return streams;
   const Value rhs = node.input(1);
   const int axis = rhs->rank() - (traits.panel_for || node.find<Int>("rhs_depth_is_outer") ? 1 : 2);
   if (multiplies_codes(node)) return {{0, node.input(0)->rank() - 1, node.input(0)->dtype()}, {1, axis, rhs->dtype()}};
@@ -239,7 +242,7 @@ std::vector<Layout> choose_layouts(const Graph& graph, const Traits& traits) {
   std::vector<std::optional<int>> demanded(layouts.size());
   for (const Node& node : graph.nodes()) {
     for (const auto& [position, axis, storage] : streamed_operands(node, traits)) {
-      const Value operand = node.input(position);
+      const Value operand = node.input(position)->is(op::scaled_codes) ? node.input(position)->input(0) : node.input(position);
       const Value read = is_indexed(operand) ? operand->input(0) : operand;
       const int id = viewed(read)->id;
       layouts[id].storage = storage;

@@ -12,7 +12,8 @@ Expr offset_in(const ir::Shape& shape, int innermost, const Exprs& position);
 /// Whether that layout is no different from row-major.
 bool is_row_major(const ir::Shape& shape, int innermost);
 
-/// A contraction, a `linear` or a Winograd convolution: a left operand times a right one that may be packed.
+/// A contraction, a `linear`, an expert product or a Winograd convolution: a left operand times a right one that may be
+/// packed.
 bool is_product(const ir::Node& node);
 
 /// A contraction whose sums are wider than its operands.

@@ -2,8 +2,10 @@
 #include <map>
 
 #include "ops/blocks.hpp"
+#include "ops/experts.hpp"
 #include "ops/movement.hpp"
 #include "passes/layouts.hpp"
+#include "passes/lookups.hpp"
 #include "passes/passes.hpp"
 
 namespace ferrule::passes {
@@ -79,63 +81,6 @@ Value as_reduction(Builder& b, const Node& product, Value lhs, Value rhs) {
                {{"op", Scalar::add}, {"depth", depth}, {"is_product", Int{1}}});
 }
 
-/// An operand that is a gather, taken apart.
-struct Lookup {
-  /// A view with an axis for each tensor of indices, and then the operand's own. Those that only the indices move along
-  /// have one element.
-  Value table;
-  Values indices;  ///< In the operand's shape.
-};
-
-/// Nothing unless the operand is a gather whose indices move only along its first `outer_axes` axes.
-std::optional<Lookup> as_lookup(Builder& b, Value operand, int outer_axes) {
-  const Value gather = viewed(operand);
-  const View how = view_of(operand);
-  if (!gather->is(op::gather) || gather->is_static() || !how.guards.empty()) return std::nullopt;
-  const Exprs position = coordinates_of(how.shape);
-  const auto moves_along = [&](const Exprs& index, int axis) {
-    return std::ranges::any_of(index, [&](Expr e) { return e.depends_on(position[axis]); });
-  };
-  Lookup lookup;
-  for (const Value indices : std::span(gather->inputs).subspan(1)) {
-    const View spread = view_of(lookup.indices.emplace_back(view(b, indices, how)));
-    for (int axis = outer_axes; axis < operand->rank(); ++axis) {
-      if (moves_along(joined(spread.index, spread.guards), axis)) return std::nullopt;
-    }
-  }
-  const Exprs index = sym::substitute(gather->get<Exprs>("index"), sym::at(how.index));
-  Shape shape = gather->get<Exprs>("extents");
-  const int variables = static_cast<int>(shape.size());
-  for (int axis = 0; axis < operand->rank(); ++axis)
-    shape.push_back(axis >= outer_axes || moves_along(index, axis) ? how.shape[axis] : 1);
-  const Exprs in_table = coordinates_of(shape);
-  const auto renumbered = [&](const sym::Atom& leaf) -> std::optional<Expr> {
-    if (leaf.kind == sym::Atom::Kind::variable) return in_table[leaf.number];
-    return leaf.kind == sym::Atom::Kind::coordinate ? std::optional(in_table[variables + leaf.number]) : std::nullopt;
-  };
-  lookup.table = view(b, gather->input(0), {.shape = shape, .index = sym::substitute(index, renumbered)});
-  return view_of(lookup.table).guards.empty() ? std::optional(lookup) : std::nullopt;
-}
-
-/// The operand again, from a table that has been arranged, and so perhaps padded along its inner axes.
-Value indexed_operand(Builder& b, const Lookup& lookup, Value table, int outer_axes) {
-  const Int variables = std::ssize(lookup.indices);
-  const Exprs extents = part(table->shape(), 0, variables);
-  const Shape shape = joined(part(lookup.indices.front()->shape(), 0, outer_axes),
-                             part(table->shape(), variables + outer_axes, table->rank()));
-  const Exprs position = coordinates_of(shape);
-  Exprs outer = part(position, 0, outer_axes);
-  outer.resize(position.size(), 0);
-  Values inputs{table};
-  Exprs index;
-  for (int i = 0; i < variables; ++i) {
-    inputs.push_back(view(b, lookup.indices[i], {.shape = shape, .index = outer}));
-    index.push_back(sym::variable(i, extents[i]));
-  }
-  for (const Expr& along : position) index.push_back(table->extent(std::ssize(index)) == 1 ? 0 : along);
-  return b.add(op::gather, inputs, {{"shape", shape}, {"extents", extents}, {"index", index}, {"is_operand", Int{1}}});
-}
-
 /// Whether a product reads each element of a changing right operand so seldom that any copy would cost more than the
 /// arithmetic.
 bool has_few_rows(const Node& node, const Traits& traits) {
@@ -186,7 +131,12 @@ class Arranger {
       : traits_(traits),
         was_fixed_(fixed_in_memory(graph)),
         was_wide_(wide_residuals(graph, traits)),
-        was_read_by_rows_(streamed_by_rows(graph, traits)) {}
+        was_read_by_rows_(streamed_by_rows(graph, traits)) {
+    for (const Node& node : graph.nodes()) {
+      if (!node.is(op::attend)) continue;
+      for (const Value scores : scores_under(node.input(0))) attention_of_[scores] = &node;
+    }
+  }
 
   Value visit(Builder& b, const Node& old, Values inputs) {
     const bool is_moved = !inputs.empty() && old.is(op::view) && moved_.contains(inputs[0]);
@@ -223,8 +173,9 @@ class Arranger {
       return arranged(b, *b.add(op::contract, inputs, hinted), inputs);
     }
     std::vector<Streamed> streams = streamed_operands(old, traits_);
+    const Int matrix_axes = old.is(op::contract) ? old.get<Int>("batch_axes") : Int{old.is(op::expert_product)};
     const bool is_outer = has_outer_depth(old, traits_);
-    const bool is_rhs_outer = !is_outer && can_stay_across_depth(old, inputs.back(), -1) && is_settled(inputs[1]) &&
+    const bool is_rhs_outer = !is_outer && inputs.size() == 2 && can_stay_across_depth(old, inputs[1], -1) && is_settled(inputs[1]) &&
                               inputs[1]->extent(-2).divisor() % traits_.piece_of(streams[1].storage) == 0;
     if (is_rhs_outer) streams[1].axis = inputs[1]->rank() - 1;
     for (const auto& [position, axis, storage] : streams) {
@@ -236,10 +187,10 @@ class Arranger {
       if (indexed) {
         operand = indexed;
       } else if (panel) {
-        operand = packed_in_panels(b, operand, old.is(op::contract) ? old.get<Int>("batch_axes") : 0, *panel);
+        operand = packed_in_panels(b, operand, matrix_axes, *panel);
       } else {
         // Only a product's left operand may have guards.
-        const bool may_have_guards = is_product(old) && !old.is(op::linear) && position == 0;
+        const bool may_have_guards = is_product(old) && !old.is(op::linear) && !old.is(op::expert_product) && position == 0;
         if (!may_have_guards && !view_of(operand).guards.empty()) operand = copied(b, operand, axis);
         // A copy of a convolution's weights has all the taps of a column together, so that it is a plain matrix.
         const int columns = old.is(op::contract) && position == 1 && axis < operand->rank() - 1 && !traits_.panel_for
@@ -291,12 +242,26 @@ class Arranger {
            (is_settled(operands[0]) || (viewed(operands[0])->rank() == 2 && is_settled(operands[1])));
   }
 
+  /// Of `scores`, or of the `attend` above them.
+  bool reads_codes(const Node& heavy) const {
+    if (heavy.is(op::scores) && !attention_of_.contains(&heavy)) return false;
+    const Node& attend = heavy.is(op::attend) ? heavy : *attention_of_.at(&heavy);
+    const Values scores = scores_under(attend.input(0));
+    if (scores.size() != 1 || weighing_of(attend) != Weighing::softmax || !traits_.attends_to_codes) return false;
+    const auto sizes = fixed_sizes(Shape{attend.extent(-2), scores.front()->input(0)->extent(-1), attend.extent(-1)});
+    return sizes &&
+           traits_.attends_to_codes(traits_.activation_storage(traits_.type_of(attend, true)), (*sizes)[0], (*sizes)[1], (*sizes)[2]);
+  }
+
   /// Where the right operand of a product, or the keys or values of attention, are rows of a table, as the weights of
   /// experts and the pages of a cache are. Null unless they can be read from there with no copy in each run.
   Value as_indexed(Builder& b, const Node& heavy, Value operand, int axis, DType storage,
                    const std::optional<Panel>& panel) {
     const bool is_attention = heavy.is(op::scores) || heavy.is(op::attend);
     if (is_attention ? heavy.extent(-2).range().high > few_queries : !heavy.is(op::contract)) return nullptr;
+    if (is_attention && reads_codes(heavy)) {
+      if (const Value codes = as_scaled_codes(b, operand)) return codes;
+    }
     const int outer_axes = is_attention ? axis : static_cast<int>(heavy.get<Int>("batch_axes"));
     const std::optional<Lookup> lookup = as_lookup(b, operand, outer_axes);
     if (!lookup || lookup->indices.empty() || operand->elements() == 0) return nullptr;
@@ -381,6 +346,7 @@ class Arranger {
   std::set<Value> read_by_rows_;
   std::set<Value> fixed_;
   std::set<Value> wide_;
+  std::map<Value, Value> attention_of_;
   std::map<Value, Value> moved_;
   std::map<Value, std::pair<int, DType>> claims_;
 };

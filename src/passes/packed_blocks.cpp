@@ -1,7 +1,8 @@
-// Makes a `linear` of each product whose weights can stay in their blocks.
+// Has each product whose weights can stay in their blocks read them there.
 #include <algorithm>
 
 #include "ops/blocks.hpp"
+#include "ops/experts.hpp"
 #include "ops/rules.hpp"
 #include "passes/passes.hpp"
 
@@ -24,16 +25,19 @@ Value joined_decodes(Builder& b, const Node& concat, const Values& pieces) {
         piece->get<Int>("rounds") != pieces[0]->get<Int>("rounds")) {
       return nullptr;
     }
-    blocks = joined(blocks, piece->inputs);
+    blocks = joined(std::move(blocks), piece->inputs);
   }
   return b.add(op::decode, blocks, pieces[0]->attributes);
 }
 
+/// Whether the columns of [matrices..., depth, columns] are the rows of the matrix that it views, in their order.
 bool is_transposed(Value value) {
   const View how = view_of(value);
+  const int depth = value->rank() - 2;
   const Exprs at = coordinates_of(how.shape);
-  return viewed(value)->shape() == Shape{how.shape[1], how.shape[0]} && how.guards.empty() &&
-         how.index == Exprs{at[1], at[0]};
+  const Shape lines = joined(part(how.shape, 0, depth), {how.shape.back()});
+  return viewed(value)->shape() == Shape{sym::product(lines), how.shape[depth]} && how.guards.empty() &&
+         how.index == Exprs{flatten(joined(part(at, 0, depth), {at.back()}), lines), at[depth]};
 }
 
 /// Whether a gather takes whole rows of a matrix. Gives their indices.
@@ -55,18 +59,23 @@ Graph keep_blocks_packed(const Graph& graph, const Traits& traits) {
   if (std::ranges::count(graph.nodes(), &op::decode, &Node::op) == 0) return graph;
   return rewrite(graph, [&](Builder& b, const Node& old, const Values& inputs) -> Value {
     if (old.is(op::concat)) return joined_decodes(b, old, inputs);
-    const bool is_product = has_one_matrix(old) && is_transposed(inputs[1]) && !traits.is_decomposed(old);
+    const bool has_experts = old.is(op::expert_product);
+    const bool is_product = (has_experts || has_one_matrix(old)) && is_transposed(inputs[1]) && !traits.is_decomposed(old);
     if (!is_product && (!old.is(op::gather) || old.is_static())) return nullptr;
     const Value matrix = is_product ? viewed(inputs[1]) : inputs[0];
     if (!matrix->is(op::decode)) return nullptr;
 
     const BlockLayout layout = traits.block_layout(block_format_named(matrix->get<std::string>("format")));
-    const Value packed = b.add(op::pack, matrix->inputs, attributes_of(layout));
-    const Int rows = *matrix->extent(0).constant();
+    Attributes attributes = attributes_of(layout);
+    if (has_experts) attributes.emplace_back("matrices", *inputs[1]->extent(0).constant());
+    const Value packed = b.add(op::pack, matrix->inputs, attributes);
     if (is_product) {
-      return b.add(op::linear, {inputs[0], packed},
-                   joined(packed->attributes, {{"columns", rows}, {"rounds", matrix->get<Int>("rounds")}}));
+      Values operands = inputs;
+      operands[1] = packed;
+      return b.add(has_experts ? op::expert_product : op::linear, operands,
+                   joined(attributes, {{"columns", *old.extent(-1).constant()}, {"rounds", matrix->get<Int>("rounds")}}));
     }
+    const Int rows = *matrix->extent(0).constant();
     const Value indices = row_indices(b, old, inputs);
     return indices ? unpack_rows(b, packed, layout, rows, *matrix->extent(1).constant(), indices) : nullptr;
   });

@@ -26,6 +26,7 @@ std::vector<Finding> lint_numerics(const Graph& graph, const Traits& traits);
 
 // On a graph, and on each region in it.
 
+Graph sort_by_expert(const Graph& graph, const Traits& traits);
 /// Has products and look-ups read quantized weights in their blocks. Any other use decodes them before the first run.
 Graph keep_blocks_packed(const Graph& graph, const Traits& traits);
 /// Trades the multiplications of 3 x 3 convolutions for additions, where that is estimated to be faster.

@@ -103,7 +103,15 @@ struct Decoded {
   Value scale = nullptr;
   /// The position in the operand for each position in the product, at depth 0.
   Exprs at_result;
+  bool has_scaled_squares = false;  ///< Its scale then does change along the depth, and the product applies it.
 };
+
+/// Whether an index into a matrix's scales is the same within each square.
+bool is_same_in_squares(const Exprs& index, const Shape& matrix) {
+  Exprs corner = coordinates_of(matrix);
+  for (Expr& along : corner) along = sym::floor_div(along, scaled_square) * scaled_square;
+  return matrix.size() == 2 && sym::substitute(index, sym::at(corner)) == index;
+}
 
 std::optional<Decoded> decoded(const Node& product, std::size_t side) {
   const Value operand = product.input(side);
@@ -130,7 +138,10 @@ std::optional<Decoded> decoded(const Node& product, std::size_t side) {
     const auto moves = [&](Expr e) {
       return std::ranges::any_of(summed, [&](Expr along) { return e.depends_on(along); });
     };
-    if (!view_of(parameter).guards.empty() || std::ranges::any_of(index, moves) ||
+    const bool is_moving = std::ranges::any_of(index, moves);
+    found.has_scaled_squares = is_moving && side == 1 && parameter == found.scale &&
+                               found.codes->dtype() == DType::f8e4m3 && is_same_in_squares(index, operand->shape());
+    if (!view_of(parameter).guards.empty() || (is_moving && !found.has_scaled_squares) ||
         (!found.how.guards.empty() && viewed(parameter)->elements() != 1)) {
       return std::nullopt;
     }
@@ -148,6 +159,7 @@ class Rewriter {
       const auto lhs = decoded(node, 0);
       const auto rhs = decoded(node, 1);
       if (!lhs || !rhs) continue;
+      if (rhs->has_scaled_squares && traits.is_decomposed(node)) continue;
       if (traits.multiplies_f8 && lhs->codes->dtype() == DType::f8e4m3 && rhs->codes->dtype() == DType::f8e4m3) {
         products_.emplace(&node, std::pair(*lhs, *rhs));
       } else if (is_integer_product(node, *lhs, *rhs)) {
@@ -281,12 +293,20 @@ class Rewriter {
   Value product(Builder& b, const Node& old) const {
     const auto& [lhs, rhs] = products_.at(&old);
     const auto as_read = [&](const Decoded& side) { return view(b, renamed_[side.codes->id], side.how); };
-    const Value sums = is_byte(lhs.codes->dtype()) ? cast(b, integer_sums(b, old, lhs, rhs), old.dtype())
+    Value sums = is_byte(lhs.codes->dtype()) ? cast(b, integer_sums(b, old, lhs, rhs), old.dtype())
                                                    : contract(b, as_read(lhs), as_read(rhs), old.get<Int>("batch_axes"),
                                                               old.get<Int>("depth"), DType::f32);
+    if (rhs.has_scaled_squares) {
+      Shape squares = rhs.how.shape;
+      for (Expr& extent : squares) extent = sym::ceil_div(extent, scaled_square);
+      Exprs corners = coordinates_of(squares);
+      for (Expr& along : corners) along = along * scaled_square;
+      const Value scales = view(b, view(b, renamed_[rhs.scale->id], rhs.how), {.shape = squares, .index = corners});
+      sums = b.add(op::contract, joined(sums->inputs, {scales}), sums->attributes);
+    }
     Value scale = nullptr;
     for (const Decoded* side : {&lhs, &rhs}) {
-      if (!side->scale) continue;
+      if (!side->scale || side->has_scaled_squares) continue;
       const Value factor = for_result(b, renamed_[side->scale->id], *side, old.shape());
       scale = scale ? mul(b, scale, factor) : factor;
     }

@@ -47,6 +47,8 @@ struct Traits {
   std::function<bool(DType product, Int key_width, Int value_width)> fuses_attention;
   /// Whether attention on operands stored in this type can also weigh as its gradient needs.
   std::function<bool(DType stored, Int widest)> fuses_attention_gradient;
+  /// Whether attention with so many queries, which are stored in this type, can read its keys and values as bytes.
+  std::function<bool(DType stored, Int queries, Int key_width, Int value_width)> attends_to_codes;
   /// Whether a product can take operands that are stored in this type with their depth outermost.
   std::function<bool(DType stored)> takes_outer_depth;
   bool has_winograd = false;

@@ -100,6 +100,10 @@ class Driver {
 
   /// It serves every stream.
   virtual Memory allocate(std::size_t bytes) const = 0;
+  /// The same, filled with zeros by way of `stream`.
+  virtual Memory allocate_zeros(std::size_t bytes, Stream stream) const = 0;
+  /// What could be allocated now.
+  virtual std::size_t free_bytes() const = 0;
   /// Quicker, but allocated and freed in the order of `stream`, which must outlive it.
   virtual Memory allocate_on(Stream stream, std::size_t bytes) const = 0;
   /// The same, starting with the first bytes of `old`, which it replaces.

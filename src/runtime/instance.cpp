@@ -124,8 +124,13 @@ std::vector<Tensor> Instance::last_inputs(const LoadedCase& chosen, Stream strea
 
 std::vector<Tensor> Instance::zeroed_states(Stream stream) const {
   std::vector<Tensor> states;
-  for (const Port& port : plan.states)
-    states.push_back(transfer(zeroed_tensor(port.type.dtype, *sym::fixed_sizes(port.type.shape)), device, stream));
+  const Driver& driver = driver_for(device);
+  const Driver::Use use(driver);
+  for (const Port& port : plan.states) {
+    const Ints shape = *sym::fixed_sizes(port.type.shape);
+    const Memory memory = driver.allocate_zeros(Tensor(port.type.dtype, shape, nullptr).bytes(), stream);
+    states.emplace_back(port.type.dtype, shape, memory.get(), memory, device);
+  }
   return states;
 }
 

@@ -87,8 +87,9 @@ class AttentionSchedule {
       all_keys_ = sizes.index(kernel_.extents[key_axis]);
       const Run seen =
           seen_keys(f_, BodyEmitter(f_, plain_, 1), kernel_, {head_, 1}, {first_query_, query_count_}, block_);
-      first_key_ = seen.first;
-      keys_ = seen.count;
+      // Keys are summed in the same blocks whichever queries lie together, so a query's result does not depend on that.
+      first_key_ = f_.binary("and", seen.first, -key_block);
+      keys_ = f_.add(seen.count, f_.sub(seen.first, first_key_));
       queries_ = f_.scratch;
       results_ = row_of(queries_, round_up(key_words_));
       near_values_ = row_of(results_, result_rows);
@@ -437,7 +438,7 @@ class AttentionSchedule {
 Schedule schedule_attention(const Kernel& kernel, const Target& target) {
   const Attention& attention = kernel.as<Attention>();
   const Expr queries = kernel.extents[query_axis];
-  const Int few = target.lanes / 2;
+  const Int few = few_queries_for(target.lanes);
   const bool is_plain = attention.weighing == ir::Weighing::softmax && attention.scores.size() == 1;
   Function f(target);
   Schedule schedule;

@@ -5,12 +5,6 @@
 
 namespace ferrule::cpu {
 
-/// `count` positions along an axis, from `first` on.
-struct Run {
-  Operand first;
-  Operand count;
-};
-
 /// The keys that masks leave to any of these heads and queries, in whole blocks. `plain` emits the body unvectorised.
 Run seen_keys(Function& f, const BodyEmitter& plain, const lir::Kernel& kernel, const Run& heads, const Run& queries,
               int block);

@@ -86,7 +86,7 @@ class FewQueriesSchedule {
     const Expr parts = sym::min(sym::ceil_div(thread_count(kernel_), sym::max(groups, 1)), tiles);
     const Expr most_rows = sym::ceil_div(tiles, sym::max(parts, 1)) * tile_rows_;
     const Expr blocks = sym::ceil_div(kernel_.extents[key_axis], lanes_);
-    starts_ = f_.stack(Int{lanes_} * 2 * 8);
+    starts_ = f_.stack(Int{lanes_} * 4 * 8);
 
     f_.loop(f_.begin, f_.end, 1, [&](const Operand& task) {
       BodyEmitter sizes = plain();
@@ -173,14 +173,26 @@ class FewQueriesSchedule {
   Operand starts_of(const Operand& block) {
     return f_.address(starts_, pointer, f_.mul(f_.binary("and", block, 1), lanes_));
   }
-  Operand start_in(const Operand& starts, const Operand& key) {
-    return f_.load(pointer, f_.address(starts, pointer, key));
+  /// Of a key or a value, and of its scales if it has any.
+  struct Starts {
+    Operand row;
+    Operand scales;
+  };
+  Operand scales_beside(const Operand& start) { return f_.address(start, pointer, 2 * lanes_); }
+  Starts start_in(const Attention::Operand& operand, const Operand& starts, const Operand& key) {
+    const Operand place = f_.address(starts, pointer, key);
+    return {f_.load(pointer, place), operand.scales ? f_.load(pointer, scales_beside(place)) : Operand()};
   }
   void note_starts(const Attention::Operand& operand, const Operand& block) {
     const Operand starts = starts_of(block);
     f_.loop(0, lanes_, 1, [&](const Operand& i) {
       const Operand key = f_.add(keys_.first, f_.min(f_.add(f_.mul(block, lanes_), i), f_.sub(keys_.count, 1)));
-      f_.store(start_of_row(plain(), kernel_, operand, first_head_, key), f_.address(starts, pointer, i));
+      const Operand place = f_.address(starts, pointer, i);
+      f_.store(start_of_row(plain(), kernel_, operand, first_head_, key), place);
+      if (!operand.scales) return;
+      const Operand scales = start_of_row(plain(), kernel_, {*operand.scales, operand.row_axis, operand.width_axis}, first_head_, key);
+      f_.prefetch(scales);
+      f_.store(scales, scales_beside(place));
     });
   }
   void each_block(const Attention::Operand& operand, const std::function<void(const Operand& block)>& body) {
@@ -192,12 +204,16 @@ class FewQueriesSchedule {
   }
 
   /// Loads vector `base + offset` of a row, and prefetches the same of a row in the next block if it begins a line.
-  Operand stream(const Attention::Operand& operand, int width, const Operand& row, const Operand& next_row,
+  Operand stream(const Attention::Operand& operand, int width, const Starts& own, const Starts& next,
                  const Operand& base, int offset) {
     const Type type = memory_type(type_of(operand));
     const Operand column = f_.add(f_.mul(base, lanes_), offset * lanes_);
-    if (offset * type.times(lanes_).bytes() % line_bytes == 0) f_.prefetch(f_.address(next_row, type, column));
-    return load_floats(f_, type_of(operand), row, column, width);
+    if (offset * type.times(lanes_).bytes() % line_bytes == 0) f_.prefetch(f_.address(next.row, type, column));
+    const Operand elements = load_floats(f_, type_of(operand), own.row, column, width);
+    if (!operand.scales) return elements;
+    const Type half = memory_type(DType::f16);
+    const Operand scale = f_.load(half, f_.address(own.scales, half, f_.binary("udiv", column, slab_size)));
+    return f_.binary("fmul", f_.convert("sitofp", elements, "float"), from_memory(f_, scale, DType::f16));
   }
 
   /// The scores of a tile of rows with a block of keys. Each step has as many sums as a vector has lanes.
@@ -212,10 +228,11 @@ class FewQueriesSchedule {
       for (int i = 0; i < lanes_; ++i) sums.push_back(f_.variable(real(0, vector_)));
       const auto multiply = [&](const Operand& base, int vectors) {
         for (int key = 0; key < tile_keys; ++key) {
-          const Operand start = start_in(starts, key);
-          const Operand next_start = start_in(next_starts, key);
+          const Attention::Operand& keys = attention_.scores.front().keys;
+          const Starts start = start_in(keys, starts, key);
+          const Starts next_start = start_in(keys, next_starts, key);
           for (int offset = 0; offset < vectors; ++offset) {
-            const Operand part = stream(attention_.scores.front().keys, key_width_, start, next_start, base, offset);
+            const Operand part = stream(keys, key_width_, start, next_start, base, offset);
             for (int row = 0; row < tile_rows_; ++row) {
               const Variable& sum = sums[row * tile_keys + key];
               const Operand query = f_.load(vector_, vector_in(row_after(vector_in(queries, base), row), offset));
@@ -278,8 +295,8 @@ class FewQueriesSchedule {
     in_pieces(vectors_in(value_width_), tile_vectors, [&](const Operand& base, int vectors) {
       Tile tile(f_, DType::f32, tile_rows_, vectors);
       f_.loop(0, count, 1, [&](const Operand& key) {
-        const Operand start = start_in(starts, key);
-        const Operand next_start = start_in(next_starts, key);
+        const Starts start = start_in(attention_.values, starts, key);
+        const Starts next_start = start_in(attention_.values, next_starts, key);
         tile.accumulate(
             [&](int row) { return f_.load(f32, vector_in(f_.address(weights, f32, key), row)); },
             [&](int offset) { return stream(attention_.values, value_width_, start, next_start, base, offset); });

@@ -11,7 +11,7 @@ namespace ferrule::cpu {
 namespace {
 
 // Wider heads would not leave a block of queries in the first-level cache.
-constexpr Int max_head_width = 512;
+constexpr Int max_head_width = 640;
 
 class CpuBackend final : public codegen::Backend {
  public:
@@ -47,6 +47,7 @@ class CpuBackend final : public codegen::Backend {
                      std::max(key_width, value_width) <= max_head_width;
             },
         .fuses_attention_gradient = [](DType stored, Int) { return stored == DType::f32; },
+        .attends_to_codes = [lanes = target_.lanes](DType, Int queries, Int, Int) { return queries <= few_queries_for(lanes); },
         .takes_outer_depth = [](DType stored) { return stored == DType::f32; },
         // Its transforms magnify the rounding of weights, which half precision cannot afford.
         .has_winograd = narrow == DType::f32,

@@ -36,15 +36,17 @@ class BlockSchedule {
  public:
   BlockSchedule(const Kernel& kernel, const Target& target)
       : kernel_(kernel),
-        layout_(*kernel.as<Product>().blocks),
+        product_(kernel.as<Product>()),
+        layout_(*product_.blocks),
         format_(layout_.format),
         lanes_(layout_.width),
         depth_(*kernel.extents[depth_axis].constant()),
-        rounds_(kernel.as<Product>().rounds_rows && target.is_x86()),
-        is_signed_(rounds_ && !target.has_byte_dot && (format_.bits == 8 || format_.table)),
+        rounds_(product_.rounds_rows && target.is_x86() && !format_.has_float_codes && !format_.has_float_sub_scales),
+        is_signed_(rounds_ && !target.has_byte_dot && format_.largest_code() > INT8_MAX),
         row_slab_bytes_(slab_size * (rounds_ ? 1 : 4)),
         factors_(1 + format_.groups()),
-        streams_(kernel.extents[row_axis].range().high <= few_rows ? distant_panels : 1),
+        rows_together_(product_.has_experts && !product_.runs ? 1 : kernel.extents[row_axis].range().high),
+        streams_(rows_together_ <= few_rows ? distant_panels : 1),
         body_(lir::vectorize(kernel, column_axis, lanes_)),
         f_(target) {}
 
@@ -54,21 +56,14 @@ class BlockSchedule {
     const Expr across = sym::ceil_div(panels, streams_);
     const Int row_bytes = depth_ / slab_size * row_slab_bytes_;
     const Int most_rows =
-        std::min(std::clamp(cached_bytes / row_bytes, min_rows, max_rows), std::max<Int>(rows.range().high, 1));
-    const Expr blocks = sym::ceil_div(rows, most_rows);
+        std::min(std::clamp(cached_bytes / row_bytes, min_rows, max_rows), std::max<Int>(rows_together_, 1));
+    const Expr blocks = product_.has_experts ? product_.expert_tiles(rows, most_rows) : sym::ceil_div(rows, most_rows);
     const Operand all_totals = f_.stack(streams_ * most_rows * lanes_ * 4);
     sums_ = f_.stack(most_rows * lanes_ * 4);
     row_factors_ = f_.address(f_.scratch, i8, most_rows * row_bytes);
 
     const Variable copied_block = f_.variable(-1);
-    f_.loop(f_.begin, f_.end, 1, [&](const Operand& task) {
-      BodyEmitter emitter = BodyEmitter(f_, body_, lanes_).with(kernel_.coordinate(depth_axis), 0);
-      const Operands position = split_task(f_, emitter, task, {blocks, across});
-      const auto first_row_of = [&](const Operand& block) {
-        return f_.binary("udiv", f_.mul(block, emitter.index(rows)), emitter.index(blocks));
-      };
-      const Operand first = first_row_of(position[0]);
-      count_ = blocks == 1 ? emitter.index(rows) : f_.sub(first_row_of(f_.add(position[0], 1)), first);
+    const auto run_task = [&](BodyEmitter& emitter, const Operands& position, const Operand& first) {
       const auto at_row = [&](const BodyEmitter& outside, const Operand& row) {
         return outside.with(kernel_.coordinate(row_axis), f_.add(first, row));
       };
@@ -79,7 +74,7 @@ class BlockSchedule {
           f_.when(f_.less(panel, emitter.index(panels)), [&] { body(panel); });
         });
       };
-      const Operand weights = emitter.address(body_.kernel.as<Product>().rhs);
+      const Operand weights = at_row(emitter, 0).address(body_.kernel.as<Product>().rhs);
       const auto start_of = [&](const Operand& panel) {
         return f_.address(weights, i8, f_.mul(panel, layout_.panel_bytes(depth_)));
       };
@@ -116,6 +111,21 @@ class BlockSchedule {
                          });
                        });
       });
+    };
+    f_.loop(f_.begin, f_.end, 1, [&](const Operand& task) {
+      BodyEmitter emitter = BodyEmitter(f_, body_, lanes_).with(kernel_.coordinate(depth_axis), 0);
+      const Operands position = split_task(f_, emitter, task, {blocks, across});
+      if (product_.has_experts) {
+        const Run own = expert_rows(f_, emitter, body_.kernel.as<Product>(), position[0], most_rows);
+        count_ = own.count;
+        return f_.when(f_.less(0, count_), [&] { run_task(emitter, position, own.first); });
+      }
+      const auto first_row_of = [&](const Operand& block) {
+        return f_.binary("udiv", f_.mul(block, emitter.index(rows)), emitter.index(blocks));
+      };
+      const Operand first = first_row_of(position[0]);
+      count_ = blocks == 1 ? emitter.index(rows) : f_.sub(first_row_of(f_.add(position[0], 1)), first);
+      run_task(emitter, position, first);
     });
     const Expr share = sym::ceil_div(blocks * across, thread_count(kernel_) * claims_per_thread);
     return {.llvm_ir = f_.text(),
@@ -142,7 +152,7 @@ class BlockSchedule {
   }
 
   void copy_row(const Operand& start, const Operand& row) {
-    const DType stored = kernel_.as<Product>().element;
+    const DType stored = product_.element;
     const auto load = [&](const Operand& slab) {
       const Type type = memory_type(stored);
       return from_memory(f_, f_.load(type.times(slab_size), f_.address(start, type, f_.mul(slab, slab_size))), stored);
@@ -202,7 +212,7 @@ class BlockSchedule {
       codes = f_.binary("or", codes, field(layout_.high_plane(), format_.high_bits(), format_.low_bits()));
     if (!format_.table) return codes;
     std::vector<std::string> entries;
-    for (int i = 0; i < lanes_ * 4; ++i) entries.push_back(integer(format_.table[i % 16], i8).typed());
+    for (int i = 0; i < lanes_ * 4; ++i) entries.push_back(integer(format_.table[i % table_size], i8).typed());
     const Operand table(i8.times(lanes_ * 4), fmt::format("<{}>", fmt::join(entries, ", ")));
     return as_words(f_.target.is_x86() ? x86("pshuf.b", "pshuf.b", table.type, {table, as_bytes(codes)})
                                        : f_.call("llvm.aarch64.neon.tbl1.v16i8", table.type, {table, as_bytes(codes)}));
@@ -216,6 +226,15 @@ class BlockSchedule {
     return f_.convert("sext", f_.load(i8.times(lanes_), f_.address(record, i8, f_.add(f_.mul(group, lanes_), offset))),
                       "i32");
   }
+  /// Of the f8e4m3 in the lowest byte of each lane. Its bits are those of an f16 that is 256 times smaller.
+  Operand widened_float8(const Operand& lanes) {
+    const Operand extended = f_.convert("sext", f_.convert("trunc", lanes, "i8"), "i16");
+    const Operand bits = f_.binary("and", f_.binary("shl", extended, integer(7, i16)), integer(0xbf80, i16));
+    return f_.binary("fmul", from_memory(f_, f_.convert("bitcast", bits, "half"), DType::f16), real(256));
+  }
+  Operand as_float(const Operand& lanes, bool is_float8) {
+    return is_float8 ? widened_float8(lanes) : f_.convert("sitofp", lanes, "float");
+  }
   Operand group_in(const Operand& slab, int quad_number) {
     return format_.has_sub_scales() ? f_.add(f_.mul(slab, slab_size / format_.group), quad_number * 4 / format_.group)
                                     : 0;
@@ -223,7 +242,7 @@ class BlockSchedule {
   Operand factor(const Operand& record, int offset, int sub_offset, const Operand& group) {
     const Operand whole = floats_at(record, offset);
     return format_.has_sub_scales()
-               ? f_.binary("fmul", whole, f_.convert("sitofp", bytes_at(record, sub_offset, group), "float"))
+               ? f_.binary("fmul", whole, as_float(bytes_at(record, sub_offset, group), format_.has_float_sub_scales))
                : whole;
   }
   Operand scale_of(const Operand& record, const Operand& group) {
@@ -269,7 +288,7 @@ class BlockSchedule {
       for (int k = first; k < first + 8; ++k) {
         const Operand code =
             f_.binary("and", f_.binary("lshr", quad(codes, k / 4), integer(k % 4 * 8, i32)), integer(255, i32));
-        weights.push_back(f_.fma(f_.convert("sitofp", code, "float"), scale, base));
+        weights.push_back(f_.fma(as_float(code, format_.has_float_codes), scale, base));
       }
       each_row([&](const Operand& row) {
         const Operand x = row_slab(slab_in(block, slab), row);
@@ -311,7 +330,7 @@ class BlockSchedule {
         sum = f_.call(fmt::format("llvm.x86.avx512.vpdpbusd.{}", lanes_ * 32), sum.type, {sum, quads[i], row_quad(i)});
       return f_.mul(sum, sub_scale);
     }
-    const std::size_t chain = is_signed_ ? 1 : std::bit_floor(32767U / (2 * 127 * ((1U << format_.bits) - 1)));
+    const std::size_t chain = is_signed_ ? 1 : std::bit_floor<unsigned>(INT16_MAX / (2 * INT8_MAX * format_.largest_code()));
     const Type halves = i16.times(lanes_ * 2);
     Operand pairs;
     for (std::size_t i = 0; i < quads.size(); ++i) {
@@ -361,6 +380,7 @@ class BlockSchedule {
   }
 
   const Kernel& kernel_;
+  const Product& product_;
   const BlockLayout& layout_;
   const BlockFormat& format_;
   const int lanes_;
@@ -369,6 +389,7 @@ class BlockSchedule {
   const bool is_signed_;
   const int row_slab_bytes_;
   const int factors_;
+  const Int rows_together_;  ///< The most that share their weights.
   const int streams_;  ///< The panels that a task reads at once.
   const lir::Vectorized body_;
   Function f_;

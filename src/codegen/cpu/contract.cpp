@@ -52,7 +52,7 @@ class ContractSchedule {
         words_(sym::round_up(words_from(depth_axis), uses_unit_ ? MatrixUnit::step : 1)),
         panel_bytes_(words_ * (product_.width * elements_per_word(lhs_) * static_cast<Int>(size_of(weights_)))),
         pieces_(count_pieces()),
-        by_columns_(!uses_unit_ && is_stored_by_columns(kernel, target)) {}
+        by_columns_(!uses_unit_ && !kernel.as<Product>().has_experts && is_stored_by_columns(kernel, target)) {}
 
   Schedule build() {
     const Expr rows = kernel_.extents[row_axis];
@@ -72,20 +72,14 @@ class ContractSchedule {
     // Blocks shrink where the threads would otherwise have too few tasks to share evenly.
     const Expr wanted =
         sym::floor_div((thread_count(kernel_) - 1) * 4, sym::max(kernel_.extents[batch_axis] * tasks_across, 1));
-    const Expr blocks = sym::max(sym::ceil_div(tiles, most_tiles),
+    const Product& product = panels_.kernel.as<Product>();
+    const Expr blocks = product.has_experts ? product.expert_tiles(rows, most_tiles * tile_rows) : sym::max(sym::ceil_div(tiles, most_tiles),
                                  sym::min(wanted, sym::ceil_div(tiles, uses_unit_ || by_columns_ ? 1 : 2)));
     const Exprs task_extents{kernel_.extents[batch_axis], blocks, tasks_across};
     sums_ = f_.stack(Int{tile_rows} * product_.width * 4);
 
     const Variable packed_block = f_.variable(-1);
-    const auto run_task = [&](const Operand& task) {
-      BodyEmitter emitter(f_, panels_, product_.width);
-      const Operands position = split_task(f_, emitter, task, task_extents);
-      const auto first_row_of = [&](const Operand& block) {
-        return f_.mul(f_.binary("udiv", f_.mul(block, emitter.index(tiles)), emitter.index(blocks)), tile_rows);
-      };
-      const Operand first = first_row_of(position[row_axis]);
-      const Operand limit = f_.min(first_row_of(f_.add(position[row_axis], 1)), emitter.index(rows));
+    const auto run_rows = [&](BodyEmitter& emitter, const Operand& task, const Operands& position, const Operand& first, const Operand& limit) {
       if (uses_unit_) {
         const Operand block = f_.binary("udiv", task, emitter.index(tasks_across));
         f_.when(f_.compare("icmp ne", f_.get(packed_block), block),
@@ -97,6 +91,19 @@ class ContractSchedule {
       };
       if (!sweeps_panels) return multiply(position[column_axis]);
       f_.loop(0, emitter.index(panels), 1, multiply);
+    };
+    const auto run_task = [&](const Operand& task) {
+      BodyEmitter emitter(f_, panels_, product_.width);
+      const Operands position = split_task(f_, emitter, task, task_extents);
+      const auto first_row_of = [&](const Operand& block) {
+        return f_.mul(f_.binary("udiv", f_.mul(block, emitter.index(tiles)), emitter.index(blocks)), tile_rows);
+      };
+      if (product.has_experts) {
+        const Run own = expert_rows(f_, emitter, product, position[row_axis], most_tiles * tile_rows);
+        return f_.when(f_.less(0, own.count), [&] { run_rows(emitter, task, position, own.first, f_.add(own.first, own.count)); });
+      }
+      const Operand first = first_row_of(position[row_axis]);
+      run_rows(emitter, task, position, first, f_.min(first_row_of(f_.add(position[row_axis], 1)), emitter.index(rows)));
     };
     const auto run_tasks = [&] { f_.loop(f_.begin, f_.end, 1, run_task); };
     if (uses_unit_) {
@@ -117,6 +124,17 @@ class ContractSchedule {
  private:
   Expr words_from(int axis) const {
     return sym::floor_div(sym::product(std::span(kernel_.extents).subspan(axis)), elements_per_word(lhs_));
+  }
+
+  /// How many share their weights.
+  Expr rows_together() const {
+    const auto& product = kernel_.as<Product>();
+    if (!product.has_experts) return kernel_.extents[row_axis];
+    return product.runs ? sym::symbol("run") : 1;
+  }
+
+  Operand weights_at(const BodyEmitter& emitter, const Operand& row) const {
+    return emitter.with(kernel_.coordinate(row_axis), row).address(panels_.kernel.as<Product>().rhs);
   }
 
   Expr scratch_bytes_for(Int block_rows) const {
@@ -169,7 +187,7 @@ class ContractSchedule {
                       bool prefetches) {
     BodyEmitter emitter =
         BodyEmitter(f_, panels_, product_.width).with(kernel_.coordinate(batch_axis), batch).with(panels_.group, panel);
-    const Operand weights = at_depth_zero(emitter, depth_axis).address(panels_.kernel.as<Product>().rhs);
+    const Operand weights = weights_at(at_depth_zero(emitter, depth_axis), first);
     if (uses_unit_) {
       return multiply_packed_rows(
           emitter, first, limit, weights, prefetches,
@@ -200,7 +218,7 @@ class ContractSchedule {
         over_whole_depth(tile, at_piece, rows, piece);
         tile.store(sums);
       };
-      product_.for_each_tile(first, limit, kernel_.extents[row_axis], fill,
+      product_.for_each_tile(first, limit, rows_together(), fill,
                              [&](const Operand& row, const Operand& count) {
                                if (!by_columns_)
                                  in_last_piece([&] { finish_rows(batch, panel, row, count, sums_of(row)); });
@@ -298,7 +316,7 @@ class ContractSchedule {
       for (const Operand& row : rows)
         starts.push_back(
             start.with(kernel_.coordinate(row_axis), row).address_or_zeros(panels_.kernel.as<Product>().lhs, extent));
-      product_.accumulate(tile, starts, start.address(panels_.kernel.as<Product>().rhs), count, known_count);
+      product_.accumulate(tile, starts, weights_at(start, rows.front()), count, known_count);
     };
     const Expr words = sym::floor_div(words_from(axis), pieces);
     if (!totals) return accumulate(first, emitter.index(words), words.constant());

@@ -31,6 +31,8 @@ Schedule schedule_contract(const lir::Kernel& kernel, const Target& target);
 Schedule schedule_outer_products(const lir::Kernel& kernel, const Target& target);
 Schedule schedule_blocks(const lir::Kernel& kernel, const Target& target);
 Schedule schedule_attention(const lir::Kernel& kernel, const Target& target);
+/// Up to so many queries, attention streams its keys and values.
+inline Int few_queries_for(int lanes) { return std::max(lanes / 2, 4); }
 
 /// The panels that `schedule_contract` expects its right operand in.
 passes::Panel panel_for(DType lhs, Int columns, const Target& target);
@@ -48,6 +50,15 @@ void for_each_group(Function& f, const BodyEmitter& outside, Expr group, Expr ex
 void for_each_group_in_panel(Function& f, BodyEmitter outside, Expr group, Expr columns, int lanes,
                              const Operand& panel, int width,
                              const std::function<void(BodyEmitter&, const Operand& column)>& body);
+
+/// `count` positions along an axis, from `first` on.
+struct Run {
+  Operand first;
+  Operand count;
+};
+
+/// The rows of one of `Product::expert_tiles`. There may be none.
+Run expert_rows(Function& f, BodyEmitter emitter, const lir::Product& product, const Operand& tile, Int height);
 
 /// The finished sums of some rows and one panel, row-major in memory.
 struct Sums {

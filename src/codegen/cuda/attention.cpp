@@ -88,7 +88,10 @@ class AttentionPrinter {
     BodyPrinter printer = at("query", "key");
     code.line("DEVICE int queries() const {{ return {}; }}", printer.index(kernel.extents[query_axis]));
     code.line("DEVICE int keys() const {{ return {}; }}", printer.index(kernel.extents[key_axis]));
-    for (const auto& [name, operand] : named_operands(attention)) print_operand(name, operand);
+    for (const auto& [name, operand] : named_operands(attention)) {
+      print_operand(name, operand);
+      if (operand.scales) print_operand(name + "_scales", {*operand.scales, operand.row_axis, operand.width_axis});
+    }
     print_logit();
     print_epilogue(code, kernel, lanes);
   }
@@ -116,6 +119,27 @@ class AttentionPrinter {
       code.add("return true;");
       code.add("}");
     }
+  }
+
+  /// Before the previous kernel has ended, a table of pages may still change. So it is read past the first-level cache,
+  /// and a bad entry is no error.
+  void print_prefetch() {
+    code.add("DEVICE void prefetch_key(int head, int key) const {");
+    code.add("IndexError failure{};");
+    BodyPrinter printer = at("0", "key").with(kernel_.coordinate(key_width_axis), "0", true).with(kernel_.coordinate(value_width_axis), "0", true);
+    const std::function<void(int)> read_early = [&](int id) {
+      const Instruction& instruction = kernel_.body[id];
+      std::ranges::for_each(instruction.dependencies(), read_early);
+      if (instruction.kind != Instruction::Kind::load || !instruction.access.guards.empty()) return;
+      printer.set(id, fmt::format("static_cast<const volatile {}*>(b{})[{}]", memory_type(instruction.dtype),
+                                  instruction.access.buffer, printer.index(instruction.access.offset)));
+    };
+    for (const auto& [name, operand] : named_operands(kernel_.as<Attention>())) {
+      if (operand.row_axis != key_axis) continue;
+      std::ranges::for_each(operand.access.dependencies(), read_early);
+      code.line("prefetch_row(b{} + {}, key_width);", operand.access.buffer, printer.index(operand.access.offset));
+    }
+    code.add("}");
   }
 
   void print_of_head(std::string_view name, Expr e) {
@@ -164,8 +188,9 @@ class AttentionPrinter {
 Schedule schedule_few_queries(const Kernel& kernel) {
   AttentionPrinter printer(kernel, "few_queries", 2);
   const auto& attention = kernel.as<Attention>();
-  printer.code.line("static constexpr bool is_indexed = {};",
-                    is_indexed(attention.scores.front().keys) || is_indexed(attention.values));
+  printer.code.line("static constexpr bool scales_keys = {}, scales_values = {};",
+                    attention.scores.front().keys.scales.has_value(), attention.values.scales.has_value());
+  printer.print_prefetch();
   printer.code.line("static constexpr int query_count = {};", kernel.extents[query_axis]);
   printer.print_masks();
   const bool is_tensor = is_half(element_of(kernel));
@@ -276,11 +301,15 @@ bool attention_fits(const Target& target, DType stored, Int key_width, Int value
   return panels * panel_bytes <= target.shared_bytes();
 }
 
+bool splits_keys(Int queries, Int key_width, Int value_width) {
+  return queries > 0 && queries <= max_few_queries && value_width == key_width && key_width % 8 == 0 &&
+         queries * key_width <= max_few_results;
+}
+
 bool splits_keys(const Kernel& kernel) {
-  const Int queries = kernel.extents[query_axis].constant().value_or(0);
-  const int width = width_of(kernel, key_width_axis);
-  return kernel.as<Attention>().weighing == ir::Weighing::softmax && queries > 0 && queries <= max_few_queries &&
-         width_of(kernel, value_width_axis) == width && width % 8 == 0 && queries * width <= max_few_results;
+  return kernel.as<Attention>().weighing == ir::Weighing::softmax &&
+         splits_keys(kernel.extents[query_axis].constant().value_or(0), width_of(kernel, key_width_axis),
+                     width_of(kernel, value_width_axis));
 }
 
 std::vector<Schedule> schedule_attention(const Kernel& kernel, const Target& target, Breadth breadth) {

@@ -22,7 +22,7 @@ class ProloguePrinter {
         threads_(threads),
         groups_(*body_.kernel.extents[depth_axis].constant()) {}
 
-  void print() {
+  void print(Int rows) {
     code_.add("template <class Wait, class Keep>");
     code_.add("DEVICE void compute_rows(Wait wait, Keep keep) const {");
     std::vector<BodyPrinter> groups;
@@ -32,7 +32,7 @@ class ProloguePrinter {
       load_constants(groups.back());
     }
     code_.add("wait();");
-    for (Int row = 0; row < *kernel_.extents[row_axis].constant(); ++row) print_row(row, groups);
+    for (Int row = 0; row < rows; ++row) print_row(row, groups);
     code_.add("}");
   }
 
@@ -55,7 +55,7 @@ class ProloguePrinter {
   void print_row(Int row, const std::vector<BodyPrinter>& shared) {
     std::vector<BodyPrinter> groups;
     for (const BodyPrinter& group : shared)
-      groups.push_back(group.with(kernel_.coordinate(row_axis), std::to_string(row), true));
+      groups.push_back(group.with(kernel_.coordinate(row_axis), fmt::format("(first_row() + {})", row), true));
     // All loads are in flight before the first is needed.
     for (BodyPrinter& group : groups) {
       for (int id = 0; id < std::ssize(kernel_.body); ++id) {
@@ -103,8 +103,8 @@ class ProloguePrinter {
 
 }  // namespace
 
-void print_prologue(Code& code, const lir::Kernel& kernel, int threads) {
-  ProloguePrinter(code, kernel, threads).print();
+void print_prologue(Code& code, const lir::Kernel& kernel, Int rows, int threads) {
+  ProloguePrinter(code, kernel, threads).print(rows);
 }
 
 }  // namespace ferrule::cuda

@@ -28,6 +28,7 @@ bool adds_rows(const lir::Kernel& kernel);
 Schedule schedule_added_rows(const lir::Kernel& kernel);
 /// Whether attention has so few queries that the blocks of a cluster share its keys.
 bool splits_keys(const lir::Kernel& attention);
+bool splits_keys(Int queries, Int key_width, Int value_width);
 /// Whether a block of queries and one of keys and values fit, with operands stored in this type.
 bool attention_fits(const Target& target, DType stored, Int key_width, Int value_width, Int second_width);
 enum class Breadth : std::uint8_t { one, few, all };
@@ -47,8 +48,9 @@ void print_format(Code& code, const BlockLayout& layout);
 /// A kernel that multiplies one tile in shared memory `steps` times. Its one argument is never written.
 Schedule schedule_multiply_alone(DType element, const Target& target, int steps);
 
-/// Prints `compute_rows` for a product of few rows, whose blocks have so many threads.
-void print_prologue(Code& code, const lir::Kernel& kernel, int threads);
+/// Prints `compute_rows` for a product of few rows, whose blocks have so many rows and threads.
+void print_prologue(Code& code, const lir::Kernel& kernel, Int rows, int threads);
+void print_rhs_scale(Code& code, const lir::Kernel& product);
 /// Prints `compute` and `store` for the epilogue of a product or of attention.
 void print_epilogue(Code& code, const lir::Kernel& kernel, int lanes);
 

@@ -17,6 +17,13 @@ constexpr Int few_rows_limit = 1024;
 constexpr Int long_depth = 2048;
 constexpr int light_epilogue = 6;
 
+/// How many rows share a right operand.
+sym::Interval rows_together(const Kernel& kernel) {
+  const auto& product = kernel.as<Product>();
+  if (!product.has_experts) return kernel.extents[row_axis].range();
+  return {1, product.runs ? kernel.extents[row_axis].range().high : 1};
+}
+
 class Tilings {
  public:
   Tilings(const Kernel& kernel, const Target& target, Breadth breadth)
@@ -24,7 +31,7 @@ class Tilings {
         product_(kernel.as<Product>()),
         target_(target),
         breadth_(breadth),
-        rows_(kernel.extents[row_axis].range()),
+        rows_(rows_together(kernel)),
         columns_(kernel.extents[column_axis].range().high),
         is_deep_(breadth == Breadth::all || depth_of(kernel).range().high >= long_depth),
         is_f8_(product_.element == DType::f8e4m3) {}
@@ -51,8 +58,10 @@ class Tilings {
   }
 
  private:
-  void add(const Tiling& tiling) { tilings_.push_back(tiling); }
-  bool can_persist() const { return target_.has_warpgroups() && rows_.high > 64; }
+  void add(const Tiling& tiling) {
+    if (!product_.rhs_scales || ir::scaled_square % tiling.columns == 0) tilings_.push_back(tiling);
+  }
+  bool can_persist() const { return target_.has_warpgroups() && rows_.high > 64 && !product_.has_experts; }
 
   void add_blocks_per_tile() {
     // Of the tilings for fixed sizes only one is compiled, so more cost nothing.
@@ -74,7 +83,7 @@ class Tilings {
     if (!is_half(product_.element) || product_.rhs_depth_is_outer || columns_ > 64 || rows_.high <= few_rows_limit)
       return;
     const auto columns = static_cast<int>(std::bit_ceil<std::uint64_t>(std::max<Int>(columns_, 8)));
-    if (depth == 0 || depth > most_weights / columns) return;
+    if (product_.has_experts || depth == 0 || depth > most_weights / columns) return;
     for (const int rows : {256, 1024}) add({rows, columns, 1, few_columns});
   }
 

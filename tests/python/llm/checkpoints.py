@@ -1,8 +1,12 @@
 """Small random language models from transformers, saved as folders or converted to GGUF."""
 
+import copy
+
 import gguf
 import numpy as np
 import pytest
+
+from variants import ABSENT, OLD_CONTEXT, VARIANTS
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -11,35 +15,23 @@ safetensors = pytest.importorskip("safetensors.torch")
 ODD = {
     "vocab_size": 101, "hidden_size": 42, "intermediate_size": 75, "num_hidden_layers": 2, "num_attention_heads": 6,
     "num_key_value_heads": 2, "head_dim": 10, "max_position_embeddings": 300, "eos_token_id": None,
+    "bos_token_id": None, "pad_token_id": None,
 }  # fmt: skip
-DELTA_NET = {
-    "layer_types": ["linear_attention", "full_attention"], "head_dim": 16, "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4, "linear_key_head_dim": 6, "linear_value_head_dim": 10,
-}  # fmt: skip
-LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-OLD_CONTEXT = {"rope_theta": 500.0, "original_max_position_embeddings": 75}
-VARIANTS = {
-    "llama2": ("Llama", {"num_key_value_heads": 6, "rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
-    "llama3": ("Llama", {"rope_parameters": LLAMA3_ROPE | OLD_CONTEXT, "tie_word_embeddings": True}),
-    "mistral": ("Mistral", {"sliding_window": 7}),
-    "qwen2": ("Qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0} | OLD_CONTEXT}),
-    "qwen3": ("Qwen3", {}),
-    "qwen3_5": ("Qwen3_5", DELTA_NET),
-}
 
 
 def random_model(variant, **sizes):
-    family, settings = VARIANTS[variant]
-    config = getattr(transformers, f"{family}{'Text' * (family == 'Qwen3_5')}Config")(**(ODD | settings | sizes))
+    model_type, settings = VARIANTS[variant]
+    merged = copy.deepcopy(ODD | settings | sizes)
+    config = transformers.CONFIG_MAPPING[model_type](**{key: value for key, value in merged.items() if value is not ABSENT})
     torch.manual_seed(0)
-    model = getattr(transformers, f"{family}ForCausalLM")(config).eval().requires_grad_(False)
-    randomize(model)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager")
+    randomize(model.eval().requires_grad_(False))
     return model
 
 
 def randomize(module):
     """The usual initial weights are so small, and gains so even, that mistakes would hide."""
-    for weight in module.parameters():
+    for weight in {weight.data_ptr(): weight for weight in module.state_dict().values()}.values():
         weight.copy_(
             torch.randn_like(weight) / weight.shape[-1] ** 0.5
             if weight.ndim > 1
@@ -63,9 +55,11 @@ def random_tokens(count, vocabulary=101, seed=0):
 
 
 def save_folder(model, folder, extra=None):
-    model.config.save_pretrained(folder)
-    tensors = {name: weight.clone() for name, weight in model.named_parameters()} | (extra or {})
-    safetensors.save_file(tensors, folder / "model.safetensors")
+    model.save_pretrained(folder)
+    (folder / "generation_config.json").unlink()
+    if extra:
+        tensors = {name: each.clone() for name, each in safetensors.load_file(folder / "model.safetensors").items()}
+        safetensors.save_file(tensors | extra, folder / "model.safetensors")
     return folder
 
 

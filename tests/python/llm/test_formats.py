@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import ferrule
-from block_weights import SCALES, random_weights
+from block_weights import SCALES, block_size, random_weights
 from ferrule import ops
 from support import TARGETS, node, normal, onnx_model, reference, tensor
 
@@ -26,10 +26,12 @@ def error_of(actual, expected):
 @pytest.mark.parametrize("rounds", [False, True], ids=["exact", "rounded"])
 @pytest.mark.parametrize("name", SCALES)
 def test_weights_stay_packed_and_decode_as_gguf_does(name, rounds, device):
-    shape = (77, 768 if name.endswith("_K") else 96)
+    shape = (77, 3 * block_size(name))
     blocks, weights = random_weights(name, *shape)
     model = ferrule.compile(using_weights(name, blocks, shape, ["n", 1, 3], rounds), device=device)
-    assert model.report.weight_bytes < 1.35 * blocks.nbytes + 1024
+    # Kernels take no codes from a book, so those become the few bits that their values need.
+    growth = 2.2 if name.startswith(("IQ1", "IQ2")) else 1.55 if name == "IQ3_XXS" else 1.35
+    assert model.report.weight_bytes < growth * blocks.nbytes + 1024
     for count in (0, 1, 150):
         xs = {f"x{i}": normal(rows, shape[1], seed=i) for i, rows in enumerate((count, 1, 3))}
         outputs = model.run({"ids": np.arange(77)} | xs)
@@ -39,7 +41,7 @@ def test_weights_stay_packed_and_decode_as_gguf_does(name, rounds, device):
             assert not len(x) or error_of(outputs[f"y{i}"], x @ weights.T + 1) < (1.5e-2 if rounds else 1e-5)
 
 
-@pytest.mark.parametrize("name", SCALES)
+@pytest.mark.parametrize("name", [name for name, scales in SCALES.items() if scales])
 def test_rounded_products_are_exact_for_rows_that_are_bytes(name, device):
     blocks, weights = random_weights(name, 20, 256)
     # The ends of the range, where sums in 16 bits would overflow first.
@@ -58,11 +60,25 @@ def test_rounded_products_are_exact_for_rows_that_are_bytes(name, device):
 
 
 @pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4", "znver4", "aarch64", "sm_80", "sm_90"])
-@pytest.mark.parametrize("name", ["Q8_0", "Q3_K", "IQ4_NL"])
+@pytest.mark.parametrize("name", ["Q8_0", "Q3_K", "IQ4_NL", "IQ2_XS", "NVFP4"])
 def test_kernels_compile_for_every_target(name, target):
     graph = using_weights(name, random_weights(name, 40, 256)[0], (40, 256), ["n", 1], rounds=True)
     options = TARGETS["cuda" if target.startswith("sm") else "cpu"] | {"target": target}
     assert ferrule._inspect(graph, "code", **options).count(": contract") >= 2
+
+
+@pytest.mark.parametrize(("name", "size", "values"), [("q1_0", 128, [-1, 1]), ("q2_0", 64, [-1, 0, 1, 2])])
+def test_formats_that_gguf_cannot_decode(name, size, values, device):
+    codes = np.random.default_rng(0).integers(len(values), size=(20, 256 // size, size))
+    scales = normal(20, 256 // size, 1).astype(np.float16)
+    bits = np.unpackbits(codes.astype(np.uint8)[..., None], axis=-1, count=128 // size, bitorder="little")
+    blocks = np.concatenate([scales.view(np.uint8), np.packbits(bits.reshape(20, -1, 128), -1, "little")], -1)
+    weights = (np.take(values, codes) * scales).reshape(20, 256)
+    model = ferrule.compile(using_weights(name, blocks, (20, 256), ["n", 1]), device=device)
+    outputs = model(ids=np.arange(20), x0=normal(40, 256), x1=normal(1, 256))
+    np.testing.assert_array_equal(outputs["rows"], weights)
+    for name_of_output, rows in ("y0", 40), ("y1", 1):
+        assert error_of(outputs[name_of_output], normal(rows, 256) @ weights.T + 1) < 1e-5
 
 
 def test_any_other_use_decodes_the_weights():

@@ -107,7 +107,7 @@ class _Tiles:
         # About half a tile of each group is padding.
         mean = rows // groups if isinstance(rows, int) and isinstance(groups, int) else _LARGEST_GROUP_TILE // 2
         self._size = min(1 << max(mean.bit_length() - 2, 0), _LARGEST_GROUP_TILE)
-        self._ends, self._starts, self._rows = ends, ops.pad(ends, 0, 1, -1), graph.arange(rows)
+        self._ends, self._starts = ends, ops.pad(ends, 0, 1, -1)
         counts = (ends - self._starts + (self._size - 1)) / self._size
         tile_ends = ops.cumsum(counts, 0)
         self._first_tiles = tile_ends - counts
@@ -124,18 +124,10 @@ class _Tiles:
         is_used = rows < ops.gather(self._ends, self.groups)[:, None]
         return ops.where(is_used[..., None], ops.gather(x, ops.where(is_used, rows, 0)), 0)
 
-    def collect(self, tiles: Value) -> Value:
-        """The reverse. Rows after the last group are zeros."""
-        is_used = self._rows < self._ends[-1]
-        groups = ops.where(is_used, search(self._ends, self._rows, is_right=True), 0)
-        places = ops.gather(self._first_tiles * self._size - self._starts, groups) + self._rows
-        rows = ops.reshape(tiles, [tiles.shape[0] * self._size, tiles.shape[2]])
-        return ops.where(is_used[:, None], ops.gather(rows, ops.where(is_used, places, 0)), 0)
-
 
 @rule("_grouped_mm")
 def _grouped_product(call: Call, x: Value, y: Value, ends: Value | None, bias: Value | None, *_: Any) -> Value:
-    """`ends` divides an operand that is a matrix among the groups. Each tile reads its group's weights in place."""
+    """`ends` divides an operand that is a matrix among the groups. Rows after the last group give zeros."""
     if bias is not None:
         raise ModelError("a bias is not supported")
     if ends is None:
@@ -144,8 +136,10 @@ def _grouped_product(call: Call, x: Value, y: Value, ends: Value | None, bias: V
     if len(x.shape) == 3:
         return moved(_grouped_product(call, moved(y, 0, 1), moved(x, 1, 2), ends, None), 0, 1)
     if len(y.shape) == 3:
-        tiles = _Tiles(ends, x.shape[0])
-        return tiles.collect(tiles.spread(x) @ ops.gather(y, tiles.groups))
+        rows = x.graph.arange(x.shape[0])
+        is_used = rows < ends[-1]
+        groups = ops.where(is_used, search(ends, rows, is_right=True), 0)
+        return ops.where(is_used[:, None], ops.expert_matmul(x, y, groups), 0)
     tiles = _Tiles(ends, y.shape[0])
     parts = moved(widened(tiles.spread(moved(x, 0, 1))), 1, 2) @ widened(tiles.spread(y))
     return ops.scatter_at(zeros(parts, call.shape), [tiles.groups], parts, "add")

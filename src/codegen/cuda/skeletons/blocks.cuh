@@ -1,7 +1,7 @@
 // Reads block-quantized weights, in the layout of `BlockLayout`.
 //
-// A format `F` has: size, group, low_bits, high_bits, zero, has_min, has_table, table(); Scale; and the layout's width,
-// slab_bytes, high_plane, sub_scales, sub_mins, scales, mins and record_bytes.
+// A format `F` has: size, group, low_bits, high_bits, zero, has_min, has_table, table(), has_float_codes,
+// has_float_sub_scales, has_wide_scale; Scale; and the layout's width, slab_bytes, high_plane, sub_scales, sub_mins, scales, mins and record_bytes.
 #pragma once
 
 #include "tiles.cuh"
@@ -57,17 +57,21 @@ struct Slab {
       // A permutation picks among eight bytes, by nibbles. The fourth bit then picks between two of those.
       const u32 nibbles = __byte_perm(codes | codes >> 4, 0, 0x20);
       const u32 first = __byte_perm(F::table(0), F::table(1), nibbles & 0x7777);
+      if constexpr (F::low_bits < 4) return first;
       const u32 second = __byte_perm(F::table(2), F::table(3), nibbles & 0x7777);
       codes = __byte_perm(first, second, 0x3210 | (nibbles & 0x8888) >> 1);
     }
     return codes;
   }
 
-  DEVICE f32 scale(int group) const { return widen(block_scale) * sub_scale[group]; }
+  DEVICE f32 scale(int group) const {
+    return widen(block_scale) * (F::has_float_sub_scales ? widen_float8(sub_scale[group]) : sub_scale[group]);
+  }
   // The weight whose code is 0.
   DEVICE f32 base(int group) const { return F::has_min ? -widen(block_min) * sub_min[group] : -F::zero * scale(group); }
   DEVICE f32 weight(int k) const {
-    return fmaf(f32(quad(k / 4) >> k % 4 * 8 & 255), scale(k * groups / 32), base(k * groups / 32));
+    const u32 code = quad(k / 4) >> k % 4 * 8 & 255;
+    return fmaf(F::has_float_codes ? widen_float8(code) : f32(code), scale(k * groups / 32), base(k * groups / 32));
   }
 
   // The weights of a quad, in a 16-bit type. Converting an integer is slow, so each code becomes a mantissa as it is.
@@ -76,7 +80,19 @@ struct Slab {
     constexpr bool is_f16 = Half::mantissa_bits == 10;
     const int group = number * groups / 8;
     const u32 codes = quad(number);
-    if constexpr (is_f16 && sizeof(typename F::Scale) == 4) {
+    const auto twice = [&](f32 x) { return pack_pair(type, x, x); };
+    if constexpr (F::has_float_codes && is_f16) {
+      const int k = 4 * number;
+      return {pack_pair(type, weight(k), weight(k + 1)), pack_pair(type, weight(k + 2), weight(k + 3))};
+    } else if constexpr (F::has_float_codes) {
+      // Its bits are also those of a bf16 that is 2^120 times smaller.
+      const auto pair = [&](u32 selector) {
+        const u32 spread = __byte_perm(codes, 0, selector);
+        const u32 exact = fma_pairs(type, (spread & 0x80008000) | (spread >> 4 & 0x07f007f0), twice(0x1p120f), 0);
+        return fma_pairs(type, exact, twice(scale(group)), 0);
+      };
+      return {pair(0x1404), pair(0x3424)};
+    } else if constexpr (is_f16 && F::has_wide_scale) {
       // Such a scale may be too small for f16. A code becomes 32768 + code, in f32.
       const f32 lowered = fmaf(-32768, scale(group), base(group));
       const auto at = [&](int i) {
@@ -88,7 +104,6 @@ struct Slab {
       // exact, and leaves the least to the scale and the base, which are rounded.
       constexpr f32 middle = F::has_min ? 1 << (F::low_bits + F::high_bits - 1) : F::zero;
       constexpr f32 unit = is_f16 ? 1 : 1.0f / 64;
-      const auto twice = [&](f32 x) { return pack_pair(type, x, x); };
       const auto pair = [&](u32 selector) {
         const u32 centred = fma_pairs(type, __byte_perm(codes, is_f16 ? 0x64 : 0, selector),
                                       twice(is_f16 ? 1 : 0x1p127f), twice(is_f16 ? -1024 - middle : -middle * unit));

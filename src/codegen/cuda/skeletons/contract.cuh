@@ -7,7 +7,7 @@
 //
 // A problem `P` has: Element, Sum, is_f8; tile_rows, tile_columns, stages, threads, lanes, epilogue_round; is_batched,
 // has_constant_rhs, lhs_depth_is_outer, rhs_depth_is_outer; batches(), rows(), columns(), depth(); lhs(), lhs_exists(),
-// rhs(); compute() and store(); has_blocks, with Format if so; and on Hopper, multiply_async().
+// rhs(); compute() and store(); has_blocks, with Format if so; rhs_scale(); has_experts, runs and starts(); and on Hopper, multiply_async().
 #pragma once
 
 #include "operands.cuh"
@@ -34,10 +34,10 @@ struct TensorCores {
   static constexpr bool promotes = P::is_f8;
   Sum promoted[promotes ? count : 1] = {};
 
-  DEVICE void end_step(int) {
+  DEVICE void end_step(int, f32 scale = 1) {
     await<promotes ? 0 : stages_in_use - 1>();
     if constexpr (promotes) {
-      UNROLLED for (int i = 0; i < count; ++i) promoted[i] += sums[i], sums[i] = 0;
+      UNROLLED for (int i = 0; i < count; ++i) promoted[i] = fmaf(sums[i], scale, promoted[i]), sums[i] = 0;
       pin(sums);
     }
   }
@@ -190,14 +190,14 @@ struct PlainCores {
 
 // Each block of a cluster finishes an equal share of the tile's rows.
 template <class P>
-DEVICE void finish_tile(const P& p, const Cluster& cluster, const typename P::Sum* tile, int stride, int batch,
-                        int first_row, int first_column) {
+DEVICE void finish_tile(const P& p, const Cluster& cluster, const typename P::Sum* tile, int stride, const Tile& place) {
+  const int batch = place.batch, first_row = place.first_row, first_column = place.first_column;
   constexpr int groups = P::tile_columns / P::lanes;
   constexpr int threads = P::threads;
   // Every load of a round is in flight before its first store.
   constexpr int round = P::epilogue_round;
   const int share = P::tile_rows / cluster.size * groups;
-  const int end = min(share * (cluster.rank + 1), (p.rows() - first_row) * groups);
+  const int end = min(share * (cluster.rank + 1), (end_row_of(p, place) - first_row) * groups);
   const int last_group = (p.columns() - first_column) / P::lanes - 1;
 
   _Pragma("unroll 1") for (int first = share * cluster.rank + threadIdx.x; first < end; first += round * threads) {
@@ -246,7 +246,7 @@ struct PlainStage {
         const int column = min(tile.first_column + line, p.columns() - 1);
         Slab<typename P::Format> slab;
         // Past the depth, the left operand is zeros.
-        slab.load(panel_of(p, column), column % P::Format::width,
+        slab.load(panel_of(p, tile, column), column % P::Format::width,
                   min(step * (terms / 32) + number, p.depth() / 32 - 1));
         store_slab<typename P::Element>(slab, to, line, number);
       }
@@ -273,7 +273,10 @@ DEVICE void contract(const P& p) {
   const auto rhs_of = [&](int stage) { return lhs_of(stage) + Stage::lhs_bytes; };
 
   const Cluster cluster;
-  const Tile tile = tile_at<P::tile_rows, band>(p, blockIdx.x >> (__ffs(cluster.size) - 1));
+  const u32 number = blockIdx.x >> (__ffs(cluster.size) - 1);
+  if constexpr (P::has_experts) wait_for_previous_kernel();
+  const Tile tile = P::has_experts ? expert_tile_at(p, number) : tile_at<P::tile_rows, band>(p, number);
+  if (P::has_experts && tile.first_row >= tile.end_of_run) return;
   const int all_steps = (p.depth() + Stage::terms - 1) / Stage::terms;
   const int first_step = all_steps * cluster.rank >> (__ffs(cluster.size) - 1);
   const int steps = (all_steps * (cluster.rank + 1) >> (__ffs(cluster.size) - 1)) - first_step;
@@ -296,6 +299,7 @@ DEVICE void contract(const P& p) {
   typename Cores::Totals totals;
   Cores cores{totals};
   _Pragma("unroll 1") for (int step = 0, read = 0, write = ahead; step < steps; ++step) {
+    const f32 scale = p.rhs_scale(tile.first_column, (first_step + step) * Stage::terms);
     await_copies<ahead - 1>();
     if constexpr (Cores::runs_async) publish_copies();
     __syncthreads();
@@ -306,7 +310,11 @@ DEVICE void contract(const P& p) {
     }
     commit_copies();
     if constexpr (!Cores::runs_async) cores.start(lhs_of(read), rhs_of(read));
-    cores.end_step(step);
+    if constexpr (P::is_f8) {
+      cores.end_step(step, scale);
+    } else {
+      cores.end_step(step);
+    }
     read = read + 1 == P::stages ? 0 : read + 1;
     write = write + 1 == P::stages ? 0 : write + 1;
   }
@@ -320,7 +328,7 @@ DEVICE void contract(const P& p) {
   } else {
     __syncthreads();
   }
-  finish_tile(p, cluster, sums, stride, tile.batch, tile.first_row, tile.first_column);
+  finish_tile(p, cluster, sums, stride, tile);
   // A block's shared memory must outlast its readers.
   if (cluster.size > 1) cluster.synchronize();
 }

@@ -4,13 +4,19 @@
 // which load them straight into registers. Every warp keeps its own running softmax. Those are merged within the block,
 // and then in the first block's shared memory.
 //
-// A problem `P` is as for attention.cuh, two lanes wide, with a constant query_count and equal widths.
+// A problem `P` is as for attention.cuh, two lanes wide, with a constant query_count and equal widths. It has
+// prefetch_key(). With scales_keys or scales_values, those are signed bytes, and it has k_scales() or v_scales().
 #pragma once
 
 #include "tiles.cuh"
 
 constexpr int few_queries_threads = 256;
 constexpr int max_parts = 8;
+
+template <class T>
+DEVICE void prefetch_row(const T* row, int width) {
+  UNROLLED for (int at = 0; at < width; at += 128 / sizeof(T)) prefetch(row + at);
+}
 
 // Keys that are all masked must weigh 0, not NaN.
 DEVICE f32 weight_of(f32 logit, f32 peak) { return quick_exp(logit - (peak == minus_infinity() ? 0 : peak)); }
@@ -118,6 +124,27 @@ struct TensorWarp {
                         exists && (width % 64 == 0 || 8 * number < width));
   }
 
+  // The same of a row of bytes, as it is loaded: eight codes, and their scale.
+  static DEVICE Piece piece_of(const i8* row, const f16* scales, int number, bool exists) {
+    exists &= width % 64 == 0 || 8 * number < width;
+    const auto codes = load_pack<2>(reinterpret_cast<const u32*>(row) + 2 * number, exists);
+    return {{codes.at[0], codes.at[1], load_pack<1>(scales + number / 4, exists).at[0].bits}};
+  }
+
+  // As in `Slab::halves`, each code becomes a mantissa as it is.
+  static DEVICE Piece decoded(const Piece& loaded) {
+    const typename P::Element type{};
+    constexpr bool is_f16 = P::Element::mantissa_bits == 10;
+    const auto twice = [&](f32 x) { return pack_pair(type, x, x); };
+    const u32 scale = twice(widen(f16{u16(loaded.at[2])}) * (is_f16 ? 1 : 64));
+    Piece piece;
+    UNROLLED for (int i = 0; i < 4; ++i) {
+      const u32 pair = __byte_perm(loaded.at[i / 2] ^ 0x80808080, is_f16 ? 0x64 : 0, i % 2 == 0 ? 0x4140 : 0x4342);
+      piece.at[i] = fma_pairs(type, fma_pairs(type, pair, twice(is_f16 ? 1 : 0x1p127f), twice(is_f16 ? -1152 : -2)), scale, 0);
+    }
+    return piece;
+  }
+
   DEVICE TensorWarp(const P& problem, int head_number) : p(problem), head(head_number) {
     UNROLLED for (int i = 0; i < key_pieces; ++i) q[i] = piece_of(p.q(head, query), 4 * i + member, true);
   }
@@ -128,12 +155,23 @@ struct TensorWarp {
     Piece k[2][key_pieces], v[4][value_pieces];
     UNROLLED for (int i = 0; i < 2 * key_pieces; ++i) {
       const int key = first + i / key_pieces * 8 + quad;
-      k[i / key_pieces][i % key_pieces] = piece_of(p.k(head, key), i % key_pieces * 4 + member, key < end);
+      Piece& piece = k[i / key_pieces][i % key_pieces];
+      if constexpr (P::scales_keys) {
+        piece = piece_of(p.k(head, key), p.k_scales(head, key), i % key_pieces * 4 + member, key < end);
+      } else {
+        piece = piece_of(p.k(head, key), i % key_pieces * 4 + member, key < end);
+      }
     }
     UNROLLED for (int i = 0; i < 4 * value_pieces; ++i) {
       const int key = key_at(i / value_pieces);
-      v[i / value_pieces][i % value_pieces] = piece_of(p.v(head, key), i % value_pieces * 8 + quad, key < end);
+      Piece& piece = v[i / value_pieces][i % value_pieces];
+      if constexpr (P::scales_values) {
+        piece = piece_of(p.v(head, key), p.v_scales(head, key), i % value_pieces * 8 + quad, key < end);
+      } else {
+        piece = piece_of(p.v(head, key), i % value_pieces * 8 + quad, key < end);
+      }
     }
+    UNROLLED for (int i = 0; i < 2 * key_pieces && P::scales_keys; ++i) k[i % 2][i / 2] = decoded(k[i % 2][i / 2]);
     f32 scores[2][4] = {}, weights[4];
     UNROLLED for (int i = 0; i < 4 * key_pieces; ++i) {
       const int piece = i / 4, word = i / 2 % 2 * 2;
@@ -152,6 +190,7 @@ struct TensorWarp {
     // The tensor cores have time to spare, so a second product adds what rounding took from the weights.
     f32 rest[4];
     UNROLLED for (int i = 0; i < 4; ++i) rest[i] = weights[i] - widen(narrow<typename P::Element>(weights[i]));
+    UNROLLED for (int i = 0; i < 4 * value_pieces && P::scales_values; ++i) v[i % 4][i / 4] = decoded(v[i % 4][i / 4]);
     const f32 kept_of_mine[2] = {__shfl_sync(~0u, kept, 8 * member), __shfl_sync(~0u, kept, 8 * member + 4)};
     UNROLLED for (int i = 0; i < 4 * value_pieces; ++i) {
       f32(&sums)[4] = result[i / 4][i % 4];
@@ -192,10 +231,8 @@ DEVICE void attention(const P& p) {
   const int share = (p.keys() + cluster.size - 1) / cluster.size;
   const int first_key = share * cluster.rank;
   const int end_key = min(first_key + share, p.keys());
-  // A cache of keys is cold, and nearly all of it is older than the previous kernel. A table of its pages may not be.
-  if (const int key = first_key + threadIdx.x; key < end_key && !P::is_indexed) {
-    UNROLLED for (int at = 0; at < width; at += 64) prefetch(p.k(head, key) + at), prefetch(p.v(head, key) + at);
-  }
+  // A cache of keys is cold, and nearly all of it is older than the previous kernel.
+  if (const int key = first_key + threadIdx.x; key < end_key) p.prefetch_key(head, key);
   // A block's shared memory can be written only once it has started.
   cluster.synchronize();
   wait_for_previous_kernel(true);

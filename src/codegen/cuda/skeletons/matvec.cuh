@@ -2,10 +2,11 @@
 //
 // There is a block for each SM, or two. Each warp owns a run of the weights, which it streams through a ring in shared
 // memory. Two kernels' rings fit on an SM, so one fills while the kernel before it still runs, and the memory is never
-// idle. The rows go to shared memory too, through the prologue, and are rounded on the way.
+// idle. The rows go to shared memory too, through the prologue, and are rounded on the way. Rows that each have
+// their own expert share the blocks out among them.
 //
-// A problem `P` has: Element; rows, columns, depth, share, stages, prefetched_bytes, is_short; compute_rows(),
-// weights(); compute() and store(), one lane wide. With quantized weights it also has Format, rounds and ways.
+// A problem `P` has: Element; rows, columns, depth, share, stages, prefetched_bytes, is_short; first_row(), block(),
+// compute_rows(), weights(), rhs_scale(); compute() and store(), one lane wide. With quantized weights it also has Format, rounds and ways.
 #pragma once
 
 #include "blocks.cuh"
@@ -60,7 +61,8 @@ DEVICE void stream(u8* rings, const void* start, int steps, PieceAt piece_at, Pr
   }
 }
 
-DEVICE int warp_number() { return (blockIdx.x * matvec_threads + threadIdx.x) / 32; }
+template <class P>
+DEVICE int warp_number() { return (P::block() * matvec_threads + threadIdx.x) / 32; }
 
 // Waits for the previous kernel, and calls `keep(row, first, values, exists)` for each 8 elements, with whole warps.
 template <class P, class Keep>
@@ -71,7 +73,7 @@ DEVICE void read_rows(const P& p, int column, Keep keep) {
     wait_for_previous_kernel(P::is_short);
     f32 anything = 0;
     asm volatile("" : "+f"(anything));
-    unused = p.compute(0, 0, min(column, P::columns - 1), &anything);
+    unused = p.compute(0, P::first_row(), min(column, P::columns - 1), &anything);
   };
   p.compute_rows(wait, keep);
   // The compiler would drop those loads unless their result is used.
@@ -111,8 +113,27 @@ DEVICE void round_rows(const P& p, int column, i8* codes, Pack<f32, 4>* factors)
 template <class P>
 DEVICE void finish_column(const P& p, int column, const f32 (&sums)[P::rows]) {
   UNROLLED for (int row = 0; row < P::rows; ++row)
-      p.store(0, row, column, sums + row, p.compute(0, row, column, sums + row));
+      p.store(0, P::first_row() + row, column, sums + row, p.compute(0, P::first_row() + row, column, sums + row));
 }
+
+template <class Element, int Count>
+DEVICE f32 add_products(const Pack<Element, Count>& a, const Pack<Element, Count>& b, f32, f32 sum) {
+  UNROLLED for (int k = 0; k < Count; ++k) sum = fmaf(widen(a.at[k]), widen(b.at[k]), sum);
+  return sum;
+}
+
+#if __CUDA_ARCH__ >= 890
+// Bytes are 8-bit floats, and only those have a scale.
+DEVICE f32 add_products(const Pack<u8, 16>& a, const Pack<u8, 16>& b, f32 scale, f32 sum) {
+  const auto widened = [](const Pack<u8, 16>& bytes) {
+    Pack<u32, 8> pairs;
+    UNROLLED for (int i = 0; i < 8; ++i)
+        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pairs.at[i]) : "h"(bit_cast<Pack<u16, 8>>(bytes).at[i]));
+    return bit_cast<Pack<f16, 16>>(pairs);
+  };
+  return fmaf(add_products(widened(a), widened(b), 1, 0), scale, sum);
+}
+#endif
 
 // A warp has `share` columns, and takes them one by one, so that all warps together read neighbouring ones. Each lane
 // keeps one's result for the epilogue.
@@ -127,7 +148,7 @@ DEVICE void matvec(const P& p) {
   auto* rows = reinterpret_cast<Element*>(shared + matvec_threads / 32 * P::stages * stage_bytes);
   const int lane = threadIdx.x % 32;
   constexpr int stride = (P::columns + P::share - 1) / P::share;
-  const int first = warp_number() < stride ? warp_number() : P::columns;
+  const int first = warp_number<P>() < stride ? warp_number<P>() : P::columns;
   const int count = min(P::share, (P::columns - first + stride - 1) / stride);
   const auto terms_in = [](int step) {
     return P::depth % step_terms == 0 ? step_terms : min(step_terms, P::depth - int(step % column_steps) * step_terms);
@@ -145,9 +166,10 @@ DEVICE void matvec(const P& p) {
       const int at = start + lane * piece;
       if (at >= terms_in(step)) continue;
       const auto weights = load_pack<piece>(reinterpret_cast<const Element*>(stage) + at);
+      const f32 scale = p.rhs_scale(first + step / column_steps * stride, step % column_steps * step_terms + at);
       UNROLLED for (int row = 0; row < P::rows; ++row) {
         const auto x = load_pack<piece>(rows + row * P::depth + step % column_steps * step_terms + at);
-        UNROLLED for (int k = 0; k < piece; ++k) sums[row] = fmaf(widen(weights.at[k]), widen(x.at[k]), sums[row]);
+        sums[row] = add_products(weights, x, scale, sums[row]);
       }
     }
     if (step % column_steps != column_steps - 1) return;
@@ -206,9 +228,9 @@ DEVICE void block_matvec(const P& p) {
   __shared__ f32 partial[matvec_threads / 32][P::rows][8];
   u8* rows = shared + matvec_threads / 32 * P::stages * stage_bytes;
   const int lane = threadIdx.x % 32;
-  const int first = min(warp_number() / P::ways * P::share, panels);
+  const int first = min(warp_number<P>() / P::ways * P::share, panels);
   const int count = min(P::share, panels - first);
-  const auto in_panel = [](int step) { return int(warp_number() % P::ways * own_steps + step % own_steps); };
+  const auto in_panel = [](int step) { return int(warp_number<P>() % P::ways * own_steps + step % own_steps); };
   const auto piece_at = [&](int step) {
     const int bytes =
         slabs % (8 * P::ways) == 0 ? stage_bytes : min(stage_bytes, panel_bytes - in_panel(step) * stage_bytes);

@@ -8,7 +8,30 @@
 
 struct Tile {
   int batch, first_row, first_column;
+  int end_of_run;  // With experts. `batch` is then any row of the run, which stands for its expert.
 };
+
+template <class P>
+DEVICE int end_row_of(const P& p, const Tile& tile) {
+  return P::has_experts ? tile.end_of_run : p.rows();
+}
+
+// One of `Product::expert_tiles`, which may have no rows. Whole warps call it.
+template <class P>
+DEVICE Tile expert_tile_at(const P& p, u32 number) {
+  const u32 column_tiles = (p.columns() + P::tile_columns - 1) / P::tile_columns;
+  const int down = number / column_tiles, first_column = number % column_tiles * P::tile_columns;
+  if constexpr (P::runs == 0) {
+    return {down, down, first_column, down + 1};
+  } else {
+    const auto first_tile_of = [&](int run) { return int(u32(p.starts()[run]) / P::tile_rows) + run; };
+    int started = 0;
+    _Pragma("unroll 4") for (int run = threadIdx.x % 32; run < P::runs; run += 32) started += first_tile_of(run) <= down;
+    const int run = __reduce_add_sync(~0u, started) - 1;
+    const int first_row = p.starts()[run] + (down - first_tile_of(run)) * P::tile_rows;
+    return {first_row, first_row, first_column, int(p.starts()[run + 1])};
+  }
+}
 
 // Tiles of `Rows` rows go down `Band` times before they move right, so that those in flight share their operands in the
 // cache.
@@ -56,7 +79,7 @@ DEVICE void for_each_piece(const P& p, u32 to, int first_line, int lines, int st
 template <int Threads, class P>
 DEVICE void gather_lhs(const P& p, u32 to, const Tile& tile, int step) {
   for_each_piece<Threads, P::tile_rows, P::lhs_depth_is_outer>(
-      p, to, tile.first_row, p.rows(), step, [&](u32 place, int row, int term, bool exists) {
+      p, to, tile.first_row, end_row_of(p, tile), step, [&](u32 place, int row, int term, bool exists) {
         copy_async(place, p.lhs(tile.batch, row, term), exists & p.lhs_exists(tile.batch, row, term));
       });
 }
@@ -75,8 +98,8 @@ DEVICE int panel_bytes_of(const P& p) {
   return p.depth() / P::Format::size * P::Format::record_bytes;
 }
 template <class P>
-DEVICE const u8* panel_of(const P& p, int column) {
-  return static_cast<const u8*>(p.rhs(0, 0, 0)) + i64(column / P::Format::width) * panel_bytes_of(p);
+DEVICE const u8* panel_of(const P& p, const Tile& tile, int column) {
+  return static_cast<const u8*>(p.rhs(tile.batch, 0, 0)) + i64(column / P::Format::width) * panel_bytes_of(p);
 }
 
 // Decodes the `number`th slab of one line of a stage.

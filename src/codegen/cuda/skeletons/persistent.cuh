@@ -104,7 +104,7 @@ struct PersistentProduct {
     constexpr int prefetched_steps = 8;
     const int column =
         min(tile.first_column + (is_interleaved ? interleaved_column(threadIdx.x) : int(threadIdx.x)), p.columns() - 1);
-    const u8* panel = panel_of(p, column);
+    const u8* panel = panel_of(p, tile, column);
     Slab<F> next[2];
     const auto load_slabs = [&](int step) {
       // Past the depth, the left operand is zeros.
@@ -152,18 +152,19 @@ struct PersistentProduct {
 
   // Calls `all_started` once the tensor cores have been given the whole tile.
   template <class Callback>
-  DEVICE void multiply(Sum (&sums)[row_blocks * count], int first_block, Callback all_started) {
+  DEVICE void multiply(Sum (&sums)[row_blocks * count], const Tile& tile, int first_block, Callback all_started) {
     Stages oldest = ring;
     if constexpr (P::is_f8) {
       // The tensor cores sum 8-bit floats with fewer bits than f32 has, so each step's sums are added up outside them.
       UNROLLED for (int i = 0; i < row_blocks * count; ++i) sums[i] = 0;
       _Pragma("unroll 1") for (int step = 0; step < steps; ++step) {
         Sum part[row_blocks * count];
+        const f32 scale = p.rhs_scale(tile.first_column, step * stage_terms<P>);
         start_step(part, first_block, false);
         await_products<0>();
         pin(part);
         oldest.template release<P::multicast>();
-        UNROLLED for (int i = 0; i < row_blocks * count; ++i) sums[i] += part[i];
+        UNROLLED for (int i = 0; i < row_blocks * count; ++i) sums[i] = fmaf(part[i], scale, sums[i]);
       }
       all_started();
     } else {
@@ -218,7 +219,7 @@ struct PersistentProduct {
       prefetch_epilogue(tile, first_block);
       if (P::takes_turns && number != cluster) wait_for_turn(consumer);
       Sum sums[row_blocks * count];
-      multiply(sums, first_block, [&] {
+      multiply(sums, tile, first_block, [&] {
         if (P::takes_turns && number + clusters < tiles) give_turn_to(1 - consumer);
       });
       finish(sums, tile, first_block);

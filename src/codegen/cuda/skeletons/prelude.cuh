@@ -60,6 +60,9 @@ DEVICE f32 widen(f16 x) {
   return y;
 }
 
+// The bits of an f8e4m3 are those of an f16 that is 256 times smaller.
+DEVICE f32 widen_float8(u32 byte) { return 256 * widen(f16{u16(i8(byte) * 128 & 0xbf80)}); }
+
 template <class T, class From>
 DEVICE void assign(T& to, From x) {
   to = x;

@@ -1,5 +1,11 @@
 #include "import/onnx/ops/codes.hpp"
 
+#include <array>
+#include <cstring>
+#include <numeric>
+
+#include "ops/blocks.hpp"
+
 namespace ferrule::onnx {
 
 Value spread(Builder& b, Value parameter, Value x, Int axis, Int block) {
@@ -61,6 +67,41 @@ Value bit_fields(Builder& b, Value bytes, Int bits, Expr count, bool is_high_fir
       map(b, Scalar::shift_right, {unsqueeze(b, bytes, -1), is_high_first ? flip(b, shifts, 0) : shifts});
   const Value fields = map(b, Scalar::bit_and, {shifted, (1 << bits) - 1});
   return slice(b, reshape(b, fields, with_extent(bytes->shape(), -1, bytes->extent(-1) * per_byte)), -1, 0, count);
+}
+
+Value in_blocks(Builder& b, const Quantized& stored, const BitMatrix& matrix, bool rounds_activations) {
+  const auto [rows, depth, bits, block] = matrix;
+  const auto is_stored = [](Value x) { return !x || x->is(op::constant); };
+  const Int size = std::gcd(block, max_block_size);
+  if (size < slab_size || depth % block != 0 || !is_stored(stored.codes) || !is_stored(stored.scale) || !is_stored(stored.zero_point)) return nullptr;
+  const auto& codes = stored.codes->get<Tensor>("value");
+  const auto& scales = stored.scale->get<Tensor>("value");
+  const Tensor* zeros = stored.zero_point ? &stored.zero_point->get<Tensor>("value") : nullptr;
+  const Int per_row = depth / block;
+  const bool packs_zeros = zeros && zeros->dtype() == DType::u8;
+  const Int zero_stride = packs_zeros ? (per_row * bits + 7) / 8 : per_row;
+  if (codes.dtype() != DType::u8 || !is_float(scales.dtype()) || scales.size() != rows * per_row || codes.size() != rows * (depth * bits / 8) ||
+      (zeros && (zeros->size() != rows * zero_stride || !(packs_zeros || is_float(zeros->dtype()))))) {
+    return nullptr;
+  }
+  const auto zero_of = [&](Int group) -> double {
+    if (!packs_zeros) return zeros ? element(*zeros, group).real : 0;
+    const Int bit = group % per_row * bits;
+    return static_cast<double>(element(*zeros, group / per_row * zero_stride + bit / 8).integer >> bit % 8 & ((1 << bits) - 1));
+  };
+  const BlockFormat format = plain_format(static_cast<int>(bits), static_cast<int>(size), zeros != nullptr);
+  const Int code_bytes = size * bits / 8;
+  const Int count = rows * (depth / size);
+  const Tensor blocks(DType::u8, {count * format.file_bytes});
+  for (Int i = 0; i < count; ++i) {
+    const Int group = i / (block / size);
+    const double scale = element(scales, group).real;
+    const std::array factors{static_cast<float>(scale), static_cast<float>(scale * zero_of(group))};
+    std::uint8_t* to = &blocks.values<std::uint8_t>()[i * format.file_bytes];
+    std::memcpy(to, &codes.values<std::uint8_t>()[i * code_bytes], code_bytes);
+    std::memcpy(to + code_bytes, factors.data(), format.file_bytes - code_bytes);
+  }
+  return decode(b, blocks, format, rows, depth, rounds_activations);
 }
 
 }  // namespace ferrule::onnx

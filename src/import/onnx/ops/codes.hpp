@@ -31,4 +31,12 @@ Value coded_result(Call& call, Value y, std::size_t scale, std::size_t like = 0)
 /// The first `count` fields of each row of bytes, from the low bits up or from the high bits down.
 Value bit_fields(Builder& b, Value bytes, Int bits, Expr count, bool is_high_first = false);
 
+/// A matrix whose rows are fields of bytes, with a scale for each block of a row.
+struct BitMatrix {
+  Int rows, depth, bits, block;
+};
+/// Its f32 weights, as blocks that kernels read in place. Null if no format suits them. Zero points are floats, or else
+/// are packed as the codes are.
+Value in_blocks(Builder& b, const Quantized& stored, const BitMatrix& matrix, bool rounds_activations);
+
 }  // namespace ferrule::onnx

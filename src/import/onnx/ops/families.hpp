@@ -12,6 +12,7 @@ OpRows control_ops();
 OpRows einsum_ops();
 OpRows elementwise_ops();
 OpRows experimental_ops();
+OpRows expert_ops();
 OpRows fused_ops();
 OpRows gguf_ops();
 OpRows indexing_ops();

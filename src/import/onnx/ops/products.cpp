@@ -31,17 +31,13 @@ Item fused_matmul(Call& call) {
   return scaled(b, product, call.real("alpha", 1));
 }
 
-/// Each row meets only the matrices that it selects, so this is a reduction over a gather.
 Item grouped_matmul(Call& call) {
   Builder& b = call.b;
   const Value x = input_of_rank(call, 0, 2);
-  const Value weights = call.flag("transB") ? input_of_rank(call, 1, 3) : move_axis(b, input_of_rank(call, 1, 3), 1, 2);
+  const Value weights = call.flag("transB") ? move_axis(b, input_of_rank(call, 1, 3), 1, 2) : input_of_rank(call, 1, 3);
   const Value groups = input_of_rank(call, 2, 2);
-  b.unify(x->extent(1), weights->extent(2), "the rows and the matrices must have one depth");
-  const Value rows = widened(b, reshape(b, x, {x->extent(0), 1, 1, x->extent(1)}));
-  Value y = reduce(b, Scalar::add, mul(b, rows, widened(b, take(b, weights, groups, 0))), {-1});
-  if (call.has(3)) y = add(b, y, widened(b, take(b, call.input(3), groups, 0)));
-  return cast(b, y, x->dtype());
+  const Value y = expert_matmul(b, unsqueeze(b, x, 1), weights, groups);
+  return call.has(3) ? add(b, y, take(b, call.input(3), groups, 0)) : y;
 }
 
 /// Gaussian elimination with partial pivoting.

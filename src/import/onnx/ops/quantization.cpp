@@ -1,11 +1,8 @@
 // Quantized ops. Integer products accumulate in i32, so they are exact on every processor.
 #include <array>
-#include <bit>
-#include <cstring>
 
 #include "import/onnx/ops/codes.hpp"
 #include "import/onnx/ops/families.hpp"
-#include "ops/blocks.hpp"
 
 namespace ferrule::onnx {
 namespace {
@@ -139,44 +136,6 @@ Item linear_gemm(Call& call) {
   return call.has(7) ? div(b, y, call.input(7)) : y;
 }
 
-/// The weights of a MatMulNBits as blocks that kernels read in place. Nothing if no format suits them.
-std::optional<std::pair<BlockFormat, Tensor>> as_blocks(Call& call, Int bits, Int size, Int columns, Int depth) {
-  const auto is_stored = [&](std::size_t i) { return !call.has(i) || call.input(i)->is(op::constant); };
-  if (call.has(4) || size < slab_size || size > max_block_size ||
-      !std::has_single_bit(static_cast<std::size_t>(size)) || depth % size != 0 || !is_stored(1) || !is_stored(2) ||
-      !is_stored(3)) {
-    return std::nullopt;
-  }
-  const auto& codes = call.input(1)->get<Tensor>("value");
-  const auto& scales = call.input(2)->get<Tensor>("value");
-  const Tensor* zeros = call.has(3) ? &call.input(3)->get<Tensor>("value") : nullptr;
-  const Int per_column = depth / size;
-  const Int code_bytes = size * bits / 8;
-  const bool packs_zeros = zeros && zeros->dtype() == DType::u8;
-  const Int zero_stride = packs_zeros ? (per_column * bits + 7) / 8 : per_column;
-  if (codes.dtype() != DType::u8 || !is_float(scales.dtype()) || scales.size() / columns != per_column ||
-      codes.size() != columns * per_column * code_bytes ||
-      (zeros && (zeros->size() != columns * zero_stride || !(packs_zeros || is_float(zeros->dtype()))))) {
-    return std::nullopt;
-  }
-  const BlockFormat format = plain_format(static_cast<int>(bits), static_cast<int>(size), zeros != nullptr);
-  const Tensor blocks(DType::u8, {columns * per_column * format.file_bytes});
-  for (Int i = 0; i < columns * per_column; ++i) {
-    const Int bit = i % per_column * bits;
-    const double zero =
-        !zeros        ? 0
-        : packs_zeros ? static_cast<double>(element(*zeros, i / per_column * zero_stride + bit / 8).integer >> bit % 8 &
-                                            ((1 << bits) - 1))
-                      : element(*zeros, i).real;
-    const std::array factors{static_cast<float>(element(scales, i).real),
-                             static_cast<float>(element(scales, i).real * zero)};
-    std::uint8_t* block = &blocks.values<std::uint8_t>()[i * format.file_bytes];
-    std::memcpy(block, &codes.values<std::uint8_t>()[i * code_bytes], code_bytes);
-    std::memcpy(block + code_bytes, factors.data(), format.file_bytes - code_bytes);
-  }
-  return std::pair(format, blocks);
-}
-
 Item matmul_bits(Call& call) {
   Builder& b = call.b;
   const Int depth = count_attribute(call, "K");
@@ -187,9 +146,9 @@ Item matmul_bits(Call& call) {
   if (call.flag("weight_prepacked"))
     fail("weights that are prepacked for one of ONNX Runtime's kernels are not supported");
   const bool rounds = call.integer("accuracy_level", 0) == 4;
-  if (const auto packed = as_blocks(call, bits, block, columns, depth)) {
-    const Value weights = transpose(b, decode(b, packed->second, packed->first, columns, depth, rounds), {1, 0});
-    const Value product = matmul(b, cast(b, call.input(0), DType::f32), weights);
+  const Quantized stored{call.input(1), call.input(2), call.optional(3)};
+  if (const Value weights = call.has(4) ? nullptr : in_blocks(b, stored, {columns, depth, bits, block}, rounds)) {
+    const Value product = matmul(b, cast(b, call.input(0), DType::f32), transpose(b, weights, {1, 0}));
     return plus(b, cast(b, product, call.input(0)->dtype()), call.optional(5));
   }
   // Other layouts are decoded once, with the model's other constants.

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "base/lists.hpp"
+#include "runtime/cores.hpp"
 #include "runtime/format/archive.hpp"
 
 namespace ferrule::cpu {
@@ -133,6 +134,19 @@ class Host final : public runtime::Driver {
   Host() : Driver({}) { kept_bindings = 8; }
 
   Memory allocate(std::size_t bytes) const override { return ferrule::allocate(bytes); }
+  /// Large blocks take no memory until they are written, which most of a long cache never is.
+  Memory allocate_zeros(std::size_t bytes, Stream) const override {
+    if (bytes < min_remapped_bytes) {
+      Memory memory = allocate(bytes);
+      std::memset(memory.get(), 0, bytes);
+      return memory;
+    }
+    void* const pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pages == MAP_FAILED) fail<DeviceError>("out of memory: cannot allocate {} bytes", bytes);
+    madvise(pages, bytes, MADV_HUGEPAGE);
+    return {pages, Unmap{bytes}};
+  }
+  std::size_t free_bytes() const override { return runtime::available_memory(); }
   Memory allocate_on(Stream, std::size_t bytes) const override { return allocate(bytes); }
   /// Large blocks have their pages moved and not copied, so that no byte is ever resident twice.
   Memory reallocate(Stream stream, Memory old, std::size_t kept_bytes, std::size_t bytes) const override {

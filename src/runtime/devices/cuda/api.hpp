@@ -123,6 +123,8 @@ struct Api {
       encode_window_map{library, "cuTensorMapEncodeIm2col"};
 
   Checked<void**, std::size_t> allocate{library, "cuMemAlloc_v2"};
+  Checked<void*, unsigned char, std::size_t, Handle> fill{library, "cuMemsetD8Async"};
+  Checked<std::size_t*, std::size_t*> memory_info{library, "cuMemGetInfo_v2"};
   Checked<void*> free{library, "cuMemFree_v2"};
   Checked<void**, std::size_t> allocate_pinned{library, "cuMemAllocHost_v2"};
   Checked<void*> free_pinned{library, "cuMemFreeHost"};

@@ -109,6 +109,21 @@ Resource Gpu::allocate(std::size_t bytes) const {
   return own(memory, api().free);
 }
 
+Resource Gpu::allocate_zeros(std::size_t bytes, Handle stream) const {
+  Resource memory = allocate(bytes);
+  api().fill(memory.get(), 0, bytes, stream);
+  // Another stream may be the first to use it.
+  wait(stream);
+  return memory;
+}
+
+std::size_t Gpu::free_bytes() const {
+  std::size_t available = 0;
+  std::size_t total = 0;
+  api().memory_info(&available, &total);
+  return available;
+}
+
 Resource Gpu::allocate_on(Handle stream, std::size_t bytes) const {
   void* memory = nullptr;
   // Atomic updates touch whole words.

@@ -15,6 +15,8 @@ class Gpu final : public runtime::Driver {
   static const Gpu& at(int index);
 
   Resource allocate(std::size_t bytes) const override;
+  Resource allocate_zeros(std::size_t bytes, Handle stream) const override;
+  std::size_t free_bytes() const override;
   Resource allocate_on(Handle stream, std::size_t bytes) const override;
   Resource allocate_pinned(std::size_t bytes) const override;
   Bytes allocate_between_guards(std::size_t bytes) const override;

@@ -1,5 +1,6 @@
 // Loads a program's cubins, and turns dispatches into launches.
 #include <algorithm>
+#include <set>
 
 #include "base/lists.hpp"
 #include "runtime/devices/cuda/choices.hpp"
@@ -15,6 +16,7 @@ using runtime::evaluate_for;
 
 // A graph costs more to launch than this many kernels do.
 constexpr std::size_t max_direct_launches = 2;
+constexpr std::size_t min_many_moved = 16;
 constexpr Int max_blocks = INT32_MAX;
 constexpr Int max_narrow_extent = INT32_MAX / 2;
 
@@ -78,19 +80,23 @@ class Commands final : public runtime::CommandList {
 
   void set_address(std::size_t dispatch, std::size_t argument, Int address) override {
     launches_[dispatch].arguments[argument] = address;
-    if (graph_ && (changed_.empty() || changed_.back() != dispatch)) changed_.push_back(dispatch);
+    if (moved_.empty() || moved_.back() != dispatch) moved_.push_back(dispatch);
   }
 
   void launch(Handle stream, std::byte*) override {
     // Sizes that come only once never repay a graph, so it is built for their second launch.
     const bool is_reused = std::exchange(has_launched_, true);
-    if (!is_reused || !module_.uses_graphs || launches_.size() <= max_direct_launches) {
+    // Updating a graph's node takes as long as a launch, and the GPU would idle until the last is done.
+    const bool has_many_moved = moved_.size() > std::max(launches_.size() / 4, min_many_moved);
+    if (graph_) stale_.insert(moved_.begin(), moved_.end());
+    moved_.clear();
+    if (!is_reused || !module_.uses_graphs || launches_.size() <= max_direct_launches || has_many_moved) {
       for (const KernelLaunch& each : launches_) enqueue(each, stream);
       return;
     }
     if (!graph_) graph_.emplace(module_.gpu, launches_);
-    for (const std::size_t dispatch : changed_) graph_->update(dispatch, launches_[dispatch]);
-    changed_.clear();
+    for (const std::size_t dispatch : stale_) graph_->update(dispatch, launches_[dispatch]);
+    stale_.clear();
     graph_->replay(stream);
   }
 
@@ -125,7 +131,7 @@ class Commands final : public runtime::CommandList {
   void choose(std::size_t dispatch, std::size_t choice) override {
     configure(dispatch, choices_for(dispatch).at(choice));
     graph_.reset();
-    changed_.clear();
+    stale_.clear();
   }
   double measure(std::size_t dispatch, Handle stream) override {
     return seconds_for(module_.gpu, launches_[dispatch], stream);
@@ -185,7 +191,8 @@ class Commands final : public runtime::CommandList {
   std::vector<KernelLaunch> launches_;
   bool has_launched_ = false;
   std::optional<LaunchGraph> graph_;
-  std::vector<std::size_t> changed_;  ///< The launches that the graph has older arguments for.
+  std::vector<std::size_t> moved_;  ///< The launches whose arguments have changed since the last run.
+  std::set<std::size_t> stale_;  ///< Those that the graph has older arguments for.
 };
 
 std::unique_ptr<runtime::CommandList> Cubins::record(std::span<const Dispatch> dispatches,
