@@ -14,7 +14,9 @@ def declared():
     project = settings["project"]
     lists = [settings["build-system"]["requires"], project["dependencies"]]
     lists += [*project["optional-dependencies"].values(), *settings["dependency-groups"].values()]
-    return [Requirement(each) for listed in lists for each in listed if isinstance(each, str)]
+    requirements = [Requirement(each) for listed in lists for each in listed if isinstance(each, str)]
+    # One extra may include another.
+    return [each for each in requirements if each.name != project["name"]]
 
 
 def test_every_dependency_has_a_range_with_both_ends():

@@ -22,6 +22,8 @@ _CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 1024, 16384
 _KNOWN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _IDENTITY, _SIGMOID = "torch.nn.Identity", "torch.nn.Sigmoid"
 
+Counts = NDArray[np.int64]
+
 
 def _checked_texts(texts: Iterable[str]) -> list[str]:
     if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
@@ -135,14 +137,16 @@ class _TextModel:
         mask[:, :skipped_tokens] = False
         return self._pooling(output, mask) if self._pooling else output
 
-    def _run(self, texts: Sequence[Text], prompt: str, batch_size: int | None) -> Floats:
+    def _run(self, texts: Sequence[Text], prompt: str, batch_size: int | None) -> tuple[Floats, Counts]:
+        """The result for each text, and its number of tokens."""
         skips_prompt = prompt and self._pooling and not self._pooling.includes_prompt
         skipped_tokens = self._batcher.prompt_length(prompt) if skips_prompt else 0
         pooled = np.empty((len(texts), self._pooled_width), np.float32)
+        lengths = np.empty(len(texts), np.int64)
         for batch in self._batcher.batches(texts, batch_size):
+            lengths[batch.rows] = batch.arrays["attention_mask"].sum(axis=1)
             pooled[batch.rows] = self._pooled(batch, skipped_tokens)
-        result: Floats = self._layers(pooled)["y"]
-        return result
+        return self._layers(pooled)["y"], lengths
 
 
 class Embedder(_TextModel):
@@ -176,9 +180,15 @@ class Embedder(_TextModel):
         """
         prompt = self._prompt(prompt, prompt_name)
         listed = _checked_texts([texts] if isinstance(texts, str) else texts)
-        vectors = self._run([prompt + text for text in listed], prompt, batch_size)
-        vectors = np.ascontiguousarray(vectors[:, : self._recipe.model_settings.get("truncate_dim")])
+        vectors, _ = self._encode_counting(listed, prompt, batch_size)
         return vectors[0] if isinstance(texts, str) else vectors
+
+    def _encode_counting(
+        self, texts: list[str], prompt: str | None = None, batch_size: int | None = None
+    ) -> tuple[Floats, Counts]:
+        prompt = self._prompt(prompt, None)
+        vectors, lengths = self._run([prompt + text for text in texts], prompt, batch_size)
+        return np.ascontiguousarray(vectors[:, : self._recipe.model_settings.get("truncate_dim")]), lengths
 
     def feeds(self, texts: Iterable[str]) -> Iterator[dict[str, NDArray[Any]]]:
         """The batches that `encode` would give to `model`, as `ferrule.quantize` takes them."""
@@ -227,8 +237,14 @@ class Reranker(_TextModel):
     ) -> Floats:
         """[texts], where higher is better, or [texts, labels] if there are several. A prompt goes before the query."""
         prompt = self._prompt(prompt, prompt_name)
-        scores = self._run(self._pairs(query, texts, prompt), prompt, batch_size)
+        scores, _ = self._run(self._pairs(query, texts, prompt), prompt, batch_size)
         return scores[:, 0] if scores.shape[1] == 1 else scores
+
+    def _score_counting(self, pairs: list[tuple[str, str]]) -> tuple[Floats, Counts]:
+        """For texts that answer different queries, with a model that gives one score."""
+        prompt = self._prompt(None, None)
+        scores, lengths = self._run([(prompt + query, text) for query, text in pairs], prompt, None)
+        return scores[:, 0], lengths
 
     def feeds(self, query: str, texts: Iterable[str]) -> Iterator[dict[str, NDArray[Any]]]:
         """The batches that `score` would give to `model`, as `ferrule.quantize` takes them."""

@@ -10,7 +10,6 @@ import random
 import statistics
 import sys
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +17,26 @@ from tqdm import tqdm
 
 from ferrule import _native, llm
 from ferrule._errors import Error, InputError, OptionError
+from ferrule._extras import needing_extra
 from ferrule._options import CompileOptions
+from ferrule._sentences.models import Embedder, Reranker
+from ferrule.llm._conversation import Conversation, chat_in_pipe, chat_in_terminal, show
+from ferrule.llm._serving import MAX_REQUESTS, check_settings, sentence_model_kind
+
+_KEY_VARIABLE = "FERRULE_API_KEY"
+# The flags that are keywords of `load` too.
+_LOADING = ("context", "sequences", "cache_tokens", "kv_cache_type", "quantize", "adapter", "repetition_penalty")
 
 
 def _parser() -> argparse.ArgumentParser:
     loading = argparse.ArgumentParser(add_help=False)
     loading.add_argument("model")
     loading.add_argument("--context", type=int, help="the most tokens in a sequence (default: up to 4096)")
+    loading.add_argument("--sequences", type=int, help="how many are generated at once (default: automatic)")
+    loading.add_argument("--cache-tokens", type=int, help="the room in the cache, for all sequences together")
+    loading.add_argument("--kv-cache-type", metavar="TYPE", help="f32, f16, bf16 or q8_0")
+    loading.add_argument("--quantize", metavar="MIX", help="round float weights while loading, as to Q4_K_M or FP8")
+    loading.add_argument("--adapter", metavar="FOLDER", help="a LoRA adapter from PEFT")
     loading.add_argument("--no-speculate", action="store_true", help="leave a multi-token-prediction head unused")
     loading.add_argument("--repetition-penalty", type=float, help="1 is none (default: what the model's files say)")
     loading.add_argument("--options", type=Path, metavar="FILE.json", help="compile options")
@@ -33,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     sampling.add_argument("--temperature", type=float, default=0, help="0, the default, takes the likeliest token")
     sampling.add_argument("--top-k", type=int, default=0)
     sampling.add_argument("--top-p", type=float, default=1)
+    sampling.add_argument("--min-p", type=float, default=0)
     sampling.add_argument("--seed", type=int)
 
     parser = argparse.ArgumentParser("ferrule-llm", description=__doc__)
@@ -48,8 +61,16 @@ def _parser() -> argparse.ArgumentParser:
     prompt = generate.add_mutually_exclusive_group()
     prompt.add_argument("text", nargs="?", help="the prompt, right after the model (default: standard input)")
     prompt.add_argument("-p", "--prompt", help="the same, as a flag")
-    command("chat", "Answers each line of standard input.", loading, sampling).add_argument(
-        "--system", help="a system message"
+    command(
+        "chat", "Holds a conversation in a terminal, or answers each line of a pipe.", loading, sampling
+    ).add_argument("--system", help="a system message")
+    serve = command("serve", "Serves a language, embedding or reranking model behind OpenAI's API.", loading)
+    serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    serve.add_argument("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
+    serve.add_argument("--api-key", metavar="KEY", help=f"other users can see a flag, but not ${_KEY_VARIABLE}")
+    serve.add_argument("--name", help="what clients call the model (default: as it is given here)")
+    serve.add_argument(
+        "--max-requests", type=int, default=MAX_REQUESTS, help="how many may run or wait (default: %(default)s)"
     )
     bench = command("bench", "Times prefill and decoding on random tokens.", loading)
     bench.add_argument("--prompt-tokens", type=int, default=512)
@@ -97,42 +118,45 @@ def _load(arguments: argparse.Namespace) -> llm.LanguageModel:
         return llm.load(
             arguments.model,
             options,
-            context=arguments.context,
             speculate=not arguments.no_speculate,
-            repetition_penalty=arguments.repetition_penalty,
             progress=lambda share: bar.update(share - bar.n),
+            **{name: getattr(arguments, name) for name in _LOADING},
         )
 
 
 def _sampling(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in ("max_tokens", "temperature", "top_k", "top_p", "seed")}
-
-
-def _show(pieces: Iterable[str]) -> str:
-    text = ""
-    for piece in pieces:
-        print(piece, end="", flush=True)
-        text += piece
-    print(flush=True)
-    return text
+    return {name: getattr(arguments, name) for name in ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed")}
 
 
 def _generate(arguments: argparse.Namespace) -> None:
     given = arguments.prompt if arguments.text is None else arguments.text
-    _show(_load(arguments).generate(sys.stdin.read() if given is None else given, **_sampling(arguments)))
+    show(_load(arguments).generate(sys.stdin.read() if given is None else given, **_sampling(arguments)))
 
 
 def _chat(arguments: argparse.Namespace) -> None:
-    model = _load(arguments)
-    messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    while True:
-        try:
-            line = input("> " if sys.stdin.isatty() else "")
-        except EOFError:
-            return
-        if line.strip():
-            messages.append({"role": "user", "content": line.strip()})
-            messages.append({"role": "assistant", "content": _show(model.chat(messages, **_sampling(arguments)))})
+    conversation = Conversation(_load(arguments), arguments.system, _sampling(arguments))
+    (chat_in_terminal if sys.stdin.isatty() else chat_in_pipe)(conversation)
+
+
+def _load_any_kind(arguments: argparse.Namespace) -> llm.LanguageModel | Embedder | Reranker:
+    if not (kind := sentence_model_kind(arguments.model)):
+        return _load(arguments)
+    if given := [name for name in (*_LOADING, "no_speculate") if getattr(arguments, name) and name != "context"]:
+        raise OptionError(f"{_flag(given[0])} is for language models, and {arguments.model} is not one")
+    return kind(arguments.model, _options(arguments), max_length=arguments.context)
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    with needing_extra("serve"):
+        from ferrule.llm._server.listener import Listener
+    key = os.environ.get(_KEY_VARIABLE) if arguments.api_key is None else arguments.api_key
+    check_settings(key, arguments.max_requests)
+    listener, name = Listener(arguments.host, arguments.port), arguments.name or arguments.model
+    if key is None and not listener.is_loopback:
+        print(f"warning: there is no API key, so anyone who reaches {listener.url} can use it", file=sys.stderr)
+    app = llm.asgi_app(_load_any_kind(arguments), name, api_key=key, max_requests=arguments.max_requests)
+    print(f"Serving {name} at {listener.url}", flush=True)
+    listener.serve(app)
 
 
 def _bench(arguments: argparse.Namespace) -> None:
@@ -168,7 +192,8 @@ def _save(arguments: argparse.Namespace) -> None:
 def main() -> int:
     arguments = _parser().parse_args(_with_switches_spelt_out(sys.argv[1:]))
     try:
-        {"generate": _generate, "chat": _chat, "bench": _bench, "save": _save}[arguments.command](arguments)
+        commands = {"generate": _generate, "chat": _chat, "serve": _serve, "bench": _bench, "save": _save}
+        commands[arguments.command](arguments)
     except Error as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, OptionError) else 1

@@ -79,6 +79,7 @@ def with_pieces(template):
         writer.add_token_scores([-float(i) for i in range(len(PIECES))])
         writer.add_token_types([2, 3, 3] + [6] * 256 + [1] * 8)
         writer.add_bos_token_id(1)
+        writer.add_eos_token_id(2)
         writer.add_chat_template(template)
 
     return change
@@ -105,6 +106,12 @@ def test_an_artifact_holds_the_model_and_its_tokenizer(small, suffix, device, tm
     assert list(ferrule.llm.load(artifact).chat(QUESTION, max_tokens=30)) == list(llm.chat(QUESTION, max_tokens=30))
     with pytest.raises(ferrule.OptionError, match="cannot be changed"):
         ferrule.llm.load(artifact, context=7)
+
+
+def test_a_schema_is_followed_with_pieces_that_mark_spaces(small):
+    llm, expected = ferrule.llm.load(small), {"abc a": "é</s>"}
+    stream = llm.chat(QUESTION, json_schema={"const": expected})
+    assert (json.loads("".join(stream)), stream.finish_reason) == (expected, "stop")
 
 
 def test_a_template_is_sandboxed():

@@ -66,6 +66,10 @@ class ChatEncoder:
     def _secret_tokenizer(self) -> Tokenizer:
         return _respelt(self._tokenizer, self._secret_spellings)
 
+    def warm_up(self) -> None:
+        """Builds the second tokenizer, which takes seconds for a large vocabulary."""
+        encode(self._secret_tokenizer, "")
+
     def _template_for(self, chat: Chat) -> ChatTemplate:
         if chat.tools is not None and TOOL_TEMPLATE in self._template_names:
             return self._template_named(TOOL_TEMPLATE)

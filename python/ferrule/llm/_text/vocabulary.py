@@ -12,6 +12,8 @@ from ferrule._errors import InputError
 SPACE = "\u2581"
 """SentencePiece's sign for a space."""
 DEFAULT_TEMPLATE, TOOL_TEMPLATE = "default", "tool_use"
+# In characters. Only the tokenizer's batch methods let other threads run meanwhile.
+_LONG_TEXT = 8192
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ def sentence_piece_decoder(adds_space: bool) -> decoders.Decoder:
 
 def encode(tokenizer: Tokenizer, text: str, adds_start: bool = False) -> list[int]:
     try:
+        if len(text) > _LONG_TEXT:
+            return list(tokenizer.encode_batch_fast([text], add_special_tokens=adds_start)[0].ids)
         return list(tokenizer.encode(text, add_special_tokens=adds_start).ids)
     except (TypeError, UnicodeError):
         raise InputError("the prompt is not valid Unicode text") from None
