@@ -15,10 +15,12 @@ from typing import Any
 import numpy as np
 
 import ferrule
-from llm_files import MIXES, SIZES, VOCABULARY, random_file
+from llm_files import MIXES, SIZES, random_file
 from measure import Table, relative_l2
 
 LEAST_CONTEXT = 1024
+LEAST_VOCABULARY = 32000
+SPARE_CACHE_TOKENS = 256
 # Both engines round their activations, each in its own way, and random weights magnify that.
 TOLERANCE = 0.15
 # Gives the seconds for a prompt, and for each token after it.
@@ -30,14 +32,21 @@ def context_for(arguments: argparse.Namespace) -> int:
     return -(-needed // LEAST_CONTEXT) * LEAST_CONTEXT
 
 
+def files_of(arguments: argparse.Namespace) -> list[tuple[str, Path]]:
+    if arguments.files:
+        return [(path.stem, path) for path in arguments.files]
+    return [(f"{arguments.size} {mix}", random_file(arguments.size, mix)) for mix in arguments.mixes]
+
+
 def with_ferrule(model: ferrule.llm.LanguageModel, sequences: int = 1) -> Engine:
     def run(prompt: list[int], count: int) -> tuple[float, float]:
         model.reset()
         # Each sequence has the prompt from another place, so that none shares a prefix.
         prompts = [prompt[shift:] + prompt[:shift] for shift in range(sequences)]
         start = time.perf_counter()
-        times = [time.perf_counter() for _ in model._start(prompts, {"max_tokens": count + 1, "stop_tokens": ()})]
-        return times[0] - start, float(np.median(np.diff(times[::sequences])))
+        streams = [model.generate_tokens(each, max_tokens=count + 1, stop_tokens=()) for each in prompts]
+        times = [time.perf_counter() for _ in zip(*streams, strict=True)]
+        return times[0] - start, float(np.median(np.diff(times)))
 
     return run
 
@@ -69,7 +78,7 @@ COLD_START = """
 import json, math, pathlib, sys, time
 start = time.perf_counter()
 import ferrule
-model = ferrule.llm.load(sys.argv[1], threads=int(sys.argv[2]), context=int(sys.argv[3]), cache_dir="")
+model = ferrule.llm.load(sys.argv[1], threads=int(sys.argv[2]), context=int(sys.argv[3]), sequences=1, cache_dir="")
 tokens = model.generate_tokens(range(16), max_tokens=16, stop_tokens=())
 next(tokens)
 seconds = time.perf_counter() - start
@@ -101,10 +110,9 @@ def on_cpu(arguments: argparse.Namespace, prompt: list[int]) -> None:
         "peak MB",
         "file + cache MB",
     )
-    for mix in arguments.mixes:
-        path = random_file(arguments.size, mix)
+    for name, path in files_of(arguments):
         first_token, peak, caches = cold_start(path, threads, context)
-        model = ferrule.llm.load(path, threads=threads, context=context)
+        model = ferrule.llm.load(path, threads=threads, context=context, sequences=1)
         engines = [with_ferrule(model)]
         for flash in (False, True):
             peer = llama_cpp.Llama(
@@ -118,9 +126,9 @@ def on_cpu(arguments: argparse.Namespace, prompt: list[int]) -> None:
         ours, *theirs = np.median(rounds, 0)
         best = np.min(theirs, 0)
         # A step reads the weights and the caches. The limit is the best of its runs, so the best round counts.
-        read = model.report.weight_bytes + caches * (len(prompt) + arguments.tokens / 2) / context
+        read = model.report.weight_bytes + caches * (len(prompt) + arguments.tokens / 2) / (context + SPARE_CACHE_TOKENS)
         table.row(
-            f"{arguments.size} {mix}",
+            name,
             f"{difference:.1e}",
             *(f"{rate:.1f}" for rate in (len(prompt) / ours[0], len(prompt) / best[0], 1 / ours[1], 1 / best[1])),
             f"{read / min(each[0][1] for each in rounds) / read_bandwidth(threads):.0%}",
@@ -132,8 +140,7 @@ def on_cpu(arguments: argparse.Namespace, prompt: list[int]) -> None:
 def on_gpu(arguments: argparse.Namespace, prompt: list[int]) -> None:
     context = context_for(arguments)
     table = Table("model", "sequences", "difference", "prefill/s", "ms a step", "GB/s", "load s")
-    for mix in arguments.mixes:
-        path = random_file(arguments.size, mix)
+    for name, path in files_of(arguments):
         # The CPU's 8-bit activations would be the larger error.
         expected = ferrule.llm.load(path, context=context, precision="f32").logits(prompt[:16])[-1]
         for sequences in arguments.sequences:
@@ -146,7 +153,7 @@ def on_gpu(arguments: argparse.Namespace, prompt: list[int]) -> None:
             rounds = [engine(prompt, arguments.tokens) for _ in range(arguments.rounds + 1)][1:]
             prefill, step = map(statistics.median, zip(*rounds, strict=True))
             table.row(
-                f"{arguments.size} {mix}",
+                name,
                 sequences,
                 f"{difference:.1e}",
                 f"{sequences * len(prompt) / prefill:.0f}",
@@ -161,13 +168,14 @@ def main() -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--size", choices=SIZES, default="1b")
     parser.add_argument("--mixes", nargs="+", choices=MIXES, default=MIXES[:2])
+    parser.add_argument("--files", nargs="+", type=Path, help="GGUF files, in place of random ones")
     parser.add_argument("--prompt", type=int, default=256, help="tokens")
     parser.add_argument("--tokens", type=int, default=32, help="to decode after the prompt")
     parser.add_argument("--sequences", nargs="+", type=int, default=[1], help="to decode together, on a GPU")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
-    prompt = np.random.default_rng(0).integers(VOCABULARY, size=arguments.prompt).tolist()
+    prompt = np.random.default_rng(0).integers(LEAST_VOCABULARY, size=arguments.prompt).tolist()
     (on_cpu if arguments.device == "cpu" else on_gpu)(arguments, prompt)
 
 

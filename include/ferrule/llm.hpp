@@ -12,8 +12,8 @@ using Tokens = std::vector<std::int64_t>;
 struct LoadOptions {
   /// The most tokens in a sequence. 0 means what the model was trained for, up to 4096.
   std::int64_t context = 0;
-  /// How many are generated at once, each with room for a whole context as far as memory allows. 0 means up to 16 that
-  /// share the room of one.
+  /// How many are generated at once, each with room for a whole context as far as memory allows. 0 means 16, or 4 with
+  /// recurrent layers, that share the room of a few.
   std::int64_t sequences = 0;
   /// Uses a multi-token-prediction head, if there is one, while one greedy sequence runs alone.
   bool speculates = true;
@@ -102,8 +102,8 @@ class FERRULE_API Generation {
   Statistics statistics() const;
   /// For a constrained generation: the next token is one whose bit is set. Token t has bit t % 32 of word t / 32.
   void allow(std::vector<std::uint32_t> mask, std::size_t prompt = 0);
-  /// Gives its pages back.
-  void cancel();
+  /// Ends one prompt, or all, and gives their pages back.
+  void cancel(std::optional<std::size_t> prompt = std::nullopt);
   /// Among those of its model.
   std::uint64_t number() const;
 

@@ -79,7 +79,7 @@ void bind_llm(nb::module_& module) {
              std::memcpy(words.data(), mask.data(), words.size() * sizeof(std::uint32_t));
              self.allow(std::move(words), prompt);
            })
-      .def("cancel", &Generation::cancel)
+      .def("cancel", &Generation::cancel, nb::arg("prompt") = nb::none())
       .def("number", &Generation::number)
       .def("statistics", [](const Generation& self) {
         const Statistics all = self.statistics();

@@ -53,9 +53,7 @@ class Planner {
     const Int least = std::max(loading_.cache_tokens, context);
     if (loading_.cache_tokens > 0 && loading_.cache_tokens < context)
       fail<OptionError>("cache_tokens is {}, and must be at least the context of {}", loading_.cache_tokens, context);
-    // The machine that an artifact is for may have any memory.
-    const double free = options_.target() == "host" ? static_cast<double>(runtime::driver_for(options_.device()).free_bytes())
-                                                    : std::numeric_limits<double>::infinity();
+    const double free = free_bytes();
     const double spare = free - weight_bytes(checkpoint_) - working_bytes(sized(context, least));
     if (cache_bytes(sized(context, least), numerics_.cache_type) > spare) refuse(sized(context, least), free);
     if (loading_.cache_tokens > 0) return sized(context, least);
@@ -70,6 +68,14 @@ class Planner {
 
  private:
   bool is_on_gpu() const { return options_.device() != Device(); }
+
+  double free_bytes() const {
+    // The machine that an artifact is for may have any memory.
+    if (options_.target() != "host") return std::numeric_limits<double>::infinity();
+    const runtime::Driver& driver = runtime::driver_for(options_.device());
+    const runtime::Driver::Use use(driver);
+    return static_cast<double>(driver.free_bytes());
+  }
 
   void check_options() const {
     if (loading_.context < 0 || loading_.context > config_.trained_context)
@@ -181,16 +187,18 @@ Numerics numerics_for(const Checkpoint& checkpoint, const CompileOptions& option
   const bool is_on_gpu = options.device() != Device();
   // The kernel that reads pages in place is the one that can also read bytes.
   const auto folds_heads = [reads = traits.attends_to_codes](Int heads, Int width) { return reads(DType::bf16, heads, width, width); };
-  const Numerics numerics{.cache_type = cache_type_for(checkpoint, options, loading),
-                          .rounds_activations = !loading.keeps_f32,
-                          .multiplies_f8 = traits.multiplies_f8 && !loading.keeps_f32,
-                          .rounds_to_f8 = !loading.quantize.empty() && mix_named(loading.quantize) == float8_mix,
-                          .search_bits = is_on_gpu ? 4 : 2,
-                          .merges_gate_and_up = is_on_gpu,
-                          .folds_heads = folds_heads};
-  if (numerics.rounds_to_f8 && !numerics.multiplies_f8)
+  const bool multiplies_f8 = traits.multiplies_f8 && !loading.keeps_f32;
+  const bool rounds_to_f8 = !loading.quantize.empty() && mix_named(loading.quantize) == float8_mix;
+  if (rounds_to_f8 && !multiplies_f8)
     fail<OptionError>("quantize=\"FP8\" needs a GPU with FP8 tensor cores, and a precision other than f32. \"Q8_0\" is as small");
-  return numerics;
+  const bool has_f8 = rounds_to_f8 || std::ranges::any_of(checkpoint.tensors, [](const auto& each) { return each.second.data.dtype() == DType::f8e4m3; });
+  return {.cache_type = cache_type_for(checkpoint, options, loading),
+                          .rounds_activations = !loading.keeps_f32,
+          .multiplies_f8 = multiplies_f8,
+          .rounds_to_f8 = rounds_to_f8,
+          .search_bits = is_on_gpu ? 4 : 2,
+          .merges_gate_and_up = is_on_gpu && !has_f8,
+          .folds_heads = folds_heads};
 }
 
 std::vector<LayerConfig> layers_of(const Config& config, const Capacity& capacity) {

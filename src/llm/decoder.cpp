@@ -80,7 +80,9 @@ Value Decoder::normed(const Value& x, const std::string& name, std::optional<dou
   const Value stored = weights_.get(name + ".weight", {width});
   const Value gain = config_.centers_gains ? stored + 1 : stored;
   if (config_.uses_layer_norm) return layer_norm(x, config_.epsilon) * gain + weights_.get(name + ".bias", {width});
-  return rms_norm(x, epsilon.value_or(config_.epsilon)) * gain;
+  const Value result = rms_norm(x, epsilon.value_or(config_.epsilon)) * gain;
+  weights_.note_bound(result, max(abs(gain)) * std::sqrt(width));
+  return result;
 }
 
 namespace {

@@ -1,6 +1,7 @@
 #include "llm/engine.hpp"
 
 #include <algorithm>
+#include <bit>
 
 #include "base/check.hpp"
 
@@ -36,6 +37,11 @@ std::string Description::notes_for(const Checkpoint& checkpoint, const Capacity&
                    {"repetition_window", config.repetition.window},
                    {"tokenizer", checkpoint.tokenizer}};
   return notes.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+Int Description::padded(Int size, Int unit, Int steps) const {
+  const Int step = pads_sizes ? std::max(unit, static_cast<Int>(std::bit_floor(static_cast<std::size_t>(size))) / steps) : 1;
+  return (size + step - 1) / step * step;
 }
 
 Description::Description(std::string notes) : text(std::move(notes)) {

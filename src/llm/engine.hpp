@@ -9,6 +9,8 @@ namespace ferrule::llm {
 struct Description {
   explicit Description(std::string notes);
   static std::string notes_for(const Checkpoint& checkpoint, const Capacity& capacity, bool is_on_gpu);
+  /// With `pads_sizes`, rounds up to a multiple of `unit`, with so many steps between a size and its double.
+  Int padded(Int size, Int unit = 1, Int steps = 8) const;
 
   std::string text;
   Int version = 0;

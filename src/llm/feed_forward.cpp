@@ -4,6 +4,19 @@
 #include "llm/layers.hpp"
 
 namespace ferrule::llm {
+namespace {
+
+/// Each row of [tokens, any] over its sum. A reduction would add a short row in an order that depends on how many rows
+/// there are, and a token's bits must not.
+Value normalized(const Value& x) {
+  constexpr Int longest_unrolled = 16;
+  const Int count = nn::fixed_extent(x, 1, "the number of experts");
+  Value total = count > longest_unrolled ? sum(x, {1}, true) : narrow(x, 1, 0, 1);
+  for (Int i = 1; i < count && count <= longest_unrolled; ++i) total = total + narrow(x, 1, i, 1);
+  return x / (total + 1e-20);
+}
+
+}  // namespace
 
 Value Decoder::activated(const Value& x) const {
   switch (config_.activation) {
@@ -54,14 +67,13 @@ Value Decoder::within_best_groups(const Value& scores) {
 }
 
 /// The experts of each token, and their weights.
-Chosen Decoder::route(const Value& x, const std::string& prefix) {
+Chosen Decoder::route(const Value& logits, const std::string& prefix) {
   const ExpertConfig& experts = config_.experts;
-  const Value logits = weights_.project(x, prefix + "ffn_gate_inp", experts.count);
   if (!experts.uses_sigmoid && experts.normalizes && experts.groups == 1) {
     const Chosen best = top_k(logits, experts.chosen);
-    return {softmax(best.values) * experts.scale, best.indices};
+    return {normalized(exp(best.values - narrow(best.values, 1, 0, 1))) * experts.scale, best.indices};
   }
-  const Value scores = experts.uses_sigmoid ? sigmoid(logits) : softmax(logits);
+  const Value scores = experts.uses_sigmoid ? sigmoid(logits) : normalized(exp(logits - max(logits, {1}, true)));
   Value ranked = scores;
   if (const std::string name = prefix + "exp_probs_b.bias"; experts.uses_sigmoid && weights_.has(name)) {
     // Trained biases have a large part in common, which would only cost precision.
@@ -70,12 +82,12 @@ Chosen Decoder::route(const Value& x, const std::string& prefix) {
   }
   const Value choices = top_k(experts.groups > 1 ? within_best_groups(ranked) : ranked, experts.chosen).indices;
   const Value shares = gather_along(scores, choices, -1);
-  return {(experts.normalizes ? shares / (sum(shares, {-1}, true) + 1e-20) : shares) * experts.scale, choices};
+  return {(experts.normalizes ? normalized(shares) : shares) * experts.scale, choices};
 }
 
-Value Decoder::experts(const Value& x, const Value& routed_by, const std::string& prefix) {
+Value Decoder::experts(const Value& x, const Value& logits, const std::string& prefix) {
   return graph_.block("experts", "experts", [&] {
-    const auto [shares, choices] = route(routed_by, prefix);
+    const auto [shares, choices] = route(logits, prefix);
     return sum(mlp(unsqueeze(x, 1), prefix, "_exps", choices) * unsqueeze(shares, -1), {1});
   });
 }
@@ -83,16 +95,19 @@ Value Decoder::experts(const Value& x, const Value& routed_by, const std::string
 // Which layers are dense, and which have shared experts, is what their tensors say.
 Value Decoder::feed_forward(const Value& x, const Value& residual, const std::string& prefix) {
   if (config_.experts.count == 0 || !weights_.has_layer(prefix + "ffn_gate_inp")) return mlp(x, prefix, "");
+  std::vector<Weights::Layer> gates{{prefix + "ffn_gate_inp", config_.experts.count}};
   if (config_.experts.are_beside_dense) {
     const Value gain = weights_.get(prefix + "ffn_gate_inp.gain", {config_.width}) * (1 / std::sqrt(config_.width));
-    const Value routed = experts(normed(residual, prefix + "pre_ffw_norm_2"), rms_norm(residual, config_.epsilon) * gain, prefix);
+    const Value routed = experts(normed(residual, prefix + "pre_ffw_norm_2"), weights_.project(rms_norm(residual, config_.epsilon) * gain, gates).front(), prefix);
     return normed(mlp(x, prefix, ""), prefix + "post_ffw_norm_1") + normed(routed, prefix + "post_ffw_norm_2");
   }
-  const Value routed = experts(x, x, prefix);
-  if (!weights_.has_layer(prefix + "ffn_down_shexp")) return routed;
+  const bool has_shared = weights_.has_layer(prefix + "ffn_down_shexp");
+  if (has_shared && weights_.has_layer(prefix + "ffn_gate_inp_shexp")) gates.push_back({prefix + "ffn_gate_inp_shexp", 1});
+  const std::vector<Value> logits = weights_.project(x, gates);
+  const Value routed = experts(x, logits.front(), prefix);
+  if (!has_shared) return routed;
   const Value shared = mlp(x, prefix, "_shexp");
-  const std::string gate = prefix + "ffn_gate_inp_shexp";
-  return routed + (weights_.has_layer(gate) ? shared * sigmoid(weights_.project(x, gate, 1)) : shared);
+  return routed + (gates.size() > 1 ? shared * sigmoid(logits.back()) : shared);
 }
 
 }  // namespace ferrule::llm

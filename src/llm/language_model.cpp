@@ -147,8 +147,12 @@ Generation::Generation(std::shared_ptr<Scheduler> scheduler, std::shared_ptr<Job
 
 std::vector<Token> Generation::next() { return scheduler_->next(*job_); }
 std::vector<Token> Generation::take() { return scheduler_->take(*job_); }
-void Generation::cancel() { scheduler_->cancel(*job_); }
 std::uint64_t Generation::number() const { return job_->number; }
+
+void Generation::cancel(std::optional<std::size_t> prompt) {
+  if (prompt) check_position(*job_, *prompt);
+  scheduler_->cancel(*job_, prompt);
+}
 
 bool Generation::is_over() const {
   const auto lock = scheduler_->lock();

@@ -59,8 +59,8 @@ class Decoder {
   /// `kind` ends the names of its layers. With `choices`, they are experts.
   Value mlp(const Value& x, const std::string& prefix, const char* kind, const std::optional<Value>& choices = std::nullopt);
   Value within_best_groups(const Value& scores);
-  Chosen route(const Value& x, const std::string& prefix);
-  Value experts(const Value& x, const Value& routed_by, const std::string& prefix);
+  Chosen route(const Value& logits, const std::string& prefix);
+  Value experts(const Value& x, const Value& logits, const std::string& prefix);
   Value feed_forward(const Value& x, const Value& residual, const std::string& prefix);
 
   struct Cache {

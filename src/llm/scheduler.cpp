@@ -111,10 +111,14 @@ void Scheduler::allow(Job& job, std::size_t prompt, std::vector<std::uint32_t> m
   changed_.notify_all();
 }
 
-void Scheduler::cancel(Job& job) {
+void Scheduler::cancel(Job& job, std::optional<std::size_t> prompt) {
   const Lock held(mutex_);
   if (job.unfinished == 0) return;
-  finish_all(job, nullptr);
+  if (!prompt) {
+    finish_all(job, nullptr);
+  } else if (job.prompts[*prompt].finish_reason == FinishReason::none) {
+    finish(job, *prompt, FinishReason::cancelled);
+  }
   if (!is_stepping_) remove_finished();
   changed_.notify_all();
 }
@@ -276,6 +280,7 @@ std::vector<Work> Scheduler::plan() {
   for (Sequence* sequence : ready) {
     if (preemptions_ != preemptions && std::ranges::count(running_, sequence, &std::unique_ptr<Sequence>::get) == 0) continue;
     const bool is_prompt = sequence->pending() > 1;
+    if (is_prompt && prompts == 0) tokens = engine_->description.padded(tokens);
     // However many sequences generate, prompts get a share of the step.
     const Int room = is_prompt && prompts == 0 ? std::max(capacity_.chunk - tokens, capacity_.chunk / 2) : capacity_.chunk - tokens;
     Work work{.sequence = sequence, .count = is_prompt ? std::min(sequence->pending(), room) : 1};

@@ -29,7 +29,7 @@ class Scheduler {
   std::vector<Token> next(Job& job);
   std::vector<Token> take(Job& job);
   void allow(Job& job, std::size_t prompt, std::vector<std::uint32_t> mask);
-  void cancel(Job& job);
+  void cancel(Job& job, std::optional<std::size_t> prompt = std::nullopt);
   /// For reading a job.
   std::unique_lock<std::mutex> lock() { return std::unique_lock(mutex_); }
 

@@ -1,7 +1,6 @@
 #include "llm/step_inputs.hpp"
 
 #include <algorithm>
-#include <bit>
 
 #include "llm/sampler.hpp"
 
@@ -38,7 +37,7 @@ class StepWriter {
     for (Work* work : in_segments) add_segments(*work, length);
     sizes_.segments = padded(std::ssize(segments_) / segment_fields, 1);
     while (std::ssize(segments_) < sizes_.segments * segment_fields) segments_.insert(segments_.end(), {0, 1, null_slot, trash_slot});
-    if (!in_segments.empty() && description_.pads_sizes) pad_tokens(padded(token_count(), page_size, 8));
+    if (!in_segments.empty() && description_.pads_sizes) pad_tokens(padded(token_count(), page_size));
     sizes_.others = token_count() - sizes_.rows;
     sizes_.segment_units = in_segments.empty() ? 0 : length / segment_unit - 1;
 
@@ -64,13 +63,6 @@ class StepWriter {
     return all;
   }
 
-  /// Rounds up to a multiple of `unit`, with so many steps between a size and its double.
-  Int padded(Int size, Int unit, Int steps = 4) const {
-    if (!description_.pads_sizes) return size;
-    const Int step = std::max(unit, static_cast<Int>(std::bit_floor(static_cast<std::size_t>(size))) / steps);
-    return ceil_div(size, step) * step;
-  }
-
  private:
   /// The positions of a sequence that attend together.
   struct Piece {
@@ -79,6 +71,7 @@ class StepWriter {
     Int end;
   };
 
+  Int padded(Int size, Int unit) const { return description_.padded(size, unit); }
   Int token_count() const { return std::ssize(tokens_) / token_fields; }
 
   std::span<Int> add_token(const Work& work, Int position, Int piece_start) {
@@ -150,7 +143,7 @@ class StepWriter {
     Int widest = 0;
     for (const Piece& piece : pieces) widest = std::max(widest, std::ssize(pages_of(piece)));
     const Int skipped = description_.has_sinks ? 1 : 0;
-    const Int width = std::max<Int>(skipped + padded(widest, &pieces == &rows_ ? 4 : 1), 1);
+    const Int width = std::max<Int>(skipped + description_.padded(widest, &pieces == &rows_ ? 4 : 1, 4), 1);
     Ints table(count * width, null_slot);
     for (std::size_t i = 0; i < pieces.size(); ++i) std::ranges::copy(pages_of(pieces[i]), table.begin() + static_cast<Int>(i) * width + skipped);
     return i64_tensor(table, {count, width});
@@ -203,7 +196,7 @@ class StepWriter {
       if (sampling.top_p < 1) sizes_.cuts_top_p = 1;
     }
     // Writing the same value twice does no harm.
-    for (const Int count = padded(std::ssize(adjusted), 1024, 1); std::ssize(adjusted) < count;) {
+    for (const Int count = description_.padded(std::ssize(adjusted), 1024, 1); std::ssize(adjusted) < count;) {
       adjusted.push_back(adjusted.front());
       adjustments.insert(adjustments.end(), {adjustments[0], adjustments[1]});
     }

@@ -47,10 +47,10 @@ struct Float8 {
   Value codes, scales;
 };
 
-/// With a scale for each row.
-Float8 in_float8(const Value& x) {
+/// Without a bound, each row has its own scale. Being floats, the codes lose nothing by a bound that is loose.
+Float8 in_float8(const Value& x, const std::optional<Value>& bound = std::nullopt) {
   constexpr double largest_code = 448;
-  const Value scales = maximum(max(abs(x), {-1}, true), 1e-12) * (1 / largest_code);
+  const Value scales = maximum(bound ? *bound : max(abs(x), {-1}, true), 1e-12) * (1 / largest_code);
   return {cast(x * (1 / scales), DType::f8e4m3), scales};
 }
 
@@ -162,7 +162,8 @@ Value Weights::float8_product(const Value& x, std::span<const Layer> layers) {
     const Value spread = repeat(repeat(concat(squares, 0), ir::scaled_square, 0), ir::scaled_square, 1);
     weights = weights * narrow(narrow(spread, 0, 0, nn::extent(weights, 0)), 1, 0, inputs);
   }
-  const auto [codes, scales] = in_float8(x);
+  const bool is_bounded = bounded_ && detail::Access::node(bounded_->first) == detail::Access::node(x);
+  const auto [codes, scales] = in_float8(x, is_bounded ? std::optional(bounded_->second) : std::nullopt);
   return matmul(cast(codes, DType::f32) * scales, transposed(weights));
 }
 

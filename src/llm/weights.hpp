@@ -36,6 +36,9 @@ class Weights {
   /// The same for layers of experts. `x` [..., inputs] broadcasts to `choices`.
   std::vector<Value> project(const Value& x, const Value& choices, const std::vector<Layer>& layers);
 
+  /// No element of `x` is further from zero than `bound`, a constant. That saves looking for the largest.
+  void note_bound(const Value& x, const Value& bound) { bounded_ = {x, bound}; }
+
   /// For tensors that files keep, though their models do not read them.
   void skip(const std::string& prefix);
   /// Ignoring a tensor would give wrong results.
@@ -66,6 +69,7 @@ class Weights {
   Graph graph_;
   const Numerics& numerics_;
   std::set<std::string> used_;
+  std::optional<std::pair<Value, Value>> bounded_;
 };
 
 }  // namespace ferrule::llm

@@ -171,10 +171,10 @@ class LanguageModel:
             for new in iter(generation.next, []):
                 for position, token, _, _ in new:
                     results[position].append(readers[position].push(token) if position in readers else token)
-                    if constraints:
+                    if stop and readers[position].is_stopped:
+                        generation.cancel(position)
+                    elif constraints:
                         constraints[position].allow_next(generation, position, after=token)
-                if stop and all(reader.is_stopped for reader in readers.values()):
-                    break
         finally:
             generation.cancel()
         return [

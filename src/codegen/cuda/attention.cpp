@@ -14,7 +14,10 @@ using lir::Instruction;
 using enum Attention::Axis;
 
 // These repeat the skeletons' constants.
-constexpr int few_queries_threads = 256;
+// Of attention with few queries: for few heads, and for many.
+constexpr int spread_warps = 8;
+constexpr int packed_warps = 2;
+constexpr Int min_packed_heads = 512;
 constexpr int block_threads = 128;
 constexpr int block_rows = 64;
 constexpr int panel_bytes = 64 * stage_row_bytes;
@@ -185,20 +188,20 @@ class AttentionPrinter {
   const std::vector<lir::Mask> masks_;
 };
 
-Schedule schedule_few_queries(const Kernel& kernel) {
+Schedule schedule_few_queries(const Kernel& kernel, int warps) {
   AttentionPrinter printer(kernel, "few_queries", 2);
   const auto& attention = kernel.as<Attention>();
   printer.code.line("static constexpr bool scales_keys = {}, scales_values = {};",
                     attention.scores.front().keys.scales.has_value(), attention.values.scales.has_value());
   printer.print_prefetch();
-  printer.code.line("static constexpr int query_count = {};", kernel.extents[query_axis]);
+  printer.code.line("static constexpr int query_count = {}, warps = {};", kernel.extents[query_axis], warps);
   printer.print_masks();
   const bool is_tensor = is_half(element_of(kernel));
-  close_problem(printer.code, kernel, few_queries_threads, width_of(kernel, key_width_axis) <= 128 && is_tensor ? 2 : 1,
+  close_problem(printer.code, kernel, 32 * warps, (width_of(kernel, key_width_axis) <= 128 && is_tensor ? 2 : 1) * spread_warps / warps,
                 fmt::format("attention<{}Warp<Problem>>(problem);", is_tensor ? "Tensor" : "Plain"));
   // A part for each warp, and for each block of the cluster.
-  return {printer.code.text(), kernel.extents[head_axis], few_queries_threads,
-          width_of(kernel, query_axis) * 16 * (width_of(kernel, value_width_axis) + 4) * 4};
+  return {printer.code.text(), kernel.extents[head_axis], 32 * warps,
+          width_of(kernel, query_axis) * 2 * warps * (width_of(kernel, value_width_axis) + 4) * 4};
 }
 
 AttentionPrinter printer_for_blocks(const Kernel& kernel, std::string_view skeleton) {
@@ -313,7 +316,11 @@ bool splits_keys(const Kernel& kernel) {
 }
 
 std::vector<Schedule> schedule_attention(const Kernel& kernel, const Target& target, Breadth breadth) {
-  if (splits_keys(kernel)) return {schedule_few_queries(kernel)};
+  if (splits_keys(kernel)) {
+    std::vector schedules{schedule_few_queries(kernel, spread_warps)};
+    if (breadth != Breadth::one && kernel.extents[head_axis].range().high > min_packed_heads) schedules.push_back(schedule_few_queries(kernel, packed_warps));
+    return schedules;
+  }
   std::vector<Schedule> schedules{schedule_blocks(kernel, target)};
   if (!target.has_warpgroups() || !is_half(element_of(kernel)) || breadth == Breadth::one) return schedules;
   for (const Tiling& tiling : persistent_tilings(kernel, target)) {

@@ -17,6 +17,10 @@ ODD = {
     "num_key_value_heads": 2, "head_dim": 10, "max_position_embeddings": 300, "eos_token_id": None,
     "bos_token_id": None, "pad_token_id": None,
 }  # fmt: skip
+EVEN = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "num_attention_heads": 4}
+# Those that `save_gguf` can convert. `bench/converted.py` checks the others with llama.cpp's own converter.
+IN_GGUF = ["llama2", "llama3", "mistral", "mixtral", "olmo2", "qwen2", "qwen3", "qwen3_5", "qwen3_moe"]
+ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_5_text": "qwen35", "qwen3_moe": "qwen3moe"}
 
 
 def random_model(variant, **sizes):
@@ -48,6 +52,12 @@ def greedy(model, prompt, count):
     for _ in range(count):
         tokens.append(int(logits_of(model, tokens)[-1].argmax()))
     return tokens[len(prompt) :]
+
+
+def assert_among_the_best(model, prompt, tokens, margin=0.2):
+    """Decoding has kernels of its own. With rounding, its choices must still be near the reference's."""
+    following = logits_of(model, prompt + tokens)[len(prompt) - 1 : -1]
+    assert (following.max(-1) - following[np.arange(len(tokens)), tokens]).max() < margin
 
 
 def random_tokens(count, vocabulary=101, seed=0):
@@ -83,17 +93,29 @@ def converted(name, array, config, architecture):
     return -np.exp(array) if name.endswith("A_log") else array.squeeze()
 
 
+def with_experts_apart(parameters):
+    for name, weight in parameters:
+        if name.endswith("experts.gate_up_proj"):
+            for part, half in zip(("gate", "up"), weight.chunk(2, 1), strict=True):
+                yield name.replace("gate_up_proj", f"{part}_proj.weight"), half
+        else:
+            yield name + ".weight" * name.endswith("experts.down_proj"), weight
+
+
 def save_gguf(model, path, kind="F32", change=None, **splitting):
     """`change` may alter the writer before anything is written."""
     config, rope = model.config, model.config.rope_parameters
-    architecture = {"mistral": "llama", "qwen3_5_text": "qwen35"}.get(config.model_type, config.model_type)
+    architecture = ARCHITECTURES.get(config.model_type, config.model_type)
     writer = gguf.GGUFWriter(path, architecture, **splitting)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(config.head_dim)
+    writer.add_key_length(getattr(config, "head_dim", config.hidden_size // config.num_attention_heads))
+    if hasattr(config, "num_experts_per_tok"):
+        writer.add_expert_count(config.num_local_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(rope["rope_theta"])
     if config.model_type == "mistral":
@@ -115,9 +137,9 @@ def save_gguf(model, path, kind="F32", change=None, **splitting):
         writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
-    for name, weight in model.named_parameters():
+    for name, weight in with_experts_apart(model.named_parameters()):
         array = np.ascontiguousarray(converted(name, weight.numpy(), config, architecture), np.float32)
-        stored = gguf.GGMLQuantizationType[kind if array.ndim == 2 and "conv1d" not in name else "F32"]
+        stored = gguf.GGMLQuantizationType[kind if array.ndim > 1 and not name.endswith(("conv1d.weight", "gate.weight")) else "F32"]
         new_name = names.get_name(name.replace("dt_bias", "dt_proj.bias"), try_suffixes=(".weight", ".bias"))
         writer.add_tensor(new_name, gguf.quantize(array, stored), raw_dtype=stored)
     if change:

@@ -5,21 +5,29 @@ import numpy as np
 import pytest
 
 import ferrule
-from checkpoints import VARIANTS, greedy, logits_of, random_model, random_tokens, save_folder, save_gguf, torch
+from checkpoints import EVEN, IN_GGUF, VARIANTS, assert_among_the_best, greedy, logits_of, random_model, random_tokens, save_folder, save_gguf, torch
 
 # More than one chunk.
 PROMPT = random_tokens(140)
-EVEN = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "num_attention_heads": 4}
 
 
-@pytest.mark.parametrize("container", ["folder", "gguf"])
-@pytest.mark.parametrize("variant", VARIANTS)
+def cache_bytes(llm):
+    return sum(np.prod(state.shape) * state.dtype.itemsize for state in llm._model.manifest.states)
+
+
+@pytest.mark.parametrize(
+    ("variant", "container"), [*((name, "folder") for name in VARIANTS), *((name, "gguf") for name in IN_GGUF)]
+)
 def test_logits_and_decoding_match_transformers(variant, container, device, tmp_path):
     model = random_model(variant)
     path = save_folder(model, tmp_path) if container == "folder" else save_gguf(model, tmp_path / "model.gguf")
     llm = ferrule.llm.load(path, device=device, precision="f32")
     np.testing.assert_allclose(llm.logits(PROMPT), logits_of(model, PROMPT), atol=1e-3, rtol=0)
-    assert list(llm.generate_tokens(PROMPT[:13], max_tokens=6)) == greedy(model, PROMPT[:13], 6)
+    # The others pass the end of a page, and that of LongRoPE's short context.
+    prompts = PROMPT[:13], PROMPT[:61], PROMPT[-73:]
+    expected = [greedy(model, prompt, 6) for prompt in prompts]
+    assert list(llm.generate_tokens(prompts[0], max_tokens=6, stop_tokens=())) == expected[0]
+    assert llm.generate_batch(prompts, max_tokens=6, stop_tokens=()) == expected
     assert not llm.report.copied_states
 
 
@@ -38,10 +46,29 @@ def test_narrow_weights_stay_narrow(kind, device, tmp_path):
     usual = ferrule.llm.load(path, device=device)
     assert usual.report.weight_bytes < 1.35 * path.stat().st_size
     assert np.linalg.norm(usual.logits(PROMPT) - expected) < 0.05 * np.linalg.norm(expected)
-    # Decoding has kernels of its own. Its choices must be among the best of the reference.
-    tokens = list(usual.generate_tokens(PROMPT, max_tokens=40))
-    following = logits_of(model, PROMPT + tokens)[len(PROMPT) - 1 : -1]
-    assert (following.max(-1) - following[np.arange(40), tokens]).max() < 0.2
+    assert_among_the_best(model, PROMPT, list(usual.generate_tokens(PROMPT, max_tokens=40)))
+
+
+@pytest.mark.parametrize("variant", ["qwen3", "gemma3", "deepseek_v3"])
+@pytest.mark.parametrize(("kind", "tolerance"), [("f16", 3e-3), ("q8_0", 3e-2)])
+def test_a_narrow_cache(variant, kind, tolerance, device, tmp_path):
+    model = random_model(variant, **{"head_dim": 64} if variant == "qwen3" else {})
+    path = save_folder(model, tmp_path)
+    wide, llm = (ferrule.llm.load(path, device=device, precision="f32", kv_cache_type=name) for name in ("f32", kind))
+    assert cache_bytes(llm) <= cache_bytes(wide) * (0.5 if kind == "f16" else 0.31)
+    assert not llm.report.copied_states
+    expected = logits_of(model, PROMPT)
+    assert np.linalg.norm(llm.logits(PROMPT) - expected) < tolerance * np.linalg.norm(expected)
+    assert_among_the_best(model, PROMPT, list(llm.generate_tokens(PROMPT, max_tokens=40)))
+
+
+def test_a_layer_with_a_window_holds_only_that(tmp_path):
+    model = random_model("gemma3", max_position_embeddings=10000)
+    llm = ferrule.llm.load(save_folder(model, tmp_path), context=10000, sequences=1)
+    rows = {state.name: state.shape[0] for state in llm._model.manifest.states}
+    assert rows["blk.0.keys"] < rows["blk.1.keys"] / 20
+    prompt = random_tokens(900)
+    assert list(llm.generate_tokens(prompt, max_tokens=3)) == greedy(model, prompt, 3)
 
 
 def test_split_files(tmp_path):
@@ -65,9 +92,9 @@ def test_a_sharded_folder_in_half_precision(tmp_path):
     np.testing.assert_allclose(ferrule.llm.load(tmp_path).logits(PROMPT), expected, atol=1e-3)
 
 
-@pytest.mark.parametrize(("variant", "kind"), [("qwen3", "Q8_0"), ("qwen3_5", "BF16")])
+@pytest.mark.parametrize(("variant", "kind"), [("qwen3_moe", "Q8_0"), ("qwen3_5", "BF16")])
 def test_a_model_compiles_for_a_gpu_without_one(variant, kind, tmp_path):
-    path = save_gguf(random_model(variant, **EVEN), tmp_path / "model.gguf", kind)
-    report = ferrule.llm.load(path, device="cuda", target="sm_90", effort=0).report
+    path = save_gguf(random_model(variant, **EVEN, moe_intermediate_size=32), tmp_path / "model.gguf", kind)
+    report = ferrule.llm.load(path, device="cuda", target="sm_90", effort=0, kv_cache_type="q8_0" if kind == "Q8_0" else None).report
     assert "attention" in {kernel.kind for kernel in report.kernels}
     assert not report.copied_states

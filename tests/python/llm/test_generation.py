@@ -56,21 +56,46 @@ def test_a_prefix_is_computed_once(pair):
     assert llm.statistics.computed_prompt_tokens == (1 if llm.architecture == "qwen3" else 51)
 
 
-@pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(1.5, 0, 1), (0.7, 5, 1), (1, 0, 0.4), (2, 10, 0.7)])
-def test_sampling_follows_the_distribution(plain, temperature, top_k, top_p):
-    from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+@pytest.mark.parametrize(("temperature", "top_k", "top_p", "min_p"), [(1.5, 0, 1, 0), (0.7, 5, 1, 0), (1, 0, 0.4, 0), (2, 10, 0.7, 0), (1, 0, 1, 0.2)])
+def test_sampling_follows_the_distribution(plain, temperature, top_k, top_p, min_p):
+    from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
     model, llm = plain
     scores = torch.from_numpy(logits_of(model, [5, 6])[-1:])
-    for warp in TemperatureLogitsWarper(float(temperature)), TopKLogitsWarper(top_k or 101), TopPLogitsWarper(top_p):
+    for warp in TemperatureLogitsWarper(float(temperature)), TopKLogitsWarper(top_k or 101), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p):
         scores = warp(None, scores)
     expected, draws = scores.softmax(-1)[0].numpy(), 3000
     drawn = llm.generate_batch(
-        [[5, 6]] * draws, max_tokens=1, temperature=temperature, top_k=top_k, top_p=top_p, seed=1
+        [[5, 6]] * draws, max_tokens=1, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=1
     )
     counts = np.bincount(np.ravel(drawn), minlength=101)
     assert not counts[expected == 0].any()
     assert (np.abs(counts - draws * expected) <= 4.5 * np.sqrt(draws * expected) + 2).all()
+
+
+def test_sampling_from_a_vocabulary_of_several_pieces(device, tmp_path):
+    model = random_model("qwen3", vocab_size=2500)
+    llm = ferrule.llm.load(save_folder(model, tmp_path), device=device, precision="f32")
+    tokens, draws = [0, 1023, 1024, 2047, 2499], 2000
+    bias = dict(zip(tokens, (30 - logits_of(model, [5])[-1, tokens]).tolist(), strict=True))
+    drawn = llm.generate_batch([[5]] * draws, max_tokens=1, temperature=1, logit_bias=bias, seed=1)
+    counts = np.bincount(np.ravel(drawn), minlength=2500)[tokens]
+    assert counts.sum() == draws
+    assert np.abs(counts - draws / 5).max() < 80
+
+
+def test_penalties_and_a_bias_follow_their_definitions(plain):
+    model, llm = plain
+    prompt, bias, tokens = random_tokens(9), {3: 2.5, 7: -np.inf}, []
+    for _ in range(30):
+        scores, seen = logits_of(model, prompt + tokens)[-1], list(set(prompt + tokens))
+        scores[seen] = np.where(scores[seen] < 0, scores[seen] * 1.2, scores[seen] / 1.2)
+        counts = np.bincount(tokens, minlength=101)
+        scores += 0.8 * (counts > 0) - 0.3 * counts
+        scores[list(bias)] += list(bias.values())
+        tokens.append(int(scores.argmax()))
+    settings = {"repetition_penalty": 1.2, "presence_penalty": -0.8, "frequency_penalty": 0.3, "logit_bias": bias}
+    assert list(llm.generate_tokens(prompt, max_tokens=30, **settings)) == tokens
 
 
 def test_a_seed_decides_the_tokens(plain):
@@ -103,15 +128,11 @@ def test_mistakes_are_named(plain):
         for call in llm.logits, llm.generate_tokens:
             with pytest.raises(ferrule.InputError, match=message):
                 call(prompt)
-    for name, value in ("temperature", -1), ("top_p", 0), ("top_k", -1), ("max_tokens", -1):
+    for name, value in ("temperature", -1), ("top_p", 0), ("top_k", -1), ("max_tokens", -1), ("min_p", 2), ("repetition_penalty", 0), ("presence_penalty", np.nan), ("top_logprobs", 21):
         with pytest.raises(ferrule.InputError, match=name):
             llm.generate_tokens([1], **{name: value})
     with pytest.raises(ferrule.ModelError, match="no tokenizer"):
         llm.generate("Hello")
-    earlier = llm.generate_tokens([1])
-    llm.logits([2])
-    with pytest.raises(ferrule.InputError, match="other work"):
-        next(earlier)
 
 
 class PredictionHead(torch.nn.Module):

@@ -2,16 +2,13 @@
 //
 // So the keys are spread as widely as can be: over the blocks of a cluster (flash decoding), and over their warps,
 // which load them straight into registers. Every warp keeps its own running softmax. Those are merged within the block,
-// and then in the first block's shared memory.
+// and then in the first block's shared memory. Where there are many heads, a block has few warps and no cluster.
 //
-// A problem `P` is as for attention.cuh, two lanes wide, with a constant query_count and equal widths. It has
-// prefetch_key(). With scales_keys or scales_values, those are signed bytes, and it has k_scales() or v_scales().
+// A problem `P` is as for attention.cuh, two lanes wide, with a constant query_count and equal widths. It has `warps`,
+// which is also the most blocks in a cluster, and prefetch_key(). With scales_keys or scales_values, those are signed bytes, and it has k_scales() or v_scales().
 #pragma once
 
 #include "tiles.cuh"
-
-constexpr int few_queries_threads = 256;
-constexpr int max_parts = 8;
 
 template <class T>
 DEVICE void prefetch_row(const T* row, int width) {
@@ -29,11 +26,11 @@ struct alignas(16) Part {
 };
 
 // Two columns of several parts as one.
-template <int Width>
+template <int Most, int Width>
 DEVICE Part<2> merged(const Part<Width>* parts, int count, int column) {
   Part<2> all{{}, minus_infinity()};
-  UNROLLED for (int i = 0; i < max_parts; ++i) all.peak = fmaxf(all.peak, i < count ? parts[i].peak : minus_infinity());
-  UNROLLED for (int i = 0; i < max_parts; ++i) {
+  UNROLLED for (int i = 0; i < Most; ++i) all.peak = fmaxf(all.peak, i < count ? parts[i].peak : minus_infinity());
+  UNROLLED for (int i = 0; i < Most; ++i) {
     if (i >= count) continue;
     const f32 share = weight_of(parts[i].peak, all.peak);
     all.total += share * parts[i].total;
@@ -91,13 +88,13 @@ struct PlainWarp {
     }
   }
 
-  // A query's part is `max_parts` after that of the one before.
+  // A query's part is `warps` after that of the one before.
   DEVICE void write(Part<width>* parts) {
     const auto sum = [](f32 x) { return across_row<32 / lanes, lanes>(x, [](f32 a, f32 b) { return a + b; }); };
     UNROLLED for (int i = 0; i < queries; ++i) {
       total[i] = sum(total[i]);
       UNROLLED for (f32& each : result[i]) each = sum(each);
-      Part<width>& part = parts[i * max_parts];
+      Part<width>& part = parts[i * P::warps];
       if (threadIdx.x % 32 < lanes && column < width)
         store_pack(part.result + column, bit_cast<Pack<f32, 8>>(result[i]));
       if (threadIdx.x % 32 == 0) part.peak = peak[i], part.total = total[i];
@@ -207,12 +204,12 @@ struct TensorWarp {
 
   DEVICE void write(Part<width>* parts) {
     total = across_row<4>(total, [](f32 a, f32 b) { return a + b; });
-    if (member == 0 && quad < queries) parts[quad * max_parts].peak = peak, parts[quad * max_parts].total = total;
+    if (member == 0 && quad < queries) parts[quad * P::warps].peak = peak, parts[quad * P::warps].total = total;
     UNROLLED for (int i = 0; i < 2 * value_pieces; ++i) {
       const int mine = 2 * member + i % 2, column = i / 2 * 64 + 8 * quad;
       Pack<f32, 8> piece;
       UNROLLED for (int j = 0; j < 8; ++j) piece.at[j] = result[i / 2][j / 2][j % 2 * 2 + i % 2];
-      if (mine < queries && column < width) store_pack(parts[mine * max_parts].result + column, piece);
+      if (mine < queries && column < width) store_pack(parts[mine * P::warps].result + column, piece);
     }
   }
 };
@@ -221,10 +218,10 @@ template <class Warp, class P>
 DEVICE void attention(const P& p) {
   constexpr int width = P::key_width;
   constexpr int queries = P::query_count;
-  constexpr int keys_at_once = few_queries_threads / 32 * Warp::keys_at_once;
+  constexpr int keys_at_once = P::warps * Warp::keys_at_once;
   extern __shared__ __align__(16) u8 shared[];
   auto* const of_warps = reinterpret_cast<Part<width>*>(shared);
-  auto* const of_blocks = of_warps + queries * max_parts;
+  auto* const of_blocks = of_warps + queries * P::warps;
 
   const Cluster cluster;
   const int head = blockIdx.x / cluster.size;
@@ -249,9 +246,9 @@ DEVICE void attention(const P& p) {
   }
   warp.write(of_warps + threadIdx.x / 32);
   __syncthreads();
-  for (int at = threadIdx.x * 2; at < queries * width; at += few_queries_threads * 2) {
-    const Part<2> own = merged(of_warps + at / width * max_parts, few_queries_threads / 32, at % width);
-    auto& part = *const_cast<Part<width>*>(cluster.in_block(of_blocks + at / width * max_parts + cluster.rank, 0));
+  for (int at = threadIdx.x * 2; at < queries * width; at += P::warps * 64) {
+    const Part<2> own = merged<P::warps>(of_warps + at / width * P::warps, P::warps, at % width);
+    auto& part = *const_cast<Part<width>*>(cluster.in_block(of_blocks + at / width * P::warps + cluster.rank, 0));
     store_pack(part.result + at % width, bit_cast<Pack<f32, 2>>(own.result));
     if (at % width == 0) part.peak = own.peak, part.total = own.total;
   }
@@ -260,8 +257,8 @@ DEVICE void attention(const P& p) {
   } else {
     __syncthreads();
   }
-  for (int at = threadIdx.x * 2; at < queries * width && cluster.rank == 0; at += few_queries_threads * 2) {
-    const Part<2> all = merged(of_blocks + at / width * max_parts, cluster.size, at % width);
+  for (int at = threadIdx.x * 2; at < queries * width && cluster.rank == 0; at += P::warps * 64) {
+    const Part<2> all = merged<P::warps>(of_blocks + at / width * P::warps, cluster.size, at % width);
     const bool is_zero = p.keys() == 0 || P::is_zeroed(all.total);
     const f32 pair[2] = {is_zero ? 0 : all.result[0] / all.total, is_zero ? 0 : all.result[1] / all.total};
     p.store(head, at / width, at % width / 2, pair, p.compute(head, at / width, at % width / 2, pair));
