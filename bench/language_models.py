@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import statistics
 import subprocess
@@ -44,28 +45,56 @@ def with_ferrule(model: ferrule.llm.LanguageModel, sequences: int = 1) -> Engine
         # Each sequence has the prompt from another place, so that none shares a prefix.
         prompts = [prompt[shift:] + prompt[:shift] for shift in range(sequences)]
         start = time.perf_counter()
-        streams = [model.generate_tokens(each, max_tokens=count + 1, stop_tokens=()) for each in prompts]
-        times = [time.perf_counter() for _ in zip(*streams, strict=True)]
+        # Those that start first have tokens waiting, and must not end before the last.
+        streams = [model.generate_tokens(each, max_tokens=model.context, stop_tokens=()) for each in prompts]
+        times = [time.perf_counter() for _ in itertools.islice(zip(*streams, strict=False), count + 1)]
+        for stream in streams:
+            stream.close()
         return times[0] - start, float(np.median(np.diff(times)))
 
     return run
 
 
-def last_logits(peer: Any) -> Any:
-    return np.ctypeslib.as_array(peer._ctx.get_logits_ith(-1), (peer.n_vocab(),))
+class LlamaCpp:
+    """Through its C interface, which decodes several sequences in one batch."""
 
+    def __init__(self, path: Path, context: int, sequences: int, threads: int, flash: bool) -> None:
+        import llama_cpp
 
-def with_llama_cpp(peer: Any) -> Engine:
-    def run(prompt: list[int], count: int) -> tuple[float, float]:
-        peer.reset()
-        times, tokens = [time.perf_counter()], prompt
-        for _ in range(count + 1):
-            peer.eval(tokens)
-            tokens = [int(last_logits(peer).argmax())]
+        self._api, self._sequences = llama_cpp, sequences
+        self._model = llama_cpp.Llama(str(path), n_ctx=64, verbose=False)
+        settings = llama_cpp.llama_context_default_params()
+        settings.n_ctx, settings.n_seq_max, settings.n_batch = context * sequences, sequences, context
+        settings.n_threads = settings.n_threads_batch = threads
+        settings.flash_attn_type = int(flash)
+        self._context = llama_cpp.llama_init_from_model(self._model.model, settings)
+        self._batch = llama_cpp.llama_batch_init(context, 0, 1)
+
+    def logits(self, pieces: list[tuple[int, int, list[int]]]) -> list[Any]:
+        """After each piece, which is a sequence, a position and the tokens from there on."""
+        batch, ends = self._batch, []
+        batch.n_tokens = 0
+        for sequence, start, tokens in pieces:
+            for i, token in enumerate(tokens, batch.n_tokens):
+                batch.token[i], batch.pos[i] = token, start + i - batch.n_tokens
+                batch.n_seq_id[i], batch.seq_id[i][0], batch.logits[i] = 1, sequence, False
+            batch.n_tokens += len(tokens)
+            batch.logits[batch.n_tokens - 1] = True
+            ends.append(batch.n_tokens - 1)
+        if self._api.llama_decode(self._context, batch):
+            raise RuntimeError("llama.cpp cannot decode")
+        shape = (self._model.n_vocab(),)
+        return [np.ctypeslib.as_array(self._api.llama_get_logits_ith(self._context, end), shape) for end in ends]
+
+    def __call__(self, prompt: list[int], count: int) -> tuple[float, float]:
+        self._api.llama_memory_clear(self._api.llama_get_memory(self._context), True)
+        start = time.perf_counter()
+        tokens = [self.logits([(i, 0, prompt[i:] + prompt[:i])])[0].argmax() for i in range(self._sequences)]
+        times = [time.perf_counter()]
+        for position in range(len(prompt), len(prompt) + count):
+            tokens = [row.argmax() for row in self.logits([(i, position, [int(t)]) for i, t in enumerate(tokens)])]
             times.append(time.perf_counter())
-        return times[1] - times[0], float(np.median(np.diff(times[1:])))
-
-    return run
+        return times[0] - start, float(np.median(np.diff(times)))
 
 
 def read_bandwidth(threads: int) -> float:
@@ -95,11 +124,10 @@ def cold_start(path: Path, threads: int, context: int) -> Any:
 
 
 def on_cpu(arguments: argparse.Namespace, prompt: list[int]) -> None:
-    import llama_cpp
-
     threads, context = arguments.threads, context_for(arguments)
     table = Table(
         "model",
+        "sequences",
         "difference",
         "prefill/s",
         "llama.cpp",
@@ -110,28 +138,25 @@ def on_cpu(arguments: argparse.Namespace, prompt: list[int]) -> None:
         "peak MB",
         "file + cache MB",
     )
-    for name, path in files_of(arguments):
+    for (name, path), sequences in itertools.product(files_of(arguments), arguments.sequences):
         first_token, peak, caches = cold_start(path, threads, context)
-        model = ferrule.llm.load(path, threads=threads, context=context, sequences=1)
-        engines = [with_ferrule(model)]
-        for flash in (False, True):
-            peer = llama_cpp.Llama(
-                str(path), n_ctx=context, n_threads=threads, n_threads_batch=threads, flash_attn=flash, verbose=False
-            )
-            engines.append(with_llama_cpp(peer))
-        peer.eval(prompt[:16])
-        if (difference := relative_l2(model.logits(prompt[:16])[-1], last_logits(peer))) > TOLERANCE:
+        model = ferrule.llm.load(path, threads=threads, context=context, sequences=sequences)
+        peers = [LlamaCpp(path, context, sequences, threads, flash) for flash in (False, True)]
+        if (difference := relative_l2(model.logits(prompt[:16])[-1], peers[0].logits([(0, 0, prompt[:16])])[0])) > TOLERANCE:
             raise ValueError(f"the logits differ from llama.cpp's by {difference:.1e}")
+        engines: list[Engine] = [with_ferrule(model, sequences), *peers]
         rounds = [[engine(prompt, arguments.tokens) for engine in engines] for _ in range(arguments.rounds)]
         ours, *theirs = np.median(rounds, 0)
         best = np.min(theirs, 0)
         # A step reads the weights and the caches. The limit is the best of its runs, so the best round counts.
-        read = model.report.weight_bytes + caches * (len(prompt) + arguments.tokens / 2) / (context + SPARE_CACHE_TOKENS)
+        read = model.report.weight_bytes + sequences * caches * (len(prompt) + arguments.tokens / 2) / (context + SPARE_CACHE_TOKENS)
+        share = read / min(each[0][1] for each in rounds) / read_bandwidth(threads)
         table.row(
             name,
+            sequences,
             f"{difference:.1e}",
-            *(f"{rate:.1f}" for rate in (len(prompt) / ours[0], len(prompt) / best[0], 1 / ours[1], 1 / best[1])),
-            f"{read / min(each[0][1] for each in rounds) / read_bandwidth(threads):.0%}",
+            *(f"{sequences * rate:.1f}" for rate in (len(prompt) / ours[0], len(prompt) / best[0], 1 / ours[1], 1 / best[1])),
+            "" if "moe" in model.architecture else f"{share:.0%}",
             f"{first_token:.2f}",
             *(f"{size / 1e6:.0f}" for size in (peak, path.stat().st_size + caches)),
         )
@@ -171,7 +196,7 @@ def main() -> None:
     parser.add_argument("--files", nargs="+", type=Path, help="GGUF files, in place of random ones")
     parser.add_argument("--prompt", type=int, default=256, help="tokens")
     parser.add_argument("--tokens", type=int, default=32, help="to decode after the prompt")
-    parser.add_argument("--sequences", nargs="+", type=int, default=[1], help="to decode together, on a GPU")
+    parser.add_argument("--sequences", nargs="+", type=int, default=[1], help="to decode together")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()

@@ -90,6 +90,7 @@ constexpr auto all_passes = std::to_array<Pass>({
     {"simplify", cleanup, [](const Graph& g, const Context&) { return passes::simplify(g); }},
     {"multiply_codes", optimization,
      [](const Graph& g, const Context& c) { return passes::multiply_codes(g, c.traits); }},
+    {"lower_float8", lowering, [](const Graph& g, const Context& c) { return passes::lower_float8(g, c.traits); }},
     {"assume_finite", optimization,
      [](const Graph& g, const Context& c) {
        return c.options.no_nan() || c.options.all_finite() ? passes::assume_no_nan(g, c.options.all_finite()) : g;

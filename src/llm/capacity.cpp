@@ -191,13 +191,12 @@ Numerics numerics_for(const Checkpoint& checkpoint, const CompileOptions& option
   const bool rounds_to_f8 = !loading.quantize.empty() && mix_named(loading.quantize) == float8_mix;
   if (rounds_to_f8 && !multiplies_f8)
     fail<OptionError>("quantize=\"FP8\" needs a GPU with FP8 tensor cores, and a precision other than f32. \"Q8_0\" is as small");
-  const bool has_f8 = rounds_to_f8 || std::ranges::any_of(checkpoint.tensors, [](const auto& each) { return each.second.data.dtype() == DType::f8e4m3; });
   return {.cache_type = cache_type_for(checkpoint, options, loading),
                           .rounds_activations = !loading.keeps_f32,
           .multiplies_f8 = multiplies_f8,
           .rounds_to_f8 = rounds_to_f8,
           .search_bits = is_on_gpu ? 4 : 2,
-          .merges_gate_and_up = is_on_gpu && !has_f8,
+          .merges_gate_and_up = is_on_gpu,
           .folds_heads = folds_heads};
 }
 

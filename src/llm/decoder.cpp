@@ -48,11 +48,12 @@ Graph Decoder::build() {
     return give({wanted, cast(wanted, DType::f32)}, broadcast_to(graph_.scalar(0), {0, vocabulary}), wanted);
   }
 
-  const Value hidden = hidden_states();
-  const Value logits = logits_of(normed(sizes_.wanted == sizes_.rows ? hidden : gather(hidden, wanted), "output_norm"), "output");
-  const Choices choices = choose_tokens(logits, sampling, numerics_.search_bits);
   // A step of one row is that of a sequence that does not speculate, so it leaves a gap in the head's cache.
   const bool runs_head = capacity_.speculates && sizes_.drafted != 0;
+  const Narrowing only_wanted = [&](const Value& x) { return sizes_.wanted == sizes_.rows ? x : gather(x, wanted); };
+  const Value hidden = hidden_states(runs_head ? std::identity() : only_wanted);
+  const Value logits = logits_of(normed(runs_head ? only_wanted(hidden) : hidden, "output_norm"), "output");
+  const Choices choices = choose_tokens(logits, sampling, numerics_.search_bits);
   const Value guesses = runs_head ? drafts(normed(hidden, "output_norm"), wanted, choices.tokens) : narrow(wanted, 0, 0, sizes_.drafted);
   if (config_.has_prediction_head && !runs_head) weights_.skip(fmt::format("blk.{}.", config_.layers.size()));
   weights_.refuse_unused();
@@ -91,13 +92,15 @@ Value scaled(const Value& x, double factor) { return factor == 1 ? x : x * facto
 
 }  // namespace
 
-Value Decoder::hidden_states() {
+Value Decoder::hidden_states(const Narrowing& at_end) {
   const Value ids = column(tokens_, token_id);
   Value x = scaled(weights_.look_up("token_embd", ids, config_.width), config_.embedding_scale);
   if (config_.learns_positions) x = x + weights_.look_up("position_embd", column(tokens_, token_position), config_.width);
   const auto embeddings = config_.layer_embedding_width > 0 ? std::optional(layer_embeddings(ids, x)) : std::nullopt;
-  for (Int i = 0; i < std::ssize(config_.layers); ++i)
-    x = layer(x, i, embeddings ? std::optional(squeeze(narrow(*embeddings, 1, i, 1), 1)) : std::nullopt);
+  for (Int i = 0; i < std::ssize(config_.layers); ++i) {
+    x = layer(x, i, i + 1 == std::ssize(config_.layers) ? at_end : std::identity(),
+              embeddings ? std::optional(squeeze(narrow(*embeddings, 1, i, 1), 1)) : std::nullopt);
+  }
   return x;
 }
 
@@ -110,7 +113,7 @@ Value Decoder::layer_embeddings(const Value& ids, const Value& embedded) {
   return (normed(split_last(projected, layers), "per_layer_proj_norm") + split_last(own, layers)) * std::sqrt(0.5);
 }
 
-Value Decoder::layer(Value x, std::size_t number, const std::optional<Value>& own_embedding) {
+Value Decoder::layer(Value x, std::size_t number, const Narrowing& after_mixing, const std::optional<Value>& own_embedding) {
   const LayerConfig& kind = layers_[number];
   const std::string label = fmt::format("blk.{}", number);
   const std::string prefix = label + ".";
@@ -124,10 +127,11 @@ Value Decoder::layer(Value x, std::size_t number, const std::optional<Value>& ow
       if (kind.mixer == Mixer::convolution) return short_convolution(input, prefix);
       return config_.attention.latent ? latent_attention(input, prefix, kind) : self_attention(input, prefix, kind);
     });
+    x = after_mixing(x);
     add_branch("ffn_norm", "post_ffw_norm", [&](const Value& input) { return feed_forward(input, x, prefix); });
     if (own_embedding) {
       const Value gate = activated(weights_.project(x, prefix + "inp_gate", config_.layer_embedding_width));
-      x = x + normed(weights_.project(gate * *own_embedding, prefix + "proj", config_.width), prefix + "post_norm");
+      x = x + normed(weights_.project(gate * after_mixing(*own_embedding), prefix + "proj", config_.width), prefix + "post_norm");
     }
     const std::string scale = prefix + "layer_output_scale.weight";
     return config_.attention.normalizes_values && weights_.has(scale) ? x * weights_.get(scale, {}) : x;
@@ -150,8 +154,8 @@ Value Decoder::drafts(const Value& hidden, const Value& wanted, const Value& cho
   const Value following = where(less(given, 0), gather(pad(chosen, 0, 0, 1), maximum(-1 - given, 0)), given);
   const Value embedded = weights_.look_up(weights_.has_layer(own + "embed_tokens") ? own + "embed_tokens" : "token_embd", following, config_.width);
   const Value both = concat({normed(embedded, own + "enorm"), normed(hidden, own + "hnorm")}, -1);
-  const Value all = layer(weights_.project(both, own + "eh_proj", config_.width), config_.layers.size(), std::nullopt);
-  const Value x = gather(all, narrow(wanted, 0, 0, sizes_.drafted));
+  const Narrowing only_drafted = [&](const Value& all) { return gather(all, narrow(wanted, 0, 0, sizes_.drafted)); };
+  const Value x = layer(weights_.project(both, own + "eh_proj", config_.width), config_.layers.size(), only_drafted, std::nullopt);
   const Value logits = logits_of(normed(x, weights_.has_layer(own + "shared_head_norm") ? own + "shared_head_norm" : "output_norm"), own + "shared_head_head");
   return likeliest_tokens(logits);
 }

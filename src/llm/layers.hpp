@@ -26,9 +26,11 @@ class Decoder {
   /// Puts the results of rows, and those of segments if there are any, in the order of the tokens.
   Value in_token_order(const Value& rows, const std::function<Value()>& segments) const;
   Value normed(const Value& x, const std::string& name, std::optional<double> epsilon = std::nullopt);
-  Value hidden_states();
+  /// Once tokens no longer mix, only some need the rest.
+  using Narrowing = std::function<Value(const Value&)>;
+  Value hidden_states(const Narrowing& at_end);
   Value layer_embeddings(const Value& ids, const Value& embedded);
-  Value layer(Value x, std::size_t number, const std::optional<Value>& own_embedding);
+  Value layer(Value x, std::size_t number, const Narrowing& after_mixing, const std::optional<Value>& own_embedding);
   Value logits_of(const Value& x, const std::string& head);
   Value drafts(const Value& hidden, const Value& wanted, const Value& chosen);
   void copy_pages(const Value& copies);

@@ -30,7 +30,8 @@ Type infer_map(const Node& node) {
     return {to, last.shape};
   }
   const DType result = scalar == Scalar::cast ? node.get<DType>("dtype") : last.dtype;
-  if (!contains(info.domain, last.dtype) || is_storage_only(result)) {
+  const bool is_device_rounding = result == DType::f8e4m3 && last.dtype == DType::f32;
+  if (!contains(info.domain, last.dtype) || (is_storage_only(result) && !is_device_rounding)) {
     fail("{} is not defined for {}", info.name, to_string(last));
   }
   return {is_comparison(scalar) ? DType::boolean : result, last.shape};
@@ -85,7 +86,7 @@ Value small_integer_code(Builder& b, Value x, DType to) {
 
 Value narrow(Builder& b, Value x, DType to) {
   const Value code = is_float(to) ? small_float_code(b, cast(b, x, DType::f32), to) : small_integer_code(b, x, to);
-  return bitcast(b, cast(b, code, DType::u8), to);
+  return b.add(op::map, {cast(b, code, DType::u8)}, {{"op", Scalar::bitcast}, {"dtype", to}, {"is_rounding", Int{1}}});
 }
 
 }  // namespace

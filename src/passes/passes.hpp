@@ -26,6 +26,8 @@ std::vector<Finding> lint_numerics(const Graph& graph, const Traits& traits);
 
 // On a graph, and on each region in it.
 
+/// Rounds to 8-bit floats in one step where the device can, and by integer arithmetic elsewhere.
+Graph lower_float8(const Graph& graph, const Traits& traits);
 Graph sort_by_expert(const Graph& graph, const Traits& traits);
 /// Has products and look-ups read quantized weights in their blocks. Any other use decodes them before the first run.
 Graph keep_blocks_packed(const Graph& graph, const Traits& traits);

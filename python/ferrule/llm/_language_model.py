@@ -264,6 +264,8 @@ def load(
     """
     resolved = resolve(options, fields)
     native_options = _prepare(resolved, {})
+    if sequences == 0:
+        raise OptionError("sequences is 0, and must be at least 1")
     loading = _native.LoadOptions()
     for name, size in ("context", context), ("sequences", sequences), ("cache_tokens", cache_tokens):
         if size is not None:

@@ -17,6 +17,8 @@ using enum Attention::Axis;
 // Of attention with few queries: for few heads, and for many.
 constexpr int spread_warps = 8;
 constexpr int packed_warps = 2;
+// The keys that one of those warps takes at once on the tensor cores.
+constexpr Int run_keys = 16;
 constexpr Int min_packed_heads = 512;
 constexpr int block_threads = 128;
 constexpr int block_rows = 64;
@@ -66,6 +68,23 @@ std::vector<std::pair<std::string, Attention::Operand>> named_operands(const Att
 }
 
 bool is_indexed(const Attention::Operand& operand) { return !operand.access.dependencies().empty(); }
+
+/// Whether the rows of each aligned run of keys lie one after the other, as they do within a page.
+bool lies_in_runs(const Kernel& kernel, const lir::Access& access, Int row_length) {
+  const Expr keys = kernel.extents[key_axis];
+  if (keys.divisor() % run_keys != 0) return false;
+  const Exprs place = ir::coordinates_of(Exprs{sym::floor_div(keys, run_keys), run_keys}, kernel.axes());
+  const auto stride_in_run = [&](Expr e) {
+    return sym::stride_along(sym::substitute(e, sym::replacing(kernel.coordinate(key_axis), place[0] * run_keys + place[1])), place[1]);
+  };
+  const std::function<bool(int)> is_same_in_run = [&](int id) {
+    const Instruction& step = kernel.body[id];
+    const bool is_plain = step.kind == Instruction::Kind::check ||
+                          (step.kind == Instruction::Kind::load && step.access.guards.empty() && stride_in_run(step.access.offset) == 0);
+    return is_plain && std::ranges::all_of(step.dependencies(), is_same_in_run);
+  };
+  return stride_in_run(access.offset) == row_length && std::ranges::all_of(access.dependencies(), is_same_in_run);
+}
 
 /// As in the gradients of queries and of keys.
 bool values_are_keys(const Kernel& kernel) {
@@ -141,6 +160,9 @@ class AttentionPrinter {
       if (operand.row_axis != key_axis) continue;
       std::ranges::for_each(operand.access.dependencies(), read_early);
       code.line("prefetch_row(b{} + {}, key_width);", operand.access.buffer, printer.index(operand.access.offset));
+      if (!operand.scales) continue;
+      std::ranges::for_each(operand.scales->dependencies(), read_early);
+      code.line("prefetch(b{} + {});", operand.scales->buffer, printer.index(operand.scales->offset));
     }
     code.add("}");
   }
@@ -163,7 +185,7 @@ class AttentionPrinter {
   void print_operand(const std::string& name, const Attention::Operand& operand) {
     code.line("DEVICE auto {}(int head, int {}) const {{", name, operand.row_axis == query_axis ? "query" : "key");
     // The skeletons ask for the addresses of keys past the last, and read nothing there.
-    if (is_indexed(operand)) code.line("if (key < 0 || key >= keys()) return b{};", operand.access.buffer);
+    if (is_indexed(operand)) code.line("if (keys() == 0) return b{};\nkey = max(min(key, keys() - 1), 0);", operand.access.buffer);
     BodyPrinter start = at("query", "key").with(kernel_.coordinate(operand.width_axis), "0", true);
     code.line("return b{} + {};", operand.access.buffer, start.index(operand.access.offset));
     code.add("}");
@@ -193,11 +215,19 @@ Schedule schedule_few_queries(const Kernel& kernel, int warps) {
   const auto& attention = kernel.as<Attention>();
   printer.code.line("static constexpr bool scales_keys = {}, scales_values = {};",
                     attention.scores.front().keys.scales.has_value(), attention.values.scales.has_value());
+  const auto has_runs = [&](const Attention::Operand& operand) {
+    const int width = width_of(kernel, key_width_axis);
+    return lies_in_runs(kernel, operand.access, width) && (!operand.scales || lies_in_runs(kernel, *operand.scales, width / slab_size));
+  };
+  printer.code.line("static constexpr bool has_runs = {};", has_runs(attention.scores.front().keys) && has_runs(attention.values));
   printer.print_prefetch();
   printer.code.line("static constexpr int query_count = {}, warps = {};", kernel.extents[query_axis], warps);
   printer.print_masks();
   const bool is_tensor = is_half(element_of(kernel));
-  close_problem(printer.code, kernel, 32 * warps, (width_of(kernel, key_width_axis) <= 128 && is_tensor ? 2 : 1) * spread_warps / warps,
+  // More small blocks would spill registers in each turn.
+  const bool is_light = width_of(kernel, key_width_axis) <= 128 && is_tensor;
+  const int blocks_per_sm = warps == spread_warps ? (is_light ? 2 : 1) : (is_light ? 6 : 4);
+  close_problem(printer.code, kernel, 32 * warps, blocks_per_sm,
                 fmt::format("attention<{}Warp<Problem>>(problem);", is_tensor ? "Tensor" : "Plain"));
   // A part for each warp, and for each block of the cluster.
   return {printer.code.text(), kernel.extents[head_axis], 32 * warps,

@@ -10,6 +10,7 @@ namespace {
 
 std::string cast(const std::string& x, DType from, DType to) {
   if (to == DType::boolean) return fmt::format("({} != 0)", x);
+  if (to == DType::f8e4m3) return fmt::format("float8_code({})", x);
   if (is_half(to)) return fmt::format("rounded_to({}(), f32({}))", memory_type(to), x);
   // Through a wider integer, so that a value out of range wraps, as it does in NumPy.
   const bool wraps = is_float(from) && is_integer(to) && to != DType::u64 && to != DType::i32;

@@ -52,7 +52,7 @@ def test_narrow_weights_stay_narrow(kind, device, tmp_path):
 @pytest.mark.parametrize("variant", ["qwen3", "gemma3", "deepseek_v3"])
 @pytest.mark.parametrize(("kind", "tolerance"), [("f16", 3e-3), ("q8_0", 3e-2)])
 def test_a_narrow_cache(variant, kind, tolerance, device, tmp_path):
-    model = random_model(variant, **{"head_dim": 64} if variant == "qwen3" else {})
+    model = random_model(variant, **{"head_dim": 64} if variant == "qwen3" else {"first_k_dense_replace": 2})
     path = save_folder(model, tmp_path)
     wide, llm = (ferrule.llm.load(path, device=device, precision="f32", kv_cache_type=name) for name in ("f32", kind))
     assert cache_bytes(llm) <= cache_bytes(wide) * (0.5 if kind == "f16" else 0.31)

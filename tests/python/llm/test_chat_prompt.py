@@ -32,6 +32,8 @@ def slow_piece(self):
     return next_piece(self)
 
 LanguageModel.chat, ChatStream.__next__ = logged_chat, slow_piece
+# A shell starts its background jobs with Ctrl-C ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.exit(_cli.main())
 """
 REPLY = "z" * 8

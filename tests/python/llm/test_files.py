@@ -32,15 +32,15 @@ def adding(name, kind="F32"):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (setting("general.architecture", "gemma3"), "architecture 'gemma3' is not supported"),
+        (setting("general.architecture", "mamba"), "architecture 'mamba' is not supported"),
         (setting("qwen3.block_count", 3), "lacks the tensor .* 'blk.2.attn_norm.weight'"),
         (setting("qwen3.block_count", 1), "has the tensor 'blk.1"),
         (setting("qwen3.block_count", 2**31), "'qwen3.block_count' is 2147483648"),
         (setting("qwen3.embedding_length", 64), r"inconsistent: the tensor 'token_embd.weight' is \[101, 42\]"),
         (setting("qwen3.attention.head_count", 0), "head_count' is 0"),
         (lambda writer: writer.kv_data[0].pop("qwen3.context_length"), "lacks 'qwen3.context_length'"),
-        (lambda writer: writer.add_expert_count(8), "mixture of experts"),
-        (adding("extra", "IQ4_XS"), "'extra' has the quantization type IQ4_XS"),
+        (lambda writer: writer.add_expert_count(8), "lacks 'qwen3.expert_used_count'"),
+        (adding("extra", "Q8_K"), "'extra' has the quantization type Q8_K"),
         (adding("blk.0.attn_sinks.weight"), "attn_sinks"),
     ],
 )
@@ -72,11 +72,11 @@ def test_an_unsuitable_folder(tmp_path):
             ferrule.llm.load(folder, **{name: value})
     config = json.loads((folder / "config.json").read_text())
     for change, message in [
-        ({"model_type": "gpt2"}, "architecture 'gpt2'"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"model_type": "mamba"}, "architecture 'mamba'"),
+        ({"hidden_act": "mish"}, "hidden_act"),
         ({"hidden_size": "42"}, "hidden_size"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
-        ({"quantization_config": {}}, "quantized"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "long_factor"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method"),
     ]:
         (folder / "config.json").write_text(json.dumps(config | change))
         refused(folder, message)

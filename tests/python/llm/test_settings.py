@@ -84,7 +84,7 @@ def test_mistral_slides_unless_its_window_is_null(tmp_path):
         ("llama2", {"no_repeat_ngram_size": 2}, "no_repeat_ngram_size"),
         ("qwen2", {"model_type": "llama", "layer_types": ABSENT}, "has no bias"),
         ("qwen3", {"model_type": "llama"}, "attn_k_norm"),
-        ("llama2", {"model_type": "qwen3"}, "attn_q_norm"),
+        ("llama2", {"model_type": "qwen3"}, "attn_k_norm"),
     ],
 )
 def test_a_setting_is_refused_by_name(variant, changes, named, tmp_path):
@@ -142,9 +142,7 @@ def test_the_generation_config_gives_the_penalty_and_the_stop_tokens(device, tmp
 
     llm.save(artifact := tmp_path / "model.so")
     assert list(ferrule.llm.load(artifact).generate_tokens(PROMPT, max_tokens=30)) == expected[0]
-    with pytest.raises(ferrule.OptionError, match="cannot be changed"):
-        ferrule.llm.load(artifact, repetition_penalty=1)
-    plain = ferrule.llm.load(folder, device=device, precision="f32", repetition_penalty=1)
+    plain = ferrule.llm.load(artifact, repetition_penalty=1)
     assert (
         list(plain.generate_tokens(PROMPT, max_tokens=30)) == continued(PROMPT, repetition_penalty=1.0) != expected[0]
     )
@@ -190,9 +188,9 @@ def test_a_key_of_a_gguf_is_refused_by_name(variant, key, value, tmp_path):
 
 def test_a_tensor_outside_the_layers_is_not_ignored(tmp_path):
     def change(writer):
-        writer.add_tensor("output.scale", np.float32([2]))
+        writer.add_tensor("output.gain", np.float32([2]))
 
-    with pytest.raises(ferrule.ModelError, match=r"output\.scale"):
+    with pytest.raises(ferrule.ModelError, match=r"output\.gain"):
         ferrule.llm.load(save_gguf(random_model("qwen3"), tmp_path / "model.gguf", change=change))
 
 

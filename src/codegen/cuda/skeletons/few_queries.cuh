@@ -6,6 +6,7 @@
 //
 // A problem `P` is as for attention.cuh, two lanes wide, with a constant query_count and equal widths. It has `warps`,
 // which is also the most blocks in a cluster, and prefetch_key(). With scales_keys or scales_values, those are signed bytes, and it has k_scales() or v_scales().
+// With has_runs, keys come in whole runs of 16, whose rows lie together.
 #pragma once
 
 #include "tiles.cuh"
@@ -149,25 +150,38 @@ struct TensorWarp {
   DEVICE void attend(int first, int end) {
     const typename P::Element type{};
     const auto key_at = [&](int i) { return first + i / 2 * 8 + 2 * member + i % 2; };
+    const auto exists = [&](int key) { return P::has_runs || key < end; };
+    // Looking a page up for each row would have every load wait for the one before.
+    const auto rows = [&](int length, auto row_of) {
+      const auto* start = row_of(first);
+      return [=](int key) { return P::has_runs ? start + (key - first) * length : row_of(key); };
+    };
+    const auto keys = rows(width, [&](int key) { return p.k(head, key); });
+    const auto values = rows(width, [&](int key) { return p.v(head, key); });
     Piece k[2][key_pieces], v[4][value_pieces];
     UNROLLED for (int i = 0; i < 2 * key_pieces; ++i) {
       const int key = first + i / key_pieces * 8 + quad;
       Piece& piece = k[i / key_pieces][i % key_pieces];
       if constexpr (P::scales_keys) {
-        piece = piece_of(p.k(head, key), p.k_scales(head, key), i % key_pieces * 4 + member, key < end);
+        const auto scales = rows(width / 32, [&](int each) { return p.k_scales(head, each); });
+        piece = piece_of(keys(key), scales(key), i % key_pieces * 4 + member, exists(key));
       } else {
-        piece = piece_of(p.k(head, key), i % key_pieces * 4 + member, key < end);
+        piece = piece_of(keys(key), i % key_pieces * 4 + member, exists(key));
       }
     }
     UNROLLED for (int i = 0; i < 4 * value_pieces; ++i) {
       const int key = key_at(i / value_pieces);
       Piece& piece = v[i / value_pieces][i % value_pieces];
       if constexpr (P::scales_values) {
-        piece = piece_of(p.v(head, key), p.v_scales(head, key), i % value_pieces * 8 + quad, key < end);
+        const auto scales = rows(width / 32, [&](int each) { return p.v_scales(head, each); });
+        piece = piece_of(values(key), scales(key), i % value_pieces * 8 + quad, exists(key));
       } else {
-        piece = piece_of(p.v(head, key), i % value_pieces * 8 + quad, key < end);
+        piece = piece_of(values(key), i % value_pieces * 8 + quad, exists(key));
       }
     }
+    constexpr int prefetched_turn = 1;
+    const int later = first + prefetched_turn * P::warps * keys_at_once + threadIdx.x % 32;
+    if (prefetched_turn > 0 && P::warps < 8 && threadIdx.x % 32 < keys_at_once && later < end) p.prefetch_key(head, later);
     UNROLLED for (int i = 0; i < 2 * key_pieces && P::scales_keys; ++i) k[i % 2][i / 2] = decoded(k[i % 2][i / 2]);
     f32 scores[2][4] = {}, weights[4];
     UNROLLED for (int i = 0; i < 4 * key_pieces; ++i) {
@@ -177,8 +191,8 @@ struct TensorWarp {
     }
     const f32 old_peak = peak;
     UNROLLED for (int i = 0; i < 4; ++i) {
-      const f32 logit = p.logit(head, query, min(key_at(i), end - 1), scores[i / 2][i % 2]);
-      peak = fmaxf(peak, weights[i] = key_at(i) < end ? logit : minus_infinity());
+      const f32 logit = p.logit(head, query, exists(key_at(i)) ? key_at(i) : end - 1, scores[i / 2][i % 2]);
+      peak = fmaxf(peak, weights[i] = exists(key_at(i)) ? logit : minus_infinity());
     }
     peak = across_row<4>(peak, [](f32 a, f32 b) { return fmaxf(a, b); });
     const f32 kept = weight_of(old_peak, peak);
@@ -225,7 +239,7 @@ DEVICE void attention(const P& p) {
 
   const Cluster cluster;
   const int head = blockIdx.x / cluster.size;
-  const int share = (p.keys() + cluster.size - 1) / cluster.size;
+  const int share = (p.keys() + 16 * cluster.size - 1) / (16 * cluster.size) * 16;
   const int first_key = share * cluster.rank;
   const int end_key = min(first_key + share, p.keys());
   // A cache of keys is cold, and nearly all of it is older than the previous kernel.

@@ -83,6 +83,15 @@ DEVICE f32 rounded_to(f16, f32 x) {
   return widen(f16{u16(pair)});
 }
 
+#if __CUDA_ARCH__ >= 890
+// The instruction saturates, where a cast gives NaN.
+DEVICE u8 float8_code(f32 x) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, 0f00000000, %1;" : "=h"(pair) : "f"(x));
+  return u8(fabsf(x) > 464 ? pair | 0x7f : pair);
+}
+#endif
+
 template <class T, class From>
 DEVICE T narrow(From x) {
   T y;

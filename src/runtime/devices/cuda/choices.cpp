@@ -134,7 +134,7 @@ std::vector<Choice> rank_choices(const KernelCode& code, std::span<const int> sc
   if (code.is_hopper_or_later() && code.split_keys != 0) {
     const Int keys = runtime::evaluate_for(code.split_keys, scalars);
     // Small blocks keep the memory busy while others start and end, once the heads are many or their keys few.
-    constexpr Int small_blocks_per_sm = 8;
+    constexpr Int small_blocks_per_sm = 6;
     constexpr Int few_keys = 512;
     if (schedules.back() == 1 && blocks_of(1) >= sms * small_blocks_per_sm * (keys <= few_keys ? 1 : 3) / 2) return {{1, 1}};
     int split = 1;
