@@ -25,12 +25,14 @@ constexpr Int min_rows = 16;
 constexpr Int max_rows = 64;
 // Each claim of tasks copies its rows again, so there are few.
 constexpr Int claims_per_thread = 4;
-// With few rows, memory is the limit, and a core has more misses in flight if it reads in several places.
+// With few rows, memory is the limit.
 constexpr Int few_rows = 4;
-constexpr int distant_panels = 4;
 // Prefetches run a whole record and this many bytes ahead. A record's scales lie at its end and are read first, so a
 // shorter lead would leave every record waiting for memory.
 constexpr int prefetch_margin = 1024;
+
+/// Most cores have more misses in flight if they read in several places. Zen 5 is a fifth slower that way.
+int distant_panels(const Target& target) { return target.processor.name == "znver5" ? 1 : 4; }
 
 class BlockSchedule {
  public:
@@ -46,7 +48,7 @@ class BlockSchedule {
         row_slab_bytes_(slab_size * (rounds_ ? 1 : 4)),
         factors_(1 + format_.groups()),
         rows_together_(product_.has_experts && !product_.runs ? 1 : kernel.extents[row_axis].range().high),
-        streams_(rows_together_ <= few_rows ? distant_panels : 1),
+        streams_(rows_together_ <= few_rows ? distant_panels(target) : 1),
         body_(lir::vectorize(kernel, column_axis, lanes_)),
         f_(target) {}
 
