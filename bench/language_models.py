@@ -142,20 +142,27 @@ def on_cpu(arguments: argparse.Namespace, prompt: list[int]) -> None:
         first_token, peak, caches = cold_start(path, threads, context)
         model = ferrule.llm.load(path, threads=threads, context=context, sequences=sequences)
         peers = [LlamaCpp(path, context, sequences, threads, flash) for flash in (False, True)]
-        if (difference := relative_l2(model.logits(prompt[:16])[-1], peers[0].logits([(0, 0, prompt[:16])])[0])) > TOLERANCE:
+        if (
+            difference := relative_l2(model.logits(prompt[:16])[-1], peers[0].logits([(0, 0, prompt[:16])])[0])
+        ) > TOLERANCE:
             raise ValueError(f"the logits differ from llama.cpp's by {difference:.1e}")
         engines: list[Engine] = [with_ferrule(model, sequences), *peers]
         rounds = [[engine(prompt, arguments.tokens) for engine in engines] for _ in range(arguments.rounds)]
         ours, *theirs = np.median(rounds, 0)
         best = np.min(theirs, 0)
         # A step reads the weights and the caches. The limit is the best of its runs, so the best round counts.
-        read = model.report.weight_bytes + sequences * caches * (len(prompt) + arguments.tokens / 2) / (context + SPARE_CACHE_TOKENS)
+        read = model.report.weight_bytes + sequences * caches * (len(prompt) + arguments.tokens / 2) / (
+            context + SPARE_CACHE_TOKENS
+        )
         share = read / min(each[0][1] for each in rounds) / read_bandwidth(threads)
         table.row(
             name,
             sequences,
             f"{difference:.1e}",
-            *(f"{sequences * rate:.1f}" for rate in (len(prompt) / ours[0], len(prompt) / best[0], 1 / ours[1], 1 / best[1])),
+            *(
+                f"{sequences * rate:.1f}"
+                for rate in (len(prompt) / ours[0], len(prompt) / best[0], 1 / ours[1], 1 / best[1])
+            ),
             "" if "moe" in model.architecture else f"{share:.0%}",
             f"{first_token:.2f}",
             *(f"{size / 1e6:.0f}" for size in (peak, path.stat().st_size + caches)),

@@ -77,10 +77,13 @@ def surprise(logits: Any, tokens: list[int]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mixes", nargs="*", default=["Q8_0", "Q4_K_M", "Q2_K"], help="as llama.cpp names them")
-    paths = {mix: quantized(mix) for mix in parser.parse_args().mixes}
-    table = Table("SmolLM2-135M", "Ferrule", "llama.cpp", "difference")
-    for mix, path in paths.items():
-        model = ferrule.llm.load(path, context=LENGTH)
+    parser.add_argument("--files", nargs="+", type=Path, help="GGUF files of any model, in place of those")
+    parser.add_argument("--quantize", nargs=2, metavar=("MODEL", "MIX"), help="for Ferrule, in place of each file")
+    arguments = parser.parse_args()
+    table = Table("file" + " " * 20, "Ferrule", "llama.cpp", "difference")
+    for path in arguments.files or [quantized(mix) for mix in arguments.mixes]:
+        source, mix = arguments.quantize or (path, None)
+        model = ferrule.llm.load(source, context=LENGTH, quantize=mix)
         peer = llama_cpp.Llama(str(path), n_ctx=LENGTH, logits_all=True, verbose=False)
         surprises = []
         for topic in TEXTS:
@@ -93,7 +96,7 @@ def main() -> None:
                 [surprise(logits, tokens) for logits in (model.logits(tokens), peer.scores[: len(tokens)])]
             )
         ours, theirs = np.exp(np.mean(surprises, 0))
-        table.row(mix, f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs - 1:+.2%}")
+        table.row(path.stem, f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs - 1:+.2%}")
 
 
 if __name__ == "__main__":

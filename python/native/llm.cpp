@@ -19,7 +19,8 @@ namespace {
 
 nb::list as_tuples(const std::vector<llm::Token>& tokens) {
   nb::list tuples;
-  for (const auto& [prompt, id, logprob, top_logprobs] : tokens) tuples.append(nb::make_tuple(prompt, id, logprob, top_logprobs));
+  for (const auto& [prompt, id, logprob, top_logprobs] : tokens)
+    tuples.append(nb::make_tuple(prompt, id, logprob, top_logprobs));
   return tuples;
 }
 

@@ -19,7 +19,8 @@
 namespace ferrule::compiler {
 namespace {
 
-using ir::Graph, ir::op::expert_product, ir::op::forest, ir::op::linear, ir::op::pack, ir::op::softmax, ir::op::winograd;
+using ir::Graph, ir::op::expert_product, ir::op::forest, ir::op::linear, ir::op::pack, ir::op::softmax,
+    ir::op::winograd;
 using lir::FusionRules, lir::TaskList;
 
 /// Lowering passes always run. The option `optimize` chooses among the others.

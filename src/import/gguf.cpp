@@ -21,12 +21,12 @@ constexpr Int max_metadata_values = Int{1} << 24;
 const std::map<std::uint32_t, DType> float_types{
     {0, DType::f32}, {1, DType::f16}, {30, DType::bf16}, {43, DType::f8e4m3}};
 const std::map<std::uint32_t, const char*> block_types{
-    {2, "q4_0"}, {3, "q4_1"}, {6, "q5_0"}, {7, "q5_1"}, {8, "q8_0"}, {10, "q2_k"}, {11, "q3_k"}, {12, "q4_k"},
-    {13, "q5_k"}, {14, "q6_k"}, {16, "iq2_xxs"}, {17, "iq2_xs"}, {18, "iq3_xxs"}, {19, "iq1_s"}, {20, "iq4_nl"},
-    {21, "iq3_s"}, {22, "iq2_s"}, {23, "iq4_xs"}, {29, "iq1_m"}, {34, "tq1_0"}, {35, "tq2_0"}, {39, "mxfp4"},
-    {40, "nvfp4"}, {41, "q1_0"}, {42, "q2_0"}};
-const std::map<std::uint32_t, std::string_view> other_types{
-    {9, "Q8_1"}, {15, "Q8_K"}, {24, "I8"}, {25, "I16"}, {26, "I32"}, {27, "I64"}, {28, "F64"}};
+    {2, "q4_0"},    {3, "q4_1"},   {6, "q5_0"},   {7, "q5_1"},     {8, "q8_0"},    {10, "q2_k"},    {11, "q3_k"},
+    {12, "q4_k"},   {13, "q5_k"},  {14, "q6_k"},  {16, "iq2_xxs"}, {17, "iq2_xs"}, {18, "iq3_xxs"}, {19, "iq1_s"},
+    {20, "iq4_nl"}, {21, "iq3_s"}, {22, "iq2_s"}, {23, "iq4_xs"},  {29, "iq1_m"},  {34, "tq1_0"},   {35, "tq2_0"},
+    {39, "mxfp4"},  {40, "nvfp4"}, {41, "q1_0"},  {42, "q2_0"}};
+const std::map<std::uint32_t, std::string_view> other_types{{9, "Q8_1"}, {15, "Q8_K"}, {24, "I8"}, {25, "I16"},
+                                                            {26, "I32"}, {27, "I64"},  {28, "F64"}};
 
 class Reader {
  public:

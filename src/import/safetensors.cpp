@@ -17,9 +17,10 @@ using Json = nlohmann::json;
 constexpr std::uint64_t max_header_bytes = 100'000'000;
 
 const std::map<std::string, DType> types{
-    {"BOOL", DType::boolean}, {"I8", DType::i8},   {"I16", DType::i16}, {"I32", DType::i32}, {"I64", DType::i64},
-    {"U8", DType::u8},        {"U16", DType::u16}, {"U32", DType::u32}, {"U64", DType::u64}, {"F16", DType::f16},
-    {"BF16", DType::bf16},    {"F32", DType::f32}, {"F64", DType::f64}, {"F8_E4M3", DType::f8e4m3}, {"F8_E8M0", DType::f8e8m0}};
+    {"BOOL", DType::boolean}, {"I8", DType::i8},          {"I16", DType::i16},       {"I32", DType::i32},
+    {"I64", DType::i64},      {"U8", DType::u8},          {"U16", DType::u16},       {"U32", DType::u32},
+    {"U64", DType::u64},      {"F16", DType::f16},        {"BF16", DType::bf16},     {"F32", DType::f32},
+    {"F64", DType::f64},      {"F8_E4M3", DType::f8e4m3}, {"F8_E8M0", DType::f8e8m0}};
 
 Tensor tensor_in(const Bytes& data, const std::string& name, const Json& entry) {
   const std::string type = entry.at("dtype");

@@ -149,7 +149,8 @@ class BodyBuilder {
                     .blocks = layout_of(heavy)};
     product.rhs = operand(heavy.input(1), product.blocks ? Exprs{0} : right);
     if (heavy.inputs.size() > 2)
-      product.rhs_scales = access(heavy.input(2), {sym::floor_div(right[0], scaled_square), sym::floor_div(right[1], scaled_square)});
+      product.rhs_scales =
+          access(heavy.input(2), {sym::floor_div(right[0], scaled_square), sym::floor_div(right[1], scaled_square)});
     set_product(heavy, product);
     return result;
   }
@@ -168,8 +169,9 @@ class BodyBuilder {
     }
     const Expr expert = looked_up(heavy.input(choices_operand), left[0], experts);
     product.lhs = access(heavy.input(0), left);
-    product.rhs = access(heavy.input(1), product.blocks ? Exprs{expert * sym::floor_div(heavy.input(1)->elements(), experts)}
-                                                        : joined({expert}, right));
+    product.rhs =
+        access(heavy.input(1), product.blocks ? Exprs{expert * sym::floor_div(heavy.input(1)->elements(), experts)}
+                                              : joined({expert}, right));
     set_product(heavy, product);
     return result;
   }
@@ -259,7 +261,8 @@ class BodyBuilder {
   int check(const Node& node, int given, Expr extent) {
     const auto site = static_cast<int>(std::ranges::find(task_.sites, node.source) - task_.sites.begin());
     if (site == std::ssize(task_.sites)) task_.sites.push_back(node.source);
-    return emit({.kind = Kind::check, .dtype = DType::i64, .operands = {given}, .access = {.offset = extent}, .site = site});
+    return emit(
+        {.kind = Kind::check, .dtype = DType::i64, .operands = {given}, .access = {.offset = extent}, .site = site});
   }
 
   /// The position that a gather reads or a scatter writes.

@@ -26,7 +26,8 @@ std::function<double(Int rank)> read_lora_scale(const fs::path& path) {
   // The tensors show which layers are adapted, and at what rank.
   settings.ignore({"r", "rank_pattern", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern",
                    "modules_to_save", "lora_dropout", "task_type", "inference_mode", "base_model_name_or_path",
-                   "revision", "peft_version", "auto_mapping", "megatron_core", "qalora_group_size", "fan_in_fan_out", "eva_config"});
+                   "revision", "peft_version", "auto_mapping", "megatron_core", "qalora_group_size", "fan_in_fan_out",
+                   "eva_config"});
   settings.refuse_unread();
   return [=](Int rank) { return alpha / std::pow(rank, is_rank_stabilized ? 0.5 : 1); };
 }
@@ -62,17 +63,21 @@ void add_adapter(Checkpoint& checkpoint, const fs::path& folder) {
   const auto scale_for = read_lora_scale(folder / "adapter_config.json");
   for (const auto& [name, tensor] : safetensors::read(folder / "adapter_model.safetensors").tensors) {
     constexpr std::string_view wrapper = "base_model.model.";
-    const auto ours = gguf_name(std::string_view(name).substr(name.starts_with(wrapper) ? wrapper.size() : 0), checkpoint);
+    const auto ours =
+        gguf_name(std::string_view(name).substr(name.starts_with(wrapper) ? wrapper.size() : 0), checkpoint);
     if (!ours) continue;
     const std::string layer = ours->substr(0, ours->rfind(".lora_"));
-    const auto add = [&](const std::string& as, const Tensor& value) { checkpoint.tensors[as] = {.shape = value.shape(), .data = value, .name_in_file = name}; };
+    const auto add = [&](const std::string& as, const Tensor& value) {
+      checkpoint.tensors[as] = {.shape = value.shape(), .data = value, .name_in_file = name};
+    };
     const bool is_matrix = tensor.shape().size() == 2 && tensor.size() > 0;
     if (*ours == layer + ".lora_A.weight" && is_matrix) {
       add(layer + ".lora_a", tensor);
       add(layer + ".lora_scale", scalar_tensor(DType::f32, {.real = scale_for(tensor.shape().front())}));
     } else if (*ours == layer + ".lora_B.weight" && is_matrix) {
       add(layer + ".lora_b", checkpoint.is_gguf ? for_gguf(checkpoint, layer, tensor) : tensor);
-    } else if (ours->starts_with("blk.") && (checkpoint.is_gguf || checkpoint.family->at("is").contains("transposes_layers"))) {
+    } else if (ours->starts_with("blk.") &&
+               (checkpoint.is_gguf || checkpoint.family->at("is").contains("transposes_layers"))) {
       fail("the adapter's tensor '{}' cannot replace one of this model's", name);
     } else {
       // It replaces the model's own tensor, or is refused as unused.

@@ -15,7 +15,9 @@ Value constant_of(Graph& graph, const std::vector<double>& numbers) {
 }
 
 /// Each head of `x` [tokens, heads, depth] times its own matrix of `weights` [heads, depth, n].
-Value times_each_head(const Value& x, const Value& weights) { return transpose(matmul(transpose(x, {1, 0, 2}), weights), {1, 0, 2}); }
+Value times_each_head(const Value& x, const Value& weights) {
+  return transpose(matmul(transpose(x, {1, 0, 2}), weights), {1, 0, 2});
+}
 
 }  // namespace
 
@@ -25,7 +27,8 @@ Value Decoder::rotated(const Value& heads, const LayerConfig& layer) {
   const auto of_each_token = [&](TokenField field) { return unsqueeze(narrow(tokens_, 1, Int{field}, 1), -1); };
   Value frequencies = constant_of(graph_, rope.frequencies);
   if (!rope.long_frequencies.empty() && capacity_.context > rope.short_context)
-    frequencies = where(equal(of_each_token(token_is_long), 0), frequencies, constant_of(graph_, rope.long_frequencies));
+    frequencies =
+        where(equal(of_each_token(token_is_long), 0), frequencies, constant_of(graph_, rope.long_frequencies));
   const Value angles = cast(of_each_token(token_position), DType::f32) * frequencies;
   return rotate_pairs(heads, cos(angles) * rope.magnitude, sin(angles) * rope.magnitude, rope.is_interleaved);
 }
@@ -34,8 +37,11 @@ Value Decoder::rotated(const Value& heads, const LayerConfig& layer) {
 void Decoder::write_pages(const std::string& name, const Value& fresh) {
   const CacheTensor& tensor = caches_.at(name).tensor;
   const Value slots = narrow(tokens_, 1, Int{tensor.pool == window_pool ? token_window_slot : token_slot}, 1);
-  const Value rows = slots / page_size * static_cast<double>(tensor.rows) + fmod(slots, page_size) + graph_.arange(tensor.rows / page_size) * page_size;
-  const auto write = [&](Cache& cache, const Value& values) { cache.latest = scatter(cache.state, rows, cast(values, cache.tensor.dtype)); };
+  const Value rows = slots / page_size * static_cast<double>(tensor.rows) + fmod(slots, page_size) +
+                     graph_.arange(tensor.rows / page_size) * page_size;
+  const auto write = [&](Cache& cache, const Value& values) {
+    cache.latest = scatter(cache.state, rows, cast(values, cache.tensor.dtype));
+  };
   if (tensor.dtype != DType::i8) return write(caches_.at(name), fresh);
 
   constexpr double largest_code = 127;
@@ -57,15 +63,18 @@ Value Decoder::read_pages(const std::string& name, const Value& pages) {
   const Cache& cache = caches_.at(name);
   if (cache.tensor.dtype != DType::i8) return read(cache);
   const Cache& scales = caches_.at(name + ".scales");
-  return cast(read(cache), DType::f32) * repeat(cast(read(scales), DType::f32), cache.tensor.row.front() / scales.tensor.row.front(), -1);
+  return cast(read(cache), DType::f32) *
+         repeat(cast(read(scales), DType::f32), cache.tensor.row.front() / scales.tensor.row.front(), -1);
 }
 
 /// `positions` broadcast to [sequences, heads, queries, 1], and `heads` is the shape that puts each head in its place.
-Value Decoder::mask_for(const Value& positions, Dim span, const LayerConfig& layer, const std::string& prefix, const std::vector<Dim>& heads) {
+Value Decoder::mask_for(const Value& positions, Dim span, const LayerConfig& layer, const std::string& prefix,
+                        const std::vector<Dim>& heads) {
   const bool has_sinks = config_.attention.has_sinks;
   const Value keys = has_sinks ? graph_.arange(span) - page_size : graph_.arange(span);
   Value is_seen = less_equal(keys, positions);
-  if (pool_of(layer, capacity_) == window_pool) is_seen = is_seen & greater(keys, positions - static_cast<double>(layer.window));
+  if (pool_of(layer, capacity_) == window_pool)
+    is_seen = is_seen & greater(keys, positions - static_cast<double>(layer.window));
   if (!has_sinks) return is_seen;
   const Value sinks = reshape(weights_.get(prefix + "attn_sinks.weight", {config_.attention.heads}), heads);
   return where(equal(keys, -page_size), sinks, where(is_seen & greater_equal(keys, 0), 0, -INFINITY));
@@ -78,10 +87,13 @@ Value Decoder::attend(const Value& q, const std::string& prefix, const LayerConf
   const Int heads = config_.attention.heads;
   const Int width = nn::fixed_extent(q, 2, "the width");
   const Value positions = column(tokens_, pool == window_pool ? token_window_position : token_position);
-  const auto over_pages = [&](const Value& queries, const Value& pages, const Value& at, const std::vector<Dim>& head_shape) {
+  const auto over_pages = [&](const Value& queries, const Value& pages, const Value& at,
+                              const std::vector<Dim>& head_shape) {
     const Value keys = read_pages(owner + "keys", pages);
     const Value values = config_.attention.latent ? keys : read_pages(owner + "values", pages);
-    const AttentionOptions options{.mask = mask_for(at, extent(keys, 2), layer, prefix, head_shape), .scale = 1, .soft_cap = config_.attention.soft_cap};
+    const AttentionOptions options{.mask = mask_for(at, extent(keys, 2), layer, prefix, head_shape),
+                                   .scale = 1,
+                                   .soft_cap = config_.attention.soft_cap};
     return cast(nn::attention(cast(queries, keys.dtype()), keys, values, options), DType::f32);
   };
 
@@ -93,7 +105,8 @@ Value Decoder::attend(const Value& q, const std::string& prefix, const LayerConf
                                 reshape(of_rows(positions), {sizes_.rows, 1, 1, 1}), {heads / folded, folded, 1});
   return in_token_order(reshape(rows, {sizes_.rows, heads, width}), [&] {
     const Value at = reshape(in_segments(positions), {sizes_.segments, 1, segment_length(), 1});
-    return transpose(over_pages(transpose(in_segments(q), {0, 2, 1, 3}), segment_pages_[pool], at, {heads, 1, 1}), {0, 2, 1, 3});
+    return transpose(over_pages(transpose(in_segments(q), {0, 2, 1, 3}), segment_pages_[pool], at, {heads, 1, 1}),
+                     {0, 2, 1, 3});
   });
 }
 
@@ -104,12 +117,16 @@ Value Decoder::self_attention(const Value& x, const std::string& prefix, const L
   const Int keys = layer.kv_heads * width;
   std::vector<Weights::Layer> parts{{prefix + "attn_q", queries}, {prefix + "attn_k", keys}, {prefix + "attn_v", keys}};
   parts.resize(layer.shares_with ? 1 : layer.lacks_values ? 2 : 3);
-  const std::vector<Value> projected = weights_.has_layer(prefix + "attn_qkv") && parts.size() == 3
-                                           ? cut_into(weights_.project(x, prefix + "attn_qkv", queries + 2 * keys), {queries, keys, keys})
-                                           : weights_.project(x, parts);
-  const auto clipped = [&](const Value& y) { return attention.clip > 0 ? minimum(maximum(y, -attention.clip), attention.clip) : y; };
+  const std::vector<Value> projected =
+      weights_.has_layer(prefix + "attn_qkv") && parts.size() == 3
+          ? cut_into(weights_.project(x, prefix + "attn_qkv", queries + 2 * keys), {queries, keys, keys})
+          : weights_.project(x, parts);
+  const auto clipped = [&](const Value& y) {
+    return attention.clip > 0 ? minimum(maximum(y, -attention.clip), attention.clip) : y;
+  };
   const auto as_heads = [&](const Value& all, Int heads, const char* norm) {
-    const Value each = narrow(split_last(clipped(attention.norms == HeadNorms::all ? normed(all, prefix + norm) : all), heads), -1, 0, width);
+    const Value each = narrow(
+        split_last(clipped(attention.norms == HeadNorms::all ? normed(all, prefix + norm) : all), heads), -1, 0, width);
     return rotated(attention.norms == HeadNorms::each ? normed(each, prefix + norm) : each, layer);
   };
 
@@ -136,9 +153,10 @@ Value Decoder::latent_attention(const Value& x, const std::string& prefix, const
   const Int heads = config_.attention.heads;
   const Int queries = heads * (plain_width + rotated_width);
   const bool has_latent_queries = weights_.has_layer(prefix + "attn_q_a");
-  const auto projected = weights_.project(x, {has_latent_queries ? Weights::Layer{prefix + "attn_q_a", weights_.outputs_of(prefix + "attn_q_a")}
-                                                                 : Weights::Layer{prefix + "attn_q", queries},
-                                              {prefix + "attn_kv_a_mqa", latent_width + rotated_width}});
+  const auto projected = weights_.project(
+      x, {has_latent_queries ? Weights::Layer{prefix + "attn_q_a", weights_.outputs_of(prefix + "attn_q_a")}
+                             : Weights::Layer{prefix + "attn_q", queries},
+          {prefix + "attn_kv_a_mqa", latent_width + rotated_width}});
   const auto kv = cut_into(unsqueeze(projected[1], 1), {latent_width, rotated_width});
   write_pages(prefix + "keys", concat({normed(kv[0], prefix + "attn_kv_a_norm", epsilon), rotated(kv[1], layer)}, -1));
 
@@ -148,11 +166,14 @@ Value Decoder::latent_attention(const Value& x, const std::string& prefix, const
       return {transpose(weights_.get(prefix + "attn_k_b.weight", {heads, latent_width, plain_width}), {0, 2, 1}),
               weights_.get(prefix + "attn_v_b.weight", {heads, value_width, latent_width})};
     }
-    const Value both = reshape(weights_.matrix(prefix + "attn_kv_b", heads * (plain_width + value_width), latent_width), {heads, -1, latent_width});
+    const Value both = reshape(weights_.matrix(prefix + "attn_kv_b", heads * (plain_width + value_width), latent_width),
+                               {heads, -1, latent_width});
     return {narrow(both, 1, 0, plain_width), narrow(both, 1, plain_width, value_width)};
   };
   const auto [to_keys, to_values] = matrices();
-  const Value all = has_latent_queries ? weights_.project(normed(projected[0], prefix + "attn_q_a_norm", epsilon), prefix + "attn_q_b", queries) : projected[0];
+  const Value all = has_latent_queries ? weights_.project(normed(projected[0], prefix + "attn_q_a_norm", epsilon),
+                                                          prefix + "attn_q_b", queries)
+                                       : projected[0];
   const auto q = cut_into(split_last(all, heads), {plain_width, rotated_width});
   const double scale = (layer.rope ? layer.rope->latent_sharpening : 1) / std::sqrt(plain_width + rotated_width);
   const Value mixed = attend(concat({times_each_head(q[0], to_keys), rotated(q[1], layer)}, -1) * scale, prefix, layer);

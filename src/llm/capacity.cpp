@@ -25,11 +25,14 @@ constexpr Int gpu_latent_chunk = 256;
 
 double product_of(const Ints& shape) { return std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies()); }
 
-std::string in_words(double bytes) { return bytes < 1e9 ? fmt::format("{:.1f} MB", bytes / 1e6) : fmt::format("{:.1f} GB", bytes / 1e9); }
+std::string in_words(double bytes) {
+  return bytes < 1e9 ? fmt::format("{:.1f} MB", bytes / 1e6) : fmt::format("{:.1f} GB", bytes / 1e9);
+}
 
 DType cache_type_for(const Checkpoint& checkpoint, const CompileOptions& options, const LoadOptions& loading) {
   if (!loading.kv_cache_type.empty()) {
-    const std::map<std::string, DType> known{{"f32", DType::f32}, {"f16", DType::f16}, {"bf16", DType::bf16}, {"q8_0", DType::i8}};
+    const std::map<std::string, DType> known{
+        {"f32", DType::f32}, {"f16", DType::f16}, {"bf16", DType::bf16}, {"q8_0", DType::i8}};
     if (!known.contains(loading.kv_cache_type))
       fail<OptionError>("kv_cache_type is '{:.60}', and must be f32, f16, bf16 or q8_0", loading.kv_cache_type);
     return known.at(loading.kv_cache_type);
@@ -37,15 +40,22 @@ DType cache_type_for(const Checkpoint& checkpoint, const CompileOptions& options
   if (options.precision() == Precision::bf16) return DType::bf16;
   if (options.device() != Device()) return options.precision() == Precision::f16 ? DType::f16 : DType::f32;
   // Beside quantized weights, a long cache in f32 would be a large part of what a step reads.
-  const bool is_quantized = !checkpoint.quantization.is_null() ||
-                            std::ranges::any_of(checkpoint.tensors, [](const auto& each) { return each.second.format.has_value(); });
+  const bool is_quantized =
+      !checkpoint.quantization.is_null() ||
+      std::ranges::any_of(checkpoint.tensors, [](const auto& each) { return each.second.format.has_value(); });
   return is_quantized && !loading.keeps_f32 ? DType::f16 : DType::f32;
 }
 
 class Planner {
  public:
-  Planner(const Checkpoint& checkpoint, const CompileOptions& options, const LoadOptions& loading, const Numerics& numerics, const passes::Traits& traits)
-      : checkpoint_(checkpoint), config_(checkpoint.config), options_(options), loading_(loading), numerics_(numerics), traits_(traits) {}
+  Planner(const Checkpoint& checkpoint, const CompileOptions& options, const LoadOptions& loading,
+          const Numerics& numerics, const passes::Traits& traits)
+      : checkpoint_(checkpoint),
+        config_(checkpoint.config),
+        options_(options),
+        loading_(loading),
+        numerics_(numerics),
+        traits_(traits) {}
 
   Capacity plan() const {
     check_options();
@@ -61,8 +71,11 @@ class Planner {
     // Room for more than one context is taken only while it leaves some memory for others.
     const bool is_asked_for = loading_.sequences > 0;
     const Int whole = pages_for(context) * page_size;
-    Int tokens = std::min(is_asked_for ? loading_.sequences * whole : default_shares * std::min(whole, default_context), max_cache_tokens);
-    while (tokens > least && cache_bytes(sized(context, tokens), numerics_.cache_type) > spare * (is_asked_for ? 0.9 : 0.25)) tokens = tokens * 15 / 16;
+    Int tokens = std::min(is_asked_for ? loading_.sequences * whole : default_shares * std::min(whole, default_context),
+                          max_cache_tokens);
+    while (tokens > least &&
+           cache_bytes(sized(context, tokens), numerics_.cache_type) > spare * (is_asked_for ? 0.9 : 0.25))
+      tokens = tokens * 15 / 16;
     return sized(context, std::max(tokens, least));
   }
 
@@ -79,7 +92,8 @@ class Planner {
 
   void check_options() const {
     if (loading_.context < 0 || loading_.context > config_.trained_context)
-      fail<OptionError>("context is {}, and must be from 1 to the {} that the model was trained for", loading_.context, config_.trained_context);
+      fail<OptionError>("context is {}, and must be from 1 to the {} that the model was trained for", loading_.context,
+                        config_.trained_context);
     if (loading_.sequences < 0 || loading_.sequences > max_sequences)
       fail<OptionError>("sequences is {}, and must be from 1 to {}", loading_.sequences, max_sequences);
     if (loading_.cache_tokens < 0 || loading_.cache_tokens > max_cache_tokens)
@@ -87,11 +101,14 @@ class Planner {
   }
 
   Capacity sized(Int context, Int tokens) const {
-    const bool is_recurrent = std::ranges::any_of(config_.layers, [](const LayerConfig& layer) { return layer.mixer != Mixer::attention; });
+    const bool is_recurrent =
+        std::ranges::any_of(config_.layers, [](const LayerConfig& layer) { return layer.mixer != Mixer::attention; });
     const Int shares = loading_.sequences > 0 ? loading_.sequences : default_shares;
     Capacity capacity{.context = context,
                       .sequences = loading_.sequences > 0 || is_recurrent ? shares : default_sequences,
-                      .chunk = !is_on_gpu() ? cpu_chunk : config_.attention.latent ? gpu_latent_chunk : gpu_chunk,
+                      .chunk = !is_on_gpu()               ? cpu_chunk
+                               : config_.attention.latent ? gpu_latent_chunk
+                                                          : gpu_chunk,
                       .speculates = loading_.speculates && config_.has_prediction_head};
     for (const LayerConfig& layer : config_.layers) {
       if (layer.window > 0 && layer.window < context) capacity.window = layer.window;
@@ -100,7 +117,8 @@ class Planner {
     const Int pages = pages_for(tokens) + 2;
     capacity.slots[full_pool] = reserved_slots + pages;
     if (capacity.window > 0)
-      capacity.slots[window_pool] = reserved_slots + std::min(pages, shares * (pages_for(capacity.window) + 2) + pages_for(capacity.chunk));
+      capacity.slots[window_pool] =
+          reserved_slots + std::min(pages, shares * (pages_for(capacity.window) + 2) + pages_for(capacity.chunk));
     // Each sequence has its state, and one that it may come back to.
     if (is_recurrent) capacity.slots[state_pool] = reserved_slots + 2 * capacity.sequences + 2;
     return capacity;
@@ -109,12 +127,14 @@ class Planner {
   double cache_bytes(const Capacity& capacity, DType cache_type) const {
     double bytes = 0;
     for (const CacheTensor& tensor : cache_tensors(config_, capacity, cache_type))
-      bytes += product_of(tensor.row) * product_of({capacity.slots[tensor.pool], tensor.rows, static_cast<Int>(size_of(tensor.dtype))});
+      bytes += product_of(tensor.row) *
+               product_of({capacity.slots[tensor.pool], tensor.rows, static_cast<Int>(size_of(tensor.dtype))});
     return bytes;
   }
 
   double weight_bytes(const Checkpoint& checkpoint) const {
-    const std::size_t widest = is_on_gpu() && (options_.precision() == Precision::bf16 || options_.precision() == Precision::f16) ? 2 : 4;
+    const std::size_t widest =
+        is_on_gpu() && (options_.precision() == Precision::bf16 || options_.precision() == Precision::f16) ? 2 : 4;
     double bytes = 0;
     for (const auto& [name, stored] : checkpoint.tensors) {
       const double count = product_of(stored.shape);
@@ -126,7 +146,11 @@ class Planner {
       const bool is_rounded = numerics_.rounds_to_f8 && name.starts_with("blk.") && can_be_quantized(name, stored);
       const bool is_held_twice = name == "token_embd.weight" && !checkpoint.tensors.contains("output.weight");
       const std::size_t size = size_of(stored.data.dtype());
-      bytes += count * static_cast<double>(is_rounded ? 1 : is_float(stored.data.dtype()) ? std::min(size, widest) : size) * (is_held_twice ? 2 : 1);
+      bytes += count *
+               static_cast<double>(is_rounded                      ? 1
+                                   : is_float(stored.data.dtype()) ? std::min(size, widest)
+                                                                   : size) *
+               (is_held_twice ? 2 : 1);
     }
     return bytes;
   }
@@ -137,8 +161,10 @@ class Planner {
     constexpr Int bytes_per_logit = 16;
     constexpr double overhead = 2e8;
     const auto table = checkpoint_.tensors.find("token_embd.weight");
-    const Int vocabulary = table == checkpoint_.tensors.end() || table->second.shape.empty() ? 0 : table->second.shape.front();
-    return overhead + product_of({capacity.chunk, config_.width, bytes_per_channel}) + product_of({capacity.sequences, vocabulary, bytes_per_logit});
+    const Int vocabulary =
+        table == checkpoint_.tensors.end() || table->second.shape.empty() ? 0 : table->second.shape.front();
+    return overhead + product_of({capacity.chunk, config_.width, bytes_per_channel}) +
+           product_of({capacity.sequences, vocabulary, bytes_per_logit});
   }
 
   [[noreturn]] void refuse(const Capacity& capacity, double free) const {
@@ -153,7 +179,8 @@ class Planner {
       return context >= page_size ? context : 0;
     };
     if (const Int context = fitting_context(weights); context > 0)
-      remedies.push_back(fmt::format("context={}{}", context, loading_.cache_tokens > 0 ? " without cache_tokens" : ""));
+      remedies.push_back(
+          fmt::format("context={}{}", context, loading_.cache_tokens > 0 ? " without cache_tokens" : ""));
     if (weights + cache_bytes(capacity, DType::i8) <= room) remedies.emplace_back("kv_cache_type=\"q8_0\"");
     for (const char* mix : {"Q8_0", "Q4_K_M", "Q3_K_M", "Q2_K"}) {
       Checkpoint smaller{.config = config_, .tensors = checkpoint_.tensors};
@@ -163,14 +190,19 @@ class Planner {
       apply_mix(smaller, mix);
       const double bytes = weight_bytes(smaller);
       if (bytes >= weights || fitting_context(bytes) == 0) continue;
-      remedies.push_back(fmt::format("quantize=\"{}\" ({} of weights){}", mix, in_words(bytes),
-                                     bytes + cache <= room ? "" : fmt::format(" and context={}", fitting_context(bytes))));
+      remedies.push_back(
+          fmt::format("quantize=\"{}\" ({} of weights){}", mix, in_words(bytes),
+                      bytes + cache <= room ? "" : fmt::format(" and context={}", fitting_context(bytes))));
       break;
     }
-    if (remedies.empty()) remedies.push_back(fmt::format("a file of at most {}", in_words(std::max(room - cache, 0.0))));
+    if (remedies.empty())
+      remedies.push_back(fmt::format("a file of at most {}", in_words(std::max(room - cache, 0.0))));
     remedies.push_back(fmt::format("{} more memory", in_words(weights + cache - room)));
-    fail("it needs {} for its weights, {} for its cache and about {} to work in, and the {} has {} free. It would fit with {}", in_words(weights),
-         in_words(cache), in_words(working_bytes(capacity)), is_on_gpu() ? "GPU" : "machine", in_words(free), fmt::join(remedies, ", or with "));
+    fail(
+        "it needs {} for its weights, {} for its cache and about {} to work in, and the {} has {} free. It would fit "
+        "with {}",
+        in_words(weights), in_words(cache), in_words(working_bytes(capacity)), is_on_gpu() ? "GPU" : "machine",
+        in_words(free), fmt::join(remedies, ", or with "));
   }
 
   const Checkpoint& checkpoint_;
@@ -183,16 +215,20 @@ class Planner {
 
 }  // namespace
 
-Numerics numerics_for(const Checkpoint& checkpoint, const CompileOptions& options, const LoadOptions& loading, const passes::Traits& traits) {
+Numerics numerics_for(const Checkpoint& checkpoint, const CompileOptions& options, const LoadOptions& loading,
+                      const passes::Traits& traits) {
   const bool is_on_gpu = options.device() != Device();
   // The kernel that reads pages in place is the one that can also read bytes.
-  const auto folds_heads = [reads = traits.attends_to_codes](Int heads, Int width) { return reads(DType::bf16, heads, width, width); };
+  const auto folds_heads = [reads = traits.attends_to_codes](Int heads, Int width) {
+    return reads(DType::bf16, heads, width, width);
+  };
   const bool multiplies_f8 = traits.multiplies_f8 && !loading.keeps_f32;
   const bool rounds_to_f8 = !loading.quantize.empty() && mix_named(loading.quantize) == float8_mix;
   if (rounds_to_f8 && !multiplies_f8)
-    fail<OptionError>("quantize=\"FP8\" needs a GPU with FP8 tensor cores, and a precision other than f32. \"Q8_0\" is as small");
+    fail<OptionError>(
+        "quantize=\"FP8\" needs a GPU with FP8 tensor cores, and a precision other than f32. \"Q8_0\" is as small");
   return {.cache_type = cache_type_for(checkpoint, options, loading),
-                          .rounds_activations = !loading.keeps_f32,
+          .rounds_activations = !loading.keeps_f32,
           .multiplies_f8 = multiplies_f8,
           .rounds_to_f8 = rounds_to_f8,
           .search_bits = is_on_gpu ? 4 : 2,
@@ -219,11 +255,19 @@ std::vector<CacheTensor> cache_tensors(const Config& config, const Capacity& cap
     const auto add_pages = [&](const char* name, Int heads, Int width) {
       tensors.push_back({prefix + name, pool, heads * page_size, {width}, cache_type});
       if (cache_type == DType::i8)
-        tensors.push_back({prefix + name + ".scales", pool, heads * page_size, {width % slab_size == 0 ? width / slab_size : 1}, DType::f16});
+        tensors.push_back({prefix + name + ".scales",
+                           pool,
+                           heads * page_size,
+                           {width % slab_size == 0 ? width / slab_size : 1},
+                           DType::f16});
     };
     const DeltaNetConfig& net = config.delta_net;
     if (layer.mixer == Mixer::delta_net) {
-      tensors.push_back({prefix + "recent", pool, 1, {config.convolution_taps - 1, 2 * net.key_heads * net.key_width + net.value_heads * net.value_width}});
+      tensors.push_back(
+          {prefix + "recent",
+           pool,
+           1,
+           {config.convolution_taps - 1, 2 * net.key_heads * net.key_width + net.value_heads * net.value_width}});
       tensors.push_back({prefix + "memory", pool, 1, {net.value_heads, net.key_width, net.value_width}});
     } else if (layer.mixer == Mixer::convolution) {
       tensors.push_back({prefix + "recent", pool, 1, {config.convolution_taps - 1, config.width}});
@@ -237,8 +281,8 @@ std::vector<CacheTensor> cache_tensors(const Config& config, const Capacity& cap
   return tensors;
 }
 
-Capacity capacity_for(const Checkpoint& checkpoint, const CompileOptions& options, const LoadOptions& loading, const Numerics& numerics,
-                      const passes::Traits& traits) {
+Capacity capacity_for(const Checkpoint& checkpoint, const CompileOptions& options, const LoadOptions& loading,
+                      const Numerics& numerics, const passes::Traits& traits) {
   return Planner(checkpoint, options, loading, numerics, traits).plan();
 }
 

@@ -56,14 +56,15 @@ struct CacheTensor {
   DType dtype = DType::f32;
 };
 
-Numerics numerics_for(const Checkpoint& checkpoint, const CompileOptions& options, const LoadOptions& loading, const passes::Traits& traits);
+Numerics numerics_for(const Checkpoint& checkpoint, const CompileOptions& options, const LoadOptions& loading,
+                      const passes::Traits& traits);
 /// The layers that run: a prediction head is one more.
 std::vector<LayerConfig> layers_of(const Config& config, const Capacity& capacity);
 Pool pool_of(const LayerConfig& layer, const Capacity& capacity);
 std::vector<CacheTensor> cache_tensors(const Config& config, const Capacity& capacity, DType cache_type);
 
 /// Throws `ModelError` if the model cannot fit in memory, with what would make it fit.
-Capacity capacity_for(const Checkpoint& checkpoint, const CompileOptions& options, const LoadOptions& loading, const Numerics& numerics,
-                      const passes::Traits& traits);
+Capacity capacity_for(const Checkpoint& checkpoint, const CompileOptions& options, const LoadOptions& loading,
+                      const Numerics& numerics, const passes::Traits& traits);
 
 }  // namespace ferrule::llm

@@ -11,7 +11,9 @@ void find_prediction_head(Checkpoint& checkpoint, Int extra_layers) {
   config.has_prediction_head = config.attention.is_gated && config.layers.back().mixer == Mixer::attention &&
                                checkpoint.tensors.contains(fmt::format("blk.{}.nextn.eh_proj.weight", layers));
   for (Int layer = layers + (config.has_prediction_head ? 1 : 0); layer < layers + extra_layers; ++layer) {
-    std::erase_if(checkpoint.tensors, [prefix = fmt::format("blk.{}.", layer)](const auto& entry) { return entry.first.starts_with(prefix); });
+    std::erase_if(checkpoint.tensors, [prefix = fmt::format("blk.{}.", layer)](const auto& entry) {
+      return entry.first.starts_with(prefix);
+    });
   }
 }
 

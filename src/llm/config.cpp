@@ -40,7 +40,8 @@ class LayerReader {
       for (std::size_t earlier = 0; earlier < static_cast<std::size_t>(first_sharing); ++earlier) {
         if (layers[earlier].window == layer.window) layer.shares_with = earlier;
       }
-      if (!layer.shares_with) settings_.refuse("num_kv_shared_layers", "such that a layer of each kind comes before them");
+      if (!layer.shares_with)
+        settings_.refuse("num_kv_shared_layers", "such that a layer of each kind comes before them");
     }
     return layers;
   }
@@ -61,7 +62,12 @@ class LayerReader {
   bool slides_by_default(Int i) const {
     enum Rule : std::uint8_t { always, later, patterned, early_patterned, shifted, without_rope };
     const auto period = [&] { return settings_.count("sliding_window_pattern"); };
-    switch (settings_.choice<Rule>("slides", {{"always", always}, {"later", later}, {"patterned", patterned}, {"early_patterned", early_patterned}, {"shifted", shifted}, {"without_rope", without_rope}})) {
+    switch (settings_.choice<Rule>("slides", {{"always", always},
+                                              {"later", later},
+                                              {"patterned", patterned},
+                                              {"early_patterned", early_patterned},
+                                              {"shifted", shifted},
+                                              {"without_rope", without_rope}})) {
       case always: return true;
       case later: return i >= settings_.count("max_window_layers", 0);
       case patterned: return (i + 1) % period() != 0;
@@ -79,7 +85,8 @@ class LayerReader {
     if (!listed.is_null()) return listed[i].is_string() ? listed[i].get<std::string>() : listed[i].dump();
     if (settings_.is_set("full_attention_interval") && (i + 1) % settings_.count("full_attention_interval") != 0)
       return "linear_attention";
-    if (settings_.is_set("full_attn_idxs") && std::ranges::count(settings_["full_attn_idxs"], Json(i)) == 0) return "conv";
+    if (settings_.is_set("full_attn_idxs") && std::ranges::count(settings_["full_attn_idxs"], Json(i)) == 0)
+      return "conv";
     return window_ > 0 && slides_by_default(i) ? "sliding_attention" : "full_attention";
   }
 
@@ -112,7 +119,8 @@ class LayerReader {
   Json own_sizes(Int i, bool slides) const {
     const Json& heads = settings_["num_key_value_heads"];
     Json sizes{{"head_dim", settings_["head_dim"]},
-               {"num_key_value_heads", heads.is_array() ? for_each_layer(settings_, "num_key_value_heads", count_)[i] : heads}};
+               {"num_key_value_heads",
+                heads.is_array() ? for_each_layer(settings_, "num_key_value_heads", count_)[i] : heads}};
     if (settings_["per_layer_config"].is_object()) {
       for (const auto& [number, changes] : settings_["per_layer_config"].items()) {
         if (!changes.is_object()) settings_.refuse("per_layer_config", "an object of objects");
@@ -137,18 +145,20 @@ AttentionConfig read_attention(const Settings& settings) {
       .heads = settings.count("num_attention_heads"),
       .soft_cap = positive_if_set(settings, "attn_logit_softcapping", 0),
       .clip = positive_if_set(settings, "clip_qkv", 0),
-      .norms = settings.choice<HeadNorms>("head_norms", {{"none", HeadNorms::none}, {"each", HeadNorms::each}, {"all", HeadNorms::all}}),
+      .norms = settings.choice<HeadNorms>(
+          "head_norms", {{"none", HeadNorms::none}, {"each", HeadNorms::each}, {"all", HeadNorms::all}}),
       .normalizes_values = settings.flag("normalizes_values", false),
       .is_gated = settings.flag("attn_output_gate", false),
       .has_sinks = settings.flag("has_sinks", false)};
   if (!settings.flag("use_qk_norm", true)) attention.norms = HeadNorms::none;
-  if (settings.is_set("query_pre_attn_scalar")) attention.scale = 1 / std::sqrt(settings.positive("query_pre_attn_scalar"));
+  if (settings.is_set("query_pre_attn_scalar"))
+    attention.scale = 1 / std::sqrt(settings.positive("query_pre_attn_scalar"));
   if (settings.is_set("attention_multiplier")) attention.scale = settings.positive("attention_multiplier");
   if (!settings.flag("scale_attn_weights", true)) attention.scale = 1;
   if (settings.is_set("kv_lora_rank")) {
     const auto width = [&](const char* key) { return settings.count(key, std::nullopt, max_head_width); };
-    attention.latent = {width("kv_lora_rank"), width("qk_nope_head_dim"), width("qk_rope_head_dim"), width("v_head_dim"),
-                        settings.positive("latent_norm_eps")};
+    attention.latent = {width("kv_lora_rank"), width("qk_nope_head_dim"), width("qk_rope_head_dim"),
+                        width("v_head_dim"), settings.positive("latent_norm_eps")};
   }
   return attention;
 }
@@ -162,14 +172,16 @@ ExpertConfig read_experts(const Settings& settings) {
   experts.scale = positive_if_set(settings, "routed_scaling_factor", 1);
   experts.are_beside_dense = settings.flag("experts_beside_dense", false);
   experts.alternate_rows = settings.flag("experts_alternate_rows", false);
-  experts.group_leaders = settings.choice<Int>("topk_method", {{"noaux_tc", 2}, {"group_limited_greedy", 1}, {"greedy", 0}});
+  experts.group_leaders =
+      settings.choice<Int>("topk_method", {{"noaux_tc", 2}, {"group_limited_greedy", 1}, {"greedy", 0}});
   if (experts.group_leaders > 0 && settings.is_set("n_group") && settings.count("n_group", 0) > 1) {
     experts.groups = settings.count("n_group");
     if (experts.count % experts.groups != 0 || experts.count / experts.groups < experts.group_leaders)
       settings.refuse("n_group", "such that the experts make equal groups of several");
     experts.chosen_groups = settings.count("topk_group", std::nullopt, experts.groups);
   }
-  experts.chosen = settings.count("num_experts_per_tok", std::nullopt, experts.count / experts.groups * experts.chosen_groups);
+  experts.chosen =
+      settings.count("num_experts_per_tok", std::nullopt, experts.count / experts.groups * experts.chosen_groups);
   return experts;
 }
 
@@ -187,9 +199,13 @@ DeltaNetConfig read_delta_net(const Settings& settings) {
 
 Activation read_activation(const Settings& settings) {
   using enum Activation;
-  return settings.choice<Activation>(
-      "hidden_act", {{"silu", silu}, {"swish", silu}, {"gelu", settings.flag("gelu_is_tanh", false) ? gelu_tanh : gelu},
-                     {"gelu_pytorch_tanh", gelu_tanh}, {"gelu_new", gelu_tanh}, {"relu", relu}, {"relu2", squared_relu}});
+  return settings.choice<Activation>("hidden_act", {{"silu", silu},
+                                                    {"swish", silu},
+                                                    {"gelu", settings.flag("gelu_is_tanh", false) ? gelu_tanh : gelu},
+                                                    {"gelu_pytorch_tanh", gelu_tanh},
+                                                    {"gelu_new", gelu_tanh},
+                                                    {"relu", relu},
+                                                    {"relu2", squared_relu}});
 }
 
 }  // namespace
@@ -199,7 +215,8 @@ Config config_from(const Settings& settings) {
                 .trained_context = settings.count("max_position_embeddings"),
                 .attention = read_attention(settings),
                 .experts = read_experts(settings),
-                .norms = settings.choice<Norms>("norms", {{"before", Norms::before}, {"after", Norms::after}, {"both", Norms::both}}),
+                .norms = settings.choice<Norms>(
+                    "norms", {{"before", Norms::before}, {"after", Norms::after}, {"both", Norms::both}}),
                 .epsilon = settings.positive("rms_norm_eps"),
                 .uses_layer_norm = settings.flag("uses_layer_norm", false),
                 .centers_gains = settings.flag("centers_gains", false),
@@ -211,7 +228,8 @@ Config config_from(const Settings& settings) {
                 .logit_cap = positive_if_set(settings, "final_logit_softcapping", 0),
                 .learns_positions = settings.flag("learns_positions", false)};
   if (settings.flag("scales_embeddings", false)) config.embedding_scale = std::sqrt(config.width);
-  if (settings.is_set("swiglu_limit")) config.clamping = {settings.positive("swiglu_limit"), settings.positive("swiglu_alpha")};
+  if (settings.is_set("swiglu_limit"))
+    config.clamping = {settings.positive("swiglu_limit"), settings.positive("swiglu_alpha")};
   if (settings.is_set("hidden_size_per_layer_input"))
     config.layer_embedding_width = settings.count("hidden_size_per_layer_input", 0);
   if (config.attention.is_gated) config.delta_net = read_delta_net(settings);

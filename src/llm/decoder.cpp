@@ -6,7 +6,8 @@
 
 namespace ferrule::llm {
 
-Decoder::Decoder(const Checkpoint& checkpoint, const Capacity& capacity, const Numerics& numerics, const StepSizes<Dim>& sizes)
+Decoder::Decoder(const Checkpoint& checkpoint, const Capacity& capacity, const Numerics& numerics,
+                 const StepSizes<Dim>& sizes)
     : config_(checkpoint.config),
       capacity_(capacity),
       numerics_(numerics),
@@ -54,14 +55,17 @@ Graph Decoder::build() {
   const Value hidden = hidden_states(runs_head ? std::identity() : only_wanted);
   const Value logits = logits_of(normed(runs_head ? only_wanted(hidden) : hidden, "output_norm"), "output");
   const Choices choices = choose_tokens(logits, sampling, numerics_.search_bits);
-  const Value guesses = runs_head ? drafts(normed(hidden, "output_norm"), wanted, choices.tokens) : narrow(wanted, 0, 0, sizes_.drafted);
+  const Value guesses =
+      runs_head ? drafts(normed(hidden, "output_norm"), wanted, choices.tokens) : narrow(wanted, 0, 0, sizes_.drafted);
   if (config_.has_prediction_head && !runs_head) weights_.skip(fmt::format("blk.{}.", config_.layers.size()));
   weights_.refuse_unused();
   return give(choices, logits, guesses);
 }
 
 // A fixed length unrolls the delta rule's scan over chunks, which keeps the caches in place.
-Dim Decoder::segment_length() const { return capacity_.slots[state_pool] > 0 ? Dim(page_size) : (sizes_.segment_units + 1) * segment_unit; }
+Dim Decoder::segment_length() const {
+  return capacity_.slots[state_pool] > 0 ? Dim(page_size) : (sizes_.segment_units + 1) * segment_unit;
+}
 
 Value Decoder::in_segments(const Value& x) {
   const Value last = narrow(segments_, 1, Int{segment_tokens}, 1) - 1;
@@ -95,7 +99,8 @@ Value scaled(const Value& x, double factor) { return factor == 1 ? x : x * facto
 Value Decoder::hidden_states(const Narrowing& at_end) {
   const Value ids = column(tokens_, token_id);
   Value x = scaled(weights_.look_up("token_embd", ids, config_.width), config_.embedding_scale);
-  if (config_.learns_positions) x = x + weights_.look_up("position_embd", column(tokens_, token_position), config_.width);
+  if (config_.learns_positions)
+    x = x + weights_.look_up("position_embd", column(tokens_, token_position), config_.width);
   const auto embeddings = config_.layer_embedding_width > 0 ? std::optional(layer_embeddings(ids, x)) : std::nullopt;
   for (Int i = 0; i < std::ssize(config_.layers); ++i) {
     x = layer(x, i, i + 1 == std::ssize(config_.layers) ? at_end : std::identity(),
@@ -113,13 +118,16 @@ Value Decoder::layer_embeddings(const Value& ids, const Value& embedded) {
   return (normed(split_last(projected, layers), "per_layer_proj_norm") + split_last(own, layers)) * std::sqrt(0.5);
 }
 
-Value Decoder::layer(Value x, std::size_t number, const Narrowing& after_mixing, const std::optional<Value>& own_embedding) {
+Value Decoder::layer(Value x, std::size_t number, const Narrowing& after_mixing,
+                     const std::optional<Value>& own_embedding) {
   const LayerConfig& kind = layers_[number];
   const std::string label = fmt::format("blk.{}", number);
   const std::string prefix = label + ".";
-  const auto add_branch = [&](const char* norm_before, const char* norm_after, const std::function<Value(const Value&)>& branch) {
+  const auto add_branch = [&](const char* norm_before, const char* norm_after,
+                              const std::function<Value(const Value&)>& branch) {
     const Value result = branch(config_.norms == Norms::after ? x : normed(x, prefix + norm_before));
-    x = x + scaled(config_.norms == Norms::before ? result : normed(result, prefix + norm_after), config_.residual_scale);
+    x = x +
+        scaled(config_.norms == Norms::before ? result : normed(result, prefix + norm_after), config_.residual_scale);
   };
   return graph_.block(label, "decoder_layer", [&] {
     add_branch("attn_norm", "post_attention_norm", [&](const Value& input) {
@@ -131,7 +139,8 @@ Value Decoder::layer(Value x, std::size_t number, const Narrowing& after_mixing,
     add_branch("ffn_norm", "post_ffw_norm", [&](const Value& input) { return feed_forward(input, x, prefix); });
     if (own_embedding) {
       const Value gate = activated(weights_.project(x, prefix + "inp_gate", config_.layer_embedding_width));
-      x = x + normed(weights_.project(gate * after_mixing(*own_embedding), prefix + "proj", config_.width), prefix + "post_norm");
+      x = x + normed(weights_.project(gate * after_mixing(*own_embedding), prefix + "proj", config_.width),
+                     prefix + "post_norm");
     }
     const std::string scale = prefix + "layer_output_scale.weight";
     return config_.attention.normalizes_values && weights_.has(scale) ? x * weights_.get(scale, {}) : x;
@@ -141,7 +150,8 @@ Value Decoder::layer(Value x, std::size_t number, const Narrowing& after_mixing,
 Value Decoder::logits_of(const Value& x, const std::string& head) {
   const std::string shared_head = weights_.has_layer("output") ? "output" : "token_embd";
   return graph_.block("output", "vocabulary", [&] {
-    const Value raw = weights_.project(x, weights_.has_layer(head) ? head : shared_head, weights_.outputs_of("token_embd"));
+    const Value raw =
+        weights_.project(x, weights_.has_layer(head) ? head : shared_head, weights_.outputs_of("token_embd"));
     const Value logits = scaled(raw, 1 / config_.logit_divisor);
     return config_.logit_cap > 0 ? tanh(logits * (1 / config_.logit_cap)) * config_.logit_cap : logits;
   });
@@ -152,11 +162,15 @@ Value Decoder::drafts(const Value& hidden, const Value& wanted, const Value& cho
   const std::string own = fmt::format("blk.{}.nextn.", config_.layers.size());
   const Value given = column(tokens_, token_following);
   const Value following = where(less(given, 0), gather(pad(chosen, 0, 0, 1), maximum(-1 - given, 0)), given);
-  const Value embedded = weights_.look_up(weights_.has_layer(own + "embed_tokens") ? own + "embed_tokens" : "token_embd", following, config_.width);
+  const Value embedded = weights_.look_up(
+      weights_.has_layer(own + "embed_tokens") ? own + "embed_tokens" : "token_embd", following, config_.width);
   const Value both = concat({normed(embedded, own + "enorm"), normed(hidden, own + "hnorm")}, -1);
   const Narrowing only_drafted = [&](const Value& all) { return gather(all, narrow(wanted, 0, 0, sizes_.drafted)); };
-  const Value x = layer(weights_.project(both, own + "eh_proj", config_.width), config_.layers.size(), only_drafted, std::nullopt);
-  const Value logits = logits_of(normed(x, weights_.has_layer(own + "shared_head_norm") ? own + "shared_head_norm" : "output_norm"), own + "shared_head_head");
+  const Value x =
+      layer(weights_.project(both, own + "eh_proj", config_.width), config_.layers.size(), only_drafted, std::nullopt);
+  const Value logits =
+      logits_of(normed(x, weights_.has_layer(own + "shared_head_norm") ? own + "shared_head_norm" : "output_norm"),
+                own + "shared_head_head");
   return likeliest_tokens(logits);
 }
 
@@ -164,17 +178,22 @@ void Decoder::copy_pages(const Value& copies) {
   for (auto& [name, cache] : caches_) {
     if (cache.tensor.pool == state_pool) continue;
     const Value pages = squeeze(narrow(copies, 1, Int{cache.tensor.pool}, 1), 1);
-    const auto rows = [&](int end) { return narrow(pages, 1, end, 1) * static_cast<double>(cache.tensor.rows) + graph_.arange(cache.tensor.rows); };
+    const auto rows = [&](int end) {
+      return narrow(pages, 1, end, 1) * static_cast<double>(cache.tensor.rows) + graph_.arange(cache.tensor.rows);
+    };
     cache.latest = scatter(cache.state, rows(1), gather(cache.state, rows(0)));
   }
 }
 
 Graph build_decoder(const Checkpoint& checkpoint, const Capacity& capacity, const Numerics& numerics) {
-  const auto build = [&](const StepSizes<Dim>& sizes) { return Decoder(checkpoint, capacity, numerics, sizes).build(); };
+  const auto build = [&](const StepSizes<Dim>& sizes) {
+    return Decoder(checkpoint, capacity, numerics, sizes).build();
+  };
   const auto only_rows = [&](Int rows, Int drafted) {
     return build({rows, 0, 0, 0, rows, rows == 0 ? Dim(0) : "shown", drafted, "steers", "cuts_top_k", "cuts_top_p"});
   };
-  Graph graph = build({"rows", "others", "segments", "segment_units", "wanted", "shown", "drafted", "steers", "cuts_top_k", "cuts_top_p"});
+  Graph graph = build({"rows", "others", "segments", "segment_units", "wanted", "shown", "drafted", "steers",
+                       "cuts_top_k", "cuts_top_p"});
   graph.add_special_case(only_rows(0, 0));
   graph.add_special_case(only_rows(1, 0));
   if (capacity.speculates) graph.add_special_case(only_rows(2, 2));

@@ -1,7 +1,8 @@
 // The graph of one step of a language model: some new tokens of some sequences, given what the caches hold.
 //
 // A step's tokens are one flat list, so that they share each product. The first are *rows*, each of which attends by
-// itself and reads its pages where they lie. The others are pieces of prompts, which attend in *segments* of one length.
+// itself and reads its pages where they lie. The others are pieces of prompts, which attend in *segments* of one
+// length.
 //
 //   in   tokens                i64[rows + others, token_fields]
 //        segments              i64[segments, segment_fields]
@@ -41,7 +42,13 @@ enum TokenField : std::uint8_t {
   token_fields,
 };
 
-enum SegmentField : std::uint8_t { segment_first_token, segment_tokens, segment_state_from, segment_state_to, segment_fields };
+enum SegmentField : std::uint8_t {
+  segment_first_token,
+  segment_tokens,
+  segment_state_from,
+  segment_state_to,
+  segment_fields
+};
 
 /// The length of a segment is a multiple of this. With recurrent layers it is a page.
 constexpr Int segment_unit = 32;
@@ -56,7 +63,9 @@ struct StepSizes {
   /// Each is 0 or 1. See sampler.hpp.
   Size steers, cuts_top_k, cuts_top_p;
 
-  std::vector<Size> all() const { return {rows, others, segments, segment_units, wanted, shown, drafted, steers, cuts_top_k, cuts_top_p}; }
+  std::vector<Size> all() const {
+    return {rows, others, segments, segment_units, wanted, shown, drafted, steers, cuts_top_k, cuts_top_p};
+  }
 };
 
 /// With special cases for one row, for a draft and for copies.

@@ -40,18 +40,25 @@ std::string Description::notes_for(const Checkpoint& checkpoint, const Capacity&
 }
 
 Int Description::padded(Int size, Int unit, Int steps) const {
-  const Int step = pads_sizes ? std::max(unit, static_cast<Int>(std::bit_floor(static_cast<std::size_t>(size))) / steps) : 1;
+  const Int step =
+      pads_sizes ? std::max(unit, static_cast<Int>(std::bit_floor(static_cast<std::size_t>(size))) / steps) : 1;
   return (size + step - 1) / step * step;
 }
 
 Description::Description(std::string notes) : text(std::move(notes)) {
-  const auto skips_tokenizer = [](int depth, Json::parse_event_t, const Json& key) { return depth != 1 || key != "tokenizer"; };
+  const auto skips_tokenizer = [](int depth, Json::parse_event_t, const Json& key) {
+    return depth != 1 || key != "tokenizer";
+  };
   const Json parsed = Json::parse(text, skips_tokenizer, false);
   if (!parsed.contains("decoder_version"))
     fail<ArtifactError>("the artifact is not that of a language model. Open it with `load`");
   version = parsed["decoder_version"];
-  if (version > decoder_version) fail<ArtifactError>("the language model was saved by a newer Ferrule. Upgrade Ferrule");
-  capacity = {.context = parsed.at("context"), .sequences = parsed.at("sequences"), .chunk = parsed.at("chunk"), .speculates = parsed.at("speculates")};
+  if (version > decoder_version)
+    fail<ArtifactError>("the language model was saved by a newer Ferrule. Upgrade Ferrule");
+  capacity = {.context = parsed.at("context"),
+              .sequences = parsed.at("sequences"),
+              .chunk = parsed.at("chunk"),
+              .speculates = parsed.at("speculates")};
   vocabulary = parsed.at("vocabulary");
   stop_tokens = parsed.at("stop_tokens").get<Tokens>();
   is_recurrent = parsed.at("is_recurrent");

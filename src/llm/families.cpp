@@ -33,7 +33,9 @@ const std::vector<Row>& table() {
     std::vector<Row> all;
     for (const auto& [name, changes] : written.items()) {
       const auto parent = std::ranges::find(all, changes.value("like", "decoder"), &Row::first);
-      all.emplace_back(name, merged(parent == all.end() ? Json{{"reads", Json::object()}, {"names", Json::object()}} : parent->second, changes));
+      all.emplace_back(name, merged(parent == all.end() ? Json{{"reads", Json::object()}, {"names", Json::object()}}
+                                                        : parent->second,
+                                    changes));
     }
     // The first is only what the others start from.
     all.erase(all.begin());
@@ -42,7 +44,8 @@ const std::vector<Row>& table() {
   return rows;
 }
 
-const Json& family_with(const std::string& name, const std::string& origin, const std::function<std::string(const Row&)>& name_of) {
+const Json& family_with(const std::string& name, const std::string& origin,
+                        const std::function<std::string(const Row&)>& name_of) {
   std::set<std::string> names;
   for (const Row& row : table()) {
     if (name_of(row) == name && !name.empty()) return row.second;

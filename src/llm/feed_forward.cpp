@@ -38,7 +38,8 @@ Value Decoder::mlp(const Value& x, const std::string& prefix, const char* kind, 
     if (weights_.has_layer(named("ffn_gate_up"))) {
       const Int hidden = weights_.outputs_of(named("ffn_gate_up")) / 2;
       const Value both = project(x, {{named("ffn_gate_up"), 2 * hidden}}).front();
-      if (choices && config_.experts.alternate_rows) return {slice(both, -1, 0, std::nullopt, 2), slice(both, -1, 1, std::nullopt, 2)};
+      if (choices && config_.experts.alternate_rows)
+        return {slice(both, -1, 0, std::nullopt, 2), slice(both, -1, 1, std::nullopt, 2)};
       return cut_into(both, {hidden, hidden});
     }
     const Weights::Layer up{named("ffn_up"), weights_.outputs_of(named("ffn_up"))};
@@ -48,7 +49,8 @@ Value Decoder::mlp(const Value& x, const std::string& prefix, const char* kind, 
     return {project(x, {gate}).front(), way_up};
   };
   const auto hidden = [&] {
-    if (!config_.gates_activation) return activated(project(x, {{named("ffn_up"), weights_.outputs_of(named("ffn_up"))}}).front());
+    if (!config_.gates_activation)
+      return activated(project(x, {{named("ffn_up"), weights_.outputs_of(named("ffn_up"))}}).front());
     const std::vector<Value> parts = gate_and_up();
     if (!config_.clamping) return activated(parts[0]) * parts[1];
     const auto [limit, sharpness] = *config_.clamping;
@@ -98,11 +100,13 @@ Value Decoder::feed_forward(const Value& x, const Value& residual, const std::st
   std::vector<Weights::Layer> gates{{prefix + "ffn_gate_inp", config_.experts.count}};
   if (config_.experts.are_beside_dense) {
     const Value gain = weights_.get(prefix + "ffn_gate_inp.gain", {config_.width}) * (1 / std::sqrt(config_.width));
-    const Value routed = experts(normed(residual, prefix + "pre_ffw_norm_2"), weights_.project(rms_norm(residual, config_.epsilon) * gain, gates).front(), prefix);
+    const Value routed = experts(normed(residual, prefix + "pre_ffw_norm_2"),
+                                 weights_.project(rms_norm(residual, config_.epsilon) * gain, gates).front(), prefix);
     return normed(mlp(x, prefix, ""), prefix + "post_ffw_norm_1") + normed(routed, prefix + "post_ffw_norm_2");
   }
   const bool has_shared = weights_.has_layer(prefix + "ffn_down_shexp");
-  if (has_shared && weights_.has_layer(prefix + "ffn_gate_inp_shexp")) gates.push_back({prefix + "ffn_gate_inp_shexp", 1});
+  if (has_shared && weights_.has_layer(prefix + "ffn_gate_inp_shexp"))
+    gates.push_back({prefix + "ffn_gate_inp_shexp", 1});
   const std::vector<Value> logits = weights_.project(x, gates);
   const Value routed = experts(x, logits.front(), prefix);
   if (!has_shared) return routed;

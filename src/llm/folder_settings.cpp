@@ -9,22 +9,30 @@ namespace ferrule::llm {
 namespace {
 
 /// Other words for a key, in some families.
-const std::multimap<std::string, std::string> synonyms{
-    {"hidden_size", "n_embd"}, {"num_hidden_layers", "n_layer"}, {"num_attention_heads", "n_head"},
-    {"max_position_embeddings", "n_positions"}, {"hidden_act", "hidden_activation"}, {"hidden_act", "activation_function"},
-    {"rms_norm_eps", "norm_eps"}, {"rms_norm_eps", "norm_epsilon"}, {"rms_norm_eps", "layer_norm_epsilon"},
-    {"num_experts", "num_local_experts"}, {"num_experts", "n_routed_experts"}, {"num_experts_per_tok", "top_k_experts"},
-    {"tie_word_embeddings", "tie_embedding"}};
+const std::multimap<std::string, std::string> synonyms{{"hidden_size", "n_embd"},
+                                                       {"num_hidden_layers", "n_layer"},
+                                                       {"num_attention_heads", "n_head"},
+                                                       {"max_position_embeddings", "n_positions"},
+                                                       {"hidden_act", "hidden_activation"},
+                                                       {"hidden_act", "activation_function"},
+                                                       {"rms_norm_eps", "norm_eps"},
+                                                       {"rms_norm_eps", "norm_epsilon"},
+                                                       {"rms_norm_eps", "layer_norm_epsilon"},
+                                                       {"num_experts", "num_local_experts"},
+                                                       {"num_experts", "n_routed_experts"},
+                                                       {"num_experts_per_tok", "top_k_experts"},
+                                                       {"tie_word_embeddings", "tie_embedding"}};
 
 /// Tools leave all kinds of notes in config.json. An unknown key is taken for one, unless it names a part of the model.
 bool names_the_computation(const std::string& key) {
   if (key.starts_with('_') || key.ends_with("dropout") || key.ends_with("_pdrop") || key.ends_with("_id")) return false;
   const auto mentions = [&](const char* word) { return ("_" + key + "_").find(word) != std::string::npos; };
   return std::ranges::any_of(
-      std::initializer_list<const char*>{"_act_",   "_activation_", "_alibi",  "_attention_", "_attn_",    "_bias_",
-                                         "_causal", "_clip_",       "_expert", "_head_",      "_heads_",   "_kv_",
-                                         "_layer",  "_logit",       "_mlp_",   "_multiplier", "norm_",     "_qk",
-                                         "rope_",   "_rotary_",     "_scal",   "softcap",     "_weights_", "_window_", "scoring_"},
+      std::initializer_list<const char*>{"_act_",       "_activation_", "_alibi",    "_attention_", "_attn_",
+                                         "_bias_",      "_causal",      "_clip_",    "_expert",     "_head_",
+                                         "_heads_",     "_kv_",         "_layer",    "_logit",      "_mlp_",
+                                         "_multiplier", "norm_",        "_qk",       "rope_",       "_rotary_",
+                                         "_scal",       "softcap",      "_weights_", "_window_",    "scoring_"},
       mentions);
 }
 
@@ -35,10 +43,12 @@ bool is_of_other_senses(const std::string& key) {
 
 void refuse_unknown(const Settings& file, const Json& settled) {
   // How transformers computes the same result, and how much of it.
-  file.ignore({"attn_implementation", "use_flash_attention", "use_flash_attention_2", "use_flash_attn", "num_logits_to_keep", "output_router_logits"});
+  file.ignore({"attn_implementation", "use_flash_attention", "use_flash_attention_2", "use_flash_attn",
+               "num_logits_to_keep", "output_router_logits"});
   // The tensors show these.
-  file.ignore({"mtp_num_hidden_layers", "num_nextn_predict_layers", "mlp_only_layers", "mlp_layer_types", "num_dense_layers",
-               "n_shared_experts", "shared_expert_intermediate_size", "expert_intermediate_size", "use_expert_bias"});
+  file.ignore({"mtp_num_hidden_layers", "num_nextn_predict_layers", "mlp_only_layers", "mlp_layer_types",
+               "num_dense_layers", "n_shared_experts", "shared_expert_intermediate_size", "expert_intermediate_size",
+               "use_expert_bias"});
   // They are idle without `use_sliding_window` or a layer norm, and stay behind when a model is converted.
   file.ignore({"max_window_layers", "layer_norm_eps", "layer_norm_epsilon"});
   // Beside a window that it does not apply, transformers would mask nothing, but drop old keys from its cache.
@@ -46,7 +56,8 @@ void refuse_unknown(const Settings& file, const Json& settled) {
       file["sliding_window"] < settled["max_position_embeddings"])
     file.refuse("sliding_window", "null in this architecture");
   file.refuse_unread([&](const std::string& key) {
-    const bool is_as_assumed = file[key] == settled.value(key, Json()) || (key == "scoring_func" && !settled.contains(key) && file[key] == "softmax");
+    const bool is_as_assumed = file[key] == settled.value(key, Json()) ||
+                               (key == "scoring_func" && !settled.contains(key) && file[key] == "softmax");
     return names_the_computation(key) && !is_of_other_senses(key) && !is_as_assumed;
   });
 }
@@ -70,7 +81,8 @@ Json read_model_config(Checkpoint& checkpoint, const Json& json, const std::stri
   const bool is_nested = text_type && whole["text_config"].is_object();
   const Settings inner(whole["text_config"], origin);
   const Settings& file = is_nested ? inner : whole;
-  const Json& family = family_of_folder(is_nested ? file.text("model_type", text_type) : text_type.value_or(architecture), origin);
+  const Json& family =
+      family_of_folder(is_nested ? file.text("model_type", text_type) : text_type.value_or(architecture), origin);
 
   Json settled = family["is"];
   settled.update(family["reads"]);
@@ -79,7 +91,9 @@ Json read_model_config(Checkpoint& checkpoint, const Json& json, const std::stri
   for (const auto& entry : family["reads"].items()) {
     std::vector<std::string> words{entry.key()};
     for (auto [other, end] = synonyms.equal_range(entry.key()); other != end; ++other) words.push_back(other->second);
-    const auto is_given = [&](const std::string& word) { return file.has(word) && std::ranges::count(notes, Json(word)) == 0; };
+    const auto is_given = [&](const std::string& word) {
+      return file.has(word) && std::ranges::count(notes, Json(word)) == 0;
+    };
     if (const auto word = std::ranges::find_if(words, is_given); word != words.end()) {
       settled[entry.key()] = file[*word];
       spellings[entry.key()] = *word;
@@ -89,7 +103,8 @@ Json read_model_config(Checkpoint& checkpoint, const Json& json, const std::stri
   Settings settings(settled, origin);
   settings.spell(spellings);
   checkpoint.family = &family;
-  checkpoint.quantization = whole.is_set("quantization_config") ? whole["quantization_config"] : file["quantization_config"];
+  checkpoint.quantization =
+      whole.is_set("quantization_config") ? whole["quantization_config"] : file["quantization_config"];
   checkpoint.config = config_from(settings);
   checkpoint.config.architecture = architecture;
   read_stop_tokens(checkpoint.config, settings);
@@ -102,7 +117,8 @@ Json read_model_config(Checkpoint& checkpoint, const Json& json, const std::stri
     level->require_if_set("is_encoder_decoder", false);
     refuse_unknown(*level, settled);
   }
-  settled["num_nextn_predict_layers"] = file.is_set("num_nextn_predict_layers") ? file.count("num_nextn_predict_layers", 0, max_layers) : 0;
+  settled["num_nextn_predict_layers"] =
+      file.is_set("num_nextn_predict_layers") ? file.count("num_nextn_predict_layers", 0, max_layers) : 0;
   return settled;
 }
 

@@ -44,13 +44,16 @@ void refuse_other_families(const Json& metadata, const std::string& architecture
 Checkpoint read_gguf(const std::filesystem::path& path) {
   gguf::File file = gguf::read(path);
   const std::string architecture = Settings(file.metadata, path.string()).text("general.architecture");
-  Checkpoint checkpoint{.tokenizer = Json::object(), .family = &family_of_gguf(architecture, path.string()), .is_gguf = true};
+  Checkpoint checkpoint{
+      .tokenizer = Json::object(), .family = &family_of_gguf(architecture, path.string()), .is_gguf = true};
   for (auto& [name, entry] : file.tensors) {
     const Stored stored{.shape = entry.shape, .format = entry.format, .data = entry.data, .name_in_file = name};
-    if (!checkpoint.tensors.emplace(usual_name(name, *checkpoint.family), stored).second) checkpoint.tensors.emplace(name, stored);
+    if (!checkpoint.tensors.emplace(usual_name(name, *checkpoint.family), stored).second)
+      checkpoint.tensors.emplace(name, stored);
   }
   refuse_other_families(file.metadata, architecture, path.string());
-  read_gguf_settings(checkpoint, Settings(file.metadata, path.string(), architecture + "."), architecture, path.string());
+  read_gguf_settings(checkpoint, Settings(file.metadata, path.string(), architecture + "."), architecture,
+                     path.string());
 
   Config& config = checkpoint.config;
   config.repetition = repetition_in(Settings(file.metadata, path.string(), "general.sampling."));

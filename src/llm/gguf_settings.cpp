@@ -62,7 +62,8 @@ class Translator {
     for (const auto& [word, key] : of_some_families) {
       if (reads(word)) copy(all_, word, key);
     }
-    copy(all_, "rms_norm_eps", all_.contains("uses_layer_norm") ? "attention.layer_norm_epsilon" : "attention.layer_norm_rms_epsilon");
+    copy(all_, "rms_norm_eps",
+         all_.contains("uses_layer_norm") ? "attention.layer_norm_epsilon" : "attention.layer_norm_rms_epsilon");
     translate_layers(layers);
     translate_heads(layers);
     translate_routing();
@@ -103,12 +104,15 @@ class Translator {
 
   void translate_layers(Int layers) {
     const auto is_true = [](const Json& entry) { return entry == true || entry == 1; };
-    if (reads("conv_L_cache")) list_types("attention.head_count_kv", "conv", [](const Json& heads) { return heads == 0; });
+    if (reads("conv_L_cache"))
+      list_types("attention.head_count_kv", "conv", [](const Json& heads) { return heads == 0; });
     if (reads("full_attention_interval")) list_types("attention.recurrent_layers", "linear_attention", is_true);
     list_types("attention.sliding_window_pattern", "sliding_attention", is_true);
-    if (file_["attention.sliding_window_pattern"].is_number()) copy(all_, "sliding_window_pattern", "attention.sliding_window_pattern");
+    if (file_["attention.sliding_window_pattern"].is_number())
+      copy(all_, "sliding_window_pattern", "attention.sliding_window_pattern");
     // Qwen's converter may leave a window that the model does not use.
-    if (family_["reads"].value("use_sliding_window", true) == false || all_.value("slides", "") == "later") all_.erase("sliding_window");
+    if (family_["reads"].value("use_sliding_window", true) == false || all_.value("slides", "") == "later")
+      all_.erase("sliding_window");
     if (reads("use_qk_norm")) all_["use_qk_norm"] = has_tensor("attn_q_norm.weight");
     // The files do not record that the largest Gemmas scale their scores otherwise.
     if (all_.value("layers_that_scale_by_width", 0) == layers)
@@ -116,16 +120,20 @@ class Translator {
   }
 
   void translate_heads(Int layers) {
-    if (reads("linear_value_head_dim")) all_["linear_value_head_dim"] = file_.count("ssm.inner_size") / file_.count("ssm.time_step_rank");
+    if (reads("linear_value_head_dim"))
+      all_["linear_value_head_dim"] = file_.count("ssm.inner_size") / file_.count("ssm.time_step_rank");
     if (reads("global_head_dim")) {
       copy(all_, "global_head_dim", "attention.key_length");
       copy(all_, "head_dim", "attention.key_length_swa");
-      for (const auto& [turning, all] : {std::pair("rope.dimension_count", "attention.key_length"), {"rope.dimension_count_swa", "attention.key_length_swa"}})
+      for (const auto& [turning, all] : {std::pair("rope.dimension_count", "attention.key_length"),
+                                         {"rope.dimension_count_swa", "attention.key_length_swa"}})
         file_.require_if_set(turning, file_[all]);
       all_.erase("rotary_dim");
       bool lacks_values = false;
       for (Int i = 0; i < layers; ++i) {
-        const auto has = [&](const char* name) { return checkpoint_.tensors.contains(fmt::format("blk.{}.{}.weight", i, name)); };
+        const auto has = [&](const char* name) {
+          return checkpoint_.tensors.contains(fmt::format("blk.{}.{}.weight", i, name));
+        };
         lacks_values |= has("attn_k") && !has("attn_v");
       }
       all_["attention_k_eq_v"] = lacks_values;
@@ -143,7 +151,8 @@ class Translator {
     constexpr int sigmoid = 2;
     // Some converters leave the function out. Only scores that are sigmoids have a bias.
     const Int function = file_.count("expert_gating_func", 0, sigmoid);
-    if (function != 0 || has_tensor("exp_probs_b.bias")) all_["scoring_func"] = function == softmax ? "softmax" : "sigmoid";
+    if (function != 0 || has_tensor("exp_probs_b.bias"))
+      all_["scoring_func"] = function == softmax ? "softmax" : "sigmoid";
     if (all_.value("scoring_func", "softmax") == "softmax") all_["topk_method"] = "group_limited_greedy";
   }
 
@@ -155,7 +164,10 @@ class Translator {
     rope["rope_type"] = scaling == "none" ? "linear" : scaling;
     spellings_["rope_type"] = prefix_ + "rope.scaling.type";
     if (const Json divisors = take_numbers("rope_factors_long.weight"); !divisors.is_null()) {
-      rope.update({{"rope_type", "longrope"}, {"long_factor", divisors}, {"short_factor", take_numbers("rope_factors_short.weight")}, {"attention_factor", 1}});
+      rope.update({{"rope_type", "longrope"},
+                   {"long_factor", divisors},
+                   {"short_factor", take_numbers("rope_factors_short.weight")},
+                   {"attention_factor", 1}});
     }
     if (scaling == "yarn" && all_.contains("truncate")) rope["truncate"] = all_["truncate"];
     for (const auto& [word, key] : of_yarn) {
@@ -205,7 +217,8 @@ void check_rope_sections(const Rope& rope, const Settings& settings) {
 
 }  // namespace
 
-void read_gguf_settings(Checkpoint& checkpoint, const Settings& file, const std::string& architecture, const std::string& origin) {
+void read_gguf_settings(Checkpoint& checkpoint, const Settings& file, const std::string& architecture,
+                        const std::string& origin) {
   file.require_if_set("attention.causal", true);
   const Int blocks = file.count("block_count", std::nullopt, max_layers);
   const Int extra_blocks = file.count("nextn_predict_layers", 0, blocks - 1);

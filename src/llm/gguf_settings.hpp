@@ -6,6 +6,7 @@
 namespace ferrule::llm {
 
 /// Sets the config of a checkpoint that has its family and its tensors. `file` has the keys of its architecture.
-void read_gguf_settings(Checkpoint& checkpoint, const Settings& file, const std::string& architecture, const std::string& origin);
+void read_gguf_settings(Checkpoint& checkpoint, const Settings& file, const std::string& architecture,
+                        const std::string& origin);
 
 }  // namespace ferrule::llm

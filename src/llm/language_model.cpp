@@ -16,16 +16,19 @@ constexpr Int max_top_logprobs = 20;
 // Larger ones could make a logit overflow.
 constexpr double max_penalty = 1e9;
 
-std::unique_ptr<Engine> load_artifact(const std::filesystem::path& path, const CompileOptions& options, const LoadOptions& loading) {
-  for (const auto& [name, is_set] : {std::pair("adapter", !loading.adapter.empty()), {"quantize", !loading.quantize.empty()},
-                                     {"kv_cache_type", !loading.kv_cache_type.empty()}, {"cache_tokens", loading.cache_tokens != 0}}) {
+std::unique_ptr<Engine> load_artifact(const std::filesystem::path& path, const CompileOptions& options,
+                                      const LoadOptions& loading) {
+  for (const auto& [name, is_set] : {std::pair("adapter", !loading.adapter.empty()),
+                                     {"quantize", !loading.quantize.empty()},
+                                     {"kv_cache_type", !loading.kv_cache_type.empty()},
+                                     {"cache_tokens", loading.cache_tokens != 0}}) {
     if (is_set) fail<OptionError>("{} is compiled already, and takes no {}", path.string(), name);
   }
   const Model model = load(path, options);
   Description description(Json::parse(model.metadata()).value("notes", ""));
   const Capacity& fixed = description.capacity;
-  if ((loading.context != 0 && loading.context != fixed.context) || (loading.sequences > 1 && loading.sequences != fixed.sequences) ||
-      (!loading.speculates && fixed.speculates)) {
+  if ((loading.context != 0 && loading.context != fixed.context) ||
+      (loading.sequences > 1 && loading.sequences != fixed.sequences) || (!loading.speculates && fixed.speculates)) {
     fail<OptionError>("{} was saved with context {}, {} sequences and speculation {}, which cannot be changed",
                       path.string(), fixed.context, fixed.sequences, fixed.speculates ? "on" : "off");
   }
@@ -34,14 +37,18 @@ std::unique_ptr<Engine> load_artifact(const std::filesystem::path& path, const C
   return (description.version == 1 ? make_slot_engine : make_paged_engine)(model, std::move(description));
 }
 
-std::unique_ptr<Engine> compile_checkpoint(const std::filesystem::path& path, CompileOptions options, const LoadOptions& loading) {
+std::unique_ptr<Engine> compile_checkpoint(const std::filesystem::path& path, CompileOptions options,
+                                           const LoadOptions& loading) {
   const std::string mix = loading.quantize.empty() ? "" : mix_named(loading.quantize);
   Checkpoint checkpoint = std::filesystem::is_directory(path) ? read_hugging_face(path) : read_gguf(path);
   if (!loading.adapter.empty()) add_adapter(checkpoint, loading.adapter);
   if (loading.repetition_penalty) checkpoint.config.repetition.penalty = *loading.repetition_penalty;
-  const auto is_float_layer = [](const auto& entry) { return entry.first.starts_with("blk.") && can_be_quantized(entry.first, entry.second); };
+  const auto is_float_layer = [](const auto& entry) {
+    return entry.first.starts_with("blk.") && can_be_quantized(entry.first, entry.second);
+  };
   if (!mix.empty() && std::ranges::none_of(checkpoint.tensors, is_float_layer))
-    fail<OptionError>("quantize needs layers of floats with a multiple of {} inputs, and {} has none", slab_size, path.string());
+    fail<OptionError>("quantize needs layers of floats with a multiple of {} inputs, and {} has none", slab_size,
+                      path.string());
   const bool is_on_gpu = options.device() != Device();
   if (is_on_gpu && !loading.keeps_f32 && options.precision() == Precision::f32) options.precision(Precision::bf16);
   const passes::Traits traits = codegen::make_backend(options)->traits();
@@ -57,22 +64,26 @@ std::unique_ptr<Engine> compile_checkpoint(const std::filesystem::path& path, Co
   });
 }
 
-std::unique_ptr<Engine> engine_for(const std::filesystem::path& path, const CompileOptions& options, const LoadOptions& loading) {
-  if (const double penalty = loading.repetition_penalty.value_or(1); !(penalty >= 1 / max_penalty && penalty <= max_penalty))
+std::unique_ptr<Engine> engine_for(const std::filesystem::path& path, const CompileOptions& options,
+                                   const LoadOptions& loading) {
+  if (const double penalty = loading.repetition_penalty.value_or(1);
+      !(penalty >= 1 / max_penalty && penalty <= max_penalty))
     fail<OptionError>("repetition_penalty is {}, and must be above 0", penalty);
   const bool is_artifact = path.extension() == ".so" || path.extension() == ".bc";
   return is_artifact ? load_artifact(path, options, loading) : compile_checkpoint(path, options, loading);
 }
 
 void check_token(Int token, const Description& description) {
-  if (token < 0 || token >= description.vocabulary) fail<InputError>("there is no token {} in a vocabulary of {}", token, description.vocabulary);
+  if (token < 0 || token >= description.vocabulary)
+    fail<InputError>("there is no token {} in a vocabulary of {}", token, description.vocabulary);
 }
 
 void check_prompt(const Tokens& tokens, const Description& description) {
   if (tokens.empty()) fail<InputError>("the prompt has no tokens");
   if (std::ssize(tokens) > description.capacity.context) {
-    fail<InputError>("the prompt has {} tokens, and the context holds {}. Shorten it, or load the model with a larger context", tokens.size(),
-                     description.capacity.context);
+    fail<InputError>(
+        "the prompt has {} tokens, and the context holds {}. Shorten it, or load the model with a larger context",
+        tokens.size(), description.capacity.context);
   }
   for (const Int token : tokens) check_token(token, description);
 }
@@ -81,7 +92,8 @@ void check_prompt(const Tokens& tokens, const Description& description) {
 Sampling checked(Sampling sampling, const Engine& engine) {
   const Description& description = engine.description;
   if (!sampling.stop_tokens) sampling.stop_tokens = description.stop_tokens;
-  const double repetition = *(sampling.repetition_penalty = sampling.repetition_penalty.value_or(description.repetition.penalty));
+  const double repetition =
+      *(sampling.repetition_penalty = sampling.repetition_penalty.value_or(description.repetition.penalty));
   const auto require = [](bool holds, const char* name, auto value, std::string_view rule) {
     if (!holds) fail<InputError>("{} is {}, and {}", name, value, rule);
   };
@@ -89,15 +101,17 @@ Sampling checked(Sampling sampling, const Engine& engine) {
     require(std::abs(value) <= max_penalty, name, value, fmt::format("must be within {:g} of 0", max_penalty));
   };
   require(sampling.max_tokens >= 0, "max_tokens", sampling.max_tokens, "cannot be negative");
-  require(std::isfinite(sampling.temperature) && sampling.temperature >= 0, "temperature", sampling.temperature, "must be 0 or more");
+  require(std::isfinite(sampling.temperature) && sampling.temperature >= 0, "temperature", sampling.temperature,
+          "must be 0 or more");
   require(sampling.top_k >= 0, "top_k", sampling.top_k, "cannot be negative");
   require(sampling.top_p > 0 && sampling.top_p <= 1, "top_p", sampling.top_p, "must be above 0 and at most 1");
   require(sampling.min_p >= 0 && sampling.min_p <= 1, "min_p", sampling.min_p, "must be from 0 to 1");
-  require(repetition >= 1 / max_penalty && repetition <= max_penalty, "repetition_penalty", repetition, "must be above 0");
+  require(repetition >= 1 / max_penalty && repetition <= max_penalty, "repetition_penalty", repetition,
+          "must be above 0");
   require_moderate("presence_penalty", sampling.presence_penalty);
   require_moderate("frequency_penalty", sampling.frequency_penalty);
-  require(sampling.top_logprobs >= 0 && sampling.top_logprobs <= max_top_logprobs, "top_logprobs", sampling.top_logprobs,
-          fmt::format("must be from 0 to {}", max_top_logprobs));
+  require(sampling.top_logprobs >= 0 && sampling.top_logprobs <= max_top_logprobs, "top_logprobs",
+          sampling.top_logprobs, fmt::format("must be from 0 to {}", max_top_logprobs));
   for (auto& [token, bias] : sampling.logit_bias) {
     check_token(token, description);
     // Minus infinity is the usual way to forbid a token.
@@ -114,7 +128,8 @@ void check_position(const Job& job, std::size_t prompt) {
 
 }  // namespace
 
-LanguageModel::LanguageModel(const std::filesystem::path& path, const CompileOptions& options, const LoadOptions& loading)
+LanguageModel::LanguageModel(const std::filesystem::path& path, const CompileOptions& options,
+                             const LoadOptions& loading)
     : scheduler_(std::make_shared<Scheduler>(engine_for(path, options, loading))) {}
 
 Tensor LanguageModel::logits(const Tokens& tokens) const {
@@ -137,13 +152,16 @@ Generation LanguageModel::generate(std::vector<Tokens> prompts, const Sampling& 
 void LanguageModel::reset() const { scheduler_->reset(); }
 Usage LanguageModel::usage() const { return scheduler_->usage(); }
 void LanguageModel::run_in_background() const { scheduler_->run_in_background(); }
-std::vector<std::uint64_t> LanguageModel::wait_for_news(std::chrono::duration<double> timeout) const { return scheduler_->wait_for_news(timeout); }
+std::vector<std::uint64_t> LanguageModel::wait_for_news(std::chrono::duration<double> timeout) const {
+  return scheduler_->wait_for_news(timeout);
+}
 const std::string& LanguageModel::description() const { return scheduler_->engine().description.text; }
 const Model& LanguageModel::model() const { return scheduler_->engine().model; }
 
 // Its pointer to the job counts only the copies of itself.
 Generation::Generation(std::shared_ptr<Scheduler> scheduler, std::shared_ptr<Job> job)
-    : scheduler_(std::move(scheduler)), job_(job.get(), [job, scheduler = scheduler_](Job*) { scheduler->cancel(*job); }) {}
+    : scheduler_(std::move(scheduler)),
+      job_(job.get(), [job, scheduler = scheduler_](Job*) { scheduler->cancel(*job); }) {}
 
 std::vector<Token> Generation::next() { return scheduler_->next(*job_); }
 std::vector<Token> Generation::take() { return scheduler_->take(*job_); }
@@ -174,7 +192,8 @@ void Generation::allow(std::vector<std::uint32_t> mask, std::size_t prompt) {
   check_position(*job_, prompt);
   const Int vocabulary = scheduler_->engine().description.vocabulary;
   if (!job_->sampling.is_constrained) fail<InputError>("only a constrained generation takes masks");
-  if (std::ssize(mask) < mask_words(vocabulary)) fail<InputError>("the mask has {} words, and needs {}", mask.size(), mask_words(vocabulary));
+  if (std::ssize(mask) < mask_words(vocabulary))
+    fail<InputError>("the mask has {} words, and needs {}", mask.size(), mask_words(vocabulary));
   mask.resize(mask_words(vocabulary));
   mask.back() &= ~0U >> (std::ssize(mask) * mask_word_bits - vocabulary);
   if (std::ranges::count(mask, 0U) == std::ssize(mask)) fail<InputError>("the mask allows no token");

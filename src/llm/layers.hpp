@@ -11,7 +11,8 @@ using nn::extent;
 
 class Decoder {
  public:
-  Decoder(const Checkpoint& checkpoint, const Capacity& capacity, const Numerics& numerics, const StepSizes<Dim>& sizes);
+  Decoder(const Checkpoint& checkpoint, const Capacity& capacity, const Numerics& numerics,
+          const StepSizes<Dim>& sizes);
 
   Graph build();
 
@@ -41,7 +42,8 @@ class Decoder {
   Value rotated(const Value& heads, const LayerConfig& layer);
   void write_pages(const std::string& name, const Value& fresh);
   Value read_pages(const std::string& name, const Value& pages);
-  Value mask_for(const Value& positions, Dim span, const LayerConfig& layer, const std::string& prefix, const std::vector<Dim>& heads);
+  Value mask_for(const Value& positions, Dim span, const LayerConfig& layer, const std::string& prefix,
+                 const std::vector<Dim>& heads);
   Value attend(const Value& q, const std::string& prefix, const LayerConfig& layer);
 
   // recurrent.cpp
@@ -49,7 +51,8 @@ class Decoder {
     Value output, state;
   };
   /// Its operands are [sequences, length, ...], and `lengths` says how many tokens of each count, if not all do.
-  using Recurrence = std::function<Advance(const std::vector<Value>& operands, const Value& state, const std::optional<Value>& lengths)>;
+  using Recurrence = std::function<Advance(const std::vector<Value>& operands, const Value& state,
+                                           const std::optional<Value>& lengths)>;
   Value recur(const std::string& name, const std::vector<Value>& operands, const Recurrence& advance);
   Value causal_convolution(const Value& x, const std::string& prefix, const std::string& layer);
   Value short_convolution(const Value& x, const std::string& prefix);
@@ -59,7 +62,8 @@ class Decoder {
   // feed_forward.cpp
   Value activated(const Value& x) const;
   /// `kind` ends the names of its layers. With `choices`, they are experts.
-  Value mlp(const Value& x, const std::string& prefix, const char* kind, const std::optional<Value>& choices = std::nullopt);
+  Value mlp(const Value& x, const std::string& prefix, const char* kind,
+            const std::optional<Value>& choices = std::nullopt);
   Value within_best_groups(const Value& scores);
   Chosen route(const Value& logits, const std::string& prefix);
   Value experts(const Value& x, const Value& logits, const std::string& prefix);

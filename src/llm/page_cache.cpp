@@ -8,7 +8,9 @@ namespace {
 // Fewer tokens are computed sooner than they are copied or waited for.
 constexpr Int least_worth_reusing = 4;
 
-Int common_length(std::span<const Int> a, std::span<const Int> b) { return std::ranges::mismatch(a, b).in1 - a.begin(); }
+Int common_length(std::span<const Int> a, std::span<const Int> b) {
+  return std::ranges::mismatch(a, b).in1 - a.begin();
+}
 
 /// The last token is always run, since its logits are not kept.
 std::span<const Int> reusable_tokens(const Sequence& sequence) {
@@ -55,7 +57,8 @@ void PageCache::extend_within_page(Match& match, const Prefix& parent, std::span
   };
   if (has(state_pool)) {
     // A recurrent state cannot go back, so all of a page must match.
-    for (Tokens start(rest.begin(), rest.end()); !start.empty() && best == nullptr; start.pop_back()) consider(parent.children.find(start));
+    for (Tokens start(rest.begin(), rest.end()); !start.empty() && best == nullptr; start.pop_back())
+      consider(parent.children.find(start));
   } else {
     const auto after = parent.children.lower_bound(Tokens(rest.begin(), rest.end()));
     consider(after);
@@ -70,7 +73,8 @@ void PageCache::make_usable(Match& match) const {
   const auto is_usable = [&] {
     if (has(state_pool) && match.path.back()->slots[state_pool] == null_slot) return false;
     const auto has_page = [](const Prefix* prefix) { return prefix->slots[window_pool] != null_slot; };
-    return !has(window_pool) || std::all_of(match.path.begin() + first_page(window_pool, match.length), match.path.end(), has_page);
+    return !has(window_pool) ||
+           std::all_of(match.path.begin() + first_page(window_pool, match.length), match.path.end(), has_page);
   };
   while (!match.path.empty() && !is_usable()) {
     match.path.pop_back();
@@ -81,7 +85,8 @@ void PageCache::make_usable(Match& match) const {
 bool PageCache::is_worth_waiting(const Sequence& sequence, Int matched, Sequence& other) const {
   if (!other.is_in_prompt() || other.lease.is_long != is_long(sequence)) return false;
   const Int common = std::min(common_length(reusable_tokens(sequence), other.tokens), other.prompt_size);
-  if (!has(state_pool)) return common >= matched + least_worth_reusing && other.computed < pages_for(common) * page_size;
+  if (!has(state_pool))
+    return common >= matched + least_worth_reusing && other.computed < pages_for(common) * page_size;
   // A segment that is cut short changes the order of some sums, which no other caller's prompt should do.
   const Int shared = other.job == sequence.job && common >= least_worth_reusing ? common : whole_pages(common);
   if (shared <= std::max(matched, other.computed)) return false;
@@ -107,15 +112,20 @@ Admission PageCache::admit(Sequence& sequence, std::span<Sequence* const> others
   Match match = longest_match(sequence);
   const Int known = match.length;
   make_usable(match);
-  if (std::ranges::any_of(others, [&](Sequence* other) { return is_worth_waiting(sequence, match.length, *other); })) return Admission::later;
+  if (std::ranges::any_of(others, [&](Sequence* other) { return is_worth_waiting(sequence, match.length, *other); }))
+    return Admission::later;
 
   start_lease(sequence, match);
   Lease& lease = sequence.lease;
   // Each of the others should be able to start a page, or this one would soon be put off again.
   const Int fresh = pages_for(std::ssize(sequence.tokens)) - lease.published;
-  const Int in_window = std::min(fresh, pages_for(description_.capacity.window) + 1 - (lease.published - first_page(window_pool, match.length)));
-  const auto has_room = [&](Pool pool, Int needed) { return !has(pool) || pools_[pool].available() >= std::max<Int>(needed, 1) + std::ssize(others); };
-  if (!has_room(full_pool, fresh) || !has_room(window_pool, in_window) || (has(state_pool) && pools_[state_pool].available() == 0)) {
+  const Int in_window = std::min(
+      fresh, pages_for(description_.capacity.window) + 1 - (lease.published - first_page(window_pool, match.length)));
+  const auto has_room = [&](Pool pool, Int needed) {
+    return !has(pool) || pools_[pool].available() >= std::max<Int>(needed, 1) + std::ssize(others);
+  };
+  if (!has_room(full_pool, fresh) || !has_room(window_pool, in_window) ||
+      (has(state_pool) && pools_[state_pool].available() == 0)) {
     end_lease(sequence);
     return Admission::no_room;
   }
@@ -141,7 +151,8 @@ bool PageCache::reserve(Work& work) {
   for (const Pool pool : page_pools) {
     if (!has(pool)) continue;
     Ints& pages = lease.pages[pool];
-    while (std::ssize(pages) < pages_for(work.end() + drafts) && pools_[pool].available() > 0) pages.push_back(take(pool));
+    while (std::ssize(pages) < pages_for(work.end() + drafts) && pools_[pool].available() > 0)
+      pages.push_back(take(pool));
     work.count = std::min(work.count, std::ssize(pages) * page_size - sequence.computed - drafts);
     if (work.count < 1) return false;
   }
@@ -163,7 +174,8 @@ Prefix& PageCache::publish(Sequence& sequence, Int count) {
   if (is_new) entry->second = std::make_unique<Prefix>(Prefix{.parent = lease.prefix, .tokens = &entry->first});
   Prefix& prefix = *entry->second;
   for (const Pool pool : page_pools) {
-    if (has(pool) && prefix.slots[pool] == null_slot) pools_[pool].keep_for(prefix.slots[pool] = lease.pages[pool][lease.published], &prefix);
+    if (has(pool) && prefix.slots[pool] == null_slot)
+      pools_[pool].keep_for(prefix.slots[pool] = lease.pages[pool][lease.published], &prefix);
   }
   if (count < page_size) return prefix;
   // A sequence holds every page on its path, so one that another has computed too takes the place of its own.
@@ -193,8 +205,10 @@ void PageCache::advance(Sequence& sequence, Int count) {
     lease.shares_state = false;
   }
   while ((lease.published + 1) * page_size <= sequence.computed) publish(sequence, page_size);
-  if (has(state_pool) ? lease.snapshots.contains(sequence.computed) : sequence.computed == sequence.prompt_size) keep_all(sequence);
-  for (Int page = first_page(window_pool, before); has(window_pool) && page < first_page(window_pool, sequence.computed); ++page)
+  if (has(state_pool) ? lease.snapshots.contains(sequence.computed) : sequence.computed == sequence.prompt_size)
+    keep_all(sequence);
+  for (Int page = first_page(window_pool, before);
+       has(window_pool) && page < first_page(window_pool, sequence.computed); ++page)
     pools_[window_pool].drop(std::exchange(lease.pages[window_pool][page], null_slot));
 }
 

@@ -3,7 +3,10 @@
 namespace ferrule::llm {
 
 Penalties::Penalties(const Sampling& sampling, Int window, const Tokens& prompt)
-    : repetition_(sampling.repetition_penalty.value_or(1)), presence_(sampling.presence_penalty), frequency_(sampling.frequency_penalty), window_(window) {
+    : repetition_(sampling.repetition_penalty.value_or(1)),
+      presence_(sampling.presence_penalty),
+      frequency_(sampling.frequency_penalty),
+      window_(window) {
   for (const auto& [token, bias] : sampling.logit_bias) entries_[token].bias = bias;
   for (const Int token : prompt) add(token, 0);
 }

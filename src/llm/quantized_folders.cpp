@@ -47,7 +47,8 @@ Tensor decoded(const Coded& matrix) {
     matrix.codes(row, codes);
     for (Int k = 0; k < matrix.depth; ++k) {
       const Int group = k / matrix.group;
-      const double value = matrix.zero ? codes[k] - matrix.zero(row, group) : load_element(DType::f8e4m3, codes, k).real;
+      const double value =
+          matrix.zero ? codes[k] - matrix.zero(row, group) : load_element(DType::f8e4m3, codes, k).real;
       weights.values<float>()[row * matrix.depth + k] = static_cast<float>(value * matrix.scale(row, group));
     }
   });
@@ -72,7 +73,8 @@ Stored in_blocks(const Coded& matrix, const Ints& shape) {
     for (Int number = 0; number < row_blocks; ++number) {
       const Int group = number * size / matrix.group;
       const double scale = matrix.scale(row, group);
-      const std::array factors{static_cast<float>(scale), static_cast<float>(matrix.zero ? scale * matrix.zero(row, group) : 0)};
+      const std::array factors{static_cast<float>(scale),
+                               static_cast<float>(matrix.zero ? scale * matrix.zero(row, group) : 0)};
       Byte* block = &blocks.values<Byte>()[(row * row_blocks + number) * format.file_bytes];
       std::memcpy(block, codes + number * size / per_byte, size / per_byte);
       std::memcpy(block + size / per_byte, factors.data(), format.file_bytes - size / per_byte);
@@ -102,7 +104,8 @@ class Repacker {
         settings_(checkpoint.quantization, "config.json, in quantization_config"),
         method_(checkpoint.quantization.is_null() ? "" : settings_.text("quant_method")),
         multiplies_f8_(multiplies_f8) {
-    const std::set<std::string> known{"", "fp8", "fbgemm_fp8", "modelopt", "awq", "gptq", "mxfp4", "compressed-tensors"};
+    const std::set<std::string> known{"",    "fp8",  "fbgemm_fp8", "modelopt",
+                                      "awq", "gptq", "mxfp4",      "compressed-tensors"};
     if (!known.contains(method_)) settings_.refuse("quant_method", "fp8, awq, gptq, mxfp4 or compressed-tensors");
     for (const char* key : {"sparsity_config", "transform_config"}) {
       if (!settings_[key].empty()) settings_.refuse(key, "empty");
@@ -112,8 +115,9 @@ class Repacker {
   void run() {
     // Activations get their scales as they come, and the cache has a type of its own.
     std::erase_if(tensors_, [](const auto& entry) {
-      return std::ranges::any_of(std::array{".input_scale", ".input_scale_ub", "activation_scale", ".k_scale", ".v_scale", ".kv_scale"},
-                                 [&](const char* end) { return entry.first.ends_with(end); });
+      return std::ranges::any_of(
+          std::array{".input_scale", ".input_scale_ub", "activation_scale", ".k_scale", ".v_scale", ".kv_scale"},
+          [&](const char* end) { return entry.first.ends_with(end); });
     });
     std::vector<std::string> names;
     for (const auto& entry : tensors_) names.push_back(entry.first);
@@ -136,11 +140,13 @@ class Repacker {
   bool has(const char* leaf) const { return tensors_.contains(layer_ + leaf); }
 
   /// A size of -1 stands for any.
-  Tensor take(const char* leaf, const std::function<bool(DType)>& has_type, const std::optional<Ints>& shape = std::nullopt) {
+  Tensor take(const char* leaf, const std::function<bool(DType)>& has_type,
+              const std::optional<Ints>& shape = std::nullopt) {
     if (!has(leaf)) fail("it lacks the tensor '{}{}', which a quantized layer needs", layer_, leaf);
     const Stored stored = tensors_.extract(layer_ + leaf).mapped();
     const auto fits = [](Int size, Int wanted) { return wanted == -1 || size == wanted; };
-    if (!has_type(stored.data.dtype()) || stored.data.size() == 0 || stored.is_transposed || (shape && !std::ranges::equal(stored.shape, *shape, fits))) {
+    if (!has_type(stored.data.dtype()) || stored.data.size() == 0 || stored.is_transposed ||
+        (shape && !std::ranges::equal(stored.shape, *shape, fits))) {
       fail("the tensor '{}' is {}{}, which does not suit the others of its quantized layer", stored.name_in_file,
            name_of(stored.data.dtype()), stored.shape);
     }
@@ -164,7 +170,8 @@ class Repacker {
   Int group_size(Int depth, Int groups, const Json& stated) const {
     const Int size = stated.is_number_integer() && stated > 0 ? stated.get<Int>() : (depth + groups - 1) / groups;
     if (groups == 1) return depth;
-    if (size > depth || (depth + size - 1) / size != groups) fail("'{}' has {} scales for rows of {}, which is not one for each {}", layer_, groups, depth, size);
+    if (size > depth || (depth + size - 1) / size != groups)
+      fail("'{}' has {} scales for rows of {}, which is not one for each {}", layer_, groups, depth, size);
     return size;
   }
 
@@ -187,9 +194,12 @@ class Repacker {
   void repack_by_columns() {
     const bool is_awq = method_ == "awq";
     const int bits = bits_from(settings_, "bits");
-    const char* layout_key = settings_.is_set("checkpoint_format") ? "checkpoint_format" : settings_.is_set("version") && is_awq ? "version" : "format";
+    const char* layout_key = settings_.is_set("checkpoint_format")   ? "checkpoint_format"
+                             : settings_.is_set("version") && is_awq ? "version"
+                                                                     : "format";
     // The first version of GPTQ stores each zero point less 1.
-    const int lowered_by = is_awq ? settings_.choice<int>(layout_key, {{"gemm", 0}, {"GEMM", 0}}) : settings_.choice<int>(layout_key, {{"gptq", 1}, {"gptq_v2", 0}});
+    const int lowered_by = is_awq ? settings_.choice<int>(layout_key, {{"gemm", 0}, {"GEMM", 0}})
+                                  : settings_.choice<int>(layout_key, {{"gptq", 1}, {"gptq_v2", 0}});
     if (is_awq && bits != 4) settings_.refuse("bits", "4");
     const Tensor scales = take(".scales", is_float, Ints{-1, -1});
     const Int groups = scales.shape()[0];
@@ -204,10 +214,13 @@ class Repacker {
     // AWQ has the even outputs of each eight first.
     const auto place_of = [&](Int row) { return is_awq ? row / 8 * 8 + row % 8 / 2 + row % 2 * 4 : row; };
     const auto codes = [&](Int row, Byte* to) {
-      for (const Int k : order) *to++ = is_awq ? field_of(words, k * row_words, 1, place_of(row), bits) : field_of(words, row, rows, k, bits);
+      for (const Int k : order)
+        *to++ = is_awq ? field_of(words, k * row_words, 1, place_of(row), bits) : field_of(words, row, rows, k, bits);
     };
     const auto scale = [&](Int row, Int g) { return element(scales, g * rows + row).real; };
-    const auto zero = [&](Int row, Int g) { return (field_of(zeros, g * row_words, 1, place_of(row), bits) + lowered_by) % (1 << bits); };
+    const auto zero = [&](Int row, Int g) {
+      return (field_of(zeros, g * row_words, 1, place_of(row), bits) + lowered_by) % (1 << bits);
+    };
     put(".weight", in_blocks({rows, depth, bits, group, codes, scale, zero}, {rows, depth}));
   }
 
@@ -221,7 +234,8 @@ class Repacker {
     const Int row_words = words.shape()[1];
     // Layers may differ in their bits, so those follow from the sizes.
     const int bits = depth > 0 && depth <= 8 * row_words && words_for(depth, 8) == row_words ? 8 : 4;
-    if (depth < 1 || depth > 8 * row_words || words_for(depth, bits) != row_words) fail("'{}' has neither 4 nor 8 bits for each weight", layer_);
+    if (depth < 1 || depth > 8 * row_words || words_for(depth, bits) != row_words)
+      fail("'{}' has neither 4 nor 8 bits for each weight", layer_);
     const Tensor scales = take(".weight_scale", is_float, Ints{rows, -1});
     const Int groups = scales.shape()[1];
     const Int group = group_size(depth, groups, {});
@@ -244,11 +258,14 @@ class Repacker {
     const Tensor exponents = take(".weight_scales", DType::u8, {shape[0], shape[1], shape[2]});
     const BlockFormat format = block_format_named("mxfp4");
     const Tensor blocks(DType::u8, {exponents.size() * format.file_bytes});
-    for_each_row(exponents.size(), 0, [to = blocks.values<Byte>(), from = pairs.values<Byte>(), scales = exponents.values<Byte>()](Int number, Byte*) {
-      const auto code = [&](int k) { return from[number * half + k / 2] >> k % 2 * 4 & 15; };
-      to[number * (half + 1)] = scales[number];
-      for (int i = 0; i < half; ++i) to[number * (half + 1) + 1 + i] = static_cast<Byte>(code(i) | code(i + half) << 4);
-    });
+    for_each_row(exponents.size(), 0,
+                 [to = blocks.values<Byte>(), from = pairs.values<Byte>(), scales = exponents.values<Byte>()](
+                     Int number, Byte*) {
+                   const auto code = [&](int k) { return from[number * half + k / 2] >> k % 2 * 4 & 15; };
+                   to[number * (half + 1)] = scales[number];
+                   for (int i = 0; i < half; ++i)
+                     to[number * (half + 1) + 1 + i] = static_cast<Byte>(code(i) | code(i + half) << 4);
+                 });
     put(".weight", {.shape = {shape[0], shape[1], shape[2] * slab_size}, .format = format, .data = blocks});
   }
 
@@ -264,7 +281,8 @@ class Repacker {
     const Tensor scales = has(scale_leaf) ? take(scale_leaf, is_float) : scalar_tensor(DType::f32, {.real = 1});
     const Int across = scales.shape().size() == shape.size() ? scales.shape().back() : 1;
     const Int down = std::max<Int>(scales.size() / across / matrices, 1);
-    if (scales.size() != 1 && scales.size() != matrices * down * across) fail("'{}' is {}, and its scales are {}", layer_, shape, scales.shape());
+    if (scales.size() != 1 && scales.size() != matrices * down * across)
+      fail("'{}' is {}, and its scales are {}", layer_, shape, scales.shape());
     const Json& stated = settings_["weight_block_size"];
     const Json sides = stated.is_array() && stated.size() == 2 ? stated : Json{0, 0};
     const Int height = down == rows ? 1 : group_size(rows, down, sides[0]);
@@ -272,16 +290,21 @@ class Repacker {
 
     const bool is_f8 = bytes.dtype() == DType::f8e4m3;
     const bool has_squares = height == ir::scaled_square && group == ir::scaled_square;
-    const bool is_dense = layer_.starts_with("blk.") && layer_.find("_exps") == std::string::npos && !layer_.ends_with("attn_kv_b");
-    if (is_f8 && multiplies_f8_ && is_dense && shape.size() == 2 && (has_squares || (across == 1 && (down == 1 || down == rows)))) {
+    const bool is_dense =
+        layer_.starts_with("blk.") && layer_.find("_exps") == std::string::npos && !layer_.ends_with("attn_kv_b");
+    if (is_f8 && multiplies_f8_ && is_dense && shape.size() == 2 &&
+        (has_squares || (across == 1 && (down == 1 || down == rows)))) {
       put(".weight", {.shape = shape, .data = bytes});
       if (!has(".scale")) put(has_squares ? ".square_scales" : ".scale", {.shape = scales.shape(), .data = scales});
       return;
     }
     const auto codes = [&](Int row, Byte* to) {
-      std::ranges::transform(raw_bytes(bytes).substr(row * depth, depth), to, [&](char code) { return is_f8 ? code : code ^ 128; });
+      std::ranges::transform(raw_bytes(bytes).substr(row * depth, depth), to,
+                             [&](char code) { return is_f8 ? code : code ^ 128; });
     };
-    const auto scale = [&](Int row, Int g) { return element(scales, scales.size() == 1 ? 0 : (row / rows * down + row % rows / height) * across + g).real; };
+    const auto scale = [&](Int row, Int g) {
+      return element(scales, scales.size() == 1 ? 0 : (row / rows * down + row % rows / height) * across + g).real;
+    };
     Coded matrix{matrices * rows, depth, 8, group, codes, scale};
     if (!is_f8) matrix.zero = [](Int, Int) { return 128; };
     put(".weight", in_blocks(matrix, shape));

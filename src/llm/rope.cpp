@@ -12,7 +12,9 @@ namespace {
 constexpr double turn = 2 * std::numbers::pi;
 constexpr double longest_context = 1e7;
 
-double yarn_magnitude(double factor, double strength = 1) { return factor > 1 ? 1 + 0.1 * strength * std::log(factor) : 1; }
+double yarn_magnitude(double factor, double strength = 1) {
+  return factor > 1 ? 1 + 0.1 * strength * std::log(factor) : 1;
+}
 
 /// The top level of a model's settings gives defaults for some of RoPE's, and overrides one.
 Json settings_for(const Settings& model, const std::string& layer_type) {
@@ -42,7 +44,8 @@ class RopeReader {
   Rope read(Int head_width) {
     std::string scaling = own_.text("rope_type", own_.text("type", "default"));
     if (model_.flag("yarn_is_longrope", false) && (scaling == "su" || scaling == "yarn")) scaling = "longrope";
-    if (!model_.flag("rotates_part", false) && scaling != "proportional") own_.require_if_set("partial_rotary_factor", 1);
+    if (!model_.flag("rotates_part", false) && scaling != "proportional")
+      own_.require_if_set("partial_rotary_factor", 1);
     const double share = own_.positive("partial_rotary_factor", 1);
     if (share > 1) own_.refuse("partial_rotary_factor", "at most 1");
     Int turning = static_cast<Int>(static_cast<double>(head_width) * share);
@@ -62,7 +65,8 @@ class RopeReader {
       rope_.growth_period = old_context();
     }
     // The first four belong to other kinds of scaling. Text has one position on all of M-RoPE's axes.
-    own_.ignore({"factor", "original_max_position_embeddings", "max_position_embeddings", "finetuned", "mrope_section", "mrope_interleaved"});
+    own_.ignore({"factor", "original_max_position_embeddings", "max_position_embeddings", "finetuned", "mrope_section",
+                 "mrope_interleaved"});
     own_.refuse_unread();
     return rope_;
   }
@@ -85,37 +89,44 @@ class RopeReader {
 
   void stretch(const std::string& scaling) {
     if (scaling == "linear" || scaling == "proportional") {
-      slow_down(own_.positive("factor", scaling == "linear" ? std::nullopt : std::optional(1.0)), [](double, double) { return 0; });
+      slow_down(own_.positive("factor", scaling == "linear" ? std::nullopt : std::optional(1.0)),
+                [](double, double) { return 0; });
     } else if (scaling == "llama3") {
       // Pairs that turned often within the old context stay as they are.
       const double low = own_.positive("low_freq_factor");
       const double high = own_.positive("high_freq_factor");
-      slow_down(own_.positive("factor"), [&](double, double frequency) { return (old_context() * frequency / turn - low) / (high - low); });
+      slow_down(own_.positive("factor"),
+                [&](double, double frequency) { return (old_context() * frequency / turn - low) / (high - low); });
     } else if (scaling == "yarn") {
       stretch_as_yarn();
     } else if (scaling == "longrope") {
       stretch_as_longrope();
     } else if (scaling != "default" && scaling != "dynamic") {
       // Dynamic scaling changes nothing within the trained context.
-      own_.refuse(own_.is_set("rope_type") ? "rope_type" : "type", "default, linear, llama3, yarn, longrope, proportional or dynamic");
+      own_.refuse(own_.is_set("rope_type") ? "rope_type" : "type",
+                  "default, linear, llama3, yarn, longrope, proportional or dynamic");
     }
   }
 
   // Llama 3's idea, with the blend linear in the pair's number, and sharper attention.
   void stretch_as_yarn() {
     const auto pairs = static_cast<double>(rope_.frequencies.size());
-    const auto pair_with = [&](double turns) { return pairs * std::log(old_context() / (turns * turn)) / std::log(own_.positive("rope_theta")); };
+    const auto pair_with = [&](double turns) {
+      return pairs * std::log(old_context() / (turns * turn)) / std::log(own_.positive("rope_theta"));
+    };
     const bool truncates = own_.flag("truncate", true);
     const double fast = pair_with(positive_or("beta_fast", 32));
     const double slow = pair_with(positive_or("beta_slow", 1));
     const double first = std::max(truncates ? std::floor(fast) : fast, 0.0);
     const double last = std::min(truncates ? std::ceil(slow) : slow, 2 * pairs - 1);
-    slow_down(factor(), [&](double pair, double) { return 1 - (pair - first) / (last == first ? 1e-3 : last - first); });
+    slow_down(factor(),
+              [&](double pair, double) { return 1 - (pair - first) / (last == first ? 1e-3 : last - first); });
 
     const double mscale = positive_or("mscale", 0);
     const double shared = yarn_magnitude(factor(), positive_or("mscale_all_dim", 0));
     const bool is_split = mscale > 0 && positive_or("mscale_all_dim", 0) > 0;
-    rope_.magnitude = positive_or("attention_factor", is_split ? yarn_magnitude(factor(), mscale) / shared : yarn_magnitude(factor()));
+    rope_.magnitude = positive_or("attention_factor",
+                                  is_split ? yarn_magnitude(factor(), mscale) / shared : yarn_magnitude(factor()));
     rope_.latent_sharpening = shared * shared;
     rope_.stretched_context = static_cast<Int>(std::min(old_context() * factor(), longest_context));
   }
@@ -124,7 +135,8 @@ class RopeReader {
     const auto divided_by = [&](const char* key) {
       const Json& divisors = own_[key];
       const auto is_positive = [](const Json& each) { return each.is_number() && each > 0; };
-      if (!divisors.is_array() || divisors.size() != rope_.frequencies.size() || !std::all_of(divisors.begin(), divisors.end(), is_positive))
+      if (!divisors.is_array() || divisors.size() != rope_.frequencies.size() ||
+          !std::all_of(divisors.begin(), divisors.end(), is_positive))
         own_.refuse(key, fmt::format("{} positive numbers", rope_.frequencies.size()));
       std::vector<double> frequencies = rope_.frequencies;
       for (std::size_t i = 0; i < frequencies.size(); ++i) frequencies[i] /= divisors[i].get<double>();
@@ -133,7 +145,8 @@ class RopeReader {
     rope_.long_frequencies = divided_by("long_factor");
     rope_.frequencies = divided_by("short_factor");
     rope_.short_context = static_cast<Int>(std::min(old_context(), longest_context));
-    rope_.magnitude = positive_or("attention_factor", factor() > 1 ? std::sqrt(1 + std::log(factor()) / std::log(old_context())) : 1);
+    rope_.magnitude =
+        positive_or("attention_factor", factor() > 1 ? std::sqrt(1 + std::log(factor()) / std::log(old_context())) : 1);
   }
 
   const Settings& model_;

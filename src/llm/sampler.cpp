@@ -1,5 +1,5 @@
-// Sampling without a sort. Top-k and top-p ask one question: how far down the ranks must one go to have gathered so much
-// weight? Ranks and weights are integers, so that sums do not depend on their order.
+// Sampling without a sort. Top-k and top-p ask one question: how far down the ranks must one go to have gathered so
+// much weight? Ranks and weights are integers, so that sums do not depend on their order.
 #include "llm/sampler.hpp"
 
 #include <cmath>
@@ -25,7 +25,9 @@ Value as_i64(const Value& x) { return cast(x, DType::i64); }
 /// The rows of a stage that a step takes `times` times, which is 0 or 1.
 Value if_taken(const Value& x, Dim times, Dim rows) { return narrow(x, 0, 0, times * rows); }
 /// The result of such a stage if it is taken.
-Value or_else(const Value& result, const Value& otherwise) { return narrow(concat({result, otherwise}, 0), 0, 0, extent(otherwise, 0)); }
+Value or_else(const Value& result, const Value& otherwise) {
+  return narrow(concat({result, otherwise}, 0), 0, 0, extent(otherwise, 0));
+}
 
 /// From [rows, vocabulary] to [rows, pieces, piece].
 Value in_pieces(const Value& x, double fill) {
@@ -48,21 +50,25 @@ Value least_bound(const Value& ranks, const Value& weights, const Value& target,
   const Value steps = reshape(cast(graph.arange(candidates) + 1, DType::i32), {candidates, 1, 1});
   Value low = graph.scalar(0, DType::i32);
   for (int bit = rank_bits - search_bits; bit >= 0; bit -= search_bits) {
-    const Value gathered = total_of(where(less(unsqueeze(ranks, 1), low + steps * (1 << bit)), unsqueeze(weights, 1), 0));
+    const Value gathered =
+        total_of(where(less(unsqueeze(ranks, 1), low + steps * (1 << bit)), unsqueeze(weights, 1), 0));
     low = low + sum(cast(less(gathered, unsqueeze(target, 1)), DType::i32), {1}, true) * (1 << bit);
   }
   return squeeze(low, 1);
 }
 
 /// The least whole number above a share of `total`.
-Value share_of(const Value& total, const Value& share) { return as_i64(cast(total, DType::f64) * cast(share, DType::f64)) + 1; }
+Value share_of(const Value& total, const Value& share) {
+  return as_i64(cast(total, DType::f64) * cast(share, DType::f64)) + 1;
+}
 
 /// Finds the piece first, and then the token in it.
 Value draw(const Value& weights, const Value& uniform) {
   const Value sums = sum(as_i64(weights), {2});
   const Value target = share_of(sum(sums, {1}, true), uniform);
   const Value is_before = less(cumsum(sums, 1), target);
-  const Value number = minimum(sum(as_i64(is_before), {1}, true), static_cast<double>(nn::fixed_extent(sums, 1, "the pieces") - 1));
+  const Value number =
+      minimum(sum(as_i64(is_before), {1}, true), static_cast<double>(nn::fixed_extent(sums, 1, "the pieces") - 1));
   const Value rest = target - sum(where(is_before, sums, 0), {1}, true);
   return squeeze(number, 1) * piece + sum(as_i64(less(cumsum(as_i64(piece_at(weights, number)), 1), rest)), {1});
 }
@@ -70,7 +76,9 @@ Value draw(const Value& weights, const Value& uniform) {
 Value sample(const Value& scores, const Value& settings, const SamplerInputs& inputs, int search_bits) {
   const Dim rows = extent(inputs.sampling, 1);
   const auto setting = [&](SamplingField field) { return narrow(settings, 1, Int{field}, 1); };
-  const auto limit = [&](SamplingField field, Dim times) { return unsqueeze(if_taken(setting(field), times, rows), -1); };
+  const auto limit = [&](SamplingField field, Dim times) {
+    return unsqueeze(if_taken(setting(field), times, rows), -1);
+  };
   const Value temperature = maximum(setting(sampling_temperature), 1e-20);
   const Value peak = max(scores, {1}, true);
   const Value gaps = peak - scores;
@@ -81,7 +89,8 @@ Value sample(const Value& scores, const Value& settings, const SamplerInputs& in
     const Value bound = least_bound(if_taken(ranks, times, rows), counted, target, search_bits);
     weights = where(less_equal(ranks, pad(bound, 0, 0, extent(scores, 0) - times * rows, last_rank)), weights, 0);
   };
-  keep_up_to(inputs.cuts_top_k, reshape(scores.graph().scalar(1, DType::i32), {1, 1, 1}), as_i64(limit(sampling_top_k, inputs.cuts_top_k)));
+  keep_up_to(inputs.cuts_top_k, reshape(scores.graph().scalar(1, DType::i32), {1, 1, 1}),
+             as_i64(limit(sampling_top_k, inputs.cuts_top_k)));
   const Value counted = if_taken(weights, inputs.cuts_top_p, rows);
   keep_up_to(inputs.cuts_top_p, counted, share_of(total_of(counted), limit(sampling_top_p, inputs.cuts_top_p)));
   const Value least_weight = cast(unsqueeze(setting(sampling_min_p), -1) * likeliest_weight, DType::i32);
@@ -94,10 +103,12 @@ Value steered(const Value& logits, const SamplerInputs& inputs) {
   const Value flat = reshape(logits, {extent(logits, 0) * vocabulary});
   const auto field = [&](int number) { return squeeze(narrow(inputs.adjustments, 1, number, 1), 1); };
   const Value before = gather(flat, inputs.adjusted);
-  const Value adjusted = scatter(flat, inputs.adjusted, where(less(before, 0), before * field(0), before / field(0)) + field(1));
+  const Value adjusted =
+      scatter(flat, inputs.adjusted, where(less(before, 0), before * field(0), before / field(0)) + field(1));
 
   const Dim masked = extent(inputs.masks, 0) * extent(inputs.masks, 1);
-  const Value words = pad(reshape(inputs.masks, {masked, extent(inputs.masks, 2)}), 0, 0, extent(logits, 0) - masked, -1);
+  const Value words =
+      pad(reshape(inputs.masks, {masked, extent(inputs.masks, 2)}), 0, 0, extent(logits, 0) - masked, -1);
   const Value bits = shift_right(unsqueeze(words, -1), cast(logits.graph().arange(mask_word_bits), DType::i32)) & 1;
   const Value allowed = narrow(reshape(bits, {extent(logits, 0), extent(words, 1) * mask_word_bits}), 1, 0, vocabulary);
   return where(equal(allowed, 0), -INFINITY, reshape(adjusted, logits.shape()));

@@ -21,11 +21,15 @@ constexpr auto poll_interval = 50ms;
 constexpr Int most_gathered_chunks = 16;
 
 bool is_finished(const Sequence& sequence) { return sequence.status().finish_reason != FinishReason::none; }
-bool lacks_mask(const Sequence& sequence) { return sequence.sampling().is_constrained && sequence.status().mask.empty(); }
+bool lacks_mask(const Sequence& sequence) {
+  return sequence.sampling().is_constrained && sequence.status().mask.empty();
+}
 bool is_unread(const Job& job) { return job.unread.size() >= most_unread * job.prompts.size(); }
 bool can_run(const Sequence& sequence) { return !lacks_mask(sequence) && !is_unread(*sequence.job); }
 
-void draw_uniform(Sequence& sequence) { sequence.uniform = std::ldexp(static_cast<float>(sequence.random() >> 40), -24); }
+void draw_uniform(Sequence& sequence) {
+  sequence.uniform = std::ldexp(static_cast<float>(sequence.random() >> 40), -24);
+}
 
 std::vector<std::pair<Int, float>> top_logprobs(const Choice& choice, Int count) {
   if (count == 0) return {};
@@ -35,7 +39,8 @@ std::vector<std::pair<Int, float>> top_logprobs(const Choice& choice, Int count)
   count = std::min(count, std::ssize(ids));
   std::ranges::partial_sort(ids, ids.begin() + count, {}, [&](Int id) { return std::pair(-logits[id], id); });
   std::vector<std::pair<Int, float>> top;
-  for (const Int id : std::span(ids).first(count)) top.emplace_back(id, logits[id] - logits[choice.token] + choice.logprob.value_or(NAN));
+  for (const Int id : std::span(ids).first(count))
+    top.emplace_back(id, logits[id] - logits[choice.token] + choice.logprob.value_or(NAN));
   return top;
 }
 
@@ -58,9 +63,12 @@ void Scheduler::submit(const std::shared_ptr<Job>& job, std::vector<Tokens> prom
   Queue sequences;
   for (Tokens& prompt : prompts) {
     const std::size_t number = sequences.size();
-    Sequence& sequence = *sequences.emplace_back(std::make_unique<Sequence>(
-        Sequence{.job = job, .prompt = number, .prompt_size = std::ssize(prompt), .penalties = {sampling, engine_->description.repetition.window, prompt},
-                 .random = std::mt19937_64(seed + number * 0x9e3779b97f4a7c15)}));
+    Sequence& sequence = *sequences.emplace_back(
+        std::make_unique<Sequence>(Sequence{.job = job,
+                                            .prompt = number,
+                                            .prompt_size = std::ssize(prompt),
+                                            .penalties = {sampling, engine_->description.repetition.window, prompt},
+                                            .random = std::mt19937_64(seed + number * 0x9e3779b97f4a7c15)}));
     sequence.tokens = std::move(prompt);
     draw_uniform(sequence);
     job->statistics.prompt_tokens += sequence.prompt_size;
@@ -90,7 +98,9 @@ std::vector<Token> Scheduler::take(Job& job) {
 
 std::vector<Token> Scheduler::next(Job& job) {
   Lock held(mutex_);
-  const auto can_go_on = [](const Job::Prompt& prompt) { return prompt.finish_reason == FinishReason::none && !prompt.mask.empty(); };
+  const auto can_go_on = [](const Job::Prompt& prompt) {
+    return prompt.finish_reason == FinishReason::none && !prompt.mask.empty();
+  };
   while (job.unread.empty() && job.unfinished > 0) {
     if (job.sampling.is_constrained && std::ranges::none_of(job.prompts, can_go_on))
       fail<InputError>("a constrained generation needs a mask before each token");
@@ -187,13 +197,15 @@ void Scheduler::remove_finished() {
   for (const auto& sequence : running_) {
     if (is_finished(*sequence)) engine_->release(*sequence);
   }
-  for (Queue* queue : {&running_, &waiting_}) std::erase_if(*queue, [](const auto& sequence) { return is_finished(*sequence); });
+  for (Queue* queue : {&running_, &waiting_})
+    std::erase_if(*queue, [](const auto& sequence) { return is_finished(*sequence); });
 }
 
 /// Whether it waits for its caller, and others may have its place.
 bool Scheduler::is_stalled(const Sequence& sequence) const {
   if (is_unread(*sequence.job)) return true;
-  return lacks_mask(sequence) && (!thread_.joinable() || Clock::now() - sequence.status().asked_for_mask > mask_patience);
+  return lacks_mask(sequence) &&
+         (!thread_.joinable() || Clock::now() - sequence.status().asked_for_mask > mask_patience);
 }
 
 void Scheduler::put_off(Sequence& sequence) {
@@ -216,16 +228,19 @@ void Scheduler::admit_waiting() {
   Int backlog = 0;
   for (const auto& sequence : running_) {
     (is_stalled(*sequence) ? stalled : active).push_back(sequence.get());
-    if (can_run(*sequence) && sequence->pending() > 1) backlog += engine_->description.is_recurrent ? page_size : sequence->pending();
+    if (can_run(*sequence) && sequence->pending() > 1)
+      backlog += engine_->description.is_recurrent ? page_size : sequence->pending();
   }
   Int passed_over = 0;
-  for (std::size_t next = 0; next < waiting_.size() && backlog < capacity_.chunk && passed_over < capacity_.sequences;) {
+  for (std::size_t next = 0;
+       next < waiting_.size() && backlog < capacity_.chunk && passed_over < capacity_.sequences;) {
     Sequence& sequence = *waiting_[next];
     if (!can_run(sequence)) {
       ++next;
       continue;
     }
-    const Admission admission = std::ssize(running_) < capacity_.sequences ? engine_->admit(sequence, active) : Admission::no_room;
+    const Admission admission =
+        std::ssize(running_) < capacity_.sequences ? engine_->admit(sequence, active) : Admission::no_room;
     if (admission == Admission::admitted) {
       active.push_back(running_.emplace_back(std::move(waiting_[next])).get());
       waiting_.erase(waiting_.begin() + static_cast<Int>(next));
@@ -249,9 +264,12 @@ bool Scheduler::find_room(Work& work, const std::vector<Work>& step) {
   while (!engine_->reserve(work)) {
     work.count = count;
     if (std::exchange(work.checks_draft, false)) continue;
-    auto victim = std::find_if(running_.rbegin(), running_.rend(), [&](const auto& other) { return is_stalled(*other); });
+    auto victim =
+        std::find_if(running_.rbegin(), running_.rend(), [&](const auto& other) { return is_stalled(*other); });
     if (victim == running_.rend()) {
-      const auto is_idle = [&](const auto& other) { return std::ranges::count(step, other.get(), &Work::sequence) == 0; };
+      const auto is_idle = [&](const auto& other) {
+        return std::ranges::count(step, other.get(), &Work::sequence) == 0;
+      };
       victim = std::find_if(running_.rbegin(), running_.rend(), is_idle);
     }
     if (victim->get() == work.sequence) return false;
@@ -278,21 +296,25 @@ std::vector<Work> Scheduler::plan() {
   Int prompts = 0;
   Int longest = 0;
   for (Sequence* sequence : ready) {
-    if (preemptions_ != preemptions && std::ranges::count(running_, sequence, &std::unique_ptr<Sequence>::get) == 0) continue;
+    if (preemptions_ != preemptions && std::ranges::count(running_, sequence, &std::unique_ptr<Sequence>::get) == 0)
+      continue;
     const bool is_prompt = sequence->pending() > 1;
     if (is_prompt && prompts == 0) tokens = engine_->description.padded(tokens);
     // However many sequences generate, prompts get a share of the step.
-    const Int room = is_prompt && prompts == 0 ? std::max(capacity_.chunk - tokens, capacity_.chunk / 2) : capacity_.chunk - tokens;
+    const Int room =
+        is_prompt && prompts == 0 ? std::max(capacity_.chunk - tokens, capacity_.chunk / 2) : capacity_.chunk - tokens;
     Work work{.sequence = sequence, .count = is_prompt ? std::min(sequence->pending(), room) : 1};
     if (is_prompt) {
       longest = std::max(longest, work.end());
       // A recurrent layer's sums depend on where its segments start, which must not depend on the other sequences.
-      const bool is_cut_short = engine_->description.is_recurrent && work.count < std::min(sequence->pending(), page_size);
-      if (prompts > 0 && (room < 1 || is_cut_short || (prompts + 1) * longest > most_gathered_chunks * capacity_.chunk)) break;
+      const bool is_cut_short =
+          engine_->description.is_recurrent && work.count < std::min(sequence->pending(), page_size);
+      if (prompts > 0 && (room < 1 || is_cut_short || (prompts + 1) * longest > most_gathered_chunks * capacity_.chunk))
+        break;
     }
     const Sampling& sampling = sequence->sampling();
-    work.checks_draft = capacity_.speculates && ready.size() == 1 && !is_prompt && !sequence->is_in_prompt() && sampling.temperature == 0 &&
-                        !sampling.is_constrained && work.end() < capacity_.context;
+    work.checks_draft = capacity_.speculates && ready.size() == 1 && !is_prompt && !sequence->is_in_prompt() &&
+                        sampling.temperature == 0 && !sampling.is_constrained && work.end() < capacity_.context;
     if (!find_room(work, step)) continue;
     tokens += work.count;
     prompts += is_prompt ? 1 : 0;
@@ -336,14 +358,16 @@ bool Scheduler::step(Lock& lock) {
 }
 
 void Scheduler::record(std::span<Work> step, double seconds) {
-  // Numbers that are not finite would spread to whoever has their pages next. A sequence that meets them twice is the cause.
+  // Numbers that are not finite would spread to whoever has their pages next. A sequence that meets them twice is the
+  // cause.
   bool is_poisoned = false;
   for (const Work& work : step) {
     const auto is_finite = [](const Choice& choice) { return std::isfinite(choice.logprob.value_or(0)); };
     if (std::ranges::all_of(work.choices, is_finite)) continue;
     is_poisoned = true;
     Job& job = *work.sequence->job;
-    if (std::exchange(work.sequence->has_failed_once, true)) finish_all(job, std::make_exception_ptr(ModelError("the model's logits are not finite")));
+    if (std::exchange(work.sequence->has_failed_once, true))
+      finish_all(job, std::make_exception_ptr(ModelError("the model's logits are not finite")));
   }
   if (is_poisoned) return start_again();
 
@@ -352,13 +376,15 @@ void Scheduler::record(std::span<Work> step, double seconds) {
     has_prompt[work.sequence->job.get()] |= work.sequence->is_in_prompt();
     record(work);
   }
-  for (const auto& [job, is_prefill] : has_prompt) (is_prefill ? job->statistics.prefill_seconds : job->statistics.decode_seconds) += seconds;
+  for (const auto& [job, is_prefill] : has_prompt)
+    (is_prefill ? job->statistics.prefill_seconds : job->statistics.decode_seconds) += seconds;
 }
 
 void Scheduler::record(Work& work) {
   Sequence& sequence = *work.sequence;
   Job& job = *sequence.job;
-  if (sequence.is_in_prompt()) job.statistics.computed_prompt_tokens += std::min(work.end(), sequence.prompt_size) - sequence.computed;
+  if (sequence.is_in_prompt())
+    job.statistics.computed_prompt_tokens += std::min(work.end(), sequence.prompt_size) - sequence.computed;
   bool accepts_draft = false;
   if (job.logits) {
     auto next = job.logits->values<float>().begin() + sequence.computed * engine_->description.vocabulary;
@@ -380,8 +406,10 @@ void Scheduler::record(Work& work) {
 void Scheduler::add_token(Sequence& sequence, const Choice& choice) {
   Job& job = *sequence.job;
   const Sampling& sampling = job.sampling;
-  if (std::ranges::count(*sampling.stop_tokens, choice.token) > 0) return finish(job, sequence.prompt, FinishReason::stop);
-  job.unread.push_back({sequence.prompt, choice.token, choice.logprob.value_or(NAN), top_logprobs(choice, sampling.top_logprobs)});
+  if (std::ranges::count(*sampling.stop_tokens, choice.token) > 0)
+    return finish(job, sequence.prompt, FinishReason::stop);
+  job.unread.push_back(
+      {sequence.prompt, choice.token, choice.logprob.value_or(NAN), top_logprobs(choice, sampling.top_logprobs)});
   ++job.statistics.generated_tokens;
   announce(job);
   sequence.tokens.push_back(choice.token);
@@ -390,7 +418,8 @@ void Scheduler::add_token(Sequence& sequence, const Choice& choice) {
   draw_uniform(sequence);
   if (sampling.is_constrained) sequence.status() = {};
   const Int length = std::ssize(sequence.tokens);
-  if (length - sequence.prompt_size == sampling.max_tokens || length > capacity_.context) finish(job, sequence.prompt, FinishReason::length);
+  if (length - sequence.prompt_size == sampling.max_tokens || length > capacity_.context)
+    finish(job, sequence.prompt, FinishReason::length);
 }
 
 }  // namespace ferrule::llm

@@ -1,4 +1,5 @@
-// Runs a decoder of version 1, which release 0.1.0 saved. Each sequence has one of its caches, and rows have one length.
+// Runs a decoder of version 1, which release 0.1.0 saved. Each sequence has one of its caches, and rows have one
+// length.
 //
 //   in   tokens     i64[batch, length]
 //        starts     i64[batch]               the position of each row's first token
@@ -24,16 +25,26 @@ class SlotEngine : public Engine {
   using Engine::Engine;
 
   void check(const Sampling& sampling) const override {
-    for (const auto& [name, is_set] : {std::pair("min_p", sampling.min_p != 0), {"repetition_penalty", sampling.repetition_penalty != 1},
-                                       {"presence_penalty", sampling.presence_penalty != 0}, {"frequency_penalty", sampling.frequency_penalty != 0},
-                                       {"logit_bias", !sampling.logit_bias.empty()}, {"top_logprobs", sampling.top_logprobs != 0}, {"constraints", sampling.is_constrained}}) {
-      if (is_set) fail<InputError>("this artifact was saved by Ferrule 0.1.0, which compiled no {} into it. Save it again from the model's files", name);
+    for (const auto& [name, is_set] : {std::pair("min_p", sampling.min_p != 0),
+                                       {"repetition_penalty", sampling.repetition_penalty != 1},
+                                       {"presence_penalty", sampling.presence_penalty != 0},
+                                       {"frequency_penalty", sampling.frequency_penalty != 0},
+                                       {"logit_bias", !sampling.logit_bias.empty()},
+                                       {"top_logprobs", sampling.top_logprobs != 0},
+                                       {"constraints", sampling.is_constrained}}) {
+      if (is_set)
+        fail<InputError>(
+            "this artifact was saved by Ferrule 0.1.0, which compiled no {} into it. Save it again from the model's "
+            "files",
+            name);
     }
   }
 
   Admission admit(Sequence& sequence, std::span<Sequence* const> /*others*/) override {
     const auto reusable = [&](const Cache& cache) -> Int {
-      const Int common = std::ranges::mismatch(cache.tokens, std::span(sequence.tokens).first(sequence.tokens.size() - 1)).in1 - cache.tokens.begin();
+      const Int common =
+          std::ranges::mismatch(cache.tokens, std::span(sequence.tokens).first(sequence.tokens.size() - 1)).in1 -
+          cache.tokens.begin();
       if (cache.is_leased) return -1;
       return sequence.job->logits || (description.is_recurrent && common < std::ssize(cache.tokens)) ? 0 : common;
     };
@@ -52,9 +63,12 @@ class SlotEngine : public Engine {
     std::vector<Work*> sorted;
     for (Work& work : step) sorted.push_back(&work);
     std::ranges::sort(sorted, {}, [](const Work* work) { return work->sequence->lease.state; });
-    const auto kind_of = [](const Work* work) { return std::tuple(work->count, work->wanted(), work->sequence->sampling().temperature > 0); };
+    const auto kind_of = [](const Work* work) {
+      return std::tuple(work->count, work->wanted(), work->sequence->sampling().temperature > 0);
+    };
     const auto stay_apart = [&](const Work* a, const Work* b) {
-      return a->count > 1 || kind_of(a) != kind_of(b) || a->sequence->job->logits || b->sequence->job->logits || a->sequence->lease.state + 1 != b->sequence->lease.state;
+      return a->count > 1 || kind_of(a) != kind_of(b) || a->sequence->job->logits || b->sequence->job->logits ||
+             a->sequence->lease.state + 1 != b->sequence->lease.state;
     };
     logits_.clear();
     for (auto first = sorted.begin(); first != sorted.end();) {
@@ -78,7 +92,9 @@ class SlotEngine : public Engine {
   }
 
   void clear() override { std::ranges::fill(caches_, Cache{}); }
-  Usage usage() const override { return {.pages = std::ssize(caches_), .used_pages = std::ranges::count(caches_, true, &Cache::is_leased)}; }
+  Usage usage() const override {
+    return {.pages = std::ssize(caches_), .used_pages = std::ranges::count(caches_, true, &Cache::is_leased)};
+  }
 
  private:
   struct Cache {
@@ -101,7 +117,9 @@ class SlotEngine : public Engine {
     for (auto setting = settings.values<float>().begin(); const Work* work : works) {
       const Sequence& sequence = *work->sequence;
       const Sampling& sampling = sequence.sampling();
-      const auto token_at = [&](Int at) { return at < std::ssize(sequence.tokens) ? sequence.tokens[at] : sequence.draft; };
+      const auto token_at = [&](Int at) {
+        return at < std::ssize(sequence.tokens) ? sequence.tokens[at] : sequence.draft;
+      };
       for (Int i = 0; i < length; ++i) {
         tokens.push_back(token_at(sequence.computed + i));
         following.push_back(i < length - work->wanted() ? token_at(sequence.computed + i + 1) : -1);
@@ -110,13 +128,17 @@ class SlotEngine : public Engine {
       banks.push_back(caches_[sequence.lease.state].bank);
       caches_[sequence.lease.state].last_length = length;
       const Int top_k = sampling.top_k == 0 ? description.vocabulary : std::min(sampling.top_k, description.vocabulary);
-      const std::array<double, 4> fields{std::clamp(sampling.temperature, 1e-20, 1e20), static_cast<double>(top_k), sampling.top_p, sequence.uniform};
+      const std::array<double, 4> fields{std::clamp(sampling.temperature, 1e-20, 1e20), static_cast<double>(top_k),
+                                         sampling.top_p, sequence.uniform};
       if (draws) setting = std::ranges::transform(fields, setting, [](double x) { return static_cast<float>(x); }).out;
     }
     const Int step = description.span_step;
-    const Int span = std::min((std::ranges::max(starts) + length + step - 1) / step * step, description.capacity.context);
-    const Ints sizes{first.sequence->lease.state, 1, span, first.wanted(), first.sequence->job->logits ? first.wanted() : 0};
-    std::vector<Tensor> inputs{i64_tensor(tokens, {batch, length}), i64_tensor(starts, {batch}), i64_tensor(sizes, {std::ssize(sizes)}), settings};
+    const Int span =
+        std::min((std::ranges::max(starts) + length + step - 1) / step * step, description.capacity.context);
+    const Ints sizes{first.sequence->lease.state, 1, span, first.wanted(),
+                     first.sequence->job->logits ? first.wanted() : 0};
+    std::vector<Tensor> inputs{i64_tensor(tokens, {batch, length}), i64_tensor(starts, {batch}),
+                               i64_tensor(sizes, {std::ssize(sizes)}), settings};
     if (description.is_recurrent) inputs.push_back(i64_tensor(banks, {batch}));
     if (description.capacity.speculates) inputs.push_back(i64_tensor(following, {batch, length}));
     return inputs;
@@ -126,11 +148,12 @@ class SlotEngine : public Engine {
     const std::vector<Tensor> outputs = model.run(inputs_for(works));
     const std::span<const float> logits = logits_.emplace_back(outputs[2]).values<float>();
     const Int vocabulary = description.vocabulary;
-    for (Int row = 0; Work* work : works) {
+    for (Int row = 0; Work * work : works) {
       for (Int i = 0; i < work->wanted(); ++i, ++row) {
         const Int token = outputs[outputs[1].size() > 0 ? 1 : 0].values<Int>()[row];
         if (token >= vocabulary && logits.empty()) fail("the model's logits are not finite");
-        work->choices.push_back({token, std::nullopt, logits.empty() ? logits : logits.subspan(row * vocabulary, vocabulary)});
+        work->choices.push_back(
+            {token, std::nullopt, logits.empty() ? logits : logits.subspan(row * vocabulary, vocabulary)});
         if (description.capacity.speculates) work->drafts.push_back(outputs[3].values<Int>()[row]);
       }
     }

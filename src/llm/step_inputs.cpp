@@ -36,20 +36,23 @@ class StepWriter {
     const Int length = segment_length(in_segments);
     for (Work* work : in_segments) add_segments(*work, length);
     sizes_.segments = padded(std::ssize(segments_) / segment_fields, 1);
-    while (std::ssize(segments_) < sizes_.segments * segment_fields) segments_.insert(segments_.end(), {0, 1, null_slot, trash_slot});
+    while (std::ssize(segments_) < sizes_.segments * segment_fields)
+      segments_.insert(segments_.end(), {0, 1, null_slot, trash_slot});
     if (!in_segments.empty() && description_.pads_sizes) pad_tokens(padded(token_count(), page_size));
     sizes_.others = token_count() - sizes_.rows;
     sizes_.segment_units = in_segments.empty() ? 0 : length / segment_unit - 1;
 
     list_wanted(step);
-    if (description_.capacity.speculates && step.size() == 1 && (step.front().checks_draft || !in_segments.empty()) && !step.front().sequence->job->logits)
+    if (description_.capacity.speculates && step.size() == 1 && (step.front().checks_draft || !in_segments.empty()) &&
+        !step.front().sequence->job->logits)
       sizes_.drafted = step.front().wanted();
     return {tensors({}), std::move(owners_)};
   }
 
   std::vector<Tensor> tensors(const Ints& copies) {
     std::vector<Tensor> sampler = sampler_tensors();
-    std::vector<Tensor> all{i64_tensor(tokens_, {token_count(), token_fields}), i64_tensor(segments_, {sizes_.segments, segment_fields}),
+    std::vector<Tensor> all{i64_tensor(tokens_, {token_count(), token_fields}),
+                            i64_tensor(segments_, {sizes_.segments, segment_fields}),
                             i64_tensor(sizes_.all(), {std::ssize(sizes_.all())})};
     for (const Pool pool : page_pools) {
       if (description_.capacity.slots[pool] == 0) continue;
@@ -77,8 +80,12 @@ class StepWriter {
   std::span<Int> add_token(const Work& work, Int position, Int piece_start) {
     const Sequence& sequence = *work.sequence;
     const Lease& lease = sequence.lease;
-    const auto token_at = [&](Int at) { return at < std::ssize(sequence.tokens) ? sequence.tokens[at] : sequence.draft; };
-    const auto slot_in = [&](Pool pool) { return lease.pages[pool].empty() ? 0 : lease.pages[pool][position / page_size] * page_size + position % page_size; };
+    const auto token_at = [&](Int at) {
+      return at < std::ssize(sequence.tokens) ? sequence.tokens[at] : sequence.draft;
+    };
+    const auto slot_in = [&](Pool pool) {
+      return lease.pages[pool].empty() ? 0 : lease.pages[pool][position / page_size] * page_size + position % page_size;
+    };
     first_tokens_.try_emplace(&work, token_count());
     tokens_.resize(tokens_.size() + token_fields);
     const std::span fields = std::span(tokens_).last(token_fields);
@@ -116,7 +123,8 @@ class StepWriter {
     if (description_.is_recurrent) return page_size;
     const Int gathering = description_.pads_sizes ? 128 : 16;
     std::pair<Int, Int> best{std::numeric_limits<Int>::max(), 0};
-    for (Int length = description_.pads_sizes ? page_size : segment_unit; length <= description_.capacity.chunk; length += description_.pads_sizes ? length : segment_unit) {
+    for (Int length = description_.pads_sizes ? page_size : segment_unit; length <= description_.capacity.chunk;
+         length += description_.pads_sizes ? length : segment_unit) {
       Int count = 0;
       for (const Work* work : works) count += ceil_div(work->count, length);
       best = std::min(best, {padded(count, 1) * (length + gathering), length});
@@ -129,8 +137,10 @@ class StepWriter {
     const Lease& lease = sequence.lease;
     for (Int start = sequence.computed; start < work.end(); start += length) {
       const Int end = std::min(start + length, work.end());
-      segments_.insert(segments_.end(), {token_count(), end - start, lease.state, lease.next_states.empty() ? trash_slot : lease.next_states.front()});
-      for (Int position = start; position < end; ++position) add_token(work, position, start)[token_place] = std::ssize(pieces_) * length + position - start;
+      segments_.insert(segments_.end(), {token_count(), end - start, lease.state,
+                                         lease.next_states.empty() ? trash_slot : lease.next_states.front()});
+      for (Int position = start; position < end; ++position)
+        add_token(work, position, start)[token_place] = std::ssize(pieces_) * length + position - start;
       pieces_.push_back({&sequence, start, end});
     }
   }
@@ -145,7 +155,8 @@ class StepWriter {
     const Int skipped = description_.has_sinks ? 1 : 0;
     const Int width = std::max<Int>(skipped + description_.padded(widest, &pieces == &rows_ ? 4 : 1, 4), 1);
     Ints table(count * width, null_slot);
-    for (std::size_t i = 0; i < pieces.size(); ++i) std::ranges::copy(pages_of(pieces[i]), table.begin() + static_cast<Int>(i) * width + skipped);
+    for (std::size_t i = 0; i < pieces.size(); ++i)
+      std::ranges::copy(pages_of(pieces[i]), table.begin() + static_cast<Int>(i) * width + skipped);
     return i64_tensor(table, {count, width});
   }
 
@@ -190,8 +201,11 @@ class StepWriter {
       if (sampling.temperature == 0) continue;
       settings.resize(sizes_.wanted * sampling_fields);
       const Int top_k = sampling.top_k == 0 ? vocabulary : std::min(sampling.top_k, vocabulary);
-      const std::array<double, sampling_fields> fields{std::clamp(sampling.temperature, 1e-20, 1e20), static_cast<double>(top_k), sampling.top_p, sampling.min_p, sequence.uniform};
-      std::ranges::transform(fields, settings.begin() + row * sampling_fields, [](double x) { return static_cast<float>(x); });
+      const std::array<double, sampling_fields> fields{std::clamp(sampling.temperature, 1e-20, 1e20),
+                                                       static_cast<double>(top_k), sampling.top_p, sampling.min_p,
+                                                       sequence.uniform};
+      std::ranges::transform(fields, settings.begin() + row * sampling_fields,
+                             [](double x) { return static_cast<float>(x); });
       if (top_k < vocabulary) sizes_.cuts_top_k = 1;
       if (sampling.top_p < 1) sizes_.cuts_top_p = 1;
     }
@@ -234,7 +248,8 @@ std::vector<Tensor> copies_for(const Description& description, const PageCache& 
     const Lease& lease = work.sequence->lease;
     if (lease.sources[full_pool] == null_slot) continue;
     for (const Pool pool : page_pools)
-      copies.insert(copies.end(), {lease.sources[pool], lease.pages[pool].empty() ? trash_slot : lease.pages[pool][lease.published]});
+      copies.insert(copies.end(),
+                    {lease.sources[pool], lease.pages[pool].empty() ? trash_slot : lease.pages[pool][lease.published]});
   }
   return copies.empty() ? std::vector<Tensor>() : StepWriter(description, cache).tensors(copies);
 }

@@ -114,7 +114,8 @@ std::string in_layer(std::string_view given, const Json& own) {
   std::string name = take_prefix(given, {"block_sparse_moe.", "feed_forward."}) ? "mlp." : "";
   name += given;
   constexpr std::string_view experts = "mlp.experts.";
-  const std::size_t digits = name.starts_with(experts) ? name.find_first_not_of("0123456789", experts.size()) - experts.size() : 0;
+  const std::size_t digits =
+      name.starts_with(experts) ? name.find_first_not_of("0123456789", experts.size()) - experts.size() : 0;
   if (digits == 0) return renamed(name, inside_layers, own).value_or(name);
   const auto ours = renamed(std::string(name).replace(experts.size(), digits, "#"), inside_layers, own);
   return ours ? std::string(*ours).replace(ours->find('#'), 1, name, experts.size(), digits) : name;
@@ -123,11 +124,15 @@ std::string in_layer(std::string_view given, const Json& own) {
 }  // namespace
 
 std::optional<std::string> gguf_name(std::string_view name, const Checkpoint& checkpoint) {
-  if (name.ends_with("inv_freq") || name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias")) return std::nullopt;
+  if (name.ends_with("inv_freq") || name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias"))
+    return std::nullopt;
   const Json& own = checkpoint.family->at("names");
-  const bool is_inside = take_prefix(name, {"model.language_model.", "language_model.model.", "language_model.", "model.", "transformer."});
+  const bool is_inside = take_prefix(
+      name, {"model.language_model.", "language_model.model.", "language_model.", "model.", "transformer."});
   if (take_prefix(name, {"mtp."})) {
-    const std::string ours = take_prefix(name, {"layers.0."}) ? in_layer(name, own) : renamed(std::string(name), in_prediction_head, {}).value_or(std::string(name));
+    const std::string ours = take_prefix(name, {"layers.0."})
+                                 ? in_layer(name, own)
+                                 : renamed(std::string(name), in_prediction_head, {}).value_or(std::string(name));
     return fmt::format("blk.{}.{}", checkpoint.config.layers.size(), ours);
   }
   if (take_prefix(name, {"layers.", "h."})) {
@@ -135,7 +140,8 @@ std::optional<std::string> gguf_name(std::string_view name, const Checkpoint& ch
     return fmt::format("blk.{}{}", name.substr(0, start), in_layer(name.substr(start), own));
   }
   if (auto ours = renamed(std::string(name), outside_layers, {})) return ours;
-  const bool is_of_other_senses = take_prefix(name, {"visual.", "vision_", "audio_", "embed_vision.", "embed_audio.", "multi_modal_"});
+  const bool is_of_other_senses =
+      take_prefix(name, {"visual.", "vision_", "audio_", "embed_vision.", "embed_audio.", "multi_modal_"});
   return is_inside && !is_of_other_senses ? std::optional(std::string(name)) : std::nullopt;
 }
 

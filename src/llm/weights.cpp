@@ -28,7 +28,8 @@ Tensor with_rows_together(const Tensor& data, const Ints& shape) {
   auto* to = static_cast<char*>(copy.data());
   const char* from = raw_bytes(data).data();
   for (Int row = 0; row < data.size() / depth; ++row) {
-    for (Int k = 0; k < depth; ++k) to = std::copy_n(from + ((row / rows * depth + k) * rows + row % rows) * size, size, to);
+    for (Int k = 0; k < depth; ++k)
+      to = std::copy_n(from + ((row / rows * depth + k) * rows + row % rows) * size, size, to);
   }
   return copy;
 }
@@ -39,7 +40,8 @@ Stored part_of(const Stored& stack, Int number) {
   const Int count = stack.shape.front();
   Stored part = stack;
   part.shape.erase(part.shape.begin());
-  part.data = Tensor(data.dtype(), {data.size() / count}, static_cast<std::byte*>(data.data()) + data.bytes() / count * number, data.owner());
+  part.data = Tensor(data.dtype(), {data.size() / count},
+                     static_cast<std::byte*>(data.data()) + data.bytes() / count * number, data.owner());
   return part;
 }
 
@@ -55,11 +57,13 @@ Float8 in_float8(const Value& x, const std::optional<Value>& bound = std::nullop
 }
 
 /// Calls `product` for each run of layers of one kind, and cuts its result apart.
-std::vector<Value> in_runs(const std::vector<Weights::Layer>& layers, const std::function<std::string(const Weights::Layer&)>& kind_of,
+std::vector<Value> in_runs(const std::vector<Weights::Layer>& layers,
+                           const std::function<std::string(const Weights::Layer&)>& kind_of,
                            const std::function<Value(std::span<const Weights::Layer>)>& product) {
   std::vector<Value> results;
   for (auto first = layers.begin(); first != layers.end();) {
-    const std::span run(first, std::find_if(first, layers.end(), [&](const auto& other) { return kind_of(other) != kind_of(*first); }));
+    const std::span run(
+        first, std::find_if(first, layers.end(), [&](const auto& other) { return kind_of(other) != kind_of(*first); }));
     const Value all = product(run);
     for (Int start = 0; const Weights::Layer& layer : run)
       results.push_back(narrow(all, -1, std::exchange(start, start + layer.outputs), layer.outputs));
@@ -78,14 +82,16 @@ const Stored& Weights::entry(const std::string& name) const {
 Int Weights::outputs_of(const std::string& layer) const {
   const Stored& stored = entry(layer + (has(layer + ".0.weight") ? ".0.weight" : ".weight"));
   const Ints& shape = stored.shape;
-  if (shape.size() < 2 || shape[shape.size() - 2] == 0) fail("the tensor '{}' is {}, and must be a matrix", stored.name_in_file, shape);
+  if (shape.size() < 2 || shape[shape.size() - 2] == 0)
+    fail("the tensor '{}' is {}, and must be a matrix", stored.name_in_file, shape);
   return shape[shape.size() - 2];
 }
 
 const Stored& Weights::take(const std::string& name, const Ints& shape) {
   const Stored& stored = entry(name);
   if (without_ones(stored.shape) != without_ones(shape))
-    fail("it is inconsistent: the tensor '{}' is {}, and its settings imply {}", stored.name_in_file, stored.shape, shape);
+    fail("it is inconsistent: the tensor '{}' is {}, and its settings imply {}", stored.name_in_file, stored.shape,
+         shape);
   if (!stored.format && !is_float(stored.data.dtype()) && !name.ends_with(".order"))
     fail("the tensor '{}' is {}, and must be floats", stored.name_in_file, name_of(stored.data.dtype()));
   used_.insert(name);
@@ -93,7 +99,9 @@ const Stored& Weights::take(const std::string& name, const Ints& shape) {
 }
 
 Value Weights::value_of(const Stored& stored, const Ints& shape) {
-  const auto shaped = [](const Tensor& data, const Ints& as) { return Tensor(data.dtype(), as, data.data(), data.owner()); };
+  const auto shaped = [](const Tensor& data, const Ints& as) {
+    return Tensor(data.dtype(), as, data.data(), data.owner());
+  };
   if (!stored.format) {
     if (!stored.is_transposed) return graph_.weights(shaped(stored.data, shape));
     Ints as_stored = shape;
@@ -103,11 +111,13 @@ Value Weights::value_of(const Stored& stored, const Ints& shape) {
   const Int depth = stored.shape.back();
   const Int rows = std::accumulate(stored.shape.begin(), stored.shape.end() - 1, Int{1}, std::multiplies());
   const auto make = [&](ir::Builder& b) {
-    if (stored.data.dtype() == DType::u8) return ir::decode(b, stored.data, *stored.format, rows, depth, numerics_.rounds_activations);
+    if (stored.data.dtype() == DType::u8)
+      return ir::decode(b, stored.data, *stored.format, rows, depth, numerics_.rounds_activations);
     const Tensor floats = stored.is_transposed ? with_rows_together(stored.data, stored.shape) : stored.data;
     return ir::as_quantized(b, shaped(floats, {rows, depth}), *stored.format, numerics_.rounds_activations);
   };
-  return reshape(detail::Operation("weights", detail::Access::state(graph_)).build(make, true), {shape.begin(), shape.end()});
+  return reshape(detail::Operation("weights", detail::Access::state(graph_)).build(make, true),
+                 {shape.begin(), shape.end()});
 }
 
 Value Weights::get(const std::string& name, const Ints& shape) { return cast(stored(name, shape), DType::f32); }
@@ -118,7 +128,8 @@ Value Weights::look_up(const std::string& layer, const Value& ids, Int width) {
 
 std::pair<Value, Value> Weights::adapter_of(const Layer& layer, Int inputs) {
   const Int rank = entry(layer.name + ".lora_a").shape.front();
-  return {get(layer.name + ".lora_b", {layer.outputs, rank}) * get(layer.name + ".lora_scale", {}), get(layer.name + ".lora_a", {rank, inputs})};
+  return {get(layer.name + ".lora_b", {layer.outputs, rank}) * get(layer.name + ".lora_scale", {}),
+          get(layer.name + ".lora_a", {rank, inputs})};
 }
 
 Value Weights::matrix(const std::string& layer, Int outputs, Int inputs) {
@@ -133,10 +144,12 @@ Value Weights::matrix(const std::string& layer, Int outputs, Int inputs) {
 std::string Weights::kind_of(const Layer& layer) const {
   const std::string& name = layer.name;
   const Stored& weights = entry(name + (has(name + ".0.weight") ? ".0.weight" : ".weight"));
-  const bool stays_alone = has(name + ".order") || has(name + ".0.order") || (has(name + ".square_scales") && layer.outputs % ir::scaled_square != 0);
+  const bool stays_alone = has(name + ".order") || has(name + ".0.order") ||
+                           (has(name + ".square_scales") && layer.outputs % ir::scaled_square != 0);
   if (stays_alone) return name;
-  return fmt::format("{} {} {} {} {} {}", weights.format ? weights.format->name : "", name_of(weights.data.dtype()), has(name + ".bias"),
-                     has(name + ".scale"), has(name + ".square_scales"), numerics_.rounds_to_f8 && can_be_quantized(name + ".weight", weights));
+  return fmt::format("{} {} {} {} {} {}", weights.format ? weights.format->name : "", name_of(weights.data.dtype()),
+                     has(name + ".bias"), has(name + ".scale"), has(name + ".square_scales"),
+                     numerics_.rounds_to_f8 && can_be_quantized(name + ".weight", weights));
 }
 
 Value Weights::scale_of(const Layer& layer) {
@@ -152,7 +165,8 @@ Value Weights::float8_product(const Value& x, std::span<const Layer> layers) {
   std::vector<Value> squares;
   for (const auto& [name, outputs] : layers) {
     matrices.push_back(stored(name + ".weight", {outputs, inputs}));
-    if (has(name + ".square_scales")) squares.push_back(get(name + ".square_scales", {squares_along(outputs), squares_along(inputs)}));
+    if (has(name + ".square_scales"))
+      squares.push_back(get(name + ".square_scales", {squares_along(outputs), squares_along(inputs)}));
   }
   Value weights = cast(concat(matrices, 0), DType::f32);
   if (matrices.front().dtype() != DType::f8e4m3) {
@@ -176,20 +190,24 @@ Value Weights::product(const Value& x, std::span<const Layer> layers) {
     return concat(parts, 0);
   };
   const auto plain_product = [&] {
-    const Value weights = joined([&](const Layer& layer) { return stored(layer.name + ".weight", {layer.outputs, inputs}); });
+    const Value weights =
+        joined([&](const Layer& layer) { return stored(layer.name + ".weight", {layer.outputs, inputs}); });
     const Value ordered = has(first + ".order") ? gather(x, stored(first + ".order", {inputs}), -1) : x;
     return matmul(ordered, transposed(cast(weights, DType::f32)));
   };
   const Stored& weights = entry(first + ".weight");
-  const bool is_f8 = weights.data.dtype() == DType::f8e4m3 || (numerics_.rounds_to_f8 && first.starts_with("blk.") && can_be_quantized(first + ".weight", weights));
+  const bool is_f8 = weights.data.dtype() == DType::f8e4m3 || (numerics_.rounds_to_f8 && first.starts_with("blk.") &&
+                                                               can_be_quantized(first + ".weight", weights));
   Value all = is_f8 && numerics_.multiplies_f8 ? float8_product(x, layers) : plain_product();
   if (has(first + ".scale")) all = all * joined([&](const Layer& layer) { return scale_of(layer); });
-  if (has(first + ".bias")) all = all + joined([&](const Layer& layer) { return get(layer.name + ".bias", {layer.outputs}); });
+  if (has(first + ".bias"))
+    all = all + joined([&](const Layer& layer) { return get(layer.name + ".bias", {layer.outputs}); });
   return all;
 }
 
 std::vector<Value> Weights::project(const Value& x, const std::vector<Layer>& layers) {
-  std::vector<Value> results = in_runs(layers, [&](const Layer& layer) { return kind_of(layer); }, [&](auto run) { return product(x, run); });
+  std::vector<Value> results =
+      in_runs(layers, [&](const Layer& layer) { return kind_of(layer); }, [&](auto run) { return product(x, run); });
   // An adapter stays a product of its own. Merged into halves, its small changes would be rounded away.
   for (std::size_t i = 0; i < layers.size(); ++i) {
     if (!has(layers[i].name + ".lora_a")) continue;
@@ -206,8 +224,10 @@ Value Weights::stack_of(std::span<const Layer> layers, Int inputs) {
   std::vector<Value> matrices;
   for (Int expert = 0; expert < experts; ++expert) {
     for (const auto& [name, outputs] : layers) {
-      matrices.push_back(has(name + ".weight") ? value_of(part_of(take(name + ".weight", {experts, outputs, inputs}), expert), {outputs, inputs})
-                                               : stored(fmt::format("{}.{}.weight", name, expert), {outputs, inputs}));
+      matrices.push_back(
+          has(name + ".weight")
+              ? value_of(part_of(take(name + ".weight", {experts, outputs, inputs}), expert), {outputs, inputs})
+              : stored(fmt::format("{}.{}.weight", name, expert), {outputs, inputs}));
     }
   }
   return reshape(cast(concat(matrices, 0), DType::f32), {experts, -1, inputs});
@@ -218,7 +238,8 @@ std::optional<Value> Weights::of_each_expert(const std::string& layer, const cha
   if (has(layer + leaf)) return stored(layer + leaf, {experts, size});
   if (!has(layer + ".0" + leaf)) return std::nullopt;
   std::vector<Value> each;
-  for (Int expert = 0; expert < experts; ++expert) each.push_back(stored(fmt::format("{}.{}{}", layer, expert, leaf), {size}));
+  for (Int expert = 0; expert < experts; ++expert)
+    each.push_back(stored(fmt::format("{}.{}{}", layer, expert, leaf), {size}));
   return stack(each, 0);
 }
 
@@ -235,15 +256,18 @@ std::vector<Value> Weights::project(const Value& x, const Value& choices, const 
   std::vector<Value> results = in_runs(layers, [&](const Layer& layer) { return kind_of(layer); }, multiply);
   for (std::size_t i = 0; i < layers.size(); ++i) {
     const auto& [name, outputs] = layers[i];
-    if (const auto scales = of_each_expert(name, ".scale", 1)) results[i] = results[i] * gather(cast(*scales, DType::f32), choices);
-    if (const auto biases = of_each_expert(name, ".bias", outputs)) results[i] = results[i] + gather(cast(*biases, DType::f32), choices);
+    if (const auto scales = of_each_expert(name, ".scale", 1))
+      results[i] = results[i] * gather(cast(*scales, DType::f32), choices);
+    if (const auto biases = of_each_expert(name, ".bias", outputs))
+      results[i] = results[i] + gather(cast(*biases, DType::f32), choices);
   }
   return results;
 }
 
 void Weights::skip(const std::string& prefix) {
   const StoredTensors& tensors = checkpoint_.tensors;
-  for (auto next = tensors.lower_bound(prefix); next != tensors.end() && next->first.starts_with(prefix); ++next) used_.insert(next->first);
+  for (auto next = tensors.lower_bound(prefix); next != tensors.end() && next->first.starts_with(prefix); ++next)
+    used_.insert(next->first);
 }
 
 void Weights::refuse_unused() const {
@@ -251,7 +275,8 @@ void Weights::refuse_unused() const {
     // A fixed scale for the activations of an 8-bit product is no better than one for each row.
     if (used_.contains(name) || name.ends_with(".input_scale")) continue;
     const std::string other_name = name == stored.name_in_file ? "" : fmt::format(" (in GGUF's words '{}')", name);
-    fail("it has the tensor '{}'{}, which is no part of a {} model with its settings", stored.name_in_file, other_name, checkpoint_.config.architecture);
+    fail("it has the tensor '{}'{}, which is no part of a {} model with its settings", stored.name_in_file, other_name,
+         checkpoint_.config.architecture);
   }
 }
 

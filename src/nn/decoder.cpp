@@ -1,10 +1,56 @@
 // The blocks of a transformer decoder.
-#include "nn/decoder.hpp"
-
 #include <cmath>
+
+#include "nn/shapes.hpp"
 
 namespace ferrule::nn {
 namespace {
+
+using Layer = std::function<Value(const Value&)>;
+
+Value scaled_rms_norm(const Value& x, const Value& gain, double epsilon) {
+  return ferrule::rms_norm(x, epsilon) * gain;
+}
+
+/// [batch, length, heads * width] becomes [batch, length, heads, width], and back.
+Value as_heads(const Value& x, std::int64_t heads) {
+  const std::int64_t width = fixed_extent(x, 2, "the width");
+  if (heads < 1 || width % heads != 0) fail("a width of {} cannot be split into {} heads", width, heads);
+  return reshape(x, {extent(x, 0), extent(x, 1), heads, width / heads});
+}
+
+Value as_channels(const Value& x) { return reshape(x, {extent(x, 0), extent(x, 1), extent(x, 2) * extent(x, 3)}); }
+
+struct Qkv {
+  Value q, k, v;
+};
+
+struct SelfAttention {
+  std::int64_t heads;
+  std::int64_t kv_heads;
+  /// Each head of the query's projection is then a query and a gate, whose sigmoid scales the head's result.
+  bool is_gated = false;
+  /// Of each head. They may be empty.
+  Layer query_norm = nullptr;
+  Layer key_norm = nullptr;
+  Value positions;  ///< They broadcast to [batch, length].
+  RopeOptions rope;
+  /// Caches the rotated keys and the values, and attends. Its operands and result are [batch, length, heads, width].
+  std::function<Value(const Qkv&)> attend;
+};
+/// All between the projections of the input and that of the output. Both sides are [batch, length, heads * width].
+Value self_attention(const Qkv& projected, const SelfAttention& attention) {
+  const auto rotated = [&](const Value& heads, const Layer& norm) {
+    return rope(norm ? norm(heads) : heads, unsqueeze(attention.positions, -1), attention.rope);
+  };
+  const Value query_and_gate = as_heads(projected.q, attention.heads);
+  const Dim width = extent(query_and_gate, -1) / (attention.is_gated ? 2 : 1);
+  Value mixed = attention.attend({.q = rotated(narrow(query_and_gate, -1, 0, width), attention.query_norm),
+                                  .k = rotated(as_heads(projected.k, attention.kv_heads), attention.key_norm),
+                                  .v = as_heads(projected.v, attention.kv_heads)});
+  if (attention.is_gated) mixed = mixed * sigmoid(slice(query_and_gate, -1, width));
+  return as_channels(mixed);
+}
 
 Layer norm_by(const Value& gain, const DecoderOptions& options) {
   return [gain, epsilon = options.epsilon](const Value& x) { return scaled_rms_norm(x, gain, epsilon); };
@@ -54,36 +100,10 @@ Qkv project(const Value& x, const LlamaWeights& weights) {
 
 Value feed_forward(const Value& x, const SwiGluWeights& weights) {
   const Value gate = matmul(x, weights.gate);
-  return matmul(silu_gated(gate, matmul(x, weights.up)), weights.down);
+  return matmul(silu(gate) * matmul(x, weights.up), weights.down);
 }
 
 }  // namespace
-
-Value as_heads(const Value& x, std::int64_t heads) {
-  const std::int64_t width = fixed_extent(x, 2, "the width");
-  if (heads < 1 || width % heads != 0) fail("a width of {} cannot be split into {} heads", width, heads);
-  return reshape(x, {extent(x, 0), extent(x, 1), heads, width / heads});
-}
-
-Value as_channels(const Value& x) { return reshape(x, {extent(x, 0), extent(x, 1), extent(x, 2) * extent(x, 3)}); }
-
-Value self_attention(const Qkv& projected, const SelfAttention& attention) {
-  const auto rotated = [&](const Value& heads, const Layer& norm) {
-    return rope(norm ? norm(heads) : heads, unsqueeze(attention.positions, -1), attention.rope);
-  };
-  const Value query_and_gate = as_heads(projected.q, attention.heads);
-  const Dim width = extent(query_and_gate, -1) / (attention.is_gated ? 2 : 1);
-  Value mixed = attention.attend({.q = rotated(narrow(query_and_gate, -1, 0, width), attention.query_norm),
-                                  .k = rotated(as_heads(projected.k, attention.kv_heads), attention.key_norm),
-                                  .v = as_heads(projected.v, attention.kv_heads)});
-  if (attention.is_gated) mixed = mixed * sigmoid(slice(query_and_gate, -1, width));
-  return as_channels(mixed);
-}
-
-Value decoder_layer(const Value& x, const DecoderLayer& layer) {
-  const Value mixed = x + layer.mixer(layer.mixer_norm(x));
-  return mixed + layer.mlp(layer.mlp_norm(mixed));
-}
 
 Value rope(const Value& x, const Value& positions, const RopeOptions& options) {
   const std::int64_t width = fixed_extent(x, -1, "rope: the width");
@@ -118,13 +138,9 @@ Value llama_block(const Value& x, const LlamaWeights& weights, const DecoderOpti
                   const std::string& label) {
   expect_axes(x, 3, label, "x must be [batch, length, width]");
   return x.graph().block(label, "llama_block", [&] {
-    const auto mixer = [&](const Value& normed) {
-      return matmul(self_attention(project(normed, weights), causal_attention(x, options, label)), weights.output);
-    };
-    return decoder_layer(x, {.mixer_norm = norm_by(weights.attention_norm, options),
-                             .mixer = mixer,
-                             .mlp_norm = norm_by(weights.mlp_norm, options),
-                             .mlp = [&](const Value& normed) { return feed_forward(normed, weights.mlp); }});
+    const Qkv projected = project(scaled_rms_norm(x, weights.attention_norm, options.epsilon), weights);
+    const Value mixed = x + matmul(self_attention(projected, causal_attention(x, options, label)), weights.output);
+    return mixed + feed_forward(scaled_rms_norm(mixed, weights.mlp_norm, options.epsilon), weights.mlp);
   });
 }
 

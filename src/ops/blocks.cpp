@@ -23,7 +23,8 @@ std::pair<Int, Int> matrix_of(const Node& node) {
   const auto depth_of = [&](Value piece) -> Int {
     if (!piece->is(op::constant) || piece->rank() != 2) return 0;
     const Int length = *piece->extent(1).constant();
-    if (piece->dtype() == DType::u8) return length % format.file_bytes == 0 ? length / format.file_bytes * format.size : 0;
+    if (piece->dtype() == DType::u8)
+      return length % format.file_bytes == 0 ? length / format.file_bytes * format.size : 0;
     const bool is_plain = piece->dtype() == DType::f32 || is_half(piece->dtype());
     return is_plain && can_quantize_to(format) && length % format.size == 0 ? length : 0;
   };
@@ -42,11 +43,13 @@ void widen_block(DType dtype, const std::uint8_t* from, std::span<float> to) {
   if (dtype == DType::f32) std::memcpy(to.data(), from, to.size_bytes());
   for (std::size_t i = 0; i < to.size() && dtype != DType::f32; ++i) {
     const std::uint32_t bits = from[2 * i] | from[2 * i + 1] << 8;
-    to[i] = dtype == DType::bf16 ? std::bit_cast<float>(bits << 16) : static_cast<float>(load_element(dtype, &bits, 0).real);
+    to[i] = dtype == DType::bf16 ? std::bit_cast<float>(bits << 16)
+                                 : static_cast<float>(load_element(dtype, &bits, 0).real);
   }
 }
 
-void pack_row(const BlockLayout& layout, DType stored, const std::uint8_t* from, Int depth, int column, std::uint8_t* record) {
+void pack_row(const BlockLayout& layout, DType stored, const std::uint8_t* from, Int depth, int column,
+              std::uint8_t* record) {
   const BlockFormat& format = layout.format;
   for (Int block = 0; block < depth / format.size; ++block, record += layout.record_bytes()) {
     if (stored == DType::u8) {

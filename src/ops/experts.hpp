@@ -9,8 +9,8 @@ namespace op {
 /// (x[rows, depth], weights[experts, depth, n], choices i64[rows]): each row times the matrix that it chooses.
 ///
 /// Two more operands may say how to meet each matrix only once: the rows in the order of their choices, and where in
-/// that order the rows of each expert start, with their end last. With {matrices, columns, rounds, and those of `pack`},
-/// the weights are packed.
+/// that order the rows of each expert start, with their end last. With {matrices, columns, rounds, and those of
+/// `pack`}, the weights are packed.
 extern const Op expert_product;
 }  // namespace op
 

@@ -20,7 +20,8 @@ Shape squares_of(Value matrix) {
 
 Type infer_contract(const Node& node) {
   const bool may_have_scales = node.input(1)->dtype() == DType::f8e4m3 && node.input(1)->rank() == 2;
-  const bool has_scales = may_have_scales && node.inputs.size() == 3 && node.input(2)->type == Type{DType::f32, squares_of(node.input(1))};
+  const bool has_scales =
+      may_have_scales && node.inputs.size() == 3 && node.input(2)->type == Type{DType::f32, squares_of(node.input(1))};
   if (!has_scales) expect_operands(node, 2);
   const Value lhs = node.input(0);
   const Value rhs = node.input(1);

@@ -40,14 +40,16 @@ Graph sort_by_expert(const Graph& graph, const Traits& traits) {
     if (!old.is(op::expert_product) || inputs.size() > order_operand || inputs[1]->rank() != 3) return nullptr;
     const auto sizes = fixed_sizes(inputs[1]->shape());
     const bool has_kernel = (old.dtype() == DType::f32 || is_half(old.dtype())) && sizes && inputs[1]->elements() != 0;
-    if (!has_kernel || old.is_static() || traits.is_decomposed(old)) return old.op->decompose(b, *b.add(*old.op, inputs));
+    if (!has_kernel || old.is_static() || traits.is_decomposed(old))
+      return old.op->decompose(b, *b.add(*old.op, inputs));
     if (old.extent(0).constant().value_or(few_rows + 1) <= few_rows) return nullptr;
 
     // The products of one layer have the same choices.
     const Value choices = inputs[choices_operand];
     const View how = view_of(choices);
-    const bool is_new = !sorted || viewed(sorted) != viewed(choices) || sorted->shape() != how.shape || view_of(sorted).index != how.index ||
-                        !how.guards.empty() || order.back()->extent(0) != sizes->front() + 1;
+    const bool is_new = !sorted || viewed(sorted) != viewed(choices) || sorted->shape() != how.shape ||
+                        view_of(sorted).index != how.index || !how.guards.empty() ||
+                        order.back()->extent(0) != sizes->front() + 1;
     if (is_new) order = counting_sort(b, choices, sizes->front());
     sorted = how.guards.empty() ? choices : nullptr;
     return b.add(*old.op, joined(inputs, order));

@@ -11,11 +11,14 @@ using namespace ir;
 
 /// What those ops round, or null. The last of them asks whether that is NaN.
 Value rounded_to_float8(Value codes) {
-  if (!is_map(codes, Scalar::bitcast) || codes->dtype() != DType::f8e4m3 || !codes->find<Int>("is_rounding")) return nullptr;
+  if (!is_map(codes, Scalar::bitcast) || codes->dtype() != DType::f8e4m3 || !codes->find<Int>("is_rounding"))
+    return nullptr;
   const Value byte = codes->input(0);
   if (!is_map(byte, Scalar::cast) || !is_map(byte->input(0), Scalar::select)) return nullptr;
   const Value test = byte->input(0)->input(0);
-  return is_map(test, Scalar::ne) && test->input(0) == test->input(1) && test->input(0)->dtype() == DType::f32 ? test->input(0) : nullptr;
+  return is_map(test, Scalar::ne) && test->input(0) == test->input(1) && test->input(0)->dtype() == DType::f32
+             ? test->input(0)
+             : nullptr;
 }
 
 }  // namespace

@@ -103,7 +103,9 @@ bool is_row_major(const Shape& shape, int innermost) {
   return shape.empty() || shape[innermost] == 1 || sym::product(std::span(shape).subspan(innermost + 1)) == 1;
 }
 
-bool is_product(const Node& node) { return node.is(op::contract) || node.is(op::winograd) || node.is(op::linear) || node.is(op::expert_product); }
+bool is_product(const Node& node) {
+  return node.is(op::contract) || node.is(op::winograd) || node.is(op::linear) || node.is(op::expert_product);
+}
 
 bool has_outer_depth(const Node& node, const Traits& traits) {
   if (!node.find<Int>("depth_is_outer") || !traits.takes_outer_depth || multiplies_codes(node) ||
@@ -242,7 +244,8 @@ std::vector<Layout> choose_layouts(const Graph& graph, const Traits& traits) {
   std::vector<std::optional<int>> demanded(layouts.size());
   for (const Node& node : graph.nodes()) {
     for (const auto& [position, axis, storage] : streamed_operands(node, traits)) {
-      const Value operand = node.input(position)->is(op::scaled_codes) ? node.input(position)->input(0) : node.input(position);
+      const Value operand =
+          node.input(position)->is(op::scaled_codes) ? node.input(position)->input(0) : node.input(position);
       const Value read = is_indexed(operand) ? operand->input(0) : operand;
       const int id = viewed(read)->id;
       layouts[id].storage = storage;

@@ -175,7 +175,8 @@ class Arranger {
     std::vector<Streamed> streams = streamed_operands(old, traits_);
     const Int matrix_axes = old.is(op::contract) ? old.get<Int>("batch_axes") : Int{old.is(op::expert_product)};
     const bool is_outer = has_outer_depth(old, traits_);
-    const bool is_rhs_outer = !is_outer && inputs.size() == 2 && can_stay_across_depth(old, inputs[1], -1) && is_settled(inputs[1]) &&
+    const bool is_rhs_outer = !is_outer && inputs.size() == 2 && can_stay_across_depth(old, inputs[1], -1) &&
+                              is_settled(inputs[1]) &&
                               inputs[1]->extent(-2).divisor() % traits_.piece_of(streams[1].storage) == 0;
     if (is_rhs_outer) streams[1].axis = inputs[1]->rank() - 1;
     for (const auto& [position, axis, storage] : streams) {
@@ -190,7 +191,8 @@ class Arranger {
         operand = packed_in_panels(b, operand, matrix_axes, *panel);
       } else {
         // Only a product's left operand may have guards.
-        const bool may_have_guards = is_product(old) && !old.is(op::linear) && !old.is(op::expert_product) && position == 0;
+        const bool may_have_guards =
+            is_product(old) && !old.is(op::linear) && !old.is(op::expert_product) && position == 0;
         if (!may_have_guards && !view_of(operand).guards.empty()) operand = copied(b, operand, axis);
         // A copy of a convolution's weights has all the taps of a column together, so that it is a plain matrix.
         const int columns = old.is(op::contract) && position == 1 && axis < operand->rank() - 1 && !traits_.panel_for
@@ -249,8 +251,8 @@ class Arranger {
     const Values scores = scores_under(attend.input(0));
     if (scores.size() != 1 || weighing_of(attend) != Weighing::softmax || !traits_.attends_to_codes) return false;
     const auto sizes = fixed_sizes(Shape{attend.extent(-2), scores.front()->input(0)->extent(-1), attend.extent(-1)});
-    return sizes &&
-           traits_.attends_to_codes(traits_.activation_storage(traits_.type_of(attend, true)), (*sizes)[0], (*sizes)[1], (*sizes)[2]);
+    return sizes && traits_.attends_to_codes(traits_.activation_storage(traits_.type_of(attend, true)), (*sizes)[0],
+                                             (*sizes)[1], (*sizes)[2]);
   }
 
   /// Where the right operand of a product, or the keys or values of attention, are rows of a table, as the weights of

@@ -60,7 +60,8 @@ Graph keep_blocks_packed(const Graph& graph, const Traits& traits) {
   return rewrite(graph, [&](Builder& b, const Node& old, const Values& inputs) -> Value {
     if (old.is(op::concat)) return joined_decodes(b, old, inputs);
     const bool has_experts = old.is(op::expert_product);
-    const bool is_product = (has_experts || has_one_matrix(old)) && is_transposed(inputs[1]) && !traits.is_decomposed(old);
+    const bool is_product =
+        (has_experts || has_one_matrix(old)) && is_transposed(inputs[1]) && !traits.is_decomposed(old);
     if (!is_product && (!old.is(op::gather) || old.is_static())) return nullptr;
     const Value matrix = is_product ? viewed(inputs[1]) : inputs[0];
     if (!matrix->is(op::decode)) return nullptr;
@@ -72,8 +73,9 @@ Graph keep_blocks_packed(const Graph& graph, const Traits& traits) {
     if (is_product) {
       Values operands = inputs;
       operands[1] = packed;
-      return b.add(has_experts ? op::expert_product : op::linear, operands,
-                   joined(attributes, {{"columns", *old.extent(-1).constant()}, {"rounds", matrix->get<Int>("rounds")}}));
+      return b.add(
+          has_experts ? op::expert_product : op::linear, operands,
+          joined(attributes, {{"columns", *old.extent(-1).constant()}, {"rounds", matrix->get<Int>("rounds")}}));
     }
     const Int rows = *matrix->extent(0).constant();
     const Value indices = row_indices(b, old, inputs);

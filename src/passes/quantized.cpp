@@ -294,8 +294,8 @@ class Rewriter {
     const auto& [lhs, rhs] = products_.at(&old);
     const auto as_read = [&](const Decoded& side) { return view(b, renamed_[side.codes->id], side.how); };
     Value sums = is_byte(lhs.codes->dtype()) ? cast(b, integer_sums(b, old, lhs, rhs), old.dtype())
-                                                   : contract(b, as_read(lhs), as_read(rhs), old.get<Int>("batch_axes"),
-                                                              old.get<Int>("depth"), DType::f32);
+                                             : contract(b, as_read(lhs), as_read(rhs), old.get<Int>("batch_axes"),
+                                                        old.get<Int>("depth"), DType::f32);
     if (rhs.has_scaled_squares) {
       Shape squares = rhs.how.shape;
       for (Expr& extent : squares) extent = sym::ceil_div(extent, scaled_square);

@@ -82,7 +82,8 @@ std::size_t available_memory() {
   for (const std::string& folder : groups_of("/proc/self/cgroup", "/sys/fs/cgroup", "memory", {"memory"}))
     available = std::min(available, room_in(folder));
   long mapped_pages = 0;
-  if (rlimit limit{}; getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur < LONG_MAX && scan_file("/proc/self/statm", "%ld", &mapped_pages))
+  if (rlimit limit{}; getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur < LONG_MAX &&
+                      scan_file("/proc/self/statm", "%ld", &mapped_pages))
     available = std::min(available, static_cast<long>(limit.rlim_cur) - mapped_pages * getpagesize());
   return std::max(available, 0L);
 }

@@ -81,7 +81,12 @@ SWIGLU = {"activation_type": "swiglu", "swiglu_fusion": 1, "activation_alpha": 1
 
 @pytest.mark.parametrize(
     "attributes",
-    [{}, {"activation_type": "gelu"}, {"activation_type": "silu", "normalize_routing_weights": 1}, SWIGLU | {"swiglu_limit": 1.0}],
+    [
+        {},
+        {"activation_type": "gelu"},
+        {"activation_type": "silu", "normalize_routing_weights": 1},
+        SWIGLU | {"swiglu_limit": 1.0},
+    ],
 )
 def test_moe_matches_onnx_runtime(attributes, device):
     rows = 64 if "swiglu_fusion" in attributes else 32
@@ -89,7 +94,10 @@ def test_moe_matches_onnx_runtime(attributes, device):
     check_layer("MoE", stored, device, **attributes)
 
 
-@pytest.mark.parametrize(("bits", "block", "has_zeros"), [(4, 0, False), (8, 0, True), (4, 32, True), (4, 16, False), (4, 0, True), (2, 32, False)])
+@pytest.mark.parametrize(
+    ("bits", "block", "has_zeros"),
+    [(4, 0, False), (8, 0, True), (4, 32, True), (4, 16, False), (4, 0, True), (2, 32, False)],
+)
 def test_qmoe_matches_onnx_runtime(bits, block, has_zeros, device):
     random, stored, zeros = np.random.default_rng(0), {}, {}
     for number, rows, depth in (1, 192, 64), (2, 64, 96):

@@ -190,7 +190,8 @@ class FewQueriesSchedule {
       const Operand place = f_.address(starts, pointer, i);
       f_.store(start_of_row(plain(), kernel_, operand, first_head_, key), place);
       if (!operand.scales) return;
-      const Operand scales = start_of_row(plain(), kernel_, {*operand.scales, operand.row_axis, operand.width_axis}, first_head_, key);
+      const Operand scales =
+          start_of_row(plain(), kernel_, {*operand.scales, operand.row_axis, operand.width_axis}, first_head_, key);
       f_.prefetch(scales);
       f_.store(scales, scales_beside(place));
     });

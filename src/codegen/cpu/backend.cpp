@@ -47,7 +47,8 @@ class CpuBackend final : public codegen::Backend {
                      std::max(key_width, value_width) <= max_head_width;
             },
         .fuses_attention_gradient = [](DType stored, Int) { return stored == DType::f32; },
-        .attends_to_codes = [lanes = target_.lanes](DType, Int queries, Int, Int) { return queries <= few_queries_for(lanes); },
+        .attends_to_codes = [lanes = target_.lanes](DType, Int queries, Int,
+                                                    Int) { return queries <= few_queries_for(lanes); },
         .takes_outer_depth = [](DType stored) { return stored == DType::f32; },
         // Its transforms magnify the rounding of weights, which half precision cannot afford.
         .has_winograd = narrow == DType::f32,

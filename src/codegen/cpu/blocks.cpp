@@ -332,7 +332,8 @@ class BlockSchedule {
         sum = f_.call(fmt::format("llvm.x86.avx512.vpdpbusd.{}", lanes_ * 32), sum.type, {sum, quads[i], row_quad(i)});
       return f_.mul(sum, sub_scale);
     }
-    const std::size_t chain = is_signed_ ? 1 : std::bit_floor<unsigned>(INT16_MAX / (2 * INT8_MAX * format_.largest_code()));
+    const std::size_t chain =
+        is_signed_ ? 1 : std::bit_floor<unsigned>(INT16_MAX / (2 * INT8_MAX * format_.largest_code()));
     const Type halves = i16.times(lanes_ * 2);
     Operand pairs;
     for (std::size_t i = 0; i < quads.size(); ++i) {
@@ -392,7 +393,7 @@ class BlockSchedule {
   const int row_slab_bytes_;
   const int factors_;
   const Int rows_together_;  ///< The most that share their weights.
-  const int streams_;  ///< The panels that a task reads at once.
+  const int streams_;        ///< The panels that a task reads at once.
   const lir::Vectorized body_;
   Function f_;
   Operand count_;   ///< Of the rows in this task.

@@ -73,13 +73,16 @@ class ContractSchedule {
     const Expr wanted =
         sym::floor_div((thread_count(kernel_) - 1) * 4, sym::max(kernel_.extents[batch_axis] * tasks_across, 1));
     const Product& product = panels_.kernel.as<Product>();
-    const Expr blocks = product.has_experts ? product.expert_tiles(rows, most_tiles * tile_rows) : sym::max(sym::ceil_div(tiles, most_tiles),
-                                 sym::min(wanted, sym::ceil_div(tiles, uses_unit_ || by_columns_ ? 1 : 2)));
+    const Expr blocks = product.has_experts
+                            ? product.expert_tiles(rows, most_tiles * tile_rows)
+                            : sym::max(sym::ceil_div(tiles, most_tiles),
+                                       sym::min(wanted, sym::ceil_div(tiles, uses_unit_ || by_columns_ ? 1 : 2)));
     const Exprs task_extents{kernel_.extents[batch_axis], blocks, tasks_across};
     sums_ = f_.stack(Int{tile_rows} * product_.width * 4);
 
     const Variable packed_block = f_.variable(-1);
-    const auto run_rows = [&](BodyEmitter& emitter, const Operand& task, const Operands& position, const Operand& first, const Operand& limit) {
+    const auto run_rows = [&](BodyEmitter& emitter, const Operand& task, const Operands& position, const Operand& first,
+                              const Operand& limit) {
       if (uses_unit_) {
         const Operand block = f_.binary("udiv", task, emitter.index(tasks_across));
         f_.when(f_.compare("icmp ne", f_.get(packed_block), block),
@@ -100,10 +103,12 @@ class ContractSchedule {
       };
       if (product.has_experts) {
         const Run own = expert_rows(f_, emitter, product, position[row_axis], most_tiles * tile_rows);
-        return f_.when(f_.less(0, own.count), [&] { run_rows(emitter, task, position, own.first, f_.add(own.first, own.count)); });
+        return f_.when(f_.less(0, own.count),
+                       [&] { run_rows(emitter, task, position, own.first, f_.add(own.first, own.count)); });
       }
       const Operand first = first_row_of(position[row_axis]);
-      run_rows(emitter, task, position, first, f_.min(first_row_of(f_.add(position[row_axis], 1)), emitter.index(rows)));
+      run_rows(emitter, task, position, first,
+               f_.min(first_row_of(f_.add(position[row_axis], 1)), emitter.index(rows)));
     };
     const auto run_tasks = [&] { f_.loop(f_.begin, f_.end, 1, run_task); };
     if (uses_unit_) {
@@ -218,11 +223,9 @@ class ContractSchedule {
         over_whole_depth(tile, at_piece, rows, piece);
         tile.store(sums);
       };
-      product_.for_each_tile(first, limit, rows_together(), fill,
-                             [&](const Operand& row, const Operand& count) {
-                               if (!by_columns_)
-                                 in_last_piece([&] { finish_rows(batch, panel, row, count, sums_of(row)); });
-                             });
+      product_.for_each_tile(first, limit, rows_together(), fill, [&](const Operand& row, const Operand& count) {
+        if (!by_columns_) in_last_piece([&] { finish_rows(batch, panel, row, count, sums_of(row)); });
+      });
     };
     if (pieces_ == 1) {
       multiply_piece(0);

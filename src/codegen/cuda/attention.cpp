@@ -75,12 +75,14 @@ bool lies_in_runs(const Kernel& kernel, const lir::Access& access, Int row_lengt
   if (keys.divisor() % run_keys != 0) return false;
   const Exprs place = ir::coordinates_of(Exprs{sym::floor_div(keys, run_keys), run_keys}, kernel.axes());
   const auto stride_in_run = [&](Expr e) {
-    return sym::stride_along(sym::substitute(e, sym::replacing(kernel.coordinate(key_axis), place[0] * run_keys + place[1])), place[1]);
+    return sym::stride_along(
+        sym::substitute(e, sym::replacing(kernel.coordinate(key_axis), place[0] * run_keys + place[1])), place[1]);
   };
   const std::function<bool(int)> is_same_in_run = [&](int id) {
     const Instruction& step = kernel.body[id];
-    const bool is_plain = step.kind == Instruction::Kind::check ||
-                          (step.kind == Instruction::Kind::load && step.access.guards.empty() && stride_in_run(step.access.offset) == 0);
+    const bool is_plain =
+        step.kind == Instruction::Kind::check ||
+        (step.kind == Instruction::Kind::load && step.access.guards.empty() && stride_in_run(step.access.offset) == 0);
     return is_plain && std::ranges::all_of(step.dependencies(), is_same_in_run);
   };
   return stride_in_run(access.offset) == row_length && std::ranges::all_of(access.dependencies(), is_same_in_run);
@@ -148,7 +150,9 @@ class AttentionPrinter {
   void print_prefetch() {
     code.add("DEVICE void prefetch_key(int head, int key) const {");
     code.add("IndexError failure{};");
-    BodyPrinter printer = at("0", "key").with(kernel_.coordinate(key_width_axis), "0", true).with(kernel_.coordinate(value_width_axis), "0", true);
+    BodyPrinter printer = at("0", "key")
+                              .with(kernel_.coordinate(key_width_axis), "0", true)
+                              .with(kernel_.coordinate(value_width_axis), "0", true);
     const std::function<void(int)> read_early = [&](int id) {
       const Instruction& instruction = kernel_.body[id];
       std::ranges::for_each(instruction.dependencies(), read_early);
@@ -185,7 +189,8 @@ class AttentionPrinter {
   void print_operand(const std::string& name, const Attention::Operand& operand) {
     code.line("DEVICE auto {}(int head, int {}) const {{", name, operand.row_axis == query_axis ? "query" : "key");
     // The skeletons ask for the addresses of keys past the last, and read nothing there.
-    if (is_indexed(operand)) code.line("if (keys() == 0) return b{};\nkey = max(min(key, keys() - 1), 0);", operand.access.buffer);
+    if (is_indexed(operand))
+      code.line("if (keys() == 0) return b{};\nkey = max(min(key, keys() - 1), 0);", operand.access.buffer);
     BodyPrinter start = at("query", "key").with(kernel_.coordinate(operand.width_axis), "0", true);
     code.line("return b{} + {};", operand.access.buffer, start.index(operand.access.offset));
     code.add("}");
@@ -217,9 +222,11 @@ Schedule schedule_few_queries(const Kernel& kernel, int warps) {
                     attention.scores.front().keys.scales.has_value(), attention.values.scales.has_value());
   const auto has_runs = [&](const Attention::Operand& operand) {
     const int width = width_of(kernel, key_width_axis);
-    return lies_in_runs(kernel, operand.access, width) && (!operand.scales || lies_in_runs(kernel, *operand.scales, width / slab_size));
+    return lies_in_runs(kernel, operand.access, width) &&
+           (!operand.scales || lies_in_runs(kernel, *operand.scales, width / slab_size));
   };
-  printer.code.line("static constexpr bool has_runs = {};", has_runs(attention.scores.front().keys) && has_runs(attention.values));
+  printer.code.line("static constexpr bool has_runs = {};",
+                    has_runs(attention.scores.front().keys) && has_runs(attention.values));
   printer.print_prefetch();
   printer.code.line("static constexpr int query_count = {}, warps = {};", kernel.extents[query_axis], warps);
   printer.print_masks();
@@ -348,7 +355,8 @@ bool splits_keys(const Kernel& kernel) {
 std::vector<Schedule> schedule_attention(const Kernel& kernel, const Target& target, Breadth breadth) {
   if (splits_keys(kernel)) {
     std::vector schedules{schedule_few_queries(kernel, spread_warps)};
-    if (breadth != Breadth::one && kernel.extents[head_axis].range().high > min_packed_heads) schedules.push_back(schedule_few_queries(kernel, packed_warps));
+    if (breadth != Breadth::one && kernel.extents[head_axis].range().high > min_packed_heads)
+      schedules.push_back(schedule_few_queries(kernel, packed_warps));
     return schedules;
   }
   std::vector<Schedule> schedules{schedule_blocks(kernel, target)};

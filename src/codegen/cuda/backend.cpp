@@ -83,9 +83,10 @@ class CudaBackend final : public codegen::Backend {
                 [target = target_](DType stored, Int widest) {
                   return attention_fits(target, stored, widest, widest, widest);
                 },
-            .attends_to_codes = [](DType stored, Int queries, Int key_width, Int value_width) {
-              return is_half(stored) && splits_keys(queries, key_width, value_width);
-            },
+            .attends_to_codes =
+                [](DType stored, Int queries, Int key_width, Int value_width) {
+                  return is_half(stored) && splits_keys(queries, key_width, value_width);
+                },
             .takes_outer_depth =
                 [target = target_](DType stored) {
                   return is_half(stored) || (stored == DType::f32 && !target.allows_tf32);

@@ -58,14 +58,11 @@ bool suits_matvec(const Kernel& kernel, const Target& target) {
   const Int rows = rows_together(kernel);
   const Int depth = kernel.extents[depth_axis].constant().value_or(0);
   const Int least_shared_bytes = rows * depth * 4 + block_warps * largest_stage_bytes + other_shared_bytes;
-  if (rows > max_rows || depth < 1 || depth % 8 != 0 || least_shared_bytes > target.shared_bytes())
-    return false;
+  if (rows > max_rows || depth < 1 || depth % 8 != 0 || least_shared_bytes > target.shared_bytes()) return false;
   if (product.blocks) return true;
   const DType weights = kernel.buffers[product.rhs.buffer];
-  return is_float(weights) && weights != DType::f64 &&
-         kernel.constant_bytes[product.rhs.buffer] > 0 && kernel.extents[column_axis].constant() &&
-         product.lhs.guards.empty() &&
-         start_of_weights(kernel);
+  return is_float(weights) && weights != DType::f64 && kernel.constant_bytes[product.rhs.buffer] > 0 &&
+         kernel.extents[column_axis].constant() && product.lhs.guards.empty() && start_of_weights(kernel);
 }
 
 void print_format(Code& code, const BlockLayout& layout) {

@@ -116,9 +116,11 @@ Code describe(const Kernel& kernel, std::string_view skeleton, const Tiling& til
     code.line("DEVICE int {}() const {{ return {}; }}", name, BodyPrinter(code, body, 1).index(size));
   for (const bool is_lhs : {true, false}) print_operand(code, kernel, is_lhs);
   print_rhs_scale(code, kernel);
-  code.line("static constexpr int has_experts = {}, runs = {};", product.has_experts, product.runs ? product.runs->count : 0);
+  code.line("static constexpr int has_experts = {}, runs = {};", product.has_experts,
+            product.runs ? product.runs->count : 0);
   if (const auto& runs = product.runs)
-    code.line("DEVICE const i64* starts() const {{ return b{} + {}; }}", runs->starts.buffer, BodyPrinter(code, body, 1).index(runs->starts.offset));
+    code.line("DEVICE const i64* starts() const {{ return b{} + {}; }}", runs->starts.buffer,
+              BodyPrinter(code, body, 1).index(runs->starts.offset));
   code.line("// The cost model counts {} for this epilogue.", epilogue_cost_of(kernel));
   print_epilogue(code, kernel, lanes);
   return code;
@@ -132,7 +134,8 @@ void print_multiply(Code& code, const Product& product, const Tiling& tiling) {
 Expr tiles_of(const Kernel& kernel, const Tiling& tiling) {
   const auto& product = kernel.as<Product>();
   const Expr rows = kernel.extents[row_axis];
-  const Expr down = product.has_experts ? product.expert_tiles(rows, tiling.rows) : sym::ceil_div(rows, tiling.rows * tiling.multicast) * tiling.multicast;
+  const Expr down = product.has_experts ? product.expert_tiles(rows, tiling.rows)
+                                        : sym::ceil_div(rows, tiling.rows * tiling.multicast) * tiling.multicast;
   return kernel.extents[batch_axis] * down * sym::ceil_div(kernel.extents[column_axis], tiling.columns);
 }
 
@@ -282,7 +285,9 @@ void print_rhs_scale(Code& code, const Kernel& kernel) {
   const std::optional<lir::Access>& scales = kernel.as<Product>().rhs_scales;
   const lir::Vectorized body = lir::vectorize(kernel, std::nullopt, 1);
   code.add("DEVICE f32 rhs_scale(int column, int term) const {");
-  BodyPrinter printer = BodyPrinter(code, body, 1).with(kernel.coordinate(column_axis), "column", true).with(kernel.coordinate(depth_axis), "term", true);
+  BodyPrinter printer = BodyPrinter(code, body, 1)
+                            .with(kernel.coordinate(column_axis), "column", true)
+                            .with(kernel.coordinate(depth_axis), "term", true);
   code.line("return {};", scales ? fmt::format("widen(b{}[{}])", scales->buffer, printer.index(scales->offset)) : "1");
   code.add("}");
 }

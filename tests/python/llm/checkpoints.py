@@ -18,7 +18,7 @@ ODD = {
     "bos_token_id": None, "pad_token_id": None,
 }  # fmt: skip
 EVEN = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "num_attention_heads": 4}
-# Those that `save_gguf` can convert. `bench/converted.py` checks the others with llama.cpp's own converter.
+# Those that `save_gguf` can convert. `test_converted.py` checks the others with llama.cpp's own converter.
 IN_GGUF = ["llama2", "llama3", "mistral", "mixtral", "olmo2", "qwen2", "qwen3", "qwen3_5", "qwen3_moe"]
 ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_5_text": "qwen35", "qwen3_moe": "qwen3moe"}
 
@@ -26,9 +26,13 @@ ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_5_text": "qwen35
 def random_model(variant, **sizes):
     model_type, settings = VARIANTS[variant]
     merged = copy.deepcopy(ODD | settings | sizes)
-    config = transformers.CONFIG_MAPPING[model_type](**{key: value for key, value in merged.items() if value is not ABSENT})
+    config = transformers.CONFIG_MAPPING[model_type](
+        **{key: value for key, value in merged.items() if value is not ABSENT}
+    )
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager")
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager", experts_implementation="eager"
+    )
     randomize(model.eval().requires_grad_(False))
     return model
 
@@ -139,7 +143,9 @@ def save_gguf(model, path, kind="F32", change=None, **splitting):
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
     for name, weight in with_experts_apart(model.named_parameters()):
         array = np.ascontiguousarray(converted(name, weight.numpy(), config, architecture), np.float32)
-        stored = gguf.GGMLQuantizationType[kind if array.ndim > 1 and not name.endswith(("conv1d.weight", "gate.weight")) else "F32"]
+        stored = gguf.GGMLQuantizationType[
+            kind if array.ndim > 1 and not name.endswith(("conv1d.weight", "gate.weight")) else "F32"
+        ]
         new_name = names.get_name(name.replace("dt_bias", "dt_proj.bias"), try_suffixes=(".weight", ".bias"))
         writer.add_tensor(new_name, gguf.quantize(array, stored), raw_dtype=stored)
     if change:

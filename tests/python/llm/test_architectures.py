@@ -5,7 +5,19 @@ import numpy as np
 import pytest
 
 import ferrule
-from checkpoints import EVEN, IN_GGUF, VARIANTS, assert_among_the_best, greedy, logits_of, random_model, random_tokens, save_folder, save_gguf, torch
+from checkpoints import (
+    EVEN,
+    IN_GGUF,
+    VARIANTS,
+    assert_among_the_best,
+    greedy,
+    logits_of,
+    random_model,
+    random_tokens,
+    save_folder,
+    save_gguf,
+    torch,
+)
 
 # More than one chunk.
 PROMPT = random_tokens(140)
@@ -95,6 +107,8 @@ def test_a_sharded_folder_in_half_precision(tmp_path):
 @pytest.mark.parametrize(("variant", "kind"), [("qwen3_moe", "Q8_0"), ("qwen3_5", "BF16")])
 def test_a_model_compiles_for_a_gpu_without_one(variant, kind, tmp_path):
     path = save_gguf(random_model(variant, **EVEN, moe_intermediate_size=32), tmp_path / "model.gguf", kind)
-    report = ferrule.llm.load(path, device="cuda", target="sm_90", effort=0, kv_cache_type="q8_0" if kind == "Q8_0" else None).report
+    report = ferrule.llm.load(
+        path, device="cuda", target="sm_90", effort=0, kv_cache_type="q8_0" if kind == "Q8_0" else None
+    ).report
     assert "attention" in {kernel.kind for kernel in report.kernels}
     assert not report.copied_states

@@ -56,13 +56,21 @@ def test_a_prefix_is_computed_once(pair):
     assert llm.statistics.computed_prompt_tokens == (1 if llm.architecture == "qwen3" else 51)
 
 
-@pytest.mark.parametrize(("temperature", "top_k", "top_p", "min_p"), [(1.5, 0, 1, 0), (0.7, 5, 1, 0), (1, 0, 0.4, 0), (2, 10, 0.7, 0), (1, 0, 1, 0.2)])
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p", "min_p"),
+    [(1.5, 0, 1, 0), (0.7, 5, 1, 0), (1, 0, 0.4, 0), (2, 10, 0.7, 0), (1, 0, 1, 0.2)],
+)
 def test_sampling_follows_the_distribution(plain, temperature, top_k, top_p, min_p):
     from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
     model, llm = plain
     scores = torch.from_numpy(logits_of(model, [5, 6])[-1:])
-    for warp in TemperatureLogitsWarper(float(temperature)), TopKLogitsWarper(top_k or 101), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p):
+    for warp in (
+        TemperatureLogitsWarper(float(temperature)),
+        TopKLogitsWarper(top_k or 101),
+        TopPLogitsWarper(top_p),
+        MinPLogitsWarper(min_p),
+    ):
         scores = warp(None, scores)
     expected, draws = scores.softmax(-1)[0].numpy(), 3000
     drawn = llm.generate_batch(
@@ -128,7 +136,16 @@ def test_mistakes_are_named(plain):
         for call in llm.logits, llm.generate_tokens:
             with pytest.raises(ferrule.InputError, match=message):
                 call(prompt)
-    for name, value in ("temperature", -1), ("top_p", 0), ("top_k", -1), ("max_tokens", -1), ("min_p", 2), ("repetition_penalty", 0), ("presence_penalty", np.nan), ("top_logprobs", 21):
+    for name, value in (
+        ("temperature", -1),
+        ("top_p", 0),
+        ("top_k", -1),
+        ("max_tokens", -1),
+        ("min_p", 2),
+        ("repetition_penalty", 0),
+        ("presence_penalty", np.nan),
+        ("top_logprobs", 21),
+    ):
         with pytest.raises(ferrule.InputError, match=name):
             llm.generate_tokens([1], **{name: value})
     with pytest.raises(ferrule.ModelError, match="no tokenizer"):

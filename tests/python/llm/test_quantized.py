@@ -11,7 +11,14 @@ from checkpoints import assert_among_the_best, logits_of, random_model, random_t
 from support import has_gpu
 
 PROMPT = random_tokens(70)
-SIZES = {"hidden_size": 256, "intermediate_size": 384, "moe_intermediate_size": 128, "head_dim": 32, "num_attention_heads": 8, "num_key_value_heads": 4}
+SIZES = {
+    "hidden_size": 256,
+    "intermediate_size": 384,
+    "moe_intermediate_size": 128,
+    "head_dim": 32,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+}
 GROUP = 64
 
 
@@ -43,7 +50,12 @@ def awq(weight):
 def gptq(weight, bits=4, is_ordered=False):
     groups = (torch.randperm if is_ordered else torch.arange)(weight.shape[1]) // GROUP
     codes, scales, zeros, exact = in_groups(weight, bits, groups)
-    return {"qweight": words(codes, bits).T, "qzeros": words(zeros.T - 1, bits), "scales": scales.T, "g_idx": groups.int()}, exact
+    return {
+        "qweight": words(codes, bits).T,
+        "qzeros": words(zeros.T - 1, bits),
+        "scales": scales.T,
+        "g_idx": groups.int(),
+    }, exact
 
 
 def packed_rows(weight):
@@ -64,8 +76,14 @@ METHODS = {
     "gptq": ({"quant_method": "gptq", "bits": 4, "group_size": GROUP}, lambda weight: gptq(weight, 4, True)),
     "gptq3": ({"quant_method": "gptq", "bits": 3, "group_size": GROUP}, lambda weight: gptq(weight, 3)),
     "packed": ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, packed_rows),
-    "fp8_squares": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, lambda weight: float8(weight, (128, 128), "weight_scale_inv")),
-    "fp8_rows": ({"quant_method": "compressed-tensors", "format": "float-quantized"}, lambda weight: float8(weight, (1, 1024), "weight_scale")),
+    "fp8_squares": (
+        {"quant_method": "fp8", "weight_block_size": [128, 128]},
+        lambda weight: float8(weight, (128, 128), "weight_scale_inv"),
+    ),
+    "fp8_rows": (
+        {"quant_method": "compressed-tensors", "format": "float-quantized"},
+        lambda weight: float8(weight, (1, 1024), "weight_scale"),
+    ),
 }
 
 
@@ -78,7 +96,9 @@ def quantized_folder(variant, method, folder):
     model, (settings, quantize) = random_model(variant, **SIZES), METHODS[method]
     file, stored, plain = save_folder(model, folder) / "model.safetensors", {}, {}
     for name, weight in safetensors.load_file(file).items():
-        tensors, plain[name] = quantize(weight) if "_proj.weight" in name else ({"weight": weight.clone()}, weight.clone())
+        tensors, plain[name] = (
+            quantize(weight) if "_proj.weight" in name else ({"weight": weight.clone()}, weight.clone())
+        )
         stored |= {name.replace("weight", leaf): each.contiguous() for leaf, each in tensors.items()}
     safetensors.save_file(plain, file)
     model = type(model).from_pretrained(folder, experts_implementation="eager").requires_grad_(False)
@@ -88,11 +108,15 @@ def quantized_folder(variant, method, folder):
     return model
 
 
-@pytest.mark.parametrize(("variant", "method"), [*(("qwen3", name) for name in METHODS), ("qwen3_moe", "gptq"), ("qwen3_moe", "fp8_squares")])
+@pytest.mark.parametrize(
+    ("variant", "method"), [*(("qwen3", name) for name in METHODS), ("qwen3_moe", "gptq"), ("qwen3_moe", "fp8_squares")]
+)
 def test_a_quantized_folder_stays_packed(variant, method, device, tmp_path):
     model = quantized_folder(variant, method, tmp_path)
     expected = logits_of(model, PROMPT)
-    np.testing.assert_allclose(ferrule.llm.load(tmp_path, device=device, precision="f32").logits(PROMPT), expected, atol=1e-3)
+    np.testing.assert_allclose(
+        ferrule.llm.load(tmp_path, device=device, precision="f32").logits(PROMPT), expected, atol=1e-3
+    )
     llm = ferrule.llm.load(tmp_path, device=device)
     assert llm.report.weight_bytes < 1.5 * (tmp_path / "model.safetensors").stat().st_size
     assert error_of(llm.logits(PROMPT), expected) < (0.15 if "moe" in variant else 0.1)
@@ -106,7 +130,10 @@ def test_experts_in_mxfp4(device, tmp_path):
     for name, weight in model.named_parameters():
         if name.endswith(("gate_up_proj", "down_proj")):
             shape = len(weight), weight.shape[2], weight.shape[1] // 32
-            blocks, scales = torch.randint(256, (*shape, 16), dtype=torch.uint8), torch.randint(121, 124, shape, dtype=torch.uint8)
+            blocks, scales = (
+                torch.randint(256, (*shape, 16), dtype=torch.uint8),
+                torch.randint(121, 124, shape, dtype=torch.uint8),
+            )
             weight.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
             packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
     file = save_folder(model, tmp_path) / "model.safetensors"
@@ -122,7 +149,9 @@ def test_fp8_weights_use_fp8_tensor_cores(source, tmp_path):
     is_plain = source == "floats"
     model = random_model("qwen3", **SIZES) if is_plain else quantized_folder("qwen3", source, tmp_path)
     path = save_folder(model, tmp_path) if is_plain else tmp_path
-    options = {"device": "cuda", "quantize": "fp8" if is_plain else None} | ({} if has_gpu() else {"target": "sm_90", "effort": 0})
+    options = {"device": "cuda", "quantize": "fp8" if is_plain else None} | (
+        {} if has_gpu() else {"target": "sm_90", "effort": 0}
+    )
     llm = ferrule.llm.load(path, **options)
     assert llm.report.weight_bytes < 1.2 * sum(weight.numel() for weight in model.parameters())
     if has_gpu():
@@ -132,10 +161,17 @@ def test_fp8_weights_use_fp8_tensor_cores(source, tmp_path):
 
 @pytest.mark.parametrize(
     ("variant", "mix", "bits", "rival"),
-    [("llama3", "Q8_0", 9, "Q8_0"), ("gpt2", "q6_k", 15, "Q5_0"), ("llama3", "Q4_K_M", 6, "Q4_0"), ("mixtral", "IQ4_XS", 5.2, "Q4_0")],
+    [
+        ("llama3", "Q8_0", 9, "Q8_0"),
+        ("gpt2", "q6_k", 15, "Q5_0"),
+        ("llama3", "Q4_K_M", 6, "Q4_0"),
+        ("mixtral", "IQ4_XS", 5.2, "Q4_0"),
+    ],
 )
 def test_quantizing_on_load_is_as_good_as_gguf_rounding(variant, mix, bits, rival, device, tmp_path):
-    model = random_model(variant, **{"hidden_size": 256, "num_attention_heads": 4, "n_inner": 512} if variant == "gpt2" else SIZES)
+    model = random_model(
+        variant, **{"hidden_size": 256, "num_attention_heads": 4, "n_inner": 512} if variant == "gpt2" else SIZES
+    )
     llm = ferrule.llm.load(save_folder(model, tmp_path), device=device, quantize=mix, precision="f32")
     assert llm.report.weight_bytes * 8 < bits * sum(weight.numel() for weight in model.parameters())
     expected, kind = logits_of(model, PROMPT), gguf.GGMLQuantizationType[rival]
@@ -161,7 +197,9 @@ def test_mistakes_are_named(tmp_path):
 
 
 def test_a_model_that_cannot_fit_is_refused_with_its_sizes(device, tmp_path):
-    path = save_folder(random_model("qwen3", head_dim=4096, num_key_value_heads=6, max_position_embeddings=2**24), tmp_path)
+    path = save_folder(
+        random_model("qwen3", head_dim=4096, num_key_value_heads=6, max_position_embeddings=2**24), tmp_path
+    )
     sizes = r"needs [\d.]+ MB for its weights, 6597\.\d GB for its cache .* free\. It would fit with context=\d+, or"
     with pytest.raises(ferrule.ModelError, match=sizes):
         ferrule.llm.load(path, device=device, precision="f32", context=2**24)

@@ -45,7 +45,9 @@ def test_requests_come_and_go_and_each_gets_its_own_tokens(variant, load):
             # Most continue or branch from an earlier text.
             start = dice.choice(texts)[: dice.choice([0, 64, 128, 300, dice.randrange(200)])]
             prompt = (start + random_tokens(dice.choice([1, 3, 70]), seed=len(texts) + len(active)))[: CONTEXT - 5]
-            active.append((prompt, [], llm.generate_tokens(prompt, max_tokens=dice.choice([1, 9, 100]), stop_tokens=())))
+            active.append(
+                (prompt, [], llm.generate_tokens(prompt, max_tokens=dice.choice([1, 9, 100]), stop_tokens=()))
+            )
         prompt, tokens, stream = request = dice.choice(active)
         if dice.random() < 0.005:
             stream.close()
@@ -67,9 +69,17 @@ def test_requests_come_and_go_and_each_gets_its_own_tokens(variant, load):
             assert (scores.max(-1) - scores[np.arange(end), tokens[:end]])[first:].max(initial=0) < 1e-3
 
 
-@pytest.mark.parametrize(("variant", "mix"), [("qwen3", None), ("qwen3_moe", "Q4_0"), ("qwen3_5", None), ("llama3", "Q8_0")])
+@pytest.mark.parametrize(
+    ("variant", "mix"), [("qwen3", None), ("qwen3_moe", "Q4_0"), ("qwen3_5", None), ("llama3", "Q8_0")]
+)
 def test_a_cpu_gives_the_same_bits_alone_and_in_a_crowd(variant, mix, tmp_path):
-    sizes = {"hidden_size": 128, "intermediate_size": 192, "moe_intermediate_size": 64, "head_dim": 32, "num_attention_heads": 4}
+    sizes = {
+        "hidden_size": 128,
+        "intermediate_size": 192,
+        "moe_intermediate_size": 64,
+        "head_dim": 32,
+        "num_attention_heads": 4,
+    }
     path = save_folder(random_model(variant, **sizes), tmp_path)
     llm = ferrule.llm.load(path, context=CONTEXT, sequences=12, cache_tokens=1200, quantize=mix)
 

@@ -97,7 +97,12 @@ VARIANTS = {
         WHOLE
         | FOUR
         | {"sliding_window": 7}
-        | {"rope_parameters": {"sliding_attention": {"rope_type": "default", "rope_theta": 500.0}, "full_attention": YARN}},
+        | {
+            "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+                "full_attention": YARN,
+            }
+        },
     ),
     "olmoe": ("olmoe", WHOLE | EXPERTS | {"moe_intermediate_size": ABSENT}),
     "phi3": ("phi3", WHOLE | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 75}),

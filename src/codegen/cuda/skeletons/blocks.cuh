@@ -1,7 +1,8 @@
 // Reads block-quantized weights, in the layout of `BlockLayout`.
 //
 // A format `F` has: size, group, low_bits, high_bits, zero, has_min, has_table, table(), has_float_codes,
-// has_float_sub_scales, has_wide_scale; Scale; and the layout's width, slab_bytes, high_plane, sub_scales, sub_mins, scales, mins and record_bytes.
+// has_float_sub_scales, has_wide_scale; Scale; and the layout's width, slab_bytes, high_plane, sub_scales, sub_mins,
+// scales, mins and record_bytes.
 #pragma once
 
 #include "tiles.cuh"

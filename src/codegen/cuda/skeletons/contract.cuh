@@ -7,7 +7,8 @@
 //
 // A problem `P` has: Element, Sum, is_f8; tile_rows, tile_columns, stages, threads, lanes, epilogue_round; is_batched,
 // has_constant_rhs, lhs_depth_is_outer, rhs_depth_is_outer; batches(), rows(), columns(), depth(); lhs(), lhs_exists(),
-// rhs(); compute() and store(); has_blocks, with Format if so; rhs_scale(); has_experts, runs and starts(); and on Hopper, multiply_async().
+// rhs(); compute() and store(); has_blocks, with Format if so; rhs_scale(); has_experts, runs and starts(); and on
+// Hopper, multiply_async().
 #pragma once
 
 #include "operands.cuh"
@@ -190,7 +191,8 @@ struct PlainCores {
 
 // Each block of a cluster finishes an equal share of the tile's rows.
 template <class P>
-DEVICE void finish_tile(const P& p, const Cluster& cluster, const typename P::Sum* tile, int stride, const Tile& place) {
+DEVICE void finish_tile(const P& p, const Cluster& cluster, const typename P::Sum* tile, int stride,
+                        const Tile& place) {
   const int batch = place.batch, first_row = place.first_row, first_column = place.first_column;
   constexpr int groups = P::tile_columns / P::lanes;
   constexpr int threads = P::threads;

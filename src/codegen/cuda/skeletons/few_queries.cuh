@@ -5,8 +5,8 @@
 // and then in the first block's shared memory. Where there are many heads, a block has few warps and no cluster.
 //
 // A problem `P` is as for attention.cuh, two lanes wide, with a constant query_count and equal widths. It has `warps`,
-// which is also the most blocks in a cluster, and prefetch_key(). With scales_keys or scales_values, those are signed bytes, and it has k_scales() or v_scales().
-// With has_runs, keys come in whole runs of 16, whose rows lie together.
+// which is also the most blocks in a cluster, and prefetch_key(). With scales_keys or scales_values, those are signed
+// bytes, and it has k_scales() or v_scales(). With has_runs, keys come in whole runs of 16, whose rows lie together.
 #pragma once
 
 #include "tiles.cuh"
@@ -138,7 +138,8 @@ struct TensorWarp {
     Piece piece;
     UNROLLED for (int i = 0; i < 4; ++i) {
       const u32 pair = __byte_perm(loaded.at[i / 2] ^ 0x80808080, is_f16 ? 0x64 : 0, i % 2 == 0 ? 0x4140 : 0x4342);
-      piece.at[i] = fma_pairs(type, fma_pairs(type, pair, twice(is_f16 ? 1 : 0x1p127f), twice(is_f16 ? -1152 : -2)), scale, 0);
+      piece.at[i] =
+          fma_pairs(type, fma_pairs(type, pair, twice(is_f16 ? 1 : 0x1p127f), twice(is_f16 ? -1152 : -2)), scale, 0);
     }
     return piece;
   }
@@ -181,7 +182,8 @@ struct TensorWarp {
     }
     constexpr int prefetched_turn = 1;
     const int later = first + prefetched_turn * P::warps * keys_at_once + threadIdx.x % 32;
-    if (prefetched_turn > 0 && P::warps < 8 && threadIdx.x % 32 < keys_at_once && later < end) p.prefetch_key(head, later);
+    if (prefetched_turn > 0 && P::warps < 8 && threadIdx.x % 32 < keys_at_once && later < end)
+      p.prefetch_key(head, later);
     UNROLLED for (int i = 0; i < 2 * key_pieces && P::scales_keys; ++i) k[i % 2][i / 2] = decoded(k[i % 2][i / 2]);
     f32 scores[2][4] = {}, weights[4];
     UNROLLED for (int i = 0; i < 4 * key_pieces; ++i) {

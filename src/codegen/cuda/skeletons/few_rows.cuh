@@ -43,7 +43,8 @@ struct PackedStage {
     UNROLLED for (int i = 0; i < panels; ++i) weights[i] =
         held(panel_of(p, tile, min(tile.first_column + 8 * (i * warps + warp), p.columns() - 1)) + lane * 16);
     UNROLLED for (int i = 0; i < rows; ++i) lines[i] =
-        static_cast<const u8*>(p.lhs(0, min(tile.first_row + i * warps + warp, end_row_of(p, tile) - 1), 0)) + lane * 16;
+        static_cast<const u8*>(p.lhs(0, min(tile.first_row + i * warps + warp, end_row_of(p, tile) - 1), 0)) +
+        lane * 16;
     UNROLLED for (int i = 0; i < passes; ++i) {
       const int at = 512 * i + 16 * lane;
       const int slabs_before =

@@ -6,7 +6,8 @@
 // their own expert share the blocks out among them.
 //
 // A problem `P` has: Element; rows, columns, depth, share, stages, prefetched_bytes, is_short; first_row(), block(),
-// compute_rows(), weights(), rhs_scale(); compute() and store(), one lane wide. With quantized weights it also has Format, rounds and ways.
+// compute_rows(), weights(), rhs_scale(); compute() and store(), one lane wide. With quantized weights it also has
+// Format, rounds and ways.
 #pragma once
 
 #include "blocks.cuh"
@@ -62,7 +63,9 @@ DEVICE void stream(u8* rings, const void* start, int steps, PieceAt piece_at, Pr
 }
 
 template <class P>
-DEVICE int warp_number() { return (P::block() * matvec_threads + threadIdx.x) / 32; }
+DEVICE int warp_number() {
+  return (P::block() * matvec_threads + threadIdx.x) / 32;
+}
 
 // Waits for the previous kernel, and calls `keep(row, first, values, exists)` for each 8 elements, with whole warps.
 template <class P, class Keep>
@@ -127,8 +130,8 @@ DEVICE f32 add_products(const Pack<Element, Count>& a, const Pack<Element, Count
 DEVICE f32 add_products(const Pack<u8, 16>& a, const Pack<u8, 16>& b, f32 scale, f32 sum) {
   const auto widened = [](const Pack<u8, 16>& bytes) {
     Pack<u32, 8> pairs;
-    UNROLLED for (int i = 0; i < 8; ++i)
-        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pairs.at[i]) : "h"(bit_cast<Pack<u16, 8>>(bytes).at[i]));
+    UNROLLED for (int i = 0; i < 8; ++i) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pairs.at[i]) :
+                                             "h"(bit_cast<Pack<u16, 8>>(bytes).at[i]));
     return bit_cast<Pack<f16, 16>>(pairs);
   };
   return fmaf(add_products(widened(a), widened(b), 1, 0), scale, sum);

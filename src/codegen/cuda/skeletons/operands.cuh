@@ -26,7 +26,8 @@ DEVICE Tile expert_tile_at(const P& p, u32 number) {
   } else {
     const auto first_tile_of = [&](int run) { return int(u32(p.starts()[run]) / P::tile_rows) + run; };
     int started = 0;
-    _Pragma("unroll 4") for (int run = threadIdx.x % 32; run < P::runs; run += 32) started += first_tile_of(run) <= down;
+    _Pragma("unroll 4") for (int run = threadIdx.x % 32; run < P::runs; run += 32) started +=
+        first_tile_of(run) <= down;
     const int run = __reduce_add_sync(~0u, started) - 1;
     const int first_row = p.starts()[run] + (down - first_tile_of(run)) * P::tile_rows;
     return {first_row, first_row, first_column, int(p.starts()[run + 1])};

@@ -73,21 +73,25 @@ Value in_blocks(Builder& b, const Quantized& stored, const BitMatrix& matrix, bo
   const auto [rows, depth, bits, block] = matrix;
   const auto is_stored = [](Value x) { return !x || x->is(op::constant); };
   const Int size = std::gcd(block, max_block_size);
-  if (size < slab_size || depth % block != 0 || !is_stored(stored.codes) || !is_stored(stored.scale) || !is_stored(stored.zero_point)) return nullptr;
+  if (size < slab_size || depth % block != 0 || !is_stored(stored.codes) || !is_stored(stored.scale) ||
+      !is_stored(stored.zero_point))
+    return nullptr;
   const auto& codes = stored.codes->get<Tensor>("value");
   const auto& scales = stored.scale->get<Tensor>("value");
   const Tensor* zeros = stored.zero_point ? &stored.zero_point->get<Tensor>("value") : nullptr;
   const Int per_row = depth / block;
   const bool packs_zeros = zeros && zeros->dtype() == DType::u8;
   const Int zero_stride = packs_zeros ? (per_row * bits + 7) / 8 : per_row;
-  if (codes.dtype() != DType::u8 || !is_float(scales.dtype()) || scales.size() != rows * per_row || codes.size() != rows * (depth * bits / 8) ||
+  if (codes.dtype() != DType::u8 || !is_float(scales.dtype()) || scales.size() != rows * per_row ||
+      codes.size() != rows * (depth * bits / 8) ||
       (zeros && (zeros->size() != rows * zero_stride || !(packs_zeros || is_float(zeros->dtype()))))) {
     return nullptr;
   }
   const auto zero_of = [&](Int group) -> double {
     if (!packs_zeros) return zeros ? element(*zeros, group).real : 0;
     const Int bit = group % per_row * bits;
-    return static_cast<double>(element(*zeros, group / per_row * zero_stride + bit / 8).integer >> bit % 8 & ((1 << bits) - 1));
+    return static_cast<double>(element(*zeros, group / per_row * zero_stride + bit / 8).integer >> bit % 8 &
+                               ((1 << bits) - 1));
   };
   const BlockFormat format = plain_format(static_cast<int>(bits), static_cast<int>(size), zeros != nullptr);
   const Int code_bytes = size * bits / 8;

@@ -23,7 +23,10 @@ Value activated(Call& call, Value first, Value third) {
   const double limit = call.real("swiglu_limit", infinity);
   const bool limits_result = call.flag("swiglu_limit_after_activation");
   if (kind != "swiglu" && kind != "geglu") {
-    const Value y = kind == "gelu" ? gelu(b, first, true) : kind == "silu" ? silu(b, first) : kind == "identity" ? first : relu(b, first);
+    const Value y = kind == "gelu"       ? gelu(b, first, true)
+                    : kind == "silu"     ? silu(b, first)
+                    : kind == "identity" ? first
+                                         : relu(b, first);
     const Value result = kind == "relu2" ? mul(b, y, y) : y;
     return third ? mul(b, result, third) : result;
   }
@@ -31,7 +34,9 @@ Value activated(Call& call, Value first, Value third) {
     fail("{} needs a third layer, or else the attribute 'swiglu_fusion' as 1 or 2", kind);
   const Expr half = sym::floor_div(first->extent(-1), 2);
   const Value gate = fusion == 0 ? first : slice(b, first, -1, 0, half, fusion == 1 ? 2 : 1);
-  const Value up = fusion == 0 ? third : fusion == 1 ? slice(b, first, -1, 1, half, 2) : slice(b, first, -1, half, half);
+  const Value up = fusion == 0   ? third
+                   : fusion == 1 ? slice(b, first, -1, 1, half, 2)
+                                 : slice(b, first, -1, half, half);
   if (kind == "geglu") return mul(b, gelu(b, gate, true), up);
   const auto at_most = [&](Value x) { return minimum(b, x, scalar(b, limit, x->dtype())); };
   const auto swish = [&](Value x) { return mul(b, x, sigmoid(b, times_number(b, x, alpha))); };
@@ -50,7 +55,8 @@ Item mixture(Call& call, const LayerAt& layer_at, Value own_shares) {
   b.unify(rows, logits->extent(0), "each token must have a row of logits");
   const Value choices = top_k(b, logits, count_attribute(call, "k", 1), 1, true).indices;
   Value shares = take_along(b, own_shares ? widened(b, own_shares) : softmax(b, logits, 1), choices, 1);
-  if (call.flag("normalize_routing_weights")) shares = div(b, shares, unsqueeze(b, reduce(b, Scalar::add, shares, {1}), 1));
+  if (call.flag("normalize_routing_weights"))
+    shares = div(b, shares, unsqueeze(b, reduce(b, Scalar::add, shares, {1}), 1));
 
   const auto project = [&](Value x, int number) -> Value {
     const auto [weights, bias] = layer_at(number, x->extent(-1));
@@ -62,7 +68,8 @@ Item mixture(Call& call, const LayerAt& layer_at, Value own_shares) {
   const Value x = reshape(b, input, {rows, 1, input->extent(-1)});
   const Value first = project(x, 0);
   const Value outputs = project(activated(call, first, project(x, 2)), 1);
-  return cast(b, reshape(b, reduce(b, Scalar::add, mul(b, outputs, unsqueeze(b, shares, 2)), {1}), input->shape()), input->dtype());
+  return cast(b, reshape(b, reduce(b, Scalar::add, mul(b, outputs, unsqueeze(b, shares, 2)), {1}), input->shape()),
+              input->dtype());
 }
 
 Item float_mixture(Call& call) {
@@ -81,32 +88,44 @@ Value integer_weights(Call& call, Quantized stored, Int bits, Int depth, bool ro
   const Int outputs = call.fixed(stored.codes->extent(1));
   const Int groups = stored.scale->rank() == 3 ? call.fixed(stored.scale->extent(2)) : 1;
   if (groups == 0 || depth % groups != 0 || stored.codes->extent(2) * 8 != depth * bits)
-    fail("weights {} and scales {} do not suit {} inputs", to_string(stored.codes->type), to_string(stored.scale->type), depth);
+    fail("weights {} and scales {} do not suit {} inputs", to_string(stored.codes->type), to_string(stored.scale->type),
+         depth);
   Value zeros = nullptr;
   if (stored.zero_point) {
-    zeros = cast(b, reshape(b, bit_fields(b, stored.zero_point, bits, stored.zero_point->rank() == 3 ? groups : outputs), {experts, outputs, groups}), DType::f32);
+    zeros = cast(b,
+                 reshape(b, bit_fields(b, stored.zero_point, bits, stored.zero_point->rank() == 3 ? groups : outputs),
+                         {experts, outputs, groups}),
+                 DType::f32);
     const auto known = call.known(zeros);
     stored.zero_point = known ? constant(b, *known) : zeros;
   }
-  if (const Value blocks = in_blocks(b, stored, {experts * outputs, depth, bits, depth / groups}, rounds)) return reshape(b, blocks, {experts, outputs, depth});
+  if (const Value blocks = in_blocks(b, stored, {experts * outputs, depth, bits, depth / groups}, rounds))
+    return reshape(b, blocks, {experts, outputs, depth});
   const Value codes = bit_fields(b, stored.codes, bits, depth);
-  const auto per_weight = [&](Value table) { return spread(b, reshape(b, table, {experts, outputs, groups}), codes, 2, depth / groups); };
-  return mul(b, centered(b, codes, zeros ? per_weight(zeros) : scalar(b, 1 << (bits - 1), DType::f32), DType::f32), per_weight(cast(b, stored.scale, DType::f32)));
+  const auto per_weight = [&](Value table) {
+    return spread(b, reshape(b, table, {experts, outputs, groups}), codes, 2, depth / groups);
+  };
+  return mul(b, centered(b, codes, zeros ? per_weight(zeros) : scalar(b, 1 << (bits - 1), DType::f32), DType::f32),
+             per_weight(cast(b, stored.scale, DType::f32)));
 }
 
 Item quantized_mixture(Call& call) {
   constexpr std::size_t first_zero_point = 11;
   constexpr std::size_t router_weights = 14;
   call.choice("quant_type", {"int"});
-  if (call.integer("weights_prepacked", 0) > 0) fail("weights that are prepacked for one of ONNX Runtime's kernels are not supported");
+  if (call.integer("weights_prepacked", 0) > 0)
+    fail("weights that are prepacked for one of ONNX Runtime's kernels are not supported");
   call.ignore("block_size");  // The scales show it.
   const bool rounds = call.integer("accuracy_level", 0) == 4;
   const Int usual_bits = call.integer("expert_weight_bits", 4);
-  const std::array bits{call.integer("fc1_expert_weight_bits", usual_bits), call.integer("fc2_expert_weight_bits", usual_bits), call.integer("fc3_expert_weight_bits", usual_bits)};
+  const std::array bits{call.integer("fc1_expert_weight_bits", usual_bits),
+                        call.integer("fc2_expert_weight_bits", usual_bits),
+                        call.integer("fc3_expert_weight_bits", usual_bits)};
   const auto layer_at = [&](int number, Expr depth) -> std::pair<Value, Value> {
     const std::size_t first = 2 + 3 * number;
     if (number == 2 && !call.has(first)) return {};
-    const Quantized stored{input_of_rank(call, first, 3), call.input(first + 1), call.optional(first_zero_point + number)};
+    const Quantized stored{input_of_rank(call, first, 3), call.input(first + 1),
+                           call.optional(first_zero_point + number)};
     return {integer_weights(call, stored, bits.at(number), call.fixed(depth), rounds), call.optional(first + 2)};
   };
   return mixture(call, layer_at, call.optional(router_weights));

@@ -15,7 +15,7 @@ const std::map<Text, Converter>& converters() {
                               shape_ops,      signal_ops,        ml_feature_ops,
                               ml_linear_ops,  ml_tree_ops,       experimental_ops,
                               fused_ops,      gguf_ops,          quantized_layer_ops,
-                              window_ops, expert_ops}) {
+                              window_ops,     expert_ops}) {
       for (const auto& [name, convert] : family()) ensure(all.emplace(name, convert).second, "an op is listed twice");
     }
     return all;

@@ -136,7 +136,8 @@ std::vector<Choice> rank_choices(const KernelCode& code, std::span<const int> sc
     // Small blocks keep the memory busy while others start and end, once the heads are many or their keys few.
     constexpr Int small_blocks_per_sm = 6;
     constexpr Int few_keys = 512;
-    if (schedules.back() == 1 && blocks_of(1) >= sms * small_blocks_per_sm * (keys <= few_keys ? 1 : 3) / 2) return {{1, 1}};
+    if (schedules.back() == 1 && blocks_of(1) >= sms * small_blocks_per_sm * (keys <= few_keys ? 1 : 3) / 2)
+      return {{1, 1}};
     int split = 1;
     while (split < max_split && blocks_of(0) * split * 2 <= sms && split * min_keys_to_split < keys) split *= 2;
     return {{0, split}};

@@ -192,7 +192,7 @@ class Commands final : public runtime::CommandList {
   bool has_launched_ = false;
   std::optional<LaunchGraph> graph_;
   std::vector<std::size_t> moved_;  ///< The launches whose arguments have changed since the last run.
-  std::set<std::size_t> stale_;  ///< Those that the graph has older arguments for.
+  std::set<std::size_t> stale_;     ///< Those that the graph has older arguments for.
 };
 
 std::unique_ptr<runtime::CommandList> Cubins::record(std::span<const Dispatch> dispatches,
