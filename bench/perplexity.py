@@ -87,8 +87,8 @@ def main() -> None:
         peer = llama_cpp.Llama(str(path), n_ctx=LENGTH, logits_all=True, verbose=False)
         surprises = []
         for topic in TEXTS:
-            tokens = model.encode(topics[topic])[:LENGTH]
-            if tokens != peer.tokenize(topics[topic].encode(), add_bos=False)[:LENGTH]:
+            tokens = peer.tokenize(topics[topic].encode(), add_bos=False)[:LENGTH]
+            if source == path and tokens != model.encode(topics[topic])[:LENGTH]:
                 sys.exit("the tokenizers disagree")
             peer.reset()
             peer.eval(tokens)

@@ -56,6 +56,7 @@ std::unique_ptr<Engine> compile_checkpoint(const std::filesystem::path& path, Co
     if (!mix.empty()) apply_mix(checkpoint, mix);
     const Numerics numerics = numerics_for(checkpoint, options, loading, traits);
     const Capacity capacity = capacity_for(checkpoint, options, loading, numerics, traits);
+    lay_rows_together(checkpoint);
     repack_quantized_layers(checkpoint, numerics.multiplies_f8);
     Graph graph = build_decoder(checkpoint, capacity, numerics);
     const std::string notes = Description::notes_for(checkpoint, capacity, is_on_gpu);

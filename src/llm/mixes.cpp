@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "base/check.hpp"
 
@@ -48,6 +49,21 @@ std::string format_for(const std::string& name, const Mix& mix, const Checkpoint
   return mentions(name, ".attn_output.") || mentions(name, ".attn_qkv.") ? mix.middling : mix.usual;
 }
 
+/// A stack whose matrices lie transposed, as one whose matrices do not.
+Tensor with_rows_together(const Tensor& data, const Ints& shape) {
+  const Tensor copy(data.dtype(), shape);
+  const auto size = static_cast<Int>(size_of(data.dtype()));
+  const Int depth = shape.back();
+  const Int rows = shape[shape.size() - 2];
+  auto* to = static_cast<char*>(copy.data());
+  const char* from = raw_bytes(data).data();
+  for (Int row = 0; row < data.size() / depth; ++row) {
+    for (Int k = 0; k < depth; ++k)
+      to = std::copy_n(from + ((row / rows * depth + k) * rows + row % rows) * size, size, to);
+  }
+  return copy;
+}
+
 }  // namespace
 
 std::string mix_named(std::string name) {
@@ -81,6 +97,13 @@ void apply_mix(Checkpoint& checkpoint, const std::string& name) {
     stored.format = block_format_named(format_for(tensor, mix, checkpoint));
     if (stored.shape.back() % stored.format->size != 0)
       stored.format = block_format_named(with_small_blocks.at(stored.format->name));
+  }
+}
+
+void lay_rows_together(Checkpoint& checkpoint) {
+  for (auto& [name, stored] : checkpoint.tensors) {
+    if (stored.format && std::exchange(stored.is_transposed, false))
+      stored.data = with_rows_together(stored.data, stored.shape);
   }
 }
 

@@ -14,5 +14,7 @@ std::string mix_named(std::string name);
 bool can_be_quantized(const std::string& name, const Stored& stored);
 /// Gives those tensors their formats. Their data stay floats until they are packed.
 void apply_mix(Checkpoint& checkpoint, const std::string& mix);
+/// Copies those of them that lie transposed, since blocks run along rows.
+void lay_rows_together(Checkpoint& checkpoint);
 
 }  // namespace ferrule::llm

@@ -1,3 +1,4 @@
+// What callers ask of the scheduler, and what a step gives them. `planning.cpp` chooses the steps.
 #include "llm/scheduler.hpp"
 
 #include <algorithm>
@@ -12,20 +13,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// For each prompt. A reader that has gone, or is slow, should not keep the model busy.
-constexpr std::size_t most_unread = 64;
-// How long a sequence may wait for its mask before others can have its place, if the model has its own thread.
-constexpr auto mask_patience = 1s;
 constexpr auto poll_interval = 50ms;
-// The keys of every prompt in a step are gathered, each as far as the longest goes. This many chunks are allowed.
-constexpr Int most_gathered_chunks = 16;
-
-bool is_finished(const Sequence& sequence) { return sequence.status().finish_reason != FinishReason::none; }
-bool lacks_mask(const Sequence& sequence) {
-  return sequence.sampling().is_constrained && sequence.status().mask.empty();
-}
-bool is_unread(const Job& job) { return job.unread.size() >= most_unread * job.prompts.size(); }
-bool can_run(const Sequence& sequence) { return !lacks_mask(sequence) && !is_unread(*sequence.job); }
 
 void draw_uniform(Sequence& sequence) {
   sequence.uniform = std::ldexp(static_cast<float>(sequence.random() >> 40), -24);
@@ -87,7 +75,7 @@ void Scheduler::submit(const std::shared_ptr<Job>& job, std::vector<Tokens> prom
 
 std::vector<Token> Scheduler::take_unread(Job& job) {
   if (job.error && job.unread.empty()) std::rethrow_exception(job.error);
-  if (is_unread(job)) changed_.notify_all();
+  if (job.is_unread()) changed_.notify_all();
   return std::exchange(job.unread, {});
 }
 
@@ -195,132 +183,16 @@ void Scheduler::finish_all(Job& job, const std::exception_ptr& error) {
 
 void Scheduler::remove_finished() {
   for (const auto& sequence : running_) {
-    if (is_finished(*sequence)) engine_->release(*sequence);
+    if (sequence->is_finished()) engine_->release(*sequence);
   }
   for (Queue* queue : {&running_, &waiting_})
-    std::erase_if(*queue, [](const auto& sequence) { return is_finished(*sequence); });
-}
-
-/// Whether it waits for its caller, and others may have its place.
-bool Scheduler::is_stalled(const Sequence& sequence) const {
-  if (is_unread(*sequence.job)) return true;
-  return lacks_mask(sequence) &&
-         (!thread_.joinable() || Clock::now() - sequence.status().asked_for_mask > mask_patience);
-}
-
-void Scheduler::put_off(Sequence& sequence) {
-  engine_->release(sequence);
-  const auto place = std::ranges::find(running_, &sequence, &std::unique_ptr<Sequence>::get);
-  waiting_.push_front(std::move(*place));
-  running_.erase(place);
+    std::erase_if(*queue, [](const auto& sequence) { return sequence->is_finished(); });
 }
 
 void Scheduler::start_again() {
   while (!running_.empty()) put_off(*running_.back());
   engine_->clear();
   engine_->model.reset();
-}
-
-// Prompts are let in only as there is time for them, so that they hold no pages while they wait.
-void Scheduler::admit_waiting() {
-  std::vector<Sequence*> active;
-  std::vector<Sequence*> stalled;
-  Int backlog = 0;
-  for (const auto& sequence : running_) {
-    (is_stalled(*sequence) ? stalled : active).push_back(sequence.get());
-    if (can_run(*sequence) && sequence->pending() > 1)
-      backlog += engine_->description.is_recurrent ? page_size : sequence->pending();
-  }
-  Int passed_over = 0;
-  for (std::size_t next = 0;
-       next < waiting_.size() && backlog < capacity_.chunk && passed_over < capacity_.sequences;) {
-    Sequence& sequence = *waiting_[next];
-    if (!can_run(sequence)) {
-      ++next;
-      continue;
-    }
-    const Admission admission =
-        std::ssize(running_) < capacity_.sequences ? engine_->admit(sequence, active) : Admission::no_room;
-    if (admission == Admission::admitted) {
-      active.push_back(running_.emplace_back(std::move(waiting_[next])).get());
-      waiting_.erase(waiting_.begin() + static_cast<Int>(next));
-      backlog += engine_->description.is_recurrent ? std::min(sequence.pending(), page_size) : sequence.pending();
-      continue;
-    }
-    if (admission == Admission::no_room && stalled.empty()) return;
-    if (admission == Admission::no_room) {
-      put_off(*stalled.back());
-      stalled.pop_back();
-      ++preemptions_;
-    } else {
-      ++passed_over;
-    }
-    ++next;
-  }
-}
-
-bool Scheduler::find_room(Work& work, const std::vector<Work>& step) {
-  const Int count = work.count;
-  while (!engine_->reserve(work)) {
-    work.count = count;
-    if (std::exchange(work.checks_draft, false)) continue;
-    auto victim =
-        std::find_if(running_.rbegin(), running_.rend(), [&](const auto& other) { return is_stalled(*other); });
-    if (victim == running_.rend()) {
-      const auto is_idle = [&](const auto& other) {
-        return std::ranges::count(step, other.get(), &Work::sequence) == 0;
-      };
-      victim = std::find_if(running_.rbegin(), running_.rend(), is_idle);
-    }
-    if (victim->get() == work.sequence) return false;
-    put_off(**victim);
-    ++preemptions_;
-  }
-  return true;
-}
-
-std::vector<Work> Scheduler::plan() {
-  for (Int i = std::ssize(running_) - 1; i >= 0; --i) {
-    if (!engine_->is_current(*running_[i])) put_off(*running_[i]);
-  }
-  admit_waiting();
-  std::vector<Sequence*> ready;
-  for (const auto& sequence : running_) {
-    if (can_run(*sequence)) ready.push_back(sequence.get());
-  }
-  std::ranges::stable_partition(ready, [](const Sequence* sequence) { return sequence->pending() == 1; });
-
-  std::vector<Work> step;
-  const Int preemptions = preemptions_;
-  Int tokens = 0;
-  Int prompts = 0;
-  Int longest = 0;
-  for (Sequence* sequence : ready) {
-    if (preemptions_ != preemptions && std::ranges::count(running_, sequence, &std::unique_ptr<Sequence>::get) == 0)
-      continue;
-    const bool is_prompt = sequence->pending() > 1;
-    if (is_prompt && prompts == 0) tokens = engine_->description.padded(tokens);
-    // However many sequences generate, prompts get a share of the step.
-    const Int room =
-        is_prompt && prompts == 0 ? std::max(capacity_.chunk - tokens, capacity_.chunk / 2) : capacity_.chunk - tokens;
-    Work work{.sequence = sequence, .count = is_prompt ? std::min(sequence->pending(), room) : 1};
-    if (is_prompt) {
-      longest = std::max(longest, work.end());
-      // A recurrent layer's sums depend on where its segments start, which must not depend on the other sequences.
-      const bool is_cut_short =
-          engine_->description.is_recurrent && work.count < std::min(sequence->pending(), page_size);
-      if (prompts > 0 && (room < 1 || is_cut_short || (prompts + 1) * longest > most_gathered_chunks * capacity_.chunk))
-        break;
-    }
-    const Sampling& sampling = sequence->sampling();
-    work.checks_draft = capacity_.speculates && ready.size() == 1 && !is_prompt && !sequence->is_in_prompt() &&
-                        sampling.temperature == 0 && !sampling.is_constrained && work.end() < capacity_.context;
-    if (!find_room(work, step)) continue;
-    tokens += work.count;
-    prompts += is_prompt ? 1 : 0;
-    step.push_back(std::move(work));
-  }
-  return step;
 }
 
 bool Scheduler::step(Lock& lock) {
@@ -389,14 +261,14 @@ void Scheduler::record(Work& work) {
   if (job.logits) {
     auto next = job.logits->values<float>().begin() + sequence.computed * engine_->description.vocabulary;
     for (const Choice& choice : work.choices) next = std::ranges::copy(choice.logits, next).out;
-    if (work.count == sequence.pending() && !is_finished(sequence)) finish(job, 0, FinishReason::length);
-  } else if (!work.choices.empty() && !is_finished(sequence)) {
+    if (work.count == sequence.pending() && !sequence.is_finished()) finish(job, 0, FinishReason::length);
+  } else if (!work.choices.empty() && !sequence.is_finished()) {
     add_token(sequence, work.choices.front());
     // A draft rides along with the last token. If the model then chooses it, the step has given two tokens.
     const bool is_right = work.checks_draft && work.choices.front().token == sequence.draft;
     job.statistics.drafts += work.checks_draft ? 1 : 0;
     job.statistics.accepted_drafts += is_right ? 1 : 0;
-    accepts_draft = is_right && !is_finished(sequence);
+    accepts_draft = is_right && !sequence.is_finished();
     if (accepts_draft) add_token(sequence, work.choices.back());
     if (!work.drafts.empty()) sequence.draft = work.drafts[accepts_draft ? 1 : 0];
   }

@@ -28,6 +28,12 @@ struct Job {
   std::vector<Token> unread;
   Statistics statistics;
   std::exception_ptr error;
+
+  /// A reader that has gone, or is slow, should not keep the model busy.
+  bool is_unread() const {
+    constexpr std::size_t most_for_each_prompt = 64;
+    return unread.size() >= most_for_each_prompt * prompts.size();
+  }
 };
 
 struct Prefix;
@@ -66,6 +72,9 @@ struct Sequence {
   bool is_in_prompt() const { return computed < prompt_size; }
   const Sampling& sampling() const { return job->sampling; }
   Job::Prompt& status() const { return job->prompts[prompt]; }
+  bool is_finished() const { return status().finish_reason != FinishReason::none; }
+  bool lacks_mask() const { return sampling().is_constrained && status().mask.empty(); }
+  bool can_run() const { return !lacks_mask() && !job->is_unread(); }
 };
 
 }  // namespace ferrule::llm

@@ -19,21 +19,6 @@ Ints without_ones(Ints shape) {
 
 Value transposed(const Value& x) { return transpose(x, x.shape().size() == 2 ? Axes{1, 0} : Axes{0, 2, 1}); }
 
-/// A stack whose matrices lie transposed, as one whose matrices do not.
-Tensor with_rows_together(const Tensor& data, const Ints& shape) {
-  const Tensor copy(data.dtype(), shape);
-  const auto size = static_cast<Int>(size_of(data.dtype()));
-  const Int depth = shape.back();
-  const Int rows = shape[shape.size() - 2];
-  auto* to = static_cast<char*>(copy.data());
-  const char* from = raw_bytes(data).data();
-  for (Int row = 0; row < data.size() / depth; ++row) {
-    for (Int k = 0; k < depth; ++k)
-      to = std::copy_n(from + ((row / rows * depth + k) * rows + row % rows) * size, size, to);
-  }
-  return copy;
-}
-
 /// One matrix of a stack.
 Stored part_of(const Stored& stack, Int number) {
   const Tensor& data = stack.data;
@@ -113,8 +98,7 @@ Value Weights::value_of(const Stored& stored, const Ints& shape) {
   const auto make = [&](ir::Builder& b) {
     if (stored.data.dtype() == DType::u8)
       return ir::decode(b, stored.data, *stored.format, rows, depth, numerics_.rounds_activations);
-    const Tensor floats = stored.is_transposed ? with_rows_together(stored.data, stored.shape) : stored.data;
-    return ir::as_quantized(b, shaped(floats, {rows, depth}), *stored.format, numerics_.rounds_activations);
+    return ir::as_quantized(b, shaped(stored.data, {rows, depth}), *stored.format, numerics_.rounds_activations);
   };
   return reshape(detail::Operation("weights", detail::Access::state(graph_)).build(make, true),
                  {shape.begin(), shape.end()});

@@ -208,3 +208,14 @@ def test_a_query_that_sees_nothing_gives_zeros_and_nan_stays_nan(device, precisi
     q[2, 5] = np.nan
     y = ferrule.compile(graph, device=device, precision=precision)(q=q, keys=rounded(normal(2, 16, seed=1)))["y"]
     np.testing.assert_allclose(y, [np.zeros(16), rounded(normal(2, 16, seed=1))[0], np.full(16, np.nan)], rtol=1e-6)
+
+
+def test_hopper_rounds_to_float8_in_one_instruction_and_its_text_runs_anywhere(device):
+    graph = ferrule.Graph()
+    graph.output("y", ops.bitcast(ops.cast(graph.input("x", ["n"]), "f8e4m3"), "u8"))
+    hopper = {"device": "cuda", "target": "sm_90"}
+    assert "float8_code(" in ferrule._inspect(graph, "code", **hopper)
+    x = np.concatenate([normal(999) * 200, normal(999) / 100, [464, 465, -465, -0.0, np.inf]]).astype(np.float32)
+    expected = x.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+    for source in graph, ferrule._inspect(graph, "mir", **hopper).encode():
+        np.testing.assert_array_equal(ferrule.compile(source, device=device)(x)["y"], expected)

@@ -22,7 +22,7 @@ AS_CONVERTED = {
 }
 # The converter has its own version of `gguf`. These models have no tokenizer.
 CONVERT = """
-import pathlib, sys
+import json, pathlib, sys
 source, architecture, folder = sys.argv[1:]
 sys.path[:0] = [f"{source}/gguf-py", source]
 import conversion, gguf
@@ -34,7 +34,8 @@ class Converter(conversion.get_model_class(architecture)):
         self.gguf_writer.add_tokenizer_model("no_vocab")
 
 folder = pathlib.Path(folder)
-(folder / "tokenizer.json").write_text(str({"added_tokens": [], "model": {"vocab": {f"t{i}": i for i in range(101)}}}).replace("'", '"'))
+vocabulary = {f"t{i}": i for i in range(101)}
+(folder / "tokenizer.json").write_text(json.dumps({"added_tokens": [], "model": {"vocab": vocabulary}}))
 Converter(folder, gguf.LlamaFileType.ALL_F32, folder / "model.gguf").write()
 """
 

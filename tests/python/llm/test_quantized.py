@@ -163,7 +163,7 @@ def test_fp8_weights_use_fp8_tensor_cores(source, tmp_path):
     ("variant", "mix", "bits", "rival"),
     [
         ("llama3", "Q8_0", 9, "Q8_0"),
-        ("gpt2", "q6_k", 15, "Q5_0"),
+        ("gpt2", "q6_k", 9, "Q5_0"),
         ("llama3", "Q4_K_M", 6, "Q4_0"),
         ("mixtral", "IQ4_XS", 5.2, "Q4_0"),
     ],

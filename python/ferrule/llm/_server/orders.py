@@ -86,6 +86,8 @@ def _order(
 ) -> Order:
     """Takes the fields that both routes have, and refuses any that are left."""
     keywords, stop = _take_sampling(fields, max_tokens), _take_stop(fields)
+    if top_logprobs is not None and model._description["decoder_version"] == 1:
+        raise HttpError(400, "this artifact was saved by Ferrule 0.1.0, and gives no logprobs. Save the model again")
     sampling = native_sampling(keywords | {"top_logprobs": top_logprobs or 0}, Sampling)
     if grammar is not None:
         check_can_be_constrained(keywords, stop)
