@@ -299,7 +299,7 @@ def test_options_object(cache_dir):
         ("force_common_kinds", ["add"]),
         ("fusion_opts", {"max_steps": -1}),
         ("param_bindings", {"w": ["a"]}),
-        ("quant_param_bindings", {"w": ("IQ2_S", b"")}),
+        ("quant_param_bindings", {"w": ("Q8_K", b"")}),
         ("quant_param_bindings", {"w": ("Q8_0", [256])}),
     ],
     ids=lambda value: "object" if type(value) is object else None,
