@@ -17,6 +17,7 @@ AS_CONVERTED = {
     "dots1": {"max_window_layers": 2},
     "gemma2": {"query_pre_attn_scalar": 10},
     "gemma3": {"query_pre_attn_scalar": 10, "layer_types": ["sliding_attention"] * 2},
+    "glm": {"rms_norm_eps": 1e-5},
     "gpt2": {"n_ctx": 300},
     "mistral": {"sliding_window": None},
 }
