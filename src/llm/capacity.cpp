@@ -75,7 +75,7 @@ class Planner {
                           max_cache_tokens);
     while (tokens > least &&
            cache_bytes(sized(context, tokens), numerics_.cache_type) > spare * (is_asked_for ? 0.9 : 0.25))
-      tokens = tokens * 15 / 16;
+      tokens = is_asked_for ? tokens * 15 / 16 : tokens / 2;
     return sized(context, std::max(tokens, least));
   }
 
@@ -178,9 +178,11 @@ class Planner {
         context = static_cast<Int>(std::bit_floor(static_cast<std::size_t>(context - 1)));
       return context >= page_size ? context : 0;
     };
-    if (const Int context = fitting_context(weights); context > 0)
-      remedies.push_back(
-          fmt::format("context={}{}", context, loading_.cache_tokens > 0 ? " without cache_tokens" : ""));
+    const auto with_context = [&](double beside) {
+      return fmt::format("context={}{}", fitting_context(beside),
+                         loading_.cache_tokens > 0 ? " without cache_tokens" : "");
+    };
+    if (fitting_context(weights) > 0) remedies.push_back(with_context(weights));
     if (weights + cache_bytes(capacity, DType::i8) <= room) remedies.emplace_back("kv_cache_type=\"q8_0\"");
     for (const char* mix : {"Q8_0", "Q4_K_M", "Q3_K_M", "Q2_K"}) {
       Checkpoint smaller{.config = config_, .tensors = checkpoint_.tensors};
@@ -190,9 +192,8 @@ class Planner {
       apply_mix(smaller, mix);
       const double bytes = weight_bytes(smaller);
       if (bytes >= weights || fitting_context(bytes) == 0) continue;
-      remedies.push_back(
-          fmt::format("quantize=\"{}\" ({} of weights){}", mix, in_words(bytes),
-                      bytes + cache <= room ? "" : fmt::format(" and context={}", fitting_context(bytes))));
+      remedies.push_back(fmt::format("quantize=\"{}\" ({} of weights){}", mix, in_words(bytes),
+                                     bytes + cache <= room ? "" : " and " + with_context(bytes)));
       break;
     }
     if (remedies.empty())
