@@ -7,10 +7,11 @@ VENV := .venv
 LOCK := constraints.txt
 PYTHON := $(VENV)/bin/python
 ORT_HEADERS := $(VENV)/onnxruntime/include
+VULKAN := $(abspath $(VENV))/vulkan
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 BUILD_PACKAGES := ca-certificates ccache clang-19 cmake g++ libcli11-dev libfmt-dev libgtest-dev libprotozero-dev liblld-19-dev libpolly-19-dev \
-	libxxhash-dev libzstd-dev lld-19 llvm-19-dev ninja-build nlohmann-json3-dev python3-dev python3-venv zlib1g-dev
+	libvulkan-dev libxxhash-dev libzstd-dev lld-19 llvm-19-dev ninja-build nlohmann-json3-dev python3-dev python3-venv zlib1g-dev
 # For AArch64 artifacts, and to test them.
 BUILD_PACKAGES += libc6-dev-arm64-cross libstdc++-$(if $(shell grep -s noble /etc/os-release),13,12)-dev-arm64-cross qemu-user
 # To test training in several processes.
@@ -22,6 +23,13 @@ SYSTEM_NVRTC := $(shell /sbin/ldconfig -p | grep libnvrtc.so)
 
 FIND_NVRTC = $(if $(SYSTEM_NVRTC),,LD_LIBRARY_PATH="$$(realpath $(VENV)/lib/python*/site-packages/nvidia/cu13/lib)")
 
+# Lavapipe is a Vulkan device in software. A message from the validation layer ends the process, and so fails its test.
+# The layer needs a later libstdc++ than the system's.
+WITH_LAVAPIPE = $(if $(wildcard $(VULKAN)/lib/libvulkan_lvp.so),LD_PRELOAD=$(VULKAN)/lib/libstdc++.so.6 \
+	VK_DRIVER_FILES=$(wildcard $(VULKAN)/share/vulkan/icd.d/*.json) \
+	VK_ADD_LAYER_PATH=$(VULKAN)/share/vulkan/explicit_layer.d VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation \
+	VK_LAYER_SETTINGS_PATH=$(abspath tests/vk_layer_settings.txt))
+
 export PYTHONPATH := $(abspath $(BUILD))/python
 
 # Asks for root only when a package is missing.
@@ -32,7 +40,7 @@ define install_packages
 	fi
 endef
 
-.PHONY: build demo test test-all test-wheel test-gcc lock ort-headers test-address test-threads fuzz docs bench bench-llm lint format configure packages lint-packages browser-packages sanitizer-packages
+.PHONY: build demo test test-all test-wheel test-gcc lock ort-headers lavapipe test-address test-threads fuzz docs bench bench-llm lint format configure packages lint-packages browser-packages sanitizer-packages
 .NOTPARALLEL:
 .SECONDARY:
 
@@ -45,10 +53,10 @@ demo: build $(VENV)/demo.installed
 # Without a GPU, CUDA kernels are still compiled, which takes NVRTC. The C++ tests find its wheel by the library path.
 test: build $(VENV)/test.installed $(if $(SYSTEM_NVRTC),,$(VENV)/nvrtc.installed)
 	$(FIND_NVRTC) ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
-	$(PYTHON) -m pytest --numprocesses $(JOBS)
+	$(WITH_LAVAPIPE) $(PYTHON) -m pytest --numprocesses $(JOBS) $(ARGS)
 
-# Also the tests that compare with PyTorch or drive a browser. PyTorch is a download of a few gigabytes.
-test-all: $(VENV)/references.installed browser-packages test
+# Also the tests that compare with PyTorch, drive a browser or run on lavapipe. PyTorch is a download of a few gigabytes.
+test-all: $(VENV)/references.installed browser-packages lavapipe test
 
 # The wheel is packed from the build folder, so nothing is compiled twice. scikit-build-core leaves its own settings
 # there, which is why CMake then starts afresh.
@@ -157,3 +165,9 @@ $(ORT_HEADERS): | $(VENV)/pip.ready
 		echo "error: the check of the ONNX Runtime plugin needs headers from conda-forge, and micromamba is not installed." \
 			"Install it, or put the include folder of one of ONNX Runtime's release archives at $@" >&2; exit 1; }
 	micromamba create --quiet --yes --no-deps --prefix $(abspath $(@D)) --channel conda-forge 'onnxruntime-cpp=1.24'
+
+# Debian's and Ubuntu's have no cooperative matrices. The layer's manifest must name its library by a whole path.
+lavapipe: | $(VENV)/pip.ready
+	test -d $(VULKAN) || micromamba create --quiet --yes --prefix $(VULKAN) --channel conda-forge 'mesa-lavapipe=26' \
+		'vulkan-validation-layers=1.4'
+	sed -i 's|"libVkLayer|"$(VULKAN)/lib/libVkLayer|' $(VULKAN)/share/vulkan/explicit_layer.d/*.json

@@ -31,7 +31,8 @@ function(add_standalone_runtime library sources headers)
     file(MAKE_DIRECTORY ${folder})
     set(compile ${clang} -std=c++20 -Os -flto -Wno-deprecated-declarations -fPIC -fvisibility=hidden
                 -ffile-prefix-map=${PROJECT_SOURCE_DIR}/= -DFMT_HEADER_ONLY "-DFMT_STATIC_THOUSANDS_SEPARATOR=','"
-                -I${PROJECT_SOURCE_DIR}/include -I${CMAKE_CURRENT_SOURCE_DIR} -idirafter ${FERRULE_HEADER_ONLY_LIBRARIES})
+                -I${PROJECT_SOURCE_DIR}/include -I${CMAKE_CURRENT_SOURCE_DIR} -idirafter ${FERRULE_HEADER_ONLY_LIBRARIES}
+                -idirafter ${FERRULE_VULKAN_HEADERS})
     add_custom_command(
       OUTPUT ${folder}/common.pch
       COMMAND ${compile} -fpch-instantiate-templates -x c++-header ${header} -MD -MF ${folder}/common.d -o ${folder}/common.pch

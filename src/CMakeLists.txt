@@ -1,6 +1,8 @@
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(Threads REQUIRED)
+# Only the headers: the loader is opened at run time.
+find_path(FERRULE_VULKAN_HEADERS vulkan/vulkan_core.h REQUIRED)
 find_program(LLVM_CONFIG NAMES llvm-config-19 llvm-config-20 llvm-config-21 llvm-config REQUIRED)
 
 function(ask_llvm result)
@@ -36,6 +38,7 @@ set(common_headers <algorithm> <deque> <filesystem> <functional> <map> <memory> 
                    <variant> <vector> <fmt/format.h> <fmt/ranges.h>)
 add_library(ferrule_runtime OBJECT ${runtime_sources})
 target_include_directories(ferrule_runtime PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
+target_include_directories(ferrule_runtime SYSTEM PUBLIC ${FERRULE_VULKAN_HEADERS})
 target_precompile_headers(ferrule_runtime PRIVATE ${common_headers})
 target_compile_options(ferrule_runtime PRIVATE -ffunction-sections -fdata-sections)
 target_link_libraries(ferrule_runtime PUBLIC fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})

@@ -60,6 +60,7 @@ void inspect_command(const Call& call, const InputFlags& inputs, const InspectFl
 void opt_command(const Call& call, const Names& passes, const Names& pipelines);
 void compile_command(const Call& call, const std::filesystem::path& output);
 void options_command(const Call& call);
+void devices_command(const Call& call);
 void cache_stats_command(const Call& call);
 void cache_clear_command(const Call& call);
 

@@ -13,8 +13,8 @@
 namespace ferrule::cli {
 namespace {
 
-// In the order of `Level`, after the source.
-constexpr std::array<std::string_view, 6> stages{"onnx", "hir", "mir", "lir", "llvm", "cuda"};
+// In the order of `Level`, after the source. The kinds of code are in the order of `Device::Kind`.
+constexpr std::array<std::string_view, 7> stages{"onnx", "hir", "mir", "lir", "llvm", "cuda", "spirv"};
 constexpr std::size_t first_code_stage = 4;
 
 /// Reads `from-to-to{name=value name=value}`, and gives the stage that it ends at.
@@ -48,8 +48,8 @@ std::string run_pipelines(const Call& call, const Names& pipelines) {
   CompileOptions options = call.options;
   std::optional<std::size_t> stage;
   for (const std::string& pipeline : pipelines) stage = apply_pipeline(pipeline, stage, options);
-  if (*stage >= first_code_stage && (stages.at(*stage) == "cuda") != (options.device().kind == Device::Kind::cuda)) {
-    throw UsageError("a pipeline ends at llvm for --device cpu, and at cuda for --device cuda");
+  if (*stage >= first_code_stage && *stage - first_code_stage != static_cast<std::size_t>(options.device().kind)) {
+    throw UsageError("a pipeline ends at llvm for --device cpu, at cuda for --device cuda, and at spirv for --device vulkan");
   }
   return inspect(call.model, static_cast<Level>(std::min(*stage, first_code_stage) - 1), options);
 }

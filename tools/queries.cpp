@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "commands.hpp"
+#include "ferrule/devices.hpp"
 #include "print.hpp"
 
 namespace ferrule::cli {
@@ -24,6 +25,19 @@ void options_command(const Call& call) {
     fmt::print("{} = {}\n    {}\n    type: {}; default: {}; variable: {}{}{}\n", option.name, value.dump(), option.help,
                option.type, option.default_text.empty() ? "none" : option.default_text, option.variable,
                option.aliases.empty() ? "" : "; alias: ", fmt::join(option.aliases, ", "));
+  }
+  if (call.json) print_json(rows);
+}
+
+void devices_command(const Call& call) {
+  Json rows = Json::array();
+  for (const auto& [device, name, target, free_bytes, obstacle] : devices()) {
+    rows.push_back({{"device", device}, {"name", name}, {"target", target}, {"free_bytes", free_bytes}, {"obstacle", obstacle}});
+    if (call.json) continue;
+    const std::string state = obstacle.empty()
+                                  ? fmt::format("target {}; {:.1f} GB free", target, static_cast<double>(free_bytes) / 1e9)
+                                  : "unusable: " + obstacle;
+    fmt::print("{:<9} {}{}{}\n", device, name, name.empty() ? "" : "; ", state);
   }
   if (call.json) print_json(rows);
 }

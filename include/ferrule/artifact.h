@@ -99,7 +99,7 @@ typedef struct FerruleInitOptions {
   const char* constants_dir;            /* By default, the folder of the artifact. */
   const FerruleFileSystem* file_system; /* Takes the place of the disk. Its callbacks must outlive the model. */
   int32_t threads;                      /* By default, every core that the process is allowed. */
-  int32_t gpu;                          /* Which one, for a CUDA artifact. */
+  int32_t gpu;                          /* Which one, for a CUDA or a Vulkan artifact. */
 } FerruleInitOptions;
 
 /* A loaded model with its own state, which starts as zeros. Several threads may run one at once. */

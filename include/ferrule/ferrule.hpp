@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ferrule/custom_op.hpp"
+#include "ferrule/devices.hpp"
 #include "ferrule/dtype.hpp"
 #include "ferrule/error.hpp"
 #include "ferrule/graph.hpp"

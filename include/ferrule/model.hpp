@@ -125,7 +125,7 @@ enum class Level : std::uint8_t {
   hir,   ///< Named ops, as imported.
   mir,   ///< Primitives, after the passes.
   lir,   ///< Kernels, steps and buffers.
-  code,  ///< LLVM IR or CUDA source. It is also compiled, so a CUDA `target` is checked without a GPU.
+  code,  ///< LLVM IR, SPIR-V or CUDA source. The last is also compiled, so a CUDA `target` is checked without a GPU.
 };
 
 /// The program as text at one level. Runs nothing and needs no GPU. `hir` and `mir` can be compiled again, unless they

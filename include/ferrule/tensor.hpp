@@ -11,7 +11,7 @@ namespace ferrule {
 
 /// Where a tensor's elements live.
 struct Device {
-  enum class Kind : std::uint8_t { cpu, cuda };
+  enum class Kind : std::uint8_t { cpu, cuda, vulkan };
   Kind kind = Kind::cpu;
   int index = 0;
 

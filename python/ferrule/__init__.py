@@ -4,7 +4,7 @@ from ferrule import _pickling as _pickling
 from ferrule import llm, nn, ops, optim, ort
 from ferrule._compiler import _inspect as _inspect
 from ferrule._compiler import _interpret as _interpret
-from ferrule._compiler import cache_stats, clear_cache, compile, load, verify
+from ferrule._compiler import cache_stats, clear_cache, compile, devices, load, verify
 from ferrule._custom_ops import register_op, unregister_op
 from ferrule._dlpack import CudaArray
 from ferrule._errors import ArtifactError, DeviceError, Error, InputError, ModelError, OptionError, TrainingError
@@ -19,6 +19,7 @@ from ferrule._records import (
     BlockChoice,
     BlockInfo,
     CacheStats,
+    DeviceInfo,
     Component,
     DispatchInfo,
     Finding,
@@ -53,6 +54,7 @@ __all__ = [
     "Component",
     "CudaArray",
     "DeviceError",
+    "DeviceInfo",
     "Dim",
     "DispatchInfo",
     "Embedder",
@@ -88,6 +90,7 @@ __all__ = [
     "cache_stats",
     "clear_cache",
     "compile",
+    "devices",
     "grad",
     "jvp",
     "llm",

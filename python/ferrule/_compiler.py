@@ -17,7 +17,7 @@ from ferrule._hub import model_path
 from ferrule._model import Model, Origin, as_dict
 from ferrule._native import Graph
 from ferrule._options import OF_THE_MACHINE, CompileOptions, resolve
-from ferrule._records import CacheStats, Verification
+from ferrule._records import CacheStats, DeviceInfo, Verification
 
 
 @runtime_checkable
@@ -142,6 +142,11 @@ def cache_stats(options: CompileOptions | None = None, **fields: object) -> Cach
 def clear_cache(options: CompileOptions | None = None, **fields: object) -> None:
     """Removes every entry from `cache_dir`."""
     _native.clear_cache(resolve(options, fields)._native)
+
+
+def devices() -> list[DeviceInfo]:
+    """This machine's devices. A kind that it lacks has one entry, with the reason."""
+    return _native.devices()
 
 
 def _inspect(

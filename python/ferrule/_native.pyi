@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ferrule._records import CacheStats, KernelProfile, Manifest, TensorInfo, Verification
+from ferrule._records import CacheStats, DeviceInfo, KernelProfile, Manifest, TensorInfo, Verification
 
 _Size: TypeAlias = int | str | Dim
 _Operand: TypeAlias = Value | float
@@ -152,6 +152,7 @@ def register_op(name: str, /) -> None: ...
 def unregister_op(name: str, /) -> None: ...
 def cache_stats(options: Options, /) -> CacheStats: ...
 def clear_cache(options: Options, /) -> None: ...
+def devices() -> list[DeviceInfo]: ...
 
 class LoadOptions:
     context: int

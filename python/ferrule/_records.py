@@ -155,6 +155,17 @@ class KernelProfile:
 
 
 @dataclass(frozen=True)
+class DeviceInfo:
+    """`device` and `target` are values for those options. `obstacle` says why it cannot be used, if it cannot."""
+
+    device: str
+    name: str
+    target: str
+    free_bytes: int
+    obstacle: str
+
+
+@dataclass(frozen=True)
 class CacheStats:
     """Kernels found in or added to the cache by this process, and the entries now on disk."""
 

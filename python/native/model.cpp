@@ -11,6 +11,7 @@
 
 #include "bindings.hpp"
 #include "dlpack.hpp"
+#include "ferrule/devices.hpp"
 #include "ferrule/error.hpp"
 #include "ferrule/verify.hpp"
 #include "numpy.hpp"
@@ -236,6 +237,12 @@ void bind_model(nb::module_& module) {
     return record("CacheStats", stats.hits, stats.misses, stats.entries);
   });
   module.def("clear_cache", clear_cache);
+  module.def("devices", [] {
+    nb::list all;
+    for (const DeviceInfo& each : devices())
+      all.append(record("DeviceInfo", each.device, each.name, each.target, each.free_bytes, each.obstacle));
+    return all;
+  });
 }
 
 }  // namespace ferrule::python

@@ -136,9 +136,10 @@ void load_functions(Plan& plan, const Package& package, std::string_view file, c
 std::pair<Plan, Origin> load_from(const std::string& file, const std::filesystem::path& path,
                                   const FileSystem& constants, const CompileOptions& options) {
   Package package = package_in(file);
-  if (options.device() != Device() && package.plans.at(0).target.device == Device::Kind::cpu) {
-    fail<OptionError>("option 'device' is {}, and {} was compiled for the CPU", name_of(options.device().kind),
-                      path.string());
+  if (const Device::Kind made_for = package.plans.at(0).target.device;
+      options.device() != Device() && options.device().kind != made_for) {
+    fail<OptionError>("option 'device' is {}, and {} was compiled for {}", name_of(options.device().kind), path.string(),
+                      made_for == Device::Kind::cpu ? "the CPU" : name_of(made_for));
   }
   Plan plan = std::move(package.plans[choose_plan(package.plans, options.device().index)]);
   const File weights = attach_constants(plan, package.constants, constants,

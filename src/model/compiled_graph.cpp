@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codegen/kernel_cache.hpp"
 #include "codegen/tuner.hpp"
 #include "compiler/compiler.hpp"
 #include "runtime/cores.hpp"
@@ -14,7 +15,8 @@ runtime::LoadSettings settings_for(const runtime::Target& target, const CompileO
   const int threads = options.threads() > 0 ? options.threads() : runtime::allowed_threads();
   const int index = options.device().index;
   return {.device_index = index,
-          .module = {threads, !options.disable_device_graph()},
+          .module = {threads, !options.disable_device_graph(),
+ std::bind_front(&codegen::KernelCache::compile_all, codegen::KernelCache(options))},
           .tuner = target.device == Device::Kind::cpu ? nullptr : codegen::make_tuner(options),
           .limits = [=](DType lhs) { return codegen::limits_of(target, index, threads, lhs); }};
 }

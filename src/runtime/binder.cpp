@@ -149,6 +149,7 @@ class Binder::BlockBinder {
       bound_.writes_state |= is_written && (program_.buffers[number].kind == Buffer::Kind::state);
       if (!address) bound_.patches.push_back({bound_.dispatches.size(), dispatch.addresses.size(), buffer, offset});
       dispatch.addresses.push_back(address.value_or(0));
+      dispatch.bytes.push_back(sizes_.of(program_.buffers[number].bytes()));
       note_if_late(buffer);
     }
     bound_.dispatches.push_back(std::move(dispatch));

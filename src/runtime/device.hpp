@@ -27,6 +27,7 @@ struct Target {
 struct Dispatch {
   const Launch* launch;
   Ints addresses;
+  Ints bytes;  ///< Of each buffer.
   Ints scalars;
   /// Whether running it again changes nothing.
   bool is_repeatable = true;
@@ -69,9 +70,16 @@ class Module {
   virtual std::unique_ptr<CommandList> record(std::span<const Dispatch> dispatches, IndexError* error) const = 0;
 };
 
+/// Gives what `compile` makes of each source, or made in an earlier process. `recipe` names all else that shapes that.
+/// It may call `compile` from several threads.
+using CachingCompiler =
+    std::function<std::vector<std::string>(const std::vector<std::string>& sources, const std::string& recipe,
+                                           const std::function<std::string(const std::string&)>& compile)>;
+
 struct ModuleSettings {
   int threads = 1;
   bool uses_graphs = true;  ///< Whether a GPU may replay a command list as one.
+  CachingCompiler cache;    ///< For a driver that compiles code as it loads it. May be empty.
 };
 
 /// `count` runs of bytes, which lie `stride` apart where they are read, and side by side where they are written.
@@ -138,6 +146,7 @@ class Driver {
   std::size_t alignment = 1;
   /// How many sets of sizes a program keeps its command lists for.
   std::size_t kept_bindings = 1;
+  std::size_t max_allocation_bytes = SIZE_MAX;
 
  private:
   virtual void enter() const {}
@@ -152,7 +161,7 @@ const Driver& driver_for(Device device);
 std::shared_ptr<Code> empty_code(Device::Kind kind);
 /// For each `Device::Kind`.
 std::vector<std::string> device_kind_names();
-/// What the C interface means by a GPU's number.
+/// What the C interface means by memory on the GPU with this number.
 Device gpu_numbered(int index);
 
 std::string name_of(Device::Kind kind);

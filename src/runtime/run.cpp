@@ -92,11 +92,7 @@ void Run::launch_for_first_time(BoundBlock& bound) {
   for (std::size_t i = 0; i < bound.dispatches.size(); ++i) {
     const Dispatch& dispatch = bound.dispatches[i];
     if (tuner) tune(bound, i);
-    if (executor_.rehearses) {
-      Ints bytes;
-      for (const int buffer : dispatch.launch->buffers) bytes.push_back(sizes_.of(program_.buffers[buffer].bytes()));
-      rehearse(driver_, *bound.commands, i, dispatch.addresses, bytes, context_.stream);
-    }
+    if (executor_.rehearses) rehearse(driver_, *bound.commands, i, dispatch.addresses, dispatch.bytes, context_.stream);
     bound.commands->launch_one(i, context_.stream, workspace_.scratch.start() + bound.commands_offset);
   }
   if (tuner) tuner->show_progress(1, 1);

@@ -26,21 +26,32 @@ void move_together(const std::vector<Tensor*>& tensors, Device to) {
   if (to == Device()) return;
   // Enough for any access that a GPU makes.
   constexpr std::size_t alignment = 256;
-  std::map<std::pair<const void*, std::size_t>, std::size_t> offsets;
-  std::size_t end = 0;
-  for (const Tensor* tensor : tensors) {
-    if (offsets.emplace(std::pair(tensor->data(), tensor->bytes()), end).second)
-      end += round_up(tensor->bytes(), alignment);
-  }
   const Driver& driver = driver_for(to);
+  struct Place {
+    std::size_t allocation;
+    std::size_t offset;
+  };
+  std::map<std::pair<const void*, std::size_t>, Place> places;
+  std::vector<std::size_t> sizes{0};
+  for (const Tensor* tensor : tensors) {
+    const std::pair source(static_cast<const void*>(tensor->data()), tensor->bytes());
+    if (places.contains(source)) continue;
+    const std::size_t bytes = round_up(tensor->bytes(), alignment);
+    if (sizes.back() > 0 && sizes.back() + bytes > driver.max_allocation_bytes) sizes.push_back(0);
+    places.emplace(source, Place{sizes.size() - 1, sizes.back()});
+    sizes.back() += bytes;
+  }
   const Driver::Use use(driver);
-  const Memory memory = driver.allocate(end);
-  auto* start = static_cast<std::byte*>(memory.get());
-  for (const auto& [source, offset] : offsets) driver.copy(start + offset, source.first, {source.second}, nullptr);
+  std::vector<Memory> allocations;
+  for (const std::size_t bytes : sizes) allocations.push_back(driver.allocate(bytes));
+  const auto address = [&](const Place& place) {
+    return static_cast<std::byte*>(allocations[place.allocation].get()) + place.offset;
+  };
+  for (const auto& [source, place] : places) driver.copy(address(place), source.first, {source.second}, nullptr);
   driver.wait(nullptr);
   for (Tensor* tensor : tensors) {
-    std::byte* const data = start + offsets.at({tensor->data(), tensor->bytes()});
-    *tensor = Tensor(tensor->dtype(), tensor->shape(), data, memory, to);
+    const Place& place = places.at({tensor->data(), tensor->bytes()});
+    *tensor = Tensor(tensor->dtype(), tensor->shape(), address(place), allocations[place.allocation], to);
   }
 }
 

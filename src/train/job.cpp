@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "ferrule/train.hpp"
-#include "runtime/device.hpp"
+#include "runtime/tensors.hpp"
 
 namespace ferrule::train::detail {
 namespace {
@@ -149,6 +149,11 @@ Job::Nccl& Job::nccl_for(int gpu) {
 }
 
 void Job::sum(const Tensor& slab) {
+  if (slab.device() != Device() && slab.device().kind != Device::Kind::cuda) {
+    const Tensor on_host = runtime::on_host(slab);
+    sum(on_host);
+    return runtime::copy_elements(on_host, slab);
+  }
   if (slab.device() != Device()) {
     constexpr int nccl_sum = 0, nccl_f32 = 7, nccl_f64 = 8;
     const runtime::Driver::Use use(runtime::driver_for(slab.device()));

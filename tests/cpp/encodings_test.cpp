@@ -14,7 +14,7 @@
 #include "ops/random.hpp"
 
 // What `region.cuh` takes from the prelude.
-namespace gpu {
+namespace skeleton {
 
 #define DEVICE inline
 using std::bit_cast;
@@ -35,7 +35,7 @@ inline i64 quotient(i64 a, i64 d) { return a / d; }
 
 #include "codegen/cuda/skeletons/region.cuh"
 
-}  // namespace gpu
+}  // namespace skeleton
 
 namespace ferrule::ir {
 namespace {
@@ -120,10 +120,10 @@ TEST(Regions, TheInterpreterOfEncodingsMatchesTheReference) {
           reinterpret_cast<Int>((buffer.kind == lir::Buffer::Kind::input ? inputs[buffer.position] : actual).data()));
     }
     cuda::describe_region(arguments, *lowered.kernels[0].region, {&n, 1});
-    gpu::Region region;
+    skeleton::Region region;
     ASSERT_EQ(arguments.size() * sizeof(Int), sizeof region);
     std::memcpy(&region, arguments.data(), sizeof region);
-    for (Int thread = 0; thread < actual.size() + 9; ++thread) gpu::interpret(region, thread);
+    for (Int thread = 0; thread < actual.size() + 9; ++thread) skeleton::interpret(region, thread);
     for (Int i = 0; i < actual.size(); ++i)
       ASSERT_NEAR(element(actual, i).real, element(expected, i).real, 1e-4) << "seed " << seed;
   }

@@ -1,3 +1,4 @@
+import functools
 import os
 
 import numpy as np
@@ -5,10 +6,10 @@ import onnx
 import pytest
 
 import ferrule
-from support import CUDA, has_gpu, mlp
+from support import CUDA, has_gpu, has_vulkan, mlp
 
 # AVX2; AVX-512 alone; with bf16 and VNNI; with AMX; and AVX2 with VNNI.
-PROCESSORS = ["x86-64-v3", "x86-64-v4", "cooperlake", "sapphirerapids", "alderlake", "cuda"]
+PROCESSORS = ["x86-64-v3", "x86-64-v4", "cooperlake", "sapphirerapids", "alderlake", "cuda", "vulkan"]
 
 
 @pytest.fixture(autouse=True)
@@ -32,16 +33,34 @@ def plugin():
     ferrule.ort.register()
 
 
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request):
-    if request.param == "cuda" and not has_gpu():
+def present(device):
+    if device == "cuda" and not has_gpu():
         pytest.skip("no CUDA device")
-    return request.param
+    if device == "vulkan" and not has_vulkan():
+        pytest.skip("no Vulkan device")
+    return device
+
+
+@pytest.fixture(params=["cpu", "cuda", "vulkan"])
+def device(request):
+    return present(request.param)
+
+
+def pytest_collection_modifyitems(items):
+    """`torch.compile` runs where PyTorch's tensors are, which is never on a Vulkan device."""
+
+    def is_possible(item):
+        compiles_torch = item.path.stem.startswith("test_torch") and item.path.stem != "test_torch_trainer"
+        return not (compiles_torch and "vulkan" in item.name)
+
+    items[:] = filter(is_possible, items)
 
 
 @pytest.fixture(params=PROCESSORS)
 def compiled(request):
     """Code is generated for every processor, and run for those that this machine can stand in for."""
+    if request.param == "vulkan":
+        return functools.partial(ferrule.compile, device=present("vulkan"))
     options = {"target": request.param} if request.param != "cuda" else {"device": "cuda"} if has_gpu() else CUDA
 
     def compile_or_skip(source, **settings):

@@ -27,6 +27,21 @@ def has_gpu():
         return False
 
 
+@functools.cache
+def has_vulkan():
+    """Likewise, it asks the loader, whose instances need a driver."""
+    try:
+        loader = ctypes.CDLL("libvulkan.so.1")
+    except OSError:
+        return False
+    create_info, instance = (ctypes.c_uint64 * 8)(1), ctypes.c_void_p()
+    if loader.vkCreateInstance(create_info, None, ctypes.byref(instance)) != 0:
+        return False
+    count = ctypes.c_uint32()
+    loader.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), None)
+    return count.value > 0
+
+
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, dtype=np.float32)
 

@@ -88,7 +88,7 @@ def test_a_run_that_fails_midway_leaves_the_state_whole_or_says_that_it_has_not(
     with pytest.raises(ferrule.InputError, match="index 9"):
         model(good, np.array([9, 0]))
     # A GPU reports a bad index only at the next wait, and has run on until then.
-    if device == "cuda":
+    if device != "cpu":
         model.reset()
         model(good, good)
     assert model(good, good)["y"] == 106

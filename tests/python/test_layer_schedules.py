@@ -10,7 +10,7 @@ from ferrule import ops
 from support import CUDA, assert_close, kernel_kinds, node, normal, onnx_model, reference, tensor
 
 # These schedules depend only on the width of the vectors.
-pytestmark = pytest.mark.parametrize("compiled", ["x86-64-v3", "x86-64-v4", "cuda"], indirect=True)
+pytestmark = pytest.mark.parametrize("compiled", ["x86-64-v3", "x86-64-v4", "cuda", "vulkan"], indirect=True)
 
 
 def model_of(nodes, inputs, weights=None, outputs=("y",), dtype=np.float32):

@@ -53,10 +53,8 @@ print(growth(compile_and_drop, 500))
 
 
 def held_bytes(device):
-    if device == "cpu":
-        return resident_bytes()
-    free, total = pytest.importorskip("torch").cuda.mem_get_info()
-    return total - free
+    listed = next(each for each in ferrule.devices() if each.device.startswith(device))
+    return resident_bytes() if device == "cpu" or "software" in listed.name else -listed.free_bytes
 
 
 def test_the_arena_shrinks_after_one_large_run(device):

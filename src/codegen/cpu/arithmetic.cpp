@@ -2,8 +2,7 @@
 
 #include <numeric>
 
-#include "base/check.hpp"
-#include "codegen/cpu/transcendental.hpp"
+#include "codegen/cpu/formulas.hpp"
 
 namespace ferrule::cpu {
 namespace {
@@ -12,38 +11,6 @@ std::vector<int> lane_range(int first, int count) {
   std::vector<int> lanes(count);
   std::iota(lanes.begin(), lanes.end(), first);
   return lanes;
-}
-
-/// Calls the C library once for each lane, in double precision.
-Operand library_call(Function& f, std::string_view name, const Operands& operands) {
-  int lanes = 1;
-  for (const Operand& operand : operands) lanes = std::max(lanes, operand.type.lanes);
-  const Type type = operands[0].type.times(lanes);
-  const auto call = [&](const Operands& scalars) {
-    Operands arguments;
-    for (const Operand& scalar : scalars) arguments.push_back(f.convert("fpext", scalar, "double"));
-    return f.convert("fptrunc", f.call(std::string(name), {"double"}, arguments), type.element);
-  };
-  if (lanes == 1) return call(operands);
-  // A loop over the lanes in memory. A call for each would make long kernels slow to compile.
-  std::vector<Variable> copies;
-  for (const Operand& operand : operands) copies.push_back(f.variable(f.splat(operand, lanes)));
-  f.loop(0, lanes, 1, [&](const Operand& lane) {
-    Operands scalars;
-    for (const Variable& copy : copies) scalars.push_back(f.load(type.times(1), f.address(copy.address, type, lane)));
-    f.store(call(scalars), f.address(copies.front().address, type, lane));
-  });
-  return f.get(copies.front());
-}
-
-/// Only the missing lanes take the library's result, so that none depends on its neighbours.
-Operand completed(Function& f, const Partial& partial, std::string_view name, const Operands& operands) {
-  const Operand& value = partial.value.operand();
-  const Operand& is_missing = partial.is_missing.bits;
-  const Variable result = f.variable(value);
-  f.when(across_lanes(f, Scalar::bit_or, DType::boolean, is_missing),
-         [&] { f.set(result, f.select(is_missing, library_call(f, name, operands), value)); });
-  return f.get(result);
 }
 
 Operand cast(Function& f, const Operand& x, DType from, DType to) {
@@ -75,7 +42,6 @@ Operand apply_to_floats(Function& f, Scalar op, DType dtype, const Operand& a, c
     const Operand poison = f.convert("sext", f.compare("fcmp uno", b, b), bits);
     return f.convert("bitcast", f.binary("or", f.convert("bitcast", chosen, bits), poison), chosen.type.element);
   };
-  const Real x(f, a);
   switch (op) {
     case Scalar::neg: return f.unary("fneg", a);
     case Scalar::abs: return f.intrinsic("fabs", {a});
@@ -83,34 +49,17 @@ Operand apply_to_floats(Function& f, Scalar op, DType dtype, const Operand& a, c
     case Scalar::floor:
     case Scalar::ceil: return f.intrinsic(info_of(op).name, {a});
     case Scalar::round: return f.intrinsic("roundeven", {a});
-    case Scalar::exp: return exponential(x).operand();
-    case Scalar::log: return logarithm(x).operand();
-    case Scalar::erf: return error_function(x).operand();
-    case Scalar::sinh: return hyperbolic_sine(x).operand();
-    case Scalar::cosh: return hyperbolic_cosine(x).operand();
-    case Scalar::tanh: return hyperbolic_tangent(x).operand();
-    case Scalar::asinh: return inverse_hyperbolic_sine(x).operand();
-    case Scalar::acosh: return inverse_hyperbolic_cosine(x).operand();
-    case Scalar::atanh: return inverse_hyperbolic_tangent(x).operand();
-    case Scalar::asin: return arcsine(x).operand();
-    case Scalar::acos: return arccosine(x).operand();
-    case Scalar::atan: return arctangent(x).operand();
-    case Scalar::sin: return completed(f, sine(x), "sin", {a});
-    case Scalar::cos: return completed(f, cosine(x), "cos", {a});
-    case Scalar::tan: return completed(f, tangent(x), "tan", {a});
     case Scalar::add: return f.binary("fadd", a, b);
     case Scalar::sub: return f.binary("fsub", a, b);
     case Scalar::mul: return f.binary("fmul", a, b);
     case Scalar::div: return f.binary("fdiv", a, b);
-    case Scalar::rem: return completed(f, truncated_remainder(x, {f, b}), "fmod", {a, b});
-    case Scalar::pow: return power(x, {f, b}).operand();
     case Scalar::min: return extreme("fcmp olt");
     case Scalar::max: return extreme("fcmp ogt");
     case Scalar::eq: return f.compare("fcmp oeq", a, b);
     case Scalar::ne: return f.compare("fcmp une", a, b);
     case Scalar::lt: return f.compare("fcmp olt", a, b);
     case Scalar::le: return f.compare("fcmp ole", a, b);
-    default: internal_error("this op does not take floats");
+    default: return float_function(f, op, a, b);
   }
 }
 
@@ -210,7 +159,7 @@ Operand apply(Function& f, Scalar op, DType from, DType to, const Operands& oper
   return (is_float(from) ? apply_to_floats : apply_to_integers)(f, op, from, a, operands.back());
 }
 
-Operand exponential(Function& f, const Operand& x) { return exponential(Real(f, x)).operand(); }
+Operand exponential(Function& f, const Operand& x) { return float_function(f, Scalar::exp, x, x); }
 
 Operand across_lanes(Function& f, Scalar op, DType dtype, Operand vector) {
   while (vector.type.lanes > 1) {

@@ -1,14 +1,10 @@
-// Elementwise kernels and reductions.
-//
-// Where lanes run along an outer axis, a thread has a group of lanes to itself, and does their reductions one element
-// after another. Where they run along an inner axis, a row is shared by part of a warp or by a block, and stays in its
-// registers from one reduction to the next if it fits.
+// Elementwise kernels and reductions, in the forms that `gpu/loops.hpp` chooses.
+#include "codegen/gpu/loops.hpp"
+
 #include <algorithm>
-#include <bit>
 
 #include "codegen/cuda/schedules.hpp"
 #include "graph/graph.hpp"
-#include "kernel/register_tile.hpp"
 
 namespace ferrule::cuda {
 namespace {
@@ -17,61 +13,23 @@ using lir::Instruction;
 using lir::Kernel;
 
 constexpr int block_threads = 256;
-// Groups of a row that one thread holds. More would cost occupancy.
-constexpr Int max_held_groups = 4;
 constexpr Int max_short_kernel_elements = 16 << 10;
 constexpr Int max_row_threads = 1024;
-// With more long rows than this, two smaller blocks share an SM, and one reads while the other combines.
-constexpr Int few_rows = 128;
-// Where a reduction runs down columns, this many neighbouring threads take neighbouring groups, and so whole sectors.
-constexpr Int columns_abreast = 4;
-constexpr double enough_blocks = 96;
-constexpr Int long_column = 2048;
-constexpr Int max_unrolled_taps = 64;
 constexpr Int max_unrolled_instructions = 1024;
-// Four warps for each SM.
-constexpr double enough_threads = 16 << 10;
-// The sums of a register tile, and the row of a window that they share, then take about 100 registers.
-constexpr int max_tile_lanes = 4;
-constexpr double max_tile_results = 8;
 // Of the square that a block transposes. Two of them in f32 fit in the shared memory that every kernel may have.
 constexpr int square_side = 64;
-constexpr std::size_t max_square_bytes_per_element = 8;
-
-double threads_of(const Kernel& kernel, int lanes) {
-  return sym::estimate(sym::product(kernel.outer_extents())) / lanes;
-}
-
-/// A long reduction is shared even if that means strided reads: one thread would take forever.
-bool shares_rows(const Kernel& kernel, std::optional<int> axis, int lanes) {
-  if (!kernel.is<lir::Row>() || kernel.is_atomic()) return false;
-  const Int most_alone = threads_of(kernel, lanes) >= enough_threads ? 8 * max_unrolled_taps : max_unrolled_taps / 2;
-  return axis >= kernel.outer_axes || sym::product(kernel.inner_extents()).range().high > most_alone;
-}
-
-/// Lanes along an outer axis are worth having only if they are loaded as one.
-bool loads_packs(const Kernel& kernel, int axis, int lanes) {
-  const lir::Vectorized body = lir::vectorize(kernel, axis, lanes);
-  return std::ranges::none_of(loads_of(body.kernel.body), [&](const lir::Access& load) {
-    const bool is_walked = std::ranges::any_of(ir::coordinates_of(kernel.inner_extents(), kernel.outer_axes),
-                                               [&](Expr along) { return load.offset.depends_on(along); });
-    const auto stride = body.stride_of(load.offset);
-    return is_walked && stride && stride != 0 &&
-           (stride != 1 || body.first_lane(load.offset).divisor() % lanes != 0 ||
-            std::ranges::any_of(load.guards, [&](Expr guard) { return body.varies_in(guard); }));
-  });
-}
 
 class LoopSchedule {
  public:
-  LoopSchedule(const Kernel& kernel, std::optional<int> axis, int lanes)
-      : kernel_(kernel),
-        axis_(axis),
-        lanes_(lanes),
-        body_(lir::vectorize(kernel, axis_, lanes_)),
-        phases_(lir::phases_of(kernel)),
-        outer_(ir::part(body_.kernel.extents, 0, kernel.outer_axes)),
-        inner_(ir::part(body_.kernel.extents, kernel.outer_axes, kernel.axes())) {}
+  explicit LoopSchedule(const gpu::LoopForm& form)
+      : form_(form),
+        kernel_(form.kernel),
+        axis_(form.axis),
+        lanes_(form.lanes),
+        body_(lir::vectorize(kernel_, axis_, lanes_)),
+        phases_(lir::phases_of(kernel_)),
+        outer_(ir::part(body_.kernel.extents, 0, kernel_.outer_axes)),
+        inner_(ir::part(body_.kernel.extents, kernel_.outer_axes, kernel_.axes())) {}
 
   Schedule build() {
     code_.add("#include \"prelude.cuh\"");
@@ -80,10 +38,11 @@ class LoopSchedule {
     code_.line("wait_for_previous_kernel({});",
                sym::product(kernel_.extents).range().high <= max_short_kernel_elements);
     Schedule schedule;
-    if (shares_rows(kernel_, axis_, lanes_)) {
+    if (shares_rows(form_)) {
       schedule = share_rows();
     } else {
-      schedule = crossing_loads().empty() ? one_thread_each() : through_shared_memory();
+      const gpu::Crossing crossing = crossing_of(form_);
+      schedule = crossing.loads.empty() ? one_thread_each() : through_shared_memory(crossing);
     }
     code_.add("}");
     close_problem(code_, kernel_, schedule.threads, 1, "problem.run();");
@@ -133,7 +92,7 @@ class LoopSchedule {
     const Expr count = sym::product(inner_);
     const std::string name = code_.fresh_name();
     const Int size = std::ssize(kernel_.body) * lanes_;
-    const Int most_unrolled = std::clamp<Int>(max_unrolled_instructions / size, 1, max_unrolled_taps);
+    const Int most_unrolled = std::clamp<Int>(max_unrolled_instructions / size, 1, gpu::max_unrolled_taps);
     const Int unrolled = count.range().high <= most_unrolled ? most_unrolled : std::min<Int>(most_unrolled, 8);
     code_.line("_Pragma(\"unroll {0}\") for ({1} {2} = 0; {2} < {3}; ++{2}) {{", unrolled,
                count.range().high <= INT32_MAX ? "int" : "i64", name, outside.index(count));
@@ -183,32 +142,6 @@ class LoopSchedule {
     return {.blocks = sym::ceil_div(count, threads * each), .threads = threads};
   }
 
-  /// The axis along which a load is contiguous, if that is not the one in the lanes.
-  std::optional<int> crossing_axis(const Instruction& load) const {
-    if (load.kind != Instruction::Kind::load || !load.dependencies().empty() ||
-        !load.access.offset.depends_on(kernel_.coordinate(*axis_))) {
-      return std::nullopt;
-    }
-    for (int axis = 0; axis < *axis_; ++axis) {
-      if (sym::stride_along(load.access.offset, kernel_.coordinate(axis)) == 1 && sym::estimate(outer_[axis]) >= 16)
-        return axis;
-    }
-    return std::nullopt;
-  }
-
-  std::vector<int> crossing_loads() const {
-    if (!kernel_.is<lir::Elementwise>() || !axis_ || sym::estimate(kernel_.extents[*axis_]) < 16) return {};
-    std::vector<int> loads;
-    std::size_t bytes = 0;
-    for (int id = 0; id < std::ssize(kernel_.body); ++id) {
-      const auto axis = crossing_axis(kernel_.body[id]);
-      if (!axis || (!loads.empty() && axis != crossing_axis(kernel_.body[loads.front()]))) continue;
-      bytes += std::max<std::size_t>(size_of(kernel_.body[id].dtype), 4);
-      if (bytes <= max_square_bytes_per_element) loads.push_back(id);
-    }
-    return loads;
-  }
-
   /// Opens a loop over the block's square, in which a thread has lanes from `near` along `along`, at `far` along
   /// `other`.
   BodyPrinter walk_square(const lir::Vectorized& body, int lanes, int along, int other) {
@@ -229,9 +162,8 @@ class LoopSchedule {
   }
 
   // A block reads a square along one axis and writes it along the other, so that both move whole cache lines.
-  Schedule through_shared_memory() {
-    const std::vector<int> loads = crossing_loads();
-    const int across = *crossing_axis(kernel_.body[loads.front()]);
+  Schedule through_shared_memory(const gpu::Crossing& crossing) {
+    const auto& [across, loads] = crossing;
     Exprs squares = kernel_.extents;
     for (const int axis : {across, *axis_}) squares[axis] = sym::ceil_div(squares[axis], square_side);
     BodyPrinter square = BodyPrinter(code_, body_, lanes_).at_offset("blockIdx.x", squares, 0);
@@ -274,24 +206,9 @@ class LoopSchedule {
   }
 
   Schedule share_rows() {
-    const bool lanes_are_inner = axis_ && *axis_ >= kernel_.outer_axes;
+    const auto [threads, abreast, rows_per_block, is_held, lanes_are_inner] =
+        row_sharing_of(form_, outer_, inner_, max_row_threads);
     const auto groups = sym::product(inner_).constant();
-    const Int abreast =
-        axis_ && !lanes_are_inner && sym::estimate(outer_.back()) >= columns_abreast ? columns_abreast : 1;
-    const Int most_threads = max_row_threads / abreast;
-    const bool is_held = groups && *groups > 0 && *groups <= most_threads * max_held_groups;
-    const auto threads_for = [](Int count) {
-      return static_cast<Int>(std::bit_ceil(static_cast<std::uint64_t>(count)));
-    };
-    Int threads = block_threads / 2;
-    if (is_held) {
-      threads = std::max(threads_for((*groups + max_held_groups - 1) / max_held_groups),
-                         std::min<Int>(threads_for(*groups), lanes_are_inner ? 32 : 8));
-    } else if (groups) {
-      threads = most_threads / (sym::product(outer_).range().high > few_rows ? 2 : 1);
-    }
-    const Int rows_per_block =
-        threads * abreast > 32 ? abreast : (threads < 32 ? block_threads : block_threads / 2) / threads;
     const Expr rows = sym::product(outer_);
 
     // Spare threads repeat the last row, since they must take part in the shuffles.
@@ -353,6 +270,7 @@ class LoopSchedule {
     return {.blocks = sym::ceil_div(rows, rows_per_block), .threads = static_cast<int>(threads * rows_per_block)};
   }
 
+  const gpu::LoopForm& form_;
   const Kernel& kernel_;
   const std::optional<int> axis_;
   const int lanes_;
@@ -367,21 +285,8 @@ class LoopSchedule {
 
 Schedule schedule_loops(const Kernel& kernel) {
   if (kernel.has(Instruction::Kind::scan)) return schedule_scan(kernel);
-  const std::optional<int> axis = lir::vector_axis_of(kernel);
-  int lanes = lanes_for(kernel, axis);
-  if (!kernel.is<lir::Row>() || !axis) return LoopSchedule(kernel, axis, lanes).build();
-
-  if (*axis < kernel.outer_axes && !loads_packs(kernel, *axis, lanes)) lanes = 1;
-  // Long sums down few columns get more blocks from fewer lanes.
-  while (*axis < kernel.outer_axes && lanes > 2 && threads_of(kernel, lanes) < columns_abreast * enough_blocks &&
-         sym::product(kernel.inner_extents()).range().low >= long_column)
-    lanes /= 2;
-  // A tile takes the place of threads, so it is only as large as leaves enough of them.
-  const int tile_lanes = std::min(lanes, max_tile_lanes);
-  const double threads = *axis < kernel.outer_axes ? threads_of(kernel, tile_lanes) : 32 * threads_of(kernel, 1);
-  const auto most = static_cast<Int>(std::min(threads / enough_threads, max_tile_results));
-  if (const auto tiled = with_register_tile(kernel, *axis, most)) return LoopSchedule(*tiled, axis, tile_lanes).build();
-  return LoopSchedule(kernel, axis, lanes).build();
+  const gpu::LoopForm form = gpu::loop_form_of(kernel);
+  return LoopSchedule(form).build();
 }
 
 }  // namespace ferrule::cuda

@@ -11,10 +11,9 @@ namespace {
 
 using AtomKind = sym::Atom::Kind;
 using Kind = lir::Instruction::Kind;
+using gpu::fits_int;
 
 constexpr Int max_prefetched_bytes = 32 << 10;
-
-bool fits_int(Expr e) { return e.range().low > INT32_MIN && e.range().high <= INT32_MAX; }
 
 }  // namespace
 
@@ -103,8 +102,7 @@ BodyPrinter::Index BodyPrinter::sum(Expr e) {
 std::string BodyPrinter::index(Expr e) { return sum(e).text; }
 
 std::string BodyPrinter::index_split_by(Expr e, Expr leaf) {
-  Expr moving = 0;
-  for (const sym::Term& term : e.terms()) moving += Expr::of(term).depends_on(leaf) ? Expr::of(term) : 0;
+  const Expr moving = gpu::terms_with(e, leaf);
   return fmt::format("{}({}) + {}", fits_int(e) ? "" : "i64", index(e - moving), index(moving));
 }
 
@@ -116,11 +114,6 @@ std::string BodyPrinter::all_pass(const Exprs& guards) {
   std::vector<std::string> tests;
   for (const Expr& guard : guards) tests.push_back(index(guard) + " >= 0");
   return tests.empty() ? "true" : fmt::to_string(fmt::join(tests, " && "));
-}
-
-bool BodyPrinter::is_packed(const lir::Access& access) const {
-  return lanes_ > 1 && body_.stride_of(access.offset) == 1 && body_.first_lane(access.offset).divisor() % lanes_ == 0 &&
-         std::ranges::none_of(access.guards, [&](Expr guard) { return body_.varies_in(guard); });
 }
 
 std::string BodyPrinter::define(int id, const std::string& expression) {
@@ -176,8 +169,7 @@ std::string BodyPrinter::value(int id) {
 
 std::string BodyPrinter::with_term(const lir::Instruction& reduction, int term, const std::string& total) {
   const lir::Instruction& product = body_.kernel.body[term];
-  if (reduction.op != Scalar::add || product.kind != Kind::scalar || product.op != Scalar::mul ||
-      !is_float(product.dtype))
+  if (!gpu::adds_product(reduction, product))
     return operation(reduction.op, reduction.dtype, reduction.dtype, {total, value(term)});
   const std::string left = value(product.operands[0]);
   return fmt::format("fma{}({}, {}, {})", product.dtype == DType::f64 ? "" : "f", left, value(product.operands[1]),
@@ -187,10 +179,7 @@ std::string BodyPrinter::with_term(const lir::Instruction& reduction, int term, 
 std::string BodyPrinter::result(int store) {
   const lir::Store& wanted = body_.kernel.stores[store];
   const lir::Instruction& last = body_.kernel.body[wanted.value];
-  // The store rounds anyway.
-  const bool rounds_twice = last.kind == Kind::scalar && last.op == Scalar::cast && is_half(last.dtype) &&
-                            last.dtype == body_.kernel.buffers[wanted.access.buffer] &&
-                            body_.kernel.body[last.operands[0]].dtype == DType::f32 && !values_.contains(wanted.value);
+  const bool rounds_twice = gpu::rounds_twice(body_.kernel, wanted) && !values_.contains(wanted.value);
   const std::string computed = value(rounds_twice ? last.operands[0] : wanted.value);
   std::string name = code_.fresh_name();
   code_.line("Pack<{}, {}> {};", memory_type(body_.kernel.buffers[wanted.access.buffer]), lanes_, name);
@@ -219,16 +208,6 @@ void BodyPrinter::store(const std::string& result, int store) {
     return each_lane(fmt::format("{}atomicAdd(&{}, {}.at[lane]);", only_if, element, result));
   const std::string combined = operation(*combine, dtype, dtype, {"old", fmt::format("widen({}.at[lane])", result)});
   each_lane(fmt::format("{}update_atomically(&{}, [&](auto old) {{ return {}; }});", only_if, element, combined));
-}
-
-int lanes_for(const lir::Kernel& kernel, std::optional<int> axis) {
-  if (!axis) return 1;
-  std::size_t narrowest = 8;
-  for (const lir::Access& access : accesses_of(kernel))
-    narrowest = std::min(narrowest, size_of(kernel.buffers[access.buffer]));
-  int lanes = std::min(16 / static_cast<int>(narrowest), 8);
-  while (kernel.extents[*axis].divisor() % lanes != 0) lanes /= 2;
-  return lanes;
 }
 
 void open_problem(Code& code, const lir::Kernel& kernel, int lanes) {

@@ -5,7 +5,7 @@
 
 #include <map>
 
-#include "kernel/phases.hpp"
+#include "codegen/gpu/lanes.hpp"
 
 namespace ferrule::cuda {
 
@@ -68,7 +68,7 @@ class BodyPrinter {
   Index sum(Expr e);
   Index atom(const sym::Atom& atom);
   std::string all_pass(const Exprs& guards);
-  bool is_packed(const lir::Access& access) const;
+  bool is_packed(const lir::Access& access) const { return gpu::is_packed(body_, lanes_, access); }
   std::string load(int id);
   std::string define(int id, const std::string& expression);
 
@@ -79,8 +79,7 @@ class BodyPrinter {
   std::map<int, std::string> values_;
 };
 
-/// The most lanes that divide the axis, and keep the narrowest buffer's accesses within 16 bytes.
-int lanes_for(const lir::Kernel& kernel, std::optional<int> axis);
+using gpu::lanes_for;
 
 /// Opens `struct Problem` with the kernel's `Arguments` as its base, and `Result` for the pack of its first store.
 void open_problem(Code& code, const lir::Kernel& kernel, int lanes);

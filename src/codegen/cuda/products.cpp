@@ -13,6 +13,7 @@ namespace {
 using lir::Instruction;
 using lir::Kernel, lir::Product;
 using enum Product::Axis;
+using gpu::FlatDepth;
 
 // Of an f32 product, whose sums would otherwise round too often.
 constexpr Int most_plain_terms = 4096;
@@ -55,19 +56,6 @@ std::vector<lir::Access> streamed_loads(const Kernel& kernel) {
   });
   return loads;
 }
-
-/// The skeletons walk the depth as one axis, whose coordinate counts pieces of so many terms.
-struct FlatDepth {
-  Expr k;
-  lir::Vectorized body;
-
-  FlatDepth(const Kernel& kernel, Int piece)
-      : k(sym::coordinate(depth_axis, sym::floor_div(depth_of(kernel), piece))),
-        body(lir::vectorize(substituted(kernel, sym::at(ir::joined(ir::coordinates_of(kernel.outer_extents()),
-                                                                   ir::unflatten(k * piece, kernel.inner_extents())))),
-                            std::nullopt, 1)) {}
-  const Product& product() const { return body.kernel.as<Product>(); }
-};
 
 /// Prints a function that gives the address of a 16-byte piece of an operand.
 void print_operand(Code& code, const Kernel& kernel, bool is_lhs) {

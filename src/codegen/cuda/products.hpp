@@ -6,10 +6,11 @@
 #include "codegen/cuda/schedules.hpp"
 #include "codegen/cuda/tensor_maps.hpp"
 #include "codegen/cuda/windows.hpp"
+#include "codegen/gpu/depth.hpp"
 
 namespace ferrule::cuda {
 
-inline Expr depth_of(const lir::Kernel& product) { return sym::product(product.inner_extents()); }
+using gpu::depth_of;
 inline bool has_fixed_sizes(const lir::Kernel& kernel) {
   return std::ranges::all_of(kernel.extents, [](Expr extent) { return extent.constant().has_value(); });
 }

@@ -4,11 +4,11 @@
 // Otherwise a thread has a row to itself, beside its neighbour's. Either way, several chunks are loaded before the
 // first is stored, since a store might overwrite them for all that the compiler knows.
 #include <algorithm>
-#include <bit>
 #include <numeric>
 
 #include "codegen/cuda/printer.hpp"
 #include "codegen/cuda/schedules.hpp"
+#include "codegen/gpu/loops.hpp"
 #include "graph/graph.hpp"
 
 namespace ferrule::cuda {
@@ -19,19 +19,7 @@ using lir::Kernel;
 
 constexpr Int block_threads = 256;
 constexpr Int max_row_threads = 1024;
-constexpr Int few_rows = 128;
-// With more rows, a warp for each fills the GPU.
-constexpr Int many_rows = 2048;
-constexpr Int shared_chunks = 4;
 constexpr Int lone_chunks = 16;
-
-Int threads_for_row(Expr groups, Expr rows) {
-  Int most = rows.range().high <= few_rows ? max_row_threads : block_threads;
-  if (rows.range().low >= many_rows) most = 32;
-  const Int wanted =
-      groups.range().high <= 32 ? groups.range().high : std::max<Int>(groups.range().high / shared_chunks, 32);
-  return static_cast<Int>(std::bit_ceil<std::uint64_t>(std::clamp<Int>(wanted, 1, most)));
-}
 
 }  // namespace
 
@@ -46,9 +34,9 @@ Schedule schedule_scan(const Kernel& kernel) {
   const Exprs inner = ir::part(body.kernel.extents, kernel.outer_axes, kernel.axes());
   const Expr rows = sym::product(outer);
   const Expr groups = sym::product(inner);
-  const Int threads = is_shared ? threads_for_row(groups, rows) : 1;
+  const Int threads = is_shared ? gpu::threads_for_scan(groups, rows, max_row_threads) : 1;
   const Int rows_per_block = threads > 32 ? 1 : (is_shared ? block_threads : 64) / threads;
-  const Int most_chunks = cost_of(kernel.body) > 64 || is_shared ? shared_chunks : lone_chunks;
+  const Int most_chunks = cost_of(kernel.body) > 64 || is_shared ? gpu::scanned_chunks : lone_chunks;
   const Int chunks = std::clamp<Int>(sym::ceil_div(groups, threads).range().high, 1, most_chunks);
   const DType carried = is_long_sum(scan, sym::product(kernel.inner_extents())) ? DType::f64 : scan.dtype;
   const std::string nothing = literal(identity_of(scan.op, scan.dtype), scan.dtype);

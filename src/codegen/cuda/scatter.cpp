@@ -12,18 +12,8 @@ using lir::Kernel;
 // About one for each SM. More would share the rows more finely, but each reads every index.
 constexpr Int wanted_blocks = 128;
 constexpr int threads = 1024;
-// Narrower rows would leave most of a warp idle.
-constexpr Int least_width = 8;
 
 }  // namespace
-
-bool adds_rows(const Kernel& kernel) {
-  const Int width = combined_row_width(kernel).value_or(0);
-  if (width < least_width || width > INT32_MAX) return false;
-  const lir::Store& store = kernel.only_store();
-  const DType dtype = kernel.buffers[store.access.buffer];
-  return store.combine == Scalar::add && (dtype == DType::f32 || dtype == DType::f64);
-}
 
 Schedule schedule_added_rows(const Kernel& kernel) {
   const auto& [access, value, condition, combine] = kernel.only_store();

@@ -5,9 +5,9 @@
 #include <numbers>
 #include <optional>
 
-#include "codegen/cpu/transcendental.hpp"
+#include "codegen/math/transcendental.hpp"
 
-namespace ferrule::cpu {
+namespace ferrule::math {
 namespace {
 
 using std::numbers::ln2, std::numbers::log2e;
@@ -18,8 +18,9 @@ constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
 constexpr double max_remainder = 0.3466;
 // Of ((m - 1) / (m + 1))^2, for m between the roots of 1/2 and 2.
 constexpr double max_ratio_squared = 0.0295;
-// Beyond this, exp is 0 or infinite in f64.
-constexpr double max_wide_argument = 746;
+
+/// Beyond this, exp is 0 or infinite.
+double max_argument_for(const Real& like) { return like.by_type(110, 746); }
 
 /// A sum whose terms are kept apart, for twice the precision: double-double arithmetic.
 struct Sum {
@@ -35,7 +36,7 @@ Sum exact_sum(const Real& a, const Real& b) {
 
 Sum exact_product(const Real& a, const Real& b) {
   const Real high = a * b;
-  return {high, multiply_add(a, b, -high)};
+  return {high, cancelling_multiply_add(a, b, -high)};
 }
 
 /// ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
@@ -49,7 +50,7 @@ double shifter_for(const Real& like) { return std::ldexp(1.5, like.mantissa_bits
 
 /// The power of two whose biased exponent stands in the low bits.
 Real from_biased_exponent(const Real& shifted) {
-  return shifted.from_bits(shifted.function().binary("shl", shifted.bits(), shifted.word(shifted.mantissa_bits())));
+  return shifted.from_bits(shifted.bits().with(Op::shift_left, shifted.mantissa_bits()));
 }
 
 Real two_to_the(const Real& n) { return from_biased_exponent(n + (shifter_for(n) + n.exponent_bias())); }
@@ -76,9 +77,9 @@ Real growth(const Real& r, int terms) {
 }
 Real growth(const Real& r) { return growth(r, r.by_type(6, 11)); }
 
-/// e^(x + correction) in f64. It scales in two steps, to reach both the largest and the subnormal results.
-Real wide_exponential(const Real& x, const std::optional<Real>& correction) {
-  const Reduced parts = reduced(clamped(x, -max_wide_argument, max_wide_argument), 0);
+/// e^(x + correction). It scales in two steps, to reach both the largest and the subnormal results.
+Real full_exponential(const Real& x, const std::optional<Real>& correction) {
+  const Reduced parts = reduced(clamped(x, -max_argument_for(x), max_argument_for(x)), 0);
   const Real half = multiply_add(parts.n, 0.5, shifter_for(x)) - shifter_for(x);
   const Real scale = two_to_the(half);
   return multiply_add(growth(correction ? parts.r + *correction : parts.r), scale, scale) * two_to_the(parts.n - half);
@@ -92,11 +93,10 @@ Real quarter_exponential(const Real& x, double less) {
 
 /// n and m such that a positive normal x is 2^n m, with m between the roots of 1/2 and 2.
 std::pair<Real, Real> exponent_and_mantissa_of_normal(const Real& x) {
-  Function& f = x.function();
-  const Operand root_half = x.word(x.by_type<Int>(0x3f3504f3, 0x3fe6a09e667f3bcd));
-  const Operand exponent = f.binary("ashr", f.sub(x.bits(), root_half), x.word(x.mantissa_bits()));
-  const Real m = x.from_bits(f.sub(x.bits(), f.binary("shl", exponent, x.word(x.mantissa_bits()))));
-  return {{f, f.convert("sitofp", f.convert("trunc", exponent, "i32"), x.operand().type.element)}, m};
+  const Int root_half = x.by_type<Int>(0x3f3504f3, 0x3fe6a09e667f3bcd);
+  const Register exponent = x.bits().with(Op::subtract, root_half).with(Op::shift_right, x.mantissa_bits());
+  const Real m = x.from_bits(x.bits().with(Op::subtract, exponent.with(Op::shift_left, x.mantissa_bits())));
+  return {exponent.as(Op::convert, DType::i32).as(Op::convert, x.held().type), m};
 }
 
 std::pair<Real, Real> exponent_and_mantissa(const Real& x) {
@@ -137,15 +137,15 @@ Real logarithm_of_one_plus(const Real& t, const std::optional<Flag>& doubles = s
   return where(t < infinity, logarithm_of_parts(doubles ? where(*doubles, n + 1, n) : n, d), t);
 }
 
-/// ln x in f64, to about 63 bits.
+/// ln x, to about ten more bits than its type has.
 Sum precise_logarithm(const Real& x) {
-  constexpr double two_thirds_low = 0x1.5555555555555p-55;  // What f64 lacks of 2/3.
+  const double two_thirds_low = (2.0 / 3 - x.nearest(2.0 / 3)) + 0x1.5555555555555p-55;  // What the type lacks of 2/3.
   const auto [n, m] = exponent_and_mantissa(x);
   const Real d = m - 1;
   const Sum divisor = exact_sum(2, d);
   const Real inverse = 1 / divisor.high;
   const Real s = d * inverse;
-  const Real s_low = multiply_add(-s, divisor.low, multiply_add(-s, divisor.high, d)) * inverse;
+  const Real s_low = multiply_add(-s, divisor.low, cancelling_multiply_add(-s, divisor.high, d)) * inverse;
 
   // 2 s + 2/3 s^3 needs both halves, and the rest of the series only one.
   const auto [square, square_low] = exact_product(s, s);
@@ -154,7 +154,7 @@ Sum precise_logarithm(const Real& x) {
   Real rest =
       multiply_add(multiply_add(square_low, s, cube_low), 2.0 / 3, multiply_add(cube, two_thirds_low, second.low));
   rest = multiply_add(s_low, polynomial(square, {2, 2, 2}), rest);
-  rest = multiply_add(cube * square, polynomial(square, atanh_tail(2, 8)), rest);
+  rest = multiply_add(cube * square, polynomial(square, atanh_tail(2, x.by_type(4, 8))), rest);
 
   const auto [ln2_high, ln2_low] = ln2_parts(x);
   const Sum first = exact_sum(n * ln2_high, s + s);
@@ -164,16 +164,15 @@ Sum precise_logarithm(const Real& x) {
 
 /// e^(y ln x) for x >= 0. The product magnifies the logarithm's error, so that needs more bits than the result.
 Real positive_power(const Real& x, const Real& y) {
-  if (x.is_wide()) {
+  if (x.is_wide() || !x.held().emitter->has_fast_f64()) {
     const Sum log = precise_logarithm(x);
     const Sum product = exact_product(y, with_limits(log.high, x));
-    return wide_exponential(
-        product.high, where(magnitude(product.high) < max_wide_argument, multiply_add(y, log.low, product.low), 0));
+    return full_exponential(
+        product.high, where(magnitude(product.high) < max_argument_for(x), multiply_add(y, log.low, product.low), 0));
   }
-  constexpr double beyond_f32 = 110;
   const auto [n, m] = exponent_and_mantissa(x);
   const Real log = multiply_add(with_limits(n, x).widened(), ln2, logarithm_near_one((m - 1).widened(), 4));
-  const Reduced parts = reduced(clamped(y.widened() * log, -beyond_f32, beyond_f32), 0);
+  const Reduced parts = reduced(clamped(y.widened() * log, -max_argument_for(x), max_argument_for(x)), 0);
   return multiply_add(growth(parts.r, 6), parts.scale, parts.scale).narrowed_like(x);
 }
 
@@ -219,7 +218,7 @@ Flag is_huge(const Real& x) { return x > std::ldexp(1.0, x.mantissa_bits()); }
 }  // namespace
 
 Real exponential(const Real& x) {
-  if (x.is_wide()) return wide_exponential(x, std::nullopt);
+  if (x.is_wide()) return full_exponential(x, std::nullopt);
   // Scaling by 2^(n - 1) lets n reach 128, and makes n = -126 give zero.
   const Reduced parts = reduced(clamped(x, -87.6, 88.8), -1);
   Coefficients doubled{1, 0.999999707, 0.499991495, 0.166676363, 0.0418979392, 0.00829031325};
@@ -290,4 +289,4 @@ Real inverse_hyperbolic_tangent(const Real& x) {
   return where(a > 1, not_a_number, times_sign_of(logarithm_of_one_plus(twice / (1 - a)) * 0.5, x));
 }
 
-}  // namespace ferrule::cpu
+}  // namespace ferrule::math

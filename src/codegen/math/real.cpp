@@ -1,4 +1,4 @@
-#include "codegen/cpu/real.hpp"
+#include "codegen/math/real.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -6,59 +6,60 @@
 
 #include "base/check.hpp"
 
-namespace ferrule::cpu {
+namespace ferrule::math {
 namespace {
 
-Real binary(std::string_view op, const Real& a, const Real& b) {
+Real binary(Op op, const Real& a, const Real& b) {
   const Real& typed = Real::typed_among({&a, &b});
-  return {typed.function(), typed.function().binary(op, a.as_operand_like(typed), b.as_operand_like(typed))};
+  return a.held_like(typed).with(op, b.held_like(typed));
 }
 
-Flag compare(std::string_view op, const Real& a, const Real& b) {
-  const Real& typed = Real::typed_among({&a, &b});
-  return {&typed.function(), typed.function().compare(op, a.as_operand_like(typed), b.as_operand_like(typed))};
+Real ternary(Op op, const Real& a, const Real& b, const Real& c) {
+  const Real& typed = Real::typed_among({&a, &b, &c});
+  return typed.held().emitter->emit(op, typed.held().type, {a.held_like(typed), b.held_like(typed), c.held_like(typed)});
 }
 
-Real intrinsic(std::string_view name, const Real& x) {
-  return {x.function(), x.function().intrinsic(name, {x.operand()})};
+Flag compare(Op op, const Real& a, const Real& b) {
+  const Real& typed = Real::typed_among({&a, &b});
+  return {typed.held().emitter->emit(op, DType::boolean, {a.held_like(typed), b.held_like(typed)})};
 }
+
+Real unary(Op op, const Real& x) { return x.held().as(op, x.held().type); }
 
 }  // namespace
 
 const Real& Real::typed_among(std::initializer_list<const Real*> values) {
-  const auto* found = std::ranges::find_if(values, [](const Real* value) { return value->f_ != nullptr; });
+  const auto* found = std::ranges::find_if(values, [](const Real* value) { return value->value_.emitter != nullptr; });
   ensure(found != values.end(), "a formula has only plain numbers");
   return **found;
 }
 
-Real operator+(const Real& a, const Real& b) { return binary("fadd", a, b); }
-Real operator-(const Real& a, const Real& b) { return binary("fsub", a, b); }
-Real operator*(const Real& a, const Real& b) { return binary("fmul", a, b); }
-Real operator/(const Real& a, const Real& b) { return binary("fdiv", a, b); }
-Real operator-(const Real& a) { return {a.function(), a.function().unary("fneg", a.operand())}; }
-Flag operator<(const Real& a, const Real& b) { return compare("fcmp olt", a, b); }
-Flag operator>(const Real& a, const Real& b) { return compare("fcmp ogt", a, b); }
-Flag equal(const Real& a, const Real& b) { return compare("fcmp oeq", a, b); }
+Real operator+(const Real& a, const Real& b) { return binary(Op::add, a, b); }
+Real operator-(const Real& a, const Real& b) { return binary(Op::subtract, a, b); }
+Real operator*(const Real& a, const Real& b) { return binary(Op::multiply, a, b); }
+Real operator/(const Real& a, const Real& b) { return binary(Op::divide, a, b); }
+Real operator-(const Real& a) { return unary(Op::negate, a); }
+Flag operator<(const Real& a, const Real& b) { return compare(Op::less, a, b); }
+Flag operator>(const Real& a, const Real& b) { return compare(Op::greater, a, b); }
+Flag equal(const Real& a, const Real& b) { return compare(Op::equal, a, b); }
 
-Real multiply_add(const Real& a, const Real& b, const Real& c) {
-  const Real& typed = Real::typed_among({&a, &b, &c});
-  Function& f = typed.function();
-  return {f, f.fma(a.as_operand_like(typed), b.as_operand_like(typed), c.as_operand_like(typed))};
+Real multiply_add(const Real& a, const Real& b, const Real& c) { return ternary(Op::multiply_add, a, b, c); }
+Real cancelling_multiply_add(const Real& a, const Real& b, const Real& c) {
+  return ternary(Op::cancelling_multiply_add, a, b, c);
 }
 
 Real where(const Flag& condition, const Real& a, const Real& b) {
   const Real& typed = Real::typed_among({&a, &b});
-  return {*condition.f, condition.f->select(condition.bits, a.as_operand_like(typed), b.as_operand_like(typed))};
+  return condition.bits.emitter->emit(Op::select, typed.held().type, {condition.bits, a.held_like(typed), b.held_like(typed)});
 }
 
-Real magnitude(const Real& x) { return intrinsic("fabs", x); }
-Real square_root(const Real& x) { return intrinsic("sqrt", x); }
-Real truncated(const Real& x) { return intrinsic("trunc", x); }
+Real magnitude(const Real& x) { return unary(Op::magnitude, x); }
+Real square_root(const Real& x) { return unary(Op::square_root, x); }
+Real truncated(const Real& x) { return unary(Op::truncate, x); }
 
 Real times_sign_of(const Real& value, const Real& x) {
-  Function& f = x.function();
-  const Operand sign = f.binary("and", x.bits(), x.word(x.by_type<Int>(INT32_MIN, INT64_MIN)));
-  return x.from_bits(f.binary("xor", value.bits(), sign));
+  const Register sign = x.bits().with(Op::bit_and, x.by_type<Int>(INT32_MIN, INT64_MIN));
+  return x.from_bits(value.bits().with(Op::bit_xor, sign));
 }
 
 // Written so that each limit is one instruction.
@@ -108,4 +109,4 @@ long double factorial(int n) {
   return product;
 }
 
-}  // namespace ferrule::cpu
+}  // namespace ferrule::math

@@ -2,9 +2,9 @@
 #include <cmath>
 #include <numbers>
 
-#include "codegen/cpu/transcendental.hpp"
+#include "codegen/math/transcendental.hpp"
 
-namespace ferrule::cpu {
+namespace ferrule::math {
 namespace {
 
 using std::numbers::pi, std::numbers::sqrt2;
@@ -24,51 +24,32 @@ Real odd_function(const Real& r, const Real& square, const Curve& rest, double m
   return multiply_add(r * square, polynomial(square, interpolate(rest, 0, max_square, terms)), r);
 }
 
-/// |x| is a number of quarter turns and a remainder within pi / 4 of zero, which has this sine and cosine.
-struct Quadrant {
-  Real sine;
-  Real cosine;
-  Operand turns;  ///< Only its low bits count.
-  Flag is_missing;
-
-  Flag has_bit(int bit) const {
-    Function& f = sine.function();
-    return {&f, f.compare("icmp ne", f.binary("and", turns, sine.word(bit)), sine.word(0))};
-  }
-  Flag is_odd() const { return has_bit(1); }
-  Flag is_in_second_half() const { return has_bit(2); }
-};
-
 // Cody and Waite's reduction, in f64 for both types.
-Quadrant quadrant_of(const Real& x) {
-  constexpr double max_square = 0.6172;
+ReducedAngle reduced_angle(const Real& x) {
   const Real angle = magnitude(x).widened();
   const Real shifted = multiply_add(angle, 2 / pi, shifter);
   const Real n = shifted - shifter;
-  Real r = multiply_add(n, -half_pi_low, multiply_add(n, -pi / 2, angle));
-  r = x.is_wide() ? multiply_add(n, -half_pi_lowest, r) : r.narrowed_like(x);
+  const Real r = cancelling_multiply_add(n, -half_pi_low, cancelling_multiply_add(n, -pi / 2, angle));
+  return {x.is_wide() ? multiply_add(n, -half_pi_lowest, r) : r.narrowed_like(x),
+          shifted.bits().as(Op::convert, x.by_type(DType::i32, DType::i64))};
+}
 
-  const Real square = r * r;
-  const Curve sine_rest = power_series([](int k) { return -alternating(k) / factorial(2 * k + 3); });
-  const Curve cosine_rest = power_series([](int k) { return -alternating(k) / factorial(2 * k + 2); });
-  return {
-      .sine = odd_function(r, square, sine_rest, max_square, x.by_type(3, 6)),
-      .cosine = multiply_add(square, polynomial(square, interpolate(cosine_rest, 0, max_square, x.by_type(4, 7))), 1),
-      .turns = x.function().convert("trunc", shifted.bits(), x.word(0).type.element),
-      .is_missing = magnitude(x) > max_angle};
+Flag has_bit(const Register& word, Int bit) {
+  const Register zero = word.emitter->constant({}, word.type);
+  return !Flag{word.emitter->emit(Op::equal, DType::boolean, {word.with(Op::bit_and, bit), zero})};
 }
 
 /// For f32, where f64 has bits to spare. With x = r + (n + phase) pi, both sine and cosine are sin r, whose sign
 /// alternates with n.
-Partial narrow_sinusoid(const Real& x, double phase) {
+Real narrow_sinusoid(const Real& x, double phase) {
   const Real angle = x.widened();
   const Real shifted = multiply_add(angle, std::numbers::inv_pi, -phase) + shifter;
   const Real half_turns = (shifted - shifter) + phase;
-  const Real r = multiply_add(half_turns, -2 * half_pi_low, multiply_add(half_turns, -pi, angle));
+  const Real r = multiply_add(half_turns, -2 * half_pi_low, cancelling_multiply_add(half_turns, -pi, angle));
   const Curve series = power_series([](int k) { return alternating(k) / factorial(2 * k + 1); });
   const Real value = r * polynomial(r * r, interpolate(series, 0, pi * pi / 4, 6));
-  const Real sign = shifted.from_bits(x.function().binary("shl", shifted.bits(), 63));
-  return {times_sign_of(value, sign).narrowed_like(x), magnitude(x) > max_angle};
+  const Real sign = shifted.from_bits(shifted.bits().with(Op::shift_left, 63));
+  return times_sign_of(value, sign).narrowed_like(x);
 }
 
 /// `quarter_turns` pi / 2 + angle, with what the type lacks of pi added first.
@@ -91,24 +72,24 @@ std::pair<Real, Flag> folded_arcsine(const Real& x) {
 
 }  // namespace
 
-Partial sine(const Real& x) {
-  if (!x.is_wide()) return narrow_sinusoid(x, 0);
-  const Quadrant at = quadrant_of(x);
-  const Real value = where(at.is_odd(), at.cosine, at.sine);
-  return {times_sign_of(where(at.is_in_second_half(), -value, value), x), at.is_missing};
+Real periodic_function_of(Scalar op, const Real& x, const ReducedAngle& angle) {
+  constexpr double max_square = 0.6172;
+  const Real square = angle.rest * angle.rest;
+  const Curve sine_rest = power_series([](int k) { return -alternating(k) / factorial(2 * k + 3); });
+  const Curve cosine_rest = power_series([](int k) { return -alternating(k) / factorial(2 * k + 2); });
+  const Real sine = odd_function(angle.rest, square, sine_rest, max_square, x.by_type(3, 6));
+  const Real cosine = multiply_add(square, polynomial(square, interpolate(cosine_rest, 0, max_square, x.by_type(4, 7))), 1);
+  const Flag is_odd = has_bit(angle.turns, 1);
+  if (op == Scalar::tan) return times_sign_of(where(is_odd, -cosine, sine) / where(is_odd, sine, cosine), x);
+  const Real in_first_half = op == Scalar::sin ? where(is_odd, cosine, sine) : where(is_odd, -sine, cosine);
+  const Real value = where(has_bit(angle.turns, 2), -in_first_half, in_first_half);
+  return op == Scalar::sin ? times_sign_of(value, x) : value;
 }
 
-Partial cosine(const Real& x) {
-  if (!x.is_wide()) return narrow_sinusoid(x, -0.5);
-  const Quadrant at = quadrant_of(x);
-  const Real value = where(at.is_odd(), -at.sine, at.cosine);
-  return {where(at.is_in_second_half(), -value, value), at.is_missing};
-}
-
-Partial tangent(const Real& x) {
-  const Quadrant at = quadrant_of(x);
-  const Real above = where(at.is_odd(), -at.cosine, at.sine);
-  return {times_sign_of(above / where(at.is_odd(), at.sine, at.cosine), x), at.is_missing};
+Partial periodic_function_of(Scalar op, const Real& x) {
+  const Flag is_missing = magnitude(x) > max_angle;
+  if (x.is_wide() || op == Scalar::tan) return {periodic_function_of(op, x, reduced_angle(x)), is_missing};
+  return {narrow_sinusoid(x, op == Scalar::sin ? 0 : -0.5), is_missing};
 }
 
 Real arcsine(const Real& x) {
@@ -139,9 +120,9 @@ Partial truncated_remainder(const Real& x, const Real& y) {
   const Real a = magnitude(x);
   const Real b = magnitude(y);
   const Real quotient = a / b;
-  const Real rest = multiply_add(-truncated(quotient), b, a);
+  const Real rest = cancelling_multiply_add(-truncated(quotient), b, a);
   const Real value = where(a < b, a, where(rest < 0, rest + b, rest));
   return {times_sign_of(value, x), quotient > std::ldexp(1.0, x.mantissa_bits())};
 }
 
-}  // namespace ferrule::cpu
+}  // namespace ferrule::math

@@ -1,29 +1,29 @@
-// Formulas on vectors of f32 or f64, written as mathematics: each operator emits one instruction.
+// Formulas on f32 or f64, written as mathematics: each operator emits one instruction.
 #pragma once
 
-#include "codegen/cpu/function.hpp"
+#include <functional>
 
-namespace ferrule::cpu {
+#include "codegen/math/emitter.hpp"
+
+namespace ferrule::math {
 
 /// A truth value for each lane.
 struct Flag {
-  Function* f;
-  Operand bits;
+  Register bits;
 
-  Flag operator&(const Flag& other) const { return {f, f->binary("and", bits, other.bits)}; }
-  Flag operator|(const Flag& other) const { return {f, f->binary("or", bits, other.bits)}; }
-  Flag operator!() const { return {f, f->binary("xor", bits, integer(1, i1))}; }
+  Flag operator&(const Flag& other) const { return {bits.with(Op::bit_and, other.bits)}; }
+  Flag operator|(const Flag& other) const { return {bits.with(Op::bit_or, other.bits)}; }
+  Flag operator!() const { return {bits.with(Op::bit_xor, 1)}; }
 };
 
 /// A plain number converts to it, and takes the type of the value that it meets.
 class Real {
  public:
-  Real(Function& f, Operand value) : f_(&f), value_(std::move(value)) {}
+  Real(const Register& value) : value_(value) {}
   Real(double number) : number_(number) {}
 
-  Function& function() const { return *f_; }
-  const Operand& operand() const { return value_; }
-  bool is_wide() const { return value_.type.element == "double"; }
+  const Register& held() const { return value_; }
+  bool is_wide() const { return value_.type == DType::f64; }
   template <class T>
   T by_type(T for_f32, T for_f64) const {
     return is_wide() ? for_f64 : for_f32;
@@ -33,25 +33,20 @@ class Real {
   /// The nearest number of this type.
   double nearest(double number) const { return is_wide() ? number : static_cast<float>(number); }
   /// A number with this type, for where it meets only plain numbers.
-  Real number(double value) const { return {*f_, real(value, value_.type.times(1))}; }
+  Real number(double value) const { return value_.emitter->constant({.real = value}, value_.type); }
 
-  Real widened() const { return {*f_, f_->convert("fpext", value_, "double")}; }
-  Real narrowed_like(const Real& other) const {
-    return {*f_, f_->convert("fptrunc", value_, other.value_.type.element)};
-  }
-  Operand bits() const { return f_->convert("bitcast", value_, by_type(i32, i64).element); }
+  Real widened() const { return value_.as(Op::convert, DType::f64); }
+  Real narrowed_like(const Real& other) const { return value_.as(Op::convert, other.value_.type); }
+  Register bits() const { return value_.as(Op::bitcast, by_type(DType::i32, DType::i64)); }
   /// The value of this type that has these bits.
-  Real from_bits(const Operand& bits) const { return {*f_, f_->convert("bitcast", bits, value_.type.element)}; }
-  /// An integer as wide as the bits.
-  Operand word(Int number) const { return integer(number, by_type(i32, i64)); }
+  Real from_bits(const Register& bits) const { return bits.as(Op::bitcast, value_.type); }
 
   /// Of values of which at least one is no plain number, that one.
   static const Real& typed_among(std::initializer_list<const Real*> values);
-  Operand as_operand_like(const Real& typed) const { return f_ ? value_ : real(number_, typed.value_.type.times(1)); }
+  Register held_like(const Real& typed) const { return value_.emitter ? value_ : typed.number(number_).value_; }
 
  private:
-  Function* f_ = nullptr;
-  Operand value_;
+  Register value_;
   double number_ = 0;
 };
 
@@ -65,8 +60,9 @@ Flag operator<(const Real& a, const Real& b);
 Flag operator>(const Real& a, const Real& b);
 Flag equal(const Real& a, const Real& b);
 
-/// a b + c, rounded once.
+/// See `Op` for the difference.
 Real multiply_add(const Real& a, const Real& b, const Real& c);
+Real cancelling_multiply_add(const Real& a, const Real& b, const Real& c);
 Real where(const Flag& condition, const Real& a, const Real& b);
 Real magnitude(const Real& x);
 Real square_root(const Real& x);
@@ -88,4 +84,4 @@ Coefficients interpolate(const Curve& curve, double low, double high, int terms)
 Curve power_series(const std::function<long double(int k)>& coefficient);
 long double factorial(int n);
 
-}  // namespace ferrule::cpu
+}  // namespace ferrule::math
