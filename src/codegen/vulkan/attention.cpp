@@ -24,6 +24,8 @@ constexpr int threads_per_query = 4;
 constexpr int own_columns = block_side / threads_per_query;
 // A thread's columns are runs of this length, which alternate with those of its neighbours.
 constexpr int run_length = 4;
+// So few would leave most of a tile idle.
+constexpr Int max_few_queries = 8;
 constexpr Int most_queries_worth_spreading = 16;
 
 class BlockAttention {
@@ -186,7 +188,7 @@ Schedules schedule_attention(const Kernel& kernel, const Settings& settings) {
   Schedules schedules;
   const bool is_softmax = attention.weighing == ir::Weighing::softmax && attention.scores.size() == 1;
   if (is_softmax && queries.low <= most_queries_worth_spreading) schedules.push_back(schedule_few_queries(kernel, settings));
-  if (is_softmax && queries.high <= 1) return schedules;
+  if (is_softmax && queries.high <= max_few_queries) return schedules;
   const DType stored = kernel.buffers[attention.scores.front().queries.access.buffer];
   Tiling tiling = tiling_for(settings.target, stored, 32, block_side);
   // Shared memory has room for twice as many queries in f16, and a large subgroup needs them.

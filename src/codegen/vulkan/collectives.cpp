@@ -7,6 +7,7 @@ namespace {
 
 // Of each thread's values, so many words pass through shared memory at once.
 constexpr int batch_words = 8;
+constexpr Int most_unrolled_parts = 8;
 
 /// Each run of `group` threads has a total for each of its `abreast` rows. Gives those of the whole rows.
 Values across_groups(const Values& values, RowThreads row, Int group, const Combine& combine) {
@@ -29,7 +30,7 @@ Values across_groups(const Values& values, RowThreads row, Int group, const Comb
   shader.loop(1, parts, 1, [&](const Value& part) {
     for (std::size_t i = 0; i < values.size(); ++i)
       totals[i].set(combine(totals[i].get(), partials(i).load((first + part * row.abreast) * words, type)));
-  });
+  }, parts <= most_unrolled_parts ? Unrolling::allowed : Unrolling::none);
   shader.barrier();
   return values_of(totals);
 }

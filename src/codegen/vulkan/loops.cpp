@@ -82,7 +82,7 @@ class LoopSchedule {
     shader.loop(first, limit, step, [&](const Value& at) {
       Body group = row.at_offset(at, inner_, kernel_.outer_axes);
       visit(group, 1);
-    });
+    }, Unrolling::allowed);
   }
 
   void compute_alone(KernelShader& shader, Body row) const {

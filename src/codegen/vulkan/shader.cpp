@@ -273,26 +273,30 @@ void Shader::when(const Value& condition, const Action& then, const Action& othe
   statement(Op::Label, {merge});
 }
 
-void Shader::loop_while(const std::function<Value()>& condition, const Action& body) {
-  const auto [header, test, start, again, merge] =
-      std::array{module.fresh_id(), module.fresh_id(), module.fresh_id(), module.fresh_id(), module.fresh_id()};
-  const auto go_on_to = [&](Id label) {
-    statement(Op::Branch, {label});
-    statement(Op::Label, {label});
-  };
-  go_on_to(header);
-  statement(Op::LoopMerge, {merge, again, 0});
-  go_on_to(test);
-  statement(Op::BranchConditional, {condition().id, start, merge});
-  statement(Op::Label, {start});
-  body();
-  go_on_to(again);
-  statement(Op::Branch, {header});
-  statement(Op::Label, {merge});
+// The test stands at the end. With it at the start, lavapipe runs the body once more with no thread active, and still
+// does the loads whose addresses are the same for all threads.
+void Shader::loop_while(const std::function<Value()>& condition, const Action& body, Unrolling unrolling) {
+  when(condition(), [&] {
+    const Id header = module.fresh_id();
+    const Id again = module.fresh_id();
+    const Id merge = module.fresh_id();
+    const auto go_on_to = [&](Id label) {
+      statement(Op::Branch, {label});
+      statement(Op::Label, {label});
+    };
+    go_on_to(header);
+    statement(Op::LoopMerge, {merge, again, unrolling == Unrolling::none ? DontUnroll : 0});
+    go_on_to(module.fresh_id());
+    body();
+    const Value continues = condition();
+    go_on_to(again);
+    statement(Op::BranchConditional, {continues.id, header, merge});
+    statement(Op::Label, {merge});
+  });
 }
 
 void Shader::loop(const Value& first, const Value& limit, const Value& step,
-                  const std::function<void(const Value&)>& body) {
+                  const std::function<void(const Value&)>& body, Unrolling unrolling) {
   DType type = first.shader ? first.type : DType::i32;
   if (limit.shader && words_in(limit.type) > words_in(type)) type = limit.type;
   const Variable counter(of_type(*this, first, type));
@@ -301,7 +305,7 @@ void Shader::loop(const Value& first, const Value& limit, const Value& step,
                const Value now = counter.get();
                body(now);
                counter.set(now + step);
-             });
+             }, unrolling);
 }
 
 void Shader::return_if(const Value& condition) {

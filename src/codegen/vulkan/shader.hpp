@@ -42,6 +42,9 @@ struct Shared {
 /// Whether other threads of the workgroup must see an access to device memory, after a barrier.
 enum class Sharing : std::uint8_t { none, workgroup };
 
+/// Whether a driver may unroll a loop. That of a long body only costs time to compile.
+enum class Unrolling : std::uint8_t { allowed, none };
+
 class Shader {
  public:
   /// `thread_count` is a multiple of the subgroup size.
@@ -79,9 +82,9 @@ class Shader {
 
   using Action = std::function<void()>;
   void when(const Value& condition, const Action& then, const Action& otherwise = {});
-  void loop_while(const std::function<Value()>& condition, const Action& body);
+  void loop_while(const std::function<Value()>& condition, const Action& body, Unrolling unrolling = Unrolling::none);
   /// The counter has the wider type of `first` and `limit`, or is i32 if both are plain numbers.
-  void loop(const Value& first, const Value& limit, const Value& step, const std::function<void(const Value&)>& body);
+  void loop(const Value& first, const Value& limit, const Value& step, const std::function<void(const Value&)>& body, Unrolling unrolling = Unrolling::none);
   void return_if(const Value& condition);
 
   /// Ends the shader, and fills in its code and what it needs.

@@ -54,15 +54,15 @@ Schedule schedule_suppress(const lir::Kernel& kernel, const Settings& settings) 
       is_open.set(is_open.get() & (other != position) & !(overlap(own, box_at(other)) > threshold));
     };
     shader.loop(0, kept.get(), 1, [&](const Value& slot) { test_against(shader.result(start + slot, Sharing::workgroup)); });
-    Value chosen;
+    const Variable chosen(shader.thread);
     const auto can_choose = [&] {
-      chosen = across_row(select(is_open.get(), shader.thread, max_threads), {max_threads}, combining_by(Scalar::min, DType::u32));
-      return (chosen < max_threads) & (kept.get() < limit);
+      chosen.set(across_row(select(is_open.get(), shader.thread, max_threads), {max_threads}, combining_by(Scalar::min, DType::u32)));
+      return (chosen.get() < max_threads) & (kept.get() < limit);
     };
     shader.loop_while(can_choose, [&] {
-      shader.when(chosen == shader.thread, [&] { shader.set_result(start + kept.get(), {position}, Sharing::workgroup); });
+      shader.when(chosen.get() == shader.thread, [&] { shader.set_result(start + kept.get(), {position}, Sharing::workgroup); });
       kept.set(kept.get() + 1);
-      test_against(first.get() + chosen);
+      test_against(first.get() + chosen.get());
     });
     shader.barrier(Sharing::workgroup);
     first.set(first.get() + max_threads);

@@ -238,7 +238,7 @@ void TileProduct::add_matrix_step(const Panel& lhs, const Value& first_term, con
         shader_.statement(Op::Store, {sum, shader_.emit(Op::CooperativeMatrixMulAddKHR, sum_type, {rows[i], column, old})});
       }
     }
-  });
+  }, Unrolling::allowed);
 }
 
 int TileProduct::result_pitch() const { return (tiling_.columns + 4) * words_in(tiling_.sum_type()); }

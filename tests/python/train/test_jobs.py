@@ -31,8 +31,10 @@ def mpirun(*arguments, ranks=2, settings=()):
     return subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True, check=False, timeout=50)
 
 
-def test_two_ranks_match_one_process_with_the_whole_batch(tmp_path):
-    result = mpirun(tmp_path)
+def test_two_ranks_match_one_process_with_the_whole_batch(tmp_path, device):
+    if device == "cuda":
+        pytest.skip("NCCL needs a GPU for each rank")
+    result = mpirun(tmp_path, "--device", device)
     assert result.returncode == 0, result.stderr
     alone = parallel_trainer()
     history = alone.fit(batches(48), batches(48, seed=1), 2)

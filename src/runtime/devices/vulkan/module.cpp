@@ -26,17 +26,17 @@ class Shaders final : public runtime::Module {
         program(loaded),
         pipelines(gpu, program.kernels.empty() ? 0 : code_of(program.kernels.front()).subgroup_size, settings.cache) {
     for_each_launch(program.steps, [&](const runtime::Launch& launch) { check_needs(launch); });
-    // Where the choice does not depend on sizes, the first run should not have to compile.
-    std::vector<const Schedule*> certain;
+    // No run should have to compile, whatever its sizes.
+    std::vector<const Schedule*> possible;
     for (const runtime::Kernel& kernel : program.kernels) {
       const KernelCode& code = code_of(kernel);
-      if (code.schedules.size() == 1) {
-        certain.push_back(&code.schedules.front());
-      } else if (sym::fixed_sizes(kernel.extents)) {
-        certain.push_back(&code.schedules[code.ranked({}, gpu.adapter.cores).front()]);
+      if (sym::fixed_sizes(kernel.extents) && code.schedules.size() > 1) {
+        possible.push_back(&code.schedules[code.ranked({}, gpu.adapter.cores).front()]);
+        continue;
       }
+      for (const Schedule& schedule : code.schedules) possible.push_back(&schedule);
     }
-    pipelines.of(certain);
+    pipelines.of(possible);
   }
 
   std::unique_ptr<runtime::CommandList> record(std::span<const Dispatch> dispatches,

@@ -1,5 +1,5 @@
 // A program's shaders, as the device's driver has compiled them. That takes long, so it is done only for the schedules
-// that some size has chosen, and its results are kept on disk.
+// that are asked for, and its results are kept on disk.
 #pragma once
 
 #include "runtime/devices/vulkan/gpu.hpp"
