@@ -9,6 +9,7 @@
 #include "compiler/pipeline.hpp"
 #include "graph/text.hpp"
 #include "import/mlir/module.hpp"
+#include "import/stablehlo/import.hpp"
 #include "ops/params.hpp"
 #include "ops/verify.hpp"
 
@@ -111,6 +112,8 @@ LoadedSource::LoadedSource(const Source& source, const CompileOptions& options) 
         graph_ = ir::parse(text, ir::op::named);
         ir::verify(*graph_);
         graph_ = ir::with_indices_in_range(*graph_);
+      } else if (stablehlo::looks_like_stablehlo(text)) {
+        graph_ = stablehlo::import_module(text);
       } else {
         const auto folder = path ? std::optional(std::filesystem::absolute(*path).parent_path()) : std::nullopt;
         is_mlir_ = mlir::looks_like_mlir(text);

@@ -13,6 +13,7 @@ bool is_letter(unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c =
 
 std::string_view Scanner::take(std::size_t count) {
   const std::string_view taken = rest().substr(0, count);
+  location_ = {};
   for (const char c : taken) {
     ++at_;
     if (c != '\n') continue;
@@ -23,6 +24,7 @@ std::string_view Scanner::take(std::size_t count) {
 }
 
 char Scanner::peek() {
+  std::string_view location = location_;
   while (at_ < text_.size()) {
     if (std::isspace(static_cast<unsigned char>(text_[at_])) != 0) {
       take(1);
@@ -30,12 +32,15 @@ char Scanner::peek() {
       take(rest().find('\n'));
     } else if (rest().starts_with("loc(")) {
       take(3);
+      const std::size_t start = at_;
       skip_group();
+      location = text_.substr(start + 1, at_ - start - 2);
     } else {
       break;
     }
   }
   token_ = at_;
+  location_ = location;
   return at_ < text_.size() ? text_[at_] : '\0';
 }
 
@@ -76,8 +81,9 @@ std::string Scanner::string() {
   if (take(1) != "\"") refuse("expected a string");
   std::string text;
   while (true) {
-    const std::size_t end = rest().find_first_of("\"\\\n");
-    if (end == std::string_view::npos || rest()[end] == '\n') refuse("a string is not closed");
+    const auto is_special = [](char c) { return c == '"' || c == '\\' || c == '\n'; };
+    const auto end = static_cast<std::size_t>(std::ranges::find_if(rest(), is_special) - rest().begin());
+    if (end == rest().size() || rest()[end] == '\n') refuse("a string is not closed");
     text += take(end);
     if (take(1) == "\"") return text;
     const std::string_view digits = rest().substr(0, 2);
@@ -111,6 +117,23 @@ void Scanner::skip_group() {
     if (std::string_view("([{<").find(next) != std::string_view::npos) ++depth;
     if (next.size() == 1 && std::string_view(")]}>").find(next) != std::string_view::npos) --depth;
   } while (depth > 0);
+}
+
+void Scanner::skip_line() {
+  while (at_ < text_.size() && text_[at_] != '\n') {
+    if (text_[at_] == '"') {
+      string();
+    } else if (std::string_view("([{<").find(text_[at_]) != std::string_view::npos) {
+      skip_group();
+    } else {
+      take(1);
+    }
+  }
+}
+
+std::string_view Scanner::location() {
+  peek();
+  return location_;
 }
 
 }  // namespace ferrule::mlir

@@ -28,6 +28,10 @@ class Scanner {
   std::optional<std::string_view> dimension();
   /// Skips one bracketed group, with those inside it.
   void skip_group();
+  /// Skips the rest of the line, and of the groups that open in it.
+  void skip_line();
+  /// What is inside a `loc(...)` that comes next. Empty if none does.
+  std::string_view location();
 
   /// Calls `item` for each of a comma-separated list, up to and including `closing`.
   template <class Item>
@@ -39,10 +43,11 @@ class Scanner {
   }
 
   int line() const { return line_; }
+  int column() const { return static_cast<int>(token_ - line_start_) + 1; }
 
   template <class... Args>
   [[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) const {
-    fail("line {}, column {}: {}", line_, token_ - line_start_ + 1, fmt::format(format, std::forward<Args>(args)...));
+    fail("line {}, column {}: {}", line_, column(), fmt::format(format, std::forward<Args>(args)...));
   }
 
  private:
@@ -55,6 +60,7 @@ class Scanner {
   std::size_t token_ = 0;  ///< Where the last token that was looked at starts.
   std::size_t line_start_ = 0;
   int line_ = 1;
+  std::string_view location_;  ///< The last one that was skipped, until a token is taken.
 };
 
 }  // namespace ferrule::mlir

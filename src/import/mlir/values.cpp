@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cctype>
-#include <charconv>
 #include <cstring>
 
+#include "import/mlir/literals.hpp"
 #include "import/onnx/writer.hpp"
 
 namespace ferrule::mlir {
@@ -15,24 +15,6 @@ using onnx::ValueInfoProto;
 
 // One number stands for a whole tensor, so a few bytes of text could ask for all memory.
 constexpr Int max_dense_elements = Int{1} << 30;
-
-/// Its code in `TensorProto.DataType`.
-std::optional<Int> element_code(Text name) {
-  static const std::map<Text, Int> codes{
-      {"f32", 1},   {"ui8", 2},       {"i8", 3},          {"ui16", 4},    {"i16", 5},         {"i32", 6},
-      {"i64", 7},   {"i1", 9},        {"f16", 10},        {"f64", 11},    {"ui32", 12},       {"ui64", 13},
-      {"bf16", 16}, {"f8E4M3FN", 17}, {"f8E4M3FNUZ", 18}, {"f8E5M2", 19}, {"f8E5M2FNUZ", 20}, {"ui4", 21},
-      {"i4", 22},   {"f4E2M1FN", 23}, {"f8E8M0FNU", 24},  {"index", 7}};
-  const auto found = codes.find(name.starts_with("si") ? name.substr(1) : name);
-  return found == codes.end() ? std::nullopt : std::optional(found->second);
-}
-
-template <class T, class... Base>
-std::optional<T> parsed(Text text, Base... base) {
-  T value{};
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), value, base...);
-  return error == std::errc() && end == text.end() ? std::optional(value) : std::nullopt;
-}
 
 }  // namespace
 
@@ -53,32 +35,11 @@ ValueInfoProto ValueReader::type() {
     in_.skip_group();
     return {.kind = element == "!onnx.Seq" ? "sequence" : "optional"};
   }
-  if (!element_code(element)) in_.refuse("the type '{}' is not supported", element);
-  type.element_type = *element_code(element);
+  const std::optional<Int> code = element_code(element);
+  if (!code) in_.refuse("the type '{}' is not supported", element);
+  type.element_type = *code;
   if (!type.kind.empty()) in_.expect(">");
   return type;
-}
-
-// A float in hexadecimal gives its bits.
-Number ValueReader::number(Text spelled, DType dtype) const {
-  if (spelled == "true" || spelled == "false") return number_of(spelled == "true" ? 1 : 0, dtype);
-  if (const auto bits = spelled.starts_with("0x") ? parsed<std::uint64_t>(spelled.substr(2), 16) : std::nullopt) {
-    return load_element(dtype, &*bits, 0);
-  }
-  if (const auto real = is_float(dtype) ? parsed<double>(spelled) : std::nullopt) return {.real = *real};
-  const std::optional<Int> integer =
-      dtype == DType::u64 ? parsed<std::uint64_t>(spelled) : std::optional<std::uint64_t>(parsed<Int>(spelled));
-  if (is_float(dtype) || !integer ||
-      convert({.integer = *integer}, dtype == DType::u64 ? dtype : DType::i64, dtype).integer != *integer) {
-    in_.refuse("'{}' is no number of the type {}", spelled, name_of(dtype));
-  }
-  return {.integer = *integer};
-}
-
-void ValueReader::elements(std::vector<Text>& into, int depth) {
-  if (depth > onnx::max_nesting) in_.refuse("lists nest deeper than the limit of {}", onnx::max_nesting);
-  if (in_.accept("[")) return in_.list("]", [&] { elements(into, depth + 1); });
-  into.push_back(in_.accept("true") ? "true" : in_.accept("false") ? "false" : in_.number());
 }
 
 Ints ValueReader::fixed_shape(const ValueInfoProto& type) const {
@@ -92,11 +53,7 @@ Ints ValueReader::fixed_shape(const ValueInfoProto& type) const {
 }
 
 Text ValueReader::dense() {
-  in_.expect("<");
-  const std::optional<std::string> hex = in_.peek() == '"' ? std::optional(in_.string()) : std::nullopt;
-  std::vector<Text> listed;
-  if (!hex && in_.peek() != '>') elements(listed, 0);
-  in_.expect(">");
+  const DenseLiteral literal = dense_literal(in_);
   in_.expect(":");
   const ValueInfoProto declared = type();
   const Ints shape = fixed_shape(declared);
@@ -108,17 +65,7 @@ Text ValueReader::dense() {
   const DType dtype = onnx::dtype_of(declared.element_type);
   const auto size = static_cast<Int>(size_of(dtype));
 
-  std::string bytes(listed.size() * size, '\0');
-  for (Int i = 0; i < std::ssize(listed); ++i) store_element(dtype, bytes.data(), i, number(listed[i], dtype));
-  for (std::size_t i = 2; hex && i < hex->size(); i += 2) {
-    const auto byte = parsed<std::uint8_t>(Text(*hex).substr(i, 2), 16);
-    if (!byte || !hex->starts_with("0x") || hex->size() % 2 != 0) in_.refuse("a constant's string is not hexadecimal");
-    // Booleans come as bits, unless there is a byte for each.
-    const bool holds_bits = dtype == DType::boolean && std::ssize(*hex) - 2 != 2 * count;
-    for (int bit = 0; holds_bits && bit < 8 && std::ssize(bytes) < count; ++bit)
-      bytes += static_cast<char>(*byte >> bit & 1);
-    if (!holds_bits) bytes += static_cast<char>(*byte);
-  }
+  std::string bytes = bytes_of(in_, literal, dtype, count);
   if (std::ssize(bytes) == size) {
     bytes.resize(count * size);
     for (Int i = size; i < count * size; ++i) bytes[i] = bytes[i - size];
@@ -167,7 +114,7 @@ AttributeProto ValueReader::attribute(int depth) {
     const DType dtype = in_.accept(":")                   ? onnx::dtype_of(type().element_type)
                         : spelled.find('.') != Text::npos ? DType::f64
                                                           : DType::i64;
-    const Number given = number(spelled, dtype);
+    const Number given = number_spelled(in_, spelled, dtype);
     if (is_float(dtype)) value.real = given.real;
     if (!is_float(dtype)) value.integer = given.integer;
   } else if (next == '#') {

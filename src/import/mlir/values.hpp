@@ -26,8 +26,6 @@ class ValueReader {
   Text keep(std::string text) { return kept_.emplace_back(std::move(text)); }
 
  private:
-  Number number(Text spelled, DType dtype) const;
-  void elements(std::vector<Text>& into, int depth);
   Ints fixed_shape(const onnx::ValueInfoProto& type) const;
   Text dense();
 
