@@ -74,6 +74,7 @@ class Call {
 
   Builder& b;
   const Operation& op;
+  const Operation* following = nullptr;  ///< In the same region.
   Items operands;
   bool is_on_imaginary_part = false;
 

@@ -88,7 +88,8 @@ Items Importer::convert_region(Builder& b, Frame& frame, const Region& region, c
     check_type(b, argument, region.arguments[i].type);
   }
   const std::string source = b.source();
-  for (const Operation& op : region.operations) convert_operation(b, frame, op);
+  for (const Operation& op : region.operations)
+    convert_operation(b, frame, op, &op == &region.operations.back() ? nullptr : &op + 1);
   b.set_source(source);
   Items results;
   for (const ValueId id : region.returned) {
@@ -97,10 +98,11 @@ Items Importer::convert_region(Builder& b, Frame& frame, const Region& region, c
   return results;
 }
 
-void Importer::convert_operation(Builder& b, Frame& frame, const Operation& op) {
+void Importer::convert_operation(Builder& b, Frame& frame, const Operation& op, const Operation* following) {
   check_count(++converted_, op);
   for (const ValueId id : op.results) frame[id] = {};
   Call call(*this, b, frame, op);
+  call.following = following;
   const Converter* converter = converter_for(key_of(op));
   if (!converter || std::ranges::count(call.operands, nullptr, &Item::real) > 0) return find_unknown_ops(op);
 

@@ -18,7 +18,7 @@ class Importer {
 
   Items convert_function(Builder& b, const std::string& name, const Items& arguments);
   Items convert_region(Builder& b, Frame& frame, const Region& region, const Items& arguments);
-  void convert_operation(Builder& b, Frame& frame, const Operation& op);
+  void convert_operation(Builder& b, Frame& frame, const Operation& op, const Operation* following = nullptr);
 
   /// Throws `ModelError` if any op was refused.
   void report_blockers() const;

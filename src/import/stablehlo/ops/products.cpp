@@ -1,4 +1,5 @@
 // dot_general, as a `contract` between two views.
+#include "import/mlir/literals.hpp"
 #include "import/stablehlo/ops/families.hpp"
 
 namespace ferrule::stablehlo {
@@ -70,6 +71,17 @@ Value multiplied_in_reverse(Builder& b, const Factor& lhs, const Factor& rhs, DT
   return transpose(b, product, joined(axes_between(0, batch_end), free));
 }
 
+/// Whether the result is at once transposed so that it runs along an axis of the left operand. JAX's gradients of
+/// weights are, and would be written down their columns.
+bool is_turned_afterwards(const Call& call, const Factor& lhs) {
+  const Operation* next = call.following;
+  if (!next || next->name != "stablehlo.transpose" || next->operands != call.op.results) return false;
+  const Attribute* order = find_attribute(next->attributes, "permutation");
+  if (!order || order->items.empty()) return false;
+  const Int innermost = mlir::parsed<Int>(order->items.back().text).value_or(-1);
+  return innermost >= std::ssize(lhs.batch) && innermost < lhs.x->rank() - std::ssize(lhs.depth);
+}
+
 Item product_of(Call& call, Factor lhs, Factor rhs) {
   const auto is_usable = [](const Factor& factor) {
     return factor.batch.size() + factor.depth.size() + factor.free().size() == factor.x->shape().size();
@@ -86,7 +98,8 @@ Item product_of(Call& call, Factor lhs, Factor rhs) {
     lhs.x = x;
     rhs.x = y;
     // An einsum may put attention's weights on either side.
-    const auto multiply = is_softmax(y) ? multiplied_in_reverse : multiplied;
+    const bool is_reversed = is_softmax(y) || (!is_softmax(x) && !y->is_static() && is_turned_afterwards(call, lhs));
+    const auto multiply = is_reversed ? multiplied_in_reverse : multiplied;
     return multiply(call.b, lhs, rhs, call.result_type().dtype);
   });
 }
