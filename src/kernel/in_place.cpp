@@ -12,6 +12,11 @@ using enum Buffer::Kind;
 std::optional<int> copied_buffer(const Task& task, const std::vector<Buffer>& buffers) {
   const Kernel& kernel = task.kernel;
   if (kernel.body.size() != 1 || kernel.body[0].kind != Instruction::Kind::load) return std::nullopt;
+  // Even if a scatter's updates cover all of its result, the data has been written there first.
+  const auto is_update = [](const Group* group) {
+    return group->owner && group->owner->is(ir::op::scatter) && group->part == 1;
+  };
+  if (std::ranges::any_of(task.groups, is_update)) return std::nullopt;
   const Access& read = kernel.body[0].access;
   const Buffer& source = buffers[task.buffers[read.buffer]];
   const Buffer& target = buffers[task.written().front()];
