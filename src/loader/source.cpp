@@ -114,6 +114,7 @@ LoadedSource::LoadedSource(const Source& source, const CompileOptions& options) 
         graph_ = ir::with_indices_in_range(*graph_);
       } else if (stablehlo::looks_like_stablehlo(text)) {
         graph_ = stablehlo::import_module(text);
+        is_stablehlo_ = true;
       } else {
         const auto folder = path ? std::optional(std::filesystem::absolute(*path).parent_path()) : std::nullopt;
         is_mlir_ = mlir::looks_like_mlir(text);
@@ -146,7 +147,10 @@ std::variant<ir::Graph, onnx::Undecided> LoadedSource::import(const onnx::Undeci
         graph_ ? without_dead_nodes(substitute(*graph_, sizes_from(options.sizes))) : import_model(*proto_, options);
     if (auto* graph = std::get_if<ir::Graph>(&imported)) {
       ir::verify(*graph);
-      *graph = compiler::run_import_passes(*graph, {options_, !graph_.has_value(), keeps_gradients});
+      CompileOptions for_passes = options_;
+      if (is_stablehlo_ && !keeps_gradients)
+        for_passes.scan_unroll_max_length(std::min(options_.scan_unroll_max_length(), stablehlo::max_unrolled_steps));
+      *graph = compiler::run_import_passes(*graph, {for_passes, !graph_.has_value(), keeps_gradients});
     } else if (const auto& needs = std::get<onnx::Undecided>(imported); !options.params.empty()) {
       for (const std::string& name : needs.inputs) {
         if (options.params.contains(name))

@@ -45,6 +45,7 @@ class LoadedSource {
   Bytes bytes_;
   std::optional<onnx::ModelProto> proto_;
   bool is_mlir_ = false;
+  bool is_stablehlo_ = false;
   std::optional<ir::Graph> graph_;
   std::vector<ir::Graph> special_cases_;
   std::vector<ir::Port> inputs_;

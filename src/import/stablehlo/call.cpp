@@ -87,7 +87,7 @@ Exprs Call::sizes(Int position) const {
     fail("operand {} must be a few integers, not {}", position, to_string(x->type));
   Exprs sizes;
   for (Int i = 0; i < *count; ++i) {
-    const std::optional<Expr> size = known_element(b, x, ir::unflatten(i, x->shape()));
+    const std::optional<Expr> size = known_size(b, x, ir::unflatten(i, x->shape()));
     if (!size) return read_integers(b, x);
     if (size->constant()) checked(size->constant(), fmt::format("operand {}", position));
     sizes.push_back(*size);
@@ -166,6 +166,19 @@ Shape Call::fixed_result_shape() const {
     shape.emplace_back(*size);
   }
   return shape;
+}
+
+std::optional<Items> Call::zeros_if_empty() const {
+  Items zeros;
+  for (const TensorType& type : op.result_types) {
+    if (std::ranges::count(type.shape, std::optional<Int>()) > 0) return std::nullopt;
+    Shape shape;
+    for (const std::optional<Int> size : type.shape) shape.emplace_back(*size);
+    const Value part = full(b, shape, 0, type.dtype);
+    zeros.emplace_back(part, type.is_complex ? part : nullptr);
+  }
+  const auto is_empty = [](const Item& item) { return item.real->elements() == 0; };
+  return std::ranges::any_of(joined(zeros, operands), is_empty) ? std::optional(zeros) : std::nullopt;
 }
 
 const Region& Call::region(std::size_t position) const {

@@ -61,6 +61,8 @@ class Call {
 
   const TensorType& result_type(std::size_t position = 0) const;
   Shape fixed_result_shape() const;
+  /// Zeros of the declared types, if their sizes are fixed and a result or an operand has no elements.
+  std::optional<Items> zeros_if_empty() const;
 
   const Region& region(std::size_t position) const;
   /// Converts a region of this op, in `builder`.

@@ -1,5 +1,9 @@
 #include "import/stablehlo/computation.hpp"
 
+#include <ranges>
+#include <set>
+
+#include "ops/host.hpp"
 #include "ops/training.hpp"
 
 namespace ferrule::stablehlo {
@@ -21,7 +25,7 @@ Values halved(Builder& b, const Values& operands, Int length, const Combiner& co
   const auto every_other = [&](Int start) {
     return each(operands, [&](Value x) { return slice(b, x, -1, start, length / 2, 2); });
   };
-  Values pairs = combine(every_other(0), every_other(1));
+  Values pairs = combine(b, every_other(0), every_other(1));
   for (std::size_t i = 0; i < pairs.size(); ++i)
     pairs[i] = concat(b, {pairs[i], slice(b, operands[i], -1, length - length % 2, length % 2)}, -1);
   return pairs;
@@ -29,32 +33,33 @@ Values halved(Builder& b, const Values& operands, Int length, const Combiner& co
 
 }  // namespace
 
-Computation::Computation(const Call& call, const Items& like, std::size_t position) : b_(call.b) {
+Computation::Computation(const Call& call, const Items& like, std::size_t position) {
+  Builder& b = call.b;
   for (const Value x : parts_of(like)) {
-    const std::string name = fmt::format("placeholder{}", b_.graph().nodes().size());
-    parameters.push_back(b_.add(op::input, {}, {{"name", name}, {"dtype", x->dtype()}, {"shape", Shape()}}));
+    const std::string name = fmt::format("placeholder{}", b.graph().nodes().size());
+    parameters.push_back(b.add(op::input, {}, {{"name", name}, {"dtype", x->dtype()}, {"shape", Shape()}}));
   }
   if (parameters.empty()) fail("it has no operands");
   for (const Value result : parts_of(call.computation(position)(grouped_like(like, parameters)))) {
     if (result->rank() > 0) fail("its region must give single elements, not {}", to_string(result->type));
-    results.push_back(b_.local(result));
+    results.push_back(b.local(result));
   }
-  end_ = static_cast<int>(b_.graph().nodes().size());
+  std::set<Value> dependent(parameters.begin(), parameters.end());
+  for (const Node& node : b.graph().nodes() | std::views::drop(parameters.back()->id)) {
+    if (std::ranges::none_of(node.inputs, [&](Value input) { return dependent.contains(input); })) continue;
+    if (!node.is(op::map) && !node.is(op::straight_through))
+      fail("its region must be elementwise, and {} is not", node.source);
+    dependent.insert(nodes_.emplace_back(&node));
+  }
 }
 
-Values Computation::applied(const Values& wanted, const Values& arguments) const {
+Values Computation::applied(Builder& b, const Values& wanted, const Values& arguments) const {
   ensure(arguments.size() == parameters.size(), "a region is given too many or too few values");
   std::map<Value, Value> replaced;
   for (std::size_t i = 0; i < parameters.size(); ++i) replaced[parameters[i]] = arguments[i];
   const Shape shape = arguments.front()->shape();
-  const auto spread = [&](Value x) { return broadcast_to(b_, replaced.contains(x) ? replaced[x] : x, shape); };
-  for (int id = parameters.back()->id + 1; id < end_; ++id) {
-    const Node& node = b_.graph().nodes()[id];
-    if (std::ranges::none_of(node.inputs, [&](Value input) { return replaced.contains(input); })) continue;
-    if (!node.is(op::map) && !node.is(op::straight_through))
-      fail("its region must be elementwise, and {} is not", node.source);
-    replaced[&node] = b_.add(*node.op, each(node.inputs, spread), node.attributes);
-  }
+  const auto spread = [&](Value x) { return broadcast_to(b, replaced.contains(x) ? replaced[x] : x, shape); };
+  for (const Value node : nodes_) replaced[node] = b.add(*node->op, each(node->inputs, spread), node->attributes);
   return each(wanted, spread);
 }
 
@@ -83,10 +88,17 @@ Values reduce_last_axis(Builder& b, Values operands, const Values& initial, cons
   const Shape kept = part(operands.front()->shape(), 0, operands.front()->rank() - 1);
   Values totals = each(initial, [&](Value x) { return broadcast_to(b, x, kept); });
   std::optional<Int> length = operands.front()->extent(-1).constant();
-  if (!length) fail("a region that is not a sum, a product or an extremum needs an axis of fixed size");
+  if (!length) {
+    // A tree's depth would depend on the size.
+    const auto step = [&](Builder& inner, Value i, const Values& carried) {
+      return LoopStep{.carried =
+                          combine(inner, carried, each(operands, [&](Value x) { return take(inner, x, i, -1); }))};
+    };
+    return loop(b, number(b, operands.front()->extent(-1)), nullptr, totals, step);
+  }
   for (; *length > most_in_sequence; *length -= *length / 2) operands = halved(b, operands, *length, combine);
   for (Int i = 0; i < *length; ++i)
-    totals = combine(totals, each(operands, [&](Value x) { return pick(b, x, -1, i); }));
+    totals = combine(b, totals, each(operands, [&](Value x) { return pick(b, x, -1, i); }));
   return totals;
 }
 

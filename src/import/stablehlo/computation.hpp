@@ -14,9 +14,9 @@ class Computation {
   Computation(const Call& call, const Items& like, std::size_t position = 0);
 
   /// The results for tensors of one shape.
-  Values operator()(const Values& arguments) const { return applied(results, arguments); }
+  Values operator()(Builder& b, const Values& arguments) const { return applied(b, results, arguments); }
   /// The same for any values inside the region.
-  Values applied(const Values& wanted, const Values& arguments) const;
+  Values applied(Builder& b, const Values& wanted, const Values& arguments) const;
 
   /// For a region of left operands and then right ones: the op that gives result `i` from just those two at `i`.
   std::optional<Scalar> op_of(std::size_t i) const;
@@ -28,11 +28,10 @@ class Computation {
   Values results;
 
  private:
-  Builder& b_;
-  int end_ = 0;  ///< One past the last of its nodes.
+  Values nodes_;  ///< Those that depend on the parameters, in order.
 };
 
-using Combiner = std::function<Values(const Values& left, const Values& right)>;
+using Combiner = std::function<Values(Builder&, const Values& left, const Values& right)>;
 
 /// Combines the elements along the last axis of each operand, keeping their order. `initial` comes before them all.
 Values reduce_last_axis(Builder& b, Values operands, const Values& initial, const Combiner& combine);

@@ -87,7 +87,7 @@ class Prelude {
   std::vector<std::string> names;
 
  private:
-  std::optional<Expr> size_in(Value x) { return x && x->rank() == 0 ? known_element(b_, x, {}) : std::nullopt; }
+  std::optional<Expr> size_in(Value x) { return x && x->rank() == 0 ? known_size(b_, x) : std::nullopt; }
   bool is_anonymous(const std::optional<Expr>& size) const {
     return size && size->atom() && size->atom()->is_leaf() && !sizes_.contains(size->atom());
   }

@@ -1,5 +1,7 @@
 #include "import/stablehlo/known.hpp"
 
+#include <set>
+
 #include "ops/arithmetic.hpp"
 
 namespace ferrule::stablehlo {
@@ -12,63 +14,96 @@ constexpr int max_depth = 200;
 constexpr int max_steps = 2000;
 constexpr std::size_t max_terms = 32;
 constexpr Int max_coefficient = Int{1} << 31;
+constexpr Int max_offset = Int{1} << 24;
 
 using Known = std::optional<Expr>;
 
-// A flag is 0 or 1.
-Expr is_positive(Expr e) { return sym::clamp(e, 0, 1); }
-Expr is_nonzero(Expr e) { return is_positive(sym::max(e, -e)); }
-
-Known truncated_quotient(Expr a, Expr divisor) {
-  if (!sym::known_nonnegative(divisor)) return std::nullopt;
-  return sym::floor_div(sym::max(a, 0), divisor) - sym::floor_div(sym::max(-a, 0), divisor);
-}
-
-Known combined(Scalar op, DType dtype, const Exprs& operands) {
-  const Expr x = operands.front();
-  const Expr y = operands.back();
-  const bool is_flag = dtype == DType::boolean;
-  switch (op) {
-    case Scalar::cast: return is_flag ? is_nonzero(x) : x;
-    case Scalar::neg: return -x;
-    case Scalar::abs: return sym::max(x, -x);
-    case Scalar::add: return x + y;
-    case Scalar::sub: return x - y;
-    case Scalar::mul: return x * y;
-    case Scalar::div: return truncated_quotient(x, y);
-    case Scalar::rem:
-      if (!sym::known_nonnegative(y - 1)) return std::nullopt;
-      return sym::mod(sym::max(x, 0), y) - sym::mod(sym::max(-x, 0), y);
-    case Scalar::min: return sym::min(x, y);
-    case Scalar::max: return sym::max(x, y);
-    case Scalar::eq: return 1 - is_nonzero(x - y);
-    case Scalar::ne: return is_nonzero(x - y);
-    case Scalar::lt: return is_positive(y - x);
-    case Scalar::le: return is_positive(y - x + 1);
-    case Scalar::bit_not: return is_flag ? Known(1 - x) : std::nullopt;
-    case Scalar::bit_and: return is_flag ? Known(sym::min(x, y)) : std::nullopt;
-    case Scalar::bit_or: return is_flag ? Known(sym::max(x, y)) : std::nullopt;
-    case Scalar::select: return y + x * (operands[1] - y);
-    default: return std::nullopt;
+/// Integer arithmetic on expressions. A flag is 0 or 1.
+class Arithmetic {
+ public:
+  /// JAX asserts that each of its sizes is at least 1, and its own formulas rely on that.
+  explicit Arithmetic(const Builder& b) {
+    for (const Requirement& requirement : b.graph().requirements) {
+      const auto leaves = requirement.nonnegative.leaves();
+      if (leaves.size() == 1 && requirement.nonnegative == sym::min(Expr::of(leaves.front()), 1) - 1)
+        positive_sizes_.insert(leaves.front());
+    }
   }
-}
 
-/// Whether the type's arithmetic gives this value, and has not wrapped. Sizes are taken to fit in 32 bits, as JAX does.
-bool fits(Expr e, DType dtype) {
+  Known combined(Scalar op, DType dtype, const Exprs& operands) const {
+    const Expr x = operands.front();
+    const Expr y = operands.back();
+    const bool is_flag = dtype == DType::boolean;
+    switch (op) {
+      case Scalar::cast: return is_flag ? is_nonzero(x) : x;
+      case Scalar::neg: return -x;
+      case Scalar::abs: return larger(x, -x);
+      case Scalar::add: return x + y;
+      case Scalar::sub: return x - y;
+      case Scalar::mul: return x * y;
+      case Scalar::div: return truncated(sym::floor_div, x, y);
+      case Scalar::rem: return truncated(sym::mod, x, y);
+      case Scalar::min: return smaller(x, y);
+      case Scalar::max: return larger(x, y);
+      case Scalar::eq: return 1 - is_nonzero(x - y);
+      case Scalar::ne: return is_nonzero(x - y);
+      case Scalar::lt: return is_positive(y - x);
+      case Scalar::le: return is_positive(y - x + 1);
+      case Scalar::bit_not: return is_flag ? Known(1 - x) : std::nullopt;
+      case Scalar::bit_and: return is_flag ? Known(sym::min(x, y)) : std::nullopt;
+      case Scalar::bit_or: return is_flag ? Known(sym::max(x, y)) : std::nullopt;
+      case Scalar::select: return y + x * (operands[1] - y);
+      default: return std::nullopt;
+    }
+  }
+
+ private:
+  bool is_nonnegative(Expr e) const {
+    const auto from_one = [&](const sym::Atom& leaf) {
+      return positive_sizes_.contains(&leaf) ? Known(Expr::of(&leaf) + 1) : std::nullopt;
+    };
+    return sym::known_nonnegative(e) || sym::known_nonnegative(sym::substitute(e, from_one));
+  }
+  Expr larger(Expr x, Expr y) const {
+    if (is_nonnegative(x - y)) return x;
+    return is_nonnegative(y - x) ? y : sym::max(x, y);
+  }
+  Expr smaller(Expr x, Expr y) const {
+    if (is_nonnegative(x - y)) return y;
+    return is_nonnegative(y - x) ? x : sym::min(x, y);
+  }
+  Expr is_positive(Expr e) const { return smaller(larger(e, 0), 1); }
+  Expr is_nonzero(Expr e) const { return is_positive(larger(e, -e)); }
+
+  /// A quotient or a remainder that rounds towards zero, from the one that rounds down.
+  Known truncated(Expr (*floored)(Expr, Expr), Expr x, Expr divisor) const {
+    if (!is_nonnegative(divisor - 1)) return std::nullopt;
+    return floored(larger(x, 0), divisor) - floored(larger(-x, 0), divisor);
+  }
+
+  std::set<const sym::Atom*> positive_sizes_;
+};
+
+/// Whether the type's own arithmetic gives this value, and has not wrapped. A size is taken to fit in 32 bits, as JAX
+/// takes it to, and so is a position within a few sizes. Any other number might be a hash, which is meant to wrap.
+bool fits(Expr e, DType dtype, bool is_size) {
+  constexpr Int few = 4;
   const auto is_modest = [](const sym::Term& term) {
     return term.coefficient >= -max_coefficient && term.coefficient <= max_coefficient && term.factors.size() <= 8;
   };
   if (e.terms().size() > max_terms || !std::ranges::all_of(e.terms(), is_modest)) return false;
-  const auto is_size = [](const sym::Atom* leaf) { return leaf->kind == sym::Atom::Kind::symbol; };
-  const bool holds_sizes = dtype == DType::i32 || dtype == DType::i64 || dtype == DType::boolean;
-  if (holds_sizes && std::ranges::any_of(e.leaves(), is_size)) return true;
   const Int highest = dtype == DType::u64 ? max_coefficient : highest_of(dtype).integer;
-  return e.range().low >= lowest_of(dtype).integer && e.range().high <= highest;
+  if (dtype == DType::boolean || (e.range().low >= lowest_of(dtype).integer && e.range().high <= highest)) return true;
+  const auto is_small = [](const sym::Term& term) {
+    return std::abs(term.coefficient) <= (term.factors.empty() ? max_offset : few) && term.factors.size() <= 1;
+  };
+  return (dtype == DType::i32 || dtype == DType::i64) && !e.constant() &&
+         (is_size || (std::ssize(e.terms()) <= few && std::ranges::all_of(e.terms(), is_small)));
 }
 
 class Reader {
  public:
-  explicit Reader(Builder& b) : b_(b) {}
+  Reader(Builder& b, bool reads_size) : b_(b), arithmetic_(b), reads_size_(reads_size) {}
 
   Known read(Value x, const Exprs& position, int depth) {
     if (x->uses_inputs || is_float(x->dtype()) || depth > max_depth) return std::nullopt;
@@ -78,7 +113,7 @@ class Reader {
     }
     if (seen_.size() > max_steps) return std::nullopt;
     Known found = compute(x, position, depth + 1);
-    if (found && !fits(*found, x->dtype())) found.reset();
+    if (found && !fits(*found, x->dtype(), reads_size_)) found.reset();
     seen_.emplace(x, std::pair(position, found));
     return found;
   }
@@ -107,7 +142,7 @@ class Reader {
       if (!operand) return std::nullopt;
       operands.push_back(*operand);
     }
-    return combined(x->get<Scalar>("op"), x->dtype(), operands);
+    return arithmetic_.combined(x->get<Scalar>("op"), x->dtype(), operands);
   }
 
   Known read_piece(Value whole, Exprs position, int depth) {
@@ -136,6 +171,8 @@ class Reader {
   }
 
   Builder& b_;
+  Arithmetic arithmetic_;
+  bool reads_size_;
   std::multimap<Value, std::pair<Exprs, Known>> seen_;
 };
 
@@ -154,7 +191,13 @@ std::optional<Number> known_number(Value x, std::map<Value, Number>& seen, int d
 
 }  // namespace
 
-std::optional<Expr> known_element(Builder& b, Value x, const Exprs& position) { return Reader(b).read(x, position, 0); }
+std::optional<Expr> known_element(Builder& b, Value x, const Exprs& position) {
+  return Reader(b, false).read(x, position, 0);
+}
+
+std::optional<Expr> known_size(Builder& b, Value x, const Exprs& position) {
+  return Reader(b, true).read(x, position, 0);
+}
 
 Value folded(Builder& b, Value x) {
   std::map<Value, Number> seen;

@@ -179,7 +179,7 @@ class While {
     const Value bound = cast(b, call_.value(test->operands[1]).real, DType::i64);
     const Value first = cast(b, start, DType::i64);
     const Value trips = sub(b, maximum(b, bound, first), first);
-    const std::optional<Expr> known = known_element(b, trips, {});
+    const std::optional<Expr> known = known_size(b, trips);
     return Counter{position, known ? index(b, {}, *known) : trips};
   }
 
@@ -203,7 +203,7 @@ std::string complaint_of(Call& call) {
 
 Items shape_assertion(Call& call) {
   const Value condition = single(call.b, {call.item(0)}, DType::boolean);
-  const std::optional<Expr> holds = known_element(call.b, condition, {});
+  const std::optional<Expr> holds = known_size(call.b, condition);
   if (!holds) fail("its condition must follow from the sizes of the inputs");
   call.b.set_source("");
   call.b.require(*holds - 1, complaint_of(call));

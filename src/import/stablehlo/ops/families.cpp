@@ -50,6 +50,8 @@ std::string_view why_refused(std::string_view key) {
 }
 
 Items convert(const Converter& converter, Call& call) {
+  // A custom call ends with the shapes of its dynamic results, which follow from its other operands anyway.
+  call.operands.resize(std::max<Int>(call.size() - std::ssize(call.integers("indices_of_shape_operands")), 0));
   const bool is_complex = parts_of(call.operands).size() > call.operands.size();
   if (is_complex && converter.on_complex == Converter::refused) fail("it is not supported for complex numbers");
   Items results = converter.conversion(call).items;

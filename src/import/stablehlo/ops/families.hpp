@@ -59,6 +59,8 @@ Value converted(Builder& b, Value x, DType to);
 Value as_softmax(Builder& b, Value x, Value divisor);
 /// As `stablehlo.pad`, which can also put elements between those of `x`.
 Value padded(Builder& b, Value x, Value fill, const Exprs& before, const Exprs& after, const Exprs& between);
+/// As `stablehlo.dynamic_slice`.
+Value window_at(Builder& b, Value x, const Values& starts, const Shape& shape);
 /// A product of operands that may be complex, from that of real ones.
 Item bilinear(Builder& b, const Item& x, const Item& y, const std::function<Value(Value, Value)>& product);
 

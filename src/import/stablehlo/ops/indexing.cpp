@@ -50,6 +50,7 @@ std::optional<Expr> known_start(Builder& b, const Windows& windows, int axis) {
 /// The start of a window, moved so that the window fits.
 Place clamped_start(Builder& b, Value data, const Windows& windows, int axis) {
   const Expr last = last_start(b, data, windows, axis);
+  if (last == 0) return last;
   if (const auto known = known_start(b, windows, axis)) return sym::clamp(*known, 0, last);
   return clamp(b, as_i64(b, windows.spans[axis].start), 0, number(b, last));
 }
@@ -73,7 +74,22 @@ Value read(Builder& b, Value data, const Windows& windows) {
   return gather(b, data, starts, extents, windows.shape, index);
 }
 
+/// Whether the kernel that computes `x` might read `data` itself.
+bool is_fused_with_read_of(Value x, Value data) {
+  constexpr std::size_t most_visited = 64;
+  Values reached{x};
+  for (std::size_t i = 0; i < std::min(reached.size(), most_visited); ++i) {
+    const Value next = reached[i];
+    if (next == data) return true;
+    if (next->is(op::map) || next->is(op::view) || next->is(op::gather) || next->is(op::reduce))
+      reached = joined(std::move(reached), next->inputs);
+  }
+  return false;
+}
+
 Value write(Builder& b, Value data, Value updates, const Windows& windows, Combine combine) {
+  // Updates that are stored first let a loop write in place, where it would copy all of the data in each step.
+  if (is_fused_with_read_of(updates, data)) updates = contiguous(b, updates);
   Places places;
   for (int axis = 0; axis < data->rank(); ++axis) {
     const Expr offset = windows.spans[axis].offset;
@@ -86,22 +102,27 @@ Value write(Builder& b, Value data, Value updates, const Windows& windows, Combi
   return scatter_at(b, data, updates, places, combine);
 }
 
-/// One window, whose starts are the operands from `first` on.
-Windows single_window(Call& call, const Shape& shape, Int first) {
-  if (std::ssize(shape) != call[0]->rank() || call.size() != first + call[0]->rank())
-    fail("it needs a start and a size for each axis of {}", to_string(call[0]->type));
+Windows single_window(Builder& b, Value data, const Values& starts, const Shape& shape) {
+  if (std::ssize(shape) != data->rank() || std::ssize(starts) != data->rank())
+    fail("it needs a start and a size for each axis of {}", to_string(data->type));
   Windows windows{shape};
-  for (int axis = 0; axis < call[0]->rank(); ++axis)
-    windows.spans.push_back({conformed(call.b, call[first + axis], {}), shape[axis], coordinates_of(shape)[axis]});
+  for (int axis = 0; axis < data->rank(); ++axis)
+    windows.spans.push_back({conformed(b, starts[axis], {}), shape[axis], coordinates_of(shape)[axis]});
   return windows;
 }
 
+Values operands_from(const Call& call, Int first) {
+  Values operands;
+  for (Int i = first; i < call.size(); ++i) operands.push_back(call[i]);
+  return operands;
+}
+
 Value dynamic_slice(Call& call) {
-  return read(call.b, call[0], single_window(call, as_exprs(call.integers("slice_sizes")), 1));
+  return window_at(call.b, call[0], operands_from(call, 1), as_exprs(call.integers("slice_sizes")));
 }
 
 Value dynamic_update_slice(Call& call) {
-  const Windows window = single_window(call, call[1]->shape(), 2);
+  const Windows window = single_window(call.b, call[0], operands_from(call, 2), call[1]->shape());
   if (call[1]->type == call[0]->type) return call[1];
   return call[1]->elements() == 0 ? call[0] : write(call.b, call[0], call[1], window, Combine::replace);
 }
@@ -225,7 +246,7 @@ Values scatter_by_region(Builder& b, const Values& data, const Values& updates, 
                          const Computation& region) {
   Values before;
   for (const Value x : data) before.push_back(read(b, x, windows));
-  Values results = region(joined(before, updates));
+  Values results = region(b, joined(before, updates));
   const Value is_inside = fits(b, data.front(), windows);
   for (std::size_t i = 0; i < data.size(); ++i) {
     results[i] = is_inside ? replace_or_drop(b, data[i], results[i], windows, is_inside)
@@ -266,6 +287,10 @@ Items scatter_windows(Call& call) {
 }
 
 }  // namespace
+
+Value window_at(Builder& b, Value x, const Values& starts, const Shape& shape) {
+  return read(b, x, single_window(b, x, starts, shape));
+}
 
 Converters indexing_ops() {
   using enum Converter::OnComplex;

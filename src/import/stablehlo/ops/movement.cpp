@@ -74,6 +74,25 @@ Lists lists_from(Call& call, Int first) {
 Value slice_by(Call& call, const Lists& lists) { return sliced(call.b, call[0], lists[0], lists[1], lists[2]); }
 Value pad_by(Call& call, const Lists& lists) { return padded(call.b, call[0], call[1], lists[0], lists[1], lists[2]); }
 
+/// With symbolic sizes, JAX writes a `dynamic_slice` as this op, whose starts are data and whose limits are those plus
+/// sizes.
+Value real_dynamic_slice(Call& call) {
+  Builder& b = call.b;
+  const Value starts = b.local(call[1]);
+  const Value limits = b.local(call[2]);
+  const Int rank = call[0]->rank();
+  if (!starts->uses_inputs || !is_map(limits, Scalar::add) || limits->input(0) != starts ||
+      call.sizes(3, rank) != Exprs(rank, 1)) {
+    return slice_by(call, lists_from(call, 1));
+  }
+  Call with_sizes = call;
+  with_sizes.operands[2] = limits->input(1);
+  const Shape shape = with_sizes.sizes(2, rank);
+  Values each;
+  for (Int axis = 0; axis < rank; ++axis) each.push_back(pick(b, starts, 0, axis));
+  return window_at(b, call[0], each, shape);
+}
+
 Value padded_with_number(Builder& b, Value x, double fill, const Exprs& before, const Exprs& after,
                          const Exprs& between) {
   View how{.fill = fill};
@@ -144,7 +163,7 @@ Converters movement_ops() {
       {"stablehlo.get_dimension_size", {dimension_size, handled}},
       {"stablehlo.iota", {[](Call& c) { return counted(c, c.fixed_result_shape()); }}},
       {"stablehlo.pad", view_op(static_pad)},
-      {"stablehlo.real_dynamic_slice", view_op([](Call& c) { return slice_by(c, lists_from(c, 1)); })},
+      {"stablehlo.real_dynamic_slice", view_op(real_dynamic_slice)},
       {"stablehlo.reshape", view_op([](Call& c) { return reshape(c.b, c[0], c.fixed_result_shape()); })},
       {"stablehlo.reverse", view_op(reverse)},
       {"stablehlo.slice", view_op(static_slice)},

@@ -59,7 +59,7 @@ Items reduce_axes(Call& call) {
 Items map_region(Call& call) {
   conform_operands(call);
   const Computation region(call, call.operands);
-  const Values results = region(parts_of(call.operands));
+  const Values results = region(call.b, parts_of(call.operands));
   if (results.size() != (call.result_type().is_complex ? 2 : 1)) fail("its region must give one value");
   return {Item(results.front(), results.size() == 2 ? results.back() : nullptr)};
 }
@@ -137,7 +137,7 @@ bool Reduction::is_separable() const {
 bool Reduction::starts_from_identity(std::size_t i) const { return op_of(i) && is_identity(initial[i], *op_of(i)); }
 
 Combiner Reduction::combiner() const {
-  return [this](const Values& left, const Values& right) { return region(joined(left, right)); };
+  return [this](Builder& b, const Values& left, const Values& right) { return region(b, joined(left, right)); };
 }
 
 Values Reduction::over(Builder& b, const Values& operands, const Ints& axes) const {

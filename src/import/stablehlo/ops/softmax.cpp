@@ -7,26 +7,37 @@ namespace {
 
 using namespace ir;
 
-/// The node under some views and casts between floats, and where each element reads it.
-std::pair<Value, Exprs> source_of(Value x) {
-  Exprs position = coordinates_of(x->shape());
-  const DType narrowest = x->dtype();
+struct Reading {
+  Value value;
+  Exprs position;
+
+  bool operator==(const Reading&) const = default;
+};
+
+/// Looks through views, and through the casts by which half precision is reduced in f32.
+Reading source_of(Reading reading, DType dtype) {
+  const auto is_exact = [&](Value x) { return x->dtype() == dtype || (is_half(dtype) && x->dtype() == DType::f32); };
   while (true) {
+    const Value x = reading.value;
     if (x->is(op::view) && view_of(x).guards.empty()) {
-      position = sym::substitute(view_of(x).index, sym::at(position));
-    } else if (!is_map(x, Scalar::cast) || x->dtype() != narrowest || x->input(0)->dtype() != DType::f32) {
-      return {x, position};
+      reading.position = sym::substitute(view_of(x).index, sym::at(reading.position));
+    } else if (!is_map(x, Scalar::cast) || !is_exact(x) || !is_exact(x->input(0))) {
+      return reading;
     }
-    x = x->input(0);
+    reading.value = x->input(0);
   }
 }
 
-/// Whether each element of `spread` is the reduction of its own row of `x`. Half precision may be reduced in f32.
-bool is_row_reduction(Builder& b, Value spread, Scalar op, Value x, Int axis) {
-  const auto found = source_of(b.local(spread));
-  if (!found.first->is(op::reduce)) return false;
-  const Value operand = found.first->dtype() == x->dtype() ? x : widened(b, x);
-  return found == source_of(broadcast_to(b, reduce(b, op, operand, {axis}, true), x->shape()));
+/// Whether each element of `spread` is the reduction of its own row of `x`, however `vmap` has transposed the two.
+bool is_row_reduction(Value spread, Scalar op, Value x, Int axis) {
+  const Exprs at = coordinates_of(x->shape());
+  const auto [total, row] = source_of({spread, at}, x->dtype());
+  const auto moves = [&](Expr e) { return e.depends_on(at[axis]); };
+  if (!total->is(op::reduce) || total->get<Scalar>("op") != op || total->get<Int>("depth") != 1 || at[axis] == 0 ||
+      total->input(0)->extent(-1) != x->extent(axis) || std::ranges::any_of(row, moves)) {
+    return false;
+  }
+  return source_of({total->input(0), joined(row, {at[axis]})}, x->dtype()) == source_of({x, at}, x->dtype());
 }
 
 }  // namespace
@@ -36,7 +47,7 @@ Value as_softmax(Builder& b, Value x, Value divisor) {
   const Value logits = x->input(0)->input(0);
   const Value peak = x->input(0)->input(1);
   for (Int axis = x->rank(); axis-- > 0;) {
-    if (is_row_reduction(b, divisor, Scalar::add, x, axis) && is_row_reduction(b, peak, Scalar::max, logits, axis))
+    if (is_row_reduction(divisor, Scalar::add, x, axis) && is_row_reduction(peak, Scalar::max, logits, axis))
       return softmax(b, logits, axis);
   }
   return nullptr;

@@ -17,7 +17,7 @@ struct Key {
 /// A region over pairs of elements: of each operand, that of the left element and then that of the right one.
 class Comparator {
  public:
-  Comparator(const Call& call, const Items& operands) : region_(call, in_pairs(operands)) {
+  Comparator(const Call& call, const Items& operands) : b_(call.b), region_(call, in_pairs(operands)) {
     auto next = region_.parameters.begin();
     for (const Item& item : operands) {
       const Values parts = parts_of({item});
@@ -62,7 +62,7 @@ class Comparator {
 
   /// Whether `x` depends on the left element alone, and `y` is the same function of the right one.
   bool are_left_and_right(Value x, Value y) const {
-    return region_.applied({x}, all_left_).front() == x && region_.applied({x}, all_right_).front() == y;
+    return region_.applied(b_, {x}, all_left_).front() == x && region_.applied(b_, {x}, all_right_).front() == y;
   }
 
   Key key_in(Value comparison) const {
@@ -71,9 +71,10 @@ class Comparator {
     const Value greater = comparison->input(1);
     const bool is_descending = !are_left_and_right(lesser, greater);
     if (is_descending && !are_left_and_right(greater, lesser)) refuse();
-    return {region_.applied({lesser}, tensors_).front(), is_descending};
+    return {region_.applied(b_, {lesser}, tensors_).front(), is_descending};
   }
 
+  Builder& b_;
   Computation region_;
   // Arguments for the region, which give both elements of a pair the same values.
   Values all_left_;

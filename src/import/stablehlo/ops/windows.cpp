@@ -74,7 +74,7 @@ Values scanned(Builder& b, const Reduction& reduction, const Scan& scan, Int len
       shifted.push_back(padded(b, totals[i], reduction.initial[i], with_extent(none, scan.axis, shift),
                                with_extent(none, scan.axis, -shift), none));
     }
-    totals = scan.is_reversed ? reduction.combiner()(totals, shifted) : reduction.combiner()(shifted, totals);
+    totals = scan.is_reversed ? reduction.combiner()(b, totals, shifted) : reduction.combiner()(b, shifted, totals);
   }
   return totals;
 }
@@ -112,6 +112,9 @@ Items reduce_windows(Builder& b, const Reduction& reduction, Pooling pool, const
 }
 
 Items reduce_window(Call& call) {
+  // A window may be longer than its input.
+  if (const auto zeros = call.zeros_if_empty(); zeros && !zeros->empty() && zeros->front().real->elements() == 0)
+    return *zeros;
   return reduce_windows(call.b, Reduction(call, call.size() / 2), pooling_in(call),
                         call.positive_integers("base_dilations", call[0]->rank()));
 }
@@ -143,10 +146,10 @@ Value selected_taps(Builder& b, Value x, const Pooling& pool, const Computation&
   Value taps = cast(b, iota(b, rows, -1), DType::i32);
   if (is_padded) taps = where(b, reshape(b, is_inside, rows), taps, nowhere);
 
-  const auto choose = [&](const Values& left, const Values& right) -> Values {
-    Value keeps = both(b, prefers({left[0], right[0]}).front(), differ(b, left[1], nowhere));
-    if (is_padded) keeps = either(b, keeps, equal(b, right[1], nowhere));
-    return {where(b, keeps, left[0], right[0]), where(b, keeps, left[1], right[1])};
+  const auto choose = [&](Builder& inner, const Values& left, const Values& right) -> Values {
+    Value keeps = both(inner, prefers(inner, {left[0], right[0]}).front(), differ(inner, left[1], nowhere));
+    if (is_padded) keeps = either(inner, keeps, equal(inner, right[1], nowhere));
+    return {where(inner, keeps, left[0], right[0]), where(inner, keeps, left[1], right[1])};
   };
   const Values none{scalar(b, 0, x->dtype()), scalar(b, nowhere, DType::i32)};
   return reduce_last_axis(b, {reshape(b, patches, rows), taps}, none, choose)[1];
