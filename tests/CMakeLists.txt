@@ -15,7 +15,7 @@ target_compile_options(ferrule_runtime_tests PRIVATE -O0)
 gtest_discover_tests(ferrule_runtime_tests DISCOVERY_MODE PRE_TEST)
 
 if(FERRULE_SANITIZE MATCHES fuzzer)
-  foreach(reader onnx gguf mlir text constants)
+  foreach(reader onnx gguf mlir stablehlo text constants)
     add_executable(fuzz_${reader} fuzz/fuzz.cpp)
     target_compile_definitions(fuzz_${reader} PRIVATE READER="${reader}" FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
     target_link_libraries(fuzz_${reader} PRIVATE ferrule_objects)

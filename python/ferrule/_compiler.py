@@ -41,7 +41,28 @@ class _Module(Protocol):
     def register_forward_hook(self, hook: Any) -> object: ...
 
 
-Source = str | os.PathLike[str] | bytes | bytearray | memoryview | _Proto | _ExportedProgram | _Module | Graph
+@runtime_checkable
+class _Exported(Protocol):
+    """And for `jax.export.Exported`."""
+
+    @property
+    def platforms(self) -> tuple[str, ...]: ...
+
+    def mlir_module(self) -> str: ...
+
+
+_Serialized = str | os.PathLike[str] | bytes | bytearray | memoryview
+Source = _Serialized | _Proto | _ExportedProgram | _Module | _Exported | Graph
+
+
+def _is_mlir_text(source: Source) -> bool:
+    return isinstance(source, str) and "func.func" in source and "{" in source
+
+
+def _text_of(exported: _Exported) -> str:
+    if len(exported.platforms) > 1:
+        raise ModelError(f"the function is exported for {', '.join(exported.platforms)}. Export it for one platform")
+    return exported.mlir_module()
 
 
 def _is_from_pytorch(source: Source) -> bool:
@@ -61,6 +82,10 @@ def _native_source(source: Source, example_inputs: object = None) -> str | bytes
         return graph_of(program_of(source, example_inputs))
     if isinstance(source, Graph):
         return source
+    if isinstance(source, _Exported):
+        return _text_of(source).encode()
+    if _is_mlir_text(source):
+        return str(source).encode()
     if isinstance(source, str | os.PathLike):
         path = os.fsdecode(source)
         if "\0" in path:
@@ -71,8 +96,8 @@ def _native_source(source: Source, example_inputs: object = None) -> str | bytes
     if isinstance(source, _Proto):
         return source.SerializeToString()
     raise ModelError(
-        "a model is a path, bytes, an onnx.ModelProto, a ferrule.Graph, a torch.nn.Module or the result of "
-        f"torch.export.export, not {type(source).__name__}"
+        "a model is a path, bytes, an onnx.ModelProto, a ferrule.Graph, a torch.nn.Module, StableHLO text, or the "
+        f"result of torch.export.export or jax.export.export, not {type(source).__name__}"
     )
 
 
@@ -90,8 +115,8 @@ def compile(
 
     `source` is the path or the bytes of an ONNX file or of graph text, an `onnx.ModelProto`, a `Graph`, a PyTorch
     `ExportedProgram` or its `.pt2` file, or an `nn.Module` with `example_inputs`: a tuple of arguments or a mapping of
-    keywords. Other keywords such as `device="cuda"` override `options`, which by default are
-    `CompileOptions.from_env()`.
+    keywords. It may also be a `jax.export.Exported`, or StableHLO text or its path. Other keywords such as
+    `device="cuda"` override `options`, which by default are `CompileOptions.from_env()`.
 
     A folder or a hub name, "owner/name", stands for its ONNX file, and "owner/name/path.onnx" picks one of several.
     """

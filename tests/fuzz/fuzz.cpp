@@ -36,6 +36,7 @@ void read_constants(std::string_view bytes) {
 void read_as(std::string_view reader, const std::string& bytes) {
   if (reader == "onnx") read_model(bytes);
   if (reader == "mlir") read_model("module {" + bytes);
+  if (reader == "stablehlo") read_model("// stablehlo.\n" + bytes);
   if (reader == "text") read_model("ferrule 1 " + bytes);
   if (reader == "constants") read_constants(bytes);
   if (reader != "gguf") return;

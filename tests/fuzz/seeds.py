@@ -23,7 +23,7 @@ def write(reader, name, content):
 
 
 folder = Path(sys.argv[1])
-for each in ("onnx", "gguf", "mlir", "text", "constants"):
+for each in ("onnx", "gguf", "mlir", "stablehlo", "text", "constants"):
     (folder / each).mkdir(parents=True, exist_ok=True)
 
 for case in load_cases()[::3]:
@@ -34,6 +34,8 @@ for case in load_cases()[::3]:
                 "text", f"{case.name}.{level}", ferrule._inspect(case.model, level).removeprefix("ferrule 1 ").encode()
             )
 write("mlir", "module", MODULE[MODULE.index("  func.func") :].encode())
+for sample in (TESTS / "python/stablehlo/samples").glob("*.mlir"):
+    (folder / "stablehlo" / sample.name).write_bytes(sample.read_bytes())
 write("constants", "fixture", (TESTS / "fixtures/artifact-1/lookup/constants.bin").read_bytes())
 
 writer = gguf.GGUFWriter(folder / "gguf/model", "llama")

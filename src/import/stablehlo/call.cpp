@@ -168,7 +168,7 @@ Shape Call::fixed_result_shape() const {
   return shape;
 }
 
-std::optional<Items> Call::zeros_if_empty() const {
+std::optional<Items> Call::declared_zeros() const {
   Items zeros;
   for (const TensorType& type : op.result_types) {
     if (std::ranges::count(type.shape, std::optional<Int>()) > 0) return std::nullopt;
@@ -177,8 +177,7 @@ std::optional<Items> Call::zeros_if_empty() const {
     const Value part = full(b, shape, 0, type.dtype);
     zeros.emplace_back(part, type.is_complex ? part : nullptr);
   }
-  const auto is_empty = [](const Item& item) { return item.real->elements() == 0; };
-  return std::ranges::any_of(joined(zeros, operands), is_empty) ? std::optional(zeros) : std::nullopt;
+  return zeros;
 }
 
 const Region& Call::region(std::size_t position) const {

@@ -20,6 +20,9 @@ struct Item {
 };
 using Items = std::vector<Item>;
 
+inline bool is_complex(const Item& item) { return item.imaginary != nullptr; }
+inline bool is_empty(const Item& item) { return item.real->elements() == 0; }
+
 /// The tensors of all items in one list, and back.
 Values parts_of(const Items& items);
 Items grouped_like(const Items& model, const Values& parts);
@@ -61,8 +64,8 @@ class Call {
 
   const TensorType& result_type(std::size_t position = 0) const;
   Shape fixed_result_shape() const;
-  /// Zeros of the declared types, if their sizes are fixed and a result or an operand has no elements.
-  std::optional<Items> zeros_if_empty() const;
+  /// Zeros of the declared types. Nothing if a size is dynamic.
+  std::optional<Items> declared_zeros() const;
 
   const Region& region(std::size_t position) const;
   /// Converts a region of this op, in `builder`.

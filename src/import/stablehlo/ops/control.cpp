@@ -10,8 +10,6 @@ namespace {
 
 using namespace ir;
 
-bool is_complex(const Item& item) { return item.imaginary != nullptr; }
-
 /// A composite is defined by its decomposition. That of a CHLO op is a long approximation of what may be one op here.
 Items composite(Call& call) {
   const std::string_view name = call.word("name");

@@ -147,7 +147,9 @@ Results convolution(Call& call, const Exprs& padding) {
   const Int batch_groups = call.integer("batch_group_count", 1);
   if (std::min(feature_groups, batch_groups) != 1) fail("one of its group counts must be 1, and the other positive");
   const DType result = call.result_type().dtype;
-  if (const auto zeros = call.zeros_if_empty(); zeros && call.size() == 2) return *zeros;
+  // The kernel may be longer than the input, and the gradient of that has an empty operand.
+  const std::optional<Items> zeros = call.declared_zeros();
+  if (zeros && std::ranges::any_of(joined(*zeros, {call.item(0), call.item(1)}), is_empty)) return *zeros;
 
   return bilinear(b, call.item(0), call.item(1), [&](Value x, Value weights) {
     const bool is_narrowed = is_float(x->dtype()) && (!is_float(result) || bits_of(x->dtype()) > bits_of(result));

@@ -13,8 +13,7 @@ Converters all_converters() {
   }
   for (const auto& [name, on_complex] : complex_arithmetic()) {
     const auto either_kind = [on_real = all.at(name).conversion, on_complex = on_complex](Call& call) {
-      const bool is_complex = call.result_type().is_complex || call.item(0).imaginary;
-      return is_complex ? on_complex(call) : on_real(call);
+      return call.result_type().is_complex || is_complex(call.item(0)) ? on_complex(call) : on_real(call);
     };
     all[name] = {either_kind, Converter::handled};
   }
@@ -52,10 +51,10 @@ std::string_view why_refused(std::string_view key) {
 Items convert(const Converter& converter, Call& call) {
   // A custom call ends with the shapes of its dynamic results, which follow from its other operands anyway.
   call.operands.resize(std::max<Int>(call.size() - std::ssize(call.integers("indices_of_shape_operands")), 0));
-  const bool is_complex = parts_of(call.operands).size() > call.operands.size();
-  if (is_complex && converter.on_complex == Converter::refused) fail("it is not supported for complex numbers");
+  const bool has_complex = std::ranges::any_of(call.operands, is_complex);
+  if (has_complex && converter.on_complex == Converter::refused) fail("it is not supported for complex numbers");
   Items results = converter.conversion(call).items;
-  if (!is_complex || converter.on_complex == Converter::handled) return results;
+  if (!has_complex || converter.on_complex == Converter::handled) return results;
   call.is_on_imaginary_part = true;
   const Items imaginary = converter.conversion(call).items;
   for (std::size_t i = 0; i < results.size(); ++i) results[i].imaginary = imaginary[i].real;

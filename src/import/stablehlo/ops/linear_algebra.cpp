@@ -38,7 +38,8 @@ bool has_option(const Call& call, std::string_view name, char letter) { return c
 Value trsm(Call& call) {
   const Value x = solved(call, {has_option(call, "side", 'L'), has_option(call, "uplo", 'L'),
                                 !has_option(call, "trans_x", 'N'), has_option(call, "diag", 'U')});
-  return call.size() > 2 && call[2]->rank() == 0 && is_float(call[2]->dtype()) ? mul(call.b, x, call[2]) : x;
+  // Earlier releases of JAX also pass BLAS's factor, alpha.
+  return call.size() > 2 ? mul(call.b, x, conformed(call.b, call[2], {})) : x;
 }
 
 Value factor_of(Call& call, bool is_lower) {

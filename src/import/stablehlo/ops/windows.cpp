@@ -113,8 +113,7 @@ Items reduce_windows(Builder& b, const Reduction& reduction, Pooling pool, const
 
 Items reduce_window(Call& call) {
   // A window may be longer than its input.
-  if (const auto zeros = call.zeros_if_empty(); zeros && !zeros->empty() && zeros->front().real->elements() == 0)
-    return *zeros;
+  if (const auto zeros = call.declared_zeros(); zeros && std::ranges::any_of(*zeros, is_empty)) return *zeros;
   return reduce_windows(call.b, Reduction(call, call.size() / 2), pooling_in(call),
                         call.positive_integers("base_dilations", call[0]->rank()));
 }
