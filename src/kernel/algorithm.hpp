@@ -1,4 +1,4 @@
-// What both back ends ask of an `Algorithm` kernel.
+// What every back end asks of an `Algorithm` kernel.
 #pragma once
 
 #include "kernel/kernel.hpp"
