@@ -28,7 +28,7 @@ FIND_NVRTC = $(if $(SYSTEM_NVRTC),,LD_LIBRARY_PATH="$$(realpath $(VENV)/lib/pyth
 WITH_LAVAPIPE = $(if $(wildcard $(VULKAN)/lib/libvulkan_lvp.so),LD_PRELOAD=$(VULKAN)/lib/libstdc++.so.6 \
 	VK_DRIVER_FILES=$(wildcard $(VULKAN)/share/vulkan/icd.d/*.json) \
 	VK_ADD_LAYER_PATH=$(VULKAN)/share/vulkan/explicit_layer.d VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation \
-	VK_LAYER_SETTINGS_PATH=$(abspath tests/vk_layer_settings.txt))
+	MESA_SHADER_CACHE_DIR=$(abspath $(BUILD))/lavapipe VK_LAYER_SETTINGS_PATH=$(abspath tests/vk_layer_settings.txt))
 
 export PYTHONPATH := $(abspath $(BUILD))/python
 

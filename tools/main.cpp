@@ -204,7 +204,9 @@ int dispatch(int argc, char** argv) {
   CLI::App* options = add_command(app, "options", "List every compile option with its value.", common);
   options->callback([&] { options_command(resolve(common)); });
 
-  add_command(app, "devices", "List this machine's devices.", common)->callback([&] { devices_command(resolve(common)); });
+  add_command(app, "devices", "List this machine's devices.", common)->callback([&] {
+    devices_command(resolve(common));
+  });
 
   CLI::App* cache = app.add_subcommand("cache", "Look after the cache of compiled kernels.")->require_subcommand(1);
   add_command(*cache, "stats", "Count its entries.", common)->callback([&] { cache_stats_command(resolve(common)); });

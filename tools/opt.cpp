@@ -49,7 +49,8 @@ std::string run_pipelines(const Call& call, const Names& pipelines) {
   std::optional<std::size_t> stage;
   for (const std::string& pipeline : pipelines) stage = apply_pipeline(pipeline, stage, options);
   if (*stage >= first_code_stage && *stage - first_code_stage != static_cast<std::size_t>(options.device().kind)) {
-    throw UsageError("a pipeline ends at llvm for --device cpu, at cuda for --device cuda, and at spirv for --device vulkan");
+    throw UsageError(
+        "a pipeline ends at llvm for --device cpu, at cuda for --device cuda, and at spirv for --device vulkan");
   }
   return inspect(call.model, static_cast<Level>(std::min(*stage, first_code_stage) - 1), options);
 }

@@ -32,11 +32,12 @@ void options_command(const Call& call) {
 void devices_command(const Call& call) {
   Json rows = Json::array();
   for (const auto& [device, name, target, free_bytes, obstacle] : devices()) {
-    rows.push_back({{"device", device}, {"name", name}, {"target", target}, {"free_bytes", free_bytes}, {"obstacle", obstacle}});
+    rows.push_back(
+        {{"device", device}, {"name", name}, {"target", target}, {"free_bytes", free_bytes}, {"obstacle", obstacle}});
     if (call.json) continue;
-    const std::string state = obstacle.empty()
-                                  ? fmt::format("target {}; {:.1f} GB free", target, static_cast<double>(free_bytes) / 1e9)
-                                  : "unusable: " + obstacle;
+    const std::string state =
+        obstacle.empty() ? fmt::format("target {}; {:.1f} GB free", target, static_cast<double>(free_bytes) / 1e9)
+                         : "unusable: " + obstacle;
     fmt::print("{:<9} {}{}{}\n", device, name, name.empty() ? "" : "; ", state);
   }
   if (call.json) print_json(rows);

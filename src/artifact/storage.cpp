@@ -138,8 +138,8 @@ std::pair<Plan, Origin> load_from(const std::string& file, const std::filesystem
   Package package = package_in(file);
   if (const Device::Kind made_for = package.plans.at(0).target.device;
       options.device() != Device() && options.device().kind != made_for) {
-    fail<OptionError>("option 'device' is {}, and {} was compiled for {}", name_of(options.device().kind), path.string(),
-                      made_for == Device::Kind::cpu ? "the CPU" : name_of(made_for));
+    fail<OptionError>("option 'device' is {}, and {} was compiled for {}", name_of(options.device().kind),
+                      path.string(), made_for == Device::Kind::cpu ? "the CPU" : name_of(made_for));
   }
   Plan plan = std::move(package.plans[choose_plan(package.plans, options.device().index)]);
   const File weights = attach_constants(plan, package.constants, constants,

@@ -17,8 +17,8 @@ std::vector<DeviceInfo> cuda_devices() {
   for (int index = 0; index < count; ++index) {
     const cuda::Gpu& gpu = cuda::Gpu::at(index);
     const runtime::Driver::Use use(gpu);
-    DeviceInfo& info = found.emplace_back(
-        DeviceInfo{runtime::numbered_name_of(gpu.device), gpu.name, fmt::format("sm_{}", gpu.capability), gpu.free_bytes()});
+    DeviceInfo& info = found.emplace_back(DeviceInfo{runtime::numbered_name_of(gpu.device), gpu.name,
+                                                     fmt::format("sm_{}", gpu.capability), gpu.free_bytes()});
     try {
       codegen::make_backend(CompileOptions().device(info.device));
     } catch (const DeviceError& error) {
@@ -31,9 +31,10 @@ std::vector<DeviceInfo> cuda_devices() {
 std::vector<DeviceInfo> vulkan_devices() {
   std::vector<DeviceInfo> found;
   for (const vulkan::Adapter& adapter : vulkan::adapters()) {
-    DeviceInfo& info = found.emplace_back(DeviceInfo{.device = fmt::format("vulkan:{}", found.size()),
-                                                     .name = adapter.name() + (adapter.is_software() ? ", software" : ""),
-                                                     .obstacle = adapter.obstacle});
+    DeviceInfo& info =
+        found.emplace_back(DeviceInfo{.device = fmt::format("vulkan:{}", found.size()),
+                                      .name = adapter.name() + (adapter.is_software() ? ", software" : ""),
+                                      .obstacle = adapter.obstacle});
     if (!adapter.obstacle.empty()) continue;
     info.target = adapter.target.name();
     info.free_bytes = adapter.free_bytes();

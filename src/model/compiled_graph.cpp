@@ -16,7 +16,7 @@ runtime::LoadSettings settings_for(const runtime::Target& target, const CompileO
   const int index = options.device().index;
   return {.device_index = index,
           .module = {threads, !options.disable_device_graph(),
- std::bind_front(&codegen::KernelCache::compile_all, codegen::KernelCache(options))},
+                     std::bind_front(&codegen::KernelCache::compile_all, codegen::KernelCache(options))},
           .tuner = target.device == Device::Kind::cpu ? nullptr : codegen::make_tuner(options),
           .limits = [=](DType lhs) { return codegen::limits_of(target, index, threads, lhs); }};
 }

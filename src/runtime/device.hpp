@@ -23,6 +23,9 @@ struct Target {
   bool is_portable = false;
 };
 
+/// In place of a site, in an `IndexError`: the driver did not run a kernel to its end.
+constexpr Int loop_cut_short = INT32_MAX;
+
 /// A launch whose sizes are known.
 struct Dispatch {
   const Launch* launch;

@@ -12,6 +12,11 @@ namespace ferrule::runtime {
 
 void raise_index_error(const Program& program, const IndexError& error) {
   if (error.site_plus_one == 0) return;
+  if (error.site_plus_one == loop_cut_short) {
+    fail<DeviceError>(
+        "the device's driver ended a long loop early, so the results are wrong. Lavapipe 26 does not: upgrade Mesa, or "
+        "use device=cpu");
+  }
   const std::string& source = program.sites.at(error.site_plus_one - 1);
   fail<InputError>("{}{}index {} is out of range for an axis of size {}", source, source.empty() ? "" : ": ",
                    error.index, error.extent);

@@ -1,5 +1,7 @@
+import collections
 import functools
 import os
+import random
 
 import numpy as np
 import onnx
@@ -10,15 +12,25 @@ from support import CUDA, has_gpu, has_vulkan, mlp
 
 # AVX2; AVX-512 alone; with bf16 and VNNI; with AMX; and AVX2 with VNNI.
 PROCESSORS = ["x86-64-v3", "x86-64-v4", "cooperlake", "sapphirerapids", "alderlake", "cuda", "vulkan"]
+SHARING_A_CACHE = {"llm", "onnx", "pytorch", "stablehlo", "train"}
+# Of each test, on Vulkan.
+SAMPLED_CASES, SAMPLED_WHOLE_MODELS = 4, 1
 
 
 @pytest.fixture(autouse=True)
-def cache_dir(tmp_path, monkeypatch):
-    """Each test starts from the default options and an empty cache of its own."""
+def cache_dir(request, tmp_path, tmp_path_factory, monkeypatch):
+    """Each test starts from the default options and an empty cache of its own.
+
+    But whole models have most of their kernels in common, so the folders that test those share a cache.
+    """
     for variable in [name for name in os.environ if name.startswith("FERRULE_")]:
         monkeypatch.delenv(variable)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return tmp_path / "cache" / "ferrule"
+    home = tmp_path / "cache"
+    if request.path.parent.name in SHARING_A_CACHE and request.path.stem != "test_sentences":
+        base = tmp_path_factory.getbasetemp()
+        home = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(home))
+    return home / "ferrule"
 
 
 @pytest.fixture(autouse=True)
@@ -46,14 +58,26 @@ def device(request):
     return present(request.param)
 
 
-def pytest_collection_modifyitems(items):
-    """`torch.compile` runs where PyTorch's tensors are, which is never on a Vulkan device."""
+def pytest_addoption(parser):
+    parser.addoption("--every-case", action="store_true", help="run all of each test's cases on Vulkan, not a sample")
 
-    def is_possible(item):
-        compiles_torch = item.path.stem.startswith("test_torch") and item.path.stem != "test_torch_trainer"
-        return not (compiles_torch and "vulkan" in item.name)
 
-    items[:] = filter(is_possible, items)
+def pytest_collection_modifyitems(config, items):
+    """Lavapipe takes about a second to compile a product, so each test has only some of its cases run there."""
+    on_vulkan = collections.defaultdict(list)
+    for item in items:
+        if "vulkan" in map(str, item.callspec.params.values() if hasattr(item, "callspec") else ()):
+            on_vulkan[item.path, item.originalname].append(item)
+    dropped = set()
+    for (path, name), cases in on_vulkan.items():
+        kept = SAMPLED_WHOLE_MODELS if path.parent.name == "llm" else SAMPLED_CASES
+        if config.getoption("--every-case"):
+            kept = len(cases)
+        # `torch.compile` runs where PyTorch's tensors are, which is never on a Vulkan device.
+        if path.stem.startswith("test_torch") and path.stem != "test_torch_trainer":
+            kept = 0
+        dropped |= set(random.Random(name).sample(cases, len(cases))[kept:])
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture(params=PROCESSORS)

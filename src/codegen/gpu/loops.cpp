@@ -81,7 +81,8 @@ LoopForm loop_form_of(const Kernel& kernel) {
     lanes /= 2;
   // A tile takes the place of threads, so it is only as large as leaves enough of them.
   const int tile_lanes = std::min(lanes, max_tile_lanes);
-  const double threads = *axis < kernel.outer_axes ? threads_of(kernel, tile_lanes) : warp_threads * threads_of(kernel, 1);
+  const double threads =
+      *axis < kernel.outer_axes ? threads_of(kernel, tile_lanes) : warp_threads * threads_of(kernel, 1);
   const auto most = static_cast<Int>(std::min(threads / enough_threads, max_tile_results));
   if (const auto tiled = with_register_tile(kernel, *axis, most)) return {*tiled, axis, tile_lanes};
   return {kernel, axis, lanes};
@@ -97,7 +98,8 @@ bool shares_rows(const LoopForm& form) {
 RowSharing row_sharing_of(const LoopForm& form, const Exprs& outer, const Exprs& inner, Int most_block_threads) {
   const bool lanes_are_inner = form.axis >= form.kernel.outer_axes;
   const auto groups = sym::product(inner).constant();
-  const Int abreast = form.axis && !lanes_are_inner && sym::estimate(outer.back()) >= columns_abreast ? columns_abreast : 1;
+  const Int abreast =
+      form.axis && !lanes_are_inner && sym::estimate(outer.back()) >= columns_abreast ? columns_abreast : 1;
   const Int most_threads = most_block_threads / abreast;
   const bool is_held = groups && *groups > 0 && *groups <= most_threads * max_held_groups;
   Int threads = std::min(block_threads / 2, most_threads);
@@ -108,7 +110,8 @@ RowSharing row_sharing_of(const LoopForm& form, const Exprs& outer, const Exprs&
     threads = most_threads / (sym::product(outer).range().high > few_rows ? 2 : 1);
   }
   const Int small_rows_per_block = (threads < warp_threads ? block_threads : block_threads / 2) / threads;
-  return {threads, abreast, threads * abreast > warp_threads ? abreast : small_rows_per_block, is_held, lanes_are_inner};
+  return {threads, abreast, threads * abreast > warp_threads ? abreast : small_rows_per_block, is_held,
+          lanes_are_inner};
 }
 
 Crossing crossing_of(const LoopForm& form) {

@@ -16,7 +16,8 @@ Real binary(Op op, const Real& a, const Real& b) {
 
 Real ternary(Op op, const Real& a, const Real& b, const Real& c) {
   const Real& typed = Real::typed_among({&a, &b, &c});
-  return typed.held().emitter->emit(op, typed.held().type, {a.held_like(typed), b.held_like(typed), c.held_like(typed)});
+  return typed.held().emitter->emit(op, typed.held().type,
+                                    {a.held_like(typed), b.held_like(typed), c.held_like(typed)});
 }
 
 Flag compare(Op op, const Real& a, const Real& b) {
@@ -50,7 +51,8 @@ Real cancelling_multiply_add(const Real& a, const Real& b, const Real& c) {
 
 Real where(const Flag& condition, const Real& a, const Real& b) {
   const Real& typed = Real::typed_among({&a, &b});
-  return condition.bits.emitter->emit(Op::select, typed.held().type, {condition.bits, a.held_like(typed), b.held_like(typed)});
+  return condition.bits.emitter->emit(Op::select, typed.held().type,
+                                      {condition.bits, a.held_like(typed), b.held_like(typed)});
 }
 
 Real magnitude(const Real& x) { return unary(Op::magnitude, x); }

@@ -78,7 +78,8 @@ Real periodic_function_of(Scalar op, const Real& x, const ReducedAngle& angle) {
   const Curve sine_rest = power_series([](int k) { return -alternating(k) / factorial(2 * k + 3); });
   const Curve cosine_rest = power_series([](int k) { return -alternating(k) / factorial(2 * k + 2); });
   const Real sine = odd_function(angle.rest, square, sine_rest, max_square, x.by_type(3, 6));
-  const Real cosine = multiply_add(square, polynomial(square, interpolate(cosine_rest, 0, max_square, x.by_type(4, 7))), 1);
+  const Real cosine =
+      multiply_add(square, polynomial(square, interpolate(cosine_rest, 0, max_square, x.by_type(4, 7))), 1);
   const Flag is_odd = has_bit(angle.turns, 1);
   if (op == Scalar::tan) return times_sign_of(where(is_odd, -cosine, sine) / where(is_odd, sine, cosine), x);
   const Real in_first_half = op == Scalar::sin ? where(is_odd, cosine, sine) : where(is_odd, -sine, cosine);

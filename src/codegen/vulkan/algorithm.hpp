@@ -21,7 +21,8 @@ class AlgorithmShader : public KernelShader {
   /// `position` has an entry for each axis of the operands.
   Value operand(int number, const Values& position) {
     Body body = Body(*this, body_).with(kernel_.coordinate(position_axis(kernel_)), position.back());
-    for (int axis = 0; axis + 1 < std::ssize(position); ++axis) body = body.with(kernel_.coordinate(axis), position[axis]);
+    for (int axis = 0; axis + 1 < std::ssize(position); ++axis)
+      body = body.with(kernel_.coordinate(axis), position[axis]);
     return body.value(algorithm_operands(kernel_).at(number));
   }
 

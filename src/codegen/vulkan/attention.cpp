@@ -72,7 +72,8 @@ class BlockAttention {
 
  private:
   Value column_of(int number) const {
-    return shader_.thread % threads_per_query * run_length + (number / run_length * threads_per_query * run_length + number % run_length);
+    return shader_.thread % threads_per_query * run_length +
+           (number / run_length * threads_per_query * run_length + number % run_length);
   }
 
   /// Keys that no query sees are never read, so they may hold anything.
@@ -84,7 +85,8 @@ class BlockAttention {
       Value exists = row <= last_query_;
       if (source.row_axis == key_axis) {
         const Value key = min(row, parts_.keys - 1);
-        exists = both((row < parts_.keys) & (row < first_row + block_side), parts_.shows_any(first_query_, last_query_, key, key));
+        exists = both((row < parts_.keys) & (row < first_row + block_side),
+                      parts_.shows_any(first_query_, last_query_, key, key));
       }
       return parts_.fetch(source, row, first_column ? line + *first_column : term, piece, exists);
     };
@@ -187,7 +189,8 @@ Schedules schedule_attention(const Kernel& kernel, const Settings& settings) {
   const sym::Interval queries = kernel.extents[query_axis].range();
   Schedules schedules;
   const bool is_softmax = attention.weighing == ir::Weighing::softmax && attention.scores.size() == 1;
-  if (is_softmax && queries.low <= most_queries_worth_spreading) schedules.push_back(schedule_few_queries(kernel, settings));
+  if (is_softmax && queries.low <= most_queries_worth_spreading)
+    schedules.push_back(schedule_few_queries(kernel, settings));
   if (is_softmax && queries.high <= max_few_queries) return schedules;
   const DType stored = kernel.buffers[attention.scores.front().queries.access.buffer];
   Tiling tiling = tiling_for(settings.target, stored, 32, block_side);

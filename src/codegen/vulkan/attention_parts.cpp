@@ -57,8 +57,9 @@ Value AttentionParts::shows_any(const Value& first_query, const Value& last_quer
                                 const Value& last_key) const {
   Value shows = 1;
   for (const lir::Mask& mask : masks_) {
-    const Value test = at(mask.favours_late_queries ? last_query : first_query, mask.favours_late_keys ? last_key : first_key)
-                           .value(mask.test);
+    const Value test =
+        at(mask.favours_late_queries ? last_query : first_query, mask.favours_late_keys ? last_key : first_key)
+            .value(mask.test);
     shows = both(shows, mask.shows_if ? test : !test);
   }
   return shows;

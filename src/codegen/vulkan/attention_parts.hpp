@@ -24,7 +24,8 @@ class AttentionParts {
   Values widen(const Operand& operand, const Values& words, int count) const;
 
   /// Whether the masks let any of these queries see any of these keys. A plain 1 if there are none.
-  Value shows_any(const Value& first_query, const Value& last_query, const Value& first_key, const Value& last_key) const;
+  Value shows_any(const Value& first_query, const Value& last_query, const Value& first_key,
+                  const Value& last_key) const;
   Value logit(const Value& query, const Value& key, const Values& scores) const;
   /// Divides a sum of weighted values by the total weight, where the weighing is a softmax.
   Value normalized(const Value& sum, const Value& total) const;

@@ -36,12 +36,15 @@ class VulkanBackend final : public codegen::Backend {
         settings_{target_of(options), is_half(storage_) ? Accuracy::half : Accuracy::full} {}
 
   runtime::Target target() const override {
-    return {Device::Kind::vulkan, settings_.target.name(), {runtime::this_architecture}, settings_.target.matrices ? 1 : 0};
+    return {
+        Device::Kind::vulkan, settings_.target.name(), {runtime::this_architecture}, settings_.target.matrices ? 1 : 0};
   }
 
   passes::Traits traits() const override {
     const auto storage = [narrow = storage_](DType product) { return product == DType::f32 ? narrow : product; };
-    const auto attends = [](DType stored, Int widest) { return is_float32_or_less(stored) && widest <= max_head_width; };
+    const auto attends = [](DType stored, Int widest) {
+      return is_float32_or_less(stored) && widest <= max_head_width;
+    };
     return {.activation_storage = storage,
             .weight_storage = storage,
             .integer_operands = std::pair(DType::u8, DType::i8),
@@ -60,14 +63,16 @@ class VulkanBackend final : public codegen::Backend {
   }
 
   bool takes_prologue(const lir::Kernel& product) const override {
-    return is_only_matvec(product) && product.extents[lir::Product::batch_axis] == 1 && sym::fixed_sizes(product.extents);
+    return is_only_matvec(product) && product.extents[lir::Product::batch_axis] == 1 &&
+           sym::fixed_sizes(product.extents);
   }
 
   std::string source_of(std::span<const lir::Kernel> kernels) override {
     std::string text;
     for (std::size_t i = 0; i < kernels.size(); ++i) {
       for (const Schedule& schedule : schedules_of(kernels[i]))
-        text += fmt::format("; kernel {}: {}, {}\n{}\n", i, kind_name(kernels[i]), schedule.name, spirv::listing_of(schedule.spirv));
+        text += fmt::format("; kernel {}: {}, {}\n{}\n", i, kind_name(kernels[i]), schedule.name,
+                            spirv::listing_of(schedule.spirv));
     }
     return text;
   }

@@ -6,6 +6,7 @@
 #include "base/check.hpp"
 #include "codegen/gpu/lanes.hpp"
 #include "graph/graph.hpp"
+#include "runtime/device.hpp"
 
 namespace ferrule::vulkan {
 namespace {
@@ -31,12 +32,11 @@ Value floor_quotient(const Value& a, const Value& divisor, bool is_nonnegative) 
     return select((divisor > 0) & (divisor <= a), convert(narrow_quotient(), DType::i32), 0);
   // Dividing in 64 bits is slow, and rarely needed.
   const Variable result(a.shader->number(0, DType::i64));
-  a.shader->when(
-      ((convert(a, DType::i64) | positive) >> 31) == 0, [&] { result.set(narrow_quotient()); },
-      [&] {
-        const Value towards_zero = a / positive;
-        result.set(select(towards_zero * positive > a, towards_zero - 1, towards_zero));
-      });
+  a.shader->when(((convert(a, DType::i64) | positive) >> 31) == 0, [&] { result.set(narrow_quotient()); },
+                 [&] {
+                   const Value towards_zero = a / positive;
+                   result.set(select(towards_zero * positive > a, towards_zero - 1, towards_zero));
+                 });
   return select(divisor > 0, result.get(), 0);
 }
 
@@ -44,11 +44,13 @@ KernelShader::KernelShader(const lir::Kernel& kernel, const Settings& settings, 
     : Shader(settings.target, static_cast<int>(thread_count)),
       accuracy(settings.accuracy),
       argument_count_(kernel.buffers.size() + kernel.scalars) {
-  for (std::size_t i = 0; i < argument_count_; ++i) (i < kernel.buffers.size() ? buffers : scalars).push_back(argument(i));
+  for (std::size_t i = 0; i < argument_count_; ++i)
+    (i < kernel.buffers.size() ? buffers : scalars).push_back(argument(i));
   return_if(workgroup >= argument(argument_count_ + workgroups_argument));
   const auto is_check = [](const lir::Instruction& each) { return each.kind == Kind::check; };
   const auto* product = std::get_if<lir::Product>(&kernel.kind);
-  if (kernel.has(Kind::check) || (product && product->prologue && std::ranges::any_of(product->prologue->body, is_check)))
+  if (kernel.has(Kind::check) ||
+      (product && product->prologue && std::ranges::any_of(product->prologue->body, is_check)))
     failure_ = variables(3, number(0, DType::i64));
 }
 
@@ -78,7 +80,16 @@ Value KernelShader::check(const Value& index, const Value& limit, int site) {
   return select(is_inside, position, 0);
 }
 
+void KernelShader::probe_loops() {
+  const Value wanted = convert(argument(argument_count_ + probe_argument), DType::i32);
+  const Variable done(number(0, DType::i32));
+  loop_while([&] { return done.get() < wanted; }, [&] { done.set(done.get() + 1); });
+  when(done.get() == 1,
+       [&] { store(argument(argument_count_ + error_argument), {number(runtime::loop_cut_short, DType::u32)}, 4); });
+}
+
 Schedule KernelShader::finish(Schedule schedule) {
+  if (has_loops()) probe_loops();
   if (failure_.empty()) return Shader::finish(std::move(schedule));
   when(failure_[0].get() != 0, [&] {
     // The first failure is the cause of any later ones.
@@ -185,8 +196,9 @@ Values Body::load(int id) {
     const Values words = shader_->load_or_zeros(address(access, lane), bytes_of(stored, together), is_there);
     for (const Value& raw : unpack(words, stored, together)) {
       const Value element = convert(raw, register_type(instruction.dtype));
-      elements.push_back(
-          fills_with_zero ? element : select(is_there, element, literal(*shader_, instruction.number, instruction.dtype)));
+      elements.push_back(fills_with_zero
+                             ? element
+                             : select(is_there, element, literal(*shader_, instruction.number, instruction.dtype)));
     }
   }
   return elements;
@@ -231,7 +243,8 @@ Values Body::values(int id) {
 
 Value Body::with_term(const lir::Instruction& reduction, int term, const Value& total, int lane) {
   const lir::Instruction& product = body_->kernel.body[term];
-  if (!gpu::adds_product(reduction, product)) return combining_by(reduction.op, reduction.dtype)(total, value(term, lane));
+  if (!gpu::adds_product(reduction, product))
+    return combining_by(reduction.op, reduction.dtype)(total, value(term, lane));
   const Value left = value(product.operands[0], lane);
   return multiply_add(left, value(product.operands[1], lane), total);
 }
@@ -258,8 +271,8 @@ void Body::store_all(const std::vector<int>& stores) {
 
 void Body::store(const lir::Store& store) {
   const DType stored = body_->kernel.buffers[store.access.buffer];
-  const bool is_packed =
-      gpu::is_packed(*body_, lanes_, store.access) && !store.combine && !(store.condition && body_->varies[*store.condition]);
+  const bool is_packed = gpu::is_packed(*body_, lanes_, store.access) && !store.combine &&
+                         !(store.condition && body_->varies[*store.condition]);
   const int together = is_packed ? lanes_ : 1;
   const Values elements = values(stored_value(store));
   for (int lane = 0; lane < lanes_; lane += together) {

@@ -30,6 +30,8 @@ class KernelShader : public Shader {
 
  private:
   Value argument(std::size_t number);
+  /// See `probe_argument`.
+  void probe_loops();
 
   std::size_t argument_count_;
   Variables failure_;  ///< The fields of an `IndexError`.

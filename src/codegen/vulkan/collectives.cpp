@@ -27,10 +27,13 @@ Values across_groups(const Values& values, RowThreads row, Int group, const Comb
   const Value first = shader.thread / (parts * group) * (parts * row.abreast) + own_row;
   Variables totals;
   for (std::size_t i = 0; i < values.size(); ++i) totals.emplace_back(partials(i).load(first * words, type));
-  shader.loop(1, parts, 1, [&](const Value& part) {
-    for (std::size_t i = 0; i < values.size(); ++i)
-      totals[i].set(combine(totals[i].get(), partials(i).load((first + part * row.abreast) * words, type)));
-  }, parts <= most_unrolled_parts ? Unrolling::allowed : Unrolling::none);
+  shader.loop(
+      1, parts, 1,
+      [&](const Value& part) {
+        for (std::size_t i = 0; i < values.size(); ++i)
+          totals[i].set(combine(totals[i].get(), partials(i).load((first + part * row.abreast) * words, type)));
+      },
+      parts <= most_unrolled_parts ? Unrolling::allowed : Unrolling::none);
   shader.barrier();
   return values_of(totals);
 }

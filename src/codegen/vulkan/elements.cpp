@@ -20,7 +20,8 @@ Value f16_bits(const Value& x) {
   // The last place of 0.5 is that of a subnormal f16.
   const Value subnormal = bitcast(bitcast(size, DType::f32) + 0.5, DType::u32) & 0x7ff;
   const Value special = select(size > f32_infinity, x.shader->number(0x7e00, DType::u32), 0x7c00);
-  return select(size >= first_too_large, special, select(size < least_normal, subnormal, normal)) | (bits >> 16 & 0x8000);
+  return select(size >= first_too_large, special, select(size < least_normal, subnormal, normal)) |
+         (bits >> 16 & 0x8000);
 }
 
 Value bf16_bits(const Value& x) {

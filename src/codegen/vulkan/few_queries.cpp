@@ -88,7 +88,8 @@ class FewQueries {
     Values logits;
     for (int i = 0; i < keys_at_once_; ++i) {
       Value score = shader_.number(0, DType::f32);
-      for (std::size_t k = 0; const Value& element : widen(keys_, keys[i])) score = multiply_add(query[k++], element, score);
+      for (std::size_t k = 0; const Value& element : widen(keys_, keys[i]))
+        score = multiply_add(query[k++], element, score);
       logits.push_back(parts_.logit(query_, key_at(i), {across_row(score, {team_size_}, sum_of)}));
     }
     rescale_to(std::accumulate(logits.begin(), logits.end(), peak_.get(), larger_of));

@@ -59,7 +59,8 @@ class Fft {
         tile_rows_(rows_in_tile(shape_.length)),
         shader_(kernel, settings),
         tile_(shader_.allocate_shared(
-            static_cast<int>((tile_rows_ * shape_.length).constant().value_or(row_limits.most_fft_points)) * 2 * words_in(type_))),
+            static_cast<int>((tile_rows_ * shape_.length).constant().value_or(row_limits.most_fft_points)) * 2 *
+            words_in(type_))),
         length_(narrow(shape_.length)),
         bins_(narrow(shape_.bins)) {}
 
@@ -111,7 +112,8 @@ class Fft {
     for_each(rows, length_, shape_.reads_across, [&](const Value& row, const Value& place) {
       const Values position{group, first + row, place};
       const Value re = shader_.operand(FftShape::re, position);
-      set(row, place, oriented({re, shape_.is_real ? shader_.number(0, type_) : shader_.operand(FftShape::im, position)}));
+      set(row, place,
+          oriented({re, shape_.is_real ? shader_.number(0, type_) : shader_.operand(FftShape::im, position)}));
     });
     shader_.barrier();
   }

@@ -36,6 +36,20 @@ struct Format {
 Value magnitude(const Value& x) { return glsl(Glsl::FAbs, x); }
 Value is_finite(const Value& x) { return magnitude(x) < HUGE_VAL; }
 
+/// `size` has no sign of its own.
+Value with_sign_of(const Value& x, const Value& size) {
+  const DType word = Format(x.type).word;
+  return bitcast((bitcast(x, word) ^ bitcast(magnitude(x), word)) | bitcast(size, word), x.type);
+}
+
+// Lavapipe's own `RoundEven` and `Trunc` leave an f64 beyond 2^24 as it is.
+Value rounded(const Value& x) {
+  if (x.type == DType::f32) return glsl(Glsl::RoundEven, x);
+  constexpr double shifter = 0x1p52;
+  return select(magnitude(x) < shifter, with_sign_of(x, (magnitude(x) + shifter) - shifter), x);
+}
+Value truncated(const Value& x) { return with_sign_of(x, glsl(Glsl::Floor, magnitude(x))); }
+
 /// The upper half of a mantissa, rounded, and the rest. The product of any two such halves is exact.
 std::pair<Value, Value> split(const Value& x) {
   const Format format(x.type);
@@ -59,7 +73,8 @@ Value cancelling_multiply_add(const Value& a, const Value& b, const Value& c) {
 Value refined(const Value& estimate, const Value& factor, const Value& wanted, const Value& slope) {
   const Format format(estimate.type);
   const Value step = cancelling_multiply_add(-estimate, factor, wanted) / slope;
-  const Value is_usable = magnitude(wanted) > std::ldexp(1.0, 2 * format.mantissa_bits + 4 - format.bias);
+  const Value least = min(magnitude(wanted), min(magnitude(estimate), magnitude(factor)));
+  const Value is_usable = least > std::ldexp(1.0, 2 * format.mantissa_bits + 4 - format.bias);
   return select(is_usable & (magnitude(step) < magnitude(estimate)), estimate + step, estimate);
 }
 
@@ -73,8 +88,8 @@ Value quotient(const Value& a, const Value& b) {
 }
 
 Value square_root(const Value& x) {
-  const Value root = glsl(Glsl::Sqrt, x);
-  return select(x < 0, NAN, refined(root, root, x, root + root));
+  const Value root = quick_root(x);
+  return refined(root, root, x, root + root);
 }
 
 /// `fmod`, by long division of the mantissas.
@@ -97,7 +112,7 @@ Value truncated_remainder(const Value& x, const Value& y) {
                     });
   const Value size = convert(rest.get(), x.type) * std::ldexp(1.0, -format.mantissa_bits) *
                      format.two_to_the(b_exponent - format.bias, x.type);
-  return select(is_reduced, select(x < 0, -size, size), select(a < b, x, NAN));
+  return select(is_reduced, with_sign_of(x, size), select(a < b, x, NAN));
 }
 
 // The bits of 2 / pi, after as many zeros as the smallest reduced argument needs.
@@ -133,7 +148,8 @@ std::pair<Value, Value> reduced_angle(const Value& x) {
   const Value is_reduced = (a > std::numbers::pi / 4) & is_finite(a);
   const auto [exponent, mantissa] = format.parts_of(select(is_reduced, a, 1));
   // The product's two highest bits count quarter turns.
-  const Value first_bit = convert(exponent + (32 * leading_zero_words - format.bias - format.mantissa_bits - 2), DType::u32);
+  const Value first_bit =
+      convert(exponent + (32 * leading_zero_words - format.bias - format.mantissa_bits - 2), DType::u32);
   const int count = 3 * words_in(x.type);
   const std::span table = std::span(two_over_pi).first(x.type == DType::f64 ? two_over_pi.size() : 10);
   Values window;
@@ -188,8 +204,8 @@ class ShaderMath final : public math::Emitter {
       case math::Op::multiply_add: return vulkan::multiply_add(x[0], x[1], x[2]);
       case math::Op::cancelling_multiply_add: return vulkan::cancelling_multiply_add(x[0], x[1], x[2]);
       case math::Op::magnitude: return vulkan::magnitude(x[0]);
-      case math::Op::square_root: return select_root(x[0]);
-      case truncate: return glsl(Glsl::Trunc, x[0]);
+      case math::Op::square_root: return quick_root(x[0]);
+      case truncate: return truncated(x[0]);
       case less: return x[0] < x[1];
       case greater: return x[0] > x[1];
       case equal: return x[0] == x[1];
@@ -204,7 +220,6 @@ class ShaderMath final : public math::Emitter {
     }
     internal_error("a formula has an unknown operation");
   }
-  static Value select_root(const Value& x) { return select(x < 0, NAN, glsl(Glsl::Sqrt, x)); }
 
   Shader& shader_;
   Values values_;
@@ -214,6 +229,7 @@ class ShaderMath final : public math::Emitter {
 
 Value float_function(Scalar op, const Value& a, const Value& b) {
   if (op == Scalar::div) return quotient(a, b);
+  if (op == Scalar::round) return rounded(a);
   if (op == Scalar::sqrt) return square_root(a);
   if (op == Scalar::rem) return truncated_remainder(a, b);
   ShaderMath emitter(*a.shader);
@@ -223,6 +239,8 @@ Value float_function(Scalar op, const Value& a, const Value& b) {
   const auto [rest, turns] = reduced_angle(a);
   return emitter.value_of(math::periodic_function_of(op, x, {emitter.adopt(rest), emitter.adopt(turns)}));
 }
+
+Value quick_root(const Value& x) { return select(x < 0, NAN, glsl(Glsl::Sqrt, x)); }
 
 Value quick_exp(const Value& x) { return glsl(Glsl::Exp2, x * std::numbers::log2e); }
 

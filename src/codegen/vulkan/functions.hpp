@@ -7,9 +7,11 @@
 
 namespace ferrule::vulkan {
 
-/// `sqrt`, `div`, `rem`, `pow`, or one of the functions from `exp` to `atanh`.
+/// `round`, `sqrt`, `div`, `rem`, `pow`, or one of the functions from `exp` to `atanh`.
 Value float_function(Scalar op, const Value& a, const Value& b);
 /// The device's own, which is within 3 + 2 |x| units in the last place.
 Value quick_exp(const Value& x);
+/// The same, within a few.
+Value quick_root(const Value& x);
 
 }  // namespace ferrule::vulkan

@@ -53,7 +53,8 @@ double bytes_per_second(const Gpu& gpu) {
   KernelShader shader(with_one_buffer(), {gpu.adapter.target}, max_threads);
   const Value from = shader.buffers[0] + (shader.workgroup * max_threads + shader.thread) * piece;
   shader.store(from + bytes / 2, shader.load(from, piece), piece);
-  return static_cast<double>(bytes) / seconds_for(gpu, shader.finish({.workgroups = bytes / 2 / piece / max_threads}), bytes);
+  return static_cast<double>(bytes) /
+         seconds_for(gpu, shader.finish({.workgroups = bytes / 2 / piece / max_threads}), bytes);
 }
 
 }  // namespace

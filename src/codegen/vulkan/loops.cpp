@@ -71,7 +71,8 @@ class LoopSchedule {
 
   std::map<int, Total> start_totals(Shader& shader, std::size_t level, Expr terms) const {
     std::map<int, Total> totals;
-    for (const int id : phases_.reductions[level]) totals.emplace(id, Total(shader, kernel_.body[id], terms, form_.lanes));
+    for (const int id : phases_.reductions[level])
+      totals.emplace(id, Total(shader, kernel_.body[id], terms, form_.lanes));
     return totals;
   }
 
@@ -79,10 +80,13 @@ class LoopSchedule {
   void walk(KernelShader& shader, Body row, const Value& first, Int step, const Visit& visit) const {
     const Expr count = sym::product(inner_);
     const Value limit = convert(row.index(count), count.range().high < INT32_MAX / 2 ? DType::i32 : DType::i64);
-    shader.loop(first, limit, step, [&](const Value& at) {
-      Body group = row.at_offset(at, inner_, kernel_.outer_axes);
-      visit(group, 1);
-    }, Unrolling::allowed);
+    shader.loop(
+        first, limit, step,
+        [&](const Value& at) {
+          Body group = row.at_offset(at, inner_, kernel_.outer_axes);
+          visit(group, 1);
+        },
+        Unrolling::allowed);
   }
 
   void compute_alone(KernelShader& shader, Body row) const {

@@ -228,7 +228,8 @@ class Matvec {
       Value dot = shader_.number(0, DType::i32);
       for (int quad = group * quads; quad < (group + 1) * quads; ++quad)
         dot = dot + dot_of_bytes(memory.after(quad).load(start), slab.quad(quad));
-      const Value row_sum = slab.groups() == 1 ? factor(first_sum_word) + factor(first_sum_word + 1) : factor(first_sum_word + group);
+      const Value row_sum =
+          slab.groups() == 1 ? factor(first_sum_word) + factor(first_sum_word + 1) : factor(first_sum_word + group);
       total = multiply_add(dot * factor(scale_word), slab.scale(group), multiply_add(row_sum, slab.base(group), total));
     }
     return total;

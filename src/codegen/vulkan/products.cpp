@@ -27,7 +27,8 @@ class TiledProduct {
 
   Schedule build() {
     const Expr rows = kernel_.extents[row_axis];
-    const Expr down = product_.has_experts ? product_.expert_tiles(rows, tiling_.rows) : sym::ceil_div(rows, tiling_.rows);
+    const Expr down =
+        product_.has_experts ? product_.expert_tiles(rows, tiling_.rows) : sym::ceil_div(rows, tiling_.rows);
     const Expr across = sym::ceil_div(kernel_.extents[column_axis], tiling_.columns);
     find_tile(down, across);
 
@@ -113,12 +114,13 @@ class TiledProduct {
             .fetch =
                 [=, this, &layout](const Value& line, const Value& term) {
                   const Value column = line + first_column_;
-                  return fetch_slab(shader_, layout, matrix, *gpu::depth_of(kernel_).constant(), column, term / slab_size,
-                                    (column < columns_) & (term < depth_));
+                  return fetch_slab(shader_, layout, matrix, *gpu::depth_of(kernel_).constant(), column,
+                                    term / slab_size, (column < columns_) & (term < depth_));
                 },
-            .decode = [this, &layout](const Values& words) {
-              return shared_words_of(Slab(layout.format, words).weights(), tiling_.element);
-            }};
+            .decode =
+                [this, &layout](const Values& words) {
+                  return shared_words_of(Slab(layout.format, words).weights(), tiling_.element);
+                }};
   }
 
   void finish(TileProduct& tile) {
@@ -171,7 +173,8 @@ Schedules schedule_product(const Kernel& kernel, const Settings& settings) {
         tiling.element == DType::f64 || (tiling.element == DType::f32 && lir::is_long_depth(gpu::depth_of(kernel)));
     const bool is_too_large = most_lines <= side / 2 || tiling.shared_words() * 4 > max_shared_bytes ||
                               (has_many_sums && side == tile_sides.back());
-    if (side == tile_sides.front() || !is_too_large) schedules.push_back(TiledProduct(kernel, settings, tiling).build());
+    if (side == tile_sides.front() || !is_too_large)
+      schedules.push_back(TiledProduct(kernel, settings, tiling).build());
   }
   return schedules;
 }

@@ -24,12 +24,11 @@ Value on_floats(Scalar op, const Value& a, const Value& b, Accuracy accuracy) {
     case Scalar::abs: return glsl(Glsl::FAbs, a);
     case Scalar::floor: return glsl(Glsl::Floor, a);
     case Scalar::ceil: return glsl(Glsl::Ceil, a);
-    case Scalar::round: return glsl(Glsl::RoundEven, a);
     case Scalar::min: return select(is_nan(b) | (b < a), b, a);
     case Scalar::max: return select(is_nan(b) | (b > a), b, a);
     case Scalar::exp: return approximates ? quick_exp(a) : float_function(op, a, b);
     case Scalar::div: return approximates ? a / b : float_function(op, a, b);
-    case Scalar::sqrt: return approximates ? select(a < 0, NAN, glsl(Glsl::Sqrt, a)) : float_function(op, a, b);
+    case Scalar::sqrt: return approximates ? quick_root(a) : float_function(op, a, b);
     default: return float_function(op, a, b);
   }
 }

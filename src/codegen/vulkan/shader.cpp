@@ -43,13 +43,15 @@ Values values_of(const Variables& list) {
 
 Id Shared::pointer(const Value& index) const {
   const Id type = shader->pointer_to(shader->type_of(DType::u32), storage::Workgroup);
-  return shader->emit(Op::AccessChain, type, {shader->shared_memory_, (of_type(*shader, index, DType::u32) + start).id});
+  return shader->emit(Op::AccessChain, type,
+                      {shader->shared_memory_, (of_type(*shader, index, DType::u32) + start).id});
 }
 
 Value Shared::load(const Value& index, DType type) const {
   Values words;
   for (int word = 0; word < words_in(type); ++word)
-    words.push_back(shader->emit(Op::Load, DType::u32, joined({after(word).pointer(index)}, shader->shared_access(false))));
+    words.push_back(
+        shader->emit(Op::Load, DType::u32, joined({after(word).pointer(index)}, shader->shared_access(false))));
   return from_words(words, type);
 }
 
@@ -276,6 +278,7 @@ void Shader::when(const Value& condition, const Action& then, const Action& othe
 // The test stands at the end. With it at the start, lavapipe runs the body once more with no thread active, and still
 // does the loads whose addresses are the same for all threads.
 void Shader::loop_while(const std::function<Value()>& condition, const Action& body, Unrolling unrolling) {
+  has_loops_ = true;
   when(condition(), [&] {
     const Id header = module.fresh_id();
     const Id again = module.fresh_id();
@@ -305,7 +308,8 @@ void Shader::loop(const Value& first, const Value& limit, const Value& step,
                const Value now = counter.get();
                body(now);
                counter.set(now + step);
-             }, unrolling);
+             },
+             unrolling);
 }
 
 void Shader::return_if(const Value& condition) {

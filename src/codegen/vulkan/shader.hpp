@@ -84,8 +84,10 @@ class Shader {
   void when(const Value& condition, const Action& then, const Action& otherwise = {});
   void loop_while(const std::function<Value()>& condition, const Action& body, Unrolling unrolling = Unrolling::none);
   /// The counter has the wider type of `first` and `limit`, or is i32 if both are plain numbers.
-  void loop(const Value& first, const Value& limit, const Value& step, const std::function<void(const Value&)>& body, Unrolling unrolling = Unrolling::none);
+  void loop(const Value& first, const Value& limit, const Value& step, const std::function<void(const Value&)>& body,
+            Unrolling unrolling = Unrolling::none);
   void return_if(const Value& condition);
+  bool has_loops() const { return has_loops_; }
 
   /// Ends the shader, and fills in its code and what it needs.
   Schedule finish(Schedule schedule);
@@ -117,6 +119,7 @@ class Shader {
   spirv::Operands interface_;
   spirv::Id shared_memory_;
   int shared_words_ = 0;
+  bool has_loops_ = false;
   std::pair<Shared, int> scratch_{};
 };
 

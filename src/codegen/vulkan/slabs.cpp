@@ -37,7 +37,8 @@ Values fetch_slab(KernelShader& shader, const BlockLayout& layout, const Value& 
   const int slabs = format.size / slab_size;
   const Value own = convert(column, DType::u32) % layout.width;
   const Value slab = convert(number, DType::u32) % slabs;
-  const Value record = matrix + convert(convert(column, DType::u32) / layout.width, DType::i64) * layout.panel_bytes(depth) +
+  const Value record = matrix +
+                       convert(convert(column, DType::u32) / layout.width, DType::i64) * layout.panel_bytes(depth) +
                        convert(number, DType::u32) / slabs * layout.record_bytes();
   Values words;
   const auto load = [&](const Value& offset, int bytes) {

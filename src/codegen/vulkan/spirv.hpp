@@ -75,7 +75,6 @@ enum class Capability : std::uint16_t {
 /// The instructions of GLSL.std.450.
 enum class Glsl : std::uint8_t {
   RoundEven = 2,
-  Trunc = 3,
   FAbs = 4,
   Floor = 8,
   Ceil = 9,
@@ -118,7 +117,8 @@ namespace matrix {
 constexpr Word A = 0, B = 1, Accumulator = 2;
 constexpr Word RowMajor = 0, ColumnMajor = 1;
 }  // namespace matrix
-constexpr Word PhysicalStorageBuffer64 = 5348, VulkanMemoryModel = 3, GLCompute = 5, DontUnroll = 2, PackedVectorFormat4x8Bit = 0;
+constexpr Word PhysicalStorageBuffer64 = 5348, VulkanMemoryModel = 3, GLCompute = 5, DontUnroll = 2,
+               PackedVectorFormat4x8Bit = 0;
 
 /// In the order that a module must have them. `locals` opens the one function, and has its variables.
 enum class Section : std::uint8_t { capabilities, extensions, preamble, decorations, globals, locals, code };

@@ -36,7 +36,8 @@ Schedule schedule_suppress(const lir::Kernel& kernel, const Settings& settings) 
   const auto box_at = [&](const Value& position) -> Box {
     const Value top = operand(y1, position), bottom = operand(y2, position);
     const Value left = operand(x1, position), right = operand(x2, position);
-    return {lesser(top, bottom), lesser(left, right), select(bottom < top, top, bottom), select(right < left, left, right)};
+    return {lesser(top, bottom), lesser(left, right), select(bottom < top, top, bottom),
+            select(right < left, left, right)};
   };
   const Value length = shader.row_length();
   const Value start = length * shader.workgroup;
@@ -53,14 +54,17 @@ Schedule schedule_suppress(const lir::Kernel& kernel, const Settings& settings) 
     const auto test_against = [&](const Value& other) {
       is_open.set(is_open.get() & (other != position) & !(overlap(own, box_at(other)) > threshold));
     };
-    shader.loop(0, kept.get(), 1, [&](const Value& slot) { test_against(shader.result(start + slot, Sharing::workgroup)); });
+    shader.loop(0, kept.get(), 1,
+                [&](const Value& slot) { test_against(shader.result(start + slot, Sharing::workgroup)); });
     const Variable chosen(shader.thread);
     const auto can_choose = [&] {
-      chosen.set(across_row(select(is_open.get(), shader.thread, max_threads), {max_threads}, combining_by(Scalar::min, DType::u32)));
+      chosen.set(across_row(select(is_open.get(), shader.thread, max_threads), {max_threads},
+                            combining_by(Scalar::min, DType::u32)));
       return (chosen.get() < max_threads) & (kept.get() < limit);
     };
     shader.loop_while(can_choose, [&] {
-      shader.when(chosen.get() == shader.thread, [&] { shader.set_result(start + kept.get(), {position}, Sharing::workgroup); });
+      shader.when(chosen.get() == shader.thread,
+                  [&] { shader.set_result(start + kept.get(), {position}, Sharing::workgroup); });
       kept.set(kept.get() + 1);
       test_against(first.get() + chosen.get());
     });

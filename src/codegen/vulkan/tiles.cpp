@@ -84,7 +84,8 @@ int Tiling::shared_words() const {
 Int Tiling::step_cycles() const {
   constexpr Int shared_bytes_per_cycle = 32;
   const Int terms_per_cycle = uses_matrices(*this) ? 1024 : 384 / bytes_of(element);
-  return Int{rows} * columns * depth / terms_per_cycle + bytes_of(element, (rows + columns) * depth) / shared_bytes_per_cycle;
+  return Int{rows} * columns * depth / terms_per_cycle +
+         bytes_of(element, (rows + columns) * depth) / shared_bytes_per_cycle;
 }
 
 Tiling tiling_for(const Target& target, DType stored, int rows, int columns, int least_depth) {
@@ -108,7 +109,8 @@ Values shared_words_of(const Values& values, DType element) {
 TileOperand plain_operand(const Tiling& tiling, DType stored, bool depth_is_outer, decltype(TileOperand::fetch) fetch) {
   const int piece = piece_bytes / bytes_of(stored);
   return {piece, depth_is_outer, std::move(fetch), [=](const Values& words) {
-            return size_of(stored) == size_of(tiling.element) ? words : pack(unpack(words, stored, piece), tiling.element);
+            return size_of(stored) == size_of(tiling.element) ? words
+                                                              : pack(unpack(words, stored, piece), tiling.element);
           }};
 }
 
@@ -141,9 +143,9 @@ Id TileProduct::matrix_type(Word use) {
   const auto [rows, columns, depth] = unit_;
   return shader_.module.declare(
       Op::TypeCooperativeMatrixKHR,
-      {shader_.type_of(use == spirv::matrix::Accumulator ? DType::f32 : DType::f16), shader_.id_of(spirv::scope::Subgroup),
-       shader_.id_of(use == spirv::matrix::B ? depth : rows), shader_.id_of(use == spirv::matrix::A ? depth : columns),
-       shader_.id_of(use)});
+      {shader_.type_of(use == spirv::matrix::Accumulator ? DType::f32 : DType::f16),
+       shader_.id_of(spirv::scope::Subgroup), shader_.id_of(use == spirv::matrix::B ? depth : rows),
+       shader_.id_of(use == spirv::matrix::A ? depth : columns), shader_.id_of(use)});
 }
 
 void TileProduct::clear() {
@@ -161,7 +163,8 @@ void TileProduct::multiply(const Value& depth, const std::variant<TileOperand, P
   stages.emplace_back(shader_, tiling_, rhs, tiling_.columns, memory_);
   const auto* const staged_lhs = std::get_if<TileOperand>(&lhs);
   if (staged_lhs)
-    stages.emplace_back(shader_, tiling_, *staged_lhs, tiling_.rows, memory_.after(tiling_.panel_words(tiling_.columns)));
+    stages.emplace_back(shader_, tiling_, *staged_lhs, tiling_.rows,
+                        memory_.after(tiling_.panel_words(tiling_.columns)));
   for (Stage& stage : stages) stage.fetch(0);
   shader_.loop(0, depth, tiling_.depth, [&](const Value& first) {
     shader_.barrier();
@@ -194,7 +197,8 @@ void TileProduct::add_plain_step(const Panel& lhs, const Value& first_term, cons
   const int words = words_in(cell);
   const int run = run_words / words;
   const auto load_run = [&](const Panel& panel, const Value& line, const Value& first_cell) {
-    const Value start = panel.depth_is_outer ? first_cell * panel.pitch + line * words : line * panel.pitch + first_cell * words;
+    const Value start =
+        panel.depth_is_outer ? first_cell * panel.pitch + line * words : line * panel.pitch + first_cell * words;
     Values cells;
     for (int i = 0; i < run; ++i)
       cells.push_back(panel.memory.after(i * (panel.depth_is_outer ? panel.pitch : words)).load(start, cell));
@@ -202,7 +206,8 @@ void TileProduct::add_plain_step(const Panel& lhs, const Value& first_term, cons
   };
   shader_.loop(0, tiling_.words_of(tiling_.depth) / words, run, [&](const Value& first_cell) {
     std::vector<Values> rows;
-    for (int i = 0; i < turns_down_; ++i) rows.push_back(load_run(lhs, first_row_ + i * grid_rows_, first_cell + first_term));
+    for (int i = 0; i < turns_down_; ++i)
+      rows.push_back(load_run(lhs, first_row_ + i * grid_rows_, first_cell + first_term));
     for (int j = 0; j < turns_across_; ++j) {
       const Values column = load_run(rhs, first_column_ + j * grid_columns_, first_cell);
       for (int i = 0; i < turns_down_; ++i) {
@@ -220,25 +225,31 @@ Id TileProduct::load_matrix(Word use, const Panel& panel, const Value& line, con
   const Value start = panel.depth_is_outer ? term * panel.pitch + line / 2 : line * panel.pitch + term / 2;
   const bool is_row_major = (use == spirv::matrix::A) != panel.depth_is_outer;
   const Id layout = shader_.id_of(is_row_major ? spirv::matrix::RowMajor : spirv::matrix::ColumnMajor);
-  return shader_.emit(Op::CooperativeMatrixLoadKHR, matrix_type(use),
-                      joined({panel.memory.pointer(start), layout, shader_.id_of(panel.pitch)}, shader_.shared_access(false)));
+  return shader_.emit(
+      Op::CooperativeMatrixLoadKHR, matrix_type(use),
+      joined({panel.memory.pointer(start), layout, shader_.id_of(panel.pitch)}, shader_.shared_access(false)));
 }
 
 void TileProduct::add_matrix_step(const Panel& lhs, const Value& first_term, const Panel& rhs) {
   const Id sum_type = matrix_type(spirv::matrix::Accumulator);
-  shader_.loop(shader_.number(0, DType::u32), tiling_.depth, unit_.depth, [&](const Value& term) {
-    std::vector<Id> rows;
-    for (int i = 0; i < turns_down_; ++i)
-      rows.push_back(load_matrix(spirv::matrix::A, lhs, first_row_ + i * grid_rows_ * unit_.rows, term + first_term));
-    for (int j = 0; j < turns_across_; ++j) {
-      const Id column = load_matrix(spirv::matrix::B, rhs, first_column_ + j * grid_columns_ * unit_.columns, term);
-      for (int i = 0; i < turns_down_; ++i) {
-        const Id sum = matrices_[i * turns_across_ + j];
-        const Id old = shader_.emit(Op::Load, sum_type, {sum});
-        shader_.statement(Op::Store, {sum, shader_.emit(Op::CooperativeMatrixMulAddKHR, sum_type, {rows[i], column, old})});
-      }
-    }
-  }, Unrolling::allowed);
+  shader_.loop(
+      shader_.number(0, DType::u32), tiling_.depth, unit_.depth,
+      [&](const Value& term) {
+        std::vector<Id> rows;
+        for (int i = 0; i < turns_down_; ++i)
+          rows.push_back(
+              load_matrix(spirv::matrix::A, lhs, first_row_ + i * grid_rows_ * unit_.rows, term + first_term));
+        for (int j = 0; j < turns_across_; ++j) {
+          const Id column = load_matrix(spirv::matrix::B, rhs, first_column_ + j * grid_columns_ * unit_.columns, term);
+          for (int i = 0; i < turns_down_; ++i) {
+            const Id sum = matrices_[i * turns_across_ + j];
+            const Id old = shader_.emit(Op::Load, sum_type, {sum});
+            shader_.statement(Op::Store,
+                              {sum, shader_.emit(Op::CooperativeMatrixMulAddKHR, sum_type, {rows[i], column, old})});
+          }
+        }
+      },
+      Unrolling::allowed);
 }
 
 int TileProduct::result_pitch() const { return (tiling_.columns + 4) * words_in(tiling_.sum_type()); }
@@ -249,13 +260,15 @@ void TileProduct::store_sums(int turn, const Value& row_in_slice) {
     const Value column = first_column_ + j * grid_columns_ * unit_.columns;
     const Value place = row_in_slice * result_pitch() + column * words_in(tiling_.sum_type());
     if (!uses_matrices(tiling_)) {
-      memory_.store(place, earlier_sums_.empty() ? sums_[number].get() : earlier_sums_[number].get() + sums_[number].get());
+      memory_.store(place,
+                    earlier_sums_.empty() ? sums_[number].get() : earlier_sums_[number].get() + sums_[number].get());
       continue;
     }
     const Id sums = shader_.emit(Op::Load, matrix_type(spirv::matrix::Accumulator), {matrices_[number]});
-    shader_.statement(Op::CooperativeMatrixStoreKHR,
-                      joined({memory_.pointer(place), sums, shader_.id_of(spirv::matrix::RowMajor), shader_.id_of(result_pitch())},
-                             shader_.shared_access(true)));
+    shader_.statement(
+        Op::CooperativeMatrixStoreKHR,
+        joined({memory_.pointer(place), sums, shader_.id_of(spirv::matrix::RowMajor), shader_.id_of(result_pitch())},
+               shader_.shared_access(true)));
   }
 }
 

@@ -153,7 +153,8 @@ Value convert(const Value& x, DType to) {
   if (x.type == to) return x;
   if (to == DType::boolean) return x != 0;
   if (x.type == DType::boolean) return select(x, shader.number(1, to), 0);
-  if (is_float(to)) return shader.emit(Forms<Op>{Op::FConvert, Op::ConvertSToF, Op::ConvertUToF}.of(x.type), to, {x.id});
+  if (is_float(to))
+    return shader.emit(Forms<Op>{Op::FConvert, Op::ConvertSToF, Op::ConvertUToF}.of(x.type), to, {x.id});
   if (is_float(x.type)) return shader.emit(is_signed_integer(to) ? Op::ConvertFToS : Op::ConvertFToU, to, {x.id});
   if (size_of(x.type) == size_of(to)) return {shader, x.id, to};
   return shader.emit(is_signed_integer(x.type) ? Op::SConvert : Op::UConvert, to, {x.id});

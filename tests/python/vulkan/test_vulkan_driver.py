@@ -14,6 +14,7 @@ import ferrule
 from support import assert_close, cli, has_vulkan, mlp, normal, reference
 
 HERE = Path(__file__).parent
+SYSTEM_LAVAPIPE = next(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"), None)
 needs_vulkan = pytest.mark.skipif(not has_vulkan(), reason="no Vulkan device")
 PRELUDE = """
 import ctypes, os, numpy as np, ferrule
@@ -67,7 +68,9 @@ def test_devices_are_listed_with_targets_that_compile():
     assert listed["vulkan:0"].name in cli("devices").stdout
     for device in ("cpu", "vulkan:0"):
         assert (listed[device].obstacle, listed[device].free_bytes > 0) == ("", True)
-        assert ferrule.compile(mlp(), device=device, target=listed[device].target).report.target == listed[device].target
+        assert (
+            ferrule.compile(mlp(), device=device, target=listed[device].target).report.target == listed[device].target
+        )
     with pytest.raises(ferrule.DeviceError, match="no device vulkan:99"):
         ferrule.compile(mlp(), device="vulkan:99")
 
@@ -179,8 +182,26 @@ def test_an_artifact_is_built_for_other_devices_and_chooses_its_own(suffix, tmp_
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("effort", 0), ("precision", "tf32"), ("disable_device_graph", True), ("target", "sm_90"), ("target", "subgroup12")],
+    [
+        ("effort", 0),
+        ("precision", "tf32"),
+        ("disable_device_graph", True),
+        ("target", "sm_90"),
+        ("target", "subgroup12"),
+    ],
 )
 def test_options_that_it_cannot_honour(name, value):
     with pytest.raises(ferrule.OptionError, match=name):
         ferrule.compile(mlp(), device="vulkan", **{name: value})
+
+
+@pytest.mark.skipif(not SYSTEM_LAVAPIPE, reason="the system has no lavapipe of its own")
+def test_a_driver_that_cuts_long_loops_short_gives_no_wrong_result():
+    code = """
+model = on_vulkan(lambda x: ops.transpose(x, [1, 0]) @ x, "n", 8)
+for rows in (1000, 300_000):
+    try:
+        print(model(np.ones((rows, 8), np.float32))["y0"].mean() == rows)
+    except ferrule.DeviceError as error:
+        print(rows > 1000 and "ended a long loop early" in str(error))"""
+    assert run(code, VK_DRIVER_FILES=str(SYSTEM_LAVAPIPE), VK_INSTANCE_LAYERS="").stdout.split() == ["True", "True"]

@@ -125,7 +125,9 @@ def test_what_threads_do_together(shape):
 
 def test_a_whole_layer():
     model = compile_all(bert_layer())
-    feeds = {info.name: normal(*(3 if isinstance(dim, str) else dim for dim in info.shape)) for info in model.manifest.inputs}
+    feeds = {
+        info.name: normal(*(3 if isinstance(dim, str) else dim for dim in info.shape)) for info in model.manifest.inputs
+    }
     for name, expected in ferrule._interpret(bert_layer(), feeds).items():
         assert_near(model.run(feeds)[name], expected, 1e-5)
 

@@ -86,12 +86,12 @@ int cores_of(const Adapter& adapter, const std::set<std::string>& extensions) {
 /// Gives what the device lacks.
 std::vector<std::string> examine(Adapter& adapter) {
   const VkPhysicalDevice device = adapter.handle;
-  const auto v11 =
-      properties_of<VkPhysicalDeviceVulkan11Properties>(device, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES);
-  const auto v12 =
-      properties_of<VkPhysicalDeviceVulkan12Properties>(device, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES);
-  const auto v13 =
-      properties_of<VkPhysicalDeviceVulkan13Properties>(device, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_PROPERTIES);
+  const auto v11 = properties_of<VkPhysicalDeviceVulkan11Properties>(
+      device, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES);
+  const auto v12 = properties_of<VkPhysicalDeviceVulkan12Properties>(
+      device, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES);
+  const auto v13 = properties_of<VkPhysicalDeviceVulkan13Properties>(
+      device, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_PROPERTIES);
   const std::set<std::string> extensions = extensions_of(device);
   Features features(extensions.contains(matrix_extension));
   vk().GetPhysicalDeviceFeatures2(device, &features.v10);
@@ -102,7 +102,8 @@ std::vector<std::string> examine(Adapter& adapter) {
   adapter.least_subgroup_size = static_cast<int>(v13.minSubgroupSize);
   adapter.most_subgroup_size = static_cast<int>(v13.maxSubgroupSize);
   adapter.target.subgroup_size = std::min(static_cast<int>(v11.subgroupSize), max_subgroup_size);
-  if (features.matrices.cooperativeMatrix && features.v12.shaderFloat16) adapter.matrix_shapes = matrix_shapes_of(device);
+  if (features.matrices.cooperativeMatrix && features.v12.shaderFloat16)
+    adapter.matrix_shapes = matrix_shapes_of(device);
   if (!adapter.matrix_shapes.empty()) adapter.target.matrices = adapter.matrix_shapes.front();
   adapter.offers = {.f64 = features.v10.features.shaderFloat64 && v12.shaderSignedZeroInfNanPreserveFloat64,
                     .i64_atomics = features.v12.shaderBufferInt64Atomics == VK_TRUE};

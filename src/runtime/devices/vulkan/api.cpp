@@ -11,7 +11,8 @@ constexpr const char* advice = "Install the Vulkan driver for your GPU";
 
 Api load_api() {
   void* const library = dlopen("libvulkan.so.1", RTLD_NOW);
-  if (!library) fail<DeviceError>("device=vulkan needs a Vulkan driver, and none is installed ({}). {}", dlerror(), advice);
+  if (!library)
+    fail<DeviceError>("device=vulkan needs a Vulkan driver, and none is installed ({}). {}", dlerror(), advice);
   const auto find = reinterpret_cast<PFN_vkGetInstanceProcAddr>(dlsym(library, "vkGetInstanceProcAddr"));
   if (!find) fail<DeviceError>("libvulkan.so.1 is no Vulkan loader. {}", advice);
 

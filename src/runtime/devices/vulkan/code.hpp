@@ -41,7 +41,15 @@ struct Needs {
 // A shader's one push constant is the address of its arguments: two zeros, for guarded loads to read; the buffers and
 // the scalars; and then these. The grid has two dimensions, so it may have more workgroups than the last says.
 constexpr std::size_t zero_arguments = 2;
-enum LastArgument : std::uint8_t { error_argument, first_site_argument, workgroups_argument, last_arguments };
+enum LastArgument : std::uint8_t {
+  error_argument,
+  first_site_argument,
+  workgroups_argument,
+  /// Older lavapipes silently end all of a thread's loops once they have had 65,535 iterations. So a shader ends with a
+  /// loop of this many, which is 2 in software and 0 on a real GPU, and reports it if that ends after one.
+  probe_argument,
+  last_arguments,
+};
 
 /// One way to run a kernel.
 struct Schedule {

@@ -20,7 +20,8 @@ const Adapter& usable_adapter(int index) {
   if (!adapter.obstacle.empty())
     fail<DeviceError>("vulkan:{} ({}) cannot be used: {}", index, adapter.name(), adapter.obstacle);
   if (index == 0 && adapter.is_software()) {
-    fmt::print(stderr, "ferrule: Vulkan finds no usable GPU, and takes {}, which is software. device=cpu is far faster\n",
+    fmt::print(stderr,
+               "ferrule: Vulkan finds no usable GPU, and takes {}, which is software. device=cpu is far faster\n",
                adapter.name());
   }
   return adapter;
@@ -79,13 +80,12 @@ Gpu::Memory Gpu::allocate_zeros(std::size_t bytes, Stream) const {
   const std::size_t words = bytes / 4 + 1;
   Memory memory = allocate(words * 4);
   const Heap::Place place = heap.find(memory.get()).value();
-  queue.record([&](VkCommandBuffer commands) { vk().CmdFillBuffer(commands, place.buffer, place.offset, words * 4, 0); });
+  queue.record(
+      [&](VkCommandBuffer commands) { vk().CmdFillBuffer(commands, place.buffer, place.offset, words * 4, 0); });
   return memory;
 }
 
-std::size_t Gpu::free_bytes() const {
-  return adapter.free_bytes() + heap.spare_bytes(Heap::Kind::local);
-}
+std::size_t Gpu::free_bytes() const { return adapter.free_bytes() + heap.spare_bytes(Heap::Kind::local); }
 
 // The next owner would write it from the host, and so not in the order of the queue.
 Gpu::Memory Gpu::allocate_pinned(std::size_t bytes) const {

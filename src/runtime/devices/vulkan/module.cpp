@@ -205,6 +205,7 @@ class Commands final : public runtime::CommandList {
       word[error_argument] = device_address_of(address_of(error_), sizeof *error_);
       word[first_site_argument] = dispatch.launch->first_site;
       word[workgroups_argument] = launches_[i].workgroups;
+      word[probe_argument] = gpu_.adapter.is_software() ? 2 : 0;
     }
     gpu_.copy(device_arguments_.get(), arguments_.data(), {arguments_.size() * sizeof(Int)}, nullptr);
     std::vector<bool> barriers = barriers_before(dispatches_, module_.program.kernels);

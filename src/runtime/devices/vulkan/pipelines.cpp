@@ -19,15 +19,14 @@ Owned<VkPipeline> Pipelines::compile(const std::string& spirv, std::string& cach
       VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO, nullptr,
       static_cast<std::uint32_t>(subgroup_size_)};
   const bool has_choice = gpu_.adapter.least_subgroup_size < gpu_.adapter.most_subgroup_size;
-  const VkComputePipelineCreateInfo info{
-      .sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
-      .stage = {.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
-                .pNext = has_choice ? &size : nullptr,
-                .flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT,
-                .stage = VK_SHADER_STAGE_COMPUTE_BIT,
-                .module = module.get(),
-                .pName = "main"},
-      .layout = gpu_.layout};
+  const VkComputePipelineCreateInfo info{.sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
+                                         .stage = {.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
+                                                   .pNext = has_choice ? &size : nullptr,
+                                                   .flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT,
+                                                   .stage = VK_SHADER_STAGE_COMPUTE_BIT,
+                                                   .module = module.get(),
+                                                   .pName = "main"},
+                                         .layout = gpu_.layout};
   VkPipeline made = VK_NULL_HANDLE;
   check(vk().CreateComputePipelines(device, cache.get(), 1, &info, nullptr, &made), "compiling a kernel");
   Owned<VkPipeline> pipeline = own(device, made, vk().DestroyPipeline);
