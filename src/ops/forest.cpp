@@ -133,9 +133,11 @@ Int ordered_key(double x, DType dtype) {
 Int nan_key(DType dtype) { return ordered_key(std::numeric_limits<double>::quiet_NaN(), dtype); }
 
 Value ordered_keys(Builder& b, Value x, bool is_nan_least) {
-  const Value bits = bitcast(b, abs(b, x), x->dtype() == DType::f64 ? DType::i64 : DType::i32);
+  // In integers, since a device may take a subnormal number for zero.
+  const Value bits = bitcast(b, x, x->dtype() == DType::f64 ? DType::i64 : DType::i32);
+  const Value negated_size = sub(b, to_double(lowest_of(bits->dtype()), bits->dtype()), bits);
   const auto nan = static_cast<double>(nan_key(x->dtype()));
-  return where(b, is_nan(b, x), is_nan_least ? -nan : nan, where(b, less(b, x, 0), neg(b, bits), bits));
+  return where(b, is_nan(b, x), is_nan_least ? -nan : nan, where(b, less(b, bits, 0), negated_size, bits));
 }
 
 Value apply_forest(Builder& b, Value keys, const Forest& forest, Scalar combine) {

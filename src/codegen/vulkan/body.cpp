@@ -84,7 +84,7 @@ void KernelShader::probe_loops() {
   const Value wanted = convert(argument(argument_count_ + probe_argument), DType::i32);
   const Variable done(number(0, DType::i32));
   loop_while([&] { return done.get() < wanted; }, [&] { done.set(done.get() + 1); });
-  when(done.get() == 1,
+  when(done.get() != wanted,
        [&] { store(argument(argument_count_ + error_argument), {number(runtime::loop_cut_short, DType::u32)}, 4); });
 }
 

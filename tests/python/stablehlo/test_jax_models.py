@@ -26,9 +26,10 @@ TASKS = {
 
 
 @pytest.mark.parametrize("name", TASKS)
-def test_the_forward_pass(name):
+def test_the_forward_pass(name, device):
     task = TASKS[name]
-    check(task.model.apply, task.parameters(), task.batch()[0])
+    arguments = task.parameters(), task.batch()[0]
+    assert_same(ferrule.jax.jit(task.model.apply, device=device)(*arguments), reference(task.model.apply)(*arguments))
 
 
 @pytest.mark.parametrize("name", TASKS)

@@ -46,7 +46,7 @@ enum LastArgument : std::uint8_t {
   first_site_argument,
   workgroups_argument,
   /// Older lavapipes silently end all of a thread's loops once they have had 65,535 iterations. So a shader ends with a
-  /// loop of this many, which is 2 in software and 0 on a real GPU, and reports it if that ends after one.
+  /// loop of this many, which is 0 on a real GPU, and reports it if that is cut short.
   probe_argument,
   last_arguments,
 };

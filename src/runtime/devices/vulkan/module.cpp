@@ -16,6 +16,8 @@ using runtime::evaluate_for;
 
 // Every device takes a grid with two sides of this length.
 constexpr Int max_grid_side = 65535;
+// More than a compiler peels off a loop.
+constexpr Int probe_iterations = 8;
 constexpr Int max_workgroups = INT32_MAX;
 constexpr Int max_narrow_extent = INT32_MAX / 2;
 
@@ -205,7 +207,7 @@ class Commands final : public runtime::CommandList {
       word[error_argument] = device_address_of(address_of(error_), sizeof *error_);
       word[first_site_argument] = dispatch.launch->first_site;
       word[workgroups_argument] = launches_[i].workgroups;
-      word[probe_argument] = gpu_.adapter.is_software() ? 2 : 0;
+      word[probe_argument] = gpu_.adapter.is_software() ? probe_iterations : 0;
     }
     gpu_.copy(device_arguments_.get(), arguments_.data(), {arguments_.size() * sizeof(Int)}, nullptr);
     std::vector<bool> barriers = barriers_before(dispatches_, module_.program.kernels);
