@@ -101,6 +101,7 @@ def test_providers_that_cannot_be_used_give_way_with_a_warning(mlp_file):
         ferrule.InferenceSession(mlp_file, providers=["CPUExecutionProvider"], device="cuda")
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
 def test_the_gpu_provider(mlp_file, device):
     provider = f"{device.upper()}ExecutionProvider"
     session = ferrule.InferenceSession(mlp_file, providers=[provider])

@@ -25,7 +25,10 @@ def test_a_model_pickles_without_compiling_again(device):
     data = pickle.dumps(model)
     before = ferrule.cache_stats()
     assert_close((copy := pickle.loads(data)).run(X), model.run(X), 0)
-    assert ferrule.cache_stats() == before
+    after = ferrule.cache_stats()
+    # A Vulkan driver's pipelines are not in the pickle, and come from the cache.
+    assert after.misses == before.misses
+    assert after.hits == before.hits or device == "vulkan"
     for each in (model, copy):
         each.set_param("bias", normal(16, seed=8))
     assert_close(pickle.loads(pickle.dumps(copy)).run(X), model.run(X), 0)

@@ -201,8 +201,13 @@ class Matvec {
                         convert(term, DType::u32) / slab_size, 1);
     }
     const Expr along = kernel_.coordinate(depth_axis);
-    const Value address = column.with(along, term).address(product_.rhs, 0, along);
-    return shader_.load(address, bytes_of(kernel_.buffers[product_.rhs.buffer], unit_));
+    // An operand is only known to be contiguous within each piece of 16 bytes.
+    const int piece = 16 / bytes_of(kernel_.buffers[product_.rhs.buffer]);
+    Values words;
+    for (int first = 0; first < unit_; first += piece)
+      words =
+          joined(std::move(words), shader_.load(column.with(along, term + first).address(product_.rhs, 0, along), 16));
+    return words;
   }
 
   /// `sums` starts at the first row's sum for this column.

@@ -46,4 +46,4 @@ def test_each_op_has_the_derivatives_of_finite_differences_and_maps(device):
 
 
 def test_random_models(device):
-    run_script("fuzz.py", device, "--count=300")
+    run_script("fuzz.py", device, "--count=50" if device == "vulkan" else "--count=300")

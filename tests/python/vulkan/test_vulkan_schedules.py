@@ -1,4 +1,4 @@
-"""Every schedule, at sizes that leave tiles part full, and at each subgroup size that lavapipe can be set to.
+"""Every schedule, at sizes that leave tiles part full, and at each subgroup size that lavapipe has.
 
 The tuner runs all of a kernel's schedules, and fails if two disagree. NumPy in f64 judges the one that it keeps.
 """
@@ -54,6 +54,15 @@ def test_the_gradient_of_weights(dtype):
     assert kernel_kinds(graph, device="vulkan") == ["contract"]
     x, g = draw(dtype, 1333, 72), draw(dtype, 1333, 40, seed=1)
     assert_near(compile_all(graph)(x, g)["y"], exact(x).T @ exact(g), TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize(("dtype", "run"), [("f32", 4), ("f16", 8)])
+def test_a_right_operand_whose_depth_lies_in_short_runs(dtype, run):
+    graph = ferrule.Graph()
+    x, w = graph.input("x", [3, 8 * run], dtype), graph.input("w", [8, 5, run], dtype)
+    graph.output("y", x @ ops.reshape(ops.transpose(w, [0, 2, 1]), [8 * run, 5]))
+    x, w = draw(dtype, 3, 8 * run), draw(dtype, 8, 5, run, seed=1)
+    assert_near(compile_all(graph)(x, w)["y"], exact(x) @ exact(w).swapaxes(1, 2).reshape(-1, 5), TOLERANCES[dtype])
 
 
 def test_convolution():
@@ -112,34 +121,43 @@ def test_what_threads_do_together(shape):
         "softmax": ops.softmax(x, 1),
         "column_sums": ops.sum(x, 0),
         "running_sums": ops.cumsum(x, 1),
-        "largest": ops.top_k(x, 3)[0],
         "transposed": ops.transpose(x, [1, 0]),
     }.items():
         graph.output(name, value)
     x = normal(*shape)
     weights = np.exp(exact(x))
-    expected = [weights / weights.sum(1, keepdims=True), exact(x).sum(0), exact(x).cumsum(1), -np.sort(-x)[:, :3], x.T]
+    expected = [weights / weights.sum(1, keepdims=True), exact(x).sum(0), exact(x).cumsum(1), x.T]
     for actual, wanted in zip(compile_all(graph)(x).values(), expected, strict=True):
         assert_near(actual, wanted, 1e-5)
+
+
+@pytest.mark.parametrize("shape", [(3, 5000), (70, 24)])
+def test_selection_of_i64_words(shape):
+    graph, x = ferrule.Graph(), normal(*shape)
+    graph.output("y", ops.top_k(graph.input("x", shape), 3)[0])
+    np.testing.assert_array_equal(compile_all(graph)(x)["y"], -np.sort(-x)[:, :3])
 
 
 def test_a_whole_layer():
     model = compile_all(bert_layer())
     feeds = {
-        info.name: normal(*(3 if isinstance(dim, str) else dim for dim in info.shape)) for info in model.manifest.inputs
+        info.name: normal(*(3 if isinstance(dim, str) else dim for dim in info.shape)).astype(info.dtype)
+        for info in model.manifest.inputs
     }
     for name, expected in ferrule._interpret(bert_layer(), feeds).items():
         assert_near(model.run(feeds)[name], expected, 1e-5)
 
 
-@pytest.mark.parametrize("size", [4, 16, 32])
+@pytest.mark.parametrize("size", [4, 16])
 def test_other_subgroup_sizes(size):
-    """Lavapipe's usual size is 8. At 4 it has no cooperative matrices, so that also tries f16 without them."""
+    """Lavapipe's usual size is 8, and only there does it have cooperative matrices. So this also tries f16 without."""
     environment = os.environ | {"LP_NATIVE_VECTOR_WIDTH": str(32 * size)}
     code = "import ferrule; print(next(each.target for each in ferrule.devices() if each.device == 'vulkan:0'))"
     target = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
     if target.split("-")[0].strip() != f"subgroup{size}":
         pytest.skip("the device is not lavapipe")
-    command = [sys.executable, "-m", "pytest", __file__, "-q", "-p", "no:cacheprovider", "-k", "not other_subgroup"]
+    # At 16, lavapipe's compiler overflows its stack on 64-bit values in shared memory.
+    chosen = "not other_subgroup" + (" and not f64 and not i64" if size == 16 else "")
+    command = [sys.executable, "-m", "pytest", __file__, "-q", "-p", "no:cacheprovider", "-k", chosen]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout

@@ -83,6 +83,14 @@ int cores_of(const Adapter& adapter, const std::set<std::string>& extensions) {
                               .activeComputeUnitCount);
 }
 
+/// Lavapipe reports whatever LP_NATIVE_VECTOR_WIDTH implies, but runs at most 16 threads in a subgroup. Its compiler
+/// crashes on cooperative matrices unless there are 8.
+void correct_lavapipe(Adapter& adapter) {
+  const int size = std::min(adapter.target.subgroup_size, 16);
+  adapter.target.subgroup_size = adapter.least_subgroup_size = adapter.most_subgroup_size = size;
+  if (size != 8) adapter.matrix_shapes.clear();
+}
+
 /// Gives what the device lacks.
 std::vector<std::string> examine(Adapter& adapter) {
   const VkPhysicalDevice device = adapter.handle;
@@ -104,6 +112,7 @@ std::vector<std::string> examine(Adapter& adapter) {
   adapter.target.subgroup_size = std::min(static_cast<int>(v11.subgroupSize), max_subgroup_size);
   if (features.matrices.cooperativeMatrix && features.v12.shaderFloat16)
     adapter.matrix_shapes = matrix_shapes_of(device);
+  if (v12.driverID == VK_DRIVER_ID_MESA_LLVMPIPE) correct_lavapipe(adapter);
   if (!adapter.matrix_shapes.empty()) adapter.target.matrices = adapter.matrix_shapes.front();
   adapter.offers = {.f64 = features.v10.features.shaderFloat64 && v12.shaderSignedZeroInfNanPreserveFloat64,
                     .i64_atomics = features.v12.shaderBufferInt64Atomics == VK_TRUE};
