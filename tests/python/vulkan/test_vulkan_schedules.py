@@ -56,13 +56,13 @@ def test_the_gradient_of_weights(dtype):
     assert_near(compile_all(graph)(x, g)["y"], exact(x).T @ exact(g), TOLERANCES[dtype])
 
 
-@pytest.mark.parametrize(("dtype", "run"), [("f32", 4), ("f16", 8)])
-def test_a_right_operand_whose_depth_lies_in_short_runs(dtype, run):
-    graph = ferrule.Graph()
-    x, w = graph.input("x", [3, 8 * run], dtype), graph.input("w", [8, 5, run], dtype)
-    graph.output("y", x @ ops.reshape(ops.transpose(w, [0, 2, 1]), [8 * run, 5]))
-    x, w = draw(dtype, 3, 8 * run), draw(dtype, 8, 5, run, seed=1)
-    assert_near(compile_all(graph)(x, w)["y"], exact(x) @ exact(w).swapaxes(1, 2).reshape(-1, 5), TOLERANCES[dtype])
+def test_a_right_operand_whose_depth_lies_in_short_runs():
+    conv = node("Conv", ["x", "w"], "y", dilations=[2], pads=[2, 2], strides=[3])
+    source = onnx_model([conv], [tensor("x", [2, 1, 9])], [tensor("y", None)], {"w": normal(2, 1, 3)})
+    gradient = ferrule.grad(source, ["w"], cotangents=True)
+    assert "div(#3, 4)" in ferrule._inspect(gradient, "lir", device="vulkan")
+    feeds = {"x": normal(2, 1, 9), "cotangent_y": normal(2, 2, 3, seed=1)}
+    assert_near(compile_all(gradient).run(feeds)["grad_w"], ferrule._interpret(gradient, feeds)["grad_w"], 1e-5)
 
 
 def test_convolution():
