@@ -120,6 +120,12 @@ def kernel_kinds(source, **options):
     return [launch.kernel.kind for launch in ferrule.reflect(source, "lir", **options).launches]
 
 
+def kernels_asked_for():
+    """By this process. The cache's entries would not do: another worker may add to those."""
+    stats = ferrule.cache_stats()
+    return stats.hits + stats.misses
+
+
 def cli(*arguments, status=0):
     result = subprocess.run([PROGRAM, *map(str, arguments)], capture_output=True, text=True, check=False)
     assert result.returncode == status, result.stderr

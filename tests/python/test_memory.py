@@ -69,7 +69,8 @@ def test_the_arena_shrinks_after_one_large_run(device):
     assert held_bytes(device) - before > 400 << 20
     for _ in range(300):
         np.testing.assert_array_equal(model(small)["y"], expected)
-    assert held_bytes(device) - before < 40 << 20
+    # Lavapipe compiles the large run's tiling in this process, and keeps the code.
+    assert held_bytes(device) - before < (120 if device == "vulkan" else 40) << 20
 
 
 @pytest.mark.parametrize("room", [0, 1, 2, 4, 6, 9, 12, 20, 40, 80, 520])

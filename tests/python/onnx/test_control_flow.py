@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ferrule
 from random_control import random_model
 from small_models import assert_matches_onnx_runtime, floats, parse, single
-from support import assert_close, normal, reference
+from support import assert_close, kernels_asked_for, normal, reference
 
 DOUBLING = """
 g (float[n] x, float limit, bool start) => (last, sums) {
@@ -84,9 +84,9 @@ def test_input_that_decides_structure_compiles_once_for_each_value(device):
     assert model.report.specialized_on == ("x1",)
     for axis in (0, 2):
         assert_allclose(model(x, np.array([axis]))["y0"], x.sum(axis), atol=1e-6)
-    before = ferrule.cache_stats()
+    before = kernels_asked_for()
     assert_allclose(model(2 * x, np.array([0]))["y0"], 2 * x.sum(0), atol=1e-6)
-    assert ferrule.cache_stats() == before
+    assert kernels_asked_for() == before
     with pytest.raises(ferrule.ModelError, match=r"the_node .* axis 7"):
         model(x, np.array([7]))
 

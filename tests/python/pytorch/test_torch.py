@@ -3,6 +3,7 @@
 import pytest
 
 import ferrule
+from support import kernels_asked_for
 from torch_support import F, assert_close, fresh_dynamo, torch  # noqa: F401
 
 
@@ -202,13 +203,13 @@ def test_transformers_compile_once_for_all_sizes(name):
     assert "attention" in [kernel.kind for kernel in exported.report.kernels]
     with torch.no_grad():
         compiled(**tokens(3, 9))
-        before = ferrule.cache_stats()
+        before = kernels_asked_for()
         for feeds in (tokens(2, 17), tokens(5, 6)):
             expected = dict(module(**feeds))
             assert_close(dict(compiled(**feeds)), expected)
             assert_close({key: torch.from_numpy(array) for key, array in exported.run(feeds).items()}, expected)
         assert_close(torch.from_numpy(exported(**(one := tokens(1, 1)))[next(iter(expected))]), module(**one)[0])
-    assert ferrule.cache_stats() == before
+    assert kernels_asked_for() == before
 
 
 @pytest.mark.parametrize("norm_first", [False, True])

@@ -5,7 +5,7 @@ import gc
 
 import pytest
 
-import ferrule
+from support import kernels_asked_for
 from torch_support import F, assert_close, compiled, exported, fresh_dynamo, torch  # noqa: F401
 
 nn = torch.nn
@@ -155,9 +155,9 @@ def test_a_plain_attribute_and_a_reassigned_buffer_are_not_frozen():
         module.scratch.fill_(step)
         seen.append(frozen(x)[0].item())
         if step == 2:
-            before = ferrule.cache_stats()
+            before = kernels_asked_for()
     assert seen == [2, 6, 12, 20, 30]
-    assert ferrule.cache_stats() == before
+    assert kernels_asked_for() == before
 
 
 @torch.no_grad()

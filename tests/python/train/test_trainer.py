@@ -10,7 +10,7 @@ import pytest
 import ferrule
 from ferrule import nn, ops, optim
 from small_runs import batches, classifier, samples, stateful_trainer
-from support import mlp, node, normal, onnx_model, tensor
+from support import kernels_asked_for, mlp, node, normal, onnx_model, tensor
 
 
 def test_nothing_compiles_after_the_first_use(device):
@@ -18,9 +18,9 @@ def test_nothing_compiles_after_the_first_use(device):
     assert trainer.reports() == {}
     trainer.fit(batches(16), batches(8))
     assert set(trainer.reports()) == {"gradient", "optimizer", "evaluation", "metric"}
-    before = ferrule.cache_stats()
+    before = kernels_asked_for()
     trainer.fit(batches(51, 5), batches(22, 7), epochs=3)
-    assert ferrule.cache_stats() == before
+    assert kernels_asked_for() == before
 
 
 def test_a_short_last_batch_weighs_right(device):
