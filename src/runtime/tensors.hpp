@@ -12,7 +12,7 @@ inline Tensor on_host(const Tensor& tensor, Stream stream = nullptr) { return tr
 /// Between tensors of one size, wherever they are.
 void copy_elements(const Tensor& from, const Tensor& to, Stream stream = nullptr);
 
-/// Replaces host tensors by copies in one allocation. Those that share memory still do.
+/// Replaces host tensors by copies, in as few allocations as the device allows. Those that share memory still do.
 void move_together(const std::vector<Tensor*>& tensors, Device to);
 
 }  // namespace ferrule::runtime

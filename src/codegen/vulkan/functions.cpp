@@ -101,13 +101,12 @@ Value truncated_remainder(const Value& x, const Value& y) {
   const Value is_reduced = (b <= a) & (b > 0) & is_finite(a);
   const auto [a_exponent, a_mantissa] = format.parts_of(a);
   const auto [b_exponent, b_mantissa] = format.parts_of(select(is_reduced, b, 1));
-  const Value divisor = b_mantissa;
-  const Variable rest(a_mantissa % divisor);
+  const Variable rest(a_mantissa % b_mantissa);
   const Variable places(select(is_reduced, a_exponent - b_exponent, 0));
   shader.loop_while([&] { return places.get() > 0; },
                     [&] {
                       const Value shift = min(places.get(), bits_of(format.word) - format.mantissa_bits - 1);
-                      rest.set((rest.get() << shift) % divisor);
+                      rest.set((rest.get() << shift) % b_mantissa);
                       places.set(places.get() - shift);
                     });
   const Value size = convert(rest.get(), x.type) * std::ldexp(1.0, -format.mantissa_bits) *

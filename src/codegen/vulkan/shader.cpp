@@ -14,10 +14,6 @@ namespace {
 
 constexpr int widest_access = 16;
 
-Value of_type(Shader& shader, const Value& x, DType type) {
-  return x.shader ? convert(x, type) : shader.constant(ferrule::convert(x.number, x.type, type), type);
-}
-
 }  // namespace
 
 Variable::Variable(const Value& initial)
@@ -26,7 +22,7 @@ Variable::Variable(const Value& initial)
 }
 Value Variable::get() const { return shader_->emit(Op::Load, type_, {pointer_}); }
 void Variable::set(const Value& value) const {
-  shader_->statement(Op::Store, {pointer_, of_type(*shader_, value, type_).id});
+  shader_->statement(Op::Store, {pointer_, typed(*shader_, value, type_).id});
 }
 
 Variables variables(Int count, const Value& initial) {
@@ -43,8 +39,7 @@ Values values_of(const Variables& list) {
 
 Id Shared::pointer(const Value& index) const {
   const Id type = shader->pointer_to(shader->type_of(DType::u32), storage::Workgroup);
-  return shader->emit(Op::AccessChain, type,
-                      {shader->shared_memory_, (of_type(*shader, index, DType::u32) + start).id});
+  return shader->emit(Op::AccessChain, type, {shader->shared_memory_, (typed(*shader, index, DType::u32) + start).id});
 }
 
 Value Shared::load(const Value& index, DType type) const {
@@ -65,7 +60,7 @@ void Shared::store(const Value& index, const Values& words) const {
 Value Shared::update_atomically(Op op, const Value& index, const Value& operand) const {
   return shader->emit(op, DType::u32,
                       {pointer(index), shader->id_of(scope::Workgroup), shader->id_of(semantics::Relaxed),
-                       of_type(*shader, operand, DType::u32).id});
+                       typed(*shader, operand, DType::u32).id});
 }
 
 Shader::Shader(const Target& chosen, int thread_count)
@@ -221,7 +216,7 @@ Value Shader::atomic(Op op, const Value& address, DType type, const Values& valu
   const Id pointer = emit(Op::ConvertUToPtr, pointer_to(type_of(type), storage::PhysicalStorageBuffer), {address.id});
   Operands operands{pointer, id_of(scope::Device), id_of(semantics::Relaxed)};
   if (op == Op::AtomicCompareExchange) operands.push_back(id_of(semantics::Relaxed));
-  for (const Value& value : values) operands.push_back(of_type(*this, value, type).id);
+  for (const Value& value : values) operands.push_back(typed(*this, value, type).id);
   return emit(op, type, operands);
 }
 
@@ -251,7 +246,7 @@ Value Shader::shuffle(const Value& x, const Value& place, bool is_xor) {
   Values words = to_words(x);
   for (Value& word : words) {
     word = emit(is_xor ? Op::GroupNonUniformShuffleXor : Op::GroupNonUniformShuffle, DType::u32,
-                {id_of(scope::Subgroup), word.id, of_type(*this, place, DType::u32).id});
+                {id_of(scope::Subgroup), word.id, typed(*this, place, DType::u32).id});
   }
   return from_words(words, x.type);
 }
@@ -302,7 +297,7 @@ void Shader::loop(const Value& first, const Value& limit, const Value& step,
                   const std::function<void(const Value&)>& body, Unrolling unrolling) {
   DType type = first.shader ? first.type : DType::i32;
   if (limit.shader && words_in(limit.type) > words_in(type)) type = limit.type;
-  const Variable counter(of_type(*this, first, type));
+  const Variable counter(typed(*this, first, type));
   loop_while([&] { return counter.get() < limit; },
              [&] {
                const Value now = counter.get();

@@ -30,7 +30,7 @@ using Operands = std::vector<Word>;
   X(Bitcast, 124, "tri") X(SNegate, 126, "tri") X(FNegate, 127, "tri") X(IAdd, 128, "tri") X(FAdd, 129, "tri") \
   X(ISub, 130, "tri") X(FSub, 131, "tri") X(IMul, 132, "tri") X(FMul, 133, "tri") X(UDiv, 134, "tri") \
   X(SDiv, 135, "tri") X(FDiv, 136, "tri") X(IsNan, 156, "tri") \
-  X(LogicalEqual, 164, "tri") X(LogicalNotEqual, 165, "tri") X(LogicalOr, 166, "tri") X(LogicalAnd, 167, "tri") \
+  X(LogicalNotEqual, 165, "tri") X(LogicalOr, 166, "tri") X(LogicalAnd, 167, "tri") \
   X(LogicalNot, 168, "tri") X(Select, 169, "tri") X(IEqual, 170, "tri") X(INotEqual, 171, "tri") \
   X(ULessThan, 176, "tri") X(SLessThan, 177, "tri") X(ULessThanEqual, 178, "tri") X(SLessThanEqual, 179, "tri") \
   X(FOrdEqual, 180, "tri") X(FUnordNotEqual, 183, "tri") X(FOrdLessThan, 184, "tri") \

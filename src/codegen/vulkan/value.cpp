@@ -17,10 +17,6 @@ DType wider_of(DType a, DType b) {
   return is_signed_integer(a) ? a : b;
 }
 
-Value typed(Shader& shader, const Value& x, DType type) {
-  return x.shader ? convert(x, type) : shader.constant(ferrule::convert(x.number, x.type, type), type);
-}
-
 /// Gives them all one type.
 Values unified(Values values) {
   Shader* shader = nullptr;
@@ -158,6 +154,10 @@ Value convert(const Value& x, DType to) {
   if (is_float(x.type)) return shader.emit(is_signed_integer(to) ? Op::ConvertFToS : Op::ConvertFToU, to, {x.id});
   if (size_of(x.type) == size_of(to)) return {shader, x.id, to};
   return shader.emit(is_signed_integer(x.type) ? Op::SConvert : Op::UConvert, to, {x.id});
+}
+
+Value typed(Shader& shader, const Value& x, DType type) {
+  return x.shader ? convert(x, type) : shader.constant(ferrule::convert(x.number, x.type, type), type);
 }
 
 Value bitcast(const Value& x, DType to) {

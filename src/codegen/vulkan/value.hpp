@@ -64,6 +64,8 @@ Value dot_of_bytes(const Value& signed_bytes, const Value& unsigned_bytes);
 
 /// As a cast in C.
 Value convert(const Value& x, DType to);
+/// The same, where `x` may be a plain number.
+Value typed(Shader& shader, const Value& x, DType type);
 Value bitcast(const Value& x, DType to);
 /// The two f16 in a word, and back. The device chooses how to round.
 Values unpack_halves(const Value& word);
