@@ -97,9 +97,10 @@ constexpr auto all_passes = std::to_array<Pass>({
        return c.options.no_nan() || c.options.all_finite() ? passes::assume_no_nan(g, c.options.all_finite()) : g;
      }},
     {"recognize_attention", optimization, fuse_attention},
+    {"narrow_lookups", optimization, [](const Graph& g, const Context&) { return passes::narrow_lookups(g); }},
     {"decompose_softmax", lowering,
      [](const Graph& g, const Context&) { return decompose(g, {&winograd, &linear, &expert_product, &pack, &forest}); }},
-    {"split_reductions", optimization, [](const Graph& g, const Context&) { return passes::split_long_reductions(g); }},
+    {"split_reductions", optimization, [](const Graph& g, const Context& c) { return passes::split_long_reductions(g, c.traits); }},
     {"split_scans", optimization,
      [](const Graph& g, const Context& c) { return c.traits.needs_many_rows ? passes::split_long_scans(g) : g; }},
     {"merge_siblings", optimization,
@@ -116,6 +117,10 @@ constexpr auto all_passes = std::to_array<Pass>({
     {"form_regions", optimization,
      [](const Graph& g, const Context& c) { return passes::form_regions(g, c.options.fusion_opts()); }},
     {"simplify", cleanup, [](const Graph& g, const Context&) { return passes::simplify(g); }},
+    {"sum_scattered_rows", lowering,
+     [](const Graph& g, const Context& c) {
+       return c.traits.needs_many_rows ? passes::sum_scattered_rows(g, c.traits.rows) : g;
+     }},
     {"arrange_operands", lowering,
      [](const Graph& g, const Context& c) { return passes::arrange_operands(g, c.traits); }},
 
@@ -136,6 +141,14 @@ constexpr auto all_passes = std::to_array<Pass>({
     {"merge_kernels", optimization,
      [](TaskList& list, const FusionRules& rules, const Context& c) {
        if (c.options.effort() > 0) merge_kernels(list, rules);
+     }},
+    {"batch_launches", optimization,
+     [](TaskList& list, const FusionRules& rules, const Context& c) {
+       if (c.options.effort() > 0 && c.traits.needs_many_rows) batch_launches(list, rules);
+     }},
+    {"check_indices_early", optimization,
+     [](TaskList& list, const FusionRules&, const Context& c) {
+       if (c.options.effort() > 0 && c.traits.needs_many_rows) check_indices_early(list);
      }},
     {"share_offsets", lowering, [](TaskList& list, const FusionRules&, const Context&) { share_offsets(list); }},
 });

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "ops/blocks.hpp"
+#include "ops/bounds.hpp"
 #include "ops/experts.hpp"
 #include "ops/forest.hpp"
 #include "ops/winograd.hpp"
@@ -252,14 +253,17 @@ class BodyBuilder {
   std::vector<int> checks_of(const Node& node, std::size_t first_operand, const Exprs& position) {
     std::vector<int> checks;
     for (const Expr& extent : node.get<Exprs>("extents")) {
-      checks.push_back(check(node, pull(node.input(first_operand + checks.size()), position), extent));
+      const Value indices = node.input(first_operand + checks.size());
+      checks.push_back(check(node, pull(indices, position), extent, is_within(indices, extent)));
     }
     return checks;
   }
 
   /// The nodes of one source share a site, so that equal checks are made once.
-  int check(const Node& node, int given, Expr extent) {
-    const auto site = static_cast<int>(std::ranges::find(task_.sites, node.source) - task_.sites.begin());
+  /// A run with no sites need not be waited for.
+  int check(const Node& node, int given, Expr extent, bool is_good = false) {
+    const int site =
+        is_good ? no_site : static_cast<int>(std::ranges::find(task_.sites, node.source) - task_.sites.begin());
     if (site == std::ssize(task_.sites)) task_.sites.push_back(node.source);
     return emit(
         {.kind = Kind::check, .dtype = DType::i64, .operands = {given}, .access = {.offset = extent}, .site = site});
@@ -282,7 +286,9 @@ class BodyBuilder {
     std::optional<int> all;
     std::size_t operand = 2;
     for (const Expr& extent : scatter.get<Exprs>("extents")) {
-      const int given = pull(scatter.input(operand++), position);
+      const Value indices = scatter.input(operand++);
+      if (is_within(indices, extent)) continue;
+      const int given = pull(indices, position);
       const int fits =
           flag(Scalar::bit_and, flag(Scalar::le, number(-extent), given), flag(Scalar::lt, given, number(extent)));
       all = all ? flag(Scalar::bit_and, *all, fits) : fits;
@@ -308,6 +314,7 @@ class BodyBuilder {
     if (node.is(op::reduce)) {
       instruction.kind = Kind::reduce;
       instruction.pair = node.find<Int>("is_product") ? 1 : 0;
+      if (const Int* usual = node.find<Int>("usual_terms")) instruction.number.integer = *usual;
       instruction.operands = {pull(node.input(0), reduced_position(node, position, inner_))};
     } else if (node.is(op::scores)) {
       instruction.pair = add_scores(node, position);

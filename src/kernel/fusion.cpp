@@ -34,7 +34,8 @@ struct Use {
 struct Facts {
   int repeat_cost = 1000;
   bool follows_reduction = false;
-  bool follows_scores = false;
+  /// Attention's scores and the terms of a segment's sum are far too many.
+  bool is_never_stored = false;
   /// If it is a little arithmetic on one operand that has fewer bytes, as a centred half or a mask's penalty is: the
   /// cost. Several readers had better share that operand.
   std::optional<int> widening_cost;
@@ -56,7 +57,9 @@ std::optional<int> widening_cost_of(const Node& node, const std::vector<Facts>& 
 std::vector<Facts> facts_of(const Graph& graph) {
   std::vector<Facts> all;
   for (const Node& node : graph.nodes()) {
-    Facts facts{.follows_reduction = node.is(op::reduce), .follows_scores = node.is(op::scores)};
+    Facts facts{.follows_reduction = node.is(op::reduce),
+                .is_never_stored = node.is(op::scores) || node.find<Int>("counts_terms")};
+    if (node.is(op::gather) && node.inputs.size() > 1) facts.is_never_stored = all[node.input(1)->id].is_never_stored;
     if (node.is(op::index) || uniform_value(&node)) facts.repeat_cost = 0;
     if (node.is(op::map) || (node.is(op::view) && node.get<Exprs>("guards").empty())) {
       int cost = node.is(op::map) ? info_of(node.get<Scalar>("op")).cost : 0;
@@ -67,7 +70,7 @@ std::vector<Facts> facts_of(const Graph& graph) {
                                   : input->op->is_external && input->elements() == 1;
         cost += is_small ? std::min(before.repeat_cost, 1) : before.repeat_cost;
         facts.follows_reduction |= before.follows_reduction && (node.is(op::map) || node.find<Exprs>("inverse"));
-        facts.follows_scores |= before.follows_scores;
+        facts.is_never_stored |= before.is_never_stored;
       }
       facts.repeat_cost = std::min(cost, 1000);
     }
@@ -240,7 +243,7 @@ class Fuser {
       const View how = view_of(&node);
       if (!how.guards.empty()) return read_from_memory(node.input(0), "it is read with padding");
       Use through{use.group, sym::substitute(how.index, sym::at(use.position)), use.times};
-      if (is_too_intricate(through.position) && !facts_[node.id].follows_scores)
+      if (is_too_intricate(through.position) && !facts_[node.id].is_never_stored)
         return read_from_memory(node.input(0), "the views that read it make too long an index");
       if (use.destination && how.inverse) {
         through.destination = sym::substitute(*use.destination, sym::at(*how.inverse));
@@ -328,7 +331,7 @@ class Fuser {
       if (must_store) store(node);
     } else if (must_store) {
       store(node);
-    } else if (facts.follows_scores || uses.empty() || (is_repeatable && !kept_apart(node))) {
+    } else if (facts.is_never_stored || uses.empty() || (is_repeatable && !kept_apart(node))) {
       for (const Use& use : uses) read_operands(node, use);
     } else if (const auto boundary = try_to_fuse(node, uses)) {
       why_[node.id] = *boundary;

@@ -25,6 +25,8 @@ struct Access {
   std::vector<int> dependencies() const;
 };
 
+constexpr int no_site = -1;
+
 /// Instructions are numbered by position, and operands come first. A half-precision value is held as f32, and is
 /// rounded only by a cast or a store.
 struct Instruction {
@@ -36,6 +38,7 @@ struct Instruction {
     check,     ///< The operand as a position below `access.offset`. Expressions call it variable <its own number>.
                ///< A bad one is reported as `site`, and gives 0.
     reduce,    ///< `op` of the operand over the inner axes. In a register tile, of several operands.
+               ///< If it has a `bound_of`, `number` is how many terms there usually are.
     scan,      ///< The same, up to and including this position.
     product,   ///< What the heavy op computed. In attention, its operand is the logit.
     score,     ///< One query times one key, of the attention's scores number `pair`.
@@ -46,7 +49,7 @@ struct Instruction {
   std::vector<int> operands;
   Access access;
   Number number;
-  int site = 0;
+  int site = 0;  ///< `no_site` if the index is known to be good.
   int pair = 0;  ///< Of a product in a recurrence, the gate. Of a reduction, 1 if that is a product's depth.
 
   /// The operands, and the checks whose variables it uses.

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "kernel/body.hpp"
+#include "kernel/merger.hpp"
 #include "kernel/passes.hpp"
 
 namespace ferrule::lir {
@@ -9,9 +10,6 @@ namespace {
 
 using Kind = Instruction::Kind;
 
-// Each is one more stream for the hardware to follow, and one more vector to hold.
-constexpr std::size_t max_stores = 6;
-constexpr std::size_t max_buffers = 16;
 // A row kernel may compute a value again in each of its walks.
 constexpr int max_cost_in_row = 24;
 constexpr double least_run = 16;
@@ -81,72 +79,11 @@ bool has_long_runs(Kernel kernel) {
 }
 
 bool is_simple(const Task& task, const FusionRules& rules) {
-  const auto is_apart = [&](const Group* group) { return rules.keeps_apart && rules.keeps_apart(*group->value); };
   const auto writes_a_part = [](const Group* group) {
     return group->owner && (group->owner->is(ir::op::concat) || group->owner->is(ir::op::scatter));
   };
-  return !task.host_step && !task.is_state_copy() && !task.kernel.is_heavy() && !task.kernel.has(Kind::scan) &&
-         std::ranges::none_of(task.groups, writes_a_part) && std::ranges::none_of(task.groups, is_apart);
+  return may_merge(task, rules) && std::ranges::none_of(task.groups, writes_a_part);
 }
-
-/// Builds the kernel that does the work of two, which are on the same axes.
-class Merger {
- public:
-  Merger(const TaskList& list, const Kernel& host) : list_(list) {
-    merged_.kernel = {.kind = host.kind, .extents = host.extents, .outer_axes = host.outer_axes};
-  }
-
-  /// `kernel` is that of `task`, on the merged one's axes.
-  void append(const Task& task, const Kernel& kernel) {
-    std::vector<int> numbers;
-    const auto moved = [&](Access access) {
-      const auto renumbered = [&](const sym::Atom& leaf) {
-        return leaf.kind == sym::Atom::Kind::variable
-                   ? std::optional(sym::variable(numbers[leaf.number], leaf.extent()))
-                   : std::nullopt;
-      };
-      if (access.buffer >= 0) access.buffer = merged_.slot_of(task.buffers[access.buffer], list_.buffers);
-      access.offset = sym::substitute(access.offset, renumbered);
-      return access;
-    };
-    for (Instruction instruction : kernel.body) {
-      for (int& operand : instruction.operands) operand = numbers[operand];
-      instruction.access = moved(instruction.access);
-      if (instruction.kind == Kind::check) instruction.site += static_cast<int>(merged_.sites.size());
-      numbers.push_back(emit_or_forward(instruction));
-    }
-    for (const Store& store : kernel.stores) {
-      const Access access = moved(store.access);
-      // A buffer that is written over keeps only its later value.
-      std::erase_if(merged_.kernel.stores, [&](const Store& earlier) { return earlier.access == access; });
-      merged_.kernel.stores.push_back({access, numbers[store.value]});
-    }
-    Task earlier{.sources = std::exchange(merged_.sources, task.sources)};
-    merged_.add_sources_of(earlier);
-    merged_.sites = joined(merged_.sites, task.sites);
-    merged_.groups = joined(merged_.groups, task.groups);
-  }
-
-  Task result() { return std::move(merged_); }
-
- private:
-  int emit(const Instruction& instruction) { return add_once(merged_.kernel.body, instruction); }
-  int cast(int value, DType to) { return emit({.kind = Kind::scalar, .dtype = to, .operands = {value}}); }
-
-  /// Store-to-load forwarding. The value is rounded as memory would have, since other kernels may compare with it.
-  int emit_or_forward(const Instruction& instruction) {
-    const auto store = std::ranges::find(merged_.kernel.stores, instruction.access, &Store::access);
-    if (instruction.kind != Kind::load || store == merged_.kernel.stores.end()) return emit(instruction);
-    const auto as = [&](int value, DType dtype) {
-      return merged_.kernel.body[value].dtype == dtype ? value : cast(value, dtype);
-    };
-    const DType stored = merged_.kernel.buffers[store->access.buffer];
-    return as(is_half(stored) ? cast(as(store->value, DType::f32), stored) : store->value, instruction.dtype);
-  }
-
-  const TaskList& list_;
-  Task merged_;
-};
 
 /// The accesses of a task's kernel, with the memory that they reach in place of their buffers.
 std::vector<Access> in_memory(std::vector<Access> accesses, const Task& task, const TaskList& list) {
@@ -174,18 +111,6 @@ bool can_share_walk(const TaskList& list, const Task& first, const Kernel& befor
   return saves_reading;
 }
 
-bool is_within_limits(const Task& merged, const FusionRules& rules) {
-  int steps = 0;
-  int long_functions = 0;
-  for (const Group* group : merged.groups) {
-    steps += group->size;
-    long_functions += group->long_functions;
-  }
-  return steps <= rules.max_steps && long_functions <= FusionRules::max_long_functions &&
-         merged.kernel.stores.size() <= max_stores && merged.buffers.size() <= max_buffers &&
-         std::ssize(loads_of(merged.kernel.body)) <= rules.max_inputs;
-}
-
 std::optional<Task> merged(const TaskList& list, const Task& first, const Task& second, const FusionRules& rules) {
   if (!is_simple(first, rules) || !is_simple(second, rules)) return std::nullopt;
   // The user, or an earlier pass, has asked for that one's result in memory.
@@ -201,7 +126,7 @@ std::optional<Task> merged(const TaskList& list, const Task& first, const Task& 
     Merger merger(list, *host);
     merger.append(first, before);
     merger.append(second, after);
-    if (Task task = merger.result(); is_within_limits(task, rules) && has_long_runs(task.kernel)) return task;
+    if (std::optional<Task> task = merger.result(rules); task && has_long_runs(task->kernel)) return task;
   }
   return std::nullopt;
 }

@@ -27,6 +27,12 @@ void double_buffer_carried(TaskList& list);
 /// norm, a maximum and its index, or the moments and the weights of an optimizer.
 void merge_kernels(TaskList& list, const FusionRules& rules);
 
+/// Has one launch do the work of small elementwise kernels that do not depend on each other.
+void batch_launches(TaskList& list, const FusionRules& rules);
+
+/// Moves the checks of indices to the first launches, if all of them can go there.
+void check_indices_early(TaskList& list);
+
 /// Where many launches differ only in where their accesses start, as the pieces of a long concatenation do, turns those
 /// starts into arguments. A few launches keep theirs as numbers, which makes for better code.
 void share_offsets(TaskList& list);

@@ -71,6 +71,22 @@ bool is_long_sum(const Instruction& reduction, Expr terms) {
 
 bool is_long_depth(Expr terms) { return terms.range().high > 16 * max_plain_terms; }
 
+std::optional<int> bound_of(const Kernel& kernel, const Instruction& reduction) {
+  const auto operand_of = [&](const Instruction& user, int position) { return kernel.body[user.operands[position]]; };
+  const auto is = [](const Instruction& x, Scalar op) { return x.kind == Kind::scalar && x.op == op; };
+  if (reduction.op != Scalar::add || kernel.axes() != kernel.outer_axes + 1) return std::nullopt;
+  const Instruction term = operand_of(reduction, 0);
+  if (reduction.operands.size() > 1 || !is(term, Scalar::select) || !is(operand_of(term, 0), Scalar::lt))
+    return std::nullopt;
+  const Instruction test = operand_of(term, 0);
+  const Instruction otherwise = operand_of(term, 2);
+  const Expr along = kernel.coordinate(kernel.outer_axes);
+  const bool is_bounded = otherwise.kind == Kind::constant && to_double(otherwise.number, otherwise.dtype) == 0 &&
+                          operand_of(test, 0).kind == Kind::index && operand_of(test, 0).access.offset == along &&
+                          !varies_with(kernel, {&along, 1})[test.operands[1]];
+  return is_bounded ? std::optional(test.operands[1]) : std::nullopt;
+}
+
 std::optional<Int> combined_row_width(const Kernel& kernel) {
   if (!kernel.is_atomic() || kernel.axes() == 0) return std::nullopt;
   const Store& store = kernel.only_store();

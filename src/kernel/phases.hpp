@@ -26,6 +26,9 @@ bool is_long_sum(const Instruction& reduction, Expr terms);
 /// The same for the depth of a product. Its terms seldom share a sign, so it is allowed more.
 bool is_long_depth(Expr terms);
 
+/// If a sum's terms are zeros from some place along its one inner axis on: the instruction that gives that place.
+std::optional<int> bound_of(const Kernel& kernel, const Instruction& reduction);
+
 /// For a scatter that combines whole rows, which are its last axis: their width. Two rows coincide or do not meet.
 std::optional<Int> combined_row_width(const Kernel& kernel);
 

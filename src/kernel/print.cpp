@@ -28,8 +28,12 @@ std::string text_of(const Instruction& instruction) {
              (operands.empty() ? "" : " after" + operands);
     case Kind::scalar: return fmt::format("{}{}", op, operands);
     case Kind::check:
+      if (instruction.site == no_site) return fmt::format("known{} below {}", operands, instruction.access.offset);
       return fmt::format("check{} below {} site {}", operands, instruction.access.offset, instruction.site);
-    case Kind::reduce: return fmt::format("reduce {}{}{}", op, operands, instruction.pair == 0 ? "" : " as a product");
+    case Kind::reduce:
+      if (const Int usual = instruction.number.integer)
+        return fmt::format("reduce {}{} of about {}", op, operands, usual);
+      return fmt::format("reduce {}{}{}", op, operands, instruction.pair == 0 ? "" : " as a product");
     case Kind::scan: return fmt::format("scan {}{}", op, operands);
     case Kind::product:
       return "product" + (instruction.pair == 0 ? "" : fmt::format(" {}", instruction.pair)) + operands;

@@ -57,8 +57,10 @@ Value Decoder::read_pages(const std::string& name, const Value& pages) {
   const auto read = [&](const Cache& cache) {
     const Int heads = cache.tensor.rows / page_size;
     const Int width = cache.tensor.row.front();
-    const Value listed = gather(reshape(cache.latest, {-1, heads, page_size, width}), pages);
-    return reshape(transpose(listed, {0, 2, 1, 3, 4}), {extent(pages, 0), heads, extent(pages, 1) * page_size, width});
+    // Where this is a copy, each head's keys then lie at equal distances.
+    const Value listed =
+        gather(transpose(reshape(cache.latest, {-1, heads, page_size, width}), {1, 0, 2, 3}), pages, 1);
+    return reshape(transpose(listed, {1, 0, 2, 3, 4}), {extent(pages, 0), heads, extent(pages, 1) * page_size, width});
   };
   const Cache& cache = caches_.at(name);
   if (cache.tensor.dtype != DType::i8) return read(cache);
@@ -80,9 +82,11 @@ Value Decoder::mask_for(const Value& positions, Dim span, const LayerConfig& lay
   return where(equal(keys, -page_size), sinks, where(is_seen & greater_equal(keys, 0), 0, -INFINITY));
 }
 
-/// `q` is [tokens, heads, width], and has been scaled. So is the result.
-Value Decoder::attend(const Value& q, const std::string& prefix, const LayerConfig& layer) {
+/// `wide_q` is [tokens, heads, width], and has been scaled. So is the result.
+Value Decoder::attend(const Value& wide_q, const std::string& prefix, const LayerConfig& layer) {
   const std::string owner = layer.shares_with ? fmt::format("blk.{}.", *layer.shares_with) : prefix;
+  const DType cached = caches_.at(owner + "keys").tensor.dtype;
+  const Value q = cached == DType::i8 ? wide_q : cast(wide_q, cached);
   const Pool pool = pool_of(layer, capacity_);
   const Int heads = config_.attention.heads;
   const Int width = nn::fixed_extent(q, 2, "the width");
@@ -94,7 +98,7 @@ Value Decoder::attend(const Value& q, const std::string& prefix, const LayerConf
     const AttentionOptions options{.mask = mask_for(at, extent(keys, 2), layer, prefix, head_shape),
                                    .scale = 1,
                                    .soft_cap = config_.attention.soft_cap};
-    return cast(nn::attention(cast(queries, keys.dtype()), keys, values, options), DType::f32);
+    return cast(nn::attention(queries, keys, values, options), DType::f32);
   };
 
   // For a row, heads that share their keys become the queries of one head, so that the keys are read once.
@@ -104,7 +108,9 @@ Value Decoder::attend(const Value& q, const std::string& prefix, const LayerConf
   const Value rows = over_pages(reshape(of_rows(q), {sizes_.rows, heads / folded, folded, width}), row_pages_[pool],
                                 reshape(of_rows(positions), {sizes_.rows, 1, 1, 1}), {heads / folded, folded, 1});
   return in_token_order(reshape(rows, {sizes_.rows, heads, width}), [&] {
-    const Value at = reshape(in_segments(positions), {sizes_.segments, 1, segment_length(), 1});
+    // Counted from the segment's first, so that the kernel sees a causal mask, and skips the keys that it hides.
+    const Value firsts = gather(positions, narrow(segments_, 1, Int{segment_first_token}, 1));
+    const Value at = reshape(firsts, {sizes_.segments, 1, 1, 1}) + unsqueeze(graph_.arange(segment_length()), -1);
     return transpose(over_pages(transpose(in_segments(q), {0, 2, 1, 3}), segment_pages_[pool], at, {heads, 1, 1}),
                      {0, 2, 1, 3});
   });

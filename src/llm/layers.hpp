@@ -44,7 +44,7 @@ class Decoder {
   Value read_pages(const std::string& name, const Value& pages);
   Value mask_for(const Value& positions, Dim span, const LayerConfig& layer, const std::string& prefix,
                  const std::vector<Dim>& heads);
-  Value attend(const Value& q, const std::string& prefix, const LayerConfig& layer);
+  Value attend(const Value& wide_q, const std::string& prefix, const LayerConfig& layer);
 
   // recurrent.cpp
   struct Advance {

@@ -146,7 +146,8 @@ Choices choose_tokens(const Value& logits, const SamplerInputs& inputs, int sear
     const Value is_greedy = equal(squeeze(narrow(settings, 1, Int{sampling_temperature}, 1), 1), 0);
     return or_else(where(is_greedy, if_taken(likeliest, samples, rows), drawn), likeliest);
   });
-  return {tokens, squeeze(gather_along(logits, unsqueeze(tokens, 1), 1), 1) - log_sum_exp(logits, {1})};
+  return {tokens, squeeze(gather_along(logits, unsqueeze(tokens, 1), 1), 1) -
+                      log_sum_exp(log_sum_exp(in_pieces(logits, -INFINITY), {2}), {1})};
 }
 
 }  // namespace ferrule::llm

@@ -47,11 +47,11 @@ bool can_pad(Scalar combine, DType dtype) {
   return !is_integer(dtype) || bits_of(dtype) < 64 || combine == Scalar::add || combine == Scalar::mul;
 }
 
-Value in_pieces(Builder& b, const Node& node, Value x) {
+Value in_pieces(Builder& b, const Node& node, Value x, std::optional<Int> given_piece = std::nullopt) {
   const Scalar combine = node.get<Scalar>("op");
   const Shape summed = part(x->shape(), node.rank(), x->rank());
   const Expr length = sym::product(summed);
-  const Expr piece = piece_of(summed);
+  const Expr piece = given_piece ? *given_piece : piece_of(summed);
   const Expr pieces = piece == usual_piece ? sym::ceil_div(length, piece) : sym::floor_div(length, piece);
   if (pieces * piece != length) {
     if (!can_pad(combine, x->dtype())) return nullptr;
@@ -62,7 +62,28 @@ Value in_pieces(Builder& b, const Node& node, Value x) {
   x = reshape(b, x, joined(node.shape(), {pieces, piece}));
   // Half precision would round each piece's result.
   x = cast(b, x, is_half(x->dtype()) ? DType::f32 : x->dtype());
+  // The columns stay innermost.
+  if (given_piece)
+    return cast(b, reduce(b, combine, reduce(b, combine, move_axis(b, x, -2, 0), {-1}), {0}), node.dtype());
   return cast(b, reduce(b, combine, reduce(b, combine, x, {-1}), {-1}), node.dtype());
+}
+
+/// Of a sum down the columns of a matrix, as the gradient of a bias is: the rows that one block of a GPU should take.
+/// A block reads few columns at once, so it takes pieces to have blocks enough.
+std::optional<Int> rows_in_piece(const Node& node) {
+  constexpr Int most_columns = 8192;
+  constexpr Int long_column = 4096;
+  if (!node.is(op::reduce) || node.is_static() || node.rank() == 0 || !node.input(0)->is(op::view) ||
+      !is_float(node.dtype()) || node.elements().range().high > most_columns)
+    return std::nullopt;
+  const Value terms = node.input(0);
+  const Int length = sym::product(axes_from(terms, node.rank())).constant().value_or(0);
+  if (length < long_column || view_of(terms).index.back() != coordinates_of(terms->shape())[node.rank() - 1])
+    return std::nullopt;
+  for (Int piece = 4 * least_piece; piece >= least_piece; --piece) {
+    if (length % piece == 0) return piece;
+  }
+  return std::nullopt;
 }
 
 /// Split-K: into how many pieces to cut the depth of a product that has too few tiles for the threads. 1 for any other.
@@ -127,11 +148,16 @@ Graph split_long_scans(const Graph& graph) {
   });
 }
 
-Graph split_long_reductions(const Graph& graph) {
-  if (std::ranges::none_of(graph.nodes(), [](const Node& node) { return is_long(node) || is_deep(node); }))
+Graph split_long_reductions(const Graph& graph, const Traits& traits) {
+  const auto piece_of_column = [&](const Node& node) {
+    return traits.needs_many_rows ? rows_in_piece(node) : std::nullopt;
+  };
+  if (std::ranges::none_of(graph.nodes(),
+                           [&](const Node& node) { return is_long(node) || is_deep(node) || piece_of_column(node); }))
     return graph;
-  return rewrite(graph, [](Builder& b, const Node& old, const Values& inputs) {
+  return rewrite(graph, [&](Builder& b, const Node& old, const Values& inputs) {
     if (is_deep(old)) return multiplied_in_pieces(b, old, inputs);
+    if (const auto piece = piece_of_column(old)) return in_pieces(b, old, inputs[0], piece);
     return is_long(old) ? in_pieces(b, old, inputs[0]) : nullptr;
   });
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/blocks.hpp"
+#include "passes/passes.hpp"
 
 namespace ferrule::passes {
 
@@ -53,6 +54,26 @@ Value indexed_operand(Builder& b, const Lookup& lookup, Value table, int outer_a
   }
   for (const Expr& along : position) index.push_back(table->extent(std::ssize(index)) == 1 ? 0 : along);
   return b.add(op::gather, inputs, {{"shape", shape}, {"extents", extents}, {"index", index}, {"is_operand", Int{1}}});
+}
+
+Graph narrow_lookups(const Graph& graph) {
+  constexpr double least_shrinkage = 16;
+  const std::vector<Values> uses = uses_of(graph);
+  const auto reads_a_cast = [&](const Node& node) {
+    if (!node.is(op::gather)) return false;
+    const Value data = node.input(0);
+    const Value source = viewed(data);
+    return is_map(source, Scalar::cast) && !source->is_static() && view_of(data).guards.empty() &&
+           uses[data->id].size() == 1 && uses[source->id].size() == 1 &&
+           sym::estimate(node.elements()) * least_shrinkage <= sym::estimate(source->elements());
+  };
+  if (std::ranges::none_of(graph.nodes(), reads_a_cast)) return graph;
+  return rewrite(graph, [&](Builder& b, const Node& old, Values inputs) -> Value {
+    if (!reads_a_cast(old) || !is_map(viewed(inputs[0]), Scalar::cast)) return nullptr;
+    const Value cast = viewed(inputs[0]);
+    inputs[0] = view(b, cast->input(0), view_of(inputs[0]));
+    return b.add(op::map, {b.add(op::gather, inputs, old.attributes)}, cast->attributes);
+  });
 }
 
 Value as_scaled_codes(Builder& b, Value operand) {

@@ -44,7 +44,9 @@ Graph multiply_codes(const Graph& graph, const Traits& traits);
 bool is_quantized(ir::Value value);
 
 /// Reduces in two steps where a few results would each take a long time.
-Graph split_long_reductions(const Graph& graph);
+Graph split_long_reductions(const Graph& graph, const Traits& traits);
+/// Casts the few elements that a gather reads, and not all of its data.
+Graph narrow_lookups(const Graph& graph);
 
 Graph split_long_scans(const Graph& graph);
 /// Marks arithmetic on constants as work for every run.
@@ -62,6 +64,10 @@ Graph propagate_views(const Graph& graph, Direction transposes, Direction reshap
 /// Lifts the named parts of index-style kernels: "reads", "result", "products" or "all". Sums that stay loops go in
 /// `missed`.
 Graph raise_kernels(const Graph& graph, const Names& parts, std::vector<MissedFusion>* missed = nullptr);
+/// Turns a scatter that adds rows of floats into sums of segments, which have the same bits in every run.
+Graph sum_scattered_rows(const Graph& graph, const RowLimits& limits);
+/// What `lower_sorts` makes of the `argsort` of a vector.
+ir::Value sorted_order(ir::Builder& b, ir::Value x, const RowLimits& limits);
 Graph form_regions(const Graph& graph, const FusionOptions& options);
 /// Packs, pads or copies the operands of heavy ops until the back end can stream them.
 Graph arrange_operands(const Graph& graph, const Traits& traits);

@@ -18,6 +18,8 @@ Value simplified(Builder& b, Value value);
 
 bool is_foldable(Value value) { return value->elements().constant().value_or(INT64_MAX) <= max_folded_elements; }
 
+bool is_modest(Int number) { return number > -(Int{1} << 24) && number < Int{1} << 24; }
+
 bool is_number(Value value, double number) {
   const auto known = uniform_value(value);
   return known && to_double(*known, value->dtype()) == number;
@@ -48,16 +50,28 @@ Value fold_constant(Builder& b, const Node& node) {
   }
 }
 
+/// What `fold_constant` has made of a short `arange`, seen through any view.
+std::optional<Expr> progression_of(Value value) {
+  const Value source = viewed(value);
+  if (!source->is(op::constant) || !is_foldable(source) || source->elements() == 0 || !view_of(value).guards.empty())
+    return std::nullopt;
+  const Tensor& stored = source->get<Tensor>("value");
+  const std::span numbers(static_cast<const Int*>(stored.data()), stored.bytes() / sizeof(Int));
+  if (numbers.size() < 2 || !std::ranges::all_of(numbers, is_modest)) return std::nullopt;
+  const Int step = numbers[1] - numbers[0];
+  if (std::ranges::adjacent_find(numbers, [&](Int a, Int b) { return b - a != step; }) != numbers.end())
+    return std::nullopt;
+  return flatten(view_of(value).index, source->shape()) * step + numbers[0];
+}
+
 /// The expression that gives each element, if there is one that cannot overflow.
 std::optional<Expr> index_of(Value value) {
   if (value->dtype() != DType::i64) return std::nullopt;
-  std::optional<Expr> e;
+  std::optional<Expr> e = progression_of(value);
   if (value->is(op::index)) e = value->get<Exprs>("value").front();
   if (const auto number = uniform_value(value)) e = number->integer;
-  const auto is_modest = [](const sym::Term& term) {
-    return term.coefficient > -(Int{1} << 24) && term.coefficient < Int{1} << 24 && term.factors.size() <= 3;
-  };
-  return e && e->terms().size() <= 8 && std::ranges::all_of(e->terms(), is_modest) ? e : std::nullopt;
+  const auto is_small = [](const sym::Term& term) { return is_modest(term.coefficient) && term.factors.size() <= 3; };
+  return e && e->terms().size() <= 8 && std::ranges::all_of(e->terms(), is_small) ? e : std::nullopt;
 }
 
 Value fold_index_arithmetic(Builder& b, const Node& node) {

@@ -172,6 +172,12 @@ Graph shorten_sorts(const Graph& graph) {
   });
 }
 
+Value sorted_order(Builder& b, Value x, const RowLimits& limits) {
+  const Expr length = x->extent(0);
+  b.require(most_positions - length, fmt::format("a sort takes at most {} elements in a row", most_positions));
+  return reshape(b, SortLowering(b, limits).order_of(reshape(b, x, {1, length}), false, length), {length});
+}
+
 Graph lower_sorts(const Graph& graph, const RowLimits& limits) {
   if (std::ranges::count(graph.nodes(), &op::argsort, &Node::op) == 0) return graph;
   return rewrite(graph, [&](Builder& b, const Node& old, const Values& inputs) -> Value {

@@ -47,6 +47,11 @@ class CommandList {
   virtual Int scratch_bytes() const { return 0; }
 
   virtual void launch(Stream stream, std::byte* scratch) = 0;
+  /// Launches all, and returns once the first `count` have ended. Gives false if it cannot wait for just those.
+  virtual bool launch_and_wait_for(std::size_t /*count*/, Stream stream, std::byte* scratch) {
+    launch(stream, scratch);
+    return false;
+  }
   virtual void launch_one(std::size_t dispatch, Stream stream, std::byte* scratch) = 0;
   /// Launches all, waits, and gives the seconds that each took.
   virtual std::vector<double> launch_timed(Stream stream, std::byte* scratch) = 0;

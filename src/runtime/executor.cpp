@@ -95,7 +95,7 @@ void Executor::point_at_own_buffers(Workspace& workspace) const {
 /// Late and donated ones are left empty.
 std::vector<Tensor> Executor::early_outputs(Workspace& workspace, const RunContext& context) const {
   const bool is_mailed = !driver.is_host() && context.outputs_on == Device() && may_write_to_host_;
-  if (!driver.is_host()) workspace.transfers.start_run(driver);
+  if (!driver.is_host()) workspace.transfers.start_run(driver, settings.module.threads);
   const auto output_at = [&](std::size_t position) {
     const std::optional<Ints>& shape = workspace.binding().output_shapes[position];
     const DType dtype = program.outputs[position].type.dtype;
@@ -118,7 +118,7 @@ std::vector<Tensor> Executor::early_outputs(Workspace& workspace, const RunConte
 Tensor Executor::recycled_output(Workspace& workspace, std::size_t position, const Ints& shape) const {
   std::array<Tensor, 2>& recent = workspace.recent_outputs[position];
   for (const Tensor& earlier : recent) {
-    if (earlier.owner().use_count() != 1) continue;
+    if (earlier.owner().use_count() != 1 || earlier.shape() != shape) continue;
     std::atomic_thread_fence(std::memory_order_acquire);
     return earlier;
   }
@@ -150,12 +150,16 @@ void Executor::run_with_transfers(Workspace& workspace, std::span<const Tensor> 
   Transfers& transfers = workspace.transfers;
   workspace.busy_on = context.stream;
   const std::vector<Tensor> on_device = transfers.to_device(inputs, device_reads_, returns_to_host, context.stream);
-  run_steps(workspace, inputs, on_device, states, outputs, context);
-
   // The run is left in flight unless the host has something to read back, or has lent memory to it.
-  if (!returns_to_host && !transfers.has_lent_memory() && program.sites.empty()) return;
+  const bool may_leave = !returns_to_host && !transfers.has_lent_memory();
+  workspace.awaits_only_checks = may_leave && !program.sites.empty();
+  run_steps(workspace, inputs, on_device, states, outputs, context);
+  if (may_leave && !workspace.awaits_only_checks) return raise_index_error(program, workspace.index_error());
   if (returns_to_host) {
-    transfers.to_host(outputs, context.stream);
+    std::vector<Tensor> copies;
+    for (const Tensor& output : outputs) copies.push_back(recycled_output(workspace, copies.size(), output.shape()));
+    transfers.to_host(outputs, copies, context.stream);
+    outputs = std::move(copies);
   } else {
     driver.wait(context.stream);
   }

@@ -72,6 +72,11 @@ struct IndexError {
   Int extent = 0;
 };
 
+// A run that only has its indices to wait for waits for just the launches that check them, if those are so few of so
+// many.
+constexpr std::size_t most_awaited_launches = 12;
+constexpr std::size_t least_unawaited_launches = 64;
+
 struct Launch {
   int kernel = 0;
   std::vector<int> buffers;

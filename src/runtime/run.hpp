@@ -24,6 +24,8 @@ struct Workspace {
   Area scratch;
   Int needed_scratch_bytes = 0;
   bool has_written_state = false;  ///< In this run.
+  /// Whether checks of indices are all that this run still has to wait for. They may end long before it does.
+  bool awaits_only_checks = false;
   std::vector<std::array<Tensor, 2>> recent_outputs;
   Transfers transfers;
   std::optional<Stream> busy_on;  ///< The stream of a run that may not have finished.

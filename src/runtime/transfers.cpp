@@ -3,6 +3,8 @@
 #include <bit>
 #include <cstring>
 
+#include "runtime/thread_pool.hpp"
+
 namespace ferrule::runtime {
 namespace {
 
@@ -10,16 +12,36 @@ constexpr std::size_t mailbox_bytes = 32 << 10;
 constexpr std::size_t mailbox_alignment = 256;
 constexpr std::size_t max_mailed_output_bytes = 256;
 // Larger tensors are not worth holding pinned memory for: a driver stages them as fast.
-constexpr std::size_t max_staged_bytes = std::size_t{16} << 20;
+constexpr std::size_t max_staged_bytes = std::size_t{64} << 20;
 
 bool is_on_host(const Tensor& tensor) { return tensor.device() == Device(); }
 std::size_t staged_bytes_of(const Tensor& tensor) { return tensor.bytes() <= max_staged_bytes ? tensor.bytes() : 0; }
 std::byte* at(const Memory& memory, std::size_t offset) { return static_cast<std::byte*>(memory.get()) + offset; }
 
+/// One core copies far slower than a GPU's link does.
+void* copy_on_host(void* to, const void* from, std::size_t bytes, int threads) {
+  constexpr Int piece = 256 << 10;
+  constexpr int most_ways = 8;
+  const auto size = static_cast<Int>(bytes);
+  const int ways = static_cast<int>(std::min<Int>({threads, most_ways, size / (2 * piece)}));
+  if (ways < 2) return std::memcpy(to, from, bytes);
+  const auto copy_pieces = [](const Int* arguments, Int begin, Int end, void*) {
+    std::memcpy(reinterpret_cast<void*>(arguments[0] + begin * piece),
+                reinterpret_cast<const void*>(arguments[1] + begin * piece),
+                std::min(end * piece, arguments[2]) - begin * piece);
+  };
+  const std::array arguments{address_of(to), address_of(from), size};
+  std::array<Counter, most_ways + 1> counters;
+  const Work work{copy_pieces, arguments.data(), (size + piece - 1) / piece, 1, ways, counters.data()};
+  run_steps({&work, 1}, ways, nullptr, 0);
+  return to;
+}
+
 }  // namespace
 
-void Transfers::start_run(const Driver& driver) {
+void Transfers::start_run(const Driver& driver, int threads) {
   driver_ = &driver;
+  threads_ = threads;
   if (!host_mailbox_) host_mailbox_ = driver.allocate_pinned(2 * mailbox_bytes);
   if (!device_mailbox_) device_mailbox_ = driver.allocate(mailbox_bytes);
   mailed_output_bytes_ = 0;
@@ -64,22 +86,21 @@ std::vector<Tensor> Transfers::to_device(std::span<const Tensor> given, const st
     const void* from = input.data();
     has_lent_memory_ |= is_on_host(input);
     if (is_on_host(input) && staged_bytes_of(input) > 0)
-      from = std::memcpy(std::exchange(staging, staging + input.bytes()), from, input.bytes());
+      from = copy_on_host(std::exchange(staging, staging + input.bytes()), from, input.bytes(), threads_);
     input = driver_->tensor_on(stream, input.dtype(), input.shape());
     driver_->copy(input.data(), from, {input.bytes()}, stream);
   }
   return inputs;
 }
 
-void Transfers::to_host(std::vector<Tensor>& outputs, Stream stream) {
+void Transfers::to_host(std::span<const Tensor> outputs, std::span<const Tensor> copies, Stream stream) {
   std::size_t staged_bytes = 0;
   for (const Tensor& output : outputs) staged_bytes += is_on_host(output) ? 0 : staged_bytes_of(output);
   std::byte* staging = reserve(outbound_, staged_bytes);
 
-  std::vector<Tensor> copies;
   std::vector<const void*> arrivals;
   for (const Tensor& output : outputs) {
-    void* arrival = copies.emplace_back(output.dtype(), output.shape()).data();
+    void* arrival = copies[arrivals.size()].data();
     if (is_on_host(output)) {
       arrival = output.data();
     } else {
@@ -91,9 +112,8 @@ void Transfers::to_host(std::vector<Tensor>& outputs, Stream stream) {
   driver_->wait(stream);
   for (std::size_t i = 0; i < copies.size(); ++i) {
     if (copies[i].bytes() > 0 && arrivals[i] != copies[i].data())
-      std::memcpy(copies[i].data(), arrivals[i], copies[i].bytes());
+      copy_on_host(copies[i].data(), arrivals[i], copies[i].bytes(), threads_);
   }
-  outputs = std::move(copies);
 }
 
 }  // namespace ferrule::runtime

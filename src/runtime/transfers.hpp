@@ -10,7 +10,8 @@ namespace ferrule::runtime {
 
 class Transfers {
  public:
-  void start_run(const Driver& driver);
+  /// So many threads share the copying of a large tensor on the host.
+  void start_run(const Driver& driver, int threads);
 
   /// A place on the host for kernels to write, if the output is small enough. `to_host` copies it from there.
   std::optional<Tensor> mailed_output(DType dtype, const Ints& shape);
@@ -20,8 +21,8 @@ class Transfers {
                                 Stream stream);
   /// Whether the device may still be reading host memory.
   bool has_lent_memory() const { return has_lent_memory_; }
-  /// Waits for the stream.
-  void to_host(std::vector<Tensor>& outputs, Stream stream);
+  /// Waits for the stream. `copies` are on the host.
+  void to_host(std::span<const Tensor> outputs, std::span<const Tensor> copies, Stream stream);
 
  private:
   struct Staging {
@@ -32,6 +33,7 @@ class Transfers {
   void mail(std::vector<Tensor>& inputs, const std::vector<bool>& is_read, Stream stream) const;
 
   const Driver* driver_ = nullptr;
+  int threads_ = 1;
   Memory host_mailbox_;  ///< Inputs, then outputs.
   Memory device_mailbox_;
   std::size_t mailed_output_bytes_ = 0;

@@ -77,11 +77,57 @@ def test_scattered_rows(compiled, width, reduction):
         feeds = {"x": normal(300, width), "i": rows[:, None], "u": normal(count, width)}
         expected = feeds["x"].copy()
         (np.add if reduction == "add" else np.maximum).at(expected, rows, feeds["u"])
-        # Whole rows are combined in order on every device.
-        assert_close(model.run(feeds), {"y": expected}, 0 if width >= 8 else 1e-4)
+        assert_close(model.run(feeds), {"y": expected}, 1e-4)
+        if width >= 8:
+            assert_close(model.run(feeds), model.run(feeds), 0)
     feeds["i"][-1] = 300
     with pytest.raises(ferrule.InputError, match="300 is out of range"):
         model.run(feeds)
+
+
+@pytest.mark.parametrize(("nodes", "edges"), [(50, 700), ("nodes", "edges")])
+def test_a_graph_network(compiled, nodes, edges):
+    graph = ferrule.Graph()
+    x, weights = graph.input("x", [nodes, 2, 12]), graph.input("weights", [edges])
+    sources, targets = (graph.input(name, [edges], "i64") for name in ("sources", "targets"))
+    for _ in range(2):
+        messages = ferrule.ops.gather(x, sources) * weights[:, None, None]
+        x = x + ferrule.ops.scatter_at(ferrule.ops.broadcast_to(graph.scalar(0), x.shape), [targets], messages, "add")
+    graph.output("y", x)
+    model = compiled(graph)
+    for size, count in [(50, 700), (3000, 5000), (4, 0)][: 1 if nodes == 50 else 3]:
+        sources, targets = np.random.default_rng(0).integers(-size, size // 2, (2, count))
+        x, weights = normal(size, 2, 12), normal(count, seed=1)
+        actual = model(x, weights, sources, targets)
+        for _ in range(2):
+            x = x.copy()
+            np.add.at(x, targets, x[sources] * weights[:, None, None])
+        assert_close(actual, {"y": x}, 1e-4)
+
+
+@pytest.mark.parametrize(("rows", "count"), [(9, 1), (700, 1024), (700, 4100), (9000, 1030)])
+def test_scattered_rows_of_a_fixed_count(compiled, rows, count):
+    inputs = {"x": [rows, 8], "i": [count, 1], "u": [count, 8]}
+    model = compiled(model_of([node("ScatterND", ["x", "i", "u"], "y", reduction="add")], inputs))
+    places = np.random.default_rng(count).integers(-rows, rows, count)
+    places[::3] = -1
+    expected = normal(rows, 8)
+    np.add.at(expected, places, normal(count, 8, seed=1))
+    assert_close(model(normal(rows, 8), places[:, None], normal(count, 8, seed=1)), {"y": expected}, 1e-4)
+
+
+def test_a_few_rows_are_added_to_a_large_state(compiled):
+    graph = ferrule.Graph()
+    table = graph.state("table", [40, 30, 16])
+    places = [graph.input(name, [3, 5], "i64") for name in "ij"]
+    updated = ferrule.ops.scatter_at(table, places, graph.input("u", [3, 5, 16]), "add")
+    graph.update(table, updated)
+    graph.output("y", updated * 1)
+    model, expected = compiled(graph), np.zeros((40, 30, 16), np.float32)
+    for seed in range(2):
+        i, j = np.random.default_rng(seed).integers(-2, 2, (2, 3, 5))
+        np.add.at(expected, (i, j), normal(3, 5, 16))
+        assert_close(model(i, j, normal(3, 5, 16)), {"y": expected}, 1e-5)
 
 
 def test_rows_that_are_gathered_for_a_scatter_are_checked(compiled):

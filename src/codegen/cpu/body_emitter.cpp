@@ -247,6 +247,7 @@ Operand BodyEmitter::check(const lir::Instruction& instruction) {
   const Operand extent = index(instruction.access.offset);
   const Operand position = f_.select(f_.less(given, 0), f_.add(given, extent), given);
   const Operand is_outside = f_.compare("icmp uge", position, extent);
+  if (instruction.site == lir::no_site) return f_.select(is_outside, 0, position);
   const Operand is_bad = given.type.lanes > 1 && mask_ ? f_.binary("and", is_outside, *mask_) : is_outside;
   f_.when(across_lanes(f_, Scalar::bit_or, DType::boolean, is_bad), [&] {
     const int first_extra = first_size() + body_.kernel.scalars;

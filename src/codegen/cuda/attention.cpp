@@ -148,7 +148,8 @@ class AttentionPrinter {
   /// Before the previous kernel has ended, a table of pages may still change. So it is read past the first-level cache,
   /// and a bad entry is no error.
   void print_prefetch() {
-    code.add("DEVICE void prefetch_key(int head, int key) const {");
+    code.add("DEVICE void prefetch_keys(int head, int key) const {");
+    code.add("constexpr int count = has_runs ? 16 : 1;");
     code.add("IndexError failure{};");
     BodyPrinter printer = at("0", "key")
                               .with(kernel_.coordinate(key_width_axis), "0", true)
@@ -163,10 +164,12 @@ class AttentionPrinter {
     for (const auto& [name, operand] : named_operands(kernel_.as<Attention>())) {
       if (operand.row_axis != key_axis) continue;
       std::ranges::for_each(operand.access.dependencies(), read_early);
-      code.line("prefetch_row(b{} + {}, key_width);", operand.access.buffer, printer.index(operand.access.offset));
+      code.line("prefetch_rows<has_runs>(b{} + {}, count * key_width);", operand.access.buffer,
+                printer.index(operand.access.offset));
       if (!operand.scales) continue;
       std::ranges::for_each(operand.scales->dependencies(), read_early);
-      code.line("prefetch(b{} + {});", operand.scales->buffer, printer.index(operand.scales->offset));
+      code.line("prefetch_rows<has_runs>(b{} + {}, count * key_width / 32);", operand.scales->buffer,
+                printer.index(operand.scales->offset));
     }
     code.add("}");
   }

@@ -7,7 +7,6 @@
 #include "codegen/cuda/nvrtc.hpp"
 #include "codegen/cuda/products.hpp"
 #include "codegen/cuda/regions.hpp"
-#include "codegen/gpu/loops.hpp"
 #include "codegen/tuner.hpp"
 #include "kernel/masks.hpp"
 #include "runtime/devices/cuda/choices.hpp"
@@ -174,7 +173,6 @@ class CudaBackend final : public codegen::Backend {
     if (kernel.is<lir::Attention>()) return schedule_attention(kernel, target_, breadth_for(options_));
     if (kernel.is<lir::Algorithm>()) return {schedule_algorithm(kernel)};
     if (kernel.is<lir::Recurrence>()) return {schedule_recurrence(kernel, target_)};
-    if (gpu::adds_rows(kernel)) return {schedule_added_rows(kernel)};
     return {is_interpreted(kernel) ? schedule_region(*kernel.region) : schedule_loops(kernel)};
   }
 

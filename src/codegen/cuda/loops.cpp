@@ -16,6 +16,7 @@ constexpr int block_threads = 256;
 constexpr Int max_short_kernel_elements = 16 << 10;
 constexpr Int max_row_threads = 1024;
 constexpr Int max_unrolled_instructions = 1024;
+constexpr int batched_elements = 16;
 // Of the square that a block transposes. Two of them in f32 fit in the shared memory that every kernel may have.
 constexpr int square_side = 64;
 
@@ -88,14 +89,24 @@ class LoopSchedule {
     }
   }
 
-  void walk_alone(BodyPrinter outside, const std::function<void(BodyPrinter&)>& visit) {
+  /// Where a walk for these reductions ends.
+  std::string end_of(BodyPrinter& row, const std::vector<int>& reductions) {
+    std::string furthest;
+    for (const int id : gpu::bounds_of(body_, reductions))
+      furthest = furthest.empty() ? row.value(id) : fmt::format("max({}, {})", furthest, row.value(id));
+    const std::string count = row.index(sym::product(inner_));
+    return furthest.empty() ? count : fmt::format("min(i64({}), i64({}))", furthest, count);
+  }
+
+  void walk_alone(BodyPrinter outside, const std::vector<int>& reductions,
+                  const std::function<void(BodyPrinter&)>& visit) {
     const Expr count = sym::product(inner_);
     const std::string name = code_.fresh_name();
     const Int size = std::ssize(kernel_.body) * lanes_;
     const Int most_unrolled = std::clamp<Int>(max_unrolled_instructions / size, 1, gpu::max_unrolled_taps);
     const Int unrolled = count.range().high <= most_unrolled ? most_unrolled : std::min<Int>(most_unrolled, 8);
     code_.line("_Pragma(\"unroll {0}\") for ({1} {2} = 0; {2} < {3}; ++{2}) {{", unrolled,
-               count.range().high <= INT32_MAX ? "int" : "i64", name, outside.index(count));
+               count.range().high <= INT32_MAX ? "int" : "i64", name, end_of(outside, reductions));
     BodyPrinter inside = outside.at_offset(name, inner_, kernel_.outer_axes);
     visit(inside);
     code_.add("}");
@@ -106,15 +117,41 @@ class LoopSchedule {
       print_shared_values(printer, level);
       std::map<int, Total> totals;
       for (const int id : phases_.reductions[level]) totals[id] = start_total(id, sym::product(inner_));
-      walk_alone(printer, [&](BodyPrinter& inside) {
+      walk_alone(printer, phases_.reductions[level], [&](BodyPrinter& inside) {
         for (const auto& [id, total] : totals) accumulate(inside, id, total, "");
       });
       for (const auto& [id, total] : totals) printer.set(id, total.name + (lanes_ == 1 ? "[0]" : "[lane]"));
     }
     print_shared_values(printer, phases_.reductions.size());
     if (!phases_.inner_stores.empty())
-      walk_alone(printer, [&](BodyPrinter& inside) { inside.store_all(phases_.inner_stores); });
+      walk_alone(printer, {}, [&](BodyPrinter& inside) { inside.store_all(phases_.inner_stores); });
     printer.store_all(phases_.outer_stores);
+  }
+
+  /// Positions of some axes that lie `step` apart, from `first` on. All are computed before the first is stored.
+  struct Batch {
+    std::string first;
+    std::string end;
+    Int size;
+    Int step;
+  };
+
+  void store_batch(const BodyPrinter& printer, const Batch& batch, bool is_inner) {
+    const std::vector<int>& stores = is_inner ? phases_.inner_stores : phases_.outer_stores;
+    std::vector<std::pair<BodyPrinter, std::map<int, std::string>>> items;
+    for (Int i = 0; i < batch.size; ++i) {
+      const std::string at = fmt::format("({0} + {1} < {2} ? {0} + {1} : {0})", batch.first, i * batch.step, batch.end);
+      BodyPrinter item =
+          is_inner ? printer.at_offset(at, inner_, kernel_.outer_axes) : printer.at_offset(at, outer_, 0);
+      std::map<int, std::string> results;
+      for (const int store : stores) results[store] = item.result(store);
+      items.emplace_back(item, results);
+    }
+    for (Int i = 0; auto& [item, results] : items) {
+      code_.line("if ({} + {} < {}) {{", batch.first, i++ * batch.step, batch.end);
+      for (const auto& [store, result] : results) item.store(result, store);
+      code_.add("}");
+    }
   }
 
   Schedule one_thread_each() {
@@ -127,18 +164,7 @@ class LoopSchedule {
                printer.index(count));
     code_.add("if (first >= count) return;");
     if (each == 1) compute_alone(printer.at_offset("first", outer_, 0));
-    std::vector<std::pair<BodyPrinter, std::vector<std::string>>> items;
-    for (int i = 0; i < each && each > 1; ++i) {
-      BodyPrinter item =
-          printer.at_offset(fmt::format("(first + {0} < count ? first + {0} : first)", i * threads), outer_, 0);
-      std::vector<std::string> results;
-      for (const int store : phases_.outer_stores) results.push_back(item.result(store));
-      items.emplace_back(item, results);
-    }
-    for (int i = 0; auto& [item, results] : items) {
-      code_.line("if (first + {} >= count) return;", i++ * threads);
-      for (const int store : phases_.outer_stores) item.store(results[store], store);
-    }
+    if (each > 1) store_batch(printer, {"first", "count", each, threads}, false);
     return {.blocks = sym::ceil_div(count, threads * each), .threads = threads};
   }
 
@@ -189,7 +215,7 @@ class LoopSchedule {
   }
 
   /// Calls `visit` for each group of the row that this thread has, with a condition for whether it exists.
-  void walk_shared(BodyPrinter& row, std::vector<BodyPrinter>& held, Int threads,
+  void walk_shared(BodyPrinter& row, std::vector<BodyPrinter>& held, Int threads, const std::vector<int>& reductions,
                    const std::function<void(BodyPrinter&, const std::string&)>& visit) {
     const Expr count = sym::product(inner_);
     for (Int i = 0; i < std::ssize(held); ++i) {
@@ -199,9 +225,20 @@ class LoopSchedule {
     if (!held.empty()) return;
     // Narrow loads reach the memory's speed only with more in flight.
     code_.line("_Pragma(\"unroll {}\") for ({} at = member; at < {}; at += {}) {{", lanes_ == 1 ? 16 : 4,
-               count.range().high < INT32_MAX / 2 ? "int" : "i64", row.index(count), threads);
+               count.range().high < INT32_MAX / 2 ? "int" : "i64", end_of(row, reductions), threads);
     BodyPrinter inside = row.at_offset("at", inner_, kernel_.outer_axes);
     visit(inside, "");
+    code_.add("}");
+  }
+
+  // A compiler moves no load above a store, so each turn computes several groups before it stores the first.
+  void store_in_batches(BodyPrinter& row, Int threads) {
+    const Expr count = sym::product(inner_);
+    const Int batch = std::clamp<Int>(max_unrolled_instructions / std::ssize(kernel_.body) / lanes_, 1,
+                                      std::max(batched_elements / lanes_, 2));
+    code_.line("_Pragma(\"unroll 1\") for ({} at = member, end = {}; at < end; at += {}) {{",
+               count.range().high < INT32_MAX / 2 ? "int" : "i64", row.index(count), batch * threads);
+    store_batch(row, {"at", "end", batch, threads}, true);
     code_.add("}");
   }
 
@@ -227,7 +264,7 @@ class LoopSchedule {
       std::map<int, Total> totals;
       for (const int id : phases_.reductions[level])
         totals[id] = start_total(id, sym::ceil_div(sym::product(inner_), threads));
-      walk_shared(row, held, threads, [&](BodyPrinter& group, const std::string& condition) {
+      walk_shared(row, held, threads, phases_.reductions[level], [&](BodyPrinter& group, const std::string& condition) {
         for (const auto& [id, total] : totals) accumulate(group, id, total, condition);
       });
       for (const auto& [id, part] : totals) {
@@ -255,11 +292,12 @@ class LoopSchedule {
     }
 
     code_.add("if (row >= rows) return;");
-    if (!phases_.inner_stores.empty()) {
+    if (!phases_.inner_stores.empty() && held.empty()) store_in_batches(row, threads);
+    if (!phases_.inner_stores.empty() && !held.empty()) {
       for (BodyPrinter& group : held) {
         for (const int store : phases_.inner_stores) group.value(kernel_.stores[store].value);
       }
-      walk_shared(row, held, threads, [&](BodyPrinter& group, const std::string& condition) {
+      walk_shared(row, held, threads, {}, [&](BodyPrinter& group, const std::string& condition) {
         code_.add(condition + "{");
         group.store_all(phases_.inner_stores);
         code_.add("}");

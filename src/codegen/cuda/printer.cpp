@@ -158,6 +158,7 @@ std::string BodyPrinter::value(int id) {
     case Kind::index: return values_[id] = define(id, index(instruction.access.offset));
     case Kind::load: return values_[id] = load(id);
     case Kind::check:
+      if (instruction.site == lir::no_site) return values_[id] = define(id, operands[0]);
       return values_[id] = define(id, fmt::format("failure.check({}, {}, {})", operands[0],
                                                   index(instruction.access.offset), instruction.site));
     case Kind::scalar:

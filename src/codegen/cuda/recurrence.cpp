@@ -29,6 +29,17 @@ Int shared_bytes_for(DType weights, Int terms, Int gates) {
   return gates * (slice_units * column_bytes(weights, terms) + partial_sums);
 }
 
+/// The threads that share a unit in `small_recurrence.cuh`, if the layer is small enough.
+std::optional<Int> parts_in_one_block(Int units, Int terms, Int gates) {
+  constexpr Int most_threads = 512;
+  constexpr Int most_weights_in_thread = 96;
+  Int parts = 1;
+  while (parts < 32 && 2 * parts * units <= most_threads && 2 * parts * 8 <= terms) parts *= 2;
+  const bool fits =
+      units * parts <= most_threads && gates * round_up(terms, 4 * parts) / parts <= most_weights_in_thread;
+  return fits ? std::optional(parts) : std::nullopt;
+}
+
 }  // namespace
 
 bool suits_recurrence(const Target& target, DType weights, Expr rows, Int units, Int gates) {
@@ -42,8 +53,10 @@ Schedule schedule_recurrence(const Kernel& kernel, const Target& target) {
   const auto size_along = [&](int axis) { return kernel.extents[axis].constant().value_or(0); };
   const lir::Vectorized body = lir::vectorize(kernel, std::nullopt, 1);
 
+  const std::optional<Int> parts = parts_in_one_block(size_along(unit), size_along(depth), size_along(gate));
+
   Code code;
-  code.add("#include \"recurrence.cuh\"");
+  code.line("#include \"{}recurrence.cuh\"", parts ? "small_" : "");
   open_problem(code, kernel, 1);
   BodyPrinter printer = BodyPrinter(code, body, 1)
                             .with(kernel.coordinate(row), "row", true)
@@ -79,6 +92,12 @@ Schedule schedule_recurrence(const Kernel& kernel, const Target& target) {
   printer.store_all(stores);
   code.line("return {};", printer.value(kernel.stores[fed_back].value));
   code.add("}");
+  if (parts) {
+    const auto threads = static_cast<int>(round_up(size_along(unit) * *parts, Int{32}));
+    code.line("static constexpr int parts = {};", *parts);
+    close_problem(code, kernel, threads, 1, "recur(problem);");
+    return {code.text(), kernel.extents[row], threads};
+  }
   close_problem(code, kernel, 32 * warps, 1, "recur(problem);");
 
   // A whole number of blocks for each slice lets each keep its weights.

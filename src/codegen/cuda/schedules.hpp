@@ -24,7 +24,6 @@ struct Target {
 
 Schedule schedule_loops(const lir::Kernel& kernel);
 Schedule schedule_scan(const lir::Kernel& kernel);
-Schedule schedule_added_rows(const lir::Kernel& kernel);
 /// Whether attention has so few queries that the blocks of a cluster share its keys.
 bool splits_keys(const lir::Kernel& attention);
 bool splits_keys(Int queries, Int key_width, Int value_width);

@@ -106,6 +106,9 @@ class Tilings {
     if (is_f8_ && is_tall) add({128, 128, 7, cooperative, 2});
     const bool holds_128_sums = !is_f8_ && !has_long_epilogue(kernel_);
     if (holds_128_sums && is_tall) add_multicast({128, 128, 7, ping_pong});
+    // As in diffusion models. Other tiles would waste a sixth of their columns.
+    if (columns_ % 160 == 0 && columns_ % 128 != 0 && columns_ % 192 != 0 && !is_f8_ && !product_.rhs_depth_is_outer)
+      add({128, 160, 6, cooperative});
     if (columns_ > 128 && (!is_f8_ || has_registers)) add({128, 192, 5, cooperative});
     if (holds_128_sums && columns_ > 192) add_multicast({128, 256, 4, cooperative});
     // A longer epilogue would spill.
@@ -122,6 +125,7 @@ class Tilings {
     };
     if (rows_.low == rows_.high && rows_.high <= 64)
       return add_few(static_cast<int>(std::bit_ceil<std::uint64_t>(std::max<Int>(rows_.high, 8))));
+    if (rows_.low <= 8) add_few(8);
     if (rows_.low <= 16) add_few(16);
     if (rows_.high > 16 && rows_.low <= few_rows_limit) add_few(64);
     if (can_persist()) {

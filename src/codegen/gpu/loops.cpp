@@ -26,18 +26,30 @@ constexpr double enough_blocks = 96;
 constexpr Int long_column = 2048;
 // Four warps for each SM.
 constexpr double enough_threads = 16 << 10;
+// They fill a GPU however long each takes.
+constexpr double plenty_of_threads = 128 << 10;
 // The sums of a register tile, and the row of a window that they share, then take about 100 registers.
 constexpr int max_tile_lanes = 4;
 constexpr double max_tile_results = 8;
 constexpr double least_crossing_extent = 16;
 constexpr std::size_t max_crossing_bytes_per_element = 8;
-// Narrower rows would leave most of a warp idle.
-constexpr Int least_width = 8;
+// Some segments are far longer than the usual one.
+constexpr Int least_segment_threads = 4;
+constexpr Int short_segment = 16;
 
 Int power_above(Int count) { return static_cast<Int>(std::bit_ceil(static_cast<std::uint64_t>(count))); }
 
 double threads_of(const Kernel& kernel, int lanes) {
   return sym::estimate(sym::product(kernel.outer_extents())) / lanes;
+}
+
+/// Of a kernel that sums segments. Otherwise 0.
+Int usual_terms_of(const Kernel& kernel) {
+  Int most = 0;
+  for (const Instruction& each : kernel.body) {
+    if (each.kind == Instruction::Kind::reduce) most = std::max(most, each.number.integer);
+  }
+  return most;
 }
 
 /// Lanes along an outer axis are worth having only if they are loaded as one.
@@ -67,6 +79,15 @@ std::optional<int> crossing_axis(const Kernel& kernel, int lane_axis, const Inst
   return std::nullopt;
 }
 
+/// Lanes must share their segment, or else no walk could end early.
+LoopForm segment_form_of(const Kernel& kernel) {
+  if (kernel.outer_axes == 0) return {kernel, std::nullopt, 1};
+  const int axis = kernel.outer_axes - 1;
+  const int lanes = lanes_for(kernel, axis);
+  const bool ends_early = !bounds_of(lir::vectorize(kernel, axis, lanes), lir::phases_of(kernel).reductions[0]).empty();
+  return {kernel, axis, ends_early ? lanes : 1};
+}
+
 }  // namespace
 
 LoopForm loop_form_of(const Kernel& kernel) {
@@ -74,6 +95,7 @@ LoopForm loop_form_of(const Kernel& kernel) {
   int lanes = lanes_for(kernel, axis);
   if (!kernel.is<lir::Row>() || !axis) return {kernel, axis, lanes};
 
+  if (usual_terms_of(kernel) > 0) return segment_form_of(kernel);
   if (*axis < kernel.outer_axes && !loads_packs(kernel, *axis, lanes)) lanes = 1;
   // Long sums down few columns get more blocks from fewer lanes.
   while (*axis < kernel.outer_axes && lanes > 2 && threads_of(kernel, lanes) < columns_abreast * enough_blocks &&
@@ -91,8 +113,13 @@ LoopForm loop_form_of(const Kernel& kernel) {
 bool shares_rows(const LoopForm& form) {
   const auto& [kernel, axis, lanes] = form;
   if (!kernel.is<lir::Row>() || kernel.is_atomic()) return false;
+  if (axis >= kernel.outer_axes) return true;
+  // Threads that share a short segment would each wait as long for its chain of loads.
+  if (const Int usual = usual_terms_of(kernel); usual > 0)
+    return usual > short_segment || threads_of(kernel, lanes) < plenty_of_threads;
+  if (static_cast<double>(sym::product(kernel.outer_extents()).range().low) >= plenty_of_threads * lanes) return false;
   const Int most_alone = threads_of(kernel, lanes) >= enough_threads ? 8 * max_unrolled_taps : max_unrolled_taps / 2;
-  return axis >= kernel.outer_axes || sym::product(kernel.inner_extents()).range().high > most_alone;
+  return sym::product(kernel.inner_extents()).range().high > most_alone;
 }
 
 RowSharing row_sharing_of(const LoopForm& form, const Exprs& outer, const Exprs& inner, Int most_block_threads) {
@@ -101,11 +128,14 @@ RowSharing row_sharing_of(const LoopForm& form, const Exprs& outer, const Exprs&
   const Int abreast =
       form.axis && !lanes_are_inner && sym::estimate(outer.back()) >= columns_abreast ? columns_abreast : 1;
   const Int most_threads = most_block_threads / abreast;
-  const bool is_held = groups && *groups > 0 && *groups <= most_threads * max_held_groups;
+  const bool is_held =
+      groups && *groups > 0 && *groups <= most_threads * max_held_groups && usual_terms_of(form.kernel) == 0;
   Int threads = std::min(block_threads / 2, most_threads);
   if (is_held) {
     threads = std::max(power_above((*groups + max_held_groups - 1) / max_held_groups),
                        std::min(power_above(*groups), lanes_are_inner ? warp_threads : warp_threads / columns_abreast));
+  } else if (const Int usual = usual_terms_of(form.kernel)) {
+    threads = std::clamp(power_above(usual / 4 + 1), least_segment_threads, std::min(threads, most_threads));
   } else if (groups) {
     threads = most_threads / (sym::product(outer).range().high > few_rows ? 2 : 1);
   }
@@ -138,12 +168,14 @@ Int threads_for_scan(Expr groups, Expr rows, Int most_block_threads) {
   return power_above(std::clamp<Int>(wanted, 1, most));
 }
 
-bool adds_rows(const Kernel& kernel) {
-  const Int width = combined_row_width(kernel).value_or(0);
-  if (width < least_width || width > INT32_MAX) return false;
-  const lir::Store& store = kernel.only_store();
-  const DType dtype = kernel.buffers[store.access.buffer];
-  return store.combine == Scalar::add && (dtype == DType::f32 || dtype == DType::f64);
+std::vector<int> bounds_of(const lir::Vectorized& body, const std::vector<int>& reductions) {
+  std::vector<int> bounds;
+  for (const int id : reductions) {
+    const std::optional<int> bound = bound_of(body.kernel, body.kernel.body[id]);
+    if (!bound || body.varies[*bound]) return {};
+    bounds.push_back(*bound);
+  }
+  return bounds;
 }
 
 }  // namespace ferrule::gpu

@@ -45,7 +45,7 @@ Crossing crossing_of(const LoopForm& form);
 constexpr Int scanned_chunks = 4;
 Int threads_for_scan(Expr groups, Expr rows, Int most_block_threads);
 
-/// Whether it is a scatter that adds whole rows of floats, which are then added in order.
-bool adds_rows(const lir::Kernel& kernel);
+/// A walk for these reductions can end at the largest of the values of some instructions. None if it cannot.
+std::vector<int> bounds_of(const lir::Vectorized& body, const std::vector<int>& reductions);
 
 }  // namespace ferrule::gpu

@@ -41,7 +41,8 @@ class BlockAttention {
         weighing_(parts_.attention.weighing),
         value_width_(weighing_ == ir::Weighing::statistics ? 0 : parts_.width_of(parts_.attention.values)),
         tile_(shader_, tiling),
-        weights_{shader_.allocate_shared(tiling.rows * tiling.pitch_of(block_side)), tiling.pitch_of(block_side)},
+        weights_{shader_.allocate_shared(tiling.rows * tiling.pitch_of(block_side), Cell::vector),
+                 tiling.pitch_of(block_side)},
         row_(shader_.thread / threads_per_query),
         // Under a causal mask the last queries have the most keys, so they start first.
         first_query_(convert(block_count_ - 1 - shader_.workgroup % block_count_, DType::i32) * tiling.rows),
@@ -66,8 +67,9 @@ class BlockAttention {
     const Expr key_blocks = sym::ceil_div(kernel_.extents[key_axis], block_side);
     return shader_.finish({.name = tiling_.name(),
                            .workgroups = kernel_.extents[head_axis] * blocks_,
-                           .busy_cycles = key_blocks * (steps * tiling_.step_cycles() + tiling_.rows * 16),
-                           .waiting_cycles = key_blocks * steps * memory_latency_cycles});
+                           .estimate = {.steps = key_blocks,
+                                        .step_work = steps * tiling_.step_cycles() + Int{tiling_.rows} * 16,
+                                        .step_latency = steps * memory_latency_cycles}});
   }
 
  private:
@@ -99,12 +101,19 @@ class BlockAttention {
     return staged;
   }
 
+  Values own_sums(int count) const {
+    Values sums;
+    for (int i = 0; i < count; i += run_length)
+      sums = joined(std::move(sums), tile_.sums_at(row_, column_of(i), run_length));
+    return sums;
+  }
+
   Values logits_of(const Value& first_key) {
     std::vector<Values> scores(own_columns);
     for (const auto& [queries, keys] : parts_.attention.scores) {
-      tile_.multiply(parts_.width_of(keys), operand(queries, first_query_, {}), operand(keys, first_key, {}));
+      tile_.multiply(0, parts_.width_of(keys), operand(queries, first_query_, {}), operand(keys, first_key, {}));
       tile_.publish(0);
-      for (int i = 0; i < own_columns; ++i) scores[i].push_back(tile_.sum_at(row_, column_of(i)));
+      for (int i = 0; const Value& sum : own_sums(own_columns)) scores[i++].push_back(sum);
     }
     const Value query = min(first_query_ + row_, last_query_);
     Values logits;
@@ -132,10 +141,10 @@ class BlockAttention {
                             shared_words_of(part(weights, i, i + run_length), tiling_.element));
     }
     for (int first = 0; const Variables& results : results_) {
-      tile_.multiply(block_side, weights_, operand(parts_.attention.values, first_key, first));
+      tile_.multiply(0, block_side, weights_, operand(parts_.attention.values, first_key, first));
       tile_.publish(0);
-      for (int i = 0; const Variable& result : results)
-        result.set(multiply_add(result.get(), kept, tile_.sum_at(row_, column_of(i++))));
+      const Values sums = own_sums(static_cast<int>(results.size()));
+      for (std::size_t i = 0; i < sums.size(); ++i) results[i].set(multiply_add(results[i].get(), kept, sums[i]));
       first += block_side;
     }
   }
@@ -194,8 +203,8 @@ Schedules schedule_attention(const Kernel& kernel, const Settings& settings) {
   if (is_softmax && queries.high <= max_few_queries) return schedules;
   const DType stored = kernel.buffers[attention.scores.front().queries.access.buffer];
   Tiling tiling = tiling_for(settings.target, stored, 32, block_side);
-  // Shared memory has room for twice as many queries in f16, and a large subgroup needs them.
-  if (tiling.element == DType::f16 && (queries.high > tiling.rows || tiling.threads == max_threads)) tiling.rows *= 2;
+  // Shared memory has room for twice as many queries in halves, and a large subgroup needs them.
+  if (is_half(tiling.element) && (queries.high > tiling.rows || tiling.threads == max_threads)) tiling.rows *= 2;
   tiling.threads = tiling.rows * threads_per_query;
   schedules.push_back(BlockAttention(kernel, settings, tiling).build());
   return schedules;

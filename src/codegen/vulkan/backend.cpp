@@ -1,6 +1,7 @@
 #include "codegen/vulkan/backend.hpp"
 
-#include "codegen/gpu/loops.hpp"
+#include <algorithm>
+
 #include "codegen/vulkan/schedules.hpp"
 #include "runtime/devices/vulkan/gpu.hpp"
 
@@ -36,8 +37,9 @@ class VulkanBackend final : public codegen::Backend {
         settings_{target_of(options), is_half(storage_) ? Accuracy::half : Accuracy::full} {}
 
   runtime::Target target() const override {
-    return {
-        Device::Kind::vulkan, settings_.target.name(), {runtime::this_architecture}, settings_.target.matrices ? 1 : 0};
+    const auto generation = std::ranges::count_if(
+        std::array{DType::f16, DType::bf16}, [&](DType element) { return settings_.target.has_matrices_of(element); });
+    return {Device::Kind::vulkan, settings_.target.name(), {runtime::this_architecture}, static_cast<int>(generation)};
   }
 
   passes::Traits traits() const override {
@@ -95,7 +97,7 @@ class VulkanBackend final : public codegen::Backend {
     if (kernel.is<lir::Attention>()) return schedule_attention(kernel, settings_);
     if (kernel.is<lir::Algorithm>()) return {schedule_algorithm(kernel, settings_)};
     if (kernel.has(lir::Instruction::Kind::scan)) return {schedule_scan(kernel, settings_)};
-    return {gpu::adds_rows(kernel) ? schedule_added_rows(kernel, settings_) : schedule_loops(kernel, settings_)};
+    return {schedule_loops(kernel, settings_)};
   }
 
   const DType storage_;

@@ -18,6 +18,12 @@ using gpu::fits_int;
 Value as_unsigned(const Value& x) { return convert(x, words_in(x.type) == 2 ? DType::u64 : DType::u32); }
 Value as_signed(const Value& x) { return convert(x, words_in(x.type) == 2 ? DType::i64 : DType::i32); }
 
+/// Whether a constant operand may pick bits of the other.
+bool is_mask(const lir::Instruction& user, const lir::Instruction& operand) {
+  return operand.kind == Kind::constant && is_integer(user.dtype) &&
+         (user.op == Scalar::bit_and || user.op == Scalar::rem);
+}
+
 }  // namespace
 
 Value both(const Value& a, const Value& b) {
@@ -46,7 +52,8 @@ KernelShader::KernelShader(const lir::Kernel& kernel, const Settings& settings, 
       argument_count_(kernel.buffers.size() + kernel.scalars) {
   for (std::size_t i = 0; i < argument_count_; ++i)
     (i < kernel.buffers.size() ? buffers : scalars).push_back(argument(i));
-  return_if(workgroup >= argument(argument_count_ + workgroups_argument));
+  unknown_zero_ = load(arguments, sizeof(spirv::Word)).front();
+  return_if(workgroup >= last_argument(workgroups_argument));
   const auto is_check = [](const lir::Instruction& each) { return each.kind == Kind::check; };
   const auto* product = std::get_if<lir::Product>(&kernel.kind);
   if (kernel.has(Kind::check) ||
@@ -62,11 +69,12 @@ Value KernelShader::first_of_workgroup(Int step, Expr limit) const {
   return convert(workgroup, limit.range().high < INT32_MAX / 2 ? DType::i32 : DType::i64) * step;
 }
 
-Values KernelShader::load_or_zeros(const Value& address, int bytes, const Value& exists) {
+Values KernelShader::load_or_zeros(const Value& address, int bytes, const Value& exists, Sharing sharing) {
   constexpr int most = zero_arguments * sizeof(Int);
   Values words;
   for (int done = 0; done < bytes; done += most)
-    words = joined(std::move(words), load(select(exists, address + done, arguments), std::min(bytes - done, most)));
+    words = joined(std::move(words),
+                   load(select(exists, address + done, arguments), std::min(bytes - done, most), sharing));
   return words;
 }
 
@@ -81,11 +89,11 @@ Value KernelShader::check(const Value& index, const Value& limit, int site) {
 }
 
 void KernelShader::probe_loops() {
-  const Value wanted = convert(argument(argument_count_ + probe_argument), DType::i32);
+  const Value wanted = convert(last_argument(probe_argument), DType::i32);
   const Variable done(number(0, DType::i32));
   loop_while([&] { return done.get() < wanted; }, [&] { done.set(done.get() + 1); });
   when(done.get() != wanted,
-       [&] { store(argument(argument_count_ + error_argument), {number(runtime::loop_cut_short, DType::u32)}, 4); });
+       [&] { store(last_argument(error_argument), {number(runtime::loop_cut_short, DType::u32)}, 4); });
 }
 
 Schedule KernelShader::finish(Schedule schedule) {
@@ -93,8 +101,8 @@ Schedule KernelShader::finish(Schedule schedule) {
   if (failure_.empty()) return Shader::finish(std::move(schedule));
   when(failure_[0].get() != 0, [&] {
     // The first failure is the cause of any later ones.
-    const Value error = argument(argument_count_ + error_argument);
-    const Value site = failure_[0].get() + argument(argument_count_ + first_site_argument);
+    const Value error = last_argument(error_argument);
+    const Value site = failure_[0].get() + last_argument(first_site_argument);
     when(atomic(spirv::Op::AtomicCompareExchange, error, DType::u32, {site, 0}) == 0, [&] {
       for (const int field : {1, 2}) store(error + field * sizeof(Int), to_words(failure_[field].get()), sizeof(Int));
     });
@@ -137,6 +145,10 @@ Value Body::atom(const sym::Atom& atom, int lane) {
       result = max(result, next);
     } else if (atom.kind == AtomKind::broadcast) {
       result = select(result == 1, next, result);
+    } else if (atom.kind == AtomKind::mod && fits_int(operand) &&
+               std::has_single_bit<std::uint64_t>(std::max<Int>(operand.constant().value_or(0), 0)) &&
+               (operand == 2 || words_in(result.type) == 2)) {
+      result = convert(result, DType::i32) & shader_->hidden(convert(next, DType::i32) - 1);
     } else if (is_nonnegative && operand.constant() > 0 && fits_int(operand)) {
       const Int divisor = *operand.constant();
       result = as_signed(atom.kind == AtomKind::mod ? as_unsigned(result) % divisor : as_unsigned(result) / divisor);
@@ -211,8 +223,14 @@ Value Body::compute(int id, int lane) {
   switch (instruction.kind) {
     case Kind::constant: return literal(*shader_, instruction.number, instruction.dtype);
     case Kind::index: return convert(index(instruction.access.offset, lane), register_type(instruction.dtype));
-    case Kind::check: return shader_->check(operands[0], index(instruction.access.offset, lane), instruction.site);
+    case Kind::check:
+      if (instruction.site == lir::no_site) return convert(operands[0], DType::i64);
+      return shader_->check(operands[0], index(instruction.access.offset, lane), instruction.site);
     case Kind::scalar:
+      for (std::size_t i = 0; i < operands.size(); ++i) {
+        if (is_mask(instruction, body_->kernel.body[instruction.operands[i]]))
+          operands[i] = shader_->hidden(operands[i]);
+      }
       return operation(instruction.op, body_->kernel.body[instruction.operands.back()].dtype, instruction.dtype,
                        operands, shader_->accuracy);
     default: internal_error("the schedule has not provided a value");
@@ -253,6 +271,14 @@ int Body::stored_value(const lir::Store& store) const {
   return gpu::rounds_twice(body_->kernel, store) && !values_.contains(store.value)
              ? body_->kernel.body[store.value].operands[0]
              : store.value;
+}
+
+void Body::load_ahead() {
+  for (int id = 0; const lir::Instruction& instruction : body_->kernel.body) {
+    if (instruction.kind == Kind::load && instruction.operands.empty() && instruction.access.dependencies().empty())
+      value(id);
+    ++id;
+  }
 }
 
 void Body::prepare(const std::vector<int>& stores) {

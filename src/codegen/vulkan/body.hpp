@@ -23,9 +23,13 @@ class KernelShader : public Shader {
   /// workgroup * step, in 32 bits if `limit` leaves room for that.
   Value first_of_workgroup(Int step, Expr limit) const;
   /// Zeros unless `exists`, with no branch: it then reads the zeros among the arguments.
-  Values load_or_zeros(const Value& address, int bytes, const Value& exists);
+  Values load_or_zeros(const Value& address, int bytes, const Value& exists, Sharing sharing = Sharing::none);
   /// The index as a position below `limit`, or 0. A thread keeps its first failure until it ends.
   Value check(const Value& index, const Value& limit, int site);
+  /// The same integer, but the driver cannot know it. NVIDIA's compiler turns a product with the lowest bit of a
+  /// 64-bit value into a selection, and gets its condition wrong. So it must not see which bits a mask leaves.
+  Value hidden(const Value& mask) const { return mask + convert(unknown_zero_, mask.type); }
+  Value last_argument(LastArgument which) { return argument(argument_count_ + which); }
   Schedule finish(Schedule schedule);
 
  private:
@@ -34,6 +38,7 @@ class KernelShader : public Shader {
   void probe_loops();
 
   std::size_t argument_count_;
+  Value unknown_zero_;
   Variables failure_;  ///< The fields of an `IndexError`.
 };
 
@@ -66,6 +71,8 @@ class Body {
   /// `total` with one more term of a reduction.
   Value with_term(const lir::Instruction& reduction, int term, const Value& total, int lane);
 
+  /// Starts the loads that wait for no other value, so that they arrive while the schedule does something else.
+  void load_ahead();
   /// Computes what these stores need, so that all can be loaded before the first is stored.
   void prepare(const std::vector<int>& stores);
   void store_all(const std::vector<int>& stores);

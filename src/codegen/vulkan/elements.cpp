@@ -8,8 +8,9 @@ namespace {
 constexpr std::uint32_t f32_sign = 0x80000000;
 constexpr std::uint32_t f32_infinity = 0x7f800000;
 
-// In integers, since Vulkan lets a device's own conversion round towards zero.
+// Only a device with matrix units is known to round to nearest even if told to. For others it is done in integers.
 Value f16_bits(const Value& x) {
+  if (x.shader->target.matrices) return pack_halves(x, x.shader->number(0, DType::f32), DType::f16);
   constexpr std::uint32_t first_too_large = 0x47800000;
   constexpr std::uint32_t least_normal = 0x38800000;
   constexpr std::uint32_t rebias = (127 - 15) << 23;
@@ -76,6 +77,11 @@ Values unpack(const Values& words, DType dtype, int count) {
 Values pack(const Values& elements, DType dtype) {
   const int bytes = bytes_of(dtype);
   Values words;
+  if (dtype == DType::f16 && elements.size() % 2 == 0 && elements.front().shader->target.matrices) {
+    for (std::size_t i = 0; i < elements.size(); i += 2)
+      words.push_back(pack_halves(convert(elements[i], DType::f32), convert(elements[i + 1], DType::f32), dtype));
+    return words;
+  }
   for (int offset = 0; const Value& given : elements) {
     const Value element = convert(given, register_type(dtype));
     if (bytes >= 4) {

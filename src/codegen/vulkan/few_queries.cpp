@@ -1,13 +1,15 @@
 // Attention for a few queries, as in decoding, which is bound by the latency of reading the keys and values.
 //
 // A workgroup has one query. Its threads form teams, which each take a few keys at a time straight into registers, and
-// keep an online softmax of their own. Those are merged at the end.
+// keep an online softmax of their own. Those are merged at the end. Many keys are split among several workgroups.
 #include <bit>
 #include <cmath>
 #include <numeric>
 
+#include "base/memory.hpp"
 #include "codegen/gpu/lanes.hpp"
 #include "codegen/vulkan/attention_parts.hpp"
+#include "codegen/vulkan/partials.hpp"
 #include "codegen/vulkan/schedules.hpp"
 
 namespace ferrule::vulkan {
@@ -43,18 +45,25 @@ class FewQueries {
     const Attention::Operand& queries = parts_.attention.scores.front().queries;
     const Values query = widen(queries, fetch(queries, query_, 1));
     const int step = teams_ * keys_at_once_;
-    shader_.loop(0, parts_.keys, step, [&](const Value& first) {
+    shader_.loop(shader_.part * step, parts_.keys, shader_.parts * step, [&](const Value& first) {
       const Value last = min(first + step, parts_.keys) - 1;
       shader_.when(parts_.shows_any(query_, query_, first, last), [&] { attend(query, first); });
     });
+    const Expr steps = sym::ceil_div(kernel_.extents[key_axis], step);
+    merge_teams();
+    if (steps.range().high > 1) shader_.when(shader_.parts > 1, [&] { merge_workgroups(); });
     finish();
 
-    const Expr keys = kernel_.extents[key_axis];
     const Int key_bytes = bytes_of(parts_.type_of(keys_), parts_.width_of(keys_) + parts_.width_of(values_));
     return shader_.finish({.name = "few queries",
                            .workgroups = kernel_.extents[head_axis] * kernel_.extents[query_axis],
-                           .busy_cycles = sym::ceil_div(keys * key_bytes, loaded_bytes_per_cycle) + 400,
-                           .waiting_cycles = (sym::ceil_div(keys, step) + 1) * memory_latency_cycles});
+                           .most_parts = sym::min(steps, teams_),
+                           .partial_bytes = Int{team_size_} * state_bytes(),
+                           .estimate = {.steps = steps,
+                                        .step_work = step * key_bytes / loaded_bytes_per_cycle,
+                                        .step_latency = 2 * memory_latency_cycles,
+                                        .other_work = 400,
+                                        .other_latency = 2 * memory_latency_cycles}});
   }
 
  private:
@@ -106,19 +115,41 @@ class FewQueries {
   void rescale_to(const Value& peak) {
     const Value kept = weight_of(peak_.get(), peak);
     peak_.set(peak);
-    for (const Variable& sum : joined(results_, {total_})) sum.set(sum.get() * kept);
+    for (const Variable& sum : sums()) sum.set(sum.get() * kept);
+  }
+
+  Variables sums() const { return joined(results_, {total_}); }
+  /// Of a thread's sums and its peak.
+  int state_bytes() const { return round_up(4 * (static_cast<int>(results_.size()) + 2), 16); }
+
+  void merge_teams() {
+    const RowThreads teams{teams_, team_size_};
+    rescale_to(across_row(peak_.get(), teams, larger_of));
+    set_all(sums(), across_row(values_of(sums()), teams, sum_of));
+  }
+
+  /// In the last workgroup, each team takes the place of one.
+  void merge_workgroups() {
+    const Partials partials(shader_, Int{team_size_} * state_bytes());
+    const Variables state = joined(sums(), {peak_});
+    const Value offset = shader_.thread % team_size_ * state_bytes();
+    Values words = pack(values_of(state), DType::f32);
+    words.resize(state_bytes() / 4, words.back());
+    shader_.when(shader_.thread < team_size_, [&] { partials.store(offset, words); });
+    partials.leave_unless_last();
+    const Value team = shader_.thread / team_size_;
+    set_all(state, unpack(partials.load(team, offset, state_bytes()), DType::f32, static_cast<int>(state.size())));
+    peak_.set(select(team < shader_.parts, peak_.get(), -HUGE_VAL));
+    merge_teams();
   }
 
   void finish() {
-    const RowThreads teams{teams_, team_size_};
-    rescale_to(across_row(peak_.get(), teams, larger_of));
-    const Values sums = across_row(values_of(joined(results_, {total_})), teams, sum_of);
     const int lanes = std::min(gpu::lanes_for(kernel_, value_width_axis), piece_);
     for (int i = 0; i < std::ssize(results_); i += lanes) {
       const Value column = column_of(i / piece_) + i % piece_;
       shader_.when((shader_.thread < team_size_) & (column < parts_.width_of(values_)), [&] {
-        Values results = part(sums, i, i + lanes);
-        for (Value& result : results) result = parts_.normalized(result, sums.back());
+        Values results = values_of(part(results_, i, i + lanes));
+        for (Value& result : results) result = parts_.normalized(result, total_.get());
         parts_.finish(query_, column, results);
       });
     }

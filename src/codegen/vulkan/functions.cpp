@@ -73,18 +73,28 @@ Value cancelling_multiply_add(const Value& a, const Value& b, const Value& c) {
 Value refined(const Value& estimate, const Value& factor, const Value& wanted, const Value& slope) {
   const Format format(estimate.type);
   const Value step = cancelling_multiply_add(-estimate, factor, wanted) / slope;
-  const Value least = min(magnitude(wanted), min(magnitude(estimate), magnitude(factor)));
-  const Value is_usable = least > std::ldexp(1.0, 2 * format.mantissa_bits + 4 - format.bias);
+  const Value is_usable = magnitude(wanted) > std::ldexp(1.0, 2 * format.mantissa_bits + 4 - format.bias);
   return select(is_usable & (magnitude(step) < magnitude(estimate)), estimate + step, estimate);
 }
 
+/// A device may multiply by a reciprocal, which overflows or is flushed before the quotient does. So operands from the
+/// outer thirds of the exponents move to the middle one, and the quotient moves back.
 Value quotient(const Value& a, const Value& b) {
-  // A device may multiply by the reciprocal, which would be flushed to zero for the largest divisors.
-  const Value scale =
-      select(magnitude(b) > std::ldexp(1.0, Format(b.type).bias - 2), b.shader->number(0.125, b.type), 1);
-  const Value above = a * scale;
-  const Value below = b * scale;
-  return refined(above / below, below, above, below);
+  const Format format(a.type);
+  const int third = format.bias / 3;
+  const auto side_of = [&](const Value& x) {
+    const Value zero = x.shader->number(0, DType::i32);
+    return select(magnitude(x) > std::ldexp(1.0, third), 1, select(magnitude(x) < std::ldexp(1.0, -third), -1, zero));
+  };
+  const auto moved = [&](const Value& x, const Value& side) {
+    return x * format.two_to_the(side * (format.bias - third), x.type);
+  };
+  const Value a_side = side_of(a);
+  const Value b_side = side_of(b);
+  const Value above = moved(a, 0 - a_side);
+  const Value below = moved(b, 0 - b_side);
+  const Value first_move = max(min(a_side - b_side, 1), -1);
+  return moved(moved(refined(above / below, below, above, below), first_move), a_side - b_side - first_move);
 }
 
 Value square_root(const Value& x) {

@@ -31,7 +31,8 @@ double flops_per_second(const Gpu& gpu, DType lhs) {
   const int workgroups = 8 * gpu.adapter.cores;
   const Tiling tiling = tiling_for(gpu.adapter.target, lhs, 64, 64);
   KernelShader shader(with_one_buffer(), {gpu.adapter.target}, tiling.threads);
-  const Panel panel{shader.allocate_shared(tiling.panel_words(tiling.rows)), tiling.pitch_of(tiling.depth)};
+  const Panel panel{shader.allocate_shared(tiling.panel_words(tiling.rows), Cell::vector),
+                    tiling.pitch_of(tiling.depth)};
   shader.loop(shader.thread, tiling.panel_words(tiling.rows), shader.threads,
               [&](const Value& word) { panel.memory.store(word, shader.load(shader.buffers[0], 4)); });
   shader.barrier();
@@ -41,7 +42,7 @@ double flops_per_second(const Gpu& gpu, DType lhs) {
   // The buffer holds zeros. The compiler cannot know that, and so keeps every sum.
   const Value zero = shader.load(shader.buffers[0], 4).front();
   tile.publish(zero);
-  shader.when(tile.sum_at(zero, zero) != 0, [&] { shader.store(shader.buffers[0], {zero}, 4); });
+  shader.when(tile.sums_at(zero, zero, 1).front() != 0, [&] { shader.store(shader.buffers[0], {zero}, 4); });
   const double flops = 2.0 * workgroups * steps * tiling.rows * tiling.columns * tiling.depth;
   return flops / seconds_for(gpu, shader.finish({.workgroups = workgroups}), 4);
 }

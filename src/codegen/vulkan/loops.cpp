@@ -77,9 +77,14 @@ class LoopSchedule {
   }
 
   /// Visits the groups `first`, `first + step` and so on of a row.
-  void walk(KernelShader& shader, Body row, const Value& first, Int step, const Visit& visit) const {
+  void walk(KernelShader& shader, Body row, const Value& first, Int step, const std::vector<int>& reductions,
+            const Visit& visit) const {
     const Expr count = sym::product(inner_);
-    const Value limit = convert(row.index(count), count.range().high < INT32_MAX / 2 ? DType::i32 : DType::i64);
+    std::optional<Value> furthest;
+    for (const int id : gpu::bounds_of(body_, reductions))
+      furthest = furthest ? max(*furthest, row.value(id)) : row.value(id);
+    const Value end = furthest ? max(min(*furthest, row.index(count)), 0) : row.index(count);
+    const Value limit = convert(end, count.range().high < INT32_MAX / 2 ? DType::i32 : DType::i64);
     shader.loop(
         first, limit, step,
         [&](const Value& at) {
@@ -93,14 +98,14 @@ class LoopSchedule {
     for (std::size_t level = 0; level < phases_.reductions.size(); ++level) {
       compute_row_values(row, level);
       const std::map<int, Total> totals = start_totals(shader, level, sym::product(inner_));
-      walk(shader, row, 0, 1, [&](Body& group, const Value& exists) {
+      walk(shader, row, 0, 1, phases_.reductions[level], [&](Body& group, const Value& exists) {
         for (const auto& [id, total] : totals) total.accumulate(group, exists);
       });
       for (const auto& [id, total] : totals) row.set(id, total.values());
     }
     compute_row_values(row, phases_.reductions.size());
     if (!phases_.inner_stores.empty())
-      walk(shader, row, 0, 1, [&](Body& group, const Value&) { group.store_all(phases_.inner_stores); });
+      walk(shader, row, 0, 1, {}, [&](Body& group, const Value&) { group.store_all(phases_.inner_stores); });
     row.store_all(phases_.outer_stores);
   }
 
@@ -180,8 +185,8 @@ class LoopSchedule {
     std::vector<Body> held;
     for (Int first = 0; is_held && first < *groups.constant(); first += threads)
       held.push_back(row.at_offset(min(member + first, *groups.constant() - 1), inner_, kernel_.outer_axes));
-    const auto walk_row = [&](const Visit& visit) {
-      if (!sharing.is_held) return walk(shader, row, member, sharing.threads, visit);
+    const auto walk_row = [&](const std::vector<int>& reductions, const Visit& visit) {
+      if (!sharing.is_held) return walk(shader, row, member, sharing.threads, reductions, visit);
       for (Int left = *groups.constant(); Body & group : held) {
         visit(group, left >= sharing.threads ? 1 : member < left);
         left -= sharing.threads;
@@ -190,7 +195,7 @@ class LoopSchedule {
 
     for (std::size_t level = 0; level < phases_.reductions.size(); ++level) {
       const std::map<int, Total> totals = start_totals(shader, level, sym::ceil_div(groups, threads));
-      walk_row([&](Body& group, const Value& exists) {
+      walk_row(phases_.reductions[level], [&](Body& group, const Value& exists) {
         for (const auto& [id, total] : totals) total.accumulate(group, exists);
       });
       for (const auto& [id, total] : totals) row.set(id, combined(kernel_.body[id], total.values(), sharing));
@@ -204,7 +209,7 @@ class LoopSchedule {
     shader.when(number < sizes.index(rows), [&] {
       for (Body& group : held) group.prepare(phases_.inner_stores);
       if (!phases_.inner_stores.empty()) {
-        walk_row([&](Body& group, const Value& exists) {
+        walk_row({}, [&](Body& group, const Value& exists) {
           shader.when(exists, [&] { group.store_all(phases_.inner_stores); });
         });
       }

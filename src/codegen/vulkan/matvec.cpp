@@ -54,7 +54,7 @@ class Matvec {
         scalar_(lir::vectorize(kernel, std::nullopt, 1)),
         prologue_(lir::vectorize(prologue_of(kernel), depth_axis, lanes_)),
         row_words_(static_cast<int>(sym::ceil_div(sym::min(depth_, chunk_), slab_size).range().high) * slab_words_),
-        staged_(shader_.allocate_shared(rows_ * row_words_)),
+        staged_(shader_.allocate_shared(rows_ * row_words_, Cell::vector)),
         // A panel of quantized weights has its columns side by side, and other weights run along the depth.
         sharing_{ways, product_.blocks ? teams : 1},
         way_(shader_.thread / sharing_.abreast % ways),
@@ -67,6 +67,15 @@ class Matvec {
     batch_ = place.narrow_index(sym::coordinate(0, grid[0]));
     first_column_ = place.narrow_index(sym::coordinate(1, grid[1])) * workgroup_columns + team_;
     first_row_ = place.narrow_index(sym::coordinate(2, grid[2])) * rows_;
+
+    // The first weights, and what the epilogue loads, are on their way during the prologue.
+    for (int column = 0; column < columns_per_thread; ++column) {
+      columns_.push_back(at(scalar_, 1, 0, column));
+      for (const int check : product_.rhs.dependencies()) columns_.back().value(check);
+    }
+    fetch_round(convert(way_ * unit_, DType::i32));
+    Body epilogue = at(scalar_, 1, way_ / columns_per_thread, way_ % columns_per_thread);
+    epilogue.load_ahead();
 
     std::vector<Body> rows;
     for (int row = 0; row < rows_; ++row) rows.push_back(reduced_row(row));
@@ -88,14 +97,17 @@ class Matvec {
         shader_.barrier();
       });
     }
-    finish(across_row(values_of(totals), sharing_, sum_of));
+    finish(epilogue, across_row(values_of(totals), sharing_, sum_of));
 
     const Int weight_bits = product_.blocks ? product_.blocks->format.bits + 1 : bits_of(product_.element);
     const Int cycles_for_8_terms = workgroup_columns * weight_bits / loaded_bytes_per_cycle + rows_ * (rounds_ ? 1 : 4);
     return shader_.finish({.name = "matvec",
                            .workgroups = sym::product(grid),
-                           .busy_cycles = sym::ceil_div(depth_, 8) * cycles_for_8_terms + 200,
-                           .waiting_cycles = (sym::ceil_div(depth_, 1024) + 2) * memory_latency_cycles});
+                           .estimate = {.steps = sym::ceil_div(depth_, 1024),
+                                        .step_work = 128 * cycles_for_8_terms,
+                                        .step_latency = memory_latency_cycles,
+                                        .other_work = 200,
+                                        .other_latency = 2 * memory_latency_cycles}});
   }
 
  private:
@@ -170,23 +182,32 @@ class Matvec {
     });
   }
 
-  /// This thread's part of a chunk's sums, for each row and then each column.
-  Values multiply(const Value& first, const Value& count) {
-    // So many units of each column are in flight.
+  /// So many units of each column are in flight.
+  int units_ahead() const {
     int ahead = product_.blocks ? 2 : 4;
     while (ahead > 1 && std::gcd<Int>(depth_.divisor(), chunk_) % (ahead * ways * unit_) != 0) ahead /= 2;
-    std::vector<Body> columns;
-    for (int column = 0; column < columns_per_thread; ++column) {
-      columns.push_back(at(scalar_, 1, 0, column));
-      for (const int check : product_.rhs.dependencies()) columns.back().value(check);
-    }
-    const Variables sums = variables(rows_ * columns_per_thread, shader_.number(0, DType::f32));
-    shader_.loop(way_ * unit_, count, ahead * ways * unit_, [&](const Value& start) {
-      std::vector<Values> fetched;
-      for (int i = 0; i < ahead * columns_per_thread; ++i) {
+    return ahead;
+  }
+
+  void fetch_round(const Value& first) {
+    shader_.when(first < size(depth_), [&] {
+      for (int i = 0; i < units_ahead() * columns_per_thread; ++i) {
         const int column = i % columns_per_thread;
-        fetched.push_back(fetch(columns[column], column, first + start + i / columns_per_thread * ways * unit_));
+        const Values words = fetch(columns_[column], column, first + i / columns_per_thread * ways * unit_);
+        if (i == std::ssize(held_)) held_.push_back(variables(std::ssize(words), words.front()));
+        set_all(held_[i], words);
       }
+    });
+  }
+
+  /// This thread's part of a chunk's sums, for each row and then each column.
+  Values multiply(const Value& first, const Value& count) {
+    const int round_terms = units_ahead() * ways * unit_;
+    const Variables sums = variables(rows_ * columns_per_thread, shader_.number(0, DType::f32));
+    shader_.loop(way_ * unit_, count, round_terms, [&](const Value& start) {
+      std::vector<Values> fetched;
+      for (const Variables& words : held_) fetched.push_back(values_of(words));
+      if (depth_.range().high > round_terms) fetch_round(first + start + round_terms);
       for (int i = 0; const Values& words : fetched) {
         add_unit(words, start + i / columns_per_thread * ways * unit_, std::span(sums).subspan(i % columns_per_thread));
         ++i;
@@ -220,19 +241,20 @@ class Matvec {
       const Variable& sum = sums[row * columns_per_thread];
       const Shared memory = staged_.after(row * row_words_);
       if (rounds_) sum.set(with_rounded_slab(sum.get(), *slab, memory, term / slab_size * rounded_slab_words));
-      const Value start = float_word_of(term);
-      for (int k = 0; const Value& weight : weights)
-        sum.set(multiply_add(weight, memory.after(k++).load(start, DType::f32), sum.get()));
+      const Values terms = memory.load_words(float_word_of(term), static_cast<int>(weights.size()));
+      for (std::size_t k = 0; k < weights.size(); ++k)
+        sum.set(multiply_add(weights[k], bitcast(terms[k], DType::f32), sum.get()));
     }
   }
 
   Value with_rounded_slab(Value total, const Slab& slab, const Shared& memory, const Value& start) {
-    const auto factor = [&](int word) { return memory.after(word).load(start, DType::f32); };
+    const Values words = memory.load_words(start, rounded_slab_words);
+    const auto factor = [&](int word) { return bitcast(words[word], DType::f32); };
     const int quads = slab_size / 4 / slab.groups();
     for (int group = 0; group < slab.groups(); ++group) {
       Value dot = shader_.number(0, DType::i32);
       for (int quad = group * quads; quad < (group + 1) * quads; ++quad)
-        dot = dot + dot_of_bytes(memory.after(quad).load(start), slab.quad(quad));
+        dot = dot + dot_of_bytes(words[quad], slab.quad(quad));
       const Value row_sum =
           slab.groups() == 1 ? factor(first_sum_word) + factor(first_sum_word + 1) : factor(first_sum_word + group);
       total = multiply_add(dot * factor(scale_word), slab.scale(group), multiply_add(row_sum, slab.base(group), total));
@@ -241,7 +263,7 @@ class Matvec {
   }
 
   /// Every thread of a team has all its sums, and the first few each finish one.
-  void finish(const Values& sums) {
+  void finish(Body epilogue, const Values& sums) {
     Value own = sums.front();
     for (std::size_t i = 1; i < sums.size(); ++i) own = select(way_ == i, sums[i], own);
     const Value row = way_ / columns_per_thread;
@@ -249,7 +271,6 @@ class Matvec {
     const Value exists = (row < rows_) & (first_row_ + row < size(kernel_.extents[row_axis])) &
                          (first_column_ + column * teams < size(kernel_.extents[column_axis]));
     shader_.when(exists, [&] {
-      Body epilogue = at(scalar_, 1, row, column);
       epilogue.set(kernel_.find(lir::Instruction::Kind::product), {own});
       epilogue.store_all({0});
     });
@@ -275,6 +296,8 @@ class Matvec {
   Value batch_;
   Value first_row_;
   Value first_column_;
+  std::vector<Body> columns_;
+  std::vector<Variables> held_;  ///< The weights on their way.
 };
 
 }  // namespace

@@ -12,6 +12,9 @@ using spirv::Glsl;
 
 Value cast(const Value& x, DType from, DType to) {
   if (is_half(to)) return unpack(pack({x}, to), to, 1).front();
+  // A comparison may take a subnormal number for zero.
+  if (to == DType::boolean && is_float(from))
+    return (bitcast(x, words_in(x.type) == 2 ? DType::u64 : DType::u32) << 1) != 0;
   // Through a wider integer, so that a value out of range wraps, as it does in NumPy.
   const bool wraps = is_float(from) && is_integer(to) && to != DType::u64;
   const Value whole = wraps ? convert(x, bits_of(to) < 32 || to == DType::i32 ? DType::i32 : DType::i64) : x;
@@ -33,12 +36,13 @@ Value on_floats(Scalar op, const Value& a, const Value& b, Accuracy accuracy) {
   }
 }
 
-// A zero divisor, and the lowest value over -1, are undefined.
+// Of the magnitudes, since drivers get remainders of negative numbers wrong. A zero divisor gives 0.
 Value divide(Scalar op, const Value& a, const Value& b) {
-  Value is_special = b == 0;
-  if (is_signed_integer(b.type)) is_special = is_special | (b == -1);
-  const Value divisor = select(is_special, 1, b);
-  return op == Scalar::rem ? a % divisor : select(is_special, a * b, a / divisor);
+  const DType word = words_in(a.type) == 2 ? DType::u64 : DType::u32;
+  const auto magnitude = [&](const Value& x) { return convert(select(x < 0, -x, x), word); };
+  const Value divisor = max(magnitude(b), 1);
+  const Value size = convert(op == Scalar::rem ? magnitude(a) % divisor : magnitude(a) / divisor, a.type);
+  return select(b == 0, 0, select(op == Scalar::rem ? a < 0 : (a < 0) ^ (b < 0), -size, size));
 }
 
 Value shift(Scalar op, DType dtype, const Value& a, const Value& b) {

@@ -10,7 +10,6 @@ using Schedules = std::vector<Schedule>;
 
 Schedule schedule_loops(const lir::Kernel& kernel, const Settings& settings);
 Schedule schedule_scan(const lir::Kernel& kernel, const Settings& settings);
-Schedule schedule_added_rows(const lir::Kernel& kernel, const Settings& settings);
 
 /// Several, since the best depends on sizes that are known only at bind.
 Schedules schedule_product(const lir::Kernel& kernel, const Settings& settings);

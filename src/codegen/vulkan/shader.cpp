@@ -1,6 +1,7 @@
 #include "codegen/vulkan/shader.hpp"
 
 #include <bit>
+#include <utility>
 
 #include "base/check.hpp"
 #include "base/lists.hpp"
@@ -13,6 +14,8 @@ using namespace spirv;
 namespace {
 
 constexpr int widest_access = 16;
+
+Word scope_of(Sharing sharing) { return sharing == Sharing::device ? scope::Device : scope::Workgroup; }
 
 }  // namespace
 
@@ -37,38 +40,58 @@ Values values_of(const Variables& list) {
   return values;
 }
 
-Id Shared::pointer(const Value& index) const {
-  const Id type = shader->pointer_to(shader->type_of(DType::u32), storage::Workgroup);
-  return shader->emit(Op::AccessChain, type, {shader->shared_memory_, (typed(*shader, index, DType::u32) + start).id});
+void set_all(const Variables& list, const Values& values) {
+  for (std::size_t i = 0; i < list.size(); ++i) list[i].set(values[i]);
 }
 
-Value Shared::load(const Value& index, DType type) const {
+Id Shared::cell_pointer(const Value& index) const {
+  const Id type = shader->pointer_to(shader->type_of(DType::u32, cell_words()), storage::Workgroup);
+  const Value number = typed(*shader, index, DType::u32) / cell_words() + start / cell_words();
+  return shader->emit(Op::AccessChain, type, {shader->shared_arrays_.at(cell).variable, number.id});
+}
+
+Id Shared::word_pointer(const Value& index) const {
+  if (cell == Cell::word) return cell_pointer(index);
+  const Value word = typed(*shader, index, DType::u32) + start;
+  return shader->emit(Op::AccessChain, shader->pointer_to(shader->type_of(DType::u32), storage::Workgroup),
+                      {shader->shared_arrays_.at(cell).variable, (word / vector_words).id, (word % vector_words).id});
+}
+
+Value Shared::load(const Value& index, DType type) const { return from_words(load_words(index, words_in(type)), type); }
+
+Values Shared::load_words(const Value& index, int count) const {
+  const int together = count % cell_words() == 0 ? cell_words() : 1;
   Values words;
-  for (int word = 0; word < words_in(type); ++word)
-    words.push_back(
-        shader->emit(Op::Load, DType::u32, joined({after(word).pointer(index)}, shader->shared_access(false))));
-  return from_words(words, type);
+  for (int word = 0; word < count; word += together) {
+    const Id pointer = together > 1 ? after(word).cell_pointer(index) : after(word).word_pointer(index);
+    const Id loaded =
+        shader->emit(Op::Load, shader->type_of(DType::u32, together), joined({pointer}, shader->shared_access(false)));
+    words = joined(std::move(words), together > 1 ? shader->components(loaded, DType::u32, together)
+                                                  : Values{{*shader, loaded, DType::u32}});
+  }
+  return words;
 }
 
 void Shared::store(const Value& index, const Value& value) const { store(index, to_words(value)); }
 
 void Shared::store(const Value& index, const Values& words) const {
-  for (int number = 0; const Value& word : words)
-    shader->statement(Op::Store, joined({after(number++).pointer(index), word.id}, shader->shared_access(true)));
+  const int together = words.size() % cell_words() == 0 ? cell_words() : 1;
+  for (int word = 0; word < std::ssize(words); word += together) {
+    const Operands operands =
+        together > 1 ? Operands{after(word).cell_pointer(index), shader->vector_of(part(words, word, word + together))}
+                     : Operands{after(word).word_pointer(index), words[word].id};
+    shader->statement(Op::Store, joined(operands, shader->shared_access(true)));
+  }
 }
 
 Value Shared::update_atomically(Op op, const Value& index, const Value& operand) const {
   return shader->emit(op, DType::u32,
-                      {pointer(index), shader->id_of(scope::Workgroup), shader->id_of(semantics::Relaxed),
+                      {word_pointer(index), shader->id_of(scope::Workgroup), shader->id_of(semantics::Relaxed),
                        typed(*shader, operand, DType::u32).id});
 }
 
 Shader::Shader(const Target& chosen, int thread_count)
-    : target(chosen),
-      threads(thread_count),
-      main_(module.fresh_id()),
-      glsl_set_(module.fresh_id()),
-      shared_memory_(module.fresh_id()) {
+    : target(chosen), threads(thread_count), main_(module.fresh_id()), glsl_set_(module.fresh_id()) {
   ensure(threads <= max_threads && threads % target.subgroup_size == 0, "a workgroup has a size that devices lack");
   using enum Capability;
   for (const Capability capability :
@@ -84,8 +107,11 @@ Shader::Shader(const Target& chosen, int thread_count)
   const Value place(*this, load_built_in(built_in::SubgroupLocalInvocationId, 1), DType::u32);
   // The mask changes nothing, and tells the driver's compiler the range.
   thread = (subgroup * target.subgroup_size + place) & (std::bit_ceil<unsigned>(threads) - 1);
-  const Values position = components(load_built_in(built_in::WorkgroupId, 3), DType::u32, 2);
-  workgroup = position[1] * components(load_built_in(built_in::NumWorkgroups, 3), DType::u32, 1)[0] + position[0];
+  const Values position = components(load_built_in(built_in::WorkgroupId, 3), DType::u32, 3);
+  const Values grid = components(load_built_in(built_in::NumWorkgroups, 3), DType::u32, 3);
+  workgroup = position[1] * grid[0] + position[0];
+  part = convert(position[2], DType::i32);
+  parts = convert(grid[2], DType::i32);
 
   const Id block = module.declare(Op::TypeStruct, {type_of(DType::i64)});
   module.add(Section::decorations, Op::Decorate, {block, decoration::Block});
@@ -98,6 +124,10 @@ Shader::Shader(const Target& chosen, int thread_count)
 Id Shader::type_of(DType type, int count) {
   if (count > 1) return module.declare(Op::TypeVector, {type_of(type), static_cast<Word>(count)});
   if (type == DType::boolean) return module.declare(Op::TypeBool, {});
+  if (type == DType::bf16) {
+    module.require(Capability::BFloat16TypeKHR);
+    return module.declare(Op::TypeFloat, {16, BFloat16KHR});
+  }
   if (type == DType::f64) module.require(Capability::Float64);
   if (type == DType::f16) module.require(Capability::Float16);
   if (type == DType::u8) module.require(Capability::StorageBuffer8BitAccess);
@@ -179,8 +209,8 @@ Operands Shader::shared_access(bool is_store) {
 
 Operands Shader::device_access(int bytes, Sharing sharing, bool is_store) {
   if (sharing == Sharing::none) return {access::Aligned, static_cast<Word>(bytes)};
-  const Operands shared = shared_access(is_store);
-  return {access::Aligned | shared[0], static_cast<Word>(bytes), shared[1]};
+  const Word direction = is_store ? access::MakePointerAvailable : access::MakePointerVisible;
+  return {access::Aligned | direction | access::NonPrivatePointer, static_cast<Word>(bytes), id_of(scope_of(sharing))};
 }
 
 Id Shader::word_type(int bytes) {
@@ -200,8 +230,8 @@ Values Shader::load(const Value& address, int bytes, Sharing sharing) {
 
 void Shader::store(const Value& address, const Values& words, int bytes, Sharing sharing) {
   if (bytes > widest_access) {
-    store(address, part(words, 0, 4), widest_access, sharing);
-    return store(address + widest_access, part(words, 4, std::ssize(words)), bytes - widest_access, sharing);
+    store(address, ferrule::part(words, 0, 4), widest_access, sharing);
+    return store(address + widest_access, ferrule::part(words, 4, std::ssize(words)), bytes - widest_access, sharing);
   }
   const Id type = word_type(bytes);
   const Id pointer = emit(Op::ConvertUToPtr, pointer_to(type, storage::PhysicalStorageBuffer), {address.id});
@@ -220,25 +250,25 @@ Value Shader::atomic(Op op, const Value& address, DType type, const Values& valu
   return emit(op, type, operands);
 }
 
-Shared Shader::allocate_shared(int words) {
-  const Shared memory{this, shared_words_};
-  shared_words_ += round_up(words, widest_access / 4);
-  return memory;
+Shared Shader::allocate_shared(int words, Cell cell) {
+  SharedArray& array = shared_arrays_.try_emplace(cell, SharedArray{module.fresh_id()}).first->second;
+  return {this, cell, std::exchange(array.words, array.words + round_up(words, vector_words))};
 }
 
 Shared Shader::scratch(int words) {
   auto& [memory, size] = scratch_;
   if (words <= size) return memory;
   // The last allocation can grow in place.
-  if (size > 0 && memory.start + round_up(size, widest_access / 4) == shared_words_) shared_words_ = memory.start;
+  if (size > 0 && memory.start + round_up(size, vector_words) == shared_arrays_.at(Cell::word).words)
+    shared_arrays_.at(Cell::word).words = memory.start;
   scratch_ = {allocate_shared(words), words};
   return memory;
 }
 
 void Shader::barrier(Sharing sharing) {
-  const Word memories = semantics::WorkgroupMemory | (sharing == Sharing::workgroup ? semantics::UniformMemory : 0);
+  const Word memories = semantics::WorkgroupMemory | (sharing == Sharing::none ? 0 : semantics::UniformMemory);
   statement(Op::ControlBarrier,
-            {id_of(scope::Workgroup), id_of(scope::Workgroup), id_of(semantics::AcquireRelease | memories)});
+            {id_of(scope::Workgroup), id_of(scope_of(sharing)), id_of(semantics::AcquireRelease | memories)});
 }
 
 Value Shader::shuffle(const Value& x, const Value& place, bool is_xor) {
@@ -320,12 +350,16 @@ void Shader::return_if(const Value& condition) {
 Schedule Shader::finish(Schedule schedule) {
   statement(Op::Return, {});
   statement(Op::FunctionEnd, {});
-  ensure(shared_words_ * 4 <= max_shared_bytes, "a shader takes more shared memory than devices have");
-  if (shared_words_ > 0) {
-    const Id array = module.declare(Op::TypeArray, {type_of(DType::u32), id_of(shared_words_)});
+  int shared_bytes = 0;
+  for (const auto& [cell, array] : shared_arrays_) {
+    const int cell_words = Shared{this, cell}.cell_words();
+    const Id type =
+        module.declare(Op::TypeArray, {type_of(DType::u32, cell_words), id_of(std::max(array.words / cell_words, 1))});
     module.add(Section::globals, Op::Variable,
-               {pointer_to(array, storage::Workgroup), interface_.emplace_back(shared_memory_), storage::Workgroup});
+               {pointer_to(type, storage::Workgroup), interface_.emplace_back(array.variable), storage::Workgroup});
+    shared_bytes += 4 * array.words;
   }
+  ensure(shared_bytes <= target.shared_bytes(), "a shader takes more shared memory than devices have");
   schedule.needs = {.f64 = module.has(Capability::Float64), .i64_atomics = module.has(Capability::Int64Atomics)};
   const auto add = [&](Op op, const Operands& operands) { module.add(Section::preamble, op, operands); };
   add(Op::ExtInstImport, joined({glsl_set_}, words_of("GLSL.std.450")));
@@ -333,6 +367,10 @@ Schedule Shader::finish(Schedule schedule) {
   add(Op::EntryPoint, joined(joined({GLCompute, main_}, words_of("main")), interface_));
   add(Op::ExecutionMode, {main_, mode::LocalSize, static_cast<Word>(threads), 1, 1});
   add(Op::ExecutionMode, {main_, mode::SignedZeroInfNanPreserve, 32});
+  if (module.has(Capability::RoundingModeRTE)) {
+    add(Op::ExecutionMode, {main_, mode::RoundingModeRTE, 16});
+    add(Op::ExecutionMode, {main_, mode::SignedZeroInfNanPreserve, 16});
+  }
   if (schedule.needs.f64) add(Op::ExecutionMode, {main_, mode::SignedZeroInfNanPreserve, 64});
   schedule.spirv = module.binary();
   return schedule;

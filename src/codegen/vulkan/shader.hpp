@@ -24,23 +24,34 @@ class Variable {
 using Variables = std::vector<Variable>;
 Variables variables(Int count, const Value& initial);
 Values values_of(const Variables& list);
+void set_all(const Variables& list, const Values& values);
 
-/// Part of the workgroup's shared memory. Indices count words, and a 64-bit value takes two.
+/// How shared memory is declared. Only in vectors of four words does a driver know that it may move four at once.
+enum class Cell : std::uint8_t { word, vector };
+constexpr int vector_words = 4;
+
+/// Part of the workgroup's shared memory. Indices count words, and a 64-bit value takes two. Among vectors, any
+/// multiple of four words that are loaded or stored together must start at one.
 struct Shared {
   Shader* shader;
+  Cell cell;
   int start;
 
-  Shared after(int words) const { return {shader, start + words}; }
-  spirv::Id pointer(const Value& index) const;
+  Shared after(int words) const { return {shader, cell, start + words}; }
+  int cell_words() const { return cell == Cell::vector ? vector_words : 1; }
+  /// To the cell that starts there.
+  spirv::Id cell_pointer(const Value& index) const;
+  spirv::Id word_pointer(const Value& index) const;
   Value load(const Value& index, DType type = DType::u32) const;
+  Values load_words(const Value& index, int count) const;
   void store(const Value& index, const Value& value) const;
   void store(const Value& index, const Values& words) const;
   /// Gives the old word.
   Value update_atomically(spirv::Op op, const Value& index, const Value& operand) const;
 };
 
-/// Whether other threads of the workgroup must see an access to device memory, after a barrier.
-enum class Sharing : std::uint8_t { none, workgroup };
+/// Which other threads must see an access to device memory, after a barrier.
+enum class Sharing : std::uint8_t { none, workgroup, device };
 
 /// Whether a driver may unroll a loop. That of a long body only costs time to compile.
 enum class Unrolling : std::uint8_t { allowed, none };
@@ -58,6 +69,9 @@ class Shader {
   /// Both are u32. The threads of a subgroup have consecutive numbers.
   Value thread;
   Value workgroup;
+  /// Of a split sum: this workgroup's part, and their number. Both are i32.
+  Value part;
+  Value parts;
   /// The address that is the push constant.
   Value arguments;
 
@@ -73,7 +87,7 @@ class Shader {
   /// On a u32 or a u64 in device memory. Gives the old value.
   Value atomic(spirv::Op op, const Value& address, DType type, const Values& operands);
 
-  Shared allocate_shared(int words);
+  Shared allocate_shared(int words, Cell cell = Cell::word);
   /// The same memory for each caller, who must leave it with a barrier.
   Shared scratch(int words);
   void barrier(Sharing sharing = Sharing::none);
@@ -117,8 +131,11 @@ class Shader {
   spirv::Id main_;
   spirv::Id glsl_set_;
   spirv::Operands interface_;
-  spirv::Id shared_memory_;
-  int shared_words_ = 0;
+  struct SharedArray {
+    spirv::Id variable;
+    int words = 0;
+  };
+  std::map<Cell, SharedArray> shared_arrays_;
   bool has_loops_ = false;
   std::pair<Shared, int> scratch_{};
 };

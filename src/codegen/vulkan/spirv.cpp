@@ -67,6 +67,7 @@ void Module::require(Capability capability) {
   add(Section::capabilities, Op::Capability, {static_cast<Word>(capability)});
   if (capability == Capability::CooperativeMatrixKHR)
     add(Section::extensions, Op::Extension, words_of("SPV_KHR_cooperative_matrix"));
+  if (capability == Capability::BFloat16TypeKHR) add(Section::extensions, Op::Extension, words_of("SPV_KHR_bfloat16"));
 }
 
 std::string Module::binary() const {

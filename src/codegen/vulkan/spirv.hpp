@@ -37,7 +37,7 @@ using Operands = std::vector<Word>;
   X(FOrdLessThanEqual, 188, "tri") X(ShiftRightLogical, 194, "tri") X(ShiftRightArithmetic, 195, "tri") \
   X(ShiftLeftLogical, 196, "tri") X(BitwiseOr, 197, "tri") X(BitwiseXor, 198, "tri") X(BitwiseAnd, 199, "tri") \
   X(Not, 200, "tri") X(BitReverse, 204, "tri") X(BitCount, 205, "tri") X(ControlBarrier, 224, "i") \
-  X(AtomicLoad, 227, "tri") X(AtomicCompareExchange, 230, "tri") X(AtomicIAdd, 234, "tri") X(AtomicOr, 241, "tri") \
+  X(AtomicLoad, 227, "tri") X(AtomicCompareExchange, 230, "tri") X(AtomicIAdd, 234, "tri") \
   X(LoopMerge, 246, "iin") X(SelectionMerge, 247, "in") X(Label, 248, "r") X(Branch, 249, "i") \
   X(BranchConditional, 250, "i") X(Return, 253, "n") \
   X(GroupNonUniformShuffle, 345, "tri") X(GroupNonUniformShuffleXor, 346, "tri") X(SUDot, 4452, "triin") \
@@ -64,6 +64,9 @@ enum class Capability : std::uint16_t {
   StorageBuffer16BitAccess = 4433,
   StorageBuffer8BitAccess = 4448,
   SignedZeroInfNanPreserve = 4466,
+  RoundingModeRTE = 4467,
+  BFloat16TypeKHR = 5116,
+  BFloat16CooperativeMatrixKHR = 5118,
   VulkanMemoryModel = 5345,
   VulkanMemoryModelDeviceScope = 5346,
   PhysicalStorageBufferAddresses = 5347,
@@ -85,7 +88,6 @@ enum class Glsl : std::uint8_t {
   UMax = 41,
   SMax = 42,
   Fma = 50,
-  PackHalf2x16 = 58,
   UnpackHalf2x16 = 62,
   FindILsb = 73,
   NMin = 79,
@@ -111,14 +113,14 @@ namespace semantics {
 constexpr Word Relaxed = 0, AcquireRelease = 0x8, UniformMemory = 0x40, WorkgroupMemory = 0x100;
 }
 namespace mode {
-constexpr Word LocalSize = 17, SignedZeroInfNanPreserve = 4461;
+constexpr Word LocalSize = 17, SignedZeroInfNanPreserve = 4461, RoundingModeRTE = 4462;
 }
 namespace matrix {
 constexpr Word A = 0, B = 1, Accumulator = 2;
 constexpr Word RowMajor = 0, ColumnMajor = 1;
 }  // namespace matrix
 constexpr Word PhysicalStorageBuffer64 = 5348, VulkanMemoryModel = 3, GLCompute = 5, DontUnroll = 2,
-               PackedVectorFormat4x8Bit = 0;
+               PackedVectorFormat4x8Bit = 0, BFloat16KHR = 0;
 
 /// In the order that a module must have them. `locals` opens the one function, and has its variables.
 enum class Section : std::uint8_t { capabilities, extensions, preamble, decorations, globals, locals, code };

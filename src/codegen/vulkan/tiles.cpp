@@ -13,54 +13,55 @@ constexpr int piece_bytes = 16;
 constexpr int most_result_words = 4608;
 // A long sum starts afresh after so many terms.
 constexpr int terms_in_a_run = 512;
-// A thread reads so many words of each line at once.
-constexpr int run_words = 4;
 
-bool uses_matrices(const Tiling& tiling) { return tiling.element == DType::f16; }
+bool uses_matrices(const Tiling& tiling) { return is_half(tiling.element); }
 
 /// An operand on its way from device memory, through registers, to a panel.
 class Stage {
  public:
   Stage(Shader& shader, const Tiling& tiling, const TileOperand& operand, int lines, const Shared& memory)
-      : panel{memory, tiling.pitch_of(operand.depth_is_outer ? lines : tiling.depth), operand.depth_is_outer},
-        shader_(shader),
+      : shader_(shader),
         operand_(operand),
+        memory_(memory),
+        pitch_(tiling.pitch_of(operand.depth_is_outer ? lines : tiling.depth)),
         piece_words_(tiling.words_of(operand.piece)),
         pieces_in_row_((operand.depth_is_outer ? lines : tiling.depth) / operand.piece),
-        pieces_(lines * tiling.depth / operand.piece) {}
+        pieces_(lines * tiling.depth / operand.piece),
+        along_(shader.thread % pieces_in_row_) {}
 
   void fetch(const Value& first_term) {
     for (std::size_t round = 0; static_cast<int>(round) * shader_.threads < pieces_; ++round) {
-      const Value number = piece_in(round) % pieces_;
-      const Value row = convert(number / pieces_in_row_, DType::i32);
-      const Value along = convert(number % pieces_in_row_ * operand_.piece, DType::i32);
+      const Value row = convert(row_in(round), DType::i32);
+      const Value along = convert(along_ * operand_.piece, DType::i32);
       const Values words =
           operand_.depth_is_outer ? operand_.fetch(along, row + first_term) : operand_.fetch(row, along + first_term);
       if (round == held_.size()) held_.push_back(variables(std::ssize(words), words.front()));
-      for (std::size_t i = 0; i < words.size(); ++i) held_[round][i].set(words[i]);
+      set_all(held_[round], words);
     }
   }
 
-  void store() const {
-    for (std::size_t round = 0; round < held_.size(); ++round) {
-      const Value number = piece_in(round);
-      shader_.when(pieces_ >= shader_.threads ? 1 : number < pieces_, [&] {
-        panel.memory.store(number / pieces_in_row_ * panel.pitch + number % pieces_in_row_ * piece_words_,
-                           operand_.decode(values_of(held_[round])));
-      });
+  Panel store() const {
+    for (std::size_t round = 0; const Variables& words : held_) {
+      const Value place = row_in(round++) * pitch_ + along_ * piece_words_;
+      shader_.when(pieces_ >= shader_.threads ? 1 : shader_.thread < pieces_,
+                   [&] { memory_.store(place, operand_.decode(values_of(words))); });
     }
+    return {memory_, pitch_, operand_.depth_is_outer};
   }
-
-  const Panel panel;
 
  private:
-  Value piece_in(std::size_t round) const { return shader_.thread + round * shader_.threads; }
+  Value row_in(std::size_t round) const {
+    return shader_.thread % pieces_ / pieces_in_row_ + round * shader_.threads / pieces_in_row_;
+  }
 
   Shader& shader_;
   const TileOperand& operand_;
+  const Shared memory_;
+  const int pitch_;
   const int piece_words_;
   const int pieces_in_row_;
   const int pieces_;
+  const Value along_;
   std::vector<Variables> held_;
 };
 
@@ -73,26 +74,25 @@ DType Tiling::sum_type() const {
 
 int Tiling::slice_rows() const {
   int count = rows;
-  while (count * (columns + 4) * words_in(sum_type()) > most_result_words) count /= 2;
+  while (count * sum_pitch() > std::max(step_words(), most_result_words)) count /= 2;
   return count;
 }
 
-int Tiling::shared_words() const {
-  return std::max(panel_words(rows) + panel_words(columns), slice_rows() * (columns + 4) * words_in(sum_type()));
-}
+int Tiling::shared_words() const { return std::max(step_words(), slice_rows() * sum_pitch()); }
 
 Int Tiling::step_cycles() const {
-  constexpr Int shared_bytes_per_cycle = 32;
-  const Int terms_per_cycle = uses_matrices(*this) ? 1024 : 384 / bytes_of(element);
+  constexpr Int shared_bytes_per_cycle = 36;
+  const Int terms_per_cycle = uses_matrices(*this) ? 2330 : 384 / bytes_of(element);
   return Int{rows} * columns * depth / terms_per_cycle +
          bytes_of(element, (rows + columns) * depth) / shared_bytes_per_cycle;
 }
 
 Tiling tiling_for(const Target& target, DType stored, int rows, int columns, int least_depth) {
   const bool is_large = rows * columns > 64 * 64;
-  const bool stays_as_it_is = !is_half(stored) || (stored == DType::f16 && target.matrices);
+  const bool stays_as_it_is = !is_half(stored) || target.has_matrices_of(stored);
   const DType element = stays_as_it_is ? stored : DType::f32;
-  const int step_bytes = is_large ? 64 : 128;
+  const bool has_room = is_half(element) && target.shared_bytes() > least_shared_bytes;
+  const int step_bytes = is_large && !has_room ? 64 : 128;
   Tiling tiling{element, rows, columns, std::max(step_bytes / bytes_of(element), least_depth),
                 is_large ? max_threads : max_threads / 2};
   if (uses_matrices(tiling)) tiling.threads = std::max(tiling.threads, 4 * target.subgroup_size);
@@ -100,9 +100,9 @@ Tiling tiling_for(const Target& target, DType stored, int rows, int columns, int
 }
 
 Values shared_words_of(const Values& values, DType element) {
-  if (element != DType::f16) return pack(values, element);
+  if (!is_half(element)) return pack(values, element);
   Values words;
-  for (std::size_t i = 0; i < values.size(); i += 2) words.push_back(pack_halves(values[i], values[i + 1]));
+  for (std::size_t i = 0; i < values.size(); i += 2) words.push_back(pack_halves(values[i], values[i + 1], element));
   return words;
 }
 
@@ -117,14 +117,19 @@ TileOperand plain_operand(const Tiling& tiling, DType stored, bool depth_is_oute
 TileProduct::TileProduct(Shader& shader, const Tiling& tiling, bool is_long)
     : shader_(shader),
       tiling_(tiling),
-      memory_(shader.allocate_shared(tiling.shared_words())),
+      memory_(shader.allocate_shared(tiling.shared_words(), Cell::vector)),
       unit_(uses_matrices(tiling) ? *shader.target.matrices : MatrixShape{1, 1, 1}) {
-  constexpr int threads_across = 16;
   const int team = uses_matrices(tiling) ? shader.target.subgroup_size : 1;
-  const int members = shader.threads / team;
-  grid_columns_ = uses_matrices(tiling) ? std::min(members / 2, tiling.columns / unit_.columns) : threads_across;
-  // Subgroups that the tile has no room for repeat the work of others.
-  grid_rows_ = std::min(members / grid_columns_, tiling.slice_rows() / unit_.rows);
+  // Each gets a share that is as square as can be. Those that the tile has no room for repeat the work of others.
+  for (int members = shader.threads / team; members > 1; members /= 2) {
+    const bool has_rows = 2 * grid_rows_ * unit_.rows <= tiling.slice_rows();
+    const bool has_columns = 2 * grid_columns_ * unit_.columns <= tiling.columns;
+    if (has_rows && (!has_columns || tiling.rows / grid_rows_ > tiling.columns / grid_columns_)) {
+      grid_rows_ *= 2;
+    } else if (has_columns) {
+      grid_columns_ *= 2;
+    }
+  }
   turns_down_ = tiling.rows / (grid_rows_ * unit_.rows);
   turns_across_ = tiling.columns / (grid_columns_ * unit_.columns);
   first_row_ = shader.thread / team / grid_columns_ % grid_rows_ * unit_.rows;
@@ -132,6 +137,7 @@ TileProduct::TileProduct(Shader& shader, const Tiling& tiling, bool is_long)
   const int count = turns_down_ * turns_across_;
   if (uses_matrices(tiling)) {
     shader.module.require(spirv::Capability::CooperativeMatrixKHR);
+    if (tiling.element == DType::bf16) shader.module.require(spirv::Capability::BFloat16CooperativeMatrixKHR);
     while (std::ssize(matrices_) < count) matrices_.push_back(shader.local(matrix_type(spirv::matrix::Accumulator)));
     return;
   }
@@ -143,7 +149,7 @@ Id TileProduct::matrix_type(Word use) {
   const auto [rows, columns, depth] = unit_;
   return shader_.module.declare(
       Op::TypeCooperativeMatrixKHR,
-      {shader_.type_of(use == spirv::matrix::Accumulator ? DType::f32 : DType::f16),
+      {shader_.type_of(use == spirv::matrix::Accumulator ? DType::f32 : tiling_.element),
        shader_.id_of(spirv::scope::Subgroup), shader_.id_of(use == spirv::matrix::B ? depth : rows),
        shader_.id_of(use == spirv::matrix::A ? depth : columns), shader_.id_of(use)});
 }
@@ -157,7 +163,8 @@ void TileProduct::clear() {
   }
 }
 
-void TileProduct::multiply(const Value& depth, const std::variant<TileOperand, Panel>& lhs, const TileOperand& rhs) {
+void TileProduct::multiply(const Value& first_term, const Value& end_term, const std::variant<TileOperand, Panel>& lhs,
+                           const TileOperand& rhs) {
   clear();
   std::vector<Stage> stages;
   stages.emplace_back(shader_, tiling_, rhs, tiling_.columns, memory_);
@@ -165,23 +172,31 @@ void TileProduct::multiply(const Value& depth, const std::variant<TileOperand, P
   if (staged_lhs)
     stages.emplace_back(shader_, tiling_, *staged_lhs, tiling_.rows,
                         memory_.after(tiling_.panel_words(tiling_.columns)));
-  for (Stage& stage : stages) stage.fetch(0);
-  shader_.loop(0, depth, tiling_.depth, [&](const Value& first) {
+  const auto fetch = [&](const Value& term) {
+    for (Stage& stage : stages) stage.fetch(term);
+  };
+  const bool has_one_step = !end_term.shader && end_term.number.integer <= tiling_.depth;
+  const Value first = typed(shader_, first_term, DType::i32);
+  fetch(first);
+  shader_.loop(first, end_term, tiling_.depth, [&](const Value& term) {
     shader_.barrier();
-    for (const Stage& stage : stages) stage.store();
+    const Panel right = stages.front().store();
+    const Panel left = staged_lhs ? stages.back().store() : std::get<Panel>(lhs);
     shader_.barrier();
-    const Value next = first + tiling_.depth;
-    if (depth.shader || depth.number.integer > tiling_.depth) {
-      for (Stage& stage : stages) stage.fetch(next);
+    // Before the barrier, a compiler would move these loads above the stores, and so need other registers for them.
+    if (!has_one_step) fetch(term + tiling_.depth);
+    add_step(left, staged_lhs ? 0 : term, right);
+    close_run(term + tiling_.depth);
+  });
+}
+
+void TileProduct::close_run(const Value& end_term) {
+  if (earlier_sums_.empty()) return;
+  shader_.when((end_term & (terms_in_a_run - 1)) == 0, [&] {
+    for (std::size_t i = 0; i < sums_.size(); ++i) {
+      earlier_sums_[i].set(earlier_sums_[i].get() + sums_[i].get());
+      sums_[i].set(0);
     }
-    add_step(staged_lhs ? stages.back().panel : std::get<Panel>(lhs), staged_lhs ? 0 : first, stages.front().panel);
-    if (earlier_sums_.empty()) return;
-    shader_.when((next & (terms_in_a_run - 1)) == 0, [&] {
-      for (std::size_t i = 0; i < sums_.size(); ++i) {
-        earlier_sums_[i].set(earlier_sums_[i].get() + sums_[i].get());
-        sums_[i].set(0);
-      }
-    });
   });
 }
 
@@ -195,13 +210,13 @@ void TileProduct::add_plain_step(const Panel& lhs, const Value& first_term, cons
   const bool has_bytes = tiling_.element == DType::u8;
   const DType cell = has_bytes ? DType::u32 : tiling_.element;
   const int words = words_in(cell);
-  const int run = run_words / words;
+  const int run = vector_words / words;
   const auto load_run = [&](const Panel& panel, const Value& line, const Value& first_cell) {
-    const Value start =
-        panel.depth_is_outer ? first_cell * panel.pitch + line * words : line * panel.pitch + first_cell * words;
+    if (!panel.depth_is_outer)
+      return unpack(panel.memory.load_words(line * panel.pitch + first_cell * words, vector_words), cell, run);
+    const Value start = first_cell * panel.pitch + line * words;
     Values cells;
-    for (int i = 0; i < run; ++i)
-      cells.push_back(panel.memory.after(i * (panel.depth_is_outer ? panel.pitch : words)).load(start, cell));
+    for (int i = 0; i < run; ++i) cells.push_back(panel.memory.after(i * panel.pitch).load(start, cell));
     return cells;
   };
   shader_.loop(0, tiling_.words_of(tiling_.depth) / words, run, [&](const Value& first_cell) {
@@ -227,7 +242,8 @@ Id TileProduct::load_matrix(Word use, const Panel& panel, const Value& line, con
   const Id layout = shader_.id_of(is_row_major ? spirv::matrix::RowMajor : spirv::matrix::ColumnMajor);
   return shader_.emit(
       Op::CooperativeMatrixLoadKHR, matrix_type(use),
-      joined({panel.memory.pointer(start), layout, shader_.id_of(panel.pitch)}, shader_.shared_access(false)));
+      joined({panel.memory.cell_pointer(start), layout, shader_.id_of(panel.pitch / panel.memory.cell_words())},
+             shader_.shared_access(false)));
 }
 
 void TileProduct::add_matrix_step(const Panel& lhs, const Value& first_term, const Panel& rhs) {
@@ -252,23 +268,21 @@ void TileProduct::add_matrix_step(const Panel& lhs, const Value& first_term, con
       Unrolling::allowed);
 }
 
-int TileProduct::result_pitch() const { return (tiling_.columns + 4) * words_in(tiling_.sum_type()); }
-
 void TileProduct::store_sums(int turn, const Value& row_in_slice) {
   for (int j = 0; j < turns_across_; ++j) {
     const int number = turn * turns_across_ + j;
     const Value column = first_column_ + j * grid_columns_ * unit_.columns;
-    const Value place = row_in_slice * result_pitch() + column * words_in(tiling_.sum_type());
+    const Value place = row_in_slice * tiling_.sum_pitch() + column * words_in(tiling_.sum_type());
     if (!uses_matrices(tiling_)) {
       memory_.store(place,
                     earlier_sums_.empty() ? sums_[number].get() : earlier_sums_[number].get() + sums_[number].get());
       continue;
     }
     const Id sums = shader_.emit(Op::Load, matrix_type(spirv::matrix::Accumulator), {matrices_[number]});
-    shader_.statement(
-        Op::CooperativeMatrixStoreKHR,
-        joined({memory_.pointer(place), sums, shader_.id_of(spirv::matrix::RowMajor), shader_.id_of(result_pitch())},
-               shader_.shared_access(true)));
+    shader_.statement(Op::CooperativeMatrixStoreKHR,
+                      joined({memory_.cell_pointer(place), sums, shader_.id_of(spirv::matrix::RowMajor),
+                              shader_.id_of(tiling_.sum_pitch() / memory_.cell_words())},
+                             shader_.shared_access(true)));
   }
 }
 
@@ -284,8 +298,10 @@ void TileProduct::publish(const Value& slice) {
   shader_.barrier();
 }
 
-Value TileProduct::sum_at(const Value& row_in_slice, const Value& column) const {
-  return memory_.load(row_in_slice * result_pitch() + column * words_in(tiling_.sum_type()), tiling_.sum_type());
+Values TileProduct::sums_at(const Value& row_in_slice, const Value& column, int count) const {
+  const DType type = tiling_.sum_type();
+  const Value place = row_in_slice * tiling_.sum_pitch() + column * words_in(type);
+  return unpack(memory_.load_words(place, count * words_in(type)), type, count);
 }
 
 }  // namespace ferrule::vulkan

@@ -10,7 +10,8 @@
 namespace ferrule::vulkan {
 
 struct Tiling {
-  /// What shared memory holds: f16 for cooperative matrices, f32, f64, or u8 for unsigned bytes times signed ones.
+  /// What shared memory holds: f16 or bf16 for cooperative matrices, f32, f64, or u8 for unsigned bytes times signed
+  /// ones.
   DType element;
   int rows;
   int columns;
@@ -21,8 +22,11 @@ struct Tiling {
   /// Of `count` elements in shared memory.
   int words_of(int count) const { return bytes_of(element, count) / 4; }
   /// Of a row of `count` elements. The padding spreads neighbouring rows over the banks.
-  int pitch_of(int count) const { return words_of(count) + 4; }
+  int pitch_of(int count) const { return words_of(count) + vector_words; }
   int panel_words(int lines) const { return std::max(lines * pitch_of(depth), depth * pitch_of(lines)); }
+  int step_words() const { return panel_words(rows) + panel_words(columns); }
+  /// Of a row of sums in shared memory.
+  int sum_pitch() const { return (columns + vector_words) * words_in(sum_type()); }
   /// The sums leave so many rows at a time.
   int slice_rows() const;
   int shared_words() const;
@@ -62,15 +66,17 @@ class TileProduct {
   /// With `is_long`, plain sums are taken in two levels, so that none has too many terms.
   TileProduct(Shader& shader, const Tiling& tiling, bool is_long = false);
 
-  /// Sets the sums to the product of two operands.
-  void multiply(const Value& depth, const std::variant<TileOperand, Panel>& lhs, const TileOperand& rhs);
+  /// Sets the sums to the product of two operands, over some of their terms. The first starts a step.
+  void multiply(const Value& first_term, const Value& end_term, const std::variant<TileOperand, Panel>& lhs,
+                const TileOperand& rhs);
   /// Adds one step of panels that are in shared memory.
   void add_step(const Panel& lhs, const Value& first_term, const Panel& rhs);
   void clear();
 
   /// Lets every thread read a slice of the sums, until the next call of this or of `multiply`.
   void publish(const Value& slice);
-  Value sum_at(const Value& row_in_slice, const Value& column) const;
+  /// `count` divides the column.
+  Values sums_at(const Value& row_in_slice, const Value& column, int count) const;
 
  private:
   void add_plain_step(const Panel& lhs, const Value& first_term, const Panel& rhs);
@@ -78,7 +84,7 @@ class TileProduct {
   spirv::Id matrix_type(spirv::Word use);
   spirv::Id load_matrix(spirv::Word use, const Panel& panel, const Value& line, const Value& term);
   void store_sums(int row_in_turns, const Value& row_in_slice);
-  int result_pitch() const;
+  void close_run(const Value& end_term);
 
   Shader& shader_;
   const Tiling tiling_;
@@ -86,8 +92,8 @@ class TileProduct {
   /// What one thread, or one subgroup, multiplies at once.
   const MatrixShape unit_;
   // The threads or subgroups form a grid, which covers the tile in several turns along each side.
-  int grid_rows_;
-  int grid_columns_;
+  int grid_rows_ = 1;
+  int grid_columns_ = 1;
   int turns_down_;
   int turns_across_;
   Value first_row_;

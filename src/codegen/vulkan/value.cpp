@@ -118,6 +118,12 @@ Value operator<=(const Value& a, const Value& b) {
   return comparison({Op::FOrdLessThanEqual, Op::SLessThanEqual, Op::ULessThanEqual}, a, b);
 }
 
+Values added(Values a, const Values& b) {
+  if (a.empty()) return b;
+  for (std::size_t i = 0; i < a.size(); ++i) a[i] = a[i] + b[i];
+  return a;
+}
+
 Value select(const Value& condition, const Value& a, const Value& b) {
   if (!condition.shader) return condition.number.integer != 0 ? a : b;
   const Values x = unified({a, b});
@@ -172,10 +178,11 @@ Values unpack_halves(const Value& word) {
   return shader.components(pair, DType::f32, 2);
 }
 
-Value pack_halves(const Value& low, const Value& high) {
+Value pack_halves(const Value& low, const Value& high, DType half) {
   Shader& shader = *low.shader;
-  return shader.emit(Op::ExtInst, DType::u32,
-                     {shader.glsl_set(), static_cast<spirv::Word>(Glsl::PackHalf2x16), shader.vector_of({low, high})});
+  if (half == DType::f16) shader.module.require(spirv::Capability::RoundingModeRTE);
+  const spirv::Id halves = shader.emit(Op::FConvert, shader.type_of(half, 2), {shader.vector_of({low, high})});
+  return shader.emit(Op::Bitcast, DType::u32, {halves});
 }
 
 Values to_words(const Value& x) {

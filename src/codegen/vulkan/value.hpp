@@ -50,6 +50,9 @@ Value operator<=(const Value& a, const Value& b);
 inline Value operator>(const Value& a, const Value& b) { return b < a; }
 inline Value operator>=(const Value& a, const Value& b) { return b <= a; }
 
+/// Element by element. An empty `a` counts as zeros.
+Values added(Values a, const Values& b);
+
 Value select(const Value& condition, const Value& a, const Value& b);
 /// Of a NaN and a number, these give the number.
 Value min(const Value& a, const Value& b);
@@ -67,9 +70,10 @@ Value convert(const Value& x, DType to);
 /// The same, where `x` may be a plain number.
 Value typed(Shader& shader, const Value& x, DType type);
 Value bitcast(const Value& x, DType to);
-/// The two f16 in a word, and back. The device chooses how to round.
+/// The two f16 in a word.
 Values unpack_halves(const Value& word);
-Value pack_halves(const Value& low, const Value& high);
+/// For a type that the target has matrices of. To f16 it rounds to nearest even, and to bf16 as the device likes.
+Value pack_halves(const Value& low, const Value& high, DType half);
 
 /// As one or two u32, the low one first, and back.
 Values to_words(const Value& x);

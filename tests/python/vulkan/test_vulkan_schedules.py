@@ -56,6 +56,17 @@ def test_the_gradient_of_weights(dtype):
     assert_near(compile_all(graph)(x, g)["y"], exact(x).T @ exact(g), TOLERANCES[dtype])
 
 
+@pytest.mark.parametrize("dtype", ["f16", "f32"])
+def test_a_deep_sum_is_split_among_workgroups(dtype, capfd, tmp_path):
+    weights = draw(dtype, 1100, 40, seed=1)
+    graph = ferrule.Graph()
+    graph.output("y", graph.input("x", [24, 1100], dtype) @ graph.constant(weights) + 1)
+    model, x = compile_all(graph, verbose=True, cache_dir=tmp_path), draw(dtype, 24, 1100)
+    for _ in range(2):
+        assert_near(model(x)["y"], exact(x) @ exact(weights) + 1, TOLERANCES[dtype])
+    assert "32x32/4" in capfd.readouterr().err
+
+
 def test_a_right_operand_whose_depth_lies_in_short_runs():
     conv = node("Conv", ["x", "w"], "y", dilations=[2], pads=[2, 2], strides=[3])
     source = onnx_model([conv], [tensor("x", [2, 1, 9])], [tensor("y", None)], {"w": normal(2, 1, 3)})
@@ -113,6 +124,16 @@ def test_attention(width, dtype, settings):
     assert_near(compile_all(graph)(k, v, q)["y"], attended(q, k, v, **settings), 2 * TOLERANCES[dtype])
 
 
+def test_many_keys_of_one_query_are_split_among_workgroups():
+    graph = ferrule.Graph()
+    k, v = (graph.input(name, [1, 1, "keys", 64], "f16") for name in "kv")
+    graph.output("y", ops.attention(graph.input("q", [1, 2, 1, 64], "f16"), k, v))
+    model, q = compile_all(graph), draw("f16", 1, 2, 1, 64, seed=2)
+    for keys in (1501, 3):
+        k, v = draw("f16", 1, 1, keys, 64), draw("f16", 1, 1, keys, 64, seed=1)
+        assert_near(model(k, v, q)["y"], attended(q, k, v), 4e-3)
+
+
 @pytest.mark.parametrize("shape", [(3, 5000), (70, 24), (300, 40), (2, 257)])
 def test_what_threads_do_together(shape):
     graph = ferrule.Graph()
@@ -136,6 +157,32 @@ def test_selection_of_i64_words(shape):
     graph, x = ferrule.Graph(), normal(*shape)
     graph.output("y", ops.top_k(graph.input("x", shape), 3)[0])
     np.testing.assert_array_equal(compile_all(graph)(x)["y"], -np.sort(-x)[:, :3])
+
+
+def test_products_with_the_lowest_bit_of_an_i64():
+    graph = ferrule.Graph()
+    x, factors = graph.input("x", ["n"], "i64"), graph.input("factors", ["n"], "i64")
+    graph.output("masked", (x & 1) * factors)
+    graph.output("narrowed", ops.cast(x & 1, "i32") * 60)
+    graph.output("remainder", ops.fmod(abs(x), 2) * factors)
+    graph.output("tiled", ops.tile(graph.input("pair", [2, 3]), [x.shape[0], 1]))
+    x, pair = np.arange(-20, 20), normal(2, 3)
+    expected = [(x & 1) * (x + 7), (x & 1) * 60, abs(x) % 2 * (x + 7), np.tile(pair, [40, 1])]
+    for actual, wanted in zip(compile_all(graph)(x, x + 7, pair).values(), expected, strict=True):
+        np.testing.assert_array_equal(actual, wanted)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int32", "int8"])
+def test_negative_integers_over_constants(dtype):
+    x = np.array([*range(-20, 20), np.iinfo(dtype).min + 1, np.iinfo(dtype).max], dtype)
+    graph, expected = ferrule.Graph(), []
+    given = graph.input("x", ["n"], x.dtype)
+    for divisor in (2, 3, -3, 8, 100):
+        for name, value in [("floor", ops.remainder), ("truncated", ops.fmod), ("quotient", lambda a, b: a / b)]:
+            graph.output(f"{name}{divisor}", value(given, divisor))
+        expected += [x % divisor, np.fmod(x, divisor), (x - np.fmod(x, divisor)) // divisor]
+    for actual, wanted in zip(compile_all(graph)(x).values(), expected, strict=True):
+        np.testing.assert_array_equal(actual, wanted)
 
 
 def test_a_whole_layer():

@@ -5,15 +5,23 @@
 // and then in the first block's shared memory. Where there are many heads, a block has few warps and no cluster.
 //
 // A problem `P` is as for attention.cuh, two lanes wide, with a constant query_count and equal widths. It has `warps`,
-// which is also the most blocks in a cluster, and prefetch_key(). With scales_keys or scales_values, those are signed
-// bytes, and it has k_scales() or v_scales(). With has_runs, keys come in whole runs of 16, whose rows lie together.
+// which is also the most blocks in a cluster, and prefetch_keys(), for one or for a run. With scales_keys or
+// scales_values, those are signed bytes, and it has k_scales() or v_scales(). With has_runs, keys come in whole runs of
+// 16, whose rows lie together.
 #pragma once
 
 #include "tiles.cuh"
 
-template <class T>
-DEVICE void prefetch_row(const T* row, int width) {
-  UNROLLED for (int at = 0; at < width; at += 128 / sizeof(T)) prefetch(row + at);
+// A run is aligned, and so takes one instruction on Hopper.
+template <bool IsRun, class T>
+DEVICE void prefetch_rows(const T* first, int elements) {
+#if __CUDA_ARCH__ >= 900
+  if constexpr (IsRun) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(int(elements * sizeof(T))));
+    return;
+  }
+#endif
+  UNROLLED for (int at = 0; at < elements; at += 128 / sizeof(T)) prefetch(first + at);
 }
 
 // Keys that are all masked must weigh 0, not NaN.
@@ -58,13 +66,15 @@ struct PlainWarp {
     }
   }
 
-  DEVICE void attend(int first, int end) {
+  template <class Action>
+  DEVICE void attend(int first, int end, Action meanwhile) {
     const auto key_at = [&](int u) { return first + u * (32 / lanes) + int(threadIdx.x % 32 / lanes); };
     Pack<f32, 8> k[unroll], v[unroll];
     UNROLLED for (int u = 0; u < unroll; ++u) {
       k[u] = load_pack<8>(p.k(head, key_at(u)) + column, column < width && key_at(u) < end);
       v[u] = load_pack<8>(p.v(head, key_at(u)) + column, column < width && key_at(u) < end);
     }
+    meanwhile();
     UNROLLED for (int i = 0; i < queries; ++i) {
       f32 logits[unroll];
       const f32 old_peak = peak[i];
@@ -148,7 +158,8 @@ struct TensorWarp {
     UNROLLED for (int i = 0; i < key_pieces; ++i) q[i] = piece_of(p.q(head, query), 4 * i + member, true);
   }
 
-  DEVICE void attend(int first, int end) {
+  template <class Action>
+  DEVICE void attend(int first, int end, Action meanwhile) {
     const typename P::Element type{};
     const auto key_at = [&](int i) { return first + i / 2 * 8 + 2 * member + i % 2; };
     const auto exists = [&](int key) { return P::has_runs || key < end; };
@@ -180,10 +191,7 @@ struct TensorWarp {
         piece = piece_of(values(key), i % value_pieces * 8 + quad, exists(key));
       }
     }
-    constexpr int prefetched_turn = 1;
-    const int later = first + prefetched_turn * P::warps * keys_at_once + threadIdx.x % 32;
-    if (prefetched_turn > 0 && P::warps < 8 && threadIdx.x % 32 < keys_at_once && later < end)
-      p.prefetch_key(head, later);
+    meanwhile();
     UNROLLED for (int i = 0; i < 2 * key_pieces && P::scales_keys; ++i) k[i % 2][i / 2] = decoded(k[i % 2][i / 2]);
     f32 scores[2][4] = {}, weights[4];
     UNROLLED for (int i = 0; i < 4 * key_pieces; ++i) {
@@ -234,29 +242,35 @@ template <class Warp, class P>
 DEVICE void attention(const P& p) {
   constexpr int width = P::key_width;
   constexpr int queries = P::query_count;
-  constexpr int keys_at_once = P::warps * Warp::keys_at_once;
   extern __shared__ __align__(16) u8 shared[];
   auto* const of_warps = reinterpret_cast<Part<width>*>(shared);
   auto* const of_blocks = of_warps + queries * P::warps;
 
   const Cluster cluster;
   const int head = blockIdx.x / cluster.size;
-  const int share = (p.keys() + 16 * cluster.size - 1) / (16 * cluster.size) * 16;
-  const int first_key = share * cluster.rank;
-  const int end_key = min(first_key + share, p.keys());
+  // The warps of all blocks take keys in turn, so that they share equally those that a mask leaves.
+  const int lane = threadIdx.x % 32, end_key = p.keys(), turn_keys = cluster.size * P::warps * Warp::keys_at_once;
+  int first = (threadIdx.x / 32 * cluster.size + cluster.rank) * Warp::keys_at_once;
+  const auto prefetch_turns = [&](int first_turn, int turns) {
+    constexpr bool takes_runs = P::has_runs && Warp::keys_at_once == 16;
+    constexpr int pieces = takes_runs ? 1 : Warp::keys_at_once;
+    const int key = first + (first_turn + lane / pieces) * turn_keys + lane % pieces;
+    if (lane < turns * pieces && key < end_key && (takes_runs || !P::has_runs || key % 16 == 0))
+      p.prefetch_keys(head, key);
+  };
   // A cache of keys is cold, and nearly all of it is older than the previous kernel.
-  if (const int key = first_key + threadIdx.x; key < end_key) p.prefetch_key(head, key);
+  constexpr int early_turns = 2;
+  prefetch_turns(0, early_turns);
   // A block's shared memory can be written only once it has started.
   cluster.synchronize();
   wait_for_previous_kernel(true);
 
   Warp warp(p, head);
   // The first keys are not held up by what a mask has to load.
-  int first = first_key + threadIdx.x / 32 * Warp::keys_at_once;
   _Pragma("unroll 1") while (first < end_key) {
-    warp.attend(first, end_key);
+    warp.attend(first, end_key, [&] { prefetch_turns(1, 1); });
     do {
-      first += keys_at_once;
+      first += turn_keys;
     } while (first < end_key &&
              !p.shows_any(head, 0, queries - 1, first, min(first + Warp::keys_at_once, end_key) - 1));
   }

@@ -147,6 +147,7 @@ struct Api {
   Checked<Handle> synchronize{library, "cuStreamSynchronize"};
   Checked<Handle*, unsigned> create_event{library, "cuEventCreate"};
   Checked<Handle> destroy_event{library, "cuEventDestroy_v2"};
+  Checked<Handle> synchronize_event{library, "cuEventSynchronize"};
   Checked<Handle, Handle> record_event{library, "cuEventRecord"};
   Checked<Handle, Handle, unsigned> wait_for_event{library, "cuStreamWaitEvent"};
   Checked<float*, Handle, Handle> milliseconds_between{library, "cuEventElapsedTime"};

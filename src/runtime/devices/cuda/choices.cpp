@@ -139,7 +139,7 @@ std::vector<Choice> rank_choices(const KernelCode& code, std::span<const int> sc
     if (schedules.back() == 1 && blocks_of(1) >= sms * small_blocks_per_sm * (keys <= few_keys ? 1 : 3) / 2)
       return {{1, 1}};
     int split = 1;
-    while (split < max_split && blocks_of(0) * split * 2 <= sms && split * min_keys_to_split < keys) split *= 2;
+    while (split < max_split && blocks_of(0) * split <= sms && split * min_keys_to_split < keys) split *= 2;
     return {{0, split}};
   }
   if (code.schedules.front().tiling.rows == 0) return {{}};

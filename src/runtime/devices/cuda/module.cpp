@@ -83,21 +83,15 @@ class Commands final : public runtime::CommandList {
     if (moved_.empty() || moved_.back() != dispatch) moved_.push_back(dispatch);
   }
 
-  void launch(Handle stream, std::byte*) override {
-    // Sizes that come only once never repay a graph, so it is built for their second launch.
-    const bool is_reused = std::exchange(has_launched_, true);
-    // Updating a graph's node takes as long as a launch, and the GPU would idle until the last is done.
-    const bool has_many_moved = moved_.size() > std::max(launches_.size() / 4, min_many_moved);
-    if (graph_) stale_.insert(moved_.begin(), moved_.end());
-    moved_.clear();
-    if (!is_reused || !module_.uses_graphs || launches_.size() <= max_direct_launches || has_many_moved) {
-      for (const KernelLaunch& each : launches_) enqueue(each, stream);
-      return;
-    }
-    if (!graph_) graph_.emplace(module_.gpu, launches_);
-    for (const std::size_t dispatch : stale_) graph_->update(dispatch, launches_[dispatch]);
-    stale_.clear();
-    graph_->replay(stream);
+  void launch(Handle stream, std::byte*) override { launch_from(0, stream); }
+
+  bool launch_and_wait_for(std::size_t count, Handle stream, std::byte*) override {
+    for (const KernelLaunch& each : std::span(launches_).first(count)) enqueue(each, stream);
+    if (!reached_) reached_ = module_.gpu.event(false);
+    api().record_event(reached_.get(), stream);
+    launch_from(count, stream);
+    api().synchronize_event(reached_.get());
+    return true;
   }
 
   void launch_one(std::size_t dispatch, Handle stream, std::byte*) override {
@@ -144,6 +138,30 @@ class Commands final : public runtime::CommandList {
   }
 
  private:
+  void launch_from(std::size_t first, Handle stream) {
+    const std::span rest = std::span(launches_).subspan(first);
+    if (std::exchange(graph_start_, first) != first) {
+      graph_.reset();
+      stale_.clear();
+    }
+    // Sizes that come only once never repay a graph, so it is built for their second launch.
+    const bool is_reused = std::exchange(has_launched_, true);
+    // Updating a graph's node takes as long as a launch, and the GPU would idle until the last is done.
+    const bool has_many_moved = moved_.size() > std::max(launches_.size() / 4, min_many_moved);
+    if (graph_) stale_.insert(moved_.begin(), moved_.end());
+    moved_.clear();
+    if (!is_reused || !module_.uses_graphs || launches_.size() <= max_direct_launches || has_many_moved) {
+      for (const KernelLaunch& each : rest) enqueue(each, stream);
+      return;
+    }
+    if (!graph_) graph_.emplace(module_.gpu, rest);
+    for (const std::size_t dispatch : stale_) {
+      if (dispatch >= first) graph_->update(dispatch - first, launches_[dispatch]);
+    }
+    stale_.clear();
+    graph_->replay(stream);
+  }
+
   const KernelCode& code_for(std::size_t dispatch) const {
     return code_of(module_.program.kernels[dispatches_[dispatch].launch->kernel]);
   }
@@ -191,6 +209,8 @@ class Commands final : public runtime::CommandList {
   std::vector<KernelLaunch> launches_;
   bool has_launched_ = false;
   std::optional<LaunchGraph> graph_;
+  std::size_t graph_start_ = 0;  ///< The launches before this one are not in it.
+  Resource reached_;
   std::vector<std::size_t> moved_;  ///< The launches whose arguments have changed since the last run.
   std::set<std::size_t> stale_;     ///< Those that the graph has older arguments for.
 };

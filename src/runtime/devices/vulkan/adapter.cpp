@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "runtime/cores.hpp"
 
@@ -10,13 +11,17 @@ namespace {
 
 /// A chain of structures that either asks a device what it has, or tells it what to enable.
 struct Features {
+  Bfloat16Features bfloat16;
   MatrixFeatures matrices;
   VkPhysicalDeviceVulkan13Features v13{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_FEATURES};
   VkPhysicalDeviceVulkan12Features v12{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES, &v13};
   VkPhysicalDeviceVulkan11Features v11{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_FEATURES, &v12};
   VkPhysicalDeviceFeatures2 v10{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2, &v11};
 
-  explicit Features(bool has_matrices) { v13.pNext = has_matrices ? &matrices : nullptr; }
+  Features(bool has_matrices, bool has_bfloat16) {
+    v13.pNext = has_matrices ? &matrices : nullptr;
+    matrices.pNext = has_bfloat16 ? &bfloat16 : nullptr;
+  }
   Features(const Features&) = delete;
   Features& operator=(const Features&) = delete;
 
@@ -52,7 +57,7 @@ std::set<std::string> extensions_of(VkPhysicalDevice device) {
 }
 
 /// The largest first.
-std::vector<MatrixShape> matrix_shapes_of(VkPhysicalDevice device) {
+std::vector<MatrixShape> matrix_shapes_of(VkPhysicalDevice device, std::uint32_t element) {
   using Offer = MatrixProperties;
   const auto query = [&](auto count, auto items) {
     vk().GetPhysicalDeviceCooperativeMatrixPropertiesKHR(device, count, items);
@@ -61,7 +66,7 @@ std::vector<MatrixShape> matrix_shapes_of(VkPhysicalDevice device) {
   for (const Offer& offer : listed<Offer>(query)) {
     const MatrixShape shape{static_cast<int>(offer.rows), static_cast<int>(offer.columns),
                             static_cast<int>(offer.depth)};
-    if (offer.lhs_type == Offer::f16 && offer.rhs_type == Offer::f16 && offer.sum_type == Offer::f32 &&
+    if (offer.lhs_type == element && offer.rhs_type == element && offer.sum_type == Offer::f32 &&
         offer.result_type == Offer::f32 && offer.scope == Offer::subgroup_scope && shape.is_usable())
       shapes.push_back(shape);
   }
@@ -101,7 +106,7 @@ std::vector<std::string> examine(Adapter& adapter) {
   const auto v13 = properties_of<VkPhysicalDeviceVulkan13Properties>(
       device, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_PROPERTIES);
   const std::set<std::string> extensions = extensions_of(device);
-  Features features(extensions.contains(matrix_extension));
+  Features features(extensions.contains(matrix_extension), extensions.contains(bfloat16_extension));
   vk().GetPhysicalDeviceFeatures2(device, &features.v10);
   const auto families = listed<VkQueueFamilyProperties>(
       [&](auto count, auto items) { vk().GetPhysicalDeviceQueueFamilyProperties(device, count, items); });
@@ -110,10 +115,19 @@ std::vector<std::string> examine(Adapter& adapter) {
   adapter.least_subgroup_size = static_cast<int>(v13.minSubgroupSize);
   adapter.most_subgroup_size = static_cast<int>(v13.maxSubgroupSize);
   adapter.target.subgroup_size = std::min(static_cast<int>(v11.subgroupSize), max_subgroup_size);
-  if (features.matrices.cooperativeMatrix && features.v12.shaderFloat16)
-    adapter.matrix_shapes = matrix_shapes_of(device);
+  const bool has_halves =
+      features.v12.shaderFloat16 && v12.shaderRoundingModeRTEFloat16 && v12.shaderSignedZeroInfNanPreserveFloat16;
+  if (features.matrices.cooperativeMatrix && has_halves)
+    adapter.matrix_shapes = matrix_shapes_of(device, MatrixProperties::f16);
   if (v12.driverID == VK_DRIVER_ID_MESA_LLVMPIPE) correct_lavapipe(adapter);
+  std::erase_if(adapter.matrix_shapes, [&](const MatrixShape& shape) {
+    return std::cmp_less(adapter.properties.limits.maxComputeSharedMemorySize,
+                         Target{adapter.target.subgroup_size, shape}.shared_bytes());
+  });
   if (!adapter.matrix_shapes.empty()) adapter.target.matrices = adapter.matrix_shapes.front();
+  adapter.target.multiplies_bf16 =
+      adapter.target.matrices && features.bfloat16.type && features.bfloat16.cooperativeMatrix &&
+      std::ranges::count(matrix_shapes_of(device, MatrixProperties::bf16), *adapter.target.matrices) > 0;
   adapter.offers = {.f64 = features.v10.features.shaderFloat64 && v12.shaderSignedZeroInfNanPreserveFloat64,
                     .i64_atomics = features.v12.shaderBufferInt64Atomics == VK_TRUE};
   adapter.imports_host_memory =
@@ -139,8 +153,8 @@ std::vector<std::string> examine(Adapter& adapter) {
           fmt::format("subgroups of {} to {} threads", min_subgroup_size, max_subgroup_size));
   require(std::min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]) >= max_threads,
           fmt::format("workgroups of {} threads", max_threads));
-  require(limits.maxComputeSharedMemorySize >= max_shared_bytes,
-          fmt::format("{} kB of shared memory", max_shared_bytes >> 10));
+  require(limits.maxComputeSharedMemorySize >= least_shared_bytes,
+          fmt::format("{} kB of shared memory", least_shared_bytes >> 10));
   return lacks;
 }
 
@@ -199,13 +213,15 @@ std::size_t Adapter::free_bytes() const {
 
 VkDevice Adapter::open() const {
   const bool has_matrices = !matrix_shapes.empty();
-  Features features(has_matrices);
+  Features features(has_matrices, target.multiplies_bf16);
+  features.bfloat16.type = features.bfloat16.cooperativeMatrix = VK_TRUE;
   for (const auto& [name, flag] : features.required()) *flag = VK_TRUE;
   features.matrices.cooperativeMatrix = features.v12.shaderFloat16 = has_matrices;
   features.v10.features.shaderFloat64 = offers.f64;
   features.v12.shaderBufferInt64Atomics = offers.i64_atomics;
   std::vector<const char*> extensions;
   if (has_matrices) extensions.push_back(matrix_extension);
+  if (target.multiplies_bf16) extensions.push_back(bfloat16_extension);
   if (imports_host_memory) extensions.push_back(VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME);
 
   const float priority = 1;

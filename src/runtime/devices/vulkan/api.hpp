@@ -9,8 +9,16 @@
 
 namespace ferrule::vulkan {
 
-// VK_KHR_cooperative_matrix is newer than the headers of some supported systems.
+// These two extensions are newer than the headers of some supported systems.
 constexpr const char* matrix_extension = "VK_KHR_cooperative_matrix";
+constexpr const char* bfloat16_extension = "VK_KHR_shader_bfloat16";
+struct Bfloat16Features {
+  VkStructureType sType = static_cast<VkStructureType>(1000141000);
+  void* pNext = nullptr;
+  VkBool32 type = VK_FALSE;
+  VkBool32 dotProduct = VK_FALSE;
+  VkBool32 cooperativeMatrix = VK_FALSE;
+};
 struct MatrixFeatures {
   VkStructureType sType = static_cast<VkStructureType>(1000506000);
   void* pNext = nullptr;
@@ -18,7 +26,7 @@ struct MatrixFeatures {
   VkBool32 robustBufferAccess = VK_FALSE;
 };
 struct MatrixProperties {
-  static constexpr std::uint32_t f16 = 0, f32 = 1, subgroup_scope = 3;
+  static constexpr std::uint32_t f16 = 0, f32 = 1, bf16 = 1000141000, subgroup_scope = 3;
 
   VkStructureType sType = static_cast<VkStructureType>(1000506001);
   void* pNext = nullptr;

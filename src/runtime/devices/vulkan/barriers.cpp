@@ -18,12 +18,14 @@ struct Range {
 }  // namespace
 
 std::vector<bool> barriers_before(std::span<const runtime::Dispatch> dispatches,
-                                  std::span<const runtime::Kernel> kernels) {
+                                  std::span<const runtime::Kernel> kernels, const std::vector<bool>& uses_scratch) {
   std::vector<bool> barriers;
   std::vector<Range> in_flight;
   std::vector<Range> own;
   for (const runtime::Dispatch& dispatch : dispatches) {
     own.clear();
+    // No buffer has this address.
+    if (uses_scratch[barriers.size()]) own.push_back({-2, -1, true});
     for (std::size_t i = 0; const runtime::Kernel::Use& use : kernels[dispatch.launch->kernel].uses) {
       own.push_back({dispatch.addresses[i], dispatch.addresses[i] + dispatch.bytes[i], use.stores > 0});
       ++i;

@@ -42,7 +42,7 @@ Gpu::Gpu(int index, const Adapter& chosen)
       adapter(chosen),
       handle(adapter.open()),
       heap(adapter, handle),
-      queue(handle, adapter.queue_family) {
+      queue(handle, adapter.queue_family, !adapter.is_software()) {
   // Kernels read 16 bytes at a time.
   alignment = 16;
   kept_bindings = 64;
@@ -157,9 +157,11 @@ void Gpu::download(std::byte* to, const std::byte* from, const runtime::Rows& ro
 
 std::string Gpu::obstacle_to(const runtime::Target& target) const {
   const std::optional<Target> wanted = Target::named(target.name);
-  const bool fits = wanted && wanted->subgroup_size >= adapter.least_subgroup_size &&
-                    wanted->subgroup_size <= adapter.most_subgroup_size &&
-                    (!wanted->matrices || std::ranges::count(adapter.matrix_shapes, *wanted->matrices) > 0);
+  const bool fits =
+      wanted && wanted->subgroup_size >= adapter.least_subgroup_size &&
+      wanted->subgroup_size <= adapter.most_subgroup_size &&
+      (!wanted->matrices || std::ranges::count(adapter.matrix_shapes, *wanted->matrices) > 0) &&
+      (!wanted->multiplies_bf16 || (adapter.target.multiplies_bf16 && wanted->matrices == adapter.target.matrices));
   return fits ? "" : fmt::format("the {} is {}", adapter.name(), adapter.target.name());
 }
 

@@ -33,7 +33,7 @@ class Shaders final : public runtime::Module {
     for (const runtime::Kernel& kernel : program.kernels) {
       const KernelCode& code = code_of(kernel);
       if (sym::fixed_sizes(kernel.extents) && code.schedules.size() > 1) {
-        possible.push_back(&code.schedules[code.ranked({}, gpu.adapter.cores).front()]);
+        possible.push_back(code.ranked({}, gpu.adapter.cores).front().schedule);
         continue;
       }
       for (const Schedule& schedule : code.schedules) possible.push_back(&schedule);
@@ -69,12 +69,16 @@ class Commands final : public runtime::CommandList {
     std::size_t words = 0;
     for (std::size_t i = 0; i < dispatches.size(); ++i) {
       check_extents(dispatches[i]);
-      launches_.push_back({.first_word = words, .schedule = &code_for(i).schedules[ranked(i).front()]});
+      const std::vector<Choice> choices = ranked(i);
+      launches_.push_back({.first_word = words, .choice = choices.front()});
+      for (const Choice& choice : choices) scratch_bytes_ = std::max(scratch_bytes_, choice.scratch_bytes());
       const std::size_t own = dispatches[i].addresses.size() + dispatches[i].scalars.size();
       words += round_up(zero_arguments + own + last_arguments, zero_arguments);
     }
-    arguments_.resize(words);
-    device_arguments_ = gpu_.allocate_on(nullptr, words * sizeof(Int));
+    counters_offset_ = words * sizeof(Int);
+    arguments_.resize(words +
+                      (scratch_bytes_ > 0 ? max_split_workgroups / 2 * sizeof(std::uint32_t) / sizeof(Int) : 0));
+    device_arguments_ = gpu_.allocate_on(nullptr, arguments_.size() * sizeof(Int));
     arguments_address_ = gpu_.heap.find(device_arguments_.get()).value().address;
     find_pipelines();
   }
@@ -88,8 +92,12 @@ class Commands final : public runtime::CommandList {
     launches_[dispatch].is_stale = has_stale_ = true;
   }
 
-  void launch(Stream, std::byte*) override {
+  Int scratch_bytes() const override { return scratch_bytes_; }
+  Int rehearsal_bytes(std::size_t dispatch) const override { return launches_[dispatch].choice.scratch_bytes(); }
+
+  void launch(Stream, std::byte* scratch) override {
     if (launches_.empty()) return;
+    use_scratch(scratch);
     update_arguments();
     if (!recorded_.handle) {
       recorded_ = gpu_.queue.record_reusable([&](VkCommandBuffer commands) {
@@ -102,43 +110,43 @@ class Commands final : public runtime::CommandList {
     gpu_.queue.submit(recorded_);
   }
 
-  void launch_one(std::size_t dispatch, Stream, std::byte*) override {
+  void launch_one(std::size_t dispatch, Stream, std::byte* scratch) override {
+    use_scratch(scratch);
     update_arguments();
     gpu_.queue.record([&](VkCommandBuffer commands) { record_dispatch(commands, launches_[dispatch]); });
   }
 
-  std::vector<double> launch_timed(Stream stream, std::byte*) override {
+  std::vector<double> launch_timed(Stream, std::byte* scratch) override {
+    use_scratch(scratch);
     std::vector<double> seconds;
     for (std::size_t i = 0; i < launches_.size(); ++i)
-      seconds.push_back(dispatches_[i].is_repeatable ? measure(i, stream) : mean_seconds(i, 1));
+      seconds.push_back(dispatches_[i].is_repeatable ? seconds_among_many(i) : mean_seconds(i, 1));
     return seconds;
   }
 
-  void rehearse(std::size_t dispatch, std::span<const Int> addresses, Stream stream, std::byte*) override {
+  void rehearse(std::size_t dispatch, std::span<const Int> addresses, Stream stream, std::byte* scratch) override {
     const Ints own = std::exchange(dispatches_[dispatch].addresses, {addresses.begin(), addresses.end()});
     launches_[dispatch].is_stale = has_stale_ = true;
-    launch_one(dispatch, stream, nullptr);
+    launch_one(dispatch, stream, scratch);
     gpu_.wait(stream);
     for (std::size_t i = 0; i < own.size(); ++i) set_address(dispatch, i, own[i]);
   }
 
   std::vector<std::string> choices(std::size_t dispatch) const override {
     std::vector<std::string> names;
-    for (const int number : ranked(dispatch)) names.push_back(code_for(dispatch).schedules[number].name);
+    for (const Choice& choice : ranked(dispatch)) names.push_back(choice.name());
     return names;
   }
   void choose(std::size_t dispatch, std::size_t choice) override {
-    launches_[dispatch].schedule = &code_for(dispatch).schedules[ranked(dispatch).at(choice)];
+    launches_[dispatch].choice = ranked(dispatch).at(choice);
     launches_[dispatch].is_stale = has_stale_ = true;
     find_pipelines();
     discard_recording();
   }
   double measure(std::size_t dispatch, Stream) override {
-    // Below this, the timestamps' own cost would show.
-    constexpr double long_enough = 2e-4;
-    constexpr int repeats = 16;
-    const double once = mean_seconds(dispatch, 1);
-    return once >= long_enough ? once : mean_seconds(dispatch, repeats);
+    const runtime::Memory scratch = gpu_.allocate_on(nullptr, launches_[dispatch].choice.scratch_bytes());
+    use_scratch(static_cast<std::byte*>(scratch.get()));
+    return seconds_among_many(dispatch);
   }
   std::string fingerprint(std::size_t dispatch) const override {
     std::string text = fmt::format("{} {}", gpu_.adapter.name(), dispatches_[dispatch].scalars);
@@ -150,16 +158,15 @@ class Commands final : public runtime::CommandList {
  private:
   struct Launch {
     std::size_t first_word;
-    const Schedule* schedule;
+    Choice choice;
     VkPipeline pipeline = VK_NULL_HANDLE;
-    Int workgroups = 0;
     bool is_stale = true;  ///< Whether the device has older arguments.
   };
 
   const KernelCode& code_for(std::size_t dispatch) const {
     return code_of(module_.program.kernels[dispatches_[dispatch].launch->kernel]);
   }
-  std::vector<int> ranked(std::size_t dispatch) const {
+  std::vector<Choice> ranked(std::size_t dispatch) const {
     return code_for(dispatch).ranked(dispatches_[dispatch].scalars, gpu_.adapter.cores);
   }
 
@@ -173,13 +180,12 @@ class Commands final : public runtime::CommandList {
 
   void find_pipelines() {
     std::vector<const Schedule*> schedules;
-    for (std::size_t i = 0; Launch & launch : launches_) {
-      launch.workgroups = evaluate_for(launch.schedule->workgroups, dispatches_[i++].scalars);
-      if (launch.workgroups > max_workgroups) {
-        fail<InputError>("these inputs need {} workgroups in one kernel, and at most {} are allowed", launch.workgroups,
-                         max_workgroups);
+    for (const Launch& launch : launches_) {
+      if (launch.choice.workgroups > max_workgroups) {
+        fail<InputError>("these inputs need {} workgroups in one kernel, and at most {} are allowed",
+                         launch.choice.workgroups, max_workgroups);
       }
-      schedules.push_back(launch.schedule);
+      schedules.push_back(launch.choice.schedule);
     }
     for (std::size_t i = 0; const VkPipeline pipeline : module_.pipelines.of(schedules))
       launches_[i++].pipeline = pipeline;
@@ -191,6 +197,14 @@ class Commands final : public runtime::CommandList {
     const std::optional<Heap::Place> place = gpu_.heap.find(reinterpret_cast<const void*>(pointer));
     ensure(place.has_value(), "a kernel's buffer is not on its device");
     return static_cast<Int>(place->address);
+  }
+
+  void use_scratch(std::byte* scratch) {
+    const std::optional<Heap::Place> place = gpu_.heap.find(scratch);
+    if (!place || std::exchange(scratch_address_, place->address) == place->address) return;
+    for (Launch& launch : launches_) {
+      if (launch.choice.parts > 1) launch.is_stale = has_stale_ = true;
+    }
   }
 
   void update_arguments() {
@@ -206,22 +220,28 @@ class Commands final : public runtime::CommandList {
       word = std::ranges::copy(dispatch.scalars, word).out;
       word[error_argument] = device_address_of(address_of(error_), sizeof *error_);
       word[first_site_argument] = dispatch.launch->first_site;
-      word[workgroups_argument] = launches_[i].workgroups;
+      word[workgroups_argument] = launches_[i].choice.workgroups;
+
+      word[partials_argument] = static_cast<Int>(scratch_address_);
+      word[counters_argument] = static_cast<Int>(arguments_address_ + counters_offset_);
       word[probe_argument] = gpu_.adapter.is_software() ? probe_iterations : 0;
     }
     gpu_.copy(device_arguments_.get(), arguments_.data(), {arguments_.size() * sizeof(Int)}, nullptr);
-    std::vector<bool> barriers = barriers_before(dispatches_, module_.program.kernels);
+    std::vector<bool> uses_scratch;
+    for (const Launch& launch : launches_) uses_scratch.push_back(launch.choice.parts > 1);
+    std::vector<bool> barriers = barriers_before(dispatches_, module_.program.kernels, uses_scratch);
     if (barriers != barriers_) discard_recording();
     barriers_ = std::move(barriers);
   }
 
   void record_dispatch(VkCommandBuffer commands, const Launch& launch) const {
-    if (launch.workgroups == 0) return;
+    const Int workgroups = launch.choice.workgroups;
+    if (workgroups == 0) return;
     const VkDeviceAddress arguments = arguments_address_ + launch.first_word * sizeof(Int);
-    const Int height = (launch.workgroups + max_grid_side - 1) / max_grid_side;
+    const Int height = (workgroups + max_grid_side - 1) / max_grid_side;
     vk().CmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, launch.pipeline);
     vk().CmdPushConstants(commands, gpu_.layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof arguments, &arguments);
-    vk().CmdDispatch(commands, (launch.workgroups + height - 1) / height, height, 1);
+    vk().CmdDispatch(commands, (workgroups + height - 1) / height, height, launch.choice.parts);
   }
 
   double mean_seconds(std::size_t dispatch, int repeats) {
@@ -235,6 +255,14 @@ class Commands final : public runtime::CommandList {
     return gpu_.seconds_of(repeat) / repeats;
   }
 
+  double seconds_among_many(std::size_t dispatch) {
+    // Below this, the timestamps' own cost would show.
+    constexpr double long_enough = 2e-4;
+    constexpr int repeats = 16;
+    const double once = mean_seconds(dispatch, 1);
+    return once >= long_enough ? once : mean_seconds(dispatch, repeats);
+  }
+
   void discard_recording() {
     if (recorded_.handle) gpu_.queue.keep(std::exchange(recorded_, {}).pool);
   }
@@ -245,7 +273,11 @@ class Commands final : public runtime::CommandList {
   runtime::IndexError* const error_;
   std::vector<Launch> launches_;
 
-  Ints arguments_;
+  Int scratch_bytes_ = 0;
+  VkDeviceAddress scratch_address_ = 0;
+
+  Ints arguments_;  ///< Those of each launch, and then the counters.
+  std::size_t counters_offset_ = 0;
   runtime::Memory device_arguments_;
   VkDeviceAddress arguments_address_ = 0;
   bool has_stale_ = true;

@@ -1,5 +1,6 @@
 #include "runtime/devices/vulkan/queue.hpp"
 
+#include <chrono>
 #include <utility>
 
 namespace ferrule::vulkan {
@@ -8,9 +9,9 @@ namespace {
 constexpr VkPipelineStageFlags all_work = VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | VK_PIPELINE_STAGE_TRANSFER_BIT;
 constexpr VkAccessFlags any_access = VK_ACCESS_MEMORY_READ_BIT | VK_ACCESS_MEMORY_WRITE_BIT;
 
-void record_barrier(VkCommandBuffer commands, VkPipelineStageFlags earlier, VkPipelineStageFlags later) {
+void record_barrier(VkCommandBuffer commands, VkPipelineStageFlags later) {
   const VkMemoryBarrier barrier{VK_STRUCTURE_TYPE_MEMORY_BARRIER, nullptr, VK_ACCESS_MEMORY_WRITE_BIT, any_access};
-  vk().CmdPipelineBarrier(commands, earlier, later, 0, 1, &barrier, 0, nullptr, 0, nullptr);
+  vk().CmdPipelineBarrier(commands, all_work, later, 0, 1, &barrier, 0, nullptr, 0, nullptr);
 }
 
 void begin(VkCommandBuffer commands, VkCommandBufferUsageFlags usage) {
@@ -20,17 +21,22 @@ void begin(VkCommandBuffer commands, VkCommandBufferUsageFlags usage) {
 
 /// Kernels and copies write results to pinned memory, which the host reads once it has waited.
 void end(VkCommandBuffer commands) {
-  record_barrier(commands, all_work, VK_PIPELINE_STAGE_HOST_BIT);
+  record_barrier(commands, VK_PIPELINE_STAGE_HOST_BIT);
   check(vk().EndCommandBuffer(commands), "recording commands");
 }
 
 }  // namespace
 
+// With any wider access than a shader's own, NVIDIA's driver empties more caches, and a small model takes a quarter
+// longer.
 void record_compute_barrier(VkCommandBuffer commands) {
-  record_barrier(commands, VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT);
+  constexpr VkPipelineStageFlags shaders = VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT;
+  const VkMemoryBarrier barrier{VK_STRUCTURE_TYPE_MEMORY_BARRIER, nullptr, VK_ACCESS_SHADER_WRITE_BIT,
+                                VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_SHADER_WRITE_BIT};
+  vk().CmdPipelineBarrier(commands, shaders, shaders, 0, 1, &barrier, 0, nullptr, 0, nullptr);
 }
 
-Queue::Queue(VkDevice device, std::uint32_t family) : device_(device), family_(family) {
+Queue::Queue(VkDevice device, std::uint32_t family, bool polls) : device_(device), family_(family), polls_(polls) {
   vk().GetDeviceQueue(device, family, 0, &handle_);
   const VkSemaphoreTypeCreateInfo timeline{VK_STRUCTURE_TYPE_SEMAPHORE_TYPE_CREATE_INFO, nullptr,
                                            VK_SEMAPHORE_TYPE_TIMELINE};
@@ -50,7 +56,7 @@ CommandBuffer Queue::new_command_buffer() const {
 CommandBuffer Queue::record_reusable(const Recording& recording) const {
   CommandBuffer commands = new_command_buffer();
   begin(commands.handle, VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT);
-  record_barrier(commands.handle, all_work, all_work);
+  record_barrier(commands.handle, all_work);
   recording(commands.handle);
   end(commands.handle);
   return commands;
@@ -59,10 +65,8 @@ CommandBuffer Queue::record_reusable(const Recording& recording) const {
 void Queue::record(const Recording& recording) {
   const std::scoped_lock lock(mutex_);
   if (!open_.handle) {
-    std::uint64_t finished = 0;
-    check(vk().GetSemaphoreCounterValue(device_, finished_, &finished), "running");
     CommandBuffer next;
-    if (!spent_.empty() && spent_.front().first <= finished) {
+    if (!spent_.empty() && spent_.front().first <= finished_count()) {
       next = std::move(spent_.front().second);
       spent_.pop_front();
       check(vk().ResetCommandPool(device_, next.pool.get(), 0), "recording commands");
@@ -72,7 +76,7 @@ void Queue::record(const Recording& recording) {
     begin(next.handle, VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT);
     open_ = std::move(next);
   }
-  record_barrier(open_.handle, all_work, all_work);
+  record_barrier(open_.handle, all_work);
   recording(open_.handle);
 }
 
@@ -119,14 +123,22 @@ void Queue::wait() {
     flush(VK_NULL_HANDLE);
     last = submitted_;
   }
+  // A thread that sleeps wakes late, so it first polls.
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(polls_ ? 5 : 0);
+  while (finished_count() < last && std::chrono::steady_clock::now() < deadline) continue;
   const VkSemaphoreWaitInfo info{VK_STRUCTURE_TYPE_SEMAPHORE_WAIT_INFO, nullptr, 0, 1, &finished_, &last};
   check(vk().WaitSemaphores(device_, &info, UINT64_MAX), "running");
   release_finished();
 }
 
+std::uint64_t Queue::finished_count() const {
+  std::uint64_t count = 0;
+  check(vk().GetSemaphoreCounterValue(device_, finished_, &count), "running");
+  return count;
+}
+
 void Queue::release_finished() {
-  std::uint64_t finished = 0;
-  check(vk().GetSemaphoreCounterValue(device_, finished_, &finished), "running");
+  const std::uint64_t finished = finished_count();
   // They die after the lock is released, since their deleters may use the queue.
   std::vector<std::shared_ptr<void>> released;
   const std::scoped_lock lock(mutex_);

@@ -25,7 +25,8 @@ void record_compute_barrier(VkCommandBuffer commands);
 
 class Queue {
  public:
-  Queue(VkDevice device, std::uint32_t family);
+  /// A software device needs the core that polling would take.
+  Queue(VkDevice device, std::uint32_t family, bool polls);
 
   /// For `submit` to run any number of times.
   CommandBuffer record_reusable(const Recording& recording) const;
@@ -41,10 +42,12 @@ class Queue {
   CommandBuffer new_command_buffer() const;
   /// Submits the open command buffer and then `last`, either of which may be missing. The caller holds the lock.
   void flush(VkCommandBuffer last);
+  std::uint64_t finished_count() const;
   void release_finished();
 
   const VkDevice device_;
   const std::uint32_t family_;
+  const bool polls_;
   VkQueue handle_ = VK_NULL_HANDLE;
   VkSemaphore finished_ = VK_NULL_HANDLE;
 
