@@ -17,6 +17,7 @@ from ferrule._options import resolve
 from ferrule._torch.decompositions import corrected_composites, decompositions
 from ferrule._torch.freezing import SNAPSHOTS
 from ferrule._torch.partition import PartitionedGraph, Roles
+from ferrule._torch.recomputation import mark_recomputed
 from ferrule._torch.segment import Settings, warn_of_fallback
 
 # Whether each of PyTorch's modes searches for tilings. A GPU's launches are always replayed as CUDA graphs.
@@ -91,6 +92,7 @@ def backend(
 
 def _split_forward_from_backward(joint: Any, inputs: Any, *, num_fwd_outputs: int, **settings: Any) -> tuple[Any, Any]:
     """Saves as few bytes as it can, and has the backward pass compute again what fuses there."""
+    mark_recomputed(joint.graph)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **settings)
     forward.meta["first_saved"] = num_fwd_outputs
     return forward, backward

@@ -29,7 +29,7 @@ from ferrule._torch.rule import (
 )
 from ferrule._torch.rules import RANDOM_RULES, REGION_RULES
 from ferrule._torch.sizes import SYMBOLIC, Sizes, expression_of
-from ferrule._torch.strides import STRIDED_OPS, base_of, dense_order, inverse, is_dense, is_view
+from ferrule._torch.strides import STRIDED_OPS, base_of, dense_order, inverse, is_dense, is_view, span_of
 
 # These are on types, or repeat what `_assert_scalar` says.
 _HINTS = ("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
@@ -87,6 +87,17 @@ class Importer:
     def add_input(self, node: Node, name: str, order: Sequence[int] = ()) -> None:
         """With `order`, a run gives the tensor with its axes in that order."""
         self.values[node] = self._input(node.meta["val"], name, order)
+
+    def add_strided_input(self, node: Node, strides: Sequence[int]) -> None:
+        """A run gives all the memory that the tensor spans. Its sizes are fixed."""
+        example = node.meta["val"]
+        memory = self.graph.input(node.name, [span_of(example.shape, strides)], numpy_type(example.dtype))
+        shape = list(example.shape)
+        places = ops.broadcast_to(self.graph.scalar(0, "i64"), shape)
+        for axis, stride in enumerate(strides):
+            along = ops.reshape(self.graph.arange(shape[axis]), [shape[axis], *[1] * (len(shape) - 1 - axis)])
+            places = places + ops.broadcast_to(along, shape) * stride
+        self.values[node] = ops.gather(memory, places)  # The compiler makes a view of it.
 
     def _input(self, example: Any, name: str, order: Sequence[int] = ()) -> Value | Complex:
         _check_dense(example)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ferrule._dlpack import CudaArray
 from ferrule._torch.strides import dense_order, in_order, inverse, is_dense
 
 
@@ -18,15 +19,21 @@ class Layout:
         """With `order`, the tensor is dense in that order instead."""
         self.order = list(order or dense_order(example))
         """In which the model gives the axes."""
-        self._inverse = inverse(self.order) if self.order != sorted(self.order) else None
+        self._inverse = inverse(self.order)
+        self._is_permuted = self.order != sorted(self.order)
+        self._is_real_on_gpu = example.is_cuda and not example.is_complex()
         self._dtype, self._device = example.dtype, example.device
         is_fixed = order is None and all(isinstance(each, int) for each in (*example.shape, *example.stride()))
         self._strides = example.stride() if is_fixed and 0 not in example.stride() else None
         self._is_dense = is_dense(example)
 
     def tensor_of(self, array: Any) -> Any:
+        """An array on a GPU must have been made on PyTorch's current stream."""
+        if self._is_real_on_gpu and type(array) is CudaArray:
+            # DLPack's protocol takes five times as long, and a training step has hundreds of results.
+            return self._with_strides(torch.from_dlpack(array._tensor.capsule(self._inverse)))
         tensor = to_torch(array, self._dtype).to(self._device)
-        return self._with_strides(tensor.permute(self._inverse).detach() if self._inverse else tensor)
+        return self._with_strides(tensor.permute(self._inverse).detach() if self._is_permuted else tensor)
 
     def restored(self, tensor: Any) -> Any:
         """A tensor that was made in another order, as it was traced."""

@@ -22,7 +22,7 @@ from ferrule._torch.importer import Importer, draws
 from ferrule._torch.layout import Layout, to_torch
 from ferrule._torch.rule import Complex, Context
 from ferrule._torch.sizes import Sizes
-from ferrule._torch.strides import dense_order
+from ferrule._torch.strides import dense_order, is_dense, span_of
 
 Values = dict[Any, Any]
 """Of one call: a tensor or a list for each node, and a number for each symbol."""
@@ -61,6 +61,7 @@ def build(
     settings: Settings,
     *,
     orders: Mapping[Node, list[int]] | None = None,
+    strided: Mapping[Node, Sequence[int]] | None = None,
     frozen: Mapping[Node, Any] | None = None,
     negative: Sequence[Any] = (),
 ) -> Graph:
@@ -76,6 +77,8 @@ def build(
     for node in interface.tensors:
         if node in frozen:
             importer.add_weight(node, graph.constant(frozen[node]))
+        elif strided and node in strided:
+            importer.add_strided_input(node, strided[node])
         else:
             importer.add_input(node, node.name, (orders or {}).get(node, ()))
     importer.add_ops(nodes)
@@ -100,6 +103,7 @@ class Segment:
         self._module, self._nodes, self._interface, self._settings = module, nodes, interface, settings
         self._device = device
         self._weights = [node for node in weights if node in interface.tensors]
+        self._with_gaps = [node for node in interface.tensors if _has_gaps(node.meta["val"])]
         self._integers = [each for each in interface.numbers if each.is_integer]
         self._draws = draws(module, nodes)
         self._runners: dict[tuple[Any, ...], _Runner] = {}
@@ -124,10 +128,11 @@ class Segment:
         if self._weights and self._generation != SNAPSHOTS.generation:
             self._generation = SNAPSHOTS.generation
             self._runners.clear()
-        weights = [values[node] for node in self._weights]
+        weights = list(map(values.__getitem__, self._weights))
         negative = tuple(each for each in self._integers if values[each] < 0)
-        # `module.to` and `weight.data = other` keep the tensor, and give it other memory.
-        key = (*map(id, weights), *map(torch.Tensor.data_ptr, weights), negative)
+        strides = [values[node].stride() for node in self._with_gaps]
+        # `module.to` and `weight.data = other` keep the tensor, and give it other memory. Dynamo guards its layout.
+        key = (*map(torch.Tensor.data_ptr, weights), negative, *strides)
         if (runner := self._runners.get(key)) is not None:
             return runner
         if any(map(SNAPSHOTS.is_variable, weights)):
@@ -142,14 +147,23 @@ class Segment:
     def _compile(self, values: Values, negative: Sequence[Any]) -> _Runner:
         frozen = {node: SNAPSHOTS.copy_of(values[node]) for node in self._weights}
         # A transposed or channels-last tensor is given in the order of its memory, and so needs no copy.
-        orders = {node: dense_order(values[node]) for node in self._interface.tensors if node not in frozen}
-        graph = build(
-            self._module, self._nodes, self._interface, self._settings, orders=orders, frozen=frozen, negative=negative
-        )
+        strided = {node: values[node].stride() for node in self._with_gaps if node not in frozen}
+        given = [node for node in self._interface.tensors if node not in frozen and node not in strided]
+        orders = {node: dense_order(values[node]) for node in given}
+        layouts: dict[str, Any] = {"orders": orders, "strided": strided, "frozen": frozen}
+        graph = build(self._module, self._nodes, self._interface, self._settings, negative=negative, **layouts)
         floats = [each for each in self._interface.numbers if not each.is_integer]
+        model = _compiler.compile(graph, self._settings.options.replace(device=str(self._device)))
         return _Runner(
-            _compiler.compile(graph, self._settings.options.replace(device=str(self._device))), orders, floats
+            model, orders, {node: span_of(values[node].shape, each) for node, each in strided.items()}, floats
         )
+
+
+def _has_gaps(example: Any) -> bool:
+    """Whether it is a slice or a broadcast of fixed sizes, which a model can read where it lies."""
+    if example.layout != torch.strided or example.is_complex() or is_dense(example):
+        return False
+    return all(isinstance(each, int) for each in (*example.shape, *example.stride()))
 
 
 def _forget(segment: weakref.ref[Segment], key: tuple[Any, ...]) -> None:
@@ -160,20 +174,24 @@ def _forget(segment: weakref.ref[Segment], key: tuple[Any, ...]) -> None:
 class _Runner:
     """Feeds a model. With hundreds of weights, this is most of a call's overhead."""
 
-    def __init__(self, model: Model, orders: Mapping[Node, list[int]], floats: Sequence[Any]) -> None:
+    def __init__(
+        self, model: Model, orders: Mapping[Node, list[int]], spans: Mapping[Node, int], floats: Sequence[Any]
+    ) -> None:
         self.model = model
         is_plain = {
             node: order == sorted(order) and not node.meta["val"].is_complex() for node, order in orders.items()
         }
         self._plain = [(node.name, node) for node in orders if is_plain[node]]
         self._others = [(node, order) for node, order in orders.items() if not is_plain[node]]
-        self._floats = floats
+        self._spans, self._floats = spans, floats
 
     def feeds(self, values: Values) -> dict[str, Any]:
         feeds = {name: values[node] for name, node in self._plain}
         for node, order in self._others:
             tensor = values[node].permute(order)
             feeds[node.name] = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+        for node, span in self._spans.items():
+            feeds[node.name] = values[node].as_strided([span], [1])
         for symbol in self._floats:
             feeds[str(symbol)] = np.array(values[symbol], np.float64)
         return feeds

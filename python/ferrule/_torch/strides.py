@@ -57,6 +57,11 @@ def is_dense(tensor: Any) -> bool:
     return _has_order(tensor, dense_order(tensor))
 
 
+def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements in memory from a tensor's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
 def inverse(order: Sequence[int]) -> list[int]:
     return list(map(int, np.argsort(order)))
 

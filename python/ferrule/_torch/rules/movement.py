@@ -138,6 +138,12 @@ def refusing_negative(call: Call, ids: Value, size: Any) -> Value:
     return ops.where(ids < 0, call.value(size, I64), ops.cast(ids, I64))
 
 
+def unchecked(ids: Value, size: Any) -> Value:
+    """For indices that PyTorch does not check either. A run waits for a GPU only if some index may be bad."""
+    ids = ops.cast(ids, I64)
+    return ops.minimum(ops.maximum(ids, 0), ids.graph.size(size - 1))
+
+
 @rule("index_select")
 def _index_select(call: Call, x: Value, axis: int, ids: Value) -> Value:
     x = x if x.shape else x[None]
@@ -180,7 +186,7 @@ def _index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
     return _from_front(ops.gather_at(_to_front(x, axes), position), placed)
 
 
-@rule("index_put _unsafe_index_put")
+@rule("index_put")
 def _index_put(call: Call, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool) -> Value:
     mask = indices[-1]
     if mask is not None and mask.dtype == bool and all(index is None for index in indices[:-1]) and not values.shape:
@@ -190,6 +196,17 @@ def _index_put(call: Call, x: Value, indices: Sequence[Value | None], values: Va
     missing = len(x.shape) - len(axes) + len(placed) - len(values.shape)
     values = _to_front(ops.reshape(values, [*[1] * missing, *values.shape[max(-missing, 0) :]]), placed)
     return _from_front(ops.scatter_at(_to_front(x, axes), position, values, "add" if accumulate else "replace"), axes)
+
+
+@rule("_unsafe_index_put")
+def _unsafe_index_put(call: Call, x: Value, indices: Sequence[Value | None], *arguments: Any) -> Value:
+    """As an embedding's gradient has it, whose indices the forward pass has checked."""
+    if all(each is None or each.dtype.itemsize > 1 for each in indices):
+        indices = [
+            None if each is None else unchecked(ops.where(each < 0, each + call.value(size, each.dtype), each), size)
+            for each, size in zip(indices, x.shape, strict=False)
+        ]
+    return _index_put(call, x, indices, *arguments)
 
 
 @rule("gather")

@@ -9,6 +9,7 @@ from typing import Any
 from ferrule import ops
 from ferrule._native import Value
 from ferrule._torch.rule import RULES, Call, Rule, gradient_of, moved, rule, widened, zeros
+from ferrule._torch.rules.movement import unchecked
 from ferrule._torch.rules.norms import per_channel, scaled_and_shifted
 
 
@@ -132,7 +133,8 @@ def _to_maxima(rank: int) -> Rule:
             return ops.reshape(y, [*y.shape[:-rank], math.prod(y.shape[-rank:])])
 
         empty = by_channel(zeros(x, x.shape, call.wide))
-        summed = ops.scatter_along(empty, by_channel(settings[-1]), by_channel(call.value(gradient)), -1, "add")
+        places = unchecked(by_channel(settings[-1]), empty.shape[-1])
+        summed = ops.scatter_along(empty, places, by_channel(call.value(gradient)), -1, "add")
         return ops.reshape(summed, x.shape)
 
     return build
