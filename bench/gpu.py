@@ -1,6 +1,7 @@
 """Checks Ferrule on a GPU against ONNX Runtime on the CPU, and times it beside PyTorch eager in a CUDA graph.
 
 Weights are random, so nothing is downloaded. Inputs and outputs stay on the GPU, and a call includes the wait for it.
+With Vulkan they start and end on the host, and PyTorch is timed that way too.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from models import MODELS, Feeds, Model, onnx_file
 
 TORCH_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 WARMUP_CALLS = 10
+ROUNDS = 3
 SLOWEST_KERNELS = 25
 
 
@@ -75,6 +77,18 @@ class Peer:
             return output
 
         return replay
+
+    def capture_from_host(self) -> Call:
+        """The call also brings the inputs from the host, and the output back."""
+        replay = self.capture()
+        copies = [(tensor, tensor.cpu()) for tensor in self.inputs if tensor is not None]
+
+        def call() -> Any:
+            for on_device, on_host in copies:
+                on_device.copy_(on_host)
+            return replay().cpu()
+
+        return call
 
 
 def as_peer(module: torch.nn.Module, feeds: Feeds, precision: str) -> Peer:
@@ -128,12 +142,13 @@ class Benchmark:
         errors = []
         for feeds, expected in self.checks:
             errors.append(relative_l2(compiled.run(feeds)[self.model.output], expected))
-            resident = torch.from_dlpack(compiled.run(on_gpu(feeds))[self.model.output])
-            errors.append(relative_l2(resident.cpu().numpy(), expected))
+            if self.arguments.device == "cuda":
+                resident = torch.from_dlpack(compiled.run(on_gpu(feeds))[self.model.output])
+                errors.append(relative_l2(resident.cpu().numpy(), expected))
         return max(errors)
 
     def run(self, precision: str, table: Table) -> None:
-        compiled = ferrule.compile(self.path, device="cuda", precision=precision)
+        compiled = ferrule.compile(self.path, device=self.arguments.device, precision=precision)
         error = self.worst_error(compiled)
         for batch in self.arguments.batches:
             feeds = self.model.feeds(batch, self.arguments.length)
@@ -151,22 +166,26 @@ class Benchmark:
         if error > TOLERANCES[precision]:
             raise ValueError(f"the outputs differ from ONNX Runtime's by {error:.1e}")
 
-    def timings(self, compiled: ferrule.Model, feeds: Feeds, precision: str) -> tuple[str, str, str]:
-        resident = on_gpu(feeds)
-        ours = median_milliseconds(lambda: compiled.run(resident), self.arguments.seconds)
-        if self.module is None:
-            return f"{ours:.3f}", "", ""
+    def timings(self, compiled: ferrule.Model, feeds: Feeds, precision: str) -> list[str]:
+        is_resident = self.arguments.device == "cuda"
+        given = on_gpu(feeds) if is_resident else feeds
+        calls: list[Call] = [lambda: compiled.run(given)]
         try:
-            theirs = median_milliseconds(as_peer(self.module, feeds, precision).capture(), self.arguments.seconds)
+            if self.module is not None:
+                peer = as_peer(self.module, feeds, precision)
+                calls += [peer.capture()] if is_resident else [peer.capture(), peer.capture_from_host()]
         except RuntimeError:  # Not every model can be captured, and Ferrule's time is still of use.
             traceback.print_exc(limit=-3)
-            return f"{ours:.3f}", "failed", ""
-        return f"{ours:.3f}", f"{theirs:.3f}", f"{theirs / ours:.2f}x"
+        rounds = [[median_milliseconds(call, self.arguments.seconds / ROUNDS) for call in calls] for _ in range(ROUNDS)]
+        ours, *theirs = map(statistics.median, zip(*rounds, strict=True))
+        cells = [f"{ours:.3f}", *(cell for each in theirs for cell in (f"{each:.3f}", f"{each / ours:.2f}x"))]
+        return cells + [""] * (3 + 2 * (not is_resident) - len(cells))
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["minilm", "bert", "resnet50"], help="to run")
+    parser.add_argument("--device", choices=["cuda", "vulkan"], default="cuda", help="for Ferrule")
     parser.add_argument("--precisions", nargs="+", choices=TOLERANCES, default=["f16", "f32"], help="to run each in")
     parser.add_argument("--batches", nargs="+", type=int, default=[1], help="to time")
     parser.add_argument("--length", type=int, default=128, help="tokens, for text models")
@@ -197,7 +216,8 @@ def main() -> None:
         print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, median ms per call\n", flush=True)
         benchmarks = [attempt(model.name, Benchmark, model, exports[model], arguments) for model in models]
 
-    table = Table("model", "rel. L2", "compile s", "kernels", "Ferrule", "PyTorch", "speed-up")
+    from_host = ["PyTorch from the host", "speed-up"] if arguments.device == "vulkan" else []
+    table = Table("model", "rel. L2", "compile s", "kernels", "Ferrule", "PyTorch", "speed-up", *from_host)
     for benchmark in filter(None, benchmarks):
         for precision in arguments.precisions:
             attempt(f"{benchmark.model.name} {precision}", benchmark.run, precision, table)

@@ -177,7 +177,7 @@ def on_gpu(arguments: argparse.Namespace, prompt: list[int]) -> None:
         expected = ferrule.llm.load(path, context=context, precision="f32").logits(prompt[:16])[-1]
         for sequences in arguments.sequences:
             start = time.perf_counter()
-            model = ferrule.llm.load(path, device="cuda", context=context, sequences=sequences)
+            model = ferrule.llm.load(path, device=arguments.device, context=context, sequences=sequences)
             loaded = time.perf_counter() - start
             if (difference := relative_l2(model.logits(prompt[:16])[-1], expected)) > TOLERANCE:
                 raise ValueError(f"the logits differ from the CPU's by {difference:.1e}")
@@ -197,7 +197,7 @@ def on_gpu(arguments: argparse.Namespace, prompt: list[int]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--device", choices=("cpu", "cuda", "vulkan"), default="cpu")
     parser.add_argument("--size", choices=SIZES, default="1b")
     parser.add_argument("--mixes", nargs="+", choices=MIXES, default=MIXES[:2])
     parser.add_argument("--files", nargs="+", type=Path, help="GGUF files, in place of random ones")
