@@ -96,7 +96,9 @@ void share_offsets(TaskList& list) {
   pass_row_lengths_as_arguments(list);
   std::map<std::string, std::vector<Task*>> alike;
   for (Task& task : list.tasks) {
-    if (!task.host_step && !task.kernel.is_heavy()) alike[text_without_starts(task)].push_back(&task);
+    // Winograd kernels take longest to compile, and a DenseNet's differ only in where they write.
+    if (!task.host_step && (!task.kernel.is_heavy() || task.kernel.is<Winograd>()))
+      alike[text_without_starts(task)].push_back(&task);
   }
   for (const auto& [text, group] : alike) {
     std::set<std::string> distinct;
