@@ -4,8 +4,8 @@
 // or some of its rows if there are fewer groups than threads. A row's arithmetic is the same in any task.
 //
 // The first pass multiplies with lanes along the keys' width, and folds the sums so that lanes run along a block of
-// keys, for the logits. The second weighs the values, with lanes along their width. While a block is multiplied, the
-// next is prefetched.
+// keys, for the logits. The second weighs the values, with lanes along their width. While a block is multiplied, a
+// later one is prefetched.
 #include <algorithm>
 #include <bit>
 #include <limits>
@@ -27,6 +27,9 @@ constexpr int unroll = 4;
 constexpr int line_bytes = 64;
 // Blocks are summed in spans of this many first, so that a long sum loses less to rounding.
 constexpr int blocks_per_span = 16;
+// So many keys take about as long to multiply as one takes to come from memory.
+constexpr int keys_ahead = 32;
+constexpr int noted_keys = 2 * keys_ahead;
 
 /// The most neighbouring heads that read the same keys and values.
 Int group_size(const Kernel& kernel) {
@@ -86,7 +89,7 @@ class FewQueriesSchedule {
     const Expr parts = sym::min(sym::ceil_div(thread_count(kernel_), sym::max(groups, 1)), tiles);
     const Expr most_rows = sym::ceil_div(tiles, sym::max(parts, 1)) * tile_rows_;
     const Expr blocks = sym::ceil_div(kernel_.extents[key_axis], lanes_);
-    starts_ = f_.stack(Int{lanes_} * 4 * 8);
+    starts_ = f_.stack(Int{noted_keys} * 2 * 8);
 
     f_.loop(f_.begin, f_.end, 1, [&](const Operand& task) {
       BodyEmitter sizes = plain();
@@ -169,16 +172,17 @@ class FewQueriesSchedule {
   }
   Operand lowest() const { return real(-std::numeric_limits<double>::infinity(), vector_); }
 
-  // Where rows of keys or values start is noted a block ahead, since they may lie in pages.
+  int blocks_ahead() const { return keys_ahead / lanes_; }
+  // Where rows of keys or values start is noted some blocks ahead, since they may lie in pages.
   Operand starts_of(const Operand& block) {
-    return f_.address(starts_, pointer, f_.mul(f_.binary("and", block, 1), lanes_));
+    return f_.address(starts_, pointer, f_.binary("and", f_.mul(block, lanes_), noted_keys - 1));
   }
   /// Of a key or a value, and of its scales if it has any.
   struct Starts {
     Operand row;
     Operand scales;
   };
-  Operand scales_beside(const Operand& start) { return f_.address(start, pointer, 2 * lanes_); }
+  Operand scales_beside(const Operand& start) { return f_.address(start, pointer, noted_keys); }
   Starts start_in(const Attention::Operand& operand, const Operand& starts, const Operand& key) {
     const Operand place = f_.address(starts, pointer, key);
     return {f_.load(pointer, place), operand.scales ? f_.load(pointer, scales_beside(place)) : Operand()};
@@ -197,14 +201,15 @@ class FewQueriesSchedule {
     });
   }
   void each_block(const Attention::Operand& operand, const std::function<void(const Operand& block)>& body) {
-    f_.when(f_.less(0, blocks_), [&] { note_starts(operand, 0); });
+    f_.when(f_.less(0, blocks_),
+            [&] { f_.loop(0, blocks_ahead(), 1, [&](const Operand& block) { note_starts(operand, block); }); });
     f_.loop(0, blocks_, 1, [&](const Operand& block) {
-      note_starts(operand, f_.add(block, 1));
+      note_starts(operand, f_.add(block, blocks_ahead()));
       body(block);
     });
   }
 
-  /// Loads vector `base + offset` of a row, and prefetches the same of a row in the next block if it begins a line.
+  /// Loads vector `base + offset` of a row, and prefetches the same of a row in a later block if it begins a line.
   Operand stream(const Attention::Operand& operand, int width, const Starts& own, const Starts& next,
                  const Operand& base, int offset) {
     const Type type = memory_type(type_of(operand));
@@ -224,7 +229,7 @@ class FewQueriesSchedule {
     const Operand scores = logits_of(block, first_row);
     f_.loop(0, lanes_, tile_keys, [&](const Operand& first_key) {
       const Operand starts = f_.address(starts_of(block), pointer, first_key);
-      const Operand next_starts = f_.address(starts_of(f_.add(block, 1)), pointer, first_key);
+      const Operand next_starts = f_.address(starts_of(f_.add(block, blocks_ahead())), pointer, first_key);
       std::vector<Variable> sums;
       for (int i = 0; i < lanes_; ++i) sums.push_back(f_.variable(real(0, vector_)));
       const auto multiply = [&](const Operand& base, int vectors) {
@@ -291,7 +296,7 @@ class FewQueriesSchedule {
     const Operand weights = f_.opaque(logits_of(block, first_row));
     const Operand count = f_.min(f_.sub(keys_.count, f_.mul(block, lanes_)), lanes_);
     const Operand starts = starts_of(block);
-    const Operand next_starts = starts_of(f_.add(block, 1));
+    const Operand next_starts = starts_of(f_.add(block, blocks_ahead()));
     const int tile_vectors = std::min(lanes_ / tile_rows_, max_tile_vectors);
     in_pieces(vectors_in(value_width_), tile_vectors, [&](const Operand& base, int vectors) {
       Tile tile(f_, DType::f32, tile_rows_, vectors);
