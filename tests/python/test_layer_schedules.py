@@ -293,6 +293,15 @@ def test_recurrent_layers_are_not_unrolled(compiled, precision, op, gates, width
     check(compiled, source, *feeds, tolerance=1e-5 if precision == "f32" else 1e-2, precision=precision)
 
 
+def test_winograd_layers_that_share_code_write_their_own_features(compiled):
+    names = [f"f{i}" for i in range(10)]
+    weights = {f"w{name}": normal(32, 32, 3, 3, seed=i) / 16 for i, name in enumerate(names)}
+    nodes = [node("Conv", [x, f"w{y}"], y, pads=[1] * 4) for x, y in zip(["x", *names], names, strict=False)]
+    nodes += [node("Concat", names, "all", axis=1), node("Conv", ["all", "last"], "y")]
+    source = model_of(nodes, {"x": [1, 32, 14, 14]}, weights | {"last": normal(8, 320, 1, 1) / 16})
+    check(compiled, source, {"x": normal(1, 32, 14, 14)}, tolerance=1e-4)
+
+
 @pytest.mark.parametrize("is_nested", [False, True])
 @pytest.mark.parametrize("keeps_early_features", [False, True])
 def test_dense_layers_add_their_features_to_one_buffer(compiled, is_nested, keeps_early_features):
