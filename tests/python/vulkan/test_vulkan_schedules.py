@@ -172,7 +172,7 @@ def test_products_with_the_lowest_bit_of_an_i64():
         np.testing.assert_array_equal(actual, wanted)
 
 
-@pytest.mark.parametrize("dtype", ["int64", "int32", "int8"])
+@pytest.mark.parametrize("dtype", ["int64", "int32", "int8"], ids=["i64", "i32", "i8"])
 def test_negative_integers_over_constants(dtype):
     x = np.array([*range(-20, 20), np.iinfo(dtype).min + 1, np.iinfo(dtype).max], dtype)
     graph, expected = ferrule.Graph(), []
@@ -203,7 +203,7 @@ def test_other_subgroup_sizes(size):
     target = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
     if target.split("-")[0].strip() != f"subgroup{size}":
         pytest.skip("the device is not lavapipe")
-    # At 16, lavapipe's compiler overflows its stack on 64-bit values in shared memory.
+    # At 16, lavapipe's compiler overflows its stack on some shaders with 64-bit values.
     chosen = "not other_subgroup" + (" and not f64 and not i64" if size == 16 else "")
     command = [sys.executable, "-m", "pytest", __file__, "-q", "-p", "no:cacheprovider", "-k", chosen]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
