@@ -78,7 +78,8 @@ std::optional<Int> rows_in_piece(const Node& node) {
     return std::nullopt;
   const Value terms = node.input(0);
   const Int length = sym::product(axes_from(terms, node.rank())).constant().value_or(0);
-  if (length < long_column || view_of(terms).index.back() != coordinates_of(terms->shape())[node.rank() - 1])
+  const Exprs index = view_of(terms).index;
+  if (length < long_column || index.empty() || index.back() != coordinates_of(terms->shape())[node.rank() - 1])
     return std::nullopt;
   for (Int piece = 4 * least_piece; piece >= least_piece; --piece) {
     if (length % piece == 0) return piece;

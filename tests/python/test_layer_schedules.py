@@ -65,9 +65,18 @@ def test_sums_and_maxima_down_wide_columns(compiled):
     )
 
 
+def test_long_columns_of_one_broadcast_number(compiled):
+    graph = ferrule.Graph()
+    graph.output("y", ops.sum(ops.broadcast_to(graph.input("x", []), [8192, 16]), 0))
+    assert_close(compiled(graph)(np.array(0.5, np.float32)), {"y": np.full(16, 4096, np.float32)}, 0)
+
+
 @pytest.mark.parametrize("width", [1, 5, 40, 200])
 @pytest.mark.parametrize("reduction", ["add", "max"])
-def test_scattered_rows(compiled, width, reduction):
+def test_scattered_rows(compiled, width, reduction, request):
+    # A CPU combines whole rows in order. A GPU adds them in another, which is the same in every run.
+    is_on_cpu = request.node.callspec.params["compiled"].startswith("x86")
+    is_exact = width >= 8 and (is_on_cpu or reduction == "max")
     inputs = {"x": [300, width], "i": ["n", 1], "u": ["n", width]}
     source = model_of([node("ScatterND", ["x", "i", "u"], "y", reduction=reduction)], inputs)
     model = compiled(source)
@@ -77,7 +86,7 @@ def test_scattered_rows(compiled, width, reduction):
         feeds = {"x": normal(300, width), "i": rows[:, None], "u": normal(count, width)}
         expected = feeds["x"].copy()
         (np.add if reduction == "add" else np.maximum).at(expected, rows, feeds["u"])
-        assert_close(model.run(feeds), {"y": expected}, 1e-4)
+        assert_close(model.run(feeds), {"y": expected}, 0 if is_exact else 1e-4)
         if width >= 8:
             assert_close(model.run(feeds), model.run(feeds), 0)
     feeds["i"][-1] = 300

@@ -71,7 +71,8 @@ def batch_of(order, rows=2, factors=None, prologue=lambda x: x):
 def test_batch_regions(device):
     assert launches(batch_of([0, 1, 2]), device) == launches(batch_of([2, 1, 0], rows=1), device) == 1
     assert launches(batch_of([0, 1, 2]), device, fusion_opts={"batch_single_kernel": False}) == 3
-    assert launches(batch_of([0, 1, 2]), device, fusion_opts={"batch_regions": False}) > 3
+    # On a GPU, some of the six share a launch.
+    assert launches(batch_of([0, 1, 2]), device, fusion_opts={"batch_regions": False}) == (6 if device == "cpu" else 4)
     assert launches(batch_of([0, 2, 1]), device) == 3
     assert launches(batch_of([0, 1, 2], factors=[2, 2, 3]), device) == 3
     assert launches(batch_of([0, 1, 2], prologue=enlarged), device) == 3

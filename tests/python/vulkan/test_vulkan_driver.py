@@ -170,7 +170,8 @@ loader.vkGetPhysicalDeviceFeatures2(device, structure_of_another_type)"""
 @pytest.mark.parametrize("suffix", ["bc", "so"])
 def test_an_artifact_is_built_for_other_devices_and_chooses_its_own(suffix, tmp_path):
     path, x = tmp_path / f"model.{suffix}", normal(40, 8)
-    targets = [f"subgroup{size}" for size in (4, 8, 16, 32, 64)] + ["subgroup32-matrix16x16x16-bf16"]
+    targets = [f"subgroup{size}" for size in (4, 8, 16, 32, 64)]
+    targets += ["subgroup32-matrix16x16x16", "subgroup32-matrix16x16x16-bf16"]
     code = f"ferrule.compile(mlp(), device='vulkan', precision='f16', target={','.join(targets)!r}).save({str(path)!r})"
     run(code, VK_DRIVER_FILES=str(tmp_path / "none.json"))
     with pytest.raises(ferrule.OptionError, match="compiled for vulkan"):
