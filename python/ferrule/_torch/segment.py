@@ -150,8 +150,16 @@ class Segment:
         strided = {node: values[node].stride() for node in self._with_gaps if node not in frozen}
         given = [node for node in self._interface.tensors if node not in frozen and node not in strided]
         orders = {node: dense_order(values[node]) for node in given}
-        layouts: dict[str, Any] = {"orders": orders, "strided": strided, "frozen": frozen}
-        graph = build(self._module, self._nodes, self._interface, self._settings, negative=negative, **layouts)
+        graph = build(
+            self._module,
+            self._nodes,
+            self._interface,
+            self._settings,
+            orders=orders,
+            strided=strided,
+            frozen=frozen,
+            negative=negative,
+        )
         floats = [each for each in self._interface.numbers if not each.is_integer]
         model = _compiler.compile(graph, self._settings.options.replace(device=str(self._device)))
         return _Runner(

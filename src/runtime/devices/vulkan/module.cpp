@@ -221,7 +221,6 @@ class Commands final : public runtime::CommandList {
       word[error_argument] = device_address_of(address_of(error_), sizeof *error_);
       word[first_site_argument] = dispatch.launch->first_site;
       word[workgroups_argument] = launches_[i].choice.workgroups;
-
       word[partials_argument] = static_cast<Int>(scratch_address_);
       word[counters_argument] = static_cast<Int>(arguments_address_ + counters_offset_);
       word[probe_argument] = gpu_.adapter.is_software() ? probe_iterations : 0;
