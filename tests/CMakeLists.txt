@@ -1,7 +1,8 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-add_executable(ferrule_tests cpp/concurrency_test.cpp cpp/encodings_test.cpp cpp/expressions_test.cpp cpp/graphs_test.cpp)
+add_executable(ferrule_tests cpp/concurrency_test.cpp cpp/encodings_test.cpp cpp/expressions_test.cpp cpp/graphs_test.cpp
+               cpp/session_test.cpp)
 target_link_libraries(ferrule_tests PRIVATE ferrule_objects GTest::gtest_main)
 target_link_options(ferrule_tests PRIVATE LINKER:--gc-sections)
 # Their time goes to the library and to generated code, so optimising the tests would only slow the build.

@@ -102,7 +102,8 @@ CLI::App* add_command(CLI::App& parent, const std::string& name, const std::stri
 CLI::App* add_model_command(CLI::App& parent, const std::string& name, const std::string& help, CommonFlags& flags) {
   CLI::App* command = add_command(parent, name, help, flags);
   command
-      ->add_option("MODEL", flags.model, "An ONNX file, MLIR text, graph text from `ferrule inspect`, or an artifact.")
+      ->add_option("MODEL", flags.model,
+                   "An ONNX file, StableHLO or MLIR text, graph text from `ferrule inspect`, or an artifact.")
       ->required();
   return command;
 }

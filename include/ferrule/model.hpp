@@ -71,6 +71,9 @@ class FERRULE_API Session {
   /// Takes inputs and gives outputs in the manifest's order. Outputs are on the GPU if any input is.
   std::vector<Tensor> run(std::span<const Tensor> inputs, const RunOptions& options = {}) const;
   std::vector<Tensor> run(const Feeds& feeds, const RunOptions& options = {}) const;
+  /// The same, with the outputs written to these tensors, which overlap nothing else and have the outputs' shapes.
+  /// They are all on the host, or all on the model's CUDA device.
+  void run_into(std::span<const Tensor> inputs, std::span<const Tensor> outputs, const RunOptions& options = {}) const;
   /// Zeroes the state.
   void reset() const;
   const Manifest& manifest() const;

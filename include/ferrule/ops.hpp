@@ -84,6 +84,11 @@ struct Chosen {
   Value indices;  ///< i64
 };
 
+struct LuFactors {
+  Value factors;  ///< U, and below the diagonal L, whose own diagonal is 1.
+  Value pivots;   ///< i64: the row that step `i` exchanged with row `i`.
+};
+
 struct Moments {
   Value mean;
   Value variance;

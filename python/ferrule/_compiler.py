@@ -103,7 +103,7 @@ def _native_source(source: Source, example_inputs: object = None) -> str | bytes
 
 def _prepare(options: CompileOptions | None, fields: Mapping[str, object]) -> _native.Options:
     resolved = resolve(options, fields)
-    if resolved.device != "cpu":
+    if resolved.device.startswith("cuda"):
         _nvrtc.preload()
     return resolved._native
 

@@ -16,7 +16,7 @@ NO_SYNCHRONISATION = -1
 
 
 class CudaArray:
-    """An output on the GPU. `torch.from_dlpack` and its like take it without a copy, and their stream waits."""
+    """An output on a CUDA device. `torch.from_dlpack` and its like take it without a copy, and their stream waits."""
 
     def __init__(self, tensor: DeviceTensor, stream: int | None) -> None:
         self._tensor = tensor

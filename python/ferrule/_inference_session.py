@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ferrule._compiler import compile
-from ferrule._errors import DeviceError, Error, InputError, OptionError
+from ferrule._errors import DeviceError, Error, InputError, ModelError, OptionError
 from ferrule._hub import model_path
 from ferrule._model import Model, as_dict, as_names
 from ferrule._onnx_file import ModelMetadata, NodeArg, OnnxFile
@@ -103,6 +103,13 @@ def _compile_for_first(devices: Iterable[str], source: Path | bytes, options: Co
     raise AssertionError("the CPU is always the last device")
 
 
+def _version_of(source: Path | bytes) -> tuple[int, ...]:
+    if isinstance(source, bytes) or not source.exists():
+        return ()
+    status = source.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def _refined(declared: NodeArg, inferred: Sequence[int | str], symbols: set[int | str | None]) -> NodeArg:
     """Exporters often leave a shape out, or give a symbol to a size that is fixed."""
     names = declared.shape if len(declared.shape) == len(inferred) else [None] * len(inferred)
@@ -141,7 +148,7 @@ class InferenceSession:
         self, providers: Sequence[Provider] | None = None, provider_options: Sequence[Mapping[str, Any]] | None = None
     ) -> None:
         """Compiles the model for the first of these that can be used."""
-        file = OnnxFile(self._source)
+        file, self._version = OnnxFile(self._source), _version_of(self._source)
         options = resolve(None, _as_compile_options(self._settings, file) | self._fields)
         if providers and "device" not in self._fields:
             self.model = _compile_for_first(
@@ -199,7 +206,10 @@ class InferenceSession:
         fed = frozenset(self._defaults.keys() & feeds.keys())
         with self._lock:
             if fed not in self._with_params:
-                self._with_params[fed] = compile(self._source, self.model._origin.options, params=fed)
+                if _version_of(self._source) != self._version:
+                    raise ModelError("to feed an initializer, the model is compiled again, but its file has changed")
+                options = self.model._origin.options
+                self._with_params[fed] = compile(self._source, options, params=fed.union(options.params))
             for name in fed:
                 self._with_params[fed].set_param(name, feeds.pop(name))
             return self._with_params[fed].run(feeds, names)
@@ -225,4 +235,6 @@ class InferenceSession:
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         kind, _, number = self.model._origin.options.device.partition(":")
-        return {_CUDA: {"device_id": number or "0"}, _CPU: {}} if kind == "cuda" else {_CPU: {}}
+        # ONNX Runtime has no provider for Vulkan.
+        gpus = {"cuda": _CUDA, "vulkan": PROVIDER_NAME}
+        return ({gpus[kind]: {"device_id": number or "0"}} if kind in gpus else {}) | {_CPU: {}}

@@ -1,7 +1,7 @@
 """`jit`, which compiles JAX functions with Ferrule in place of XLA.
 
 JAX traces the function and exports it as StableHLO, once for each set of shapes and types. Arrays then pass both ways
-without copies.
+without copies: on the host as views, and on a GPU, or inside another traced function, through a custom call of XLA.
 """
 
 from __future__ import annotations
@@ -15,8 +15,7 @@ from typing import Any
 import numpy as np
 
 from ferrule import _compiler
-from ferrule._dlpack import CudaArray
-from ferrule._errors import InputError, ModelError, OptionError
+from ferrule._errors import ModelError, OptionError
 from ferrule._extras import needing_extra
 from ferrule._model import Model, as_names
 from ferrule._options import CompileOptions, resolve
@@ -24,6 +23,8 @@ from ferrule._options import CompileOptions, resolve
 with needing_extra("jax"):
     import jax
     from jaxlib import xla_client
+
+    from ferrule._jax_call import custom_call, is_key
 
 __all__ = ["Function", "jit"]
 
@@ -38,48 +39,34 @@ _TRACED_SETTINGS = (
 Conversion = Callable[[Any], Any]
 
 
-def _is_key(aval: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key))
-
-
 def _is_complex(aval: Any) -> bool:
     return bool(jax.dtypes.issubdtype(aval.dtype, np.complexfloating))
 
 
-def _is_on_gpu(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and any(device.platform == "gpu" for device in leaf.devices())
-
-
-def _importer(aval: Any, *, keeps_device: bool) -> Conversion:
+def _importer(aval: Any) -> Conversion:
     """From a leaf of this type to what the model takes."""
-    if _is_key(aval):
+    if is_key(aval):
         key_data: Conversion = jax.random.key_data
         return key_data
     if aval.dtype == jax.dtypes.float0:
         return lambda _: np.zeros(aval.shape, bool)
     if _is_complex(aval):
         return lambda leaf: np.array(leaf, aval.dtype, copy=None, order="C")[..., None].view(np.finfo(aval.dtype).dtype)
-    # On the host NumPy's view of the buffer shares it as DLPack would, in an eighth of the time.
-    on_host = functools.partial(np.asarray, dtype=aval.dtype)
-    return (lambda leaf: leaf if _is_on_gpu(leaf) else on_host(leaf)) if keeps_device else on_host
+    # NumPy's view of the buffer shares it as DLPack would, in an eighth of the time.
+    return functools.partial(np.asarray, dtype=aval.dtype)
 
 
-def _exporter(aval: Any, *, keeps_device: bool) -> Conversion:
+def _exporter(aval: Any) -> Conversion:
     """From an output of the model to a JAX array of this type."""
     host = jax.local_devices(backend="cpu")[0]
     sharding = jax.sharding.SingleDeviceSharding(host)
-
-    def shared(array: Any) -> Any:
-        return jax.dlpack.from_dlpack(array) if isinstance(array, CudaArray) else jax.device_put(array, may_alias=True)
-
-    if _is_key(aval):
+    shared = functools.partial(jax.device_put, may_alias=True)
+    if is_key(aval):
         return lambda bits: jax.random.wrap_key_data(shared(bits), dtype=aval.dtype)
     if aval.dtype == jax.dtypes.float0:
         return lambda _: np.zeros(aval.shape, jax.dtypes.float0)
     if _is_complex(aval):
-        return lambda parts: shared(np.asarray(shared(parts)).view(aval.dtype)[..., 0])
-    if keeps_device:
-        return shared
+        return lambda parts: shared(parts.view(aval.dtype)[..., 0])
     # `jax.device_put` ends in this call, and takes five times as long. A training step has hundreds of results.
     plain = jax.core.ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type)
     return lambda array: xla_client.batched_device_put(plain, sharding, [array], [host], False, enable_x64=True)
@@ -88,23 +75,30 @@ def _exporter(aval: Any, *, keeps_device: bool) -> Conversion:
 class _Program:
     """A function compiled for one set of shapes and types."""
 
-    def __init__(self, exported: Any, options: CompileOptions, *, keeps_device: bool) -> None:
+    def __init__(self, exported: Any, options: CompileOptions) -> None:
         self.model = _compiler.compile(exported, options) if exported.out_avals else None
         names = [info.name for info in self.model.manifest.inputs] if self.model else []
         # The export leaves out the arguments that the function does not use.
         self._inputs = [
-            (name, position, _importer(exported.in_avals[position], keeps_device=keeps_device))
+            (name, position, _importer(exported.in_avals[position]))
             for name, position in zip(names, exported.module_kept_var_idx, strict=False)
         ]
-        self._exporters = [_exporter(aval, keeps_device=keeps_device) for aval in exported.out_avals]
-        self._result_tree = exported.out_tree
+        self._exporters = [_exporter(aval) for aval in exported.out_avals]
+        self._result_types, self._result_tree = exported.out_avals, exported.out_tree
 
     def feeds(self, leaves: Sequence[Any]) -> dict[str, Any]:
         return {name: convert(leaves[position]) for name, position, convert in self._inputs}
 
     def __call__(self, leaves: Sequence[Any]) -> Any:
+        if self.model and any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, leaves))):
+            return self.staged(leaves)
         outputs = self.model.run(self.feeds(leaves)).values() if self.model else ()
         return self._result_tree.unflatten([share(each) for share, each in zip(self._exporters, outputs, strict=True)])
+
+    def staged(self, leaves: Sequence[Any]) -> Any:
+        """The call, as part of the program that JAX is tracing."""
+        used = [leaves[position] for _, position, _ in self._inputs]
+        return self._result_tree.unflatten(custom_call(self.model, used, self._result_types) if self.model else ())
 
 
 class Function:
@@ -124,14 +118,12 @@ class Function:
             raise OptionError("option 'donated_args' cannot serve ferrule.jax.jit, since JAX's arrays never change")
         self._chooses_device = options is None and "device" not in fields
         self._static = _static_arguments(function, set(static_argnums), set(static_argnames))
-        self._traced = jax.jit(
-            function,
-            static_argnums=[each for each in self._static if isinstance(each, int)],
-            static_argnames=[each for each in self._static if isinstance(each, str)],
-        )
+        self._traced = self._jitted(function)
         self._programs: dict[Hashable, _Program] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._on_gpu:
+            return self._on_gpu(*args, **kwargs)
         program, leaves = self._program_for(args, kwargs)
         return program(leaves)
 
@@ -145,20 +137,30 @@ class Function:
             raise ModelError("the function returns no arrays, so there is nothing to compile")
         return program.model, program.feeds(leaves)
 
+    def _jitted(self, function: Callable[..., Any]) -> Any:
+        positions = [each for each in self._static if isinstance(each, int)]
+        return jax.jit(function, static_argnums=positions, static_argnames=list(self._static - set(positions)))
+
+    @functools.cached_property
+    def _on_gpu(self) -> Any:
+        """Where both JAX and the model are on a GPU, a function of `jax.jit` whose only op is the model."""
+        if jax.default_backend() != "gpu" or not (self._chooses_device or str(self._options.device).startswith("cuda")):
+            return None
+
+        def ferrule(*args: Any, **kwargs: Any) -> Any:
+            program, leaves = self._program_for(args, kwargs)
+            return program.staged(leaves)
+
+        return self._jitted(ferrule)
+
     def _program_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Program, list[Any]]:
         fixed, traced = self._split(args, kwargs)
         leaves, tree = jax.tree.flatten(traced)
-        if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, leaves))):
-            raise InputError(
-                "a function from ferrule.jax.jit cannot be traced. Apply ferrule.jax.jit last, as in "
-                "ferrule.jax.jit(jax.grad(function))"
-            )
         settings = tuple(getattr(jax.config, name) for name in _TRACED_SETTINGS)
-        on_gpu = jax.default_backend() == "gpu" and any(map(_is_on_gpu, leaves))
-        key = (fixed, tree, tuple(map(jax.typeof, leaves)), settings, on_gpu)
+        key = (fixed, tree, tuple(map(jax.typeof, leaves)), settings)
         program = self._programs.get(key)
         if program is None:
-            program = self._programs[key] = self._compile(args, kwargs, on_gpu=on_gpu)
+            program = self._programs[key] = self._compile(args, kwargs)
         return program, leaves
 
     def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], Any]:
@@ -171,14 +173,14 @@ class Function:
         positional = tuple(value for position, value in enumerate(args) if position not in places)
         return fixed, (positional, {name: value for name, value in kwargs.items() if name not in places})
 
-    def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, on_gpu: bool) -> _Program:
+    def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Program:
         # For a GPU, JAX would call CUDA's libraries. Its CPU form is the plainest StableHLO, and serves any device.
         try:
             exported = jax.export.export(self._traced, platforms=["cpu"])(*args, **kwargs)
         except NotImplementedError as error:
             raise ModelError(f"JAX cannot export the function as StableHLO: {error}") from error
-        options = resolve(self._options, {"device": "cuda"}) if on_gpu and self._chooses_device else self._options
-        return _Program(exported, options, keeps_device=on_gpu and str(options.device).startswith("cuda"))
+        fields = {"device": "cuda"} if self._on_gpu and self._chooses_device else {}
+        return _Program(exported, resolve(self._options, fields))
 
 
 def _static_arguments(function: Callable[..., Any], positions: set[int], names: set[str]) -> set[int | str]:

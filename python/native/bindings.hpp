@@ -22,6 +22,7 @@ void bind_ops(nb::module_& module);
 void bind_reflection(nb::module_& module);
 void bind_training(nb::module_& module);
 void bind_transforms(nb::module_& module);
+void bind_xla_call(nb::module_& module);
 
 Source to_source(nb::handle source);
 

@@ -100,4 +100,5 @@ NB_MODULE(_native, module) {
   bind_transforms(module);
   bind_training(module);
   bind_custom_ops(module);
+  bind_xla_call(module);
 }

@@ -15,10 +15,17 @@ std::shared_ptr<std::byte> allocate(std::size_t bytes);
 bool has_room_for(std::size_t bytes);
 
 template <class Integer>
+constexpr Integer ceil_div(Integer count, std::type_identity_t<Integer> divisor)
+  requires std::is_integral_v<Integer>
+{
+  return (count + divisor - 1) / divisor;
+}
+
+template <class Integer>
 constexpr Integer round_up(Integer bytes, std::type_identity_t<Integer> multiple)
   requires std::is_integral_v<Integer>
 {
-  return (bytes + multiple - 1) / multiple * multiple;
+  return ceil_div(bytes, multiple) * multiple;
 }
 /// As a kernel's argument.
 inline std::int64_t address_of(const void* pointer) { return reinterpret_cast<std::int64_t>(pointer); }

@@ -40,6 +40,7 @@ OpAttribute attribute_of(onnx::Call& call, onnx::Text name, const onnx::Attribut
 onnx::Item convert(onnx::Call& call, const OpDefinition& definition) {
   OpCall request;
   const auto& state = Access::state(request.graph);
+  state->builder.reserve_fresh_symbols(call.b.fresh_symbols().size());
   ir::Values copies;
   for (std::size_t i = 0; i < call.input_count(); ++i) {
     request.inputs.emplace_back();
@@ -51,6 +52,7 @@ onnx::Item convert(onnx::Call& call, const OpDefinition& definition) {
     request.attributes.emplace(name, attribute_of(call, name, *proto));
 
   const std::vector<Value> results = definition(request);
+  call.b.reserve_fresh_symbols(state->builder.fresh_symbols().size());
   const ir::Graph& built = state->builder.graph();
   if (built.inputs.size() != copies.size() || !built.results().empty()) {
     fail("its definition declares an input, an output or a state");

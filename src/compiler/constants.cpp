@@ -94,7 +94,7 @@ std::vector<runtime::Constant> Constants::prepare(const std::vector<lir::Constan
     if (!prepared_.emplace(wanted.back(), Tensor()).second) continue;
     offsets.emplace_back(wanted.back(), bytes);
     const std::size_t size = *value->elements().constant() * size_of(storage);
-    bytes += (size + constant_alignment - 1) / constant_alignment * constant_alignment;
+    bytes += round_up(size, constant_alignment);
   }
   const auto slice = [](const Tensor& block, ir::Value value, std::size_t offset) {
     return Tensor(value->dtype(), *ir::fixed_sizes(value->shape()), static_cast<std::byte*>(block.data()) + offset,

@@ -162,7 +162,11 @@ void Builder::adopt_sizes_of(const Graph& graph) {
     set_source(source);
     require(nonnegative, message);
   }
-  for (const std::size_t count = fresh_symbols_in(graph); fresh_symbols_->size() < count;) fresh_symbol();
+  reserve_fresh_symbols(fresh_symbols_in(graph));
+}
+
+void Builder::reserve_fresh_symbols(std::size_t count) {
+  while (fresh_symbols_->size() < count) fresh_symbol();
 }
 
 Value Builder::add(const Op& op, Values inputs, Attributes attributes) {

@@ -30,6 +30,8 @@ class Builder {
 
   /// Before copying a graph's nodes: takes on its requirements, and keeps fresh symbols apart from its own.
   void adopt_sizes_of(const Graph& graph);
+  /// Fresh symbols from here on differ from the first `count` of any other builder.
+  void reserve_fresh_symbols(std::size_t count);
 
   void declare_input(Value input);
   void declare_output(const std::string& name, Value value);

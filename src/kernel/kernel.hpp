@@ -1,6 +1,7 @@
 // LIR: what a kernel computes, as axes and a scalar body. How it loops is each back end's own affair.
 #pragma once
 
+#include <bit>
 #include <functional>
 #include <memory>
 #include <variant>
@@ -54,6 +55,8 @@ struct Instruction {
 
   /// The operands, and the checks whose variables it uses.
   std::vector<int> dependencies() const;
+  /// Whether a guarded load gives bits that are all zeros.
+  bool fills_with_zero() const { return std::bit_cast<Int>(number.real) == 0 && number.integer == 0; }
 };
 
 using Body = std::vector<Instruction>;

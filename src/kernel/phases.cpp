@@ -71,6 +71,14 @@ bool is_long_sum(const Instruction& reduction, Expr terms) {
 
 bool is_long_depth(Expr terms) { return terms.range().high > 16 * max_plain_terms; }
 
+std::vector<int> row_values(const Kernel& kernel, const Phases& phases, std::size_t level) {
+  std::vector<int> values;
+  for (int id = 0; id < std::ssize(kernel.body) && kernel.is<Row>(); ++id) {
+    if (!phases.is_inner[id] && phases.level[id] == static_cast<int>(level)) values.push_back(id);
+  }
+  return values;
+}
+
 std::optional<int> bound_of(const Kernel& kernel, const Instruction& reduction) {
   const auto operand_of = [&](const Instruction& user, int position) { return kernel.body[user.operands[position]]; };
   const auto is = [](const Instruction& x, Scalar op) { return x.kind == Kind::scalar && x.op == op; };

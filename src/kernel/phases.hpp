@@ -26,6 +26,9 @@ bool is_long_sum(const Instruction& reduction, Expr terms);
 /// The same for the depth of a product. Its terms seldom share a sign, so it is allowed more.
 bool is_long_depth(Expr terms);
 
+/// What a whole row has in common at a level. It is computed before the walk, so that no element computes it again.
+std::vector<int> row_values(const Kernel& kernel, const Phases& phases, std::size_t level);
+
 /// If a sum's terms are zeros from some place along its one inner axis on: the instruction that gives that place.
 std::optional<int> bound_of(const Kernel& kernel, const Instruction& reduction);
 

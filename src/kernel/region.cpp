@@ -18,7 +18,9 @@ enum Activation : std::uint8_t { gelu, gelu_approx, silu, relu, sigmoid, rsqrt =
 constexpr Word from_step = Word{1} << 31;
 constexpr int none = -1;
 
-/// The scalar ops that are one step each.
+static_assert(static_cast<int>(DType::f16) == 9 && static_cast<int>(DType::bf16) == 10, "region.cuh has these codes");
+
+/// The scalar ops that are one step each. docs/options.md lists the codes.
 std::optional<std::pair<Word, Word>> code_of(Scalar op) {
   using S = Scalar;
   static const std::map<Scalar, std::pair<Word, Word>> codes{

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "base/check.hpp"
+#include "base/memory.hpp"
 
 namespace ferrule::llm {
 namespace {
@@ -42,7 +43,7 @@ std::string Description::notes_for(const Checkpoint& checkpoint, const Capacity&
 Int Description::padded(Int size, Int unit, Int steps) const {
   const Int step =
       pads_sizes ? std::max(unit, static_cast<Int>(std::bit_floor(static_cast<std::size_t>(size))) / steps) : 1;
-  return (size + step - 1) / step * step;
+  return round_up(size, step);
 }
 
 Description::Description(std::string notes) : text(std::move(notes)) {

@@ -237,7 +237,11 @@ void read_gguf_settings(Checkpoint& checkpoint, const Settings& file, const std:
     if (divisors.is_null() || (has_local_rope && layer.window > 0)) continue;
     if (divisors.size() != rope.frequencies.size())
       fail("the tensor 'rope_freqs.weight' has {} floats, and must have {}", divisors.size(), rope.frequencies.size());
-    for (std::size_t pair = 0; pair < divisors.size(); ++pair) rope.frequencies[pair] /= divisors[pair].get<double>();
+    for (std::size_t pair = 0; pair < divisors.size(); ++pair) {
+      const double divisor = divisors[pair].get<double>();
+      if (!(divisor > 0)) fail("the tensor 'rope_freqs.weight' holds {}, and its floats must be above 0", divisor);
+      rope.frequencies[pair] /= divisor;
+    }
   }
   // The tensors show these.
   file.ignore({"vocab_size", "feed_forward_length", "expert_feed_forward_length", "expert_shared_feed_forward_length",

@@ -65,11 +65,13 @@ std::unique_ptr<Engine> compile_checkpoint(const std::filesystem::path& path, Co
   });
 }
 
+constexpr const char* repetition_rule = "must be above 0, from 1e-9 to 1e9";
+bool is_repetition_penalty(double penalty) { return penalty >= 1 / max_penalty && penalty <= max_penalty; }
+
 std::unique_ptr<Engine> engine_for(const std::filesystem::path& path, const CompileOptions& options,
                                    const LoadOptions& loading) {
-  if (const double penalty = loading.repetition_penalty.value_or(1);
-      !(penalty >= 1 / max_penalty && penalty <= max_penalty))
-    fail<OptionError>("repetition_penalty is {}, and must be above 0", penalty);
+  if (const double penalty = loading.repetition_penalty.value_or(1); !is_repetition_penalty(penalty))
+    fail<OptionError>("repetition_penalty is {}, and {}", penalty, repetition_rule);
   const bool is_artifact = path.extension() == ".so" || path.extension() == ".bc";
   return is_artifact ? load_artifact(path, options, loading) : compile_checkpoint(path, options, loading);
 }
@@ -107,8 +109,7 @@ Sampling checked(Sampling sampling, const Engine& engine) {
   require(sampling.top_k >= 0, "top_k", sampling.top_k, "cannot be negative");
   require(sampling.top_p > 0 && sampling.top_p <= 1, "top_p", sampling.top_p, "must be above 0 and at most 1");
   require(sampling.min_p >= 0 && sampling.min_p <= 1, "min_p", sampling.min_p, "must be from 0 to 1");
-  require(repetition >= 1 / max_penalty && repetition <= max_penalty, "repetition_penalty", repetition,
-          "must be above 0");
+  require(is_repetition_penalty(repetition), "repetition_penalty", repetition, repetition_rule);
   require_moderate("presence_penalty", sampling.presence_penalty);
   require_moderate("frequency_penalty", sampling.frequency_penalty);
   require(sampling.top_logprobs >= 0 && sampling.top_logprobs <= max_top_logprobs, "top_logprobs",

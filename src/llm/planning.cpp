@@ -20,7 +20,7 @@ bool Scheduler::is_stalled(const Sequence& sequence) const {
          (!thread_.joinable() || Clock::now() - sequence.status().asked_for_mask > mask_patience);
 }
 
-void Scheduler::put_off(Sequence& sequence) {
+void Scheduler::preempt(Sequence& sequence) {
   engine_->release(sequence);
   const auto place = std::ranges::find(running_, &sequence, &std::unique_ptr<Sequence>::get);
   waiting_.push_front(std::move(*place));
@@ -55,7 +55,7 @@ void Scheduler::admit_waiting() {
     }
     if (admission == Admission::no_room && stalled.empty()) return;
     if (admission == Admission::no_room) {
-      put_off(*stalled.back());
+      preempt(*stalled.back());
       stalled.pop_back();
       ++preemptions_;
     } else {
@@ -79,7 +79,7 @@ bool Scheduler::find_room(Work& work, const std::vector<Work>& step) {
       victim = std::find_if(running_.rbegin(), running_.rend(), is_idle);
     }
     if (victim->get() == work.sequence) return false;
-    put_off(**victim);
+    preempt(**victim);
     ++preemptions_;
   }
   return true;
@@ -87,7 +87,7 @@ bool Scheduler::find_room(Work& work, const std::vector<Work>& step) {
 
 std::vector<Work> Scheduler::plan() {
   for (Int i = std::ssize(running_) - 1; i >= 0; --i) {
-    if (!engine_->is_current(*running_[i])) put_off(*running_[i]);
+    if (!engine_->is_current(*running_[i])) preempt(*running_[i]);
   }
   admit_waiting();
   std::vector<Sequence*> ready;

@@ -126,7 +126,7 @@ void Scheduler::reset() {
   ++resets_waiting_;
   changed_.wait(held, [&] { return !is_stepping_; });
   --resets_waiting_;
-  while (!running_.empty()) put_off(*running_.back());
+  while (!running_.empty()) preempt(*running_.back());
   engine_->clear();
   changed_.notify_all();
 }
@@ -190,7 +190,7 @@ void Scheduler::remove_finished() {
 }
 
 void Scheduler::start_again() {
-  while (!running_.empty()) put_off(*running_.back());
+  while (!running_.empty()) preempt(*running_.back());
   engine_->clear();
   engine_->model.reset();
 }

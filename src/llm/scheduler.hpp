@@ -49,7 +49,7 @@ class Scheduler {
   void admit_waiting();
   std::vector<Work> plan();
   bool find_room(Work& work, const std::vector<Work>& step);
-  void put_off(Sequence& sequence);
+  void preempt(Sequence& sequence);
   /// For when the caches cannot be trusted.
   void start_again();
   void record(std::span<Work> step, double seconds);

@@ -15,6 +15,7 @@
 #include <cmath>
 
 #include "base/check.hpp"
+#include "base/memory.hpp"
 #include "llm/engine.hpp"
 
 namespace ferrule::llm {
@@ -133,8 +134,7 @@ class SlotEngine : public Engine {
       if (draws) setting = std::ranges::transform(fields, setting, [](double x) { return static_cast<float>(x); }).out;
     }
     const Int step = description.span_step;
-    const Int span =
-        std::min((std::ranges::max(starts) + length + step - 1) / step * step, description.capacity.context);
+    const Int span = std::min(round_up(std::ranges::max(starts) + length, step), description.capacity.context);
     const Ints sizes{first.sequence->lease.state, 1, span, first.wanted(),
                      first.sequence->job->logits ? first.wanted() : 0};
     std::vector<Tensor> inputs{i64_tensor(tokens, {batch, length}), i64_tensor(starts, {batch}),

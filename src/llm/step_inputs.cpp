@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/memory.hpp"
 #include "llm/sampler.hpp"
 
 namespace ferrule::llm {
@@ -13,8 +14,6 @@ Tensor tensor_of(const std::vector<T>& values, DType dtype, const Ints& shape) {
   std::ranges::copy(values, static_cast<T*>(tensor.data()));
   return tensor;
 }
-
-Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
 
 bool shows_logits(const Work& work) { return work.sequence->job->logits || work.sequence->sampling().top_logprobs > 0; }
 
@@ -126,7 +125,7 @@ class StepWriter {
     for (Int length = description_.pads_sizes ? page_size : segment_unit; length <= description_.capacity.chunk;
          length += description_.pads_sizes ? length : segment_unit) {
       Int count = 0;
-      for (const Work* work : works) count += ceil_div(work->count, length);
+      for (const Work* work : works) count += ceil_div<Int>(work->count, length);
       best = std::min(best, {padded(count, 1) * (length + gathering), length});
     }
     return best.second;

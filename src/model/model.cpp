@@ -14,6 +14,28 @@ std::vector<Tensor> Session::run(const Feeds& feeds, const RunOptions& options) 
   return run(detail::in_order(feeds, manifest().inputs), options);
 }
 
+void Session::run_into(std::span<const Tensor> inputs, std::span<const Tensor> outputs,
+                       const RunOptions& options) const {
+  const std::vector<TensorInfo>& infos = manifest().outputs;
+  if (outputs.size() != infos.size())
+    fail<InputError>("the model gives {} outputs, not {}", infos.size(), outputs.size());
+  const runtime::Allocator place = [&](std::size_t position, DType dtype, const Ints& shape,
+                                       Device) -> std::optional<Tensor> {
+    if (position >= outputs.size()) return std::nullopt;
+    const Tensor& given = outputs[position];
+    if (given.dtype() == dtype && given.shape() == shape) return given;
+    fail<InputError>("output '{}' is {}{}, not {}{}", infos[position].name, name_of(dtype), shape,
+                     name_of(given.dtype()), given.shape());
+  };
+  const Device device = outputs.empty() ? Device() : outputs.front().device();
+  if (std::ranges::count(outputs, device, &Tensor::device) != std::ssize(outputs))
+    fail<InputError>("the outputs must all be on one device");
+  const std::vector<Tensor> results =
+      model_->run(inputs, *state_, {.outputs_on = device, .stream = options.stream, .allocate = &place});
+  for (std::size_t i = 0; i < results.size(); ++i)
+    runtime::deliver(results[i], *place(i, results[i].dtype(), results[i].shape(), device), options.stream);
+}
+
 void Session::reset() const { state_->reset(); }
 
 const Manifest& Session::manifest() const { return model_->manifest; }

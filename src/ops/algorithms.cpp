@@ -5,6 +5,7 @@
 
 #include "ops/forest.hpp"
 #include "ops/rules.hpp"
+#include "ops/shorthand.hpp"
 
 namespace ferrule::ir {
 namespace {
@@ -58,7 +59,7 @@ Type infer_suppress(const Node& node) {
 }
 
 Type infer_fft(const Node& node) {
-  const DType dtype = node.input(0)->dtype() == DType::f64 ? DType::f64 : DType::f32;
+  const DType dtype = real_type_for(node.input(0)->dtype());
   expect_rows(node, 3, std::vector(std::clamp<std::size_t>(node.inputs.size(), 4, 5), dtype));
   const Shape& signal = node.input(0)->shape();
   if (signal[2].constant() && !radices_of(*signal[2].constant())) fail("no fft has {} points", signal[2]);

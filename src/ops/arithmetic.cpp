@@ -27,4 +27,26 @@ Value remainder(Builder& b, Value x, Value divisor) {
   return where(b, has_other_sign, add(b, rest, divisor), rest);
 }
 
+Value power(Builder& b, Value base, Value exponent) {
+  if (is_float(base->dtype())) return map(b, Scalar::pow, {base, exponent});
+  // Exponentiation by squaring.
+  Value result = full(b, base->shape(), 1, base->dtype());
+  Value squared = base;
+  for (int bit = 0; bit < bits_of(base->dtype()); ++bit, squared = square(b, squared)) {
+    const Value is_set =
+        differ(b, both(b, map(b, Scalar::shift_right, {exponent, bit}), scalar(b, 1, base->dtype())), 0);
+    result = where(b, is_set, mul(b, result, squared), result);
+  }
+  return where(b, both(b, less(b, exponent, 0), differ(b, abs(b, base), 1)), 0, result);
+}
+
+Value saturated_integer(Builder& b, Value x, DType to) {
+  const Value wide = widened(b, x);
+  const Value bounded = where(b, is_nan(b, wide), 0, maximum(b, wide, to_double(lowest_of(to), to)));
+  // The highest integer may be no float, but the one after it is.
+  const double past_highest = std::ldexp(1, bits_of(to) - (is_signed_integer(to) ? 1 : 0));
+  const Value fits = less(b, bounded, past_highest);
+  return where(b, fits, cast(b, where(b, fits, bounded, 0), to), constant(b, scalar_tensor(to, highest_of(to))));
+}
+
 }  // namespace ferrule::ir

@@ -3,6 +3,7 @@
 #include "ops/host.hpp"
 #include "ops/sampling.hpp"
 #include "ops/shorthand.hpp"
+#include "ops/special.hpp"
 
 namespace ferrule::ir {
 namespace {
@@ -68,8 +69,7 @@ Value roi_pool(Builder& b, Value x, Value boxes, Value images, const Ints& bins,
   if (bins[0] < 1 || bins[1] < 1) fail("the pooled shape {} must be two positive sizes", bins);
   const Value scaled = mul(b, widened(b, boxes), scale);
   const DType real = scaled->dtype();
-  // Halves round away from zero.
-  const Value corners = where(b, less(b, scaled, 0), ceil(b, sub(b, scaled, 0.5)), floor(b, add(b, scaled, 0.5)));
+  const Value corners = round_half_away(b, scaled);
   Value y = take(b, x, images, 0);
   for (const int i : {0, 1}) {
     const auto corner = [&](int column) { return along(b, pick(b, corners, 1, Expr(column)), 0, 5); };

@@ -17,10 +17,16 @@ Expr side_of(Builder& b, Value a) {
   return b.unify(a->extent(-1), a->extent(-2), fmt::format("{} is not square", to_string(a->type)));
 }
 
-/// A loop with a condition, which is never unrolled: each step would compile to kernels of its own.
+/// Beyond a few steps this is a loop with a condition, which is never unrolled: each step would compile to kernels of
+/// its own.
 Values for_each_step(Builder& b, Expr count, const Values& initial,
                      const std::function<Values(Builder&, Value step, const Values& carried)>& body) {
-  if (count == 0) return initial;
+  constexpr Int most_unrolled = 4;
+  if (const std::optional<Int> steps = count.constant(); steps && *steps <= most_unrolled) {
+    Values carried = initial;
+    for (Int step = 0; step < *steps; ++step) carried = body(b, number(b, step), carried);
+    return carried;
+  }
   return loop(b, number(b, count), nullptr, initial, [&](Builder& inner, Value step, const Values& carried) {
     return LoopStep{less(inner, step, number(inner, count - 1)), body(inner, step, carried)};
   });
@@ -69,13 +75,14 @@ Value cholesky(Builder& b, Value a) {
   return for_each_step(b, side, {full(b, a->shape(), 0, a->dtype())}, add_column).front();
 }
 
-LuFactors lu_factors(Builder& b, Value a) {
+LuFactors lu_factors(Builder& b, Value a, bool has_partial_pivoting) {
   expect_matrices(a);
   const Expr steps = sym::min(a->extent(-2), a->extent(-1));
   const auto eliminate = [&](Builder& inner, Value k, const Values& carried) -> Values {
     const Value rows = row_numbers(inner, a);
     const Value columns = column_numbers(inner, a);
-    const Value candidates = where(inner, less(inner, rows, k), -1, abs(inner, column_at(inner, carried[0], k)));
+    const Value is_excluded = has_partial_pivoting ? less(inner, rows, k) : differ(inner, rows, k);
+    const Value candidates = where(inner, is_excluded, -1, abs(inner, column_at(inner, carried[0], k)));
     const Value chosen = arg_extremum(inner, Scalar::max, candidates, -2, true);
     const Value source = where(inner, equal(inner, rows, k), chosen, where(inner, equal(inner, rows, chosen), k, rows));
     const Value x = take_along(inner, carried[0], broadcast_to(inner, source, a->shape()), -2);

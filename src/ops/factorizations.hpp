@@ -16,7 +16,7 @@ struct LuFactors {
   Value factors;  ///< U, and below the diagonal L, whose own diagonal is 1.
   Value pivots;   ///< i64: the row that step `i` exchanged with row `i`.
 };
-/// Gaussian elimination with partial pivoting.
-LuFactors lu_factors(Builder& b, Value a);
+/// Gaussian elimination.
+LuFactors lu_factors(Builder& b, Value a, bool has_partial_pivoting = true);
 
 }  // namespace ferrule::ir

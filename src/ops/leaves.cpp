@@ -1,4 +1,4 @@
-// Inputs, constants and index expressions, and the list of all ops.
+// Inputs, constants and index expressions, and the list of the ops that have a text form.
 #include <algorithm>
 #include <array>
 

@@ -40,11 +40,6 @@ std::optional<Scalar> scalar_of(Combine combine, DType dtype) {
   return std::nullopt;
 }
 
-DType type_of_sums(DType dtype) {
-  if (is_half(dtype)) return DType::f32;
-  return is_float(dtype) || dtype == DType::u64 ? dtype : DType::i64;
-}
-
 }  // namespace
 
 Selection select_leading(Builder& b, Value data, const Values& position) {

@@ -98,7 +98,7 @@ Value sum_pool(Builder& b, Value x, const Pooling& pool) {
 }
 
 Value average_pool(Builder& b, Value x, const Pooling& pool, bool counts_padding) {
-  const Value sums = sum_pool(b, widened(b, x), pool);
+  const Value sums = sum_pool(b, as_terms(b, x), pool);
   const Exprs position = coordinates_of(sums->shape());
   Expr count = 1;
   for (std::size_t i = 0; i < pool.kernel.size(); ++i)
@@ -133,7 +133,7 @@ Value adaptive_average_pool(Builder& b, Value x, const Shape& sizes) {
     how.guards.push_back(end - 1 - (start + tap));
     count *= end - start;
   }
-  const Value sums = reduce(b, Scalar::add, view(b, widened(b, x), how), axes_between(-rank, 0));
+  const Value sums = reduce(b, Scalar::add, view(b, as_terms(b, x), how), axes_between(-rank, 0));
   return cast(b, div(b, sums, cast(b, index(b, shape, count), sums->dtype())), x->dtype());
 }
 

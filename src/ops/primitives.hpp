@@ -112,5 +112,9 @@ Value scatter(Builder& b, Value data, Value updates, const Values& indices, cons
 inline bool is_map(Value value, Scalar scalar) { return value->is(op::map) && value->get<Scalar>("op") == scalar; }
 /// The number that every element is known to be.
 std::optional<Number> uniform_value(Value value);
+inline bool is_number(Value value, double number) {
+  const auto known = uniform_value(value);
+  return known && to_double(*known, value->dtype()) == number;
+}
 
 }  // namespace ferrule::ir

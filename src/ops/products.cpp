@@ -112,7 +112,7 @@ Value matmul(Builder& b, Value lhs, Value rhs) {
 Value attention_logits(Builder& b, Value q, Value k, const AttentionOptions& options) {
   Value logits = matmul(b, q, move_axis(b, share_heads(b, k, q), -1, -2));
   logits = options.scale ? mul(b, logits, *options.scale)
-                         : mul(b, logits, div(b, 1, sqrt(b, cast(b, index(b, {}, q->extent(-1)), q->dtype()))));
+                         : mul(b, logits, div(b, 1, sqrt(b, number(b, q->extent(-1), q->dtype()))));
   if (options.soft_cap != 0) logits = mul(b, tanh(b, mul(b, logits, 1 / options.soft_cap)), options.soft_cap);
   if (options.mask) {
     const Value mask = broadcast_to(b, options.mask, logits->shape());

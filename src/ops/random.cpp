@@ -1,6 +1,7 @@
 #include "ops/random.hpp"
 
 #include "ops/host.hpp"
+#include "ops/shorthand.hpp"
 
 namespace ferrule::ir {
 namespace {
@@ -30,7 +31,7 @@ Words philox(Builder& b, Words counter, std::array<std::uint32_t, 2> key) {
 Value random_bits(Builder& b, Value seed, const Shape& shape, Int stream) {
   if (seed->type != Type{DType::u32, {2}}) fail("the seed must be u32[2], not {}", to_string(seed->type));
   const Value position = index(b, shape, flatten(coordinates_of(shape), shape));
-  const auto word = [&](Int which) { return squeeze(b, slice(b, seed, 0, which, 1), 0); };
+  const auto word = [&](Int which) { return pick(b, seed, 0, Expr(which)); };
   const Words counter{low_word(b, position), high_word(b, position), word(0), word(1)};
   return philox(b, counter, {static_cast<std::uint32_t>(stream), static_cast<std::uint32_t>(stream >> 32)})[0];
 }

@@ -43,8 +43,7 @@ Value decompose_softmax(Builder& b, const Node& node) {
 }
 
 Value decompose_norm(Builder& b, const Node& node) {
-  Ints axes(axis_count(node, "depth", node.rank()));
-  std::iota(axes.begin(), axes.end(), -std::ssize(axes));
+  const Ints axes = axes_between(-Int{axis_count(node, "depth", node.rank())}, 0);
   Value x = widened(b, node.input(0));
   if (node.is(op::layer_norm)) x = sub(b, x, mean(b, x, axes, true));
   const Value variance = mean(b, mul(b, x, x), axes, true);
@@ -90,8 +89,8 @@ Value first_extremum(Builder& b, Scalar combine, Value x, const Ints& axes, bool
 Value mean(Builder& b, Value x, const Ints& axes, bool keep_axes) {
   Shape counted(x->rank(), 1);
   for (const Int axis : axes) counted[checked_axis(axis, x->rank())] = x->extent(axis);
-  const Value sum = reduce(b, Scalar::add, widened(b, x), axes, keep_axes);
-  return cast(b, div(b, sum, cast(b, index(b, {}, sym::product(counted)), sum->dtype())), x->dtype());
+  const Value sum = reduce(b, Scalar::add, as_terms(b, x), axes, keep_axes);
+  return cast(b, div(b, sum, number(b, sym::product(counted), sum->dtype())), x->dtype());
 }
 
 Value cumulative(Builder& b, Scalar combine, Value x, Int axis) {

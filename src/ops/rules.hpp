@@ -26,6 +26,12 @@ inline Ints axes_between(Int begin, Int end) {
   std::iota(axes.begin(), axes.end(), begin);
   return axes;
 }
+/// The permutation that undoes `order`.
+inline Ints inverse_of(const Ints& order) {
+  Ints inverse(order.size());
+  for (Int i = 0; i < std::ssize(order); ++i) inverse[order[i]] = i;
+  return inverse;
+}
 
 void expect_operands(const Node& node, std::size_t count);
 /// An attribute that counts axes.

@@ -81,7 +81,7 @@ Value grid_sample(Builder& b, Value x, Value grid, Interpolation mode, GridPaddi
   const int rank = x->rank() - checked_axis(2, x->rank());
   if (grid->rank() != x->rank()) fail("the grid {} does not fit {}", to_string(grid->type), to_string(x->type));
   b.unify(grid->extent(-1), rank, "the grid needs one coordinate for each spatial axis");
-  const DType real = x->dtype() == DType::f64 ? DType::f64 : DType::f32;
+  const DType real = real_type_for(x->dtype());
   const Value points = unsqueeze(b, cast(b, grid, real), 1);
   Values nearest;
   std::vector<Taps> axes;

@@ -52,6 +52,14 @@ inline Value between(Builder& b, Value x, Operand low, Operand high) {
 }
 /// Half precision becomes f32, so that a formula of several steps rounds once, and its squares and sums have room.
 inline Value widened(Builder& b, Value x) { return is_half(x->dtype()) ? cast(b, x, DType::f32) : x; }
+/// What a mean sums and counts in: also for integers, a type with room.
+inline DType type_of_sums(DType dtype) {
+  if (is_half(dtype)) return DType::f32;
+  return is_float(dtype) || dtype == DType::u64 ? dtype : DType::i64;
+}
+inline Value as_terms(Builder& b, Value x) { return cast(b, x, type_of_sums(x->dtype())); }
+/// What real arithmetic on this type is done in.
+inline DType real_type_for(DType dtype) { return dtype == DType::f64 ? DType::f64 : DType::f32; }
 
 /// For a formula whose fractions an integer type would silently cut off.
 inline void expect_floats(Value x) {

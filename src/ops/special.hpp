@@ -21,7 +21,10 @@ Value atan2(Builder& b, Value y, Value x);
 /// sqrt(x^2 + y^2), with no square that could overflow.
 Value hypot(Builder& b, Value x, Value y);
 Value erfc(Builder& b, Value x);
+/// exp(x^2) erfc(x)
+Value scaled_erfc(Builder& b, Value x);
 Value inverse_erf(Builder& b, Value x);
+Value inverse_normal_cdf(Builder& b, Value p);
 /// Of the gamma function's magnitude.
 Value log_gamma(Builder& b, Value x);
 Value digamma(Builder& b, Value x);

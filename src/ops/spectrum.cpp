@@ -57,7 +57,7 @@ std::pair<Value, Value> welch_peaks(Builder& b, Value spectrum, Int count) {
   b.require(bins - count, fmt::format("{} bins cannot hold {} peaks", bins, count));
   const Value bin = iota(b, {bins}, 0);
   const Value is_end = map(b, Scalar::bit_or, {equal(b, bin, 0), equal(b, bin, index(b, {}, bins - 1))});
-  const Value segments = cast(b, index(b, {}, spectrum->extent(-3)), sums->dtype());
+  const Value segments = number(b, spectrum->extent(-3), sums->dtype());
   const Value powers = div(b, where(b, is_end, sums, mul(b, sums, 2)), segments);
   const Chosen strongest = top_k(b, powers, count, -1, true);
   return {strongest.indices, strongest.values};

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/rules.hpp"
+#include "ops/shorthand.hpp"
 
 namespace ferrule::ir {
 namespace {
@@ -86,7 +87,7 @@ Value cross_entropy(Builder& b, Value logits, Value labels) {
       fmt::format("the labels {} do not fit the logits {}", to_string(labels->type), to_string(logits->type));
   if (labels->rank() + 1 != logits->rank()) fail("{}", complaint);
   for (int axis = 0; axis < labels->rank(); ++axis) b.unify(labels->extent(axis), logits->extent(axis), complaint);
-  const Value wide = is_half(logits->dtype()) ? cast(b, logits, DType::f32) : logits;
+  const Value wide = widened(b, logits);
   const Value fitted = with_shape(b, cast(b, labels, DType::i64), part(logits->shape(), 0, labels->rank()));
   return cast(b, b.add(op::cross_entropy, {wide, fitted}), logits->dtype());
 }
@@ -113,8 +114,6 @@ Value Channels::sum(Value terms) const {
   return sum_in_steps(b, terms, axes);
 }
 
-Value Channels::count() const {
-  return cast(b, index(b, {}, x->extent(0) * sym::product(part(x->shape(), 2, x->rank()))), x->dtype());
-}
+Value Channels::count() const { return number(b, x->extent(0) * sym::product(axes_from(x, 2)), x->dtype()); }
 
 }  // namespace ferrule::ir

@@ -68,7 +68,6 @@ class Matcher {
 
   /// Finds what `attention_weights` builds.
   static Zeroing zeroing_in(Value value) {
-    const auto is_number = [](Value x, double number) { return uniform_value(x) && uniform_value(x)->real == number; };
     if (!is_map(value, Scalar::select) || !value->input(2)->is(op::softmax) || !is_number(value->input(1), 0))
       return Zeroing::none;
     const Value weights = value->input(2);

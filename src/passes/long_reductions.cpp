@@ -61,7 +61,7 @@ Value in_pieces(Builder& b, const Node& node, Value x, std::optional<Int> given_
   }
   x = reshape(b, x, joined(node.shape(), {pieces, piece}));
   // Half precision would round each piece's result.
-  x = cast(b, x, is_half(x->dtype()) ? DType::f32 : x->dtype());
+  x = widened(b, x);
   // The columns stay innermost.
   if (given_piece)
     return cast(b, reduce(b, combine, reduce(b, combine, move_axis(b, x, -2, 0), {-1}), {0}), node.dtype());

@@ -4,6 +4,7 @@
 #include "ops/blocks.hpp"
 #include "ops/experts.hpp"
 #include "ops/rules.hpp"
+#include "ops/shorthand.hpp"
 #include "passes/passes.hpp"
 
 namespace ferrule::passes {
@@ -50,7 +51,7 @@ Value row_indices(Builder& b, const Node& gather, const Values& inputs) {
       !view_of(inputs[1]).guards.empty()) {
     return nullptr;
   }
-  return squeeze(b, slice(b, inputs[1], -1, 0, 1), -1);
+  return pick(b, inputs[1], -1, Expr(0));
 }
 
 }  // namespace

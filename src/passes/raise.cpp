@@ -3,6 +3,7 @@
 // contraction.
 #include <algorithm>
 
+#include "ops/rules.hpp"
 #include "passes/passes.hpp"
 
 namespace ferrule::passes {
@@ -55,9 +56,7 @@ Value as_contraction(Builder& b, const Node& sum, Value terms, MissedFusion& why
                                joined(part(shape, 0, std::ssize(batch)), {terms->extent(-1), width}));
   const Value product =
       contract(b, with_axes(b, lhs, joined(joined(batch, rows), depth)), matrix, std::ssize(batch), 1);
-  Ints back(order.size());
-  for (std::size_t i = 0; i < order.size(); ++i) back[order[i]] = static_cast<Int>(i);
-  return transpose(b, reshape(b, product, shape), back);
+  return transpose(b, reshape(b, product, shape), inverse_of(order));
 }
 
 }  // namespace

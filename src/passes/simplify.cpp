@@ -20,11 +20,6 @@ bool is_foldable(Value value) { return value->elements().constant().value_or(INT
 
 bool is_modest(Int number) { return number > -(Int{1} << 24) && number < Int{1} << 24; }
 
-bool is_number(Value value, double number) {
-  const auto known = uniform_value(value);
-  return known && to_double(*known, value->dtype()) == number;
-}
-
 Value fold_empty(Builder& b, const Node& node) {
   if (node.elements() != 0 || node.op->is_external || uniform_value(&node)) return nullptr;
   return full(b, node.shape(), 0, node.dtype());

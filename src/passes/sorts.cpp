@@ -40,6 +40,7 @@ class SortLowering {
   /// Of [rows, n].
   Value order_of(Value x, bool descending, Expr count) {
     const Expr length = x->extent(1);
+    b_.require(most_positions - length, fmt::format("a sort takes at most {} elements in a row", most_positions));
     if (length.range().high <= sort_tile) return order_by(&SortLowering::select_at_once, x, descending, count);
     if (count == length || count.range().low > limits_.most_kept)
       return order_by(&SortLowering::sort_whole, x, descending, count);
@@ -174,7 +175,6 @@ Graph shorten_sorts(const Graph& graph) {
 
 Value sorted_order(Builder& b, Value x, const RowLimits& limits) {
   const Expr length = x->extent(0);
-  b.require(most_positions - length, fmt::format("a sort takes at most {} elements in a row", most_positions));
   return reshape(b, SortLowering(b, limits).order_of(reshape(b, x, {1, length}), false, length), {length});
 }
 
@@ -186,7 +186,6 @@ Graph lower_sorts(const Graph& graph, const RowLimits& limits) {
     const Expr length = inputs[0]->extent(-1);
     const Expr count = old.extent(-1);
     b.require(length - count, fmt::format("{} of {} elements cannot be chosen", count, length));
-    b.require(most_positions - length, fmt::format("a sort takes at most {} elements in a row", most_positions));
     const Value rows = reshape(b, inputs[0], {sym::product(part(old.shape(), 0, old.rank() - 1)), length});
     return reshape(b, SortLowering(b, limits).order_of(rows, old.get<Int>("descending") != 0, count), old.shape());
   });

@@ -27,6 +27,13 @@ bool has_work(const Kernel& kernel, const Ints& scalars) {
   return std::ranges::none_of(std::span(kernel.extents).first(kernel.outer_axes), is_empty);
 }
 
+std::size_t early_checks_in(const Program& program, const std::vector<Dispatch>& dispatches) {
+  std::size_t count = dispatches.size();
+  if (count < least_unawaited_launches) return 0;
+  while (count > 0 && dispatches[count - 1].launch->first_site == std::ssize(program.sites)) --count;
+  return count <= most_awaited_launches ? count : 0;
+}
+
 }  // namespace
 
 bool Area::reserve(Int bytes, Int alignment, const Driver& driver, Stream stream) {
@@ -56,6 +63,7 @@ class Binder::BlockBinder {
     for (Int iteration = 0; iteration < unrolling_.iterations; ++iteration) {
       for (const Launch& launch : block_.launches) add_dispatch(launch, iteration);
     }
+    bound_.early_checks = early_checks_in(program_, bound_.dispatches);
     bound_.commands = binder_.module_->record(bound_.dispatches, static_cast<IndexError*>(bindings_.error.get()));
     bound_.commands_offset = take_scratch(bound_.commands->scratch_bytes());
     return std::move(bound_);

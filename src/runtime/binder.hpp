@@ -55,6 +55,7 @@ struct BoundBlock {
   std::vector<Series> pieces;
   Int commands_offset = 0;
   Int scratch_bytes = 0;
+  std::size_t early_checks = 0;  ///< How many of the first dispatches hold all the checks, if they are few of many.
   bool writes_state = false;
   bool has_run = false;
 };

@@ -72,25 +72,18 @@ void run_from_c(const FerruleRun* call, int gpu, std::size_t outputs, const RunF
   const Allocator place = [&](std::size_t position, DType dtype, const Ints& shape,
                               Device device) -> std::optional<Tensor> {
     if (position >= outputs) return std::nullopt;
+    if (places[position]) return places[position];
     const FerruleTensor type{static_cast<FerruleDType>(dtype), device == Device() ? 0 : 1, shape.size(), shape.data(),
                              nullptr};
     const std::size_t bytes = Tensor(dtype, shape, nullptr).bytes();
     void* data = call->allocate(call->user_data, position, &type, bytes);
     if (!data && bytes > 0)
       fail<DeviceError>("the allocator gave no memory for output {}, of {} bytes", position, bytes);
-    return places[position] = Tensor(dtype, shape, data, nullptr, device);
+    return places[position].emplace(dtype, shape, data, nullptr, device);
   };
   const std::vector<Tensor> results = run(inputs, {.stream = call->stream, .allocate = &place});
-
-  // Kernels on the CPU write straight to the caller's memory. Other results are copied there.
-  for (std::size_t i = 0; i < outputs; ++i) {
-    const Tensor& result = results[i];
-    if (places[i]) continue;
-    const Tensor to = *place(i, result.dtype(), result.shape(), result.device());
-    const Driver& driver = driver_for(result.device());
-    const Driver::Use use(driver);
-    driver.copy(to.data(), result.data(), {result.bytes()}, call->stream);
-  }
+  for (std::size_t i = 0; i < outputs; ++i)
+    deliver(results[i], *place(i, results[i].dtype(), results[i].shape(), results[i].device()), call->stream);
 }
 
 }  // namespace ferrule::runtime

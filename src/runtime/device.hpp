@@ -36,6 +36,9 @@ struct Dispatch {
   bool is_repeatable = true;
 };
 
+/// For a GPU kernel that counts in 32 bits: throws `InputError` if one of its axes is too long for that.
+void check_narrow_extents(const Program& program, const Dispatch& dispatch);
+
 /// Dispatches in the form that a device starts fastest, to be run many times. It refers to its module.
 class CommandList {
  public:

@@ -28,6 +28,14 @@ std::vector<bool> inputs_that_device_reads(const Program& program) {
 
 }  // namespace
 
+void deliver(const Tensor& result, const Tensor& to, Stream stream) {
+  if (result.data() == to.data() || result.bytes() == 0) return;
+  const Driver& driver = driver_for(to.device() == Device() ? result.device() : to.device());
+  const Driver::Use use(driver);
+  driver.copy(to.data(), result.data(), {result.bytes()}, stream);
+  if (to.device() != result.device()) driver.wait(stream);
+}
+
 Executor::Executor(const Program& loaded, Device device, LoadSettings chosen)
     : program(loaded),
       driver(driver_for(device)),
@@ -81,7 +89,8 @@ std::vector<Tensor> Executor::run(std::span<const Tensor> inputs, std::span<cons
 }
 
 void Executor::point_at_own_buffers(Workspace& workspace) const {
-  if (!workspace.farewell) workspace.farewell = Memory(&workspace, [&driver = driver](void*) { driver.trim(); });
+  if (!workspace.trim_on_release)
+    workspace.trim_on_release = Memory(&workspace, [&driver = driver](void*) { driver.trim(); });
   workspace.slots.resize(program.buffers.size());
   for (std::size_t i = 0; i < program.buffers.size(); ++i) {
     const Buffer& buffer = program.buffers[i];
@@ -94,15 +103,19 @@ void Executor::point_at_own_buffers(Workspace& workspace) const {
 
 /// Late and donated ones are left empty.
 std::vector<Tensor> Executor::early_outputs(Workspace& workspace, const RunContext& context) const {
-  const bool is_mailed = !driver.is_host() && context.outputs_on == Device() && may_write_to_host_;
+  const bool is_zero_copy = !driver.is_host() && context.outputs_on == Device() && may_write_to_host_;
   if (!driver.is_host()) workspace.transfers.start_run(driver, settings.module.threads);
   const auto output_at = [&](std::size_t position) {
     const std::optional<Ints>& shape = workspace.binding().output_shapes[position];
     const DType dtype = program.outputs[position].type.dtype;
     if (!shape || std::ranges::count(program.donations, position, &Donation::output) > 0) return Tensor();
     std::optional<Tensor> placed;
-    if (is_mailed) placed = workspace.transfers.mailed_output(dtype, *shape);
-    if (driver.is_host() && context.allocate) placed = (*context.allocate)(position, dtype, *shape, {});
+    if (is_zero_copy) placed = workspace.transfers.zero_copy_output(dtype, *shape);
+    if (context.allocate && context.outputs_on == driver.device) {
+      placed = (*context.allocate)(position, dtype, *shape, driver.device);
+      if (placed && (placed->device() != driver.device || address_of(placed->data()) % driver.alignment != 0))
+        placed.reset();
+    }
     if (placed) return *placed;
     return driver.is_host() ? recycled_output(workspace, position, *shape)
                             : driver.tensor_on(context.stream, dtype, *shape);

@@ -10,12 +10,15 @@ namespace ferrule::runtime {
 /// Gives the memory for an output, or nothing to leave that to the executor.
 using Allocator = std::function<std::optional<Tensor>(std::size_t position, DType, const Ints& shape, Device)>;
 
+/// Copies a result to the memory that an `Allocator` gave for it, unless kernels have written it there.
+void deliver(const Tensor& result, const Tensor& to, Stream stream);
+
 struct RunContext {
   Device outputs_on;
   Stream stream = nullptr;
   /// If set, each launch and each call is timed by itself and appended.
   std::vector<KernelProfile>* profile = nullptr;
-  /// If set, a program for the CPU writes here those outputs whose sizes are known when it starts.
+  /// If set, kernels write there those outputs that stay on their device and whose sizes are known at the start.
   const Allocator* allocate = nullptr;
   /// If set, it becomes true when a run fails after it has written to a state.
   bool* has_torn_state = nullptr;

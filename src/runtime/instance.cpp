@@ -65,6 +65,9 @@ const Instance::LoadedCase& Instance::case_for(std::span<const Tensor> inputs) c
 std::vector<Tensor> Instance::run(std::span<const Tensor> inputs, SessionState& state, RunContext context) const {
   if (inputs.size() != plan.inputs.size())
     fail<InputError>("the model takes {} inputs, not {}", plan.inputs.size(), inputs.size());
+  if (context.outputs_on != Device() && context.outputs_on != device)
+    fail<InputError>("the outputs are on {}, and the model was compiled for another device",
+                     numbered_name_of(context.outputs_on));
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (inputs[i].device() == Device()) continue;
     if (inputs[i].device() != device) {

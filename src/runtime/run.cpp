@@ -9,17 +9,6 @@
 #include "runtime/profile.hpp"
 
 namespace ferrule::runtime {
-namespace {
-
-/// How many of the first dispatches hold all the checks of a straight program. Gives 0 unless they are few of many.
-std::size_t early_checks_in(const Program& program, const BoundBlock& block) {
-  std::size_t count = block.dispatches.size();
-  if (count < least_unawaited_launches) return 0;
-  while (count > 0 && block.dispatches[count - 1].launch->first_site == std::ssize(program.sites)) --count;
-  return count <= most_awaited_launches ? count : 0;
-}
-
-}  // namespace
 
 void raise_index_error(const Program& program, const IndexError& error) {
   if (error.site_plus_one == 0) return;
@@ -96,9 +85,8 @@ void Run::launch(BoundBlock& bound) {
       (*context_.profile)[i++].seconds = seconds;
   } else if (!std::exchange(bound.has_run, true) && (executor_.settings.tuner || executor_.rehearses)) {
     launch_for_first_time(bound);
-  } else if (const std::size_t count =
-                 workspace_.awaits_only_checks && executor_.is_straight ? early_checks_in(program_, bound) : 0) {
-    workspace_.awaits_only_checks = !bound.commands->launch_and_wait_for(count, context_.stream, scratch);
+  } else if (workspace_.awaits_only_checks && executor_.is_straight && bound.early_checks > 0) {
+    workspace_.awaits_only_checks = !bound.commands->launch_and_wait_for(bound.early_checks, context_.stream, scratch);
   } else {
     bound.commands->launch(context_.stream, scratch);
   }

@@ -29,7 +29,7 @@ struct Workspace {
   std::vector<std::array<Tensor, 2>> recent_outputs;
   Transfers transfers;
   std::optional<Stream> busy_on;  ///< The stream of a run that may not have finished.
-  Memory farewell;                ///< Destroyed first: it waits for that run, and gives spare memory back.
+  Memory trim_on_release;         ///< Destroyed first: it waits for that run, and gives spare memory back.
 
   Binding& binding() { return bindings.recent.front(); }
   IndexError& index_error() const { return *static_cast<IndexError*>(bindings.error.get()); }

@@ -8,9 +8,9 @@
 namespace ferrule::runtime {
 namespace {
 
-constexpr std::size_t mailbox_bytes = 32 << 10;
-constexpr std::size_t mailbox_alignment = 256;
-constexpr std::size_t max_mailed_output_bytes = 256;
+constexpr std::size_t bounce_bytes = 32 << 10;
+constexpr std::size_t bounce_alignment = 256;
+constexpr std::size_t max_zero_copy_bytes = 256;
 // Larger tensors are not worth holding pinned memory for: a driver stages them as fast.
 constexpr std::size_t max_staged_bytes = std::size_t{64} << 20;
 
@@ -42,16 +42,16 @@ void* copy_on_host(void* to, const void* from, std::size_t bytes, int threads) {
 void Transfers::start_run(const Driver& driver, int threads) {
   driver_ = &driver;
   threads_ = threads;
-  if (!host_mailbox_) host_mailbox_ = driver.allocate_pinned(2 * mailbox_bytes);
-  if (!device_mailbox_) device_mailbox_ = driver.allocate(mailbox_bytes);
-  mailed_output_bytes_ = 0;
+  if (!host_bounce_) host_bounce_ = driver.allocate_pinned(2 * bounce_bytes);
+  if (!device_bounce_) device_bounce_ = driver.allocate(bounce_bytes);
+  zero_copy_bytes_ = 0;
   has_lent_memory_ = false;
 }
 
-std::optional<Tensor> Transfers::mailed_output(DType dtype, const Ints& shape) {
-  Tensor place(dtype, shape, at(host_mailbox_, mailbox_bytes + mailed_output_bytes_));
-  if (place.bytes() > max_mailed_output_bytes || mailed_output_bytes_ == mailbox_bytes) return std::nullopt;
-  mailed_output_bytes_ += round_up(place.bytes(), mailbox_alignment);
+std::optional<Tensor> Transfers::zero_copy_output(DType dtype, const Ints& shape) {
+  Tensor place(dtype, shape, at(host_bounce_, bounce_bytes + zero_copy_bytes_));
+  if (place.bytes() > max_zero_copy_bytes || zero_copy_bytes_ == bounce_bytes) return std::nullopt;
+  zero_copy_bytes_ += round_up(place.bytes(), bounce_alignment);
   return place;
 }
 
@@ -60,21 +60,22 @@ std::byte* Transfers::reserve(Staging& staging, std::size_t bytes) const {
   return at(staging.memory, 0);
 }
 
-void Transfers::mail(std::vector<Tensor>& inputs, const std::vector<bool>& is_read, Stream stream) const {
+void Transfers::gather_small_inputs(std::vector<Tensor>& inputs, const std::vector<bool>& is_read,
+                                    Stream stream) const {
   std::size_t used = 0;
   for (std::size_t i = 0; Tensor & input : inputs) {
-    if (!is_read[i++] || !is_on_host(input) || input.bytes() == 0 || used + input.bytes() > mailbox_bytes) continue;
-    std::memcpy(at(host_mailbox_, used), input.data(), input.bytes());
-    input = {input.dtype(), input.shape(), at(device_mailbox_, used), nullptr, driver_->device};
-    used += round_up(input.bytes(), mailbox_alignment);
+    if (!is_read[i++] || !is_on_host(input) || input.bytes() == 0 || used + input.bytes() > bounce_bytes) continue;
+    std::memcpy(at(host_bounce_, used), input.data(), input.bytes());
+    input = {input.dtype(), input.shape(), at(device_bounce_, used), nullptr, driver_->device};
+    used += round_up(input.bytes(), bounce_alignment);
   }
-  driver_->copy(device_mailbox_.get(), host_mailbox_.get(), {used}, stream);
+  driver_->copy(device_bounce_.get(), host_bounce_.get(), {used}, stream);
 }
 
 std::vector<Tensor> Transfers::to_device(std::span<const Tensor> given, const std::vector<bool>& is_read,
                                          bool will_wait, Stream stream) {
   std::vector<Tensor> inputs(given.begin(), given.end());
-  if (will_wait) mail(inputs, is_read, stream);
+  if (will_wait) gather_small_inputs(inputs, is_read, stream);
   std::size_t staged_bytes = 0;
   for (std::size_t i = 0; const Tensor& input : inputs) {
     if (is_read[i++] && is_on_host(input)) staged_bytes += staged_bytes_of(input);

@@ -43,8 +43,8 @@ struct Sum {
   std::vector<const Atom*> leaves;
   Interval range{};
   int complexity = 0;
-  Tally proof;  ///< What `known_nonnegative` found.
-  Tally references;
+  Counter proof;  ///< What `known_nonnegative` found.
+  Counter references;
 };
 
 class Expr {
@@ -97,7 +97,7 @@ struct Atom {
   Interval range{};
   double typical = 0;
   bool is_derived_size = false;
-  Tally references;
+  Counter references;
 
   bool is_leaf() const { return kind <= Kind::symbol; }
   Expr extent() const { return operands.front(); }

@@ -7,15 +7,15 @@
 namespace ferrule::sym {
 
 /// A note on an interned object, which any thread may change. A copy of the object starts with 0.
-struct Tally {
-  Tally() = default;
-  Tally(const Tally& /*other*/) {}
-  Tally& operator=(const Tally&) = delete;
+struct Counter {
+  Counter() = default;
+  Counter(const Counter& /*other*/) {}
+  Counter& operator=(const Counter&) = delete;
 
   mutable std::atomic<int> value = 0;
 };
 
-/// `T` has a `Tally` named `references`. A plain pointer is good only while some `Ref` holds the same object.
+/// `T` has a `Counter` named `references`. A plain pointer is good only while some `Ref` holds the same object.
 template <class T>
 class Ref {
  public:

@@ -11,6 +11,7 @@
 #include "graph/text.hpp"
 #include "ops/params.hpp"
 #include "ops/random.hpp"
+#include "ops/shorthand.hpp"
 #include "ops/training.hpp"
 #include "passes/precision.hpp"
 #include "transforms/transforms.hpp"
@@ -22,9 +23,7 @@ using ir::Builder, ir::Node, ir::Values;
 
 bool is_real(const Node& param) { return contains(Domain::floats, param.dtype()); }
 
-ir::Port master_of(ir::Value param) {
-  return {name_of(param), {param->dtype() == DType::f64 ? DType::f64 : DType::f32, param->shape()}};
-}
+ir::Port master_of(ir::Value param) { return {name_of(param), {ir::real_type_for(param->dtype()), param->shape()}}; }
 
 bool has(const std::vector<ir::Port>& ports, const std::string& name) {
   return std::ranges::count(ports, name, &ir::Port::name) > 0;

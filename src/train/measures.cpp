@@ -12,15 +12,15 @@ using ir::Builder;
 // As in PyTorch, a position with this label counts for nothing.
 constexpr int ignored_label = -100;
 
-ir::Value widened(Builder& b, ir::Value x) { return x->dtype() == DType::f64 ? x : cast(b, x, DType::f32); }
+ir::Value as_real(Builder& b, ir::Value x) { return x->dtype() == DType::f64 ? x : cast(b, x, DType::f32); }
 
 ir::Value total(Builder& b, ir::Value x) { return reduce(b, Scalar::add, reshape(b, x, {x->elements()}), {0}); }
 
-Tally of_each(Builder& b, ir::Value terms) { return {total(b, widened(b, terms)), index(b, {}, terms->elements())}; }
+Tally of_each(Builder& b, ir::Value terms) { return {total(b, as_real(b, terms)), index(b, {}, terms->elements())}; }
 
 Tally of_labelled(Builder& b, ir::Value terms, ir::Value labels) {
   const ir::Value is_ignored = equal(b, labels, ignored_label);
-  return {total(b, where(b, is_ignored, 0, widened(b, terms))), total(b, sub(b, 1, cast(b, is_ignored, DType::i64)))};
+  return {total(b, where(b, is_ignored, 0, as_real(b, terms))), total(b, sub(b, 1, cast(b, is_ignored, DType::i64)))};
 }
 
 /// A last axis of 1 may be on either side alone. Nothing else broadcasts, since that hides mistakes.
@@ -107,7 +107,7 @@ Tally of_users(Builder& b, ir::Value terms, ir::Value output) {
   if (terms->rank() > 0) return of_each(b, terms);
   const ir::Value batched = output->rank() > 0 || b.graph().inputs.empty() ? output : b.graph().inputs.front();
   const ir::Value count = index(b, {}, batched->rank() > 0 ? batched->extent(0) : 1);
-  return {mul(b, widened(b, terms), cast(b, count, widened(b, terms)->dtype())), count};
+  return {mul(b, as_real(b, terms), cast(b, count, as_real(b, terms)->dtype())), count};
 }
 
 Tallier from(const Measure& measure) {
@@ -124,7 +124,7 @@ using Builtin = Tally (*)(Builder&, ir::Value output, ir::Value target);
 Tallier from(Builtin builtin) {
   return [builtin](Draft& draft, ir::Value output, ir::Value target) {
     if (!target) fail<InputError>("this loss needs a target");
-    return builtin(draft.b, widened(draft.b, output), target);
+    return builtin(draft.b, as_real(draft.b, output), target);
   };
 }
 

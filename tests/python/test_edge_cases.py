@@ -93,6 +93,12 @@ def test_the_builder_refuses_what_has_no_right_result(build, message):
         result_of(build, np.ones(2, np.uint8))
 
 
+def test_a_mean_of_narrow_integers_does_not_wrap():
+    x = np.full((1, 1, 16, 16), 200, np.uint8)
+    for mean in ops.mean, lambda x: ops.average_pool(x, [16, 16]), lambda x: ops.adaptive_average_pool(x, [1, 1]):
+        assert result_of(mean, x).item() == 200
+
+
 def test_errors_print_shapes_without_quotes():
     with pytest.raises(ferrule.ModelError, match=r"to \[n, 3\]"):
         ops.broadcast_to(ferrule.Graph().input("x", [2]), ["n", 3])

@@ -179,3 +179,10 @@ def test_the_program_takes_a_name_and_shows_progress(hub, tmp_path):
     result = program("bench", "owner/absent")
     assert result.returncode == 1
     assert result.stderr.startswith("error: owner/absent is no file or folder")
+
+
+def test_an_adapter_comes_with_its_weights(hub):
+    files = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"weights"}
+    hub.repositories["owner/adapter"] = files | {"training_args.bin": b"unused"}
+    refusal("owner/adapter", ferrule.llm.load)
+    assert sorted(hub.downloads) == sorted(files)

@@ -128,3 +128,21 @@ def test_mistakes_are_named(mlp_file):
     for source in mlp().SerializeToString()[:50], b"", "absent.onnx":
         with pytest.raises(ferrule.ModelError):
             ferrule.InferenceSession(source)
+
+
+def test_a_fed_initializer_never_runs_another_models_weights(tmp_path):
+    def save(scale):
+        nodes = [node("Mul", ["x", "w"], "m"), node("Add", ["m", "b"], "y")]
+        weights = {"w": np.full(2, scale, np.float32), "b": normal(2)}
+        onnx.save(onnx_model(nodes, [tensor("x", [2]), tensor("b", [2])], [tensor("y", [2])], weights), tmp_path / "new")
+        return (tmp_path / "new").replace(tmp_path / "model.onnx")
+
+    session = ferrule.InferenceSession(save(1))
+    save(2)
+    with pytest.raises(ferrule.ModelError, match="its file has changed"):
+        session.run(None, {"x": normal(2), "b": normal(2)})
+
+
+@pytest.mark.parametrize("device", ["vulkan"], indirect=True)
+def test_vulkan_is_not_reported_as_the_cpu(mlp_file, device):
+    assert ferrule.InferenceSession(mlp_file, device=device).get_providers()[0] == ferrule.ort.PROVIDER_NAME

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import signal
 import threading
 import warnings
@@ -182,6 +183,8 @@ class Fit:
             raise OptionError(f"`monitor` is {self.monitor!r}, and the metrics are: {', '.join(metrics)}")
         value = metrics[self.monitor]
         progress.validations_since_best += 1
+        if math.isnan(value):
+            return
         if progress.best is None or (value - progress.best) * (1 if self.maximize else -1) > self.min_delta:
             progress.best, progress.validations_since_best = value, 0
             self._save(BEST)

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from ferrule.llm._text.constraint import Constraint, Constraints
     from ferrule.llm._text.tokenizer import Tokenizer
 
-_HUB_FILES = ["*.json", "model*.safetensors", "chat_template.jinja"]
+_HUB_FILES = ["*.json", "model*.safetensors", "adapter_model.safetensors", "chat_template.jinja"]
 
 
 @dataclass(frozen=True)

@@ -237,9 +237,9 @@ Operand BodyEmitter::load(const lir::Instruction& instruction) {
     loaded = load_spread(access, exists);
   }
   const Operand result = from_memory(f_, loaded, stored);
-  const bool fills_with_zero = std::bit_cast<Int>(instruction.number.real) == 0 && instruction.number.integer == 0;
-  return !exists || fills_with_zero ? result
-                                    : f_.select(*exists, result, constant(instruction.number, instruction.dtype));
+  return !exists || instruction.fills_with_zero()
+             ? result
+             : f_.select(*exists, result, constant(instruction.number, instruction.dtype));
 }
 
 Operand BodyEmitter::check(const lir::Instruction& instruction) {

@@ -225,12 +225,12 @@ class LoopSchedule {
   /// Everything for one position along the outer axes.
   void compute(BodyEmitter emitter) {
     std::vector<int> scans;
+    for (int id = 0; id < std::ssize(kernel_.body); ++id) {
+      if (kernel_.body[id].kind == Instruction::Kind::scan) scans.push_back(id);
+    }
     for (std::size_t number = 0; number <= phases_.reductions.size(); ++number) {
       // What a row shares is computed before its walk.
-      for (int id = 0; id < std::ssize(kernel_.body) && kernel_.is<lir::Row>(); ++id) {
-        if (!phases_.is_inner[id] && phases_.level[id] == static_cast<int>(number)) emitter.value(id);
-        if (number == 0 && kernel_.body[id].kind == Instruction::Kind::scan) scans.push_back(id);
-      }
+      for (const int id : lir::row_values(kernel_, phases_, number)) emitter.value(id);
       if (number == phases_.reductions.size()) break;
       const std::vector<int>& reductions = phases_.reductions[number];
       const Operands totals = walk(emitter, number, reductions, false);

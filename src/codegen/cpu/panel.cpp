@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/memory.hpp"
 #include "codegen/cpu/matrix_unit.hpp"
 #include "codegen/cpu/schedules.hpp"
 
@@ -20,7 +21,7 @@ TileShape tile_for(DType lhs, Int columns, const Target& target) {
                                             : std::vector<TileShape>{{6, 2}, {4, 3}, {8, 1}};
   const auto cost = [&](TileShape shape) {
     const Int width = Int{shape.vectors} * lanes_of(lhs, target);
-    const Int padded = (columns + width - 1) / width * width;
+    const Int padded = round_up<Int>(columns, width);
     // A tile of one vector loads more than it multiplies, and a tall one runs out of registers for its pointers.
     return static_cast<double>(padded) * (shape.vectors == 1 ? 1.4 : shape.rows > 8 ? 1.05 : 1);
   };

@@ -84,9 +84,7 @@ class LoopSchedule {
   }
 
   void print_shared_values(BodyPrinter& printer, std::size_t level) {
-    for (int id = 0; id < std::ssize(kernel_.body) && kernel_.is<lir::Row>(); ++id) {
-      if (!phases_.is_inner[id] && phases_.level[id] == static_cast<int>(level)) printer.value(id);
-    }
+    for (const int id : lir::row_values(kernel_, phases_, level)) printer.value(id);
   }
 
   /// Where a walk for these reductions ends.

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/memory.hpp"
 #include "codegen/cuda/schedules.hpp"
 
 namespace ferrule::cuda {
@@ -28,8 +29,6 @@ constexpr Int wanted_shared_bytes = 112 << 10;
 constexpr Int many_weight_bytes = 30 << 20;
 // For each warp of an SM's first block. More would take bandwidth from the kernel before.
 constexpr Int prefetched_bytes = 4 << 10;
-
-Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
 
 /// Of a block. Rows that each have their own expert have their own blocks too.
 Int rows_together(const Kernel& kernel) {
@@ -98,15 +97,15 @@ Schedule schedule_matvec(const Kernel& kernel, const Target& target) {
   const Int weight_bytes = product.has_experts ? 0 : kernel.constant_bytes[product.rhs.buffer];
   const Int blocks_per_sm = rows == 1 && weight_bytes >= many_weight_bytes ? 2 : 1;
   const Int warps = target.usual_sms() * blocks_per_sm / teams * block_warps;
-  const Int units = product.blocks ? ceil_div(columns, panel_width) : columns;
-  const Int share = ceil_div(units, warps);
+  const Int units = product.blocks ? ceil_div<Int>(columns, panel_width) : columns;
+  const Int share = ceil_div<Int>(units, warps);
   Int ways = 1;
   while (product.blocks && ways < block_warps && units * ways * 2 <= warps && ways * 2 * max_block_size <= depth)
     ways *= 2;
   const Int row_bytes = rows * (rounds ? depth * 3 / 2 : depth * static_cast<Int>(size_of(element)));
   const Int stage_bytes = product.blocks ? product.blocks->panel_bytes(max_block_size) : float_stage_bytes;
-  const Int steps = share * (product.blocks ? ceil_div(depth, max_block_size * ways)
-                                            : ceil_div(depth * static_cast<Int>(size_of(element)), stage_bytes));
+  const Int steps = share * (product.blocks ? ceil_div<Int>(depth, max_block_size * ways)
+                                            : ceil_div<Int>(depth * static_cast<Int>(size_of(element)), stage_bytes));
   const Int room =
       std::min<Int>(std::max(wanted_shared_bytes, 3 * row_bytes), target.shared_bytes() - other_shared_bytes) -
       row_bytes;
@@ -135,7 +134,7 @@ Schedule schedule_matvec(const Kernel& kernel, const Target& target) {
   print_epilogue(code, kernel, 1);
   close_problem(code, kernel, block_warps * 32, rows == 1 ? 2 : 1,
                 product.blocks ? "block_matvec(problem);" : "matvec(problem);");
-  return {code.text(), teams * ceil_div(ceil_div(units, share) * ways, block_warps), block_warps * 32,
+  return {code.text(), teams * ceil_div<Int>(ceil_div<Int>(units, share) * ways, block_warps), block_warps * 32,
           static_cast<int>(block_warps * stages * stage_bytes + row_bytes)};
 }
 

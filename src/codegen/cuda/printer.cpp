@@ -142,8 +142,7 @@ std::string BodyPrinter::load(int id) {
     element = fmt::format("widen(b{}[{}])", access.buffer, index(access.offset));
   }
   // A pack that does not exist is zeros already.
-  const bool fills_with_zero = std::bit_cast<Int>(instruction.number.real) == 0 && instruction.number.integer == 0;
-  return define(id, access.guards.empty() || (is_packed(access) && fills_with_zero)
+  return define(id, access.guards.empty() || (is_packed(access) && instruction.fills_with_zero())
                         ? element
                         : fmt::format("{} ? {} : {}", exists, element, literal(instruction.number, instruction.dtype)));
 }

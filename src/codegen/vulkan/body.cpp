@@ -200,7 +200,6 @@ Values Body::load(int id) {
   const lir::Instruction& instruction = body_->kernel.body[id];
   const lir::Access& access = instruction.access;
   const DType stored = body_->kernel.buffers[access.buffer];
-  const bool fills_with_zero = std::bit_cast<Int>(instruction.number.real) == 0 && instruction.number.integer == 0;
   const int together = gpu::is_packed(*body_, lanes_, access) ? lanes_ : 1;
   Values elements;
   for (int lane = 0; lane < (body_->varies[id] ? lanes_ : 1); lane += together) {
@@ -208,7 +207,7 @@ Values Body::load(int id) {
     const Values words = shader_->load_or_zeros(address(access, lane), bytes_of(stored, together), is_there);
     for (const Value& raw : unpack(words, stored, together)) {
       const Value element = convert(raw, register_type(instruction.dtype));
-      elements.push_back(fills_with_zero
+      elements.push_back(instruction.fills_with_zero()
                              ? element
                              : select(is_there, element, literal(*shader_, instruction.number, instruction.dtype)));
     }

@@ -64,9 +64,7 @@ class LoopSchedule {
 
   /// What the whole row has in common at a level, so that no walk computes it again.
   void compute_row_values(Body& row, std::size_t level) const {
-    for (int id = 0; id < std::ssize(kernel_.body) && kernel_.is<lir::Row>(); ++id) {
-      if (!phases_.is_inner[id] && phases_.level[id] == static_cast<int>(level)) row.value(id);
-    }
+    for (const int id : lir::row_values(kernel_, phases_, level)) row.value(id);
   }
 
   std::map<int, Total> start_totals(Shader& shader, std::size_t level, Expr terms) const {

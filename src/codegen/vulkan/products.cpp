@@ -186,8 +186,10 @@ class TiledProduct {
     const Variables totals = variables(lanes, shader_.number(0, type));
     shader_.loop(0, shader_.parts, parts_in_flight, [&](const Value& first) {
       Values sums = values_of(totals);
-      for (int i = 0; i < parts_in_flight; ++i)
-        sums = added(std::move(sums), unpack(partials.load(first + i, offset, bytes_of(type, lanes)), type, lanes));
+      for (int i = 0; i < parts_in_flight; ++i) {
+        const Values partial = unpack(partials.load(first + i, offset, bytes_of(type, lanes)), type, lanes);
+        for (int lane = 0; lane < lanes; ++lane) sums[lane] = sums[lane] + partial[lane];
+      }
       set_all(totals, sums);
     });
     return values_of(totals);

@@ -83,7 +83,7 @@ class TileProduct {
   void add_matrix_step(const Panel& lhs, const Value& first_term, const Panel& rhs);
   spirv::Id matrix_type(spirv::Word use);
   spirv::Id load_matrix(spirv::Word use, const Panel& panel, const Value& line, const Value& term);
-  void store_sums(int row_in_turns, const Value& row_in_slice);
+  void store_sums(int turn, const Value& row_in_slice);
   void close_run(const Value& end_term);
 
   Shader& shader_;

@@ -118,12 +118,6 @@ Value operator<=(const Value& a, const Value& b) {
   return comparison({Op::FOrdLessThanEqual, Op::SLessThanEqual, Op::ULessThanEqual}, a, b);
 }
 
-Values added(Values a, const Values& b) {
-  if (a.empty()) return b;
-  for (std::size_t i = 0; i < a.size(); ++i) a[i] = a[i] + b[i];
-  return a;
-}
-
 Value select(const Value& condition, const Value& a, const Value& b) {
   if (!condition.shader) return condition.number.integer != 0 ? a : b;
   const Values x = unified({a, b});

@@ -50,9 +50,6 @@ Value operator<=(const Value& a, const Value& b);
 inline Value operator>(const Value& a, const Value& b) { return b < a; }
 inline Value operator>=(const Value& a, const Value& b) { return b <= a; }
 
-/// Element by element. An empty `a` counts as zeros.
-Values added(Values a, const Values& b);
-
 Value select(const Value& condition, const Value& a, const Value& b);
 /// Of a NaN and a number, these give the number.
 Value min(const Value& a, const Value& b);

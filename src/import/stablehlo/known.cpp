@@ -205,9 +205,4 @@ Value folded(Builder& b, Value x) {
   return number ? broadcast_to(b, constant(b, scalar_tensor(x->dtype(), *number)), x->shape()) : x;
 }
 
-bool is_number(Value x, double number) {
-  const auto known = uniform_value(x);
-  return known && to_double(*known, x->dtype()) == number;
-}
-
 }  // namespace ferrule::stablehlo

@@ -14,7 +14,4 @@ std::optional<Expr> known_size(Builder& b, Value x, const Exprs& position = {});
 /// A constant, if `x` is arithmetic on tensors that each repeat one number. Otherwise `x`.
 Value folded(Builder& b, Value x);
 
-/// Whether every element is this number.
-bool is_number(Value x, double number);
-
 }  // namespace ferrule::stablehlo

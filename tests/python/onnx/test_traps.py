@@ -298,3 +298,14 @@ def test_the_cotangent_of_an_output_whose_size_depends_on_data(device):
     assert_array_equal(gradient(x, keep, floats([1, 2, 3, 4]))["grad_x"], [4, 0, 6])
     with pytest.raises(ferrule.InputError, match="shape of its output"):
         gradient(x, keep, floats([1, 2]))
+
+
+def test_integers_keep_their_range_and_their_digits(device):
+    def result(op, *operands, **settings):
+        return run(op, *operands, device=device, **settings).tolist()
+
+    assert result("ReduceMean", np.full(2, 2_000_000_000, np.int32)) == [2_000_000_000]
+    assert result("Range", *np.array([-20_000, 20_000, 1000], np.int16)) == list(range(-20_000, 20_000, 1000))
+    assert result("Pow", np.array([3, -1, 2, 0]), np.array([39, -3, -1, 0], np.int32)) == [3**39, -1, 0, 1]
+    ends = np.iinfo(np.int32)
+    assert result("QuantizeLinear", np.array([3e9, -3e9], np.float32), np.float32(1), np.int32(0)) == [ends.max, ends.min]

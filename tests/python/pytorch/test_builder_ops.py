@@ -80,6 +80,59 @@ def test_elementwise(name, device):
     check_gradient(*ELEMENTWISE[name], torch.tensor([-0.75, 0, 0.25, 5]), device)
 
 
+SPECIAL_FUNCTIONS = {
+    "erfc": (ops.erfc, torch.erfc, [-4, 0, 0.5, 1, 2, 5]),
+    "erfcx": (ops.erfcx, torch.special.erfcx, [-2, 0, 1, 2, 30]),
+    "erfinv": (ops.erfinv, torch.erfinv, [-0.99, -0.5, 0, 0.3, 0.75]),
+    "ndtri": (ops.ndtri, torch.special.ndtri, [1e-30, 0.25, 0.5, 0.999]),
+    "lgamma": (ops.lgamma, torch.lgamma, [-2.5, 0.1, 1, 2, 3, 10, 1e35]),
+    "digamma": (ops.digamma, torch.digamma, [-2.5, 0.1, 1, 2, 30]),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("name", SPECIAL_FUNCTIONS)
+def test_special_functions(name, dtype, device):
+    ours, theirs, regular = SPECIAL_FUNCTIONS[name]
+    check_values(ours, theirs, torch.tensor([*SPECIAL, 1, *regular], dtype=dtype), device, atol=1e-37, rtol=1e-5)
+    check_gradient(ours, theirs, torch.tensor(regular, dtype=dtype), device)
+
+
+@pytest.mark.parametrize("name", ["atan2", "hypot", "copysign", "nextafter"])
+def test_special_functions_of_two_operands(name, device):
+    ours, theirs = (lambda x: getattr(ops, name)(x[0], x[1])), (lambda x: getattr(torch, name)(x[0], x[1]))
+    check_values(ours, theirs, torch.cartesian_prod(*[torch.tensor(SPECIAL)] * 2).T, device, atol=1e-37, rtol=1e-5)
+    # On the axes and the diagonals too, where the formulas change.
+    check_gradient(ours, theirs, torch.cartesian_prod(*[torch.tensor([0, -2, 0.5, 2])] * 2)[1:].T, device)
+
+
+def factorization_cases(side):
+    def both(ours, theirs):
+        return (
+            lambda x: ours(x @ ops.transpose(x, [0, 2, 1]) + constant(x, torch.eye(side)), x),
+            lambda x: theirs(x @ x.mT + torch.eye(side), x),
+        )
+
+    def lu_factor(a, x):
+        factors, pivots = torch.linalg.lu_factor(x)
+        return factors, pivots.long() - 1
+
+    return [
+        both(lambda a, x: ops.cholesky(a), lambda a, x: torch.linalg.cholesky(a)),
+        both(ops.solve_triangular, lambda a, x: torch.linalg.solve_triangular(a, x, upper=False)),
+        both(lambda a, x: ops.lu_factor(x), lu_factor),
+    ]
+
+
+@pytest.mark.parametrize("side", [3, 7])
+def test_factorizations(side, device):
+    x = torch.randn(2, side, side, generator=torch.Generator().manual_seed(side))
+    for ours, theirs in factorization_cases(side):
+        check_values(ours, theirs, x, device)
+        if side <= 4:
+            check_gradient(ours, theirs, x, device)
+
+
 def rotated_halves(x):
     first, second, rest = x.split([3, 3, 1], -1)
     cos, sin = ANGLES.cos(), ANGLES.sin()
@@ -221,6 +274,8 @@ def test_a_grid_with_positions_that_are_not_finite(padding):
     [
         (lambda x: ops.pad_from_inside(x, 0, 1, 1, "mirror"), "'mirror' is not one of edge, reflect, wrap"),
         (lambda x: ops.leaky_relu(ops.cast(x, np.int32)), "leaky_relu: expected floats"),
+        (lambda x: ops.atan2(ops.cast(x, np.int32), 1), "atan2: expected floats"),
+        (lambda x: ops.cholesky(x), "is not square"),
         (lambda x: ops.stack([], 0), "stack: at least one operand must be a value"),
         (lambda x: ops.unfold(x, 0, 5), "has no windows of 5"),
         (lambda x: ops.sum_pool(x, [2]), r"a kernel of \[2\] cannot slide over"),

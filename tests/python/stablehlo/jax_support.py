@@ -1,10 +1,19 @@
-"""What the tests of the JAX front end share. Importing it skips a test file where JAX is missing."""
+"""What the tests of the JAX front end share. Importing it skips a test file where JAX is missing.
+
+With `JAX_PLATFORMS=cuda,cpu`, both JAX and `ferrule.jax.jit` run on the GPU.
+"""
+
+import os
 
 import numpy as np
 import pytest
 
 jax = pytest.importorskip("jax")
-jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS") or "cpu")
+IS_ON_GPU = "cuda" in jax.config.jax_platforms
+if IS_ON_GPU:
+    # It would otherwise multiply in TF32.
+    jax.config.update("jax_default_matmul_precision", "highest")
 
 import ferrule.jax  # noqa: E402
 

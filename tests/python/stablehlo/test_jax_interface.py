@@ -1,5 +1,6 @@
 """`ferrule.jax.jit`, and `ferrule.compile` of an export."""
 
+import gc
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import ferrule
-from jax_support import assert_same, check, jax, jnp, lax, reference
+from jax_support import IS_ON_GPU, assert_same, check, jax, jnp, lax, reference
 from support import normal
 
 random = jax.random
@@ -59,6 +60,7 @@ def test_methods_and_options():
         ferrule.jax.jit(jnp.sin, donated_args=["x"])
 
 
+@pytest.mark.skipif(IS_ON_GPU, reason="on a GPU, XLA provides the arrays")
 def test_arrays_pass_both_ways_without_copies(monkeypatch):
     x, double, outputs = jnp.ones((64, 64)), ferrule.jax.jit(lambda x: x * 2), []
     model, feeds = double.compiled(x)
@@ -67,6 +69,58 @@ def test_arrays_pass_both_ways_without_copies(monkeypatch):
     run = model.run
     monkeypatch.setattr(model, "run", lambda feeds: outputs.append(run(feeds)) or outputs[0])
     assert double(x).unsafe_buffer_pointer() == outputs[0]["result"].ctypes.data
+
+
+def test_a_call_inside_a_traced_function(device):
+    if IS_ON_GPU and device != "cuda":
+        pytest.skip("XLA's arrays are on the GPU")
+
+    def function(x, key, z, flags, unused, scale):
+        # The last results are an argument, a constant, an empty array and one that a loop writes.
+        doubled = lax.while_loop(lambda y: y.sum() < 1e3, lambda y: 2 * y, abs(x))
+        bits = random.bits(key, (3,))
+        return x @ x.T * scale, bits, z * z, ~flags, scale + 1, x, jnp.ones(2), x[:0], doubled, random.split(key)
+
+    def outer(inner):
+        def traced(x, *rest):
+            *results, keys = inner(x + 1, *rest, 1.0, 2.5)
+            return jax.tree.map(lambda each: each * 2, results), random.key_data(keys)
+
+        return jax.jit(traced)
+
+    arguments = normal(5, 7), random.key(1), normal(4) * (1 + 2j), np.array([True, False])
+    assert_same(outer(ferrule.jax.jit(function, device=device))(*arguments), outer(function)(*arguments))
+
+
+def test_scans_and_vmap_call_it_for_each_step():
+    def cell(state, x):
+        return jnp.tanh(state + x), state.sum()
+
+    ours, xs = ferrule.jax.jit(cell), normal(6, 4)
+    assert_same(lax.scan(ours, xs[0], xs), lax.scan(cell, xs[0], xs))
+    assert_same(jax.vmap(ours, (None, 0))(xs[0], xs), jax.vmap(cell, (None, 0))(xs[0], xs))
+    with pytest.raises(ferrule.InputError, match="XLA packs arrays of int4"):
+        jax.jit(ferrule.jax.jit(lambda x: x.astype(jnp.int4)))(xs)
+
+
+def test_a_traced_call_outlives_its_function_and_keeps_subnormal_numbers():
+    tiny, halve = np.full(99_999, 2e-38, np.float32), ferrule.jax.jit(lambda y: y / 2)
+    executable = jax.jit(halve).lower(tiny).compile()
+    del halve
+    jax.clear_caches()
+    gc.collect()
+    assert_same(np.asarray(executable(tiny)), tiny / 2, 0)
+    assert_same(np.asarray(jax.jit(lambda x: ferrule.jax.jit(lambda y: y / 2)(x))(tiny)), tiny / 2, 0)
+
+
+def test_results_stay_right_when_calls_overlap_with_those_of_jax():
+    """Neither side waits for the other, and both drop their arrays at once."""
+    ours, theirs = ferrule.jax.jit(lambda x: x + 1), jax.jit(lambda x: jnp.cumsum(x, 0)[-1] / x.shape[0] + x * 0)
+    x, totals = jnp.zeros((512, 512)), []
+    for _ in range(50):
+        x = theirs(ours(x))
+        totals.append(ours(x)[0, 0])
+    assert np.array(totals).tolist() == list(range(2, 52))
 
 
 def test_random_streams_are_equal_bit_for_bit():

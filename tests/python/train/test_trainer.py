@@ -245,3 +245,18 @@ def test_bad_batches_change_nothing():
         trainer.fit((x, y + 1 // count - 1) for count in (1, 0))
     with pytest.raises(ferrule.OptionError, match="schedule for lr gives nan"):
         ferrule.Trainer(classifier(), optimizer=optim.SGD(lambda _: float("nan"))).step(x, y)
+
+
+def test_a_metric_of_nan_is_never_the_best(tmp_path):
+    class Validation:
+        """Only the first pass has NaN."""
+
+        passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            for x, labels in batches():
+                yield (x * np.float32("nan") if self.passes == 1 else x), labels
+
+    history = ferrule.Trainer(classifier(), optimizer=optim.SGD(0.1)).fit(batches(), Validation(), 4, patience=2)
+    assert len(history) == 4

@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ferrule import ops
 from ferrule._native import Value
-from ferrule._torch.rule import RULES
-from ferrule._torch.rules.special import in_f64, polynomial
+from ferrule._torch.rule import F64, RULES
+from ferrule._torch.rules.special import in_f64
 
 # Where the power series have lost about as many digits to cancellation as the asymptotic ones lack.
 _FAR = {"j": 13, "y": 13, "i": 18, "k": 9}
 _FAR_AIRY = (-7.5, 5.6)
 _SERIES_TERMS = 40
 _HANKEL_TERMS = 18
+
+
+def _polynomial(coefficients: Sequence[float], x: Value) -> Value:
+    """By Horner's rule. The constant comes first."""
+    return functools.reduce(
+        lambda y, each: y * x + each, reversed(coefficients[:-1]), x.graph.scalar(coefficients[-1], F64)
+    )
 
 
 def _hankel_terms(order: float) -> list[float]:
@@ -28,7 +35,7 @@ def _hankel_terms(order: float) -> list[float]:
 def _oscillation(order: float, x: Value) -> tuple[Value, Value]:
     """J and Y for a large `x`. The phase is applied by a rotation, since subtracting it would round a huge angle."""
     terms, phase = _hankel_terms(order), (order / 2 + 0.25) * math.pi
-    p, q = polynomial(terms[0::2], -1 / (x * x)), polynomial(terms[1::2], -1 / (x * x)) / x
+    p, q = _polynomial(terms[0::2], -1 / (x * x)), _polynomial(terms[1::2], -1 / (x * x)) / x
     cosine = ops.cos(x) * math.cos(phase) + ops.sin(x) * math.sin(phase)
     sine = ops.sin(x) * math.cos(phase) - ops.cos(x) * math.sin(phase)
     size = ops.sqrt(2 / (math.pi * x))
@@ -38,7 +45,7 @@ def _oscillation(order: float, x: Value) -> tuple[Value, Value]:
 def _series(order: int, x: Value, sign: int, weight: Callable[[int], float] = lambda _: 1) -> Value:
     """With a sign of -1 this is J, and with 1 it is I."""
     terms = [weight(k) / (math.factorial(k) * math.factorial(k + order)) for k in range(_SERIES_TERMS)]
-    y = polynomial(terms, x * x * (sign / 4))
+    y = _polynomial(terms, x * x * (sign / 4))
     return y * x / 2 if order else y
 
 
@@ -66,14 +73,14 @@ def _bessel_y(order: int, x: Value) -> Value:
 
 def _bessel_i(order: int, x: Value, *, is_scaled: bool) -> Value:
     near = _series(order, x, 1)
-    far = polynomial(_hankel_terms(order), -1 / abs(x)) / ops.sqrt(2 * math.pi * abs(x))
+    far = _polynomial(_hankel_terms(order), -1 / abs(x)) / ops.sqrt(2 * math.pi * abs(x))
     near, far = (near * ops.exp(-abs(x)), far) if is_scaled else (near, far * ops.exp(abs(x)))
     return ops.where(abs(x) < _FAR["i"], near, far * ops.sign(x) if order else far)
 
 
 def _scaled_decay(order: float, x: Value) -> Value:
     """K times exp(x), for a large `x`."""
-    return polynomial(_hankel_terms(order), 1 / x) * ops.sqrt(math.pi / (2 * x))
+    return _polynomial(_hankel_terms(order), 1 / x) * ops.sqrt(math.pi / (2 * x))
 
 
 def _bessel_k(order: int, x: Value, *, is_scaled: bool) -> Value:
@@ -86,8 +93,8 @@ def _airy(x: Value) -> Value:
     even, odd = (
         [1.0, *np.cumprod([1 / (3 * k * (3 * k + side)) for k in range(1, _SERIES_TERMS)]).tolist()] for side in (-1, 1)
     )
-    near = polynomial(even, x * x * x) / (3 ** (2 / 3) * math.gamma(2 / 3))
-    near -= x * polynomial(odd, x * x * x) / (3 ** (1 / 3) * math.gamma(1 / 3))
+    near = _polynomial(even, x * x * x) / (3 ** (2 / 3) * math.gamma(2 / 3))
+    near -= x * _polynomial(odd, x * x * x) / (3 ** (1 / 3) * math.gamma(1 / 3))
     root = ops.sqrt(abs(x))
     z = 2 / 3 * abs(x) * root
     j, y = _oscillation(1 / 3, z)

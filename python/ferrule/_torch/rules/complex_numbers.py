@@ -11,7 +11,6 @@ from typing import Any
 from ferrule import ops
 from ferrule._native import Value
 from ferrule._torch.rule import COMPLEX_RULES, RULES, Call, Complex, moved, rule, zeros
-from ferrule._torch.rules.elementwise import atan2, copy_sign, hypot
 
 # These ops work on each part alone. The numbers are the positions of the arguments that hold elements.
 _PART_BY_PART = {
@@ -82,25 +81,25 @@ def _exp(x: Complex) -> Complex:
 
 
 def _log(x: Complex) -> Complex:
-    return Complex(ops.log(hypot(x.real, x.imag)), atan2(x.imag, x.real))
+    return Complex(ops.log(ops.hypot(x.real, x.imag)), ops.atan2(x.imag, x.real))
 
 
 def _sqrt(x: Complex) -> Complex:
-    large = ops.sqrt(abs(x.real) / 2 + hypot(x.real, x.imag) / 2)
+    large = ops.sqrt(abs(x.real) / 2 + ops.hypot(x.real, x.imag) / 2)
     small = ops.where(large == 0, 0, abs(x.imag) / (2 * large))
-    return Complex(ops.where(x.real < 0, small, large), copy_sign(ops.where(x.real < 0, large, small), x.imag))
+    return Complex(ops.where(x.real < 0, small, large), ops.copysign(ops.where(x.real < 0, large, small), x.imag))
 
 
 def _sign(x: Complex) -> Complex:
-    size = hypot(x.real, x.imag)
+    size = ops.hypot(x.real, x.imag)
     return x.map(lambda part: ops.where(size == 0, 0, part / size))
 
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "mul": _multiplied,
     "reciprocal": lambda x: _divided(Complex(x.real.graph.scalar(1, x.real.dtype), zeros(x.real, [])), x),
-    "abs": lambda x: hypot(x.real, x.imag),
-    "angle": lambda x: atan2(x.imag, x.real),
+    "abs": lambda x: ops.hypot(x.real, x.imag),
+    "angle": lambda x: ops.atan2(x.imag, x.real),
     "sgn": _sign,
     "exp": _exp,
     "log": _log,

@@ -58,34 +58,12 @@ def _sign(x: Value) -> Value:
     return ops.where(abs(x) > 0, ops.sign(x), 0) if x.dtype.kind == "f" else ops.sign(x)
 
 
-def _has_minus_sign(x: Value) -> Value:
-    return (x if x.dtype.kind in "iub" else ops.bitcast(x, f"i{8 * x.dtype.itemsize}")) < 0
-
-
-def copy_sign(x: Value, y: Value) -> Value:
-    return ops.where(_has_minus_sign(y), -abs(x), abs(x))
-
-
-def hypot(x: Value, y: Value) -> Value:
-    large, small = ops.maximum(abs(x), abs(y)), ops.minimum(abs(x), abs(y))
-    ratio = ops.where(large == 0, 0, small / large)
-    return ops.where((abs(x) == math.inf) | (abs(y) == math.inf), math.inf, large * ops.sqrt(1 + ratio * ratio))
-
-
-def atan2(y: Value, x: Value) -> Value:
-    are_infinite = (abs(x) == math.inf) & (abs(y) == math.inf)
-    x, y = (ops.where(are_infinite, ops.maximum(ops.minimum(each, 1), -1), each) for each in (x, y))
-    half_turn = ops.where(_has_minus_sign(y), -math.pi, y.graph.scalar(math.pi, y.dtype))
-    angle = ops.where((x == 0) & (y == 0), y, ops.atan(y / x))
-    return ops.where(_has_minus_sign(x), angle + half_turn, angle)
-
-
 _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     name: getattr(ops, name)
     for names in (
         "log log1p expm1 sqrt erf",
         "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh",
-        "relu sigmoid",
+        "relu sigmoid hypot copysign atan2",
     )
     for name in names.split()
 } | {
@@ -99,15 +77,12 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "log10": _in_f64(lambda x: ops.log(x) / math.log(10)),
     "exp": _exp,
     "exp2": lambda x: 2**x,
-    "hypot": hypot,
-    "copysign": copy_sign,
     "fmax": lambda x, y: ops.where(x != x, y, ops.where(y != y, x, ops.maximum(x, y))),
     "fmin": lambda x, y: ops.where(x != x, y, ops.where(y != y, x, ops.minimum(x, y))),
-    "angle": lambda x: ops.where(x != x, x, ops.where(_has_minus_sign(x), math.pi, x.graph.scalar(0, x.dtype))),
+    "angle": lambda x: ops.where(x != x, x, ops.where(ops.signbit(x), math.pi, x.graph.scalar(0, x.dtype))),
     "_neg_view": operator.neg,
     **dict.fromkeys(("bitwise_left_shift", "__lshift__"), ops.shift_left),
     **dict.fromkeys(("bitwise_right_shift", "__rshift__"), ops.shift_right),
-    "atan2": atan2,
     "silu": ops.silu,
     "sign": _sign,
     "floor": _on_floats(ops.floor),
@@ -262,10 +237,7 @@ def converted(call: Call, x: Value, *_: Any) -> Value:
 
 @rule("nextafter")
 def _next_after(call: Call, x: Value, y: Value) -> Value:
-    x, y = call.value(x, call.dtype), call.value(y, call.dtype)
-    bits = ops.bitcast(ops.where(x == 0, copy_sign(x, y), x), f"i{8 * x.dtype.itemsize}")
-    moved = ops.bitcast(ops.where((x == 0) | ((x < y) == (x > 0)), bits + 1, bits - 1), x.dtype)
-    return ops.where((x != x) | (y != y), math.nan, ops.where(x == y, y, moved))
+    return ops.nextafter(call.value(x, call.dtype), call.value(y, call.dtype))
 
 
 @rule("frexp")
@@ -313,7 +285,7 @@ def _assert(call: Call, holds: Value, message: str = "an assertion failed", *tok
     return call.value(0)
 
 
-RULES["signbit"] = lambda call, x: call.value(False) if x.dtype == bool else _has_minus_sign(x)
+RULES["signbit"] = lambda call, x: call.value(False) if x.dtype == bool else ops.signbit(x)
 RULES["_local_scalar_dense"] = lambda call, x: x
 
 

@@ -76,15 +76,7 @@ def _checked(call: Call, info: Value, checks: bool) -> Value:
 
 
 def _solve_triangular(a: Value, b: Value, *, is_upper: bool, is_unit: bool = False) -> Value:
-    """By substitution. The other triangle is never read."""
-    i, last = positions(b)[0], a.graph.size(a.shape[-1] - 1)
-
-    def step(count: Value, b: Value) -> list[Value]:
-        k = last - count if is_upper else count
-        solved = _row(b, k) if is_unit else _row(b, k) / _row(_column(a, k), k)
-        return [ops.where(i == k, solved, ops.where(i < k if is_upper else i > k, b - _column(a, k) * solved, b))]
-
-    return repeated(a.shape[-1], step, b)[0]
+    return ops.solve_triangular(ops.broadcast_to(a, [*b.shape[:-2], *a.shape[-2:]]), b, not is_upper, is_unit)
 
 
 @rule("linalg_solve_triangular")
@@ -104,14 +96,7 @@ def _triangular_solve(call: Call, b: Value, a: Value, is_upper: bool, transposes
 
 @rule("linalg_cholesky_ex")
 def _cholesky(call: Call, a: Value, is_upper: bool, checks: bool) -> tuple[Value, Value]:
-    a = matrices(call, transposed(a) if is_upper else a)
-    _, j = positions(a)
-
-    def step(k: Value, a: Value) -> list[Value]:
-        factors = _column(a, k) / ops.sqrt(_row(_column(a, k), k))
-        return [ops.where(j == k, factors, ops.where(j > k, a - factors * transposed(factors), a))]
-
-    lower = ops.tril(repeated(a.shape[-1], step, a)[0])
+    lower = ops.cholesky(matrices(call, transposed(a) if is_upper else a))
     return transposed(lower) if is_upper else lower, _checked(call, _first_where(~(_diagonal(lower) > 0)), checks)
 
 
@@ -132,19 +117,9 @@ def _swapped(a: Value, k: Value, other: Value) -> Value:
 
 
 def _factor_lu(a: Value, *, pivots: bool = True) -> tuple[Value, Value, Value]:
-    """Gaussian elimination with partial pivoting. Gives both factors in one, the row swaps from 1, and `info`."""
-    (i, j), steps = positions(a), a.graph.arange(_shorter_side(a))
-
-    def step(k: Value, a: Value, swaps: Value) -> list[Value]:
-        best = ops.argmax(ops.where(i >= k if pivots else i == k, abs(_column(a, k)), -1), -2, True)
-        a = _swapped(a, k, best)
-        pivot = _row(_column(a, k), k)
-        factors = _column(a, k) / ops.where(pivot == 0, 1, pivot)
-        a = ops.where((i > k) & (j >= k), ops.where(j == k, factors, a - factors * _row(a, k)), a)
-        return [a, ops.where(steps == k, best[..., 0] + 1, swaps)]
-
-    lu, swaps = repeated(steps.shape[0], step, a, zeros(steps, [*a.shape[:-2], steps.shape[0]]))
-    return lu, swaps, _first_where(_diagonal(lu) == 0)
+    """Both factors in one, the row swaps from 1, and `info`."""
+    lu, swaps = ops.lu_factor(a, pivots)
+    return lu, swaps + 1, _first_where(_diagonal(lu) == 0)
 
 
 def _row_order(swaps: Value, rows: Any) -> Value:

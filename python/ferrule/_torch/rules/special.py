@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from ferrule import ops
 from ferrule._native import Value
 from ferrule._torch.rule import F64, RULES, Call, Rule, anywhere, repeated, rule, truncated, zeros
-from ferrule._torch.rules.elementwise import copy_sign
 
 # The Bernoulli numbers B2, B4 and so on. Their asymptotic series are exact to f64 once the argument is above `_SHIFT`.
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
 _SHIFT = 10
-# From here on, 1 - erf(x) has lost more digits than the continued fraction lacks after so many terms.
-_ERFC_TAIL = 2.5
-_ERFC_TERMS = 16
 _EPSILON = 2.0**-53
 
 
@@ -25,40 +21,8 @@ def in_f64(function: Callable[..., Value]) -> Rule:
     return lambda call, *operands: function(*(ops.cast(call.operand(each), F64) for each in operands))
 
 
-def polynomial(coefficients: Sequence[float], x: Value) -> Value:
-    """By Horner's rule. The constant comes first."""
-    return functools.reduce(
-        lambda y, each: y * x + each, reversed(coefficients[:-1]), x.graph.scalar(coefficients[-1], F64)
-    )
-
-
 def _is_pole(x: Value) -> Value:
     return (x <= 0) & (x == ops.floor(x))
-
-
-def _half_turns(x: Value) -> Value:
-    """The angle pi x, less whole half turns, which are taken off exactly."""
-    return math.pi * (x - ops.round(x))
-
-
-def _log_gamma(x: Value) -> Value:
-    """Stirling's series, after a shift. Negative arguments are reflected."""
-    z = ops.where(x < 0, 1 - x, x)
-    is_small = z < _SHIFT
-    rising = functools.reduce(lambda product, k: product * (z + k), range(1, _SHIFT), z)
-    w = ops.where(is_small, z + _SHIFT, z)
-    series = polynomial([each / ((2 * k + 2) * (2 * k + 1)) for k, each in enumerate(_BERNOULLI)], 1 / (w * w)) / w
-    y = (w - 0.5) * ops.log(w) - w + math.log(2 * math.pi) / 2 + series - ops.where(is_small, ops.log(rising), 0)
-    y = ops.where(x < 0, ops.log(math.pi / abs(ops.sin(_half_turns(x)))) - y, y)
-    return ops.where(_is_pole(x) | (x == math.inf), math.inf, ops.where((x == 1) | (x == 2), 0, y))
-
-
-def _digamma(x: Value) -> Value:
-    z = ops.where(x < 0, 1 - x, x)
-    w = z + _SHIFT
-    series = polynomial([0, *(each / (2 * k + 2) for k, each in enumerate(_BERNOULLI))], 1 / (w * w))
-    y = ops.log(w) - 0.5 / w - series - sum((1 / (z + k) for k in range(1, _SHIFT)), 1 / z)
-    return ops.where(x < 0, ops.where(_is_pole(x), math.nan, y - math.pi / ops.tan(_half_turns(x))), y)
 
 
 def _zeta_beyond(s: Value, q: Value) -> Value:
@@ -94,7 +58,7 @@ def _zeta(s: Value, q: Value) -> Value:
 def _polygamma(call: Call, order: int, x: Value) -> Value:
     x = ops.cast(x, F64)
     if order == 0:
-        return _digamma(x)
+        return ops.digamma(x)
     y = _zeta(call.value(order + 1, F64), x) * (math.pow(-1, order + 1) * math.gamma(min(order + 1, 171)))
     return ops.where(x == math.inf, 0, y) if order == 1 else y
 
@@ -103,7 +67,7 @@ def _incomplete_gamma(a: Value, x: Value, *, is_upper: bool) -> Value:
     """Regularised. The lower is a series, and where that is slow, the upper is Legendre's continued fraction."""
     a, x = (ops.broadcast_to(each, (a + x).shape) for each in (a, x))
     by_series, is_plain = x < a + 1, (a > 0) & (x > 0) & (a < math.inf) & (x < math.inf)
-    weight = ops.exp(a * ops.log(x) - x - _log_gamma(a))
+    weight = ops.exp(a * ops.log(x) - x - ops.lgamma(a))
 
     def step(carried: list[Value]) -> list[Value]:
         """Both are sums of terms that shrink, the fraction by Steed's algorithm."""
@@ -124,51 +88,16 @@ def _incomplete_gamma(a: Value, x: Value, *, is_upper: bool) -> Value:
     return ops.where(is_undefined, math.nan, ops.where(is_plain, y, ops.cast((a < x) != is_upper, F64)))
 
 
-def _erfcx_tail(x: Value) -> Value:
-    """The even part of Laplace's continued fraction, evaluated from its last term."""
-    bounded = ops.minimum(x, 1e100)  # The square stays finite.
-    doubled_square = 2 * bounded * bounded
-    fraction = doubled_square + (4 * _ERFC_TERMS + 1)
-    for term in range(_ERFC_TERMS, 0, -1):
-        fraction = doubled_square + (4 * term - 3) - (2 * term - 1) * 2 * term / fraction
-    return 2 / math.sqrt(math.pi) * bounded / fraction * (bounded / x)
-
-
-def _erfc(x: Value) -> Value:
-    return ops.where(x > _ERFC_TAIL, _erfcx_tail(x) * ops.exp(-x * x), 1 - ops.erf(x))
-
-
-def _erfcx(x: Value) -> Value:
-    return ops.where(x > _ERFC_TAIL, _erfcx_tail(x), ops.exp(x * x) * (1 - ops.erf(x)))
-
-
-def _inverse_erf(y: Value, rest: Value) -> Value:
-    """For `y` from 0 to 1, and `rest` 1 - y. Winitzki's approximation, and then Newton's method on log erfc."""
-    winitzki, log_rest = 0.147, ops.where(y < 0.5, ops.log1p(-y), ops.log(rest))
-    logarithm = log_rest + ops.log1p(y)
-    middle = 2 / (math.pi * winitzki) + logarithm / 2
-    x = ops.sqrt(ops.sqrt(middle * middle - logarithm / winitzki) - middle)
-    for _ in range(3):
-        scaled = _erfcx(x)
-        log_erfc = ops.where(x < 0.5, ops.log1p(-ops.erf(x)), ops.log(scaled) - x * x)
-        x += (log_erfc - log_rest) * scaled * (math.sqrt(math.pi) / 2)
-    return ops.where(rest == 0, math.inf, x)
-
-
-def _inverse_normal(p: Value) -> Value:
-    return copy_sign(math.sqrt(2) * _inverse_erf(abs(2 * p - 1), 2 * ops.minimum(p, 1 - p)), p - 0.5)
-
-
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
-    "lgamma": _log_gamma,
-    "digamma": _digamma,
+    "lgamma": ops.lgamma,
+    "digamma": ops.digamma,
     "special_zeta": _zeta,
     "igamma": functools.partial(_incomplete_gamma, is_upper=False),
     "igammac": functools.partial(_incomplete_gamma, is_upper=True),
-    "erfc": _erfc,
-    "special_erfcx": _erfcx,
-    "erfinv": lambda y: copy_sign(_inverse_erf(abs(y), 1 - abs(y)), y),
-    "special_ndtri": _inverse_normal,
+    "erfc": ops.erfc,
+    "special_erfcx": ops.erfcx,
+    "erfinv": ops.erfinv,
+    "special_ndtri": ops.ndtri,
 }
 RULES |= {name: in_f64(function) for name, function in _FUNCTIONS.items()}
 

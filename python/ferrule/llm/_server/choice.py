@@ -48,7 +48,7 @@ class Choice:
         self._reader, self._most_calls = reader, order.most_calls
         self._parser = order.expected.parser() if order.expected else None
         self.token_count = 0
-        self.first_token_time = 0.0
+        self.first_token_time = self.last_token_time = 0.0
         self.last_report = 0.0
         self.is_over = False
 
@@ -76,8 +76,9 @@ class Choice:
                     tokens, reason = tokens[:count], "stop"
                     self.generation.cancel()
                     break
-        if tokens and not self.token_count:
-            self.first_token_time = time.perf_counter()
+        if tokens:
+            self.last_token_time = time.perf_counter()
+            self.first_token_time = self.first_token_time or self.last_token_time
         self.token_count += len(tokens)
         if reason:
             return self._last_delta(text, tokens, reason)

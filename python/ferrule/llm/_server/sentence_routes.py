@@ -11,7 +11,7 @@ from typing import Any, Generic
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule._errors import ModelError
+from ferrule._errors import DeviceError, ModelError
 from ferrule._sentences.models import Embedder, Reranker
 from ferrule.llm._server import limits
 from ferrule.llm._server.batches import Batches, Item, Rows
@@ -47,7 +47,12 @@ class _SentenceRoutes(Generic[Item]):
         self._batches = Batches(counted)
 
     async def _run(self, items: list[Item]) -> tuple[NDArray[Any], dict[str, int]]:
-        results, lengths = await self._batches.run(items)
+        try:
+            results, lengths = await self._batches.run(items)
+        except DeviceError:
+            self.has_failed = True
+            raise
+        self.has_failed = False
         self._tokens.inc(count := int(lengths.sum()))
         return results, {"prompt_tokens": count, "total_tokens": count}
 

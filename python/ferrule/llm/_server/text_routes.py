@@ -156,11 +156,12 @@ class TextRoutes:
     def _count(self, order: Order, choices: list[Choice], arrival: float) -> None:
         if not (started := [choice for choice in choices if choice.token_count]):
             return
-        usage, now = _usage(order, choices), time.perf_counter()
+        usage = _usage(order, choices)
         self._metrics.prompt_tokens.inc(usage["prompt_tokens"])
         self._metrics.cached_tokens.inc(usage["prompt_tokens_details"]["cached_tokens"])
         self._metrics.generated_tokens.inc(usage["completion_tokens"])
         for choice in started:
             self._metrics.first_token.observe(choice.first_token_time - arrival)
             if choice.token_count > 1:
-                self._metrics.later_tokens.observe((now - choice.first_token_time) / (choice.token_count - 1))
+                seconds = choice.last_token_time - choice.first_token_time
+                self._metrics.later_tokens.observe(seconds / (choice.token_count - 1))

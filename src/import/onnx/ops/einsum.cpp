@@ -52,11 +52,7 @@ Shape shape_of(const Labels& labels, const Extents& extents) {
 Value arranged(Builder& b, const Term& term, const Labels& labels, const Extents& extents) {
   Ints places;
   for (const Int label : term.labels) places.push_back(std::ranges::find(labels, label) - labels.begin());
-  if (labels.size() == term.labels.size()) {
-    Ints order(places.size());
-    for (Int axis = 0; axis < std::ssize(places); ++axis) order[places[axis]] = axis;
-    return transpose(b, term.value, order);
-  }
+  if (labels.size() == term.labels.size()) return transpose(b, term.value, inverse_of(places));
   View how{.shape = shape_of(labels, extents)};
   for (const Int place : places) how.index.push_back(coordinates_of(how.shape)[place]);
   return view(b, term.value, how);

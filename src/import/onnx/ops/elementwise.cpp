@@ -21,6 +21,10 @@ Item folded(Call& call) {
 
 Item power(Call& call) {
   const Value base = call.input(0);
+  if (is_integer(base->dtype()) && is_integer(call.input(1)->dtype())) {
+    const Value exact = ir::power(call.b, cast(call.b, base, DType::i64), cast(call.b, call.input(1), DType::i64));
+    return cast(call.b, exact, base->dtype());
+  }
   const DType real = is_float(base->dtype()) ? widened(call.b, base)->dtype() : DType::f64;
   const Value result = map(call.b, Scalar::pow, {cast(call.b, base, real), cast(call.b, call.input(1), real)});
   return cast(call.b, result, base->dtype());

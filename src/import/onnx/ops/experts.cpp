@@ -87,7 +87,7 @@ Value integer_weights(Call& call, Quantized stored, Int bits, Int depth, bool ro
   const Int experts = call.fixed(stored.codes->extent(0));
   const Int outputs = call.fixed(stored.codes->extent(1));
   const Int groups = stored.scale->rank() == 3 ? call.fixed(stored.scale->extent(2)) : 1;
-  if (groups == 0 || depth % groups != 0 || stored.codes->extent(2) * 8 != depth * bits)
+  if (groups == 0 || depth == 0 || depth % groups != 0 || stored.codes->extent(2) * 8 != depth * bits)
     fail("weights {} and scales {} do not suit {} inputs", to_string(stored.codes->type), to_string(stored.scale->type),
          depth);
   Value zeros = nullptr;

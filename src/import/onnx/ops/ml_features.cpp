@@ -10,8 +10,6 @@
 namespace ferrule::onnx {
 namespace {
 
-DType real_type_for(Value x) { return x->dtype() == DType::f64 ? DType::f64 : DType::f32; }
-
 /// A list with one entry, or with one for each feature.
 Value per_feature(Call& call, Value list, Text name) {
   if (list->elements() == 1) return reshape(call.b, list, {});
@@ -23,7 +21,7 @@ Value per_feature(Call& call, Value list, Text name) {
 
 Item scale(Call& call) {
   Builder& b = call.b;
-  const DType dtype = real_type_for(call.input(0));
+  const DType dtype = real_type_for(call.input(0)->dtype());
   const auto list = [&](Text name, double otherwise) {
     return per_feature(call, real_vector(b, call.reals(name, std::vector{otherwise}), dtype), name);
   };

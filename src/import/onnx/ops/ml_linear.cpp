@@ -28,7 +28,8 @@ Item linear_classifier(Call& call) {
   const Int classes = call.fixed(labels.value->elements());
   const Int weights = std::ssize(call.reals("coefficients"));
   const Int intercepts = std::ssize(call.reals("intercepts", std::vector<double>{}));
-  const bool has_one_score = intercepts == 1 || (intercepts == 0 && call.input(0)->extent(-1) == weights);
+  const bool has_one_score =
+      intercepts == 1 || (intercepts == 0 && feature_rows(call, DType::f32)->extent(1) == weights);
   if (classes == 2 && has_one_score) {
     const Value score = linear_scores(call, 1);
     return classified(call, labels, less(b, 0, score), of_both_classes(b, score, true, transform_of(call)));

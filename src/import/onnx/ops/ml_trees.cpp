@@ -161,7 +161,7 @@ Trees trees_by_place(Call& call) {
 
 Value aggregated(Call& call, const Trees& trees, Aggregate aggregate) {
   constexpr std::array combine{Scalar::add, Scalar::add, Scalar::min, Scalar::max};
-  const Value x = feature_rows(call, call.input(0)->dtype() == DType::f64 ? DType::f64 : DType::f32);
+  const Value x = feature_rows(call, real_type_for(call.input(0)->dtype()));
   const Value scores = apply_trees(call.b, x, trees, combine.at(static_cast<std::size_t>(aggregate)));
   if (aggregate != Aggregate::average || trees.roots.empty()) return scores;
   return div(call.b, scores, static_cast<double>(trees.roots.size()));

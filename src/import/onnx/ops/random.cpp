@@ -55,7 +55,7 @@ Value from_other_backend(Call& call, const Shape& shape, DType dtype, bool is_no
   if (call.rng().backend == Rng::Backend::philox) return nullptr;
   if (call.rng().backend == Rng::Backend::zero) return full(b, shape, 0, dtype);
   if (&b != &call.top_builder()) fail("the rng backend 'ort' does not reach into loops and branches. Use philox");
-  const DType real = dtype == DType::f64 ? dtype : DType::f32;
+  const DType real = real_type_for(dtype);
   const Value start = cast(b, index(b, {}, static_cast<Int>(std::clamp(seed, -0x1p62, 0x1p62))), DType::u32);
   const auto draw = [&](Value state) {
     return ort_draws(b, state, shape, is_normal, scalar(b, first, real), scalar(b, second, real));
@@ -81,8 +81,7 @@ Value unit_interval(Builder& b, Value high, Value low, DType dtype) {
 
 Value uniform(Call& call, const Shape& shape, DType dtype) {
   if (call.rng().backend == Rng::Backend::zero || call.op_type() == "Dropout") {
-    if (const Value other = from_other_backend(call, shape, dtype == DType::f64 ? dtype : DType::f32, false, 0, 1))
-      return other;
+    if (const Value other = from_other_backend(call, shape, real_type_for(dtype), false, 0, 1)) return other;
   }
   const Words words = random_words(call, shape);
   return unit_interval(call.b, words[0], words[1], dtype);
@@ -154,7 +153,7 @@ Item dropout(Call& call) {
     call.set(1, full(b, x->shape(), 1, call.opset < 10 ? x->dtype() : DType::boolean));
     return x;
   }
-  const Value wide = cast(b, x, x->dtype() == DType::f64 ? DType::f64 : DType::f32);
+  const Value wide = cast(b, x, real_type_for(x->dtype()));
   const Value given = call.has(1) ? cast(b, scalar_input(call, 1), wide->dtype()) : scalar(b, 0.5, wide->dtype());
   const Value ratio = where(b, is_training, given, 0);
   const Value is_kept = less_equal(b, ratio, uniform(call, x->shape(), wide->dtype()));

@@ -42,7 +42,8 @@ Item range(Call& call) {
   const Value start = operand(0);
   const Value limit = operand(1);
   const Value step = operand(2);
-  const Value steps = div(b, cast(b, sub(b, limit, start), DType::f64), cast(b, step, DType::f64));
+  const Value span = sub(b, as_terms(b, limit), as_terms(b, start));
+  const Value steps = div(b, cast(b, span, DType::f64), cast(b, step, DType::f64));
   const Expr length = call.sizes(cast(b, relu(b, map(b, Scalar::ceil, {steps})), DType::i64)).front();
   const auto first = call.known_integers(start);
   const auto stride = call.known_integers(step);

@@ -61,6 +61,8 @@ Ints distinct_axes(Ints axes, Int rank) {
 }
 
 Value saturating_cast(Builder& b, Value x, DType to) {
+  // The highest value of a narrower type is a float, so a clamp is exact.
+  if (is_integer(to) && bits_of(to) >= 32 && is_float(x->dtype())) return saturated_integer(b, x, to);
   if (!is_float(to)) return cast(b, clamp(b, x, to_double(lowest_of(to), to), to_double(highest_of(to), to)), to);
   const int code = format_of(to).largest_code;
   const double largest = load_element(to, &code, 0).real;

@@ -160,9 +160,7 @@ Results convolution(Call& call, const Exprs& padding) {
       if (is_reversed[i] != 0) c.weights = flip(b, c.weights, 2 + i);
     }
     const Value y = batch_groups > 1 ? convolved_in_batch_groups(b, c) : convolved(b, c);
-    Ints back(rank);
-    for (Int axis = 0; axis < rank; ++axis) back[output_order[axis]] = axis;
-    return transpose(b, converted(b, y, result), back);
+    return transpose(b, converted(b, y, result), inverse_of(output_order));
   });
 }
 

@@ -76,17 +76,8 @@ Value larger(Builder& b, Value x, Value y) {
   return is_number(y, 0) ? maximum(b, y, x) : maximum(b, x, y);
 }
 
-Value power(Builder& b, Value base, Value exponent) {
-  if (is_float(base->dtype())) return map(b, Scalar::pow, {base, exponent});
-  // Exponentiation by squaring.
-  Value result = full(b, base->shape(), 1, base->dtype());
-  Value squared = base;
-  for (int bit = 0; bit < bits_of(base->dtype()); ++bit, squared = square(b, squared)) {
-    const Value is_set =
-        differ(b, both(b, map(b, Scalar::shift_right, {exponent, bit}), scalar(b, 1, base->dtype())), 0);
-    result = where(b, is_set, mul(b, result, squared), result);
-  }
-  return where(b, both(b, less(b, exponent, 0), differ(b, abs(b, base), 1)), 0, result);
+Value digamma_with_pole_at_zero(Builder& b, Value x) {
+  return where(b, equal(b, x, 0), std::numeric_limits<double>::quiet_NaN(), digamma(b, x));
 }
 
 Value with_signedness(Builder& b, Value x, bool is_signed) {
@@ -181,13 +172,7 @@ void conform_operands(Call& call) {
 
 Value converted(Builder& b, Value x, DType to) {
   if (!is_float(x->dtype()) || !is_integer(to)) return folded(b, cast(b, x, to));
-  const Value wide = widened(b, computable(b, x));
-  const Value number = where(b, is_nan(b, wide), 0, maximum(b, wide, to_double(lowest_of(to), to)));
-  // The highest integer may be no float, but the one after it is.
-  const double past_highest = std::ldexp(1, bits_of(to) - (is_signed_integer(to) ? 1 : 0));
-  const Value fits = less(b, number, past_highest);
-  const Value highest = constant(b, scalar_tensor(to, highest_of(to)));
-  return folded(b, where(b, fits, cast(b, where(b, fits, number, 0), to), highest));
+  return folded(b, saturated_integer(b, computable(b, x), to));
 }
 
 Converters elementwise_ops() {
@@ -203,7 +188,7 @@ Converters elementwise_ops() {
       {"chlo.atan", primitive(Scalar::atan)},
       {"chlo.atanh", primitive(Scalar::atanh)},
       {"chlo.cosh", primitive(Scalar::cosh)},
-      {"chlo.digamma", unary(digamma)},
+      {"chlo.digamma", unary(digamma_with_pole_at_zero)},
       {"chlo.erf", primitive(Scalar::erf)},
       {"chlo.erf_inv", unary_on_floats(inverse_erf)},
       {"chlo.erfc", unary_on_floats(erfc)},

@@ -18,7 +18,6 @@ using runtime::evaluate_for;
 constexpr std::size_t max_direct_launches = 2;
 constexpr std::size_t min_many_moved = 16;
 constexpr Int max_blocks = INT32_MAX;
-constexpr Int max_narrow_extent = INT32_MAX / 2;
 
 class Cubins final : public runtime::Module {
  public:
@@ -67,7 +66,7 @@ class Commands final : public runtime::CommandList {
       : module_(module), dispatches_(dispatches.begin(), dispatches.end()), launches_(dispatches.size()) {
     for (std::size_t i = 0; i < dispatches.size(); ++i) {
       const Dispatch& dispatch = dispatches[i];
-      check_extents(dispatch);
+      if (code_for(i).has_narrow_axes) runtime::check_narrow_extents(module_.program, dispatch);
       configure(i, choices_for(i).front());
       Ints& arguments = launches_[i].arguments = dispatch.addresses;
       if (code_for(i).describe_region) {
@@ -172,14 +171,6 @@ class Commands final : public runtime::CommandList {
       if (functions[i]) usable.push_back(i);
     }
     return rank_choices(code_for(dispatch), usable, dispatches_[dispatch].scalars, module_.gpu.sms);
-  }
-
-  void check_extents(const Dispatch& dispatch) const {
-    const runtime::Kernel& kernel = module_.program.kernels[dispatch.launch->kernel];
-    const auto is_too_long = [&](Expr extent) { return evaluate_for(extent, dispatch.scalars) > max_narrow_extent; };
-    if (!code_of(kernel).has_narrow_axes || std::ranges::none_of(kernel.extents, is_too_long)) return;
-    fail<InputError>("{}: on a GPU, a product may have at most 2^30 rows, columns or terms",
-                     dispatch.launch->sources.front());
   }
 
   /// Sets everything of a launch but its arguments.

@@ -6,6 +6,7 @@
 #include <map>
 #include <ranges>
 
+#include "base/memory.hpp"
 #include "runtime/format/archive.hpp"
 
 namespace ferrule::vulkan {
@@ -14,17 +15,15 @@ namespace {
 constexpr std::array part_counts{1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128};
 constexpr Int max_scratch_bytes = 16 << 20;
 
-Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
-
 Int cycles_of(const Choice& choice, Int all_steps, int cores) {
   constexpr Int bytes_per_cycle = 9;
   constexpr Int merge_latency = 2500;
   const Estimate& estimate = choice.schedule->estimate;
-  const Int steps = ceil_div(all_steps, choice.parts);
-  const Int per_core = ceil_div(choice.workgroups * choice.parts, cores);
+  const Int steps = ceil_div<Int>(all_steps, choice.parts);
+  const Int per_core = ceil_div<Int>(choice.workgroups * choice.parts, cores);
   const Int work = steps * estimate.step_work + estimate.other_work / choice.parts;
   const Int latency = steps * estimate.step_latency + estimate.other_latency;
-  const Int cycles = per_core * work + ceil_div(per_core, estimate.resident) * latency;
+  const Int cycles = per_core * work + ceil_div<Int>(per_core, estimate.resident) * latency;
   if (choice.parts == 1) return cycles;
   return cycles + merge_latency + (per_core + choice.parts / 5) * choice.schedule->partial_bytes / bytes_per_cycle;
 }

@@ -19,7 +19,6 @@ constexpr Int max_grid_side = 65535;
 // More than a compiler peels off a loop.
 constexpr Int probe_iterations = 8;
 constexpr Int max_workgroups = INT32_MAX;
-constexpr Int max_narrow_extent = INT32_MAX / 2;
 
 class Shaders final : public runtime::Module {
  public:
@@ -68,7 +67,7 @@ class Commands final : public runtime::CommandList {
       : module_(module), gpu_(module.gpu), dispatches_(dispatches.begin(), dispatches.end()), error_(error) {
     std::size_t words = 0;
     for (std::size_t i = 0; i < dispatches.size(); ++i) {
-      check_extents(dispatches[i]);
+      if (code_for(i).has_narrow_axes) runtime::check_narrow_extents(module_.program, dispatches[i]);
       const std::vector<Choice> choices = ranked(i);
       launches_.push_back({.first_word = words, .choice = choices.front()});
       for (const Choice& choice : choices) scratch_bytes_ = std::max(scratch_bytes_, choice.scratch_bytes());
@@ -168,14 +167,6 @@ class Commands final : public runtime::CommandList {
   }
   std::vector<Choice> ranked(std::size_t dispatch) const {
     return code_for(dispatch).ranked(dispatches_[dispatch].scalars, gpu_.adapter.cores);
-  }
-
-  void check_extents(const Dispatch& dispatch) const {
-    const runtime::Kernel& kernel = module_.program.kernels[dispatch.launch->kernel];
-    const auto is_too_long = [&](Expr extent) { return evaluate_for(extent, dispatch.scalars) > max_narrow_extent; };
-    if (!code_of(kernel).has_narrow_axes || std::ranges::none_of(kernel.extents, is_too_long)) return;
-    fail<InputError>("{}: through Vulkan, a product may have at most 2^30 rows, columns or terms",
-                     dispatch.launch->sources.front());
   }
 
   void find_pipelines() {
