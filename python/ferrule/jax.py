@@ -179,6 +179,11 @@ class Function:
             exported = jax.export.export(self._traced, platforms=["cpu"])(*args, **kwargs)
         except NotImplementedError as error:
             raise ModelError(f"JAX cannot export the function as StableHLO: {error}") from error
+        except ValueError as error:
+            # Where JAX is on a GPU, this is how lowering a callback for the CPU fails.
+            if "different from the lowering platform" not in str(error):
+                raise
+            raise ModelError("JAX cannot export the function as StableHLO, since it has host callbacks") from error
         fields = {"device": "cuda"} if self._on_gpu and self._chooses_device else {}
         return _Program(exported, resolve(self._options, fields))
 

@@ -131,6 +131,75 @@ std::optional<Task> merged(const TaskList& list, const Task& first, const Task& 
   return std::nullopt;
 }
 
+/// The tasks that have their places, and for each memory the last of them to use it.
+class Sequence {
+ public:
+  explicit Sequence(const TaskList& list) : list_(list), last_read_(list.buffers.size(), -1), last_write_(last_read_) {}
+
+  void append(Task task) {
+    const Int place = std::ssize(tasks_);
+    if (task.host_step) last_host_step_ = place;
+    for (const int buffer : task.buffers)
+      (task.writes(buffer) ? last_write_ : last_read_)[list_.memory_of(buffer)] = place;
+    tasks_.emplace_back(std::move(task));
+  }
+
+  /// The places of those that `next` may merge with: the last, and loops whose outputs it is the first to read, if they
+  /// can be moved to the end. An optimizer that works on whole trees computes all moments before any weight.
+  std::vector<Int> partners_of(const Task& next) {
+    Int last = std::ssize(tasks_) - 1;
+    while (last >= 0 && !tasks_[last]) --last;
+    if (last < 0) return {};
+    std::vector<Int> places{last};
+    if (next.host_step || !next.kernel.is<Elementwise>()) return places;
+    for (const int buffer : next.buffers) {
+      const Int place = last_write_[list_.memory_of(buffer)];
+      if (list_.buffers[buffer].kind == Buffer::Kind::output && place > last_host_step_ && place != last &&
+          tasks_[place] && can_sink(place))
+        places.push_back(place);
+    }
+    return places;
+  }
+
+  const Task& at(Int place) const { return *tasks_[place]; }
+  void remove(Int place) { tasks_[place].reset(); }
+
+  std::vector<Task> take() {
+    std::vector<Task> all;
+    for (std::optional<Task>& task : tasks_) {
+      if (task) all.push_back(std::move(*task));
+    }
+    return all;
+  }
+
+ private:
+  bool can_sink(Int place) const {
+    const Task& task = at(place);
+    return task.kernel.is<Elementwise>() && std::ranges::all_of(task.buffers, [&](int buffer) {
+             const int memory = list_.memory_of(buffer);
+             return last_write_[memory] <= place && (!task.writes(buffer) || last_read_[memory] <= place);
+           });
+  }
+
+  const TaskList& list_;
+  std::vector<std::optional<Task>> tasks_;
+  std::vector<Int> last_read_;
+  std::vector<Int> last_write_;
+  Int last_host_step_ = -1;
+};
+
+/// Merges `task` with one of those before it, if it can.
+bool absorb_partner(Sequence& done, Task& task, const TaskList& list, const FusionRules& rules) {
+  for (const Int place : done.partners_of(task)) {
+    if (std::optional<Task> both = merged(list, done.at(place), task, rules)) {
+      task = std::move(*both);
+      done.remove(place);
+      return true;
+    }
+  }
+  return false;
+}
+
 /// The producer's kernel on the axes of a product, if it can be that one's prologue.
 std::optional<Kernel> as_prologue(const Task& producer, const Task& reader, int buffer) {
   const Kernel& product = reader.kernel;
@@ -179,17 +248,13 @@ bool is_light(const Task& task, const TaskList& list, const FusionRules& rules) 
 }  // namespace
 
 void merge_kernels(TaskList& list, const FusionRules& rules) {
-  std::vector<Task> done;
+  Sequence done(list);
   for (Task& task : list.tasks) {
-    while (!done.empty()) {
-      std::optional<Task> both = merged(list, done.back(), task, rules);
-      if (!both) break;
-      task = std::move(*both);
-      done.pop_back();
+    while (absorb_partner(done, task, list, rules)) {
     }
-    done.push_back(std::move(task));
+    done.append(std::move(task));
   }
-  list.tasks = std::move(done);
+  list.tasks = done.take();
 }
 
 void absorb_prologues(TaskList& list, const FusionRules& rules,

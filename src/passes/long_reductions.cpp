@@ -88,12 +88,20 @@ std::optional<Int> rows_in_piece(const Node& node) {
 }
 
 /// Split-K: into how many pieces to cut the depth of a product that has too few tiles for the threads. 1 for any other.
-Int pieces_of_depth(const Node& node) {
-  if (!node.is(op::contract) || node.is_static() || node.get<Int>("depth") != 1 || node.find<DType>("dtype") ||
-      node.find<Int>("depth_is_outer") || size_of(node.dtype()) < 4 || !is_float(node.dtype()) ||
-      node.elements().range().high > few_products)
+Int pieces_of_depth(const Node& node, const Traits& traits) {
+  if (!node.is(op::contract) || node.is_static() || node.find<DType>("dtype") || node.find<Int>("depth_is_outer") ||
+      size_of(node.dtype()) < 4 || !is_float(node.dtype()) || node.elements().range().high > few_products)
     return 1;
-  const Int depth = node.input(0)->extent(-1).constant().value_or(0);
+  const Shape axes = axes_from(node.input(0), node.rank() - 1);
+  const Int depth = sym::product(axes).constant().value_or(0);
+  // The gradient of a convolution's weights sums over several axes. A GPU cuts the first.
+  if (axes.size() > 1) {
+    if (!traits.needs_many_rows || depth < least_depth_pieces * least_depth_piece) return 1;
+    const Int first = axes.front().constant().value_or(1);
+    Int pieces = std::min({first, depth / least_depth_piece, max_depth_pieces});
+    while (first % pieces != 0) --pieces;
+    return 2 * pieces >= least_depth_pieces ? pieces : 1;
+  }
   for (Int pieces = std::min(depth / least_depth_piece, max_depth_pieces); pieces >= least_depth_pieces; --pieces) {
     if (depth % (pieces * 8) == 0) return pieces;
   }
@@ -101,19 +109,20 @@ Int pieces_of_depth(const Node& node) {
 }
 
 // Constant weights of that depth have columns enough, or else a kernel for few rows.
-bool is_deep(const Node& node) { return pieces_of_depth(node) > 1 && !node.input(1)->is_static(); }
+bool is_deep(const Node& node, const Traits& traits) {
+  return pieces_of_depth(node, traits) > 1 && !node.input(1)->is_static();
+}
 
-Value multiplied_in_pieces(Builder& b, const Node& node, const Values& operands) {
+Value multiplied_in_pieces(Builder& b, const Node& node, const Values& operands, Int pieces) {
   const Int batch = node.get<Int>("batch_axes");
-  const Int pieces = pieces_of_depth(node);
   const auto cut = [&](Value x, int axis) {
     const Shape depth{pieces, sym::floor_div(x->extent(axis), pieces)};
     return move_axis(b, reshape(b, x, joined(joined(part(x->shape(), 0, axis), depth), axes_from(x, axis + 1))), axis,
                      0);
   };
   const Value parts =
-      b.add(op::contract, {cut(operands[0], operands[0]->rank() - 1), cut(operands[1], static_cast<int>(batch))},
-            {{"batch_axes", batch + 1}, {"depth", Int{1}}, {"stays_wide", Int{1}}});
+      b.add(op::contract, {cut(operands[0], node.rank() - 1), cut(operands[1], static_cast<int>(batch))},
+            {{"batch_axes", batch + 1}, {"depth", node.get<Int>("depth")}, {"stays_wide", Int{1}}});
   return reduce(b, Scalar::add, parts, {0});
 }
 
@@ -153,11 +162,12 @@ Graph split_long_reductions(const Graph& graph, const Traits& traits) {
   const auto piece_of_column = [&](const Node& node) {
     return traits.needs_many_rows ? rows_in_piece(node) : std::nullopt;
   };
-  if (std::ranges::none_of(graph.nodes(),
-                           [&](const Node& node) { return is_long(node) || is_deep(node) || piece_of_column(node); }))
+  if (std::ranges::none_of(graph.nodes(), [&](const Node& node) {
+        return is_long(node) || is_deep(node, traits) || piece_of_column(node);
+      }))
     return graph;
   return rewrite(graph, [&](Builder& b, const Node& old, const Values& inputs) {
-    if (is_deep(old)) return multiplied_in_pieces(b, old, inputs);
+    if (is_deep(old, traits)) return multiplied_in_pieces(b, old, inputs, pieces_of_depth(old, traits));
     if (const auto piece = piece_of_column(old)) return in_pieces(b, old, inputs[0], piece);
     return is_long(old) ? in_pieces(b, old, inputs[0]) : nullptr;
   });

@@ -74,3 +74,21 @@ def test_batched_launches_keep_to_their_own_rows(compiled):
         assert_close(model(table, i, j), {"a": table[i] * 2, "b": table[j] + 1})
     with pytest.raises(ferrule.InputError, match="index 9 is out of range"):
         model(table, np.int64([9]), np.int64([0, 1, 2]))
+
+
+@pytest.mark.skipif(not has_gpu(), reason="no CUDA device")
+def test_inputs_that_take_turns_among_addresses_on_cuda():
+    """Sets of addresses that come back get CUDA graphs of their own, and a set that stays gets the first one."""
+    torch = pytest.importorskip("torch")
+    graph = ferrule.Graph()
+    x = graph.input("x", [16, 16])
+    for layer in range(LAYERS):
+        x = x @ graph.input(f"w{layer}", [16, 16])
+    graph.output("y", x)
+    model = ferrule.compile(graph, device="cuda")
+    sets = [torch.eye(16, device="cuda").roll(shift, 1).repeat(LAYERS + 1, 1, 1) for shift in range(3)]
+    for number, shift in enumerate([0, 1, 2] * 5 + [2] * 3 + [0, 1] * 3):
+        sets[shift][0] = number * torch.eye(16, device="cuda")
+        y = torch.from_dlpack(model(*sets[shift])["y"])
+        assert torch.equal(y.cpu(), number * torch.eye(16).roll(shift * LAYERS, 1))
+        del y

@@ -33,10 +33,11 @@ def test_the_forward_pass(name, device):
 
 
 @pytest.mark.parametrize("name", TASKS)
-def test_twenty_steps_of_training(name):
+@pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
+def test_twenty_steps_of_training(name, device):
     task, optimizer = TASKS[name], optax.chain(optax.clip_by_global_norm(1), optax.adamw(1e-3))
     step, histories = task.training_step(optimizer), []
-    for engine in (ferrule.jax.jit(step), reference(step)):
+    for engine in (ferrule.jax.jit(step, device=device), reference(step)):
         parameters, losses = task.parameters(), []
         state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(optimizer.init, parameters))
         for number in range(20):
@@ -124,3 +125,35 @@ def test_a_symbolic_batch_runs_as_a_native_artifact_from_c(tmp_path):
     for batch in (5, 2):
         assert_same(Native(artifact)(images[:batch]), [expected[:batch]])
     assert_same(first_values(example_program(artifact, "cc"), "f32:1x16x16x3")[:4], expected[0, :4])
+
+
+def test_an_optimizer_reads_each_gradient_once():
+    optimizer, parameters = optax.adamw(1e-3), [normal(40, 50), normal(30, 7), normal(90)]
+
+    def step(parameters, state, gradients):
+        updates, state = optimizer.update(gradients, state, parameters)
+        return optax.apply_updates(parameters, updates), state
+
+    arguments = parameters, optimizer.init(parameters), [normal(*each.shape, seed=1) for each in parameters]
+    check(step, *arguments)
+    # The one more counts the steps.
+    assert len(kernel_kinds(printed(step, *arguments))) == len(parameters) + 1
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_the_gradient_of_one_element_in_each_row_needs_no_scatter(axis, device):
+    x = normal(5, 6, 7)
+    # Some are negative, and some out of range.
+    labels = np.random.default_rng(0).integers(-9, 9, x.shape, np.int32).take([0], axis)
+    gradient = jax.grad(lambda x, labels: (jnp.take_along_axis(x, labels, axis, fill_value=0) * (1 + labels)).sum())
+    assert_same(ferrule.jax.jit(gradient, device=device)(x, labels), reference(gradient)(x, labels))
+    assert len(kernel_kinds(printed(gradient, x, labels))) <= 2
+
+
+def test_the_gradient_of_a_narrow_convolutions_weights(device):
+    def loss(weights, images):
+        y = jax.lax.conv_general_dilated(images, weights, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+        return (y**2).mean()
+
+    arguments = normal(3, 3, 3, 8), normal(16, 32, 20, 3)
+    assert_same(ferrule.jax.jit(jax.grad(loss), device=device)(*arguments), reference(jax.grad(loss))(*arguments))

@@ -255,6 +255,36 @@ Values scatter_by_region(Builder& b, const Values& data, const Values& updates, 
   return results;
 }
 
+/// For a scatter of one element into each row of a constant, as the gradient of `take_along_axis` is: a comparison of
+/// positions, which fuses with its readers. Nothing for any other.
+std::optional<Values> scatter_as_one_hot(Builder& b, const Values& data, const Values& updates, const Windows& windows,
+                                         const Computation& region) {
+  const Shape& shape = data.front()->shape();
+  if (!windows.are_apart || !std::ranges::all_of(data, [](Value x) { return uniform_value(x).has_value(); }))
+    return std::nullopt;
+  const Exprs moved = coordinates_of(windows.shape);
+  View spread{.shape = shape, .index = Exprs(moved.size(), 0)};
+  for (int axis = 0; const Span& span : windows.spans) {
+    if (span.size != (span.start ? Expr(1) : shape[axis])) return std::nullopt;
+    if (span.offset != 0)
+      spread.index[std::ranges::find(moved, span.offset) - moved.begin()] = coordinates_of(shape)[axis];
+    ++axis;
+  }
+  Value is_hit = nullptr;
+  for (int axis = 0; const Span& span : windows.spans) {
+    if (span.start) {
+      const Value start = view(b, broadcast_to(b, as_i64(b, span.start), windows.shape), spread);
+      is_hit = both(b, is_hit, equal(b, start, iota(b, shape, axis)));
+    }
+    ++axis;
+  }
+  Values operands = data;
+  for (const Value x : updates) operands.push_back(view(b, x, spread));
+  Values results = region(b, operands);
+  for (std::size_t i = 0; i < data.size() && is_hit; ++i) results[i] = where(b, is_hit, results[i], data[i]);
+  return results;
+}
+
 // (data..., indices, updates...)
 Items scatter_windows(Call& call) {
   Builder& b = call.b;
@@ -276,6 +306,7 @@ Items scatter_windows(Call& call) {
   const Computation region(call, joined(targets, targets));
   region.expect_combination();
   if (data.front()->elements() == 0 || updates.front()->elements() == 0) return targets;
+  if (const auto hot = scatter_as_one_hot(b, data, updates, windows, region)) return grouped_like(targets, *hot);
 
   Values results;
   for (std::size_t i = 0; i < data.size(); ++i)

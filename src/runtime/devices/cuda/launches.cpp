@@ -1,5 +1,6 @@
 #include "runtime/devices/cuda/launches.hpp"
-#include <optional>
+
+#include <algorithm>
 
 namespace ferrule::cuda {
 namespace {
@@ -64,6 +65,24 @@ void LaunchGraph::update(std::size_t position, const KernelLaunch& launch) const
   Parameters parameters(launch);
   const KernelNode node{launch.function, launch.shape, parameters.pointers()};
   api().update_node(instance_.get(), nodes_[position], &node);
+}
+
+const LaunchGraph* RecurringGraphs::graph_for(const Gpu& gpu, std::span<const KernelLaunch> launches) {
+  constexpr std::size_t most_kept = 16;
+  // Building a graph takes as long as a few runs without one.
+  constexpr int least_uses = 3;
+  Ints arguments;
+  for (const KernelLaunch& launch : launches)
+    arguments.insert(arguments.end(), launch.arguments.begin(), launch.arguments.end());
+  if (const auto found = std::ranges::find(recent_, arguments, &Entry::arguments); found != recent_.end()) {
+    recent_.splice(recent_.begin(), recent_, found);
+  } else {
+    if (recent_.size() == most_kept) recent_.pop_back();
+    recent_.push_front({std::move(arguments)});
+  }
+  Entry& entry = recent_.front();
+  if (!entry.graph && ++entry.uses >= least_uses) entry.graph.emplace(gpu, launches);
+  return entry.graph ? &*entry.graph : nullptr;
 }
 
 double seconds_of(const Gpu& gpu, Handle stream, const std::function<void()>& work) {

@@ -1,6 +1,9 @@
 // Kernel launches, one by one or as a CUDA graph.
 #pragma once
 
+#include <list>
+#include <optional>
+
 #include "runtime/devices/cuda/gpu.hpp"
 #include "runtime/devices/cuda/tensor_map.hpp"
 
@@ -32,6 +35,22 @@ class LaunchGraph {
   Resource graph_;
   Resource instance_;
   std::vector<Handle> nodes_;
+};
+
+/// For launches whose buffers move in every run. A framework's allocator takes turns among a few sets of addresses, and
+/// each set that keeps coming back gets a graph of its own.
+class RecurringGraphs {
+ public:
+  /// Null until these arguments have recurred. Only the arguments may differ between calls.
+  const LaunchGraph* graph_for(const Gpu& gpu, std::span<const KernelLaunch> launches);
+
+ private:
+  struct Entry {
+    Ints arguments;
+    int uses = 0;
+    std::optional<LaunchGraph> graph;
+  };
+  std::list<Entry> recent_;
 };
 
 /// How long the GPU takes for what `work` queues.

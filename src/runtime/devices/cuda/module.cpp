@@ -123,8 +123,7 @@ class Commands final : public runtime::CommandList {
   }
   void choose(std::size_t dispatch, std::size_t choice) override {
     configure(dispatch, choices_for(dispatch).at(choice));
-    graph_.reset();
-    stale_.clear();
+    drop_graphs();
   }
   double measure(std::size_t dispatch, Handle stream) override {
     return seconds_for(module_.gpu, launches_[dispatch], stream);
@@ -139,17 +138,18 @@ class Commands final : public runtime::CommandList {
  private:
   void launch_from(std::size_t first, Handle stream) {
     const std::span rest = std::span(launches_).subspan(first);
-    if (std::exchange(graph_start_, first) != first) {
-      graph_.reset();
-      stale_.clear();
-    }
+    if (std::exchange(graph_start_, first) != first) drop_graphs();
     // Sizes that come only once never repay a graph, so it is built for their second launch.
     const bool is_reused = std::exchange(has_launched_, true);
     // Updating a graph's node takes as long as a launch, and the GPU would idle until the last is done.
     const bool has_many_moved = moved_.size() > std::max(launches_.size() / 4, min_many_moved);
     if (graph_) stale_.insert(moved_.begin(), moved_.end());
     moved_.clear();
-    if (!is_reused || !module_.uses_graphs || launches_.size() <= max_direct_launches || has_many_moved) {
+    const bool wants_graph = is_reused && module_.uses_graphs && launches_.size() > max_direct_launches;
+    if (wants_graph && has_many_moved) {
+      if (const LaunchGraph* graph = recurring_.graph_for(module_.gpu, rest)) return graph->replay(stream);
+    }
+    if (!wants_graph || has_many_moved) {
       for (const KernelLaunch& each : rest) enqueue(each, stream);
       return;
     }
@@ -159,6 +159,12 @@ class Commands final : public runtime::CommandList {
     }
     stale_.clear();
     graph_->replay(stream);
+  }
+
+  void drop_graphs() {
+    graph_.reset();
+    stale_.clear();
+    recurring_ = {};
   }
 
   const KernelCode& code_for(std::size_t dispatch) const {
@@ -200,6 +206,7 @@ class Commands final : public runtime::CommandList {
   std::vector<KernelLaunch> launches_;
   bool has_launched_ = false;
   std::optional<LaunchGraph> graph_;
+  RecurringGraphs recurring_;
   std::size_t graph_start_ = 0;  ///< The launches before this one are not in it.
   Resource reached_;
   std::vector<std::size_t> moved_;  ///< The launches whose arguments have changed since the last run.
