@@ -55,7 +55,9 @@ def custom_call(model: Model, arguments: Sequence[Any], avals: Sequence[Any]) ->
     types = [_stored_type(aval) for aval in avals]
     for each in (*operands, *types):
         if each.dtype != bool and jax.dtypes.itemsize_bits(each.dtype) < 8:
-            raise InputError(f"XLA packs arrays of {each.dtype}, so they cannot pass here. Convert them to a wider type")
+            raise InputError(
+                f"XLA packs arrays of {each.dtype}, so they cannot pass here. Convert them to a wider type"
+            )
     # The traced program refers to the functions below, which keeps this alive until XLA has compiled it.
     callee = _native.XlaCallee(model._model)
 

@@ -134,7 +134,9 @@ def test_a_fed_initializer_never_runs_another_models_weights(tmp_path):
     def save(scale):
         nodes = [node("Mul", ["x", "w"], "m"), node("Add", ["m", "b"], "y")]
         weights = {"w": np.full(2, scale, np.float32), "b": normal(2)}
-        onnx.save(onnx_model(nodes, [tensor("x", [2]), tensor("b", [2])], [tensor("y", [2])], weights), tmp_path / "new")
+        onnx.save(
+            onnx_model(nodes, [tensor("x", [2]), tensor("b", [2])], [tensor("y", [2])], weights), tmp_path / "new"
+        )
         return (tmp_path / "new").replace(tmp_path / "model.onnx")
 
     session = ferrule.InferenceSession(save(1))

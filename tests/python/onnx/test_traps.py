@@ -308,4 +308,7 @@ def test_integers_keep_their_range_and_their_digits(device):
     assert result("Range", *np.array([-20_000, 20_000, 1000], np.int16)) == list(range(-20_000, 20_000, 1000))
     assert result("Pow", np.array([3, -1, 2, 0]), np.array([39, -3, -1, 0], np.int32)) == [3**39, -1, 0, 1]
     ends = np.iinfo(np.int32)
-    assert result("QuantizeLinear", np.array([3e9, -3e9], np.float32), np.float32(1), np.int32(0)) == [ends.max, ends.min]
+    assert result("QuantizeLinear", np.array([3e9, -3e9], np.float32), np.float32(1), np.int32(0)) == [
+        ends.max,
+        ends.min,
+    ]

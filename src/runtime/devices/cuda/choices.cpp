@@ -25,9 +25,8 @@ class Estimate {
         area_(tiling_.rows * tiling_.columns / 16384.0),
         depth_bytes_(static_cast<double>(runtime::evaluate_for(code.depth_bytes, scalars))),
         keys_(static_cast<double>(runtime::evaluate_for(code.keys, scalars))),
-        // Large clusters cannot use every SM.
         load_(static_cast<double>(runtime::evaluate_for(schedule_.blocks, scalars)) * split_ /
-              (sms * (split_ > 2 ? 0.91 : 1))) {}
+              usable_sms(sms, split_)) {}
 
   double microseconds() const {
     if (code_.keys != 0) return attention();
@@ -120,6 +119,8 @@ class Estimate {
 };
 
 }  // namespace
+
+double usable_sms(int sms, int cluster) { return sms * (cluster > 2 ? 0.91 : 1); }
 
 std::string name_of(const KernelCode& code, const Choice& choice) {
   const auto& [rows, columns, stages, style, multicast] = code.schedules[choice.schedule].tiling;

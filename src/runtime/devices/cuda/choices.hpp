@@ -19,4 +19,7 @@ std::vector<Choice> rank_choices(const KernelCode& code, std::span<const int> sc
 /// they are persistent and otherwise an SM, and the split.
 std::string name_of(const KernelCode& code, const Choice& choice);
 
+/// Large clusters cannot use every SM.
+double usable_sms(int sms, int cluster);
+
 }  // namespace ferrule::cuda

@@ -19,6 +19,15 @@ constexpr std::size_t max_direct_launches = 2;
 constexpr std::size_t min_many_moved = 16;
 constexpr Int max_blocks = INT32_MAX;
 
+bool has_tiles(const Schedule& schedule) {
+  return schedule.tiling.rows > 0 && schedule.tiling.style == Tiling::Style::block_per_tile;
+}
+
+/// So much that an SM holds only this many blocks, since each also takes a kilobyte for the system.
+int shared_bytes_to_fit(Int blocks, const Gpu& gpu) {
+  return static_cast<int>((gpu.shared_bytes + 1024) / (blocks + 1));
+}
+
 class Cubins final : public runtime::Module {
  public:
   Cubins(const Gpu& on, const runtime::Program& loaded, bool may_use_graphs)
@@ -50,7 +59,9 @@ class Cubins final : public runtime::Module {
     modules_.push_back(gpu.load_module(gpu.runs_cubins_for(code.capability) ? schedule.cubin : schedule.ptx));
     Handle function = nullptr;
     api().find_function(&function, modules_.back().get(), "kernel");
-    api().set_function_attribute(function, max_dynamic_shared_attribute, schedule.shared_bytes);
+    const int most_shared_bytes =
+        std::max(schedule.shared_bytes, has_tiles(schedule) ? shared_bytes_to_fit(1, gpu) : 0);
+    api().set_function_attribute(function, max_dynamic_shared_attribute, most_shared_bytes);
     // Two kernels share an SM only if they agree on how its memory is divided.
     const bool needs_cache = schedule.tiling.style == Tiling::Style::few_columns;
     if (overlaps_others && !needs_cache) api().set_function_attribute(function, shared_carveout_attribute, 100);
@@ -199,6 +210,19 @@ class Commands final : public runtime::CommandList {
       launch.tensor_maps.emplace_back(map, dispatches_[dispatch].scalars);
     const bool follows_cooperative = dispatch > 0 && code_for(dispatch - 1).is_cooperative;
     launch.overlaps = code_for(dispatch).is_hopper_or_later() && !launch.is_cooperative && !follows_cooperative;
+    // Blocks that start early crowd onto the SMs that are free first, and then take several times as long. A trick
+    // spreads them: each asks for shared memory that it does not need.
+    if (launch.overlaps && has_tiles(schedule) && !streams_weights(dispatch, schedule)) {
+      const Int share = ceil_div(std::max<Int>(blocks, 1), static_cast<Int>(usable_sms(module_.gpu.sms, choice.split)));
+      launch.shape.shared_bytes = std::max(schedule.shared_bytes, shared_bytes_to_fit(share, module_.gpu));
+    }
+  }
+
+  /// Such a product waits for memory, and gains more by prefetching beside the kernel before it.
+  bool streams_weights(std::size_t dispatch, const Schedule& schedule) const {
+    constexpr Int few_rows = 64;
+    const Expr rows = module_.program.kernels[dispatches_[dispatch].launch->kernel].extents[1];
+    return schedule.uses_tensor_cores && evaluate_for(rows, dispatches_[dispatch].scalars) <= few_rows;
   }
 
   const Cubins& module_;
