@@ -51,8 +51,8 @@ class Session:
         """Runs the model without the GIL, and returns its outputs by name: all of them in order, or `outputs`.
 
         Inputs are NumPy arrays or anything with DLPack, of any strides. Outputs are NumPy arrays, or `CudaArray`s if
-        any input is on a CUDA device. The work is then queued on `stream`, a `CUstream` as an integer, which by default is
-        the current stream of PyTorch or CuPy for their arrays.
+        any input is on a CUDA device. The work is then queued on `stream`, a `CUstream` as an integer, which by
+        default is the current stream of PyTorch or CuPy for their arrays.
 
         As in ONNX Runtime, strings are arrays of `str` objects, a sequence is a list, a map is a dict, and an empty
         optional is None.

@@ -41,7 +41,8 @@ def test_definition_fuses_with_its_neighbours_at_every_size(register, device):
 def test_sizes_that_depend_on_data_stay_apart(register):
     register("local::Positions", lambda graph, x: ops.flat_nonzero(x > 0))
     text = """g (float[n] x) => (a, b, c, d) {
-        a = NonZero(x)  b = local.Positions(x)  negated = Neg(x)  c = local.Positions(negated)  r = Relu(x)  d = NonZero(r)
+        a = NonZero(x)  b = local.Positions(x)  negated = Neg(x)  c = local.Positions(negated)
+        r = Relu(x)  d = NonZero(r)
     }"""
     results = ferrule.compile(parse(text))(np.array([1, -1, 0, 2, 3, -4], np.float32))
     assert [each.tolist() for each in results.values()] == [[[0, 1, 3, 4, 5]], [0, 3, 4], [1, 5], [[0, 3, 4]]]
