@@ -70,9 +70,19 @@ void Parser::custom_parts(Operation& op) {
   const auto add_unnamed = [&](Attribute value) { add_attribute(op, std::to_string(unnamed++), std::move(value)); };
   while (!in_.accept(":")) {
     const char next = in_.peek();
-    if (in_.accept(",") || in_.accept("(") || in_.accept(")")) continue;
+    if (in_.accept("(")) {
+      // A composite may have regions, as in the generic form.
+      if (op.name == "stablehlo.composite" && in_.peek() == '{')
+        in_.list(")", [&] { op.regions.push_back(region({})); });
+      continue;
+    }
+    if (in_.accept(",") || in_.accept(")")) continue;
     if (next == '%') {
       op.operands.push_back(use());
+    } else if (op.name == "chlo.scan" && in_.accept("attributes")) {
+      std::ranges::move(read_dictionary(in_), std::back_inserter(op.attributes));
+    } else if (next == '{' && op.name == "chlo.scan") {
+      op.regions.push_back(region({}));
     } else if (next == '{') {
       std::ranges::move(read_dictionary(in_), std::back_inserter(op.attributes));
     } else if (next == '[' && op.name == "stablehlo.slice") {

@@ -102,6 +102,11 @@ def test_special_functions(name, dtype, device):
 def test_special_functions_of_two_operands(name, device):
     ours, theirs = (lambda x: getattr(ops, name)(x[0], x[1])), (lambda x: getattr(torch, name)(x[0], x[1]))
     check_values(ours, theirs, torch.cartesian_prod(*[torch.tensor(SPECIAL)] * 2).T, device, atol=1e-37, rtol=1e-5)
+    if name == "nextafter":
+        # Only later versions of PyTorch have this derivative.
+        def theirs(x):
+            return torch.where(x[0] == x[1], 0, x[0])
+
     # On the axes and the diagonals too, where the formulas change.
     check_gradient(ours, theirs, torch.cartesian_prod(*[torch.tensor([0, -2, 0.5, 2])] * 2)[1:].T, device)
 

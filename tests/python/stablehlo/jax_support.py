@@ -1,6 +1,6 @@
 """What the tests of the JAX front end share. Importing it skips a test file where JAX is missing.
 
-With `JAX_PLATFORMS=cuda,cpu`, both JAX and `ferrule.jax.jit` run on the GPU.
+With `JAX_PLATFORMS=cuda,cpu`, JAX and so `ferrule.jax.jit` are on the GPU.
 """
 
 import os
@@ -21,8 +21,15 @@ jnp, lax = jax.numpy, jax.lax
 
 
 def reference(function):
-    """`jax.jit`, without the optimizations that would take most of a test's time."""
-    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+    """`jax.jit` on the CPU, without the optimizations that would take most of a test's time."""
+    compiled = jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+    host = jax.devices("cpu")[0]
+
+    def on_host(*arguments):
+        with jax.default_device(host):
+            return compiled(*jax.device_put(arguments, host))
+
+    return on_host if IS_ON_GPU else compiled
 
 
 def assert_same(actual, expected, tolerance=1e-4):

@@ -52,6 +52,16 @@ def test_if_map_dot_and_broadcast():
         np.testing.assert_allclose(model(X, np.array(flag))["result0"], np.tile(y @ X.T, (4, 1, 1)), rtol=1e-5)
 
 
+def test_scans():
+    text, start = (SAMPLES / "scans.mlir").read_text(), normal(2, seed=1)
+    sums, total, most = run(text, X, start)
+    np.testing.assert_allclose(sums, start[:, None] + X[:, ::-1].cumsum(1)[:, ::-1], atol=1e-6)
+    np.testing.assert_allclose(total, start + X.sum(1), atol=1e-6)
+    np.testing.assert_array_equal(most, np.maximum(np.maximum.accumulate(X, 1), start[:, None]))
+    with pytest.raises(ferrule.ModelError, match=r"line 4, column \d+: chlo.scan: only a running sum"):
+        ferrule.compile(text.replace("stablehlo.add", "stablehlo.subtract"))
+
+
 def test_a_case_out_of_range_takes_the_last_branch():
     regions = ", ".join(f"{{ %c = stablehlo.constant dense<{i}.0> : S\nstablehlo.return %c : S }}" for i in range(3))
     body = f'%y = "stablehlo.case"(%i) ({regions}) : (tensor<i32>) -> S\nreturn %y : S'

@@ -111,14 +111,18 @@ def test_a_convolution(compiled):
 
 
 @pytest.mark.parametrize(("rows", "width"), [(2, 300), (1000, 8)])
-def test_an_embedding_adds_its_rows_in_order(compiled, rows, width):
+def test_an_embedding_adds_its_rows_alike_in_every_run(compiled, rows, width):
     graph = ferrule.Graph()
     graph.output("y", ops.gather(graph.input("table", [rows, width]), graph.input("ids", [3, "length"], "i64")))
     model = compiled(ferrule.grad(graph, cotangents=True), "f32")
     ids, g = np.random.default_rng(0).integers(-rows, rows, (3, 1001)), normal(3, 1001, width)
-    expected = np.zeros((rows, width), np.float32)
-    np.add.at(expected, ids, g)
-    np.testing.assert_array_equal(model(expected, ids, g)["grad_table"], expected)
+    in_order, exact = np.zeros((rows, width), np.float32), np.zeros((rows, width))
+    np.add.at(in_order, ids, g)
+    np.add.at(exact, ids, g)
+    first, second = (model(in_order, ids, g)["grad_table"] for _ in range(2))
+    np.testing.assert_array_equal(first, second)
+    # Its order is not NumPy's, and must round no worse.
+    assert np.linalg.norm(first - exact) <= 1.1 * np.linalg.norm(in_order - exact)
 
 
 @pytest.mark.parametrize("optimizer", [optim.SGD(0.1, 0.9), optim.AdamW(0.1), optim.Adam(0.1, amsgrad=True)])

@@ -111,6 +111,35 @@ Items batch_norm_grad(Call& call) {
           reduce(b, Scalar::add, aligned, norm.others()), reduce(b, Scalar::add, g, norm.others())};
 }
 
+/// The op of a scan's body, if that only combines its two arguments, and both gives and carries the result.
+std::optional<Scalar> running_op_of(const Region& body) {
+  static const std::map<std::string_view, Scalar> ops{{"stablehlo.add", Scalar::add},
+                                                      {"stablehlo.maximum", Scalar::max},
+                                                      {"stablehlo.minimum", Scalar::min},
+                                                      {"stablehlo.multiply", Scalar::mul}};
+  if (body.arguments.size() != 2 || body.operations.size() != 1) return std::nullopt;
+  const Operation& step = body.operations.front();
+  const bool is_running =
+      ops.contains(step.name) && step.results.size() == 1 && body.returned == ValueIds(2, step.results.front()) &&
+      std::ranges::is_permutation(step.operands, ValueIds{body.arguments[0].id, body.arguments[1].id});
+  return is_running ? std::optional(ops.at(step.name)) : std::nullopt;
+}
+
+// What JAX makes of `cumsum` for a GPU.
+Items scan(Call& call) {
+  Builder& b = call.b;
+  const std::optional<Scalar> op = call.op.regions.empty() ? std::nullopt : running_op_of(call.region(0));
+  if (!op || call.size() != 2 || call[0]->dtype() == DType::boolean) {
+    if (call.find("decomposition")) return call.call("decomposition", call.operands);
+    fail("only a running sum, product, maximum or minimum of one tensor of numbers is read. Export the function");
+  }
+  const Int axis = call.axis("dimension", call[0]->rank());
+  const Value initial = conformed(b, call[1], extents_of(call[0], other_axes({axis}, call[0]->rank())));
+  const auto ordered = [&](Value x) { return call.flag("is_reverse") ? flip(b, x, axis) : x; };
+  const Value running = ordered(cumulative(b, *op, ordered(call[0]), axis));
+  return {map(b, *op, {unsqueeze(b, initial, axis), running}), map(b, *op, {initial, reduce(b, *op, call[0], {axis})})};
+}
+
 }  // namespace
 
 Reduction::Reduction(const Call& call, Int count)
@@ -160,6 +189,7 @@ Values Reduction::over(Builder& b, const Values& operands, const Ints& axes) con
 
 Converters reduction_ops() {
   return {
+      {"chlo.scan", {scan}},
       {"stablehlo.batch_norm_grad", {batch_norm_grad}},
       {"stablehlo.batch_norm_inference", {batch_norm_inference}},
       {"stablehlo.batch_norm_training", {batch_norm_training}},
