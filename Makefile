@@ -30,6 +30,9 @@ WITH_LAVAPIPE = $(if $(wildcard $(VULKAN)/lib/libvulkan_lvp.so),LD_PRELOAD=$(VUL
 	VK_ADD_LAYER_PATH=$(VULKAN)/share/vulkan/explicit_layer.d VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation \
 	MESA_SHADER_CACHE_DIR=$(abspath $(BUILD))/lavapipe VK_LAYER_SETTINGS_PATH=$(abspath tests/vk_layer_settings.txt))
 
+# Each worker has a core. More threads of PyTorch or NumPy would spin on the others', which makes some tests 7 times slower.
+PYTEST = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses $(JOBS) --dist worksteal
+
 export PYTHONPATH := $(abspath $(BUILD))/python
 
 # Asks for root only when a package is missing.
@@ -53,7 +56,7 @@ demo: build $(VENV)/demo.installed
 # Without a GPU, CUDA kernels are still compiled, which takes NVRTC. The C++ tests find its wheel by the library path.
 test: build $(VENV)/test.installed $(if $(SYSTEM_NVRTC),,$(VENV)/nvrtc.installed)
 	$(FIND_NVRTC) ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
-	$(WITH_LAVAPIPE) $(PYTHON) -m pytest --numprocesses $(JOBS) $(ARGS)
+	$(WITH_LAVAPIPE) $(PYTEST) $(ARGS)
 
 # Also the tests that compare with PyTorch, drive a browser or run on lavapipe. PyTorch is a download of a few gigabytes.
 test-all: $(VENV)/references.installed browser-packages lavapipe test
@@ -103,7 +106,7 @@ test-address: sanitizer-packages $(VENV)/test.installed
 	$(FIND_NVRTC) ctest --test-dir build-address --parallel $(JOBS) --output-on-failure
 	PYTHONPATH=$(abspath build-address)/python ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		LD_PRELOAD="$$(clang-19 -print-file-name=libclang_rt.asan-x86_64.so) $$(clang-19 -print-file-name=libstdc++.so)" \
-		$(PYTHON) -m pytest --numprocesses $(JOBS) -m 'not unsanitized' $(ARGS)
+		$(PYTEST) -m 'not unsanitized' $(ARGS)
 
 test-threads: sanitizer-packages
 	$(call SANITIZED,thread,thread,-DFERRULE_BUILD_PYTHON=OFF)

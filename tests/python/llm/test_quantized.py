@@ -91,9 +91,9 @@ def change_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
 
 
-def quantized_folder(variant, method, folder):
+def quantized_folder(variant, method, folder, **sizes):
     """Also gives transformers' model with the weights that the folder stands for."""
-    model, (settings, quantize) = random_model(variant, **SIZES), METHODS[method]
+    model, (settings, quantize) = random_model(variant, **SIZES | sizes), METHODS[method]
     file, stored, plain = save_folder(model, folder) / "model.safetensors", {}, {}
     for name, weight in safetensors.load_file(file).items():
         tensors, plain[name] = (
@@ -112,14 +112,17 @@ def quantized_folder(variant, method, folder):
     ("variant", "method"), [*(("qwen3", name) for name in METHODS), ("qwen3_moe", "gptq"), ("qwen3_moe", "fp8_squares")]
 )
 def test_a_quantized_folder_stays_packed(variant, method, device, tmp_path):
-    model = quantized_folder(variant, method, tmp_path)
+    # Activations in FP8 flip a random router's close choices, which would swamp the error that is measured.
+    is_sparse = "moe" in variant and "fp8" not in method
+    every_expert = {"num_experts": 3, "num_experts_per_tok": 3} if "moe" in variant and not is_sparse else {}
+    model = quantized_folder(variant, method, tmp_path, **every_expert)
     expected = logits_of(model, PROMPT)
     np.testing.assert_allclose(
         ferrule.llm.load(tmp_path, device=device, precision="f32").logits(PROMPT), expected, atol=1e-3
     )
     llm = ferrule.llm.load(tmp_path, device=device)
     assert llm.report.weight_bytes < 1.5 * (tmp_path / "model.safetensors").stat().st_size
-    assert error_of(llm.logits(PROMPT), expected) < (0.15 if "moe" in variant else 0.1)
+    assert error_of(llm.logits(PROMPT), expected) < (0.15 if is_sparse else 0.1)
     assert_among_the_best(model, PROMPT, list(llm.generate_tokens(PROMPT, max_tokens=10)), 0.5)
 
 

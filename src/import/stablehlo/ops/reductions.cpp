@@ -4,6 +4,7 @@
 
 #include "import/stablehlo/known.hpp"
 #include "import/stablehlo/ops/families.hpp"
+#include "ops/movement.hpp"
 #include "ops/normalization.hpp"
 #include "ops/selection.hpp"
 
