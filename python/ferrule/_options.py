@@ -149,3 +149,8 @@ def resolve(options: CompileOptions | None, fields: Mapping[str, object]) -> Com
     elif not isinstance(options, CompileOptions):
         raise OptionError(f"options= takes a CompileOptions, not {type(options).__name__}")
     return options.replace(**fields)
+
+
+def artifact_name(options: CompileOptions) -> str:
+    """For a model that Ferrule saves for its own use."""
+    return "model.bc" if options.output_mode == "llvm_ir" else "model.so"

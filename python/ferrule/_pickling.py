@@ -14,7 +14,7 @@ from typing import Any
 
 from ferrule._compiler import compile, load
 from ferrule._model import Model
-from ferrule._options import OF_THE_MACHINE, CompileOptions
+from ferrule._options import OF_THE_MACHINE, CompileOptions, artifact_name
 
 
 @contextlib.contextmanager
@@ -50,7 +50,7 @@ def _reduce(model: Model) -> tuple[Any, ...]:
     settings = {name: getattr(origin.options, name) for name in OF_THE_MACHINE}
     if files:
         return _restore, (list(files.values()), list(files), settings, origin.params)
-    names = ["model.bc" if origin.options.output_mode == "llvm_ir" else "model.so", origin.options.constants_file]
+    names = [artifact_name(origin.options), origin.options.constants_file]
     with tempfile.TemporaryDirectory() as folder:
         model.save(Path(folder, names[0]))
         return _restore, ([Path(folder, name).read_bytes() for name in names], names, settings, {})

@@ -1,8 +1,10 @@
 """Uses an installed wheel as a new user does. `make test-wheel` gives it only its extras and ONNX Runtime."""
 
+import contextlib
 import importlib.util
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +48,19 @@ def check_the_language_model():
     assert "Paris" in output_of("ferrule-llm", "chat", CHAT_MODEL, *short, typed="What is the capital of France?\n")
 
 
+def check_the_readme():
+    texts = ["A cat sleeps on the sofa.", "A kitten naps on the couch.", "Interest rates rose."]
+    vectors = ferrule.Embedder("sentence-transformers/all-MiniLM-L6-v2").encode(texts)
+    assert vectors[0] @ vectors[1] > 0.5 > vectors[0] @ vectors[2]
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        onnx.save(MODEL, "model.onnx")
+        np.testing.assert_array_equal(ferrule.InferenceSession("model.onnx").run(None, {"x": X})[0], X @ X.T)
+        output_of("ferrule", "compile", "model.onnx", "-o", "model.so")
+        np.testing.assert_array_equal(ferrule.load("model.so")(X)["y"], X @ X.T)
+        assert "MatMul" in output_of("ferrule", "bench", "model.onnx", "--profile")
+    assert "cpu" in output_of("ferrule", "devices")
+
+
 def check_the_plugin():
     onnxruntime.register_execution_provider_library("ferrule", ferrule.ort.library_path())
     settings = onnxruntime.SessionOptions()
@@ -57,6 +72,6 @@ def check_the_plugin():
 
 
 if __name__ == "__main__":
-    for check in check_the_environment, check_compiling, check_the_language_model, check_the_plugin:
+    for check in check_the_environment, check_compiling, check_the_language_model, check_the_readme, check_the_plugin:
         check()
         print(check.__name__, "passed")

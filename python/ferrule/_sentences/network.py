@@ -18,7 +18,7 @@ from ferrule import _native
 from ferrule._compiler import compile, load
 from ferrule._errors import Error, ModelError
 from ferrule._model import Model
-from ferrule._options import CompileOptions
+from ferrule._options import CompileOptions, artifact_name
 from ferrule._sentences.recipe import Recipe
 
 _TOKENIZER_ENDINGS = (".json", ".txt", ".model")
@@ -77,15 +77,11 @@ def _keep(network: Network, place: Path) -> None:
     place.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(suffix=_KEPT_ENDING, dir=place.parent) as folder:
         (draft := Path(folder, "draft")).mkdir()
-        network.model.save(draft / _artifact_name(network.model._origin.options))
+        network.model.save(draft / artifact_name(network.model._origin.options))
         (draft / "tokenizer.json").write_text(network.tokenizer, "utf-8")
         for earlier in place.parent.glob(f"{place.name.partition('-')[0]}-*{_KEPT_ENDING}"):
             shutil.rmtree(earlier, ignore_errors=True)
         draft.rename(place)
-
-
-def _artifact_name(options: CompileOptions) -> str:
-    return "model.bc" if options.output_mode == "llvm_ir" else "model.so"
 
 
 def _from_weights(weights: list[str], recipe: Recipe, options: CompileOptions) -> Network:
@@ -95,9 +91,7 @@ def _from_weights(weights: list[str], recipe: Recipe, options: CompileOptions) -
     if options.cache_dir:
         # One that is missing, damaged or made for another processor is compiled again.
         with contextlib.suppress(Error, OSError):
-            return Network(
-                load(place / _artifact_name(options), options), (place / "tokenizer.json").read_text("utf-8")
-            )
+            return Network(load(place / artifact_name(options), options), (place / "tokenizer.json").read_text("utf-8"))
     exporter = _exporter(recipe, "ONNX file")
     tokenizer = exporter.load_tokenizer(folder, recipe)
     model = compile(exporter.export_network(folder, recipe, tokenizer), options)
