@@ -50,7 +50,9 @@ std::optional<Expr> progression_of(Value value) {
   const Value source = viewed(value);
   if (!source->is(op::constant) || !is_foldable(source) || source->elements() == 0 || !view_of(value).guards.empty())
     return std::nullopt;
-  const std::span numbers = source->get<Tensor>("value").values<Int>();
+  // A model's own bytes may be misaligned.
+  const Tensor aligned = copy_of(source->get<Tensor>("value"));
+  const std::span numbers = aligned.values<Int>();
   if (numbers.size() < 2 || !std::ranges::all_of(numbers, is_modest)) return std::nullopt;
   const Int step = numbers[1] - numbers[0];
   if (std::ranges::adjacent_find(numbers, [&](Int a, Int b) { return b - a != step; }) != numbers.end())
