@@ -198,7 +198,8 @@ def test_indices_that_are_meant_to_wrap_are_not_taken_for_sizes():
 def test_sharding_annotations_are_dropped_and_collectives_refused():
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), ("devices",))
     split = jax.sharding.PartitionSpec("devices")
-    check(lambda x: lax.with_sharding_constraint(x * 2, jax.sharding.NamedSharding(mesh, split)), normal(4))
+    doubled = ferrule.jax.jit(lambda x: lax.with_sharding_constraint(x * 2, jax.sharding.NamedSharding(mesh, split)))
+    assert_same(np.asarray(doubled(normal(4))), normal(4) * 2)
     summed = jax.shard_map(lambda x: lax.psum(x, "devices"), mesh=mesh, in_specs=split, out_specs=jax.P())
     with pytest.raises(ferrule.ModelError, match=r"line \d+, column \d+: .*it is a collective"):
         ferrule.jax.jit(summed)(normal(4))
