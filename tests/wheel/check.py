@@ -50,7 +50,8 @@ def check_the_language_model():
 
 def check_the_readme():
     texts = ["A cat sleeps on the sofa.", "A kitten naps on the couch.", "Interest rates rose."]
-    vectors = ferrule.Embedder("sentence-transformers/all-MiniLM-L6-v2").encode(texts)
+    # Where a mirror of the hub has only a model's weights, reading those would need PyTorch.
+    vectors = ferrule.Embedder("sentence-transformers/all-MiniLM-L6-v2", onnx="Xenova/all-MiniLM-L6-v2").encode(texts)
     assert vectors[0] @ vectors[1] > 0.5 > vectors[0] @ vectors[2]
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         onnx.save(MODEL, "model.onnx")
