@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import gc
 import os
 import tempfile
 from collections.abc import Callable
@@ -65,6 +66,7 @@ def compare(name: str, mode: str, arguments: argparse.Namespace, table: Table, s
         results, compile_seconds = {}, {}
         for label, call in calls.items():
             jax.clear_caches()
+            gc.collect()  # Or a full collection falls into one side's time.
             start = clock()
             results[label] = call()
             compile_seconds[label] = clock() - start
