@@ -36,6 +36,12 @@ _TRACED_SETTINGS = (
     "jax_threefry_partitionable",
 )
 
+# JAX reports these in terms of its own workings.
+_EXPORT_FAILURES = {
+    "different from the lowering platform": "it has host callbacks",
+    "Too many leaves for PyTreeDef": "it closes over a value that JAX is tracing. Pass that as an argument",
+}
+
 Conversion = Callable[[Any], Any]
 
 
@@ -180,10 +186,10 @@ class Function:
         except NotImplementedError as error:
             raise ModelError(f"JAX cannot export the function as StableHLO: {error}") from error
         except ValueError as error:
-            # Where JAX is on a GPU, this is how lowering a callback for the CPU fails.
-            if "different from the lowering platform" not in str(error):
-                raise
-            raise ModelError("JAX cannot export the function as StableHLO, since it has host callbacks") from error
+            for symptom, cause in _EXPORT_FAILURES.items():
+                if symptom in str(error):
+                    raise ModelError(f"JAX cannot export the function as StableHLO, since {cause}") from error
+            raise
         fields = {"device": "cuda"} if self._on_gpu and self._chooses_device else {}
         return _Program(exported, resolve(self._options, fields))
 

@@ -216,6 +216,8 @@ def test_what_cannot_be_compiled_says_why():
         ferrule.compile(exported(jnp.sin, "2", platforms=["cpu", "tpu"]))
     with pytest.raises(ferrule.InputError, match=r"Apply ferrule\.jax\.jit last"):
         jax.grad(ferrule.jax.jit(jnp.sin))(1.0)
+    with pytest.raises(ferrule.ModelError, match="closes over a value"):
+        jax.jit(lambda w: ferrule.jax.jit(lambda x: x * w)(normal(2)))(2.0)
 
 
 def test_the_examples_of_the_manual(tmp_path, monkeypatch):
