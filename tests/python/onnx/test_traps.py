@@ -312,3 +312,12 @@ def test_integers_keep_their_range_and_their_digits(device):
         ends.max,
         ends.min,
     ]
+
+
+def test_degenerate_operands_are_refused_by_name():
+    with pytest.raises(ferrule.ModelError, match="the_node"):
+        run("ai.onnx.ml::LinearClassifier", np.float32(1), outputs=2, coefficients=[1.0], classlabels_ints=[0, 1])
+    codes, scales = Weight(np.zeros((2, 4, 0), np.uint8)), Weight(normal(2, 4))
+    second = Weight(np.zeros((2, 0, 4), np.uint8)), Weight(normal(2, 0))
+    with pytest.raises(ferrule.ModelError, match="do not suit 0 inputs"):
+        run("com.microsoft::QMoE", normal(3, 0), normal(3, 2), codes, scales, None, *second, expert_weight_bits=8, k=1)
