@@ -14,7 +14,7 @@ from servers import tiny_model
 
 # The real program, except that it logs each chat and that the reply to "Go on" waits for Ctrl-C after three pieces.
 PROGRAM = """
-import json, signal, sys
+import json, signal, sys, time
 from ferrule.llm import ChatStream, LanguageModel, _cli
 
 chat, next_piece = LanguageModel.chat, ChatStream.__next__
@@ -27,8 +27,9 @@ def logged_chat(self, messages, **sampling):
     return reply
 
 def slow_piece(self):
-    if self.is_slow and len(self.logprobs) == 3:
-        signal.pause()
+    # Not `signal.pause`, which sleeps for ever if the signal comes just before it.
+    while self.is_slow and len(self.logprobs) == 3:
+        time.sleep(0.01)
     return next_piece(self)
 
 LanguageModel.chat, ChatStream.__next__ = logged_chat, slow_piece
