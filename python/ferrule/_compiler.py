@@ -70,6 +70,10 @@ def _is_from_pytorch(source: Source) -> bool:
     return is_saved or isinstance(source, _ExportedProgram | _Module)
 
 
+def _is_from_a_framework(source: Source) -> bool:
+    return _is_from_pytorch(source) or isinstance(source, _Exported) or _is_mlir_text(source)
+
+
 def _native_source(source: Source, example_inputs: object = None) -> str | bytes | Graph:
     if example_inputs is not None and not isinstance(source, _Module):
         raise OptionError("`example_inputs` are for tracing a torch.nn.Module. This model declares its own inputs")

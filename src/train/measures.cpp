@@ -2,6 +2,7 @@
 
 #include "base/spelling.hpp"
 #include "ops/rules.hpp"
+#include "ops/shorthand.hpp"
 #include "ops/training.hpp"
 
 namespace ferrule::train {
@@ -12,7 +13,7 @@ using ir::Builder;
 // As in PyTorch, a position with this label counts for nothing.
 constexpr int ignored_label = -100;
 
-ir::Value as_real(Builder& b, ir::Value x) { return x->dtype() == DType::f64 ? x : cast(b, x, DType::f32); }
+ir::Value as_real(Builder& b, ir::Value x) { return cast(b, x, ir::real_type_for(x->dtype())); }
 
 ir::Value total(Builder& b, ir::Value x) { return reduce(b, Scalar::add, reshape(b, x, {x->elements()}), {0}); }
 
@@ -107,7 +108,7 @@ Tally of_users(Builder& b, ir::Value terms, ir::Value output) {
   if (terms->rank() > 0) return of_each(b, terms);
   const ir::Value batched = output->rank() > 0 || b.graph().inputs.empty() ? output : b.graph().inputs.front();
   const ir::Value count = index(b, {}, batched->rank() > 0 ? batched->extent(0) : 1);
-  return {mul(b, as_real(b, terms), cast(b, count, as_real(b, terms)->dtype())), count};
+  return {mul(b, as_real(b, terms), cast(b, count, ir::real_type_for(terms->dtype()))), count};
 }
 
 Tallier from(const Measure& measure) {

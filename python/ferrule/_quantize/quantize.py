@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule._compiler import Source, _native_source
+from ferrule._compiler import Source, _is_from_a_framework, _native_source
 from ferrule._errors import InputError, ModelError, OptionError
 from ferrule._extras import needing_extra
 from ferrule._options import CompileOptions, resolve
@@ -58,8 +58,7 @@ def quantize(
     """
     if not isinstance(max_error, int | float | np.floating) or not max_error >= 0:
         raise OptionError(f"max_error must be a number of at least 0, not {max_error!r}")
-    file = _native_source(source)
-    if not isinstance(file, str | bytes):
+    if _is_from_a_framework(source) or not isinstance(file := _native_source(source), str | bytes):
         raise ModelError("quantize takes an ONNX model. Export this one to ONNX first")
     if output is not None:
         _check_output(Path(output), file)

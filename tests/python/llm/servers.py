@@ -40,6 +40,13 @@ Call {{ tools | tojson }} as <tool_call>{"name": name, "arguments": arguments}</
 {% endif %}"""
 
 
+def loaded_or_skip(kind, name):
+    try:
+        return kind(name)
+    except ferrule.ModelError as error:
+        pytest.skip(str(error))
+
+
 def smol_lm():
     try:
         return _local_path("HuggingFaceTB/SmolLM2-135M-Instruct")

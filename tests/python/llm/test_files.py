@@ -48,6 +48,14 @@ def test_an_unsuitable_gguf(change, message, tmp_path):
     refused(save_gguf(random_model("qwen3"), tmp_path / "model.gguf", change=change), message)
 
 
+@pytest.mark.parametrize("divisor", [0, -1, np.nan])
+def test_a_rotary_frequency_cannot_be_divided_by(divisor, tmp_path):
+    def change(writer):
+        writer.tensors[0]["rope_freqs.weight"].tensor[1] = divisor
+
+    refused(save_gguf(random_model("llama3"), tmp_path / "model.gguf", change=change), "'rope_freqs.weight' holds")
+
+
 def test_a_damaged_gguf(tmp_path):
     path = save_gguf(random_model("qwen3"), tmp_path / "model.gguf")
     whole = path.read_bytes()

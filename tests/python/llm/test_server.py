@@ -11,7 +11,7 @@ import pydantic
 import pytest
 
 import ferrule
-from servers import PARAMETERS, QUESTION, TOOLS, serving, smol_lm_with_tools
+from servers import PARAMETERS, QUESTION, TOOLS, loaded_or_skip, serving, smol_lm_with_tools
 
 # The client calls /v1/completions deprecated.
 pytestmark = [pytest.mark.unsanitized, pytest.mark.filterwarnings("ignore:deprecated")]
@@ -143,13 +143,6 @@ def test_tools_and_reasoning(server):
 
     (choice,) = server.client.chat.completions.create(messages=QUESTION, tool_choice="none", **request).choices
     assert "Paris" in choice.message.content
-
-
-def loaded_or_skip(kind, name):
-    try:
-        return kind(name)
-    except ferrule.ModelError as error:
-        pytest.skip(str(error))
 
 
 TEXTS = ["Stocks fell.", "The cat sleeps on the sofa all day.", "", "Dogs bark."]

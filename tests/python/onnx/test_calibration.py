@@ -122,6 +122,8 @@ def test_mistakes_are_named_and_nothing_is_lost(mlp_file, tmp_path):
         (mlp_file, rows(), {"output": tmp_path / "absent" / "m.onnx"}, "folder that exists"),
         (tmp_path / "absent.onnx", rows(), {}, "cannot read"),
         (before[:50], rows(), {}, "cannot read"),
+        (tmp_path / "model.pt2", rows(), {}, "takes an ONNX model"),
+        ("func.func @main() {}", rows(), {}, "takes an ONNX model"),
         (difference(), rows(), {}, "no product"),
         (ferrule.quantize(mlp_file, rows()).model, rows(), {}, "quantized already"),
     ]:
