@@ -58,7 +58,8 @@ Value kept_wide(Builder& b, Value x) {
   return b.add(*x->op, x->inputs, joined(x->attributes, {{"stays_wide", Int{1}}}));
 }
 
-Value normalized(Builder& b, const Groups& groups, double epsilon) {
+/// Runs that are interleaved take turns: neighbouring pixels go to neighbouring runs.
+Value normalized(Builder& b, const Groups& groups, double epsilon, bool interleaves) {
   const auto [image, width] = groups;
   const Shape channels = part(image->shape(), 0, 2);
   const Expr pixels = sym::product(axes_from(image, 2));
@@ -67,28 +68,33 @@ Value normalized(Builder& b, const Groups& groups, double epsilon) {
   const auto cheap = [&](Value x) { return x->is(op::map) ? recomputed(b, x) : x; };
   const auto wide = [&](Value x) { return kept_wide(b, x); };
 
-  // A short last run is filled up with zeros.
+  // Short runs are filled up with zeros.
   const Shape shape = joined(channels, {runs, run});
   const Exprs at = coordinates_of(shape);
   const Value flat = reshape(b, image, joined(channels, {pixels}));
   const auto pixel_at = [&](const Shape& in, Expr position) {
     return cheap(widened(b, view(b, flat, {.shape = in, .index = {at[0], at[1], position}})));
   };
-  const Expr position = at[2] * run + at[3];
+  const Expr first = interleaves ? at[2] : at[2] * run;
+  const Expr step = interleaves ? runs : 1;
+  const Expr position = first + at[3] * step;
   const bool is_even = runs * run == pixels;
   Value offsets =
-      cheap(sub(b, pixel_at(shape, is_even ? position : sym::min(position, pixels - 1)), pixel_at(shape, at[2] * run)));
+      cheap(sub(b, pixel_at(shape, is_even ? position : sym::min(position, pixels - 1)), pixel_at(shape, first)));
   if (!is_even) offsets = cheap(where(b, less(b, index(b, shape, position - pixels), 0), offsets, 0));
   const Value sums = wide(reduce(b, Scalar::add, offsets, {-1}));
   const Value squares = wide(reduce(b, Scalar::add, square(b, offsets), {-1}));
 
   const DType real = sums->dtype();
   const Shape grouped{channels[0], sym::floor_div(channels[1], width), width, runs};
-  const auto in_groups = [&](Value x) { return move_axis(b, reshape(b, x, grouped), 2, 3); };
+  const auto in_groups = [&](Value x) {
+    const Value by_group = reshape(b, x, grouped);
+    return interleaves ? by_group : move_axis(b, by_group, 2, 3);
+  };
   const Value counts =
-      in_groups(cast(b, index(b, sums->shape(), is_even ? run : sym::min(pixels - at[2] * run, run)), real));
+      in_groups(cast(b, index(b, sums->shape(), is_even ? run : sym::min(sym::ceil_div(pixels - first, step), run)), real));
   const Value mean_offsets = cheap(div(b, in_groups(sums), counts));
-  const Value means = cheap(add(b, in_groups(pixel_at(sums->shape(), at[2] * run)), mean_offsets));
+  const Value means = cheap(add(b, in_groups(pixel_at(sums->shape(), first)), mean_offsets));
   const auto average = [&](Value totals) {
     return div(b, reduce(b, Scalar::add, totals, {2, 3}, true), number(b, pixels * width, real));
   };
@@ -120,7 +126,10 @@ Graph split_norms(const Graph& graph, const Traits& traits) {
   if (std::ranges::none_of(graph.nodes(), is_split)) return graph;
   return rewrite(graph, [&](Builder& b, const Node& old, const Values& inputs) -> Value {
     const auto groups = is_split(old) ? groups_of(old, inputs[0]) : std::nullopt;
-    return groups ? reshape(b, normalized(b, *groups, old.get<double>("epsilon")), old.shape()) : nullptr;
+    if (!groups) return nullptr;
+    // Where pixels are innermost, this gives each of a CPU's lanes a run of its own, and so spares adding across them.
+    const bool interleaves = !traits.needs_many_rows && !is_image[groups_of(old, old.input(0))->image->id];
+    return reshape(b, normalized(b, *groups, old.get<double>("epsilon"), interleaves), old.shape());
   });
 }
 

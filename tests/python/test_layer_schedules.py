@@ -187,6 +187,15 @@ def test_large_pools_go_along_one_axis_at_a_time(compiled, op):
     check(compiled, source, {"x": normal(1, 3, 2, 2)}, {"x": normal(1, 3, 19, 35)})
 
 
+@pytest.mark.parametrize("length", [400, 77, "n"])
+@pytest.mark.parametrize(("taps", "stride", "dilation"), [(31, 1, 1), (3, 1, 20), (11, 2, 1)])
+def test_the_border_and_the_interior_of_a_padded_row(compiled, length, taps, stride, dilation):
+    window = {"group": 3, "pads": [taps // 2 * dilation, 2], "strides": [stride], "dilations": [dilation]}
+    source = model_of([node("Conv", ["x", "w"], "y", **window)], {"x": [2, 3, length]}, {"w": normal(3, 1, taps) / 4})
+    lengths = [*range(19, 70, 5), 255, 256, 257] if length == "n" else [length]
+    check(compiled, source, *({"x": normal(2, 3, each)} for each in lengths))
+
+
 @pytest.mark.parametrize("after_product", [False, True])
 @pytest.mark.parametrize(
     ("inputs", "outputs", "taps", "stride"), [(1, 1, 7, 1), (1, 2, 3, 2), (4, 4, 3, 1), (3, 2, 3, 2)]
@@ -229,11 +238,12 @@ def test_convolutions_that_leave_the_model_channels_first(compiled, outputs):
 
 @pytest.mark.parametrize("groups", [1, 4, 24])
 @pytest.mark.parametrize("sides", [[16, 24], ["h", "w_"]])
-def test_group_norms_after_a_convolution_keep_their_accuracy(compiled, groups, sides):
+@pytest.mark.parametrize("operand", ["p", "x"], ids=["after a convolution", "channels first"])
+def test_group_norms_keep_their_accuracy(compiled, groups, sides, operand):
     weights = {"w": np.eye(24, dtype=np.float32)[..., None, None], "gain": normal(24), "bias": normal(24, seed=1)}
-    nodes = [node("Conv", ["x", "w"], "p"), node("GroupNormalization", ["p", "gain", "bias"], "y", num_groups=groups)]
-    model = compiled(model_of(nodes, {"x": [2, 24, *sides]}, weights))
-    for height, width in [(16, 24), (1, 2), (13, 11)][: 1 if sides[0] == 16 else 3]:
+    norm = node("GroupNormalization", [operand, "gain", "bias"], "y", num_groups=groups)
+    model = compiled(model_of([node("Conv", ["x", "w"], "p"), norm], {"x": [2, 24, *sides]}, weights))
+    for height, width in [(16, 24), (1, 2), (13, 11), (65, 1), (101, 97)][: 1 if sides[0] == 16 else 5]:
         x = normal(2, 24, height, width) + 100
         rows = x.astype(np.float64).reshape(2, groups, -1)
         unit = ((rows - rows.mean(2, keepdims=True)) / np.sqrt(rows.var(2, keepdims=True) + 1e-5)).reshape(x.shape)

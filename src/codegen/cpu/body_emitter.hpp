@@ -25,6 +25,8 @@ class BodyEmitter {
   const std::optional<Operand>& mask() const { return mask_; }
 
   Operand index(Expr e);
+  /// Whether none is negative. Nothing if there are no guards.
+  std::optional<Operand> passes(const Exprs& guards);
   Operand value(int instruction);
   void set(int instruction, const Operand& value) { values_[instruction] = value; }
   /// `total` with one more term of a reduction or a scan. That of a sum may be wider than its terms.
@@ -43,8 +45,6 @@ class BodyEmitter {
   Operand address_or_zeros(const lir::Access& access, Expr length);
 
  private:
-  /// Nothing if there are no guards.
-  std::optional<Operand> passes(const Exprs& guards);
   Operand atom(const sym::Atom& atom);
   Operand divide(const sym::Atom& division);
   Operand load(const lir::Instruction& instruction);

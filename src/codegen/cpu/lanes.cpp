@@ -73,6 +73,22 @@ class Pieces {
   const lir::Vectorized& body_;
 };
 
+/// The least value of `e` over all lanes and inner positions, if it is linear in them, and so least at a corner.
+std::optional<Expr> least_in_group(const lir::Vectorized& body, Expr e) {
+  if (std::ranges::any_of(e.leaves(), [](const sym::Atom* leaf) { return leaf->kind == AtomKind::variable; }))
+    return std::nullopt;
+  std::vector<std::pair<Expr, Expr>> last_of{{body.lane, body.lane.range().high}};
+  for (int axis = body.kernel.outer_axes; axis < body.kernel.axes(); ++axis)
+    last_of.emplace_back(body.kernel.coordinate(axis), body.kernel.extents[axis] - 1);
+  for (const auto& [coordinate, last] : last_of) {
+    if (!coordinate.atom()) continue;
+    const auto stride = sym::stride_along(e, coordinate);
+    if (!stride || !stride->constant()) return std::nullopt;
+    e = sym::substitute(e, sym::replacing(coordinate, *stride->constant() < 0 ? last : 0));
+  }
+  return e;
+}
+
 }  // namespace
 
 std::optional<LanePattern> pattern_of(const lir::Vectorized& body, Expr offset, int lanes) {
@@ -99,6 +115,20 @@ std::optional<Exprs> piece_numbers(const lir::Vectorized& body, Expr offset) {
   Pieces pieces(body);
   const bool may_be_contiguous = pieces.strides_of(offset).contains(1);
   return may_be_contiguous && pieces.is_linear ? std::optional(pieces.numbers) : std::nullopt;
+}
+
+std::optional<Interior> interior_of(const lir::Vectorized& body) {
+  Interior interior{body};
+  for (lir::Instruction& instruction : interior.body.kernel.body) {
+    if (instruction.kind != lir::Instruction::Kind::load) continue;
+    std::erase_if(instruction.access.guards, [&](Expr guard) {
+      const auto least = body.varies_in(guard) ? least_in_group(body, guard) : std::nullopt;
+      if (least && std::ranges::count(interior.guards, *least) == 0) interior.guards.push_back(*least);
+      return least.has_value();
+    });
+  }
+  const bool is_empty = std::ranges::any_of(interior.guards, [](Expr guard) { return guard.range().high < 0; });
+  return interior.guards.empty() || is_empty ? std::nullopt : std::optional(std::move(interior));
 }
 
 }  // namespace ferrule::cpu

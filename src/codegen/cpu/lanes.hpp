@@ -20,4 +20,13 @@ std::optional<LanePattern> pattern_of(const lir::Vectorized& body, Expr offset, 
 /// neighbouring lanes.
 std::optional<Exprs> piece_numbers(const lir::Vectorized& body, Expr offset);
 
+/// The groups of lanes that stay clear of a padded border. Their loads need no masks.
+struct Interior {
+  lir::Vectorized body;
+  Exprs guards;  ///< A group is one of them if none of these is negative. They name no lane and no inner axis.
+};
+
+/// For lanes along an outer axis. Nothing if no load would lose a guard.
+std::optional<Interior> interior_of(const lir::Vectorized& body);
+
 }  // namespace ferrule::cpu

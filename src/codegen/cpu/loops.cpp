@@ -4,7 +4,9 @@
 // has a reduction of its own, as pooling and depthwise convolution want. Along an inner one, the lanes share a
 // reduction and are combined at its end, as softmax and the norms want.
 #include <algorithm>
+#include <map>
 
+#include "codegen/cpu/lanes.hpp"
 #include "codegen/cpu/schedules.hpp"
 #include "graph/graph.hpp"
 #include "kernel/register_tile.hpp"
@@ -21,6 +23,10 @@ constexpr Int task_elements = 2048;
 constexpr Int max_unrolled_taps = 9;
 // A longer row's values are computed again, not kept: they would no longer be in the cache.
 constexpr Int max_kept_elements = 1 << 16;
+// Each lane of a long sum adds this many terms in f32 before it pays for an addition in f64.
+constexpr Int block_terms = 16;
+// A shorter row is mostly border, so a second copy of the body for its interior is not worth compiling.
+constexpr Int least_groups_for_interior = 4;
 
 // A result of this size would have left every cache before it is read. Writing past them saves reading its old value.
 constexpr Int streamed_bytes = 64 << 20;
@@ -79,8 +85,7 @@ class LoopSchedule {
       if (!lanes_are_outer_) return compute(outside);
       const Operand first = f_.mul(position.back(), groups_per_task);
       const Operand limit = f_.min(f_.add(first, groups_per_task), emitter.index(body_.kernel.extents[*axis_]));
-      for_each_group(f_, outside, body_.group, kernel_.extents[*axis_], lanes_, first, limit,
-                     [&](BodyEmitter& group, const Operand&) { compute(group); });
+      compute_groups(outside, first, limit);
     });
     if (streams_) f_.when(*streams_, [&] { f_.fence(); });
     const Expr groups = lanes_are_outer_ ? sym::min(body_.kernel.extents[*axis_], groups_per_task) : 1;
@@ -165,16 +170,25 @@ class LoopSchedule {
                       emitter.index(kept_row_bytes_ * static_cast<Int>(slot) + body_.group * (lanes_ * 4)));
   }
 
-  void for_each_inner(const BodyEmitter& outside, int axis, const std::function<void(BodyEmitter&)>& visit) {
+  /// With `end_block`, the lanes' axis is walked in blocks, and that follows each.
+  void for_each_inner(const BodyEmitter& outside, int axis, const std::function<void(BodyEmitter&)>& visit,
+                      const std::function<void()>& end_block) {
     BodyEmitter emitter = outside;
     if (axis == kernel_.axes()) return visit(emitter);
     if (axis == axis_) {
-      return for_each_group(f_, emitter, body_.group, kernel_.extents[axis], lanes_, 0,
-                            emitter.index(body_.kernel.extents[axis]),
-                            [&](BodyEmitter& group, const Operand&) { visit(group); });
+      const Operand groups = emitter.index(body_.kernel.extents[axis]);
+      const auto visit_groups = [&](const Operand& first, const Operand& limit) {
+        for_each_group(f_, emitter, body_.group, kernel_.extents[axis], lanes_, first, limit,
+                       [&](BodyEmitter& group, const Operand&) { visit(group); });
+      };
+      if (!end_block) return visit_groups(0, groups);
+      return f_.loop(0, groups, block_terms, [&](const Operand& first) {
+        visit_groups(first, f_.min(f_.add(first, block_terms), groups));
+        end_block();
+      });
     }
     const auto step = [&](const Operand& i) {
-      for_each_inner(emitter.with(kernel_.coordinate(axis), i), axis + 1, visit);
+      for_each_inner(emitter.with(kernel_.coordinate(axis), i), axis + 1, visit, end_block);
     };
     const auto taps = sym::product(std::span(kernel_.extents).subspan(axis)).constant();
     if (!taps || *taps == 0 || *taps > max_unrolled_taps || cost_of(kernel_.body) > 64)
@@ -184,16 +198,26 @@ class LoopSchedule {
 
   /// One walk over the inner axes, which updates an accumulator for each of `combined`.
   Operands walk(const BodyEmitter& outside, std::size_t number, const std::vector<int>& combined, bool stores) {
+    const auto start = [&](Scalar op, DType dtype) { return f_.splat(constant(identity_of(op, dtype), dtype), lanes_); };
     std::vector<Variable> totals;
+    std::map<std::size_t, Variable> block_sums;
     for (const int id : combined) {
       const Instruction& instruction = kernel_.body[id];
-      const DType held_in = is_long_sum(instruction, inner_size()) ? DType::f64 : instruction.dtype;
-      totals.push_back(f_.variable(f_.splat(constant(identity_of(instruction.op, held_in), held_in), lanes_)));
+      const bool is_long = is_long_sum(instruction, inner_size());
+      if (is_long && axis_ && !lanes_are_outer_ && !stores)
+        block_sums.emplace(totals.size(), f_.variable(start(Scalar::add, DType::f32)));
+      totals.push_back(f_.variable(start(instruction.op, is_long ? DType::f64 : instruction.dtype)));
     }
+    const std::function<void()> add_block_sums = [&] {
+      for (const auto& [i, sum] : block_sums) {
+        f_.set(totals[i], f_.binary("fadd", f_.get(totals[i]), f_.convert("fpext", f_.get(sum), "double")));
+        f_.set(sum, start(Scalar::add, DType::f32));
+      }
+    };
     const auto in_own_type = [&](std::size_t i, const Operand& total) {
       return f_.convert("fptrunc", total, register_type(kernel_.body[combined[i]].dtype).element);
     };
-    for_each_inner(outside, kernel_.outer_axes, [&](BodyEmitter& emitter) {
+    const auto visit = [&](BodyEmitter& emitter) {
       for (std::size_t slot = 0; slot < kept_.size(); ++slot) {
         const auto [id, computed_in] = kept_[slot];
         if (computed_in < number) emitter.set(id, f_.load(f32.times(lanes_), kept_address(emitter, slot)));
@@ -203,20 +227,22 @@ class LoopSchedule {
         if (computed_in == number) f_.store(f_.splat(emitter.value(id), lanes_), kept_address(emitter, slot));
       }
       for (std::size_t i = 0; i < combined.size(); ++i) {
-        const Operand before = f_.get(totals[i]);
+        const Variable& total = block_sums.contains(i) ? block_sums.at(i) : totals[i];
+        const Operand before = f_.get(total);
         if (stores && !lanes_are_outer_) {
           const Operand running = emitter.scan_lanes(combined[i], before);
-          f_.set(totals[i], f_.extract(running, lanes_ - 1));
+          f_.set(total, f_.extract(running, lanes_ - 1));
           emitter.set(combined[i], in_own_type(i, running));
           continue;
         }
         const Operand after = emitter.accumulate(combined[i], before);
-        f_.set(totals[i], emitter.mask() && !lanes_are_outer_ ? f_.select(*emitter.mask(), after, before) : after);
+        f_.set(total, emitter.mask() && !lanes_are_outer_ ? f_.select(*emitter.mask(), after, before) : after);
         emitter.set(combined[i], in_own_type(i, after));
       }
       if (number == 1) prefetch_ahead(emitter);
       if (stores) store(emitter, phases_.inner_stores);
-    });
+    };
+    for_each_inner(outside, kernel_.outer_axes, visit, block_sums.empty() ? nullptr : add_block_sums);
     Operands results;
     for (std::size_t i = 0; i < totals.size(); ++i) results.push_back(in_own_type(i, f_.get(totals[i])));
     return results;
@@ -243,6 +269,27 @@ class LoopSchedule {
     if (kernel_.is<lir::Elementwise>()) prefetch_ahead(emitter);
     if (!phases_.inner_stores.empty()) walk(emitter, phases_.reductions.size(), scans, true);
     store(emitter, phases_.outer_stores);
+  }
+
+  /// Groups `first` to `limit` of the last outer axis.
+  void compute_groups(const BodyEmitter& outside, const Operand& first, const Operand& limit) {
+    const Expr extent = kernel_.extents[*axis_];
+    const bool is_wide = lanes_ > 1 && extent.range().high >= least_groups_for_interior * lanes_;
+    std::optional<Interior> interior = is_wide ? interior_of(body_) : std::nullopt;
+    if (!interior) {
+      return for_each_group(f_, outside, body_.group, extent, lanes_, first, limit,
+                            [&](BodyEmitter& group, const Operand&) { compute(group); });
+    }
+    // A last, short group shares the border's code.
+    const Expr lanes_left = extent - body_.group * lanes_;
+    const bool has_short_group = sym::mod(extent, lanes_) != 0;
+    if (has_short_group) interior->guards.push_back(lanes_left - lanes_);
+    f_.loop(first, limit, 1, [&](const Operand& number) {
+      BodyEmitter group = outside.with(body_.group, number);
+      f_.when(
+          *group.passes(interior->guards), [&] { compute(group.for_body(interior->body)); },
+          [&] { compute(has_short_group ? group.with_lanes(BodyEmitter(group).index(lanes_left)) : group); });
+    });
   }
 
   const Kernel& kernel_;
