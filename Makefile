@@ -24,9 +24,9 @@ SYSTEM_NVRTC := $(shell /sbin/ldconfig -p | grep libnvrtc.so)
 FIND_NVRTC = $(if $(SYSTEM_NVRTC),,LD_LIBRARY_PATH="$$(realpath $(VENV)/lib/python*/site-packages/nvidia/cu13/lib)")
 
 # Lavapipe is a Vulkan device in software. A message from the validation layer ends the process, and so fails its test.
-# The layer needs a later libstdc++ than the system's.
+# The layer needs a later libstdc++ than the system's. Each shader runs too briefly for lavapipe's optimizer to pay.
 WITH_LAVAPIPE = $(if $(wildcard $(VULKAN)/lib/libvulkan_lvp.so),LD_PRELOAD=$(VULKAN)/lib/libstdc++.so.6 \
-	LP_NATIVE_VECTOR_WIDTH=256 VK_DRIVER_FILES=$(wildcard $(VULKAN)/share/vulkan/icd.d/*.json) \
+	GALLIVM_PERF=nopt LP_NATIVE_VECTOR_WIDTH=256 VK_DRIVER_FILES=$(wildcard $(VULKAN)/share/vulkan/icd.d/*.json) \
 	VK_ADD_LAYER_PATH=$(VULKAN)/share/vulkan/explicit_layer.d VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation \
 	MESA_SHADER_CACHE_DIR=$(abspath $(BUILD))/lavapipe VK_LAYER_SETTINGS_PATH=$(abspath tests/vk_layer_settings.txt))
 

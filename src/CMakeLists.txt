@@ -35,7 +35,7 @@ foreach(name check interrupt memory number spelling tensor)
   list(APPEND runtime_sources ${CMAKE_CURRENT_SOURCE_DIR}/base/${name}.cpp)
 endforeach()
 set(common_headers <algorithm> <deque> <filesystem> <functional> <map> <memory> <optional> <set> <span> <unordered_map>
-                   <variant> <vector> <fmt/format.h> <fmt/ranges.h>)
+                   <variant> <vector> <fmt/format.h> <fmt/ranges.h> <base/check.hpp> <sym/sizes.hpp>)
 add_library(ferrule_runtime OBJECT ${runtime_sources})
 target_include_directories(ferrule_runtime PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_include_directories(ferrule_runtime SYSTEM PUBLIC ${FERRULE_VULKAN_HEADERS})
@@ -88,7 +88,8 @@ endforeach()
 add_library(ferrule_objects OBJECT ${sources})
 target_include_directories(ferrule_objects PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 target_include_directories(ferrule_objects SYSTEM PRIVATE ${llvm_include})
-target_precompile_headers(ferrule_objects PRIVATE ${common_headers})
+# Three files in four include the primitives, which take a second to parse, for the compiler and again for clang-tidy.
+target_precompile_headers(ferrule_objects PRIVATE ${common_headers} <ops/primitives.hpp>)
 set_property(SOURCE reflect/levels.cpp train/checkpoint.cpp PROPERTY COMPILE_DEFINITIONS FERRULE_VERSION="${PROJECT_VERSION}")
 target_compile_options(ferrule_objects PRIVATE -ffunction-sections -fdata-sections)
 target_link_libraries(ferrule_objects PUBLIC ferrule_runtime nlohmann_json::nlohmann_json ${llvm_libraries} z zstd

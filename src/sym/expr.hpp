@@ -10,6 +10,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <functional>
 #include <map>
 #include <optional>
@@ -172,6 +173,8 @@ template <>
 struct fmt::formatter<ferrule::Expr> {
   constexpr auto parse(fmt::format_parse_context& context) { return context.begin(); }
   auto format(ferrule::Expr e, fmt::format_context& context) const {
-    return fmt::format_to(context.out(), "{}", ferrule::sym::to_string(e));
+    // `fmt::format_to` would compile all of fmt's formatting again in each file.
+    const std::string text = ferrule::sym::to_string(e);
+    return std::copy(text.begin(), text.end(), context.out());
   }
 };

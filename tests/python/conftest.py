@@ -1,5 +1,6 @@
 import collections
 import functools
+import gc
 import os
 import random
 
@@ -78,6 +79,11 @@ def pytest_collection_modifyitems(config, items):
             kept = 0
         dropped |= set(random.Random(name).sample(cases, len(cases))[kept:])
     items[:] = [item for item in items if item not in dropped]
+
+
+def pytest_collection_finish():
+    """Each full garbage collection would otherwise walk the million objects that the frameworks' imports leave."""
+    gc.freeze()
 
 
 @pytest.fixture(params=PROCESSORS)
