@@ -45,6 +45,21 @@ std::optional<Groups> groups_of(const Node& norm, Value x) {
   return std::nullopt;
 }
 
+/// Whether a norm's operand is a view, as [batch, groups, channels, positions...], of an image with channels last.
+bool groups_last_axis(const Node& norm) {
+  const Value x = norm.input(0);
+  if (x->rank() < 4 || norm.get<Int>("depth") != x->rank() - 2 || x->extent(2).constant().value_or(0) < 2) return false;
+  const View how = view_of(x);
+  const Expr offset = flatten(how.index, viewed(x)->shape());
+  return sym::stride_along(offset, coordinates_of(how.shape)[2]) == 1 &&
+         sym::estimate(sym::product(axes_from(x, 3))) >= 2 * usual_run;
+}
+
+Groups with_groups_joined(Builder& b, Value x) {
+  const Shape shape = joined({x->extent(0), x->extent(1) * x->extent(2)}, axes_from(x, 3));
+  return {reshape(b, x, shape), *x->extent(2).constant()};
+}
+
 Int run_for(Expr pixels) {
   for (Int run = usual_run; run >= usual_run / 2; --run) {
     if (pixels.divisor() % run == 0) return run;
@@ -91,8 +106,8 @@ Value normalized(Builder& b, const Groups& groups, double epsilon, bool interlea
     const Value by_group = reshape(b, x, grouped);
     return interleaves ? by_group : move_axis(b, by_group, 2, 3);
   };
-  const Value counts =
-      in_groups(cast(b, index(b, sums->shape(), is_even ? run : sym::min(sym::ceil_div(pixels - first, step), run)), real));
+  const Value counts = in_groups(
+      cast(b, index(b, sums->shape(), is_even ? run : sym::min(sym::ceil_div(pixels - first, step), run)), real));
   const Value mean_offsets = cheap(div(b, in_groups(sums), counts));
   const Value means = cheap(add(b, in_groups(pixel_at(sums->shape(), first)), mean_offsets));
   const auto average = [&](Value totals) {
@@ -123,13 +138,20 @@ Graph split_norms(const Graph& graph, const Traits& traits) {
     const bool has_groups = groups->image->rank() > 3 && groups->channels > 1;
     return is_image[groups->image->id] || has_groups || (traits.needs_many_rows && likely_length >= long_row);
   };
-  if (std::ranges::none_of(graph.nodes(), is_split)) return graph;
+  const auto has_channels_last = [&](const Node& node) {
+    return node.is(op::layer_norm) && !node.is_static() && !traits.needs_many_rows && groups_last_axis(node);
+  };
+  if (std::ranges::none_of(graph.nodes(), is_split) && std::ranges::none_of(graph.nodes(), has_channels_last))
+    return graph;
   return rewrite(graph, [&](Builder& b, const Node& old, const Values& inputs) -> Value {
+    const auto in_pieces = [&](const Groups& groups, bool interleaves) {
+      return reshape(b, normalized(b, groups, old.get<double>("epsilon"), interleaves), old.shape());
+    };
+    if (has_channels_last(old)) return in_pieces(with_groups_joined(b, inputs[0]), false);
     const auto groups = is_split(old) ? groups_of(old, inputs[0]) : std::nullopt;
     if (!groups) return nullptr;
     // Where pixels are innermost, this gives each of a CPU's lanes a run of its own, and so spares adding across them.
-    const bool interleaves = !traits.needs_many_rows && !is_image[groups_of(old, old.input(0))->image->id];
-    return reshape(b, normalized(b, *groups, old.get<double>("epsilon"), interleaves), old.shape());
+    return in_pieces(*groups, !traits.needs_many_rows && !is_image[groups_of(old, old.input(0))->image->id]);
   });
 }
 

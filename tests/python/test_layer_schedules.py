@@ -238,17 +238,21 @@ def test_convolutions_that_leave_the_model_channels_first(compiled, outputs):
 
 @pytest.mark.parametrize("groups", [1, 4, 24])
 @pytest.mark.parametrize("sides", [[16, 24], ["h", "w_"]])
-@pytest.mark.parametrize("operand", ["p", "x"], ids=["after a convolution", "channels first"])
-def test_group_norms_keep_their_accuracy(compiled, groups, sides, operand):
+@pytest.mark.parametrize("layout", ["after a convolution", "channels first", "channels last"])
+def test_group_norms_keep_their_accuracy(compiled, groups, sides, layout):
     weights = {"w": np.eye(24, dtype=np.float32)[..., None, None], "gain": normal(24), "bias": normal(24, seed=1)}
-    norm = node("GroupNormalization", [operand, "gain", "bias"], "y", num_groups=groups)
-    model = compiled(model_of([node("Conv", ["x", "w"], "p"), norm], {"x": [2, 24, *sides]}, weights))
+    order = [0, 2, 3, 1] if layout == "channels last" else [0, 1, 2, 3]
+    first = node("Transpose", ["x"], "p", perm=np.argsort(order).tolist())
+    if layout == "after a convolution":
+        first = node("Conv", ["x", "w"], "p")
+    nodes = [first, node("GroupNormalization", ["p", "gain", "bias"], "y", num_groups=groups)]
+    model = compiled(model_of(nodes, {"x": [[2, 24, *sides][axis] for axis in order]}, weights))
     for height, width in [(16, 24), (1, 2), (13, 11), (65, 1), (101, 97)][: 1 if sides[0] == 16 else 5]:
         x = normal(2, 24, height, width) + 100
         rows = x.astype(np.float64).reshape(2, groups, -1)
         unit = ((rows - rows.mean(2, keepdims=True)) / np.sqrt(rows.var(2, keepdims=True) + 1e-5)).reshape(x.shape)
         expected = unit * weights["gain"][:, None, None] + weights["bias"][:, None, None]
-        np.testing.assert_allclose(model(x)["y"], expected, atol=1e-3 if width == 2 else 1e-4)
+        np.testing.assert_allclose(model(x.transpose(order))["y"], expected, atol=1e-3 if width == 2 else 1e-4)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -198,7 +198,9 @@ class LoopSchedule {
 
   /// One walk over the inner axes, which updates an accumulator for each of `combined`.
   Operands walk(const BodyEmitter& outside, std::size_t number, const std::vector<int>& combined, bool stores) {
-    const auto start = [&](Scalar op, DType dtype) { return f_.splat(constant(identity_of(op, dtype), dtype), lanes_); };
+    const auto start = [&](Scalar op, DType dtype) {
+      return f_.splat(constant(identity_of(op, dtype), dtype), lanes_);
+    };
     std::vector<Variable> totals;
     std::map<std::size_t, Variable> block_sums;
     for (const int id : combined) {
