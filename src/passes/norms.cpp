@@ -73,7 +73,7 @@ Value kept_wide(Builder& b, Value x) {
   return b.add(*x->op, x->inputs, joined(x->attributes, {{"stays_wide", Int{1}}}));
 }
 
-/// Runs that are interleaved take turns: neighbouring pixels go to neighbouring runs.
+/// With `interleaves`, neighbouring pixels go to neighbouring runs.
 Value normalized(Builder& b, const Groups& groups, double epsilon, bool interleaves) {
   const auto [image, width] = groups;
   const Shape channels = part(image->shape(), 0, 2);
