@@ -16,8 +16,13 @@ from ferrule._model import Model
 _TARGET = "ferrule"
 
 
-def is_key(aval: Any) -> bool:
+def _is_key(aval: Any) -> bool:
     return bool(jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key))
+
+
+def needs_conversion(aval: Any) -> bool:
+    """StableHLO has neither JAX's random keys nor its `float0`. It stores a key's bits, and booleans."""
+    return _is_key(aval) or aval.dtype == jax.dtypes.float0
 
 
 @functools.cache
@@ -27,8 +32,8 @@ def _register() -> None:
         jax.ffi.register_ffi_target(_TARGET, {"instantiate": handler, "execute": handler}, platform=platform)
 
 
-def _as_stored(value: Any) -> Any:
-    if is_key(value):
+def as_stored(value: Any) -> Any:
+    if _is_key(value):
         return jax.random.key_data(value)
     if value.dtype == jax.dtypes.float0:
         return np.zeros(value.shape, bool)
@@ -36,14 +41,14 @@ def _as_stored(value: Any) -> Any:
 
 
 def _stored_type(aval: Any) -> Any:
-    if is_key(aval):
+    if _is_key(aval):
         return jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
     dtype = bool if aval.dtype == jax.dtypes.float0 else aval.dtype
     return jax.ShapeDtypeStruct(aval.shape, dtype, weak_type=aval.weak_type)
 
 
-def _from_stored(value: Any, aval: Any) -> Any:
-    if is_key(aval):
+def from_stored(value: Any, aval: Any) -> Any:
+    if _is_key(aval):
         return jax.random.wrap_key_data(value, dtype=aval.dtype)
     return np.zeros(aval.shape, aval.dtype) if aval.dtype == jax.dtypes.float0 else value
 
@@ -51,7 +56,7 @@ def _from_stored(value: Any, aval: Any) -> Any:
 def custom_call(model: Model, arguments: Sequence[Any], avals: Sequence[Any]) -> list[Any]:
     """Adds a run of `model` to the program that JAX is tracing. `avals` are the types of its results."""
     _register()
-    operands = [_as_stored(jax.numpy.asarray(each) if np.isscalar(each) else each) for each in arguments]
+    operands = [as_stored(jax.numpy.asarray(each) if np.isscalar(each) else each) for each in arguments]
     types = [_stored_type(aval) for aval in avals]
     for each in (*operands, *types):
         if each.dtype != bool and jax.dtypes.itemsize_bits(each.dtype) < 8:
@@ -72,4 +77,4 @@ def custom_call(model: Model, arguments: Sequence[Any], avals: Sequence[Any]) ->
         )
 
     run.defjvp(refuse)
-    return [_from_stored(value, aval) for value, aval in zip(run(*operands), avals, strict=True)]
+    return [from_stored(value, aval) for value, aval in zip(run(*operands), avals, strict=True)]

@@ -24,7 +24,7 @@ with needing_extra("jax"):
     import jax
     from jaxlib import xla_client
 
-    from ferrule._jax_call import custom_call, is_key
+    from ferrule._jax_call import as_stored, custom_call, from_stored, needs_conversion
 
 __all__ = ["Function", "jit"]
 
@@ -51,11 +51,8 @@ def _is_complex(aval: Any) -> bool:
 
 def _importer(aval: Any) -> Conversion:
     """From a leaf of this type to what the model takes."""
-    if is_key(aval):
-        key_data: Conversion = jax.random.key_data
-        return key_data
-    if aval.dtype == jax.dtypes.float0:
-        return lambda _: np.zeros(aval.shape, bool)
+    if needs_conversion(aval):
+        return as_stored
     if _is_complex(aval):
         return lambda leaf: np.array(leaf, aval.dtype, copy=None, order="C")[..., None].view(np.finfo(aval.dtype).dtype)
     # NumPy's view of the buffer shares it as DLPack would, in an eighth of the time.
@@ -67,10 +64,8 @@ def _exporter(aval: Any) -> Conversion:
     host = jax.local_devices(backend="cpu")[0]
     sharding = jax.sharding.SingleDeviceSharding(host)
     shared = functools.partial(jax.device_put, may_alias=True)
-    if is_key(aval):
-        return lambda bits: jax.random.wrap_key_data(shared(bits), dtype=aval.dtype)
-    if aval.dtype == jax.dtypes.float0:
-        return lambda _: np.zeros(aval.shape, jax.dtypes.float0)
+    if needs_conversion(aval):
+        return lambda stored: from_stored(shared(stored), aval)
     if _is_complex(aval):
         return lambda parts: shared(parts.view(aval.dtype)[..., 0])
     # `jax.device_put` ends in this call, and takes five times as long. A training step has hundreds of results.

@@ -92,6 +92,18 @@ def test_a_call_inside_a_traced_function(device):
     assert_same(outer(ferrule.jax.jit(function, device=device))(*arguments), outer(function)(*arguments))
 
 
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_gradients_of_integers_pass_in_and_out_as_float0(is_traced):
+    def function(given, x, counts):
+        return given, *jax.grad(lambda x, counts: (x * counts).sum(), (0, 1), allow_int=True)(x, counts)
+
+    ours = jax.jit(ferrule.jax.jit(function)) if is_traced else ferrule.jax.jit(function)
+    given, of_x, of_counts = ours(np.zeros(2, jax.dtypes.float0), normal(3), jnp.arange(3))
+    np.testing.assert_array_equal(of_x, [0, 1, 2])
+    assert (given.shape, of_counts.shape) == ((2,), (3,))
+    assert given.dtype == of_counts.dtype == jax.dtypes.float0
+
+
 def test_scans_and_vmap_call_it_for_each_step():
     def cell(state, x):
         return jnp.tanh(state + x), state.sum()
