@@ -79,6 +79,7 @@ def test_an_old_driver_is_named_and_the_process_goes_on(tmp_path, mlp_file, monk
             *value = which == 75 ? 9 : which == 76 ? 0 : 1 << 18;
             return 0;
         }}
+        int cuMemAlloc_v2(void** address, long bytes) {{ *address = __builtin_malloc(bytes); return 0; }}
         int cuModuleLoadData(void* module, void* code) {{ return 200; }}
         """,
     )
