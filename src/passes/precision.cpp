@@ -130,9 +130,11 @@ std::vector<DType> StoragePolicy::storage_types(const Graph& graph, const Origin
     if (multiplies_bytes || (quantizes_ && origins.class_of(node) == OpClass::compute)) continue;
     const OpClass op_class = makeup.is_statistic ? OpClass::reduction : origins.class_of(node);
     // One piece from a pool, which counts as a statistic, does not keep all the others wide.
-    const auto is_narrow = [&](Value piece) { return types[piece->id] != DType::f32; };
+    const auto is_narrow = [&](Value operand) { return is_half(types[operand->id]); };
     const auto piece = node.is(op::concat) ? std::ranges::find_if(node.inputs, is_narrow) : node.inputs.end();
-    const DType followed = types[(piece == node.inputs.end() ? node.input(0) : *piece)->id];
+    const Value operand = piece == node.inputs.end() ? node.input(0) : *piece;
+    // The operand need not be a float: it may be a condition, an index or a loop.
+    const DType followed = is_narrow(operand) ? types[operand->id] : DType::f32;
     types.back() = chosen_for(node, origins.kind_of(node), op_class)
                        .value_or(node.is(op::scatter) ? *policy_.elementwise : followed);
   }

@@ -212,6 +212,30 @@ def test_row_that_is_masked_entirely_stays_finite_in_half_precision(device):
     assert_allclose(y, reference(model, feeds)["y"], atol=2e-2)
 
 
+CONTROL_FLOW = {
+    "If": """If(go) <then_branch = yes () => (float[n, 4] a) { a = Relu(x) },
+                     else_branch = no () => (float[n, 4] b) { b = Neg(x) }>""",
+    "Loop": """Loop(count, go, x) <body = step (int64 i, bool on, float[n, 4] a) => (still_on, sum) {
+                   still_on = Identity(on)
+                   sum = Add(a, x)
+               }>""",
+}
+
+
+@pytest.mark.parametrize("precision", ["f16", "bf16"])
+@pytest.mark.parametrize("op", CONTROL_FLOW)
+def test_result_of_control_flow_is_concatenated_in_half_precision(device, op, precision):
+    model = parse(f"""
+    g (float[n, 4] x, int64 count, bool go) => (float[m, 4] y) {{
+        result = {CONTROL_FLOW[op]}
+        both = Concat<axis = 0>(x, result)
+        y = Softmax(both)
+    }}""")
+    feeds = {"x": normal(3, 4), "count": np.array(2), "go": np.array(True)}
+    y = ferrule.compile(model, device=device, precision=precision).run(feeds)["y"]
+    assert_allclose(y, reference(model, feeds)["y"], atol=1e-2)
+
+
 def test_simplified_layer_normalization_in_the_default_domain(device):
     x, gain = normal(3, 8), normal(8, seed=1)
     y = run("SimplifiedLayerNormalization", x, gain, epsilon=1e-3, device=device)
