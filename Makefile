@@ -101,10 +101,12 @@ SANITIZED = $(MAKE) build BUILD=build-$(1) CMAKE_FLAGS="-DFERRULE_SANITIZE=$(2) 
 ADDRESS_BUILD = $(call SANITIZED,address,address$(comma)undefined$(comma)fuzzer-no-link)
 comma := ,
 
+# ASan's own dlopen ignores the run path by which the wheel's NVRTC finds its builtins.
 test-address: sanitizer-packages $(VENV)/test.installed
 	$(ADDRESS_BUILD)
 	$(FIND_NVRTC) ctest --test-dir build-address --parallel $(JOBS) --output-on-failure
 	PYTHONPATH=$(abspath build-address)/python ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		LD_LIBRARY_PATH="$(abspath $(wildcard $(VENV)/lib/python*/site-packages/nvidia/cu13/lib))" \
 		LD_PRELOAD="$$(clang-19 -print-file-name=libclang_rt.asan-x86_64.so) $$(clang-19 -print-file-name=libstdc++.so)" \
 		$(PYTEST) -m 'not unsanitized' $(ARGS)
 
