@@ -21,7 +21,8 @@ LINT_PACKAGES := clang-format-19 clang-tidy-19
 CXX_FILES = $(shell find include src tools ort python tests examples -name '*.[ch]pp' -o -name '*.cuh' -o -name '*.cc' -o -name '*.[ch]')
 SYSTEM_NVRTC := $(shell /sbin/ldconfig -p | grep libnvrtc.so)
 
-FIND_NVRTC = $(if $(SYSTEM_NVRTC),,LD_LIBRARY_PATH="$$(realpath $(VENV)/lib/python*/site-packages/nvidia/cu13/lib)")
+WITH_WHEEL_NVRTC = LD_LIBRARY_PATH="$$(realpath -m $(VENV)/lib/python*/site-packages/nvidia/cu13/lib)$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}"
+FIND_NVRTC = $(if $(SYSTEM_NVRTC),,$(WITH_WHEEL_NVRTC))
 
 # Lavapipe is a Vulkan device in software. A message from the validation layer ends the process, and so fails its test.
 # The layer needs a later libstdc++ than the system's. Each shader runs too briefly for lavapipe's optimizer to pay.
@@ -105,8 +106,7 @@ comma := ,
 test-address: sanitizer-packages $(VENV)/test.installed
 	$(ADDRESS_BUILD)
 	$(FIND_NVRTC) ctest --test-dir build-address --parallel $(JOBS) --output-on-failure
-	PYTHONPATH=$(abspath build-address)/python ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-		LD_LIBRARY_PATH="$(abspath $(wildcard $(VENV)/lib/python*/site-packages/nvidia/cu13/lib))" \
+	$(WITH_WHEEL_NVRTC) PYTHONPATH=$(abspath build-address)/python ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		LD_PRELOAD="$$(clang-19 -print-file-name=libclang_rt.asan-x86_64.so) $$(clang-19 -print-file-name=libstdc++.so)" \
 		$(PYTEST) -m 'not unsanitized' $(ARGS)
 
