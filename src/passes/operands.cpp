@@ -104,7 +104,13 @@ bool has_tiny_matrices(const Node& node, const Traits& traits) {
 
 /// Whether most lanes of a tile would idle. Tensor cores have those to spare.
 bool has_few_columns(const Node& node, const Traits& traits) {
-  return node.is(op::contract) && !multiplies_codes(node) && node.extent(-1).range().high <= few_lines &&
+  if (!node.is(op::contract) || multiplies_codes(node)) return false;
+  // On a GPU, a small product such as a classifier's last layer would have a few tiles, each with a long walk.
+  constexpr Int narrowest_tile = 16;
+  constexpr Int few_multiplications = 1 << 21;
+  const Expr terms = sym::product(node.input(0)->shape());
+  const bool is_small = !traits.panel_for && (terms * node.extent(-1)).range().high <= few_multiplications;
+  return node.extent(-1).range().high <= (is_small ? narrowest_tile : few_lines) &&
          size_of(traits.activation_storage(traits.type_of(node, false))) >= 4 && !node.find<Int>("depth_is_outer") &&
          sym::estimate(node.input(0)->extent(-1)) >= few_channels &&
          sym::estimate(sym::product(part(node.input(0)->shape(), node.rank() - 1, node.input(0)->rank()))) >=

@@ -301,6 +301,15 @@ def test_products_with_few_columns(compiled, columns):
     check(compiled, source, {"x": normal(1, 70)}, {"x": normal(45, 70)}, tolerance=1e-4)
 
 
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_a_small_classifier_is_one_reduction_on_a_gpu(compiled, is_constant):
+    weights, feeds = {"b": normal(10, seed=2)}, {"x": normal(45, 200)}
+    (weights if is_constant else feeds)["w"] = normal(200, 10, seed=1)
+    source = model_of([node("Gemm", ["x", "w", "b"], "y")], {name: x.shape for name, x in feeds.items()}, weights)
+    assert kernel_kinds(source, **CUDA) == ["row"]
+    check(compiled, source, feeds, tolerance=1e-4)
+
+
 @pytest.mark.parametrize("precision", ["f32", "f16"])
 @pytest.mark.parametrize(("op", "gates", "width"), [("LSTM", 4, 20), ("GRU", 3, 70), ("RNN", 1, 3)])
 def test_recurrent_layers_are_not_unrolled(compiled, precision, op, gates, width):
