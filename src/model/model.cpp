@@ -19,13 +19,16 @@ void Session::run_into(std::span<const Tensor> inputs, std::span<const Tensor> o
   const std::vector<TensorInfo>& infos = manifest().outputs;
   if (outputs.size() != infos.size())
     fail<InputError>("the model gives {} outputs, not {}", infos.size(), outputs.size());
-  const runtime::Allocator place = [&](std::size_t position, DType dtype, const Ints& shape,
-                                       Device) -> std::optional<Tensor> {
-    if (position >= outputs.size()) return std::nullopt;
+  const auto checked_output = [&](std::size_t position, DType dtype, const Ints& shape) -> const Tensor& {
     const Tensor& given = outputs[position];
     if (given.dtype() == dtype && given.shape() == shape) return given;
     fail<InputError>("output '{}' is {}{}, not {}{}", infos[position].name, name_of(dtype), shape,
                      name_of(given.dtype()), given.shape());
+  };
+  const runtime::Allocator place = [&](std::size_t position, DType dtype, const Ints& shape,
+                                       Device) -> std::optional<Tensor> {
+    if (position >= outputs.size()) return std::nullopt;
+    return checked_output(position, dtype, shape);
   };
   const Device device = outputs.empty() ? Device() : outputs.front().device();
   if (std::ranges::count(outputs, device, &Tensor::device) != std::ssize(outputs))
@@ -33,7 +36,7 @@ void Session::run_into(std::span<const Tensor> inputs, std::span<const Tensor> o
   const std::vector<Tensor> results =
       model_->run(inputs, *state_, {.outputs_on = device, .stream = options.stream, .allocate = &place});
   for (std::size_t i = 0; i < results.size(); ++i)
-    runtime::deliver(results[i], *place(i, results[i].dtype(), results[i].shape(), device), options.stream);
+    runtime::deliver(results[i], checked_output(i, results[i].dtype(), results[i].shape()), options.stream);
 }
 
 void Session::reset() const { state_->reset(); }

@@ -116,7 +116,7 @@ std::vector<Tensor> Executor::early_outputs(Workspace& workspace, const RunConte
       if (placed && (placed->device() != driver.device || address_of(placed->data()) % driver.alignment != 0))
         placed.reset();
     }
-    if (placed) return *placed;
+    if (placed) return std::move(*placed);
     return driver.is_host() ? recycled_output(workspace, position, *shape)
                             : driver.tensor_on(context.stream, dtype, *shape);
   };
@@ -162,7 +162,11 @@ void Executor::run_with_transfers(Workspace& workspace, std::span<const Tensor> 
   const bool returns_to_host = context.outputs_on == Device();
   Transfers& transfers = workspace.transfers;
   workspace.busy_on = context.stream;
-  const std::vector<Tensor> on_device = transfers.to_device(inputs, device_reads_, returns_to_host, context.stream);
+  // A training step has hundreds of inputs, and the GPU idles while their descriptions are copied.
+  std::vector<Tensor> moved;
+  if (!std::ranges::all_of(inputs, [&](const Tensor& input) { return transfers.is_in_place(input); }))
+    moved = transfers.to_device(inputs, device_reads_, returns_to_host, context.stream);
+  const std::span<const Tensor> on_device = moved.empty() ? inputs : moved;
   // The run is left in flight unless the host has something to read back, or has lent memory to it.
   const bool may_leave = !returns_to_host && !transfers.has_lent_memory();
   workspace.awaits_only_checks = may_leave && !program.sites.empty();

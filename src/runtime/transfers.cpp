@@ -72,6 +72,10 @@ void Transfers::gather_small_inputs(std::vector<Tensor>& inputs, const std::vect
   driver_->copy(device_bounce_.get(), host_bounce_.get(), {used}, stream);
 }
 
+bool Transfers::is_in_place(const Tensor& input) const {
+  return !is_on_host(input) && address_of(input.data()) % driver_->alignment == 0;
+}
+
 std::vector<Tensor> Transfers::to_device(std::span<const Tensor> given, const std::vector<bool>& is_read,
                                          bool will_wait, Stream stream) {
   std::vector<Tensor> inputs(given.begin(), given.end());
@@ -82,8 +86,7 @@ std::vector<Tensor> Transfers::to_device(std::span<const Tensor> given, const st
   }
   std::byte* staging = reserve(inbound_, staged_bytes);
   for (std::size_t i = 0; Tensor & input : inputs) {
-    const bool is_in_place = !is_on_host(input) && address_of(input.data()) % driver_->alignment == 0;
-    if (!is_read[i++] || input.bytes() == 0 || is_in_place) continue;
+    if (!is_read[i++] || input.bytes() == 0 || is_in_place(input)) continue;
     const void* from = input.data();
     has_lent_memory_ |= is_on_host(input);
     if (is_on_host(input) && staged_bytes_of(input) > 0)

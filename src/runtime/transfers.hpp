@@ -15,6 +15,8 @@ class Transfers {
 
   /// A place on the host for kernels to write, if the output is small enough. `to_host` copies it from there.
   std::optional<Tensor> zero_copy_output(DType dtype, const Ints& shape);
+  /// Whether kernels can read an input where it is.
+  bool is_in_place(const Tensor& input) const;
   /// Leaves as they are those inputs that the device does not read. It uses the bounce buffer only if the run will
   /// wait, since an output that stays on the device may be a donated input.
   std::vector<Tensor> to_device(std::span<const Tensor> inputs, const std::vector<bool>& is_read, bool will_wait,

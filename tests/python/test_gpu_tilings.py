@@ -73,6 +73,20 @@ def test_the_gradient_of_weights(dtype, draw):
     assert_near(compile_all_tilings(graph)(x, g)["y"], exact(x).T @ exact(g))
 
 
+@pytest.mark.parametrize("layout", ["weights", "inputs", "transposed"])
+def test_f32_with_a_depth_that_no_split_divides(layout):
+    """It is 19 stages, and the blocks of a cluster of three or six also have unequal shares of the rows."""
+    graph, w = ferrule.Graph(), normal(584, 200, seed=1)
+    is_transposed = layout == "transposed"
+    lhs = ops.transpose(graph.input("x", [584, 132]), [1, 0]) if is_transposed else graph.input("x", ["rows", 584])
+    graph.output("y", lhs @ (graph.constant(w) if layout == "weights" else graph.input("w", w.shape)))
+    model = compile_all_tilings(graph)
+    for rows in [132] if is_transposed else [132, 23, 64]:
+        x = normal(rows, 584)
+        feeds = {"x": x.T.copy() if is_transposed else x} | ({} if layout == "weights" else {"w": w})
+        assert_near(model.run(feeds)["y"], exact(x) @ exact(w), 2e-6)
+
+
 @pytest.mark.parametrize(
     ("channels", "outputs", "kernel", "strides", "dilations", "pads", "feed"),
     [

@@ -92,3 +92,22 @@ def test_inputs_that_take_turns_among_addresses_on_cuda():
         y = torch.from_dlpack(model(*sets[shift])["y"])
         assert torch.equal(y.cpu(), number * torch.eye(16).roll(shift * LAYERS, 1))
         del y
+
+
+@pytest.mark.skipif(not has_gpu(), reason="no CUDA device")
+def test_a_few_inputs_that_take_turns_on_cuda():
+    """They update the nodes of one graph, until that has cost as much as a graph for each set."""
+    torch = pytest.importorskip("torch")
+    graph, moving = ferrule.Graph(), 13
+    x = graph.input("x", [16, 16])
+    for layer in range(LAYERS):
+        x = x @ graph.input(f"w{layer}", [16, 16])
+    graph.output("y", x)
+    model = ferrule.compile(graph, device="cuda")
+    fixed = torch.eye(16, device="cuda").repeat(LAYERS + 1 - moving, 1, 1)
+    sets = [torch.eye(16, device="cuda").roll(shift, 1).repeat(moving, 1, 1) for shift in range(3)]
+    for number, shift in enumerate([0, 1, 2] * LAYERS + [2] * 3 + [0, 1] * 3):
+        fixed[0] = number * torch.eye(16, device="cuda")
+        y = torch.from_dlpack(model(*fixed, *sets[shift])["y"])
+        assert torch.equal(y.cpu(), number * torch.eye(16).roll(shift * moving, 1))
+        del y

@@ -144,7 +144,9 @@ Schedule schedule_block_per_tile(const Kernel& kernel, const Target& target, con
   if (element == DType::f32 && !is_tensor)
     cores = fmt::format("PlainCores<Problem, {}>", depth_of(kernel).range().high > most_plain_terms);
   close_problem(code, kernel, threads, resident, fmt::format("contract<{}, PlainStage<Problem>>(problem);", cores));
-  return {code.text(), tiles_of(kernel, tiling), threads, shared_bytes, tiling, resident, is_tensor};
+  Schedule schedule{code.text(), tiles_of(kernel, tiling), threads, shared_bytes, tiling, resident, is_tensor};
+  schedule.splits_in_thirds = element == DType::f32 && !is_tensor;
+  return schedule;
 }
 
 Schedule schedule_few_rows(const Kernel& kernel, const Target& target, const Tiling& tiling) {

@@ -148,48 +148,57 @@ struct PlainCores {
 
   DEVICE f32 sum_at(int i, int j) const { return has_totals ? totals[i * columns + j] + sums[i][j] : sums[i][j]; }
 
+  static DEVICE int row_of(int i) { return threadIdx.x / 16 * 8 + i; }
   // Its columns lie in fours where the depth is outermost.
   static DEVICE int column_of(int j) {
     return P::rhs_depth_is_outer ? j / 4 * 64 + threadIdx.x % 16 * 4 + j % 4 : threadIdx.x % 16 + 16 * j;
   }
 
-  // Four terms of each line.
+  // Four terms of each line. A stage has four `pair`s of such halves.
   template <bool DepthIsOuter, int Lines, class LineOf>
-  static DEVICE void load(f32 (&to)[Lines][4], u32 tile, int piece, LineOf line_of) {
+  static DEVICE void load(f32 (&to)[Lines][4], u32 tile, int pair, int half, LineOf line_of) {
     UNROLLED for (int i = 0; i < Lines; ++i) {
-      const int line = line_of(DepthIsOuter ? i / 4 * 4 : i);
-      const u32 place =
-          DepthIsOuter ? swizzled(line / 32 * 32 + 4 * piece + i % 4, line % 32 / 4) : swizzled(line, piece);
-      const auto four = load_pack<4>(in_shared<f32>(tile + place));
+      const u32 line = line_of(DepthIsOuter ? i / 4 * 4 : i);
+      u32 address = tile + swizzled(line, 2 * pair + half);
+      if constexpr (DepthIsOuter) {
+        // This is `swizzled`, with constants for the row. Otherwise two instructions in five would go to addresses.
+        const u32 row = 4 * half + i % 4;
+        const u32 in_first_row = tile + (line / 32 * 32 + 8 * pair) * row_bytes + line % 32 / 4 * 16;
+        address = (in_first_row ^ row * 16) + row * row_bytes;
+      }
+      const auto four = load_pack<4>(in_shared<f32>(address));
       UNROLLED for (int j = 0; j < 4; ++j)(DepthIsOuter ? to[i / 4 * 4 + j][i % 4] : to[i][j]) = four.at[j];
     }
   }
 
-  DEVICE void start(u32 lhs, u32 rhs) {
-    _Pragma("unroll 2") for (int piece = 0; piece < 8; ++piece) {
-      f32 b[columns][4];
-      load<P::rhs_depth_is_outer>(b, rhs, piece, column_of);
-      UNROLLED for (int first = 0; first < 8; first += 4) {
-        f32 a[4][4];
-        load<P::lhs_depth_is_outer>(a, lhs, piece, [&](int i) { return threadIdx.x / 16 * 8 + first + i; });
-        UNROLLED for (int i = 0; i < 4 * columns; ++i) {
-          f32& sum = sums[first + i / columns][i % columns];
-          UNROLLED for (int k = 0; k < 4; ++k) sum = fmaf(a[i / columns][k], b[i % columns][k], sum);
-        }
+  DEVICE void multiply(u32 lhs, u32 rhs, int pair, int half) {
+    f32 b[columns][4];
+    load<P::rhs_depth_is_outer>(b, rhs, pair, half, column_of);
+    UNROLLED for (int first = 0; first < 8; first += 4) {
+      f32 a[4][4];
+      load<P::lhs_depth_is_outer>(a, lhs, pair, half, [&](int i) { return row_of(first + i); });
+      UNROLLED for (int i = 0; i < 4 * columns; ++i) {
+        f32& sum = sums[first + i / columns][i % columns];
+        UNROLLED for (int k = 0; k < 4; ++k) sum = fmaf(a[i / columns][k], b[i % columns][k], sum);
       }
+    }
+  }
+
+  DEVICE void start(u32 lhs, u32 rhs) {
+    _Pragma("unroll 1") for (int pair = 0; pair < 4; ++pair) {
+      UNROLLED for (int half = 0; half < 2; ++half) multiply(lhs, rhs, pair, half);
     }
   }
 
   DEVICE void write(f32* tile, int stride) const {
     __syncthreads();
     UNROLLED for (int i = 0; i < 8; ++i) {
-      UNROLLED for (int j = 0; j < columns; ++j) tile[(threadIdx.x / 16 * 8 + i) * stride + column_of(j)] =
-          sum_at(i, j);
+      UNROLLED for (int j = 0; j < columns; ++j) tile[row_of(i) * stride + column_of(j)] = sum_at(i, j);
     }
   }
 };
 
-// Each block of a cluster finishes an equal share of the tile's rows.
+// Each block of a cluster finishes its share of the tile's rows.
 template <class P>
 DEVICE void finish_tile(const P& p, const Cluster& cluster, const typename P::Sum* tile, int stride,
                         const Tile& place) {
@@ -198,11 +207,11 @@ DEVICE void finish_tile(const P& p, const Cluster& cluster, const typename P::Su
   constexpr int threads = P::threads;
   // Every load of a round is in flight before its first store.
   constexpr int round = P::epilogue_round;
-  const int share = P::tile_rows / cluster.size * groups;
-  const int end = min(share * (cluster.rank + 1), (end_row_of(p, place) - first_row) * groups);
+  const Cluster::Share share = cluster.share_of(P::tile_rows);
+  const int end = min(share.end, end_row_of(p, place) - first_row) * groups;
   const int last_group = (p.columns() - first_column) / P::lanes - 1;
 
-  _Pragma("unroll 1") for (int first = share * cluster.rank + threadIdx.x; first < end; first += round * threads) {
+  _Pragma("unroll 1") for (int first = share.first * groups + threadIdx.x; first < end; first += round * threads) {
     Pack<typename P::Sum, P::lanes> sums[round];
     typename P::Result results[round];
     int rows[round], at[round], group[round];
@@ -216,8 +225,8 @@ DEVICE void finish_tile(const P& p, const Cluster& cluster, const typename P::Su
       at[i] = rows[i] * stride + in_row * P::lanes;
       sums[i] = load_pack<P::lanes>(tile + at[i]);
     }
-    for (int step = 1; step < cluster.size; ++step) {
-      const auto* other = cluster.in_block(tile, (cluster.rank + step) & (cluster.size - 1));
+    for (int rank = cluster.after(cluster.rank); rank != cluster.rank; rank = cluster.after(rank)) {
+      const auto* other = cluster.in_block(tile, rank);
       UNROLLED for (int i = 0; i < round; ++i) {
         const auto part = load_pack<P::lanes>(other + at[i], exists[i]);
         UNROLLED for (int lane = 0; lane < P::lanes; ++lane) sums[i].at[lane] += part.at[lane];
@@ -275,13 +284,12 @@ DEVICE void contract(const P& p) {
   const auto rhs_of = [&](int stage) { return lhs_of(stage) + Stage::lhs_bytes; };
 
   const Cluster cluster;
-  const u32 number = blockIdx.x >> (__ffs(cluster.size) - 1);
+  const u32 number = blockIdx.x / cluster.size;
   if constexpr (P::has_experts) wait_for_previous_kernel();
   const Tile tile = P::has_experts ? expert_tile_at(p, number) : tile_at<P::tile_rows, band>(p, number);
   if (P::has_experts && tile.first_row >= tile.end_of_run) return;
-  const int all_steps = (p.depth() + Stage::terms - 1) / Stage::terms;
-  const int first_step = all_steps * cluster.rank >> (__ffs(cluster.size) - 1);
-  const int steps = (all_steps * (cluster.rank + 1) >> (__ffs(cluster.size) - 1)) - first_step;
+  const Cluster::Share share = cluster.share_of((p.depth() + Stage::terms - 1) / Stage::terms);
+  const int first_step = share.first, steps = share.end - share.first;
   const Stage copier{p, tile};
   const auto copy_lhs = [&](int step, int stage) { copier.copy_lhs(lhs_of(stage), first_step + step); };
   const auto copy_rhs = [&](int step, int stage) { copier.copy_rhs(rhs_of(stage), first_step + step); };

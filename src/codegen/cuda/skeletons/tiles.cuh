@@ -179,6 +179,13 @@ struct Cluster {
   int size = 1;
   int rank = 0;
 
+  struct Share {
+    int first, end;
+  };
+  // This block's, of so many items.
+  DEVICE Share share_of(u32 count) const { return {int(count * rank / size), int(count * (rank + 1) / size)}; }
+  DEVICE int after(int other) const { return other + 1 == size ? 0 : other + 1; }
+
 #if __CUDA_ARCH__ >= 900
   DEVICE Cluster() {
     asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));

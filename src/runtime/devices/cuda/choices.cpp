@@ -1,6 +1,7 @@
 #include "runtime/devices/cuda/choices.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "runtime/devices/cuda/cost_model.hpp"
@@ -12,6 +13,7 @@ using namespace fitted;
 
 // The largest cluster that every GPU with clusters allows.
 constexpr int max_split = 8;
+constexpr std::array splits{1, 2, 3, 4, 6, max_split};
 constexpr Int min_keys_to_split = 64;
 
 // `bench/fit_cost_model.py` has these formulas too.
@@ -120,7 +122,11 @@ class Estimate {
 
 }  // namespace
 
-double usable_sms(int sms, int cluster) { return sms * (cluster > 2 ? 0.91 : 1); }
+double usable_sms(int sms, int cluster) {
+  // By the size of the cluster, on an H100. Sizes 5 and 7 are not used.
+  constexpr std::array<double, max_split + 1> shares{0, 1, 1, 0.88, 0.91, 0, 0.75, 0, 0.91};
+  return sms * shares.at(cluster);
+}
 
 std::string name_of(const KernelCode& code, const Choice& choice) {
   const auto& [rows, columns, stages, style, multicast] = code.schedules[choice.schedule].tiling;
@@ -155,10 +161,12 @@ std::vector<Choice> rank_choices(const KernelCode& code, std::span<const int> sc
     if (schedule.tiling.is_persistent() && steps == 0) continue;
     const auto can_split = [&](int split) {
       return code.is_hopper_or_later() && code.keys == 0 && schedule.tiling.style <= Tiling::Style::few_rows &&
-             split <= std::min<Int>(max_split, steps) && blocks_of(i) * split <= (has_few_rows ? 8 : 4) * sms;
+             split <= steps && blocks_of(i) * split <= (has_few_rows ? 8 : 4) * sms;
     };
-    for (Choice choice{i, 1}; choice.split == 1 || can_split(choice.split); choice.split *= 2)
-      ranked.emplace_back(Estimate(code, choice, scalars, sms).microseconds(), choice);
+    for (const int split : splits) {
+      if (split > 1 && (!can_split(split) || (split % 3 == 0 && !schedule.splits_in_thirds))) continue;
+      ranked.emplace_back(Estimate(code, {i, split}, scalars, sms).microseconds(), Choice{i, split});
+    }
   }
   std::ranges::stable_sort(ranked, {}, [](const auto& entry) { return entry.first; });
   std::vector<Choice> choices;

@@ -43,6 +43,8 @@ struct Schedule {
   bool uses_tensor_cores = false;
   /// Whether a persistent block's threads copy an operand, which TMA cannot.
   bool gathers = false;
+  /// Whether three or six blocks may share a tile's depth, beside the powers of two.
+  bool splits_in_thirds = false;
   std::vector<TensorMap> tensor_maps;
 
   std::string cubin;  ///< None if the sizes are fixed and choose another schedule, except in an artifact.

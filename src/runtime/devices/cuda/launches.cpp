@@ -67,10 +67,11 @@ void LaunchGraph::update(std::size_t position, const KernelLaunch& launch) const
   api().update_node(instance_.get(), nodes_[position], &node);
 }
 
-const LaunchGraph* RecurringGraphs::graph_for(const Gpu& gpu, std::span<const KernelLaunch> launches) {
+const LaunchGraph* RecurringGraphs::graph_for(const Gpu& gpu, std::span<const KernelLaunch> launches,
+                                              std::size_t driver_calls) {
   constexpr std::size_t most_kept = 16;
-  // Building a graph takes as long as a few runs without one.
-  constexpr int least_uses = 3;
+  // Building a graph takes as long as so many launches or updates of each node.
+  constexpr std::size_t calls_to_build = 3;
   Ints arguments;
   for (const KernelLaunch& launch : launches)
     arguments.insert(arguments.end(), launch.arguments.begin(), launch.arguments.end());
@@ -81,7 +82,8 @@ const LaunchGraph* RecurringGraphs::graph_for(const Gpu& gpu, std::span<const Ke
     recent_.push_front({std::move(arguments)});
   }
   Entry& entry = recent_.front();
-  if (!entry.graph && ++entry.uses >= least_uses) entry.graph.emplace(gpu, launches);
+  entry.driver_calls += driver_calls;
+  if (!entry.graph && entry.driver_calls >= calls_to_build * launches.size()) entry.graph.emplace(gpu, launches);
   return entry.graph ? &*entry.graph : nullptr;
 }
 

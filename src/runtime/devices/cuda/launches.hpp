@@ -41,13 +41,14 @@ class LaunchGraph {
 /// each set that keeps coming back gets a graph of its own.
 class RecurringGraphs {
  public:
-  /// Null until these arguments have recurred. Only the arguments may differ between calls.
-  const LaunchGraph* graph_for(const Gpu& gpu, std::span<const KernelLaunch> launches);
+  /// Null until these arguments have cost as much as a graph would, at `driver_calls` for each run without one. Only
+  /// the arguments may differ between calls.
+  const LaunchGraph* graph_for(const Gpu& gpu, std::span<const KernelLaunch> launches, std::size_t driver_calls);
 
  private:
   struct Entry {
     Ints arguments;
-    int uses = 0;
+    std::size_t driver_calls = 0;
     std::optional<LaunchGraph> graph;
   };
   std::list<Entry> recent_;

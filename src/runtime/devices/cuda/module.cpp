@@ -16,6 +16,8 @@ using runtime::evaluate_for;
 
 // A graph costs more to launch than this many kernels do.
 constexpr std::size_t max_direct_launches = 2;
+// Updating so few nodes of a graph takes no longer than looking for a graph that has their addresses.
+constexpr std::size_t max_few_moved = 3;
 constexpr std::size_t min_many_moved = 16;
 constexpr Int max_blocks = INT32_MAX;
 
@@ -154,11 +156,12 @@ class Commands final : public runtime::CommandList {
     const bool is_reused = std::exchange(has_launched_, true);
     // Updating a graph's node takes as long as a launch, and the GPU would idle until the last is done.
     const bool has_many_moved = moved_.size() > std::max(launches_.size() / 4, min_many_moved);
+    const std::size_t driver_calls = has_many_moved ? launches_.size() : moved_.size();
     if (graph_) stale_.insert(moved_.begin(), moved_.end());
     moved_.clear();
     const bool wants_graph = is_reused && module_.uses_graphs && launches_.size() > max_direct_launches;
-    if (wants_graph && has_many_moved) {
-      if (const LaunchGraph* graph = recurring_.graph_for(module_.gpu, rest)) return graph->replay(stream);
+    if (wants_graph && driver_calls > max_few_moved) {
+      if (const LaunchGraph* own = recurring_.graph_for(module_.gpu, rest, driver_calls)) return own->replay(stream);
     }
     if (!wants_graph || has_many_moved) {
       for (const KernelLaunch& each : rest) enqueue(each, stream);
@@ -259,7 +262,8 @@ void fields(runtime::Archive& archive, TensorMap& x) {
 
 void fields(runtime::Archive& archive, Schedule& x) {
   archive.fields(x.blocks, x.threads, x.shared_bytes, x.tiling.rows, x.tiling.columns, x.tiling.stages, x.blocks_per_sm,
-                 x.uses_tensor_cores, x.cubin, x.ptx, x.tiling.style, x.tiling.multicast, x.gathers, x.tensor_maps);
+                 x.uses_tensor_cores, x.cubin, x.ptx, x.tiling.style, x.tiling.multicast, x.gathers, x.tensor_maps,
+                 x.splits_in_thirds);
 }
 
 void KernelCode::fields(runtime::Archive& archive) {
